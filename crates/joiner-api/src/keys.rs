@@ -1,0 +1,112 @@
+//! Names of labels, annotations, taints and finalizers, and the rules for label keys.
+
+pub const API_VERSION: &str = "karpenter.sh/v1";
+pub const CLASS_API_VERSION: &str = "karpenter.k8s.aws/v1";
+pub const CLASS_GROUP: &str = "karpenter.k8s.aws";
+pub const CLASS_KIND: &str = "EC2NodeClass";
+
+pub const POOL: &str = "karpenter.sh/nodepool";
+pub const CLASS: &str = "karpenter.k8s.aws/ec2nodeclass";
+pub const CAPACITY_TYPE: &str = "karpenter.sh/capacity-type";
+pub const ZONE: &str = "topology.kubernetes.io/zone";
+pub const ZONE_ID: &str = "topology.k8s.aws/zone-id";
+pub const REGION: &str = "topology.kubernetes.io/region";
+pub const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
+pub const FAMILY: &str = "karpenter.k8s.aws/instance-family";
+pub const SIZE: &str = "karpenter.k8s.aws/instance-size";
+pub const ARCH: &str = "kubernetes.io/arch";
+pub const OS: &str = "kubernetes.io/os";
+pub const WINDOWS_BUILD: &str = "node.kubernetes.io/windows-build";
+pub const HOSTNAME: &str = "kubernetes.io/hostname";
+pub const REGISTERED: &str = "karpenter.sh/registered";
+pub const INITIALIZED: &str = "karpenter.sh/initialized";
+pub const DO_NOT_SYNC_TAINTS: &str = "karpenter.sh/do-not-sync-taints";
+pub const EXCLUDE_FROM_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+
+pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+pub const POOL_HASH: &str = "karpenter.sh/nodepool-hash";
+pub const POOL_HASH_VERSION: &str = "karpenter.sh/nodepool-hash-version";
+pub const CLASS_HASH: &str = "karpenter.k8s.aws/ec2nodeclass-hash";
+pub const CLASS_HASH_VERSION: &str = "karpenter.k8s.aws/ec2nodeclass-hash-version";
+pub const TERMINATION_DEADLINE: &str = "karpenter.sh/nodeclaim-termination-timestamp";
+pub const MIN_VALUES_RELAXED: &str = "karpenter.sh/nodeclaim-min-values-relaxed";
+
+pub const DISRUPTED_TAINT: &str = "karpenter.sh/disrupted";
+pub const UNREGISTERED_TAINT: &str = "karpenter.sh/unregistered";
+
+pub const FINALIZER: &str = "karpenter.sh/termination";
+pub const CLASS_FINALIZER: &str = "karpenter.k8s.aws/termination";
+
+/// The well-known labels in `karpenter.k8s.aws`, without that prefix.
+pub(crate) const AWS_LABELS: [&str; 28] = [
+    "capacity-reservation-id",
+    "capacity-reservation-interruptible",
+    "capacity-reservation-type",
+    "ec2nodeclass",
+    "instance-accelerator-count",
+    "instance-accelerator-manufacturer",
+    "instance-accelerator-name",
+    "instance-capability-flex",
+    "instance-category",
+    "instance-cpu",
+    "instance-cpu-manufacturer",
+    "instance-cpu-sustained-clock-speed-mhz",
+    "instance-ebs-bandwidth",
+    "instance-encryption-in-transit-supported",
+    "instance-family",
+    "instance-generation",
+    "instance-gpu-count",
+    "instance-gpu-manufacturer",
+    "instance-gpu-memory",
+    "instance-gpu-name",
+    "instance-hypervisor",
+    "instance-local-nvme",
+    "instance-memory",
+    "instance-network-bandwidth",
+    "instance-size",
+    "instance-tenancy",
+    "placement-group-id",
+    "placement-group-partition",
+];
+
+/// The current name of a label that has an older or a driver's own spelling.
+pub fn canonical(key: &str) -> &str {
+    match key {
+        "failure-domain.beta.kubernetes.io/zone" | "topology.ebs.csi.aws.com/zone" => ZONE,
+        "failure-domain.beta.kubernetes.io/region" => REGION,
+        "beta.kubernetes.io/arch" => ARCH,
+        "beta.kubernetes.io/os" => OS,
+        "beta.kubernetes.io/instance-type" => INSTANCE_TYPE,
+        other => other,
+    }
+}
+
+/// Whether the label's value comes from the machine or from Joiner, so that a NodePool need not define it.
+pub fn is_well_known(key: &str) -> bool {
+    [POOL, CAPACITY_TYPE, ZONE, ZONE_ID, REGION, INSTANCE_TYPE, ARCH, OS, WINDOWS_BUILD].contains(&key)
+        || key.strip_prefix("karpenter.k8s.aws/").is_some_and(|name| AWS_LABELS.contains(&name))
+}
+
+/// Whether the key's prefix is `domain` or one of its subdomains.
+pub fn in_domain(key: &str, domain: &str) -> bool {
+    let rest = key.split_once('/').and_then(|(prefix, _)| prefix.strip_suffix(domain));
+    rest.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+pub(crate) fn is_restricted(key: &str) -> bool {
+    key == HOSTNAME || !is_well_known(key) && (in_domain(key, "karpenter.sh") || in_domain(key, CLASS_GROUP))
+}
+
+pub fn is_label_value(text: &str) -> bool {
+    let edge = |c: char| c.is_ascii_alphanumeric();
+    let inner = text.chars().all(|c| edge(c) || "-_.".contains(c));
+    text.is_empty() || text.len() <= 63 && inner && text.starts_with(edge) && text.ends_with(edge)
+}
+
+pub(crate) fn is_qualified_name(key: &str) -> bool {
+    let dns_label = |part: &str| {
+        !part.is_empty() && !part.contains(|c: char| c == '_' || c.is_ascii_uppercase()) && is_label_value(part)
+    };
+    let (prefix, name) = key.split_once('/').unwrap_or(("a", key));
+    prefix.len() <= 253 && prefix.split('.').all(dns_label) && !name.is_empty() && is_label_value(name)
+}

@@ -1,0 +1,34 @@
+//! Karpenter's custom resources as Joiner reads and writes them.
+//!
+//! The types derive the CRD schemas ([`crd`]), and [`admission`] applies those schemas to manifests where no API
+//! server is at hand. Objects are only ever updated by merge patch, so fields missing here survive Joiner's writes.
+
+pub mod admission;
+mod condition;
+pub mod crd;
+mod duration;
+mod hash;
+pub mod keys;
+mod meta;
+mod nodeclaim;
+pub mod nodeclass;
+mod nodepool;
+mod quantity;
+mod requirement;
+mod schema;
+mod taint;
+mod time;
+
+pub use condition::{Condition, Conditions, Status};
+pub use duration::{format_duration, parse_duration};
+pub use meta::{Labels, Meta, OwnerReference};
+pub use nodeclaim::{ClaimResources, ClaimSpec, ClaimStatus, ClassRef, NodeClaim};
+pub use nodeclass::Ec2NodeClass;
+pub use nodepool::{
+    Budget, ConsolidationPolicy, Disruption, DisruptionReason, NodePool, PoolSpec, PoolStatus, Template, TemplateMeta,
+    TemplateSpec,
+};
+pub use quantity::{Quantities, Quantity};
+pub use requirement::{Operator, Requirement};
+pub use taint::{Taint, TaintEffect};
+pub use time::Time;

@@ -1,0 +1,57 @@
+//! Known hash values. The first three NodePool values were published from live Karpenter clusters.
+
+use joiner_api::Template;
+use joiner_api::nodeclass::ClassSpec;
+use serde_json::{Value, json};
+
+fn extended(mut base: Value, more: Value) -> Value {
+    base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    base
+}
+
+fn pool_hash(class: [&str; 3], metadata: Value, spec: Value) -> String {
+    let base = json!({"requirements": [], "nodeClassRef": {"group": class[0], "kind": class[1], "name": class[2]}});
+    serde_json::from_value::<Template>(json!({"metadata": metadata, "spec": extended(base, spec)})).unwrap().drift_hash()
+}
+
+#[test]
+fn node_pool_hashes_match() {
+    let auto = ["eks.amazonaws.com", "NodeClass", "default"];
+    let timed = json!({"expireAfter": "336h", "terminationGracePeriod": "24h"});
+    assert_eq!(pool_hash(auto, json!({}), timed.clone()), "4012513481623584108");
+    let tainted = extended(timed, json!({"taints": [{"key": "CriticalAddonsOnly", "effect": "NoSchedule"}]}));
+    assert_eq!(pool_hash(auto, json!({}), tainted), "4982684901400657622");
+    let dedicated = json!({"taints": [{"key": "dedicated", "value": "monitoring", "effect": "NoSchedule"}]});
+    let labelled = json!({"labels": {"work_type": "monitoring"}});
+    assert_eq!(pool_hash(["karpenter.k8s.aws", "EC2NodeClass", "monitoring"], labelled, dedicated), "3585001658261092566");
+
+    let class = ["karpenter.k8s.aws", "EC2NodeClass", "default"];
+    assert_eq!(pool_hash(class, json!({}), json!({"expireAfter": "43200m"})), "6821555240594823858");
+    assert_eq!(pool_hash(class, json!({}), json!({"expireAfter": "Never"})), "17369979337536258260");
+    assert_eq!(pool_hash(class, json!({}), json!({"taints": []})), "17700736223175069915");
+    assert_eq!(pool_hash(class, json!({"labels": {}}), json!({})), "1287117484082965808");
+}
+
+fn class_hash(more: Value) -> String {
+    let base = json!({
+        "role": "node",
+        "amiSelectorTerms": [{"alias": "al2023@latest"}],
+        "subnetSelectorTerms": [],
+        "securityGroupSelectorTerms": [],
+    });
+    serde_json::from_value::<ClassSpec>(extended(base, more)).unwrap().drift_hash("Q0E=")
+}
+
+#[test]
+fn node_class_hashes_match() {
+    assert_eq!(class_hash(json!({})), "18415161096655864045");
+    let disk = |size| json!([{"deviceName": "/dev/xvda", "rootVolume": true, "ebs": {"encrypted": false, "volumeSize": size}}]);
+    assert_eq!(class_hash(json!({"tags": {"team": "a"}, "blockDeviceMappings": disk("100Gi")})), "2993815498392655847");
+    let kubelet = json!({
+        "maxPods": 110,
+        "evictionSoft": {"memory.available": "5%"},
+        "evictionSoftGracePeriod": {"memory.available": "1m"},
+    });
+    assert_eq!(class_hash(json!({"kubelet": kubelet})), "12971954961175271331");
+    assert_eq!(class_hash(json!({"blockDeviceMappings": disk("1024Gi")})), class_hash(json!({"blockDeviceMappings": disk("1Ti")})));
+}

@@ -1,0 +1,113 @@
+//! From the API's JSON to the model. Fields that decide nothing are skipped, not stored.
+
+mod others;
+mod pod;
+mod requests;
+mod terms;
+
+use std::hash::Hash;
+use std::sync::Arc;
+
+use joiner_api::{Ec2NodeClass, Labels, NodeClaim, NodePool};
+use rustc_hash::FxHashSet;
+use serde::{Deserialize, Deserializer};
+
+pub(crate) use self::requests::PodResources;
+use crate::{Key, Kind, LimitRange, Object, Pod, Spec};
+
+/// Decodes objects, and lets the pods of one workload share their spec and labels.
+#[derive(Default)]
+pub struct Decoder {
+    specs: Shared<Spec>,
+    labels: Shared<Labels>,
+}
+
+impl Decoder {
+    pub fn decode<'de, D: Deserializer<'de>>(&mut self, kind: Kind, source: D) -> Result<(Key, Object), D::Error> {
+        Ok(match kind {
+            Kind::Pod => {
+                let pod = self.pod(source, [].into_iter())?;
+                (pod.key.clone(), Object::Pod(Arc::new(pod)))
+            }
+            Kind::DaemonSet => {
+                let set = pod::WireDaemonSet::deserialize(source)?.into_model(self);
+                (set.template.key.clone(), Object::DaemonSet(Arc::new(set)))
+            }
+            Kind::NodeClaim => {
+                let claim = NodeClaim::deserialize(source)?;
+                ((&claim.metadata).into(), Object::Claim(Arc::new(claim)))
+            }
+            Kind::NodePool => {
+                let pool = NodePool::deserialize(source)?;
+                ((&pool.metadata).into(), Object::Pool(Arc::new(pool)))
+            }
+            Kind::EC2NodeClass => {
+                let class = Ec2NodeClass::deserialize(source)?;
+                ((&class.metadata).into(), Object::Class(Arc::new(class)))
+            }
+            Kind::Node => others::node(source)?,
+            Kind::Namespace => others::namespace(source)?,
+            Kind::LimitRange => others::limit_range(source)?,
+            Kind::PodDisruptionBudget => others::budget(source)?,
+            Kind::PersistentVolumeClaim => others::volume_claim(source)?,
+            Kind::PersistentVolume => others::volume(source)?,
+            Kind::StorageClass => others::storage_class(source)?,
+            Kind::CSINode => others::attach_limits(source)?,
+            Kind::VolumeAttachment => others::attachment(source)?,
+        })
+    }
+
+    /// Decodes a pod that has not passed admission, with the defaults that its namespace's `ranges` would give it.
+    pub fn pod<'de, 'a, D: Deserializer<'de>>(
+        &mut self,
+        source: D,
+        ranges: impl Iterator<Item = &'a LimitRange>,
+    ) -> Result<Pod, D::Error> {
+        Ok(pod::WirePod::deserialize(source)?.into_model(self, ranges))
+    }
+}
+
+/// One copy of each distinct value that is still in use.
+struct Shared<T> {
+    values: FxHashSet<Arc<T>>,
+    sweep_at: usize,
+}
+
+impl<T> Default for Shared<T> {
+    fn default() -> Self {
+        Self { values: FxHashSet::default(), sweep_at: 0 }
+    }
+}
+
+impl<T: Eq + Hash> Shared<T> {
+    fn share(&mut self, value: T) -> Arc<T> {
+        if let Some(known) = self.values.get(&value) {
+            return known.clone();
+        }
+        if self.values.len() >= self.sweep_at {
+            self.values.retain(|known| Arc::strong_count(known) > 1);
+            self.sweep_at = 2 * self.values.len() + 64;
+        }
+        let value = Arc::new(value);
+        self.values.insert(value.clone());
+        value
+    }
+}
+
+/// For lists that the API server writes as `null` when they are empty.
+fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(source: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(source)?.unwrap_or_default())
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct WireCondition {
+    #[serde(rename = "type")]
+    kind: String,
+    status: String,
+    reason: String,
+}
+
+fn condition<'a>(conditions: &'a [WireCondition], kind: &str) -> Option<&'a WireCondition> {
+    conditions.iter().find(|condition| condition.kind == kind)
+}

@@ -1,0 +1,219 @@
+use joiner_api::{Labels, Meta, Quantities, Time, keys};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::requests::{PodResources, Requirements, Role};
+use super::terms::{WireNodeAffinity, WirePodAffinity, WireSpread};
+use super::{Decoder, WireCondition, condition};
+use crate::{DaemonSet, HostPort, Key, LimitRange, Owner, Phase, Pod, Spec, Toleration};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct WirePod {
+    metadata: Meta,
+    spec: WireSpec,
+    status: WireStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct WireSpec {
+    node_name: String,
+    containers: Vec<WireContainer>,
+    init_containers: Vec<WireContainer>,
+    resources: Requirements,
+    overhead: Quantities,
+    priority: i32,
+    priority_class_name: String,
+    node_selector: Labels,
+    affinity: WireAffinity,
+    tolerations: Vec<Toleration>,
+    topology_spread_constraints: Vec<WireSpread>,
+    volumes: Vec<WireVolume>,
+    resource_claims: Vec<IgnoredAny>,
+    host_network: bool,
+    termination_grace_period_seconds: Option<i64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct WireAffinity {
+    node_affinity: WireNodeAffinity,
+    pod_affinity: WirePodAffinity,
+    pod_anti_affinity: WirePodAffinity,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct WireContainer {
+    name: String,
+    resources: Requirements,
+    ports: Vec<WirePort>,
+    restart_policy: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct WirePort {
+    container_port: i32,
+    host_port: i32,
+    #[serde(rename = "hostIP")]
+    host_ip: String,
+    protocol: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct WireVolume {
+    name: String,
+    persistent_volume_claim: Option<WireClaimSource>,
+    ephemeral: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct WireClaimSource {
+    claim_name: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct WireStatus {
+    phase: String,
+    nominated_node_name: String,
+    start_time: Option<Time>,
+    conditions: Vec<WireCondition>,
+    container_statuses: Vec<WireContainerStatus>,
+    init_container_statuses: Vec<WireContainerStatus>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct WireContainerStatus {
+    name: String,
+    resources: Option<Requirements>,
+    allocated_resources: Quantities,
+}
+
+impl WireStatus {
+    fn phase(&self) -> Phase {
+        match self.phase.as_str() {
+            "Running" => Phase::Running,
+            "Succeeded" | "Failed" => Phase::Finished,
+            _ if condition(&self.conditions, "PodScheduled").is_some_and(|each| each.reason == "Unschedulable") => Phase::Unschedulable,
+            _ => Phase::Pending,
+        }
+    }
+
+    /// During a resize a container holds the most of what it wants, has and was granted.
+    fn resized(&self, container: &str, mut wanted: Quantities) -> Quantities {
+        let found = self.container_statuses.iter().chain(&self.init_container_statuses).find(|each| each.name == container);
+        let Some((granted, actual)) = found.and_then(|each| Some((&each.allocated_resources, each.resources.as_ref()?))) else {
+            return wanted;
+        };
+        if condition(&self.conditions, "PodResizePending").is_some_and(|each| each.reason == "Infeasible") {
+            wanted.clear();
+        }
+        for (name, amount) in actual.requests.iter().chain(granted) {
+            let held = wanted.entry(name.clone()).or_default();
+            *held = (*held).max(*amount);
+        }
+        wanted
+    }
+}
+
+impl WirePod {
+    /// The containers' requests, and the host ports of those that keep running.
+    fn containers(&self) -> (PodResources, Vec<HostPort>) {
+        let spec = &self.spec;
+        let mut resources = PodResources { pod_level: spec.resources.clone(), overhead: spec.overhead.clone(), containers: Vec::new() };
+        let mut ports = Vec::new();
+        let init = spec.init_containers.iter().map(|each| (if each.restart_policy == "Always" { Role::Sidecar } else { Role::Init }, each));
+        for (role, container) in init.chain(spec.containers.iter().map(|each| (Role::Main, each))) {
+            resources.containers.push((role, self.status.resized(&container.name, container.resources.clone().effective())));
+            for wire in container.ports.iter().filter(|_| role != Role::Init) {
+                let port = if spec.host_network && wire.host_port == 0 { wire.container_port } else { wire.host_port };
+                let ip = if ["0.0.0.0", "::"].contains(&wire.host_ip.as_str()) { String::new() } else { wire.host_ip.clone() };
+                ports.extend((port > 0).then(|| HostPort { port, ip, protocol: wire.protocol.clone().unwrap_or("TCP".into()) }));
+            }
+        }
+        (resources, ports)
+    }
+
+    pub fn into_model<'a>(self, decoder: &mut Decoder, ranges: impl Iterator<Item = &'a LimitRange>) -> Pod {
+        let (resources, ports) = self.containers();
+        let WirePod { metadata: mut meta, spec, status } = self;
+        let (nodes, preferred_nodes) = spec.affinity.node_affinity.into_model(&spec.node_selector);
+        let shared = Spec {
+            namespace: meta.namespace.clone(),
+            requests: resources.with_defaults(ranges).total(),
+            priority: spec.priority,
+            nodes,
+            preferred_nodes,
+            tolerations: spec.tolerations,
+            ports,
+            spreads: spec.topology_spread_constraints.into_iter().map(|each| each.into_model(&meta.labels)).collect(),
+            affinity: spec.affinity.pod_affinity.into_model(&meta.namespace, &meta.labels),
+            anti_affinity: spec.affinity.pod_anti_affinity.into_model(&meta.namespace, &meta.labels),
+            has_resource_claims: !spec.resource_claims.is_empty(),
+            critical: ["system-cluster-critical", "system-node-critical"].contains(&spec.priority_class_name.as_str()),
+            grace_seconds: spec.termination_grace_period_seconds.unwrap_or(30),
+        };
+        let claim_name = |volume: WireVolume| match volume.persistent_volume_claim {
+            Some(source) => Some(source.claim_name),
+            None => volume.ephemeral.map(|_| format!("{}-{}", meta.name, volume.name)),
+        };
+        let mut volumes: Vec<String> = spec.volumes.into_iter().filter_map(claim_name).collect();
+        volumes.sort();
+        volumes.dedup();
+        let named = |name: String| (!name.is_empty()).then(|| name.into());
+        Pod {
+            key: Key::from(&meta),
+            created: meta.created(),
+            owner: owner(&meta),
+            spec: decoder.specs.share(shared),
+            volumes,
+            node: named(spec.node_name),
+            phase: status.phase(),
+            unready: condition(&status.conditions, "Ready").is_some_and(|ready| ready.status == "False"),
+            nominated: named(status.nominated_node_name),
+            started: status.start_time,
+            deleted: meta.deletion_timestamp,
+            do_not_disrupt: meta.annotations.remove(keys::DO_NOT_DISRUPT).map(Into::into),
+            uid: meta.uid.into(),
+            resource_version: meta.resource_version.into(),
+            labels: decoder.labels.share(meta.labels),
+        }
+    }
+}
+
+fn owner(meta: &Meta) -> Owner {
+    let known = meta.owner_references.iter().find_map(|owner| match (owner.api_version.as_str(), owner.kind.as_str()) {
+        ("apps/v1", "DaemonSet") => Some(Owner::DaemonSet(owner.name.as_str().into())),
+        ("apps/v1", "StatefulSet") => Some(Owner::StatefulSet),
+        ("v1", "Node") => Some(Owner::Node),
+        _ => None,
+    });
+    known.unwrap_or_default()
+}
+
+#[derive(Deserialize)]
+pub(super) struct WireDaemonSet {
+    metadata: Meta,
+    spec: WireDaemonSpec,
+}
+
+#[derive(Deserialize)]
+struct WireDaemonSpec {
+    template: WirePod,
+}
+
+impl WireDaemonSet {
+    pub fn into_model(self, decoder: &mut Decoder) -> DaemonSet {
+        let mut wire = self.spec.template;
+        let owner = Owner::DaemonSet(self.metadata.name.as_str().into());
+        (wire.metadata.name, wire.metadata.namespace) = (self.metadata.name, self.metadata.namespace);
+        let (resources, host_network) = (wire.containers().0, wire.spec.host_network);
+        DaemonSet { template: Pod { owner, ..wire.into_model(decoder, [].into_iter()) }, resources, host_network }
+    }
+}

@@ -1,0 +1,33 @@
+//! The compact cluster.
+//!
+//! [`Decoder`] turns API objects into slim structs; whole Pods and Nodes are never kept. Pods of one workload share
+//! one [`Spec`]. A [`Catalog`] holds what a node class can launch. A [`Snapshot`] is the question put to the solver,
+//! and a [`Plan`] is its answer.
+
+mod catalog;
+mod daemon;
+mod decode;
+mod node;
+mod object;
+mod plan;
+mod pod;
+mod refusal;
+mod resources;
+mod rules;
+mod snapshot;
+mod storage;
+mod surroundings;
+
+pub use catalog::{Catalog, InstanceType, Machine, Market, Offering, OfferingId, Zone};
+pub use daemon::{DaemonSet, LimitRange};
+pub use decode::Decoder;
+pub use node::{Node, is_ephemeral};
+pub use object::{Key, Kind, Object};
+pub use plan::{Placement, Plan, PlannedNode};
+pub use pod::{Owner, Phase, Pod, Spec};
+pub use refusal::{Obstacle, Refusal, VolumeProblem};
+pub use resources::Resources;
+pub use rules::{HostPort, NODE_NAME, NodeRule, PodTerm, Selector, Spread, Toleration, tolerates};
+pub use snapshot::{Host, Pool, Snapshot};
+pub use storage::{Attachment, EBS_DRIVER, Storage, VolumeNeeds};
+pub use surroundings::{DisruptionBudget, Surroundings};

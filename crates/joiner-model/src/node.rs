@@ -1,0 +1,30 @@
+use joiner_api::{Meta, Taint, TaintEffect, keys};
+
+use crate::Resources;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Node {
+    pub metadata: Meta,
+    pub provider_id: String,
+    pub taints: Vec<Taint>,
+    pub cordoned: bool,
+    pub capacity: Resources,
+    pub allocatable: Resources,
+    pub ready: bool,
+}
+
+impl Node {
+    pub fn is_managed(&self) -> bool {
+        self.metadata.labels.contains_key(keys::CLASS)
+    }
+}
+
+/// Whether a starting node is expected to lose this taint by itself.
+pub fn is_ephemeral(taint: &Taint) -> bool {
+    match (taint.key.as_str(), taint.effect) {
+        ("node.kubernetes.io/not-ready", TaintEffect::NoSchedule | TaintEffect::NoExecute)
+        | ("node.kubernetes.io/unreachable" | "node.cloudprovider.kubernetes.io/uninitialized", TaintEffect::NoSchedule)
+        | (keys::UNREGISTERED_TAINT, TaintEffect::NoExecute) => true,
+        (key, _) => key.starts_with("readiness.k8s.io/"),
+    }
+}

@@ -1,0 +1,144 @@
+use std::fmt;
+use std::sync::Arc;
+
+use joiner_api::{Ec2NodeClass, Labels, Meta, NodeClaim, NodePool};
+
+use crate::storage::{StorageClass, Volume, VolumeClaim};
+use crate::{Attachment, DaemonSet, DisruptionBudget, LimitRange, Node, Pod};
+
+/// `namespace/name`, or the name alone for an object of the whole cluster.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(Arc<str>);
+
+impl Key {
+    pub fn new(namespace: &str, name: &str) -> Self {
+        if namespace.is_empty() { Self(name.into()) } else { Self(format!("{namespace}/{name}").into()) }
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.0.split_once('/').map_or("", |(namespace, _)| namespace)
+    }
+
+    pub fn name(&self) -> &str {
+        self.0.split_once('/').map_or(&self.0, |(_, name)| name)
+    }
+}
+
+impl From<&str> for Key {
+    fn from(text: &str) -> Self {
+        Self(text.into())
+    }
+}
+
+impl From<&Meta> for Key {
+    fn from(meta: &Meta) -> Self {
+        Self::new(&meta.namespace, &meta.name)
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// The kinds of object that Joiner reads, under their API names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    Pod,
+    Node,
+    NodeClaim,
+    NodePool,
+    EC2NodeClass,
+    DaemonSet,
+    Namespace,
+    LimitRange,
+    PodDisruptionBudget,
+    PersistentVolumeClaim,
+    PersistentVolume,
+    StorageClass,
+    CSINode,
+    VolumeAttachment,
+}
+
+impl Kind {
+    pub const ALL: [Kind; 14] = [
+        Self::Pod,
+        Self::Node,
+        Self::NodeClaim,
+        Self::NodePool,
+        Self::EC2NodeClass,
+        Self::DaemonSet,
+        Self::Namespace,
+        Self::LimitRange,
+        Self::PodDisruptionBudget,
+        Self::PersistentVolumeClaim,
+        Self::PersistentVolume,
+        Self::StorageClass,
+        Self::CSINode,
+        Self::VolumeAttachment,
+    ];
+
+    pub fn named(name: &str) -> Option<Kind> {
+        Self::ALL.into_iter().find(|kind| kind.to_string() == name)
+    }
+
+    pub fn api_version(self) -> &'static str {
+        match self {
+            Self::NodeClaim | Self::NodePool => joiner_api::keys::API_VERSION,
+            Self::EC2NodeClass => joiner_api::keys::CLASS_API_VERSION,
+            Self::DaemonSet => "apps/v1",
+            Self::PodDisruptionBudget => "policy/v1",
+            Self::StorageClass | Self::CSINode | Self::VolumeAttachment => "storage.k8s.io/v1",
+            _ => "v1",
+        }
+    }
+
+    pub fn plural(self) -> String {
+        let singular = self.to_string().to_lowercase();
+        if singular.ends_with('s') { singular + "es" } else { singular + "s" }
+    }
+
+    pub fn is_namespaced(self) -> bool {
+        matches!(self, Self::Pod | Self::DaemonSet | Self::LimitRange | Self::PodDisruptionBudget | Self::PersistentVolumeClaim)
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// One decoded object.
+#[derive(Clone, Debug)]
+pub enum Object {
+    Pod(Arc<Pod>),
+    Node(Arc<Node>),
+    Claim(Arc<NodeClaim>),
+    Pool(Arc<NodePool>),
+    Class(Arc<Ec2NodeClass>),
+    DaemonSet(Arc<DaemonSet>),
+    Namespace(Labels),
+    LimitRange(Arc<LimitRange>),
+    Budget(DisruptionBudget),
+    VolumeClaim(VolumeClaim),
+    Volume(Volume),
+    StorageClass(StorageClass),
+    /// A CSINode: the most volumes that each driver can attach.
+    AttachLimits(Vec<(String, i64)>),
+    Attachment(Attachment),
+}
+
+impl Object {
+    /// The metadata, of the kinds that Joiner writes as a whole.
+    pub fn metadata(&self) -> Option<&Meta> {
+        match self {
+            Self::Node(node) => Some(&node.metadata),
+            Self::Claim(claim) => Some(&claim.metadata),
+            Self::Pool(pool) => Some(&pool.metadata),
+            Self::Class(class) => Some(&class.metadata),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,48 @@
+use joiner_api::{Labels, Requirement};
+
+use crate::{OfferingId, Refusal, Resources};
+
+/// Where each pod of a [`crate::Snapshot`] goes. Indices refer to that snapshot.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    pub nodes: Vec<PlannedNode>,
+    /// One for each pod.
+    pub placements: Vec<Placement>,
+    pub refusals: Vec<Refusal>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// An index into the snapshot's hosts.
+    Host(usize),
+    /// An index into the plan's nodes.
+    New(usize),
+    /// An index into the plan's refusals.
+    Refused(usize),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PlannedNode {
+    pub pool: usize,
+    /// The offering that the node was sized for.
+    pub offering: OfferingId,
+    /// Dollars an hour.
+    pub price: f64,
+    /// Every offering that may be launched in its place, itself included, cheapest first.
+    pub alternatives: Vec<OfferingId>,
+    /// The pool's labels, with a value chosen for each custom label that the pool leaves open.
+    pub labels: Labels,
+    /// What the NodeClaim asks for.
+    pub requirements: Vec<Requirement>,
+    pub min_values_relaxed: bool,
+    /// The requests of its pods and DaemonSet pods.
+    pub requests: Resources,
+    pub pods: Vec<usize>,
+}
+
+impl Plan {
+    /// Dollars an hour for the new nodes.
+    pub fn price(&self) -> f64 {
+        self.nodes.iter().fold(0.0, |sum, node| sum + node.price)
+    }
+}

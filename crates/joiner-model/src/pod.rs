@@ -1,0 +1,130 @@
+use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
+
+use joiner_api::{Labels, Requirement, Taint, TaintEffect, Time, parse_duration};
+use rustc_hash::FxBuildHasher;
+
+use crate::{HostPort, Key, NodeRule, PodTerm, Resources, Spread, Toleration, tolerates};
+
+/// What the scheduler reads of a pod, apart from its labels and volumes. Replicas share one copy.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Spec {
+    pub namespace: String,
+    /// Includes the pod's own slot in `pods`.
+    pub requests: Resources,
+    pub priority: i32,
+    /// The node selector and the required node affinity together.
+    pub nodes: NodeRule,
+    /// Preferred node affinity, by weight.
+    pub preferred_nodes: Vec<(i32, Vec<Requirement>)>,
+    pub tolerations: Vec<Toleration>,
+    pub ports: Vec<HostPort>,
+    pub spreads: Vec<Spread>,
+    pub affinity: Vec<PodTerm>,
+    pub anti_affinity: Vec<PodTerm>,
+    pub has_resource_claims: bool,
+    /// Whether its priority class is one of the two system-critical ones.
+    pub critical: bool,
+    pub grace_seconds: i64,
+}
+
+impl Spec {
+    /// The first of these taints that keeps the pod off a node.
+    pub fn repelled_by<'a>(&self, taints: &'a [Taint]) -> Option<&'a Taint> {
+        taints.iter().find(|taint| taint.effect != TaintEffect::PreferNoSchedule && !tolerates(&self.tolerations, taint))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Owner {
+    DaemonSet(Arc<str>),
+    /// The pod is static.
+    Node,
+    StatefulSet,
+    #[default]
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    #[default]
+    Pending,
+    /// The scheduler tried, and found no node.
+    Unschedulable,
+    Running,
+    Finished,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pod {
+    pub key: Key,
+    pub uid: Box<str>,
+    pub resource_version: Box<str>,
+    pub created: Time,
+    pub spec: Arc<Spec>,
+    pub labels: Arc<Labels>,
+    /// Names of PersistentVolumeClaims.
+    pub volumes: Vec<String>,
+    pub owner: Owner,
+    pub node: Option<Arc<str>>,
+    pub nominated: Option<Arc<str>>,
+    pub phase: Phase,
+    /// Whether its Ready condition is False.
+    pub unready: bool,
+    pub started: Option<Time>,
+    /// Its deletion timestamp: when its grace period ends.
+    pub deleted: Option<Time>,
+    pub do_not_disrupt: Option<Box<str>>,
+}
+
+impl Pod {
+    pub fn is_daemon(&self) -> bool {
+        matches!(self.owner, Owner::DaemonSet(_))
+    }
+
+    /// Whether it exists only because its node does.
+    pub fn belongs_to_node(&self) -> bool {
+        self.is_daemon() || self.owner == Owner::Node
+    }
+
+    /// Whether it waits for a node that does not exist yet.
+    pub fn needs_node(&self) -> bool {
+        self.phase == Phase::Unschedulable && self.node.is_none() && self.deleted.is_none() && !self.belongs_to_node()
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.phase != Phase::Finished && self.deleted.is_none()
+    }
+
+    /// Whether it would need room elsewhere if its node went away.
+    pub fn is_reschedulable(&self) -> bool {
+        let returns = self.owner == Owner::StatefulSet && self.deleted.is_some();
+        !self.belongs_to_node() && (self.is_active() || returns)
+    }
+
+    /// When `do-not-disrupt` stops protecting it. `Err` holds a value that cannot be understood.
+    pub fn protected_until(&self) -> Result<Option<Time>, &str> {
+        let for_ever = Time(i64::MAX);
+        match self.do_not_disrupt.as_deref() {
+            None => Ok(None),
+            Some("true") => Ok(Some(for_ever)),
+            Some(text) => match parse_duration(text).filter(|span| !span.is_zero()) {
+                Some(span) => Ok(Some(self.started.map_or(for_ever, |started| started + span))),
+                None => Err(text),
+            },
+        }
+    }
+
+    pub fn is_protected(&self, now: Time) -> bool {
+        self.protected_until().is_ok_and(|until| until.is_some_and(|until| now < until))
+    }
+
+    /// Equal for pods that can take each other's place in a plan.
+    pub fn fingerprint(&self) -> u32 {
+        fn hash(value: impl Hash) -> u64 {
+            FxBuildHasher.hash_one(value)
+        }
+        let whole = hash((&self.spec, &self.labels, &self.volumes));
+        (whole ^ (whole >> 32)) as u32
+    }
+}

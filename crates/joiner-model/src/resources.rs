@@ -1,0 +1,105 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::AddAssign;
+
+use joiner_api::{Quantities, Quantity};
+
+/// Amounts by resource name: processors in thousandths, everything else in whole units. A missing resource is 0.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Resources {
+    pub cpu: i64,
+    pub memory: i64,
+    pub pods: i64,
+    pub storage: i64,
+    extended: BTreeMap<String, i64>,
+}
+
+impl Resources {
+    /// No amount exceeds this (a pebibyte), so sums over a node's pods cannot overflow.
+    pub const MOST: i64 = 1 << 50;
+
+    pub fn get(&self, name: &str) -> i64 {
+        match name {
+            "cpu" => self.cpu,
+            "memory" => self.memory,
+            "pods" => self.pods,
+            "ephemeral-storage" => self.storage,
+            _ => self.extended.get(name).copied().unwrap_or(0),
+        }
+    }
+
+    pub fn set(&mut self, name: &str, amount: i64) {
+        match name {
+            "cpu" => self.cpu = amount,
+            "memory" => self.memory = amount,
+            "pods" => self.pods = amount,
+            "ephemeral-storage" => self.storage = amount,
+            _ if amount == 0 => drop(self.extended.remove(name)),
+            _ => drop(self.extended.insert(name.into(), amount)),
+        }
+    }
+
+    /// The amounts that are not zero.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, i64)> {
+        let core = [("cpu", self.cpu), ("memory", self.memory), ("pods", self.pods), ("ephemeral-storage", self.storage)];
+        let extended = self.extended.iter().map(|(name, amount)| (name.as_str(), *amount));
+        core.into_iter().filter(|(_, amount)| *amount != 0).chain(extended)
+    }
+
+    /// Raises each amount to at least the other's.
+    pub fn raise_to(&mut self, other: &Resources) {
+        for (name, amount) in other.iter() {
+            self.set(name, self.get(name).max(amount));
+        }
+    }
+
+    pub fn fits_in(&self, room: &Resources) -> bool {
+        self.iter().all(|(name, amount)| amount <= room.get(name))
+    }
+
+    /// A quantity in the unit that this type uses for the resource.
+    pub fn amount(name: &str, quantity: Quantity) -> i64 {
+        if name == "cpu" { quantity.milli() } else { quantity.units() }.clamp(0, Self::MOST)
+    }
+
+    pub fn quantity(name: &str, amount: i64) -> Quantity {
+        if name == "cpu" { Quantity::from_milli(amount) } else { Quantity::from_units(amount) }
+    }
+
+    pub fn quantities(&self) -> Quantities {
+        self.iter().map(|(name, amount)| (name.to_owned(), Self::quantity(name, amount))).collect()
+    }
+}
+
+impl From<&Quantities> for Resources {
+    fn from(quantities: &Quantities) -> Self {
+        let mut resources = Self::default();
+        for (name, quantity) in quantities {
+            resources.set(name, Self::amount(name, *quantity));
+        }
+        resources
+    }
+}
+
+impl AddAssign<&Resources> for Resources {
+    fn add_assign(&mut self, other: &Resources) {
+        for (name, amount) in other.iter() {
+            self.set(name, self.get(name).saturating_add(amount));
+        }
+    }
+}
+
+impl<'a> std::iter::Sum<&'a Resources> for Resources {
+    fn sum<I: Iterator<Item = &'a Resources>>(items: I) -> Self {
+        let mut total = Self::default();
+        items.for_each(|item| total += item);
+        total
+    }
+}
+
+impl fmt::Display for Resources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts: Vec<String> = self.iter().map(|(name, amount)| format!("{name}={}", Self::quantity(name, amount))).collect();
+        f.write_str(&parts.join(", "))
+    }
+}

@@ -1,0 +1,113 @@
+//! The scheduling rules that a pod can carry.
+
+use joiner_api::{Labels, Requirement, Taint, TaintEffect};
+use serde::Deserialize;
+
+/// The key under which a `matchFields` test of the node's name is kept among the label tests.
+pub const NODE_NAME: &str = "metadata.name ";
+
+/// Which nodes something may run on: those that pass every test of any one term.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct NodeRule {
+    pub terms: Vec<Vec<Requirement>>,
+}
+
+impl Default for NodeRule {
+    fn default() -> Self {
+        Self { terms: vec![Vec::new()] }
+    }
+}
+
+impl NodeRule {
+    pub fn matches(&self, node_name: &str, labels: &Labels) -> bool {
+        let passes = |test: &Requirement| if test.key == NODE_NAME { test.admits(Some(node_name)) } else { test.matches(labels) };
+        self.terms.iter().any(|term| term.iter().all(passes))
+    }
+}
+
+/// A label selector. `None` selects nothing, and an empty list everything.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Selector(pub Option<Vec<Requirement>>);
+
+impl Selector {
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.0.as_ref().is_some_and(|tests| tests.iter().all(|test| test.matches(labels)))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default)]
+pub struct Toleration {
+    pub key: String,
+    pub operator: String,
+    pub value: String,
+    pub effect: String,
+}
+
+impl Toleration {
+    fn covers(&self, taint: &Taint) -> bool {
+        let effect = match taint.effect {
+            TaintEffect::NoSchedule => "NoSchedule",
+            TaintEffect::PreferNoSchedule => "PreferNoSchedule",
+            TaintEffect::NoExecute => "NoExecute",
+        };
+        let order = || Some(taint.value.parse::<i64>().ok()?.cmp(&self.value.parse().ok()?));
+        (self.effect.is_empty() || self.effect == effect)
+            && (self.key.is_empty() || self.key == taint.key)
+            && match self.operator.as_str() {
+                "Exists" => true,
+                "" | "Equal" => self.value == taint.value,
+                "Gt" => order().is_some_and(|order| order.is_gt()),
+                "Lt" => order().is_some_and(|order| order.is_lt()),
+                _ => false,
+            }
+    }
+}
+
+pub fn tolerates(tolerations: &[Toleration], taint: &Taint) -> bool {
+    tolerations.iter().any(|toleration| toleration.covers(taint))
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct HostPort {
+    pub protocol: String,
+    pub port: i32,
+    /// Empty for every address.
+    pub ip: String,
+}
+
+impl HostPort {
+    pub fn clashes_with(&self, other: &HostPort) -> bool {
+        self.port == other.port && self.protocol == other.protocol && (self.ip.is_empty() || other.ip.is_empty() || self.ip == other.ip)
+    }
+}
+
+/// A topology spread constraint, with `matchLabelKeys` folded into its selector.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Spread {
+    pub key: String,
+    pub selector: Selector,
+    pub max_skew: i32,
+    pub min_domains: i32,
+    pub required: bool,
+    pub honor_affinity: bool,
+    pub honor_taints: bool,
+}
+
+/// A pod affinity or anti-affinity term.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PodTerm {
+    pub key: String,
+    pub selector: Selector,
+    pub namespaces: Vec<String>,
+    pub namespace_selector: Selector,
+    /// `None` for a required term.
+    pub weight: Option<i32>,
+}
+
+impl PodTerm {
+    pub fn selects(&self, namespace: &str, namespace_labels: &Labels, pod_labels: &Labels) -> bool {
+        (self.namespaces.iter().any(|listed| listed == namespace) || self.namespace_selector.matches(namespace_labels))
+            && self.selector.matches(pod_labels)
+    }
+}

@@ -1,0 +1,79 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fixedbitset::FixedBitSet;
+use joiner_api::{Labels, NodePool, Requirement, Taint};
+
+use crate::{Catalog, Key, Pod, Resources, Storage};
+
+/// Everything that one scheduling decision depends on.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    /// The pods to place.
+    pub pods: Vec<Arc<Pod>>,
+    pub hosts: Vec<Host>,
+    pub pools: Vec<Pool>,
+    /// One pod for each DaemonSet.
+    pub daemons: Vec<Arc<Pod>>,
+    pub storage: Arc<Storage>,
+    pub namespaces: Arc<BTreeMap<Key, Labels>>,
+}
+
+/// A node that exists or is on its way.
+#[derive(Clone, Debug, Default)]
+pub struct Host {
+    pub name: String,
+    pub labels: Labels,
+    /// The taints that it will keep.
+    pub taints: Vec<Taint>,
+    pub allocatable: Resources,
+    /// The most volumes that each CSI driver can attach. Other drivers have no limit.
+    pub attach_limits: Vec<(String, i64)>,
+    /// Pods that are bound to it or promised to it.
+    pub pods: Vec<Arc<Pod>>,
+    /// Takes no more pods, but still counts in the topology.
+    pub closed: bool,
+}
+
+/// A NodePool that can launch now.
+#[derive(Clone, Debug)]
+pub struct Pool {
+    pub name: String,
+    pub weight: i32,
+    pub labels: Labels,
+    /// Under canonical keys, with the template's labels among them.
+    pub requirements: Vec<Requirement>,
+    pub taints: Vec<Taint>,
+    pub catalog: Arc<Catalog>,
+    /// Offerings that meet the requirements and are not known to fail.
+    pub available: FixedBitSet,
+    /// What is left of each limit, `nodes` included.
+    pub headroom: Vec<(String, i64)>,
+}
+
+impl Pool {
+    /// `usage` is the capacity of the pool's nodes, with their number as `nodes`.
+    pub fn new(pool: &NodePool, catalog: Arc<Catalog>, usage: &Resources) -> Self {
+        let (template, labels) = (&pool.spec.template.spec, pool.node_labels());
+        let from_labels = labels.iter().map(|(key, value)| Requirement::equals(key, value));
+        let requirements: Vec<Requirement> = template.requirements.iter().cloned().chain(from_labels).map(Requirement::canonical).collect();
+        let limits = pool.spec.limits.iter();
+        Self {
+            name: pool.metadata.name.clone(),
+            weight: pool.spec.weight.unwrap_or(0),
+            labels,
+            taints: template.taints().to_vec(),
+            available: catalog.meeting(&requirements),
+            headroom: limits.map(|(name, limit)| (name.clone(), Resources::amount(name, *limit) - usage.get(name))).collect(),
+            requirements,
+            catalog,
+        }
+    }
+}
+
+impl Snapshot {
+    pub fn namespace_labels(&self, namespace: &str) -> &Labels {
+        static NONE: Labels = Labels::new();
+        self.namespaces.get(&namespace.into()).unwrap_or(&NONE)
+    }
+}
