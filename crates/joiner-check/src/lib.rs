@@ -1,0 +1,96 @@
+//! A naive judge of plans. It shares no code with the solver: it binds one pod at a time by kube-scheduler's
+//! filters, and counts everything afresh for each.
+
+mod filters;
+
+use std::collections::BTreeSet;
+
+use joiner_api::{Labels, keys};
+use joiner_model::{EBS_DRIVER, Host, OfferingId, Placement, Plan, PlannedNode, Pool, Resources, Snapshot};
+
+pub use crate::filters::Filters;
+
+/// A node as it will be once launched as this offering, with its DaemonSet pods.
+pub fn new_host(snapshot: &Snapshot, pool: &Pool, labels: &Labels, offering: OfferingId, name: &str) -> Host {
+    let machine = pool.catalog.instance_type(offering);
+    let mut labels: Labels = labels.clone().into_iter().chain(pool.catalog.labels(offering)).collect();
+    labels.extend([(keys::HOSTNAME, name), (keys::REGISTERED, "true"), (keys::INITIALIZED, "true")].map(|(key, value)| (key.into(), value.into())));
+    let attach_limits = vec![(EBS_DRIVER.into(), machine.attach_limit)];
+    let host = Host { name: name.into(), labels, taints: pool.taints.clone(), allocatable: machine.allocatable.clone(), attach_limits, ..Host::default() };
+    with_daemons(snapshot, host)
+}
+
+fn with_daemons(snapshot: &Snapshot, mut host: Host) -> Host {
+    let missing: Vec<_> = snapshot.daemons.iter().filter(|daemon| host.awaits(daemon)).cloned().collect();
+    host.pods.extend(missing);
+    host
+}
+
+/// The snapshot's hosts, then the plan's nodes, before any pending pod is bound.
+pub fn hosts_of(snapshot: &Snapshot, plan: &Plan) -> Vec<Host> {
+    let planned = plan.nodes.iter().enumerate();
+    let new = planned.map(|(index, node)| new_host(snapshot, &snapshot.pools[node.pool], &node.labels, node.offering, &format!("new-{index}")));
+    snapshot.hosts.iter().map(|host| with_daemons(snapshot, host.clone())).chain(new).collect()
+}
+
+/// Binds the plan's pods in its order. Returns the cluster after that, or the first thing that is wrong.
+pub fn judge(snapshot: &Snapshot, plan: &Plan) -> Result<Vec<Host>, String> {
+    let placed: BTreeSet<usize> = (0..plan.placements.len()).filter(|pod| !matches!(plan.placements[*pod], Placement::Refused(_))).collect();
+    if plan.placements.len() != snapshot.pods.len() || plan.order.len() != placed.len() || !plan.order.iter().all(|pod| placed.contains(pod)) {
+        return Err("the placements and the order do not cover each pod once".into());
+    }
+    let mut hosts = hosts_of(snapshot, plan);
+    for &index in &plan.order {
+        let pod = &snapshot.pods[index];
+        let at = match plan.placements[index] {
+            Placement::Host(host) => host,
+            Placement::New(node) if plan.nodes[node].pods.contains(&index) => snapshot.hosts.len() + node,
+            _ => return Err(format!("{} is missing from its node's list", pod.key)),
+        };
+        if let Some(filter) = Filters::new(snapshot, pod, hosts.iter()).objection(&hosts[at]) {
+            return Err(format!("{} cannot be bound to {}: {filter}", pod.key, hosts[at].name));
+        }
+        hosts[at].pods.push(pod.clone());
+    }
+    for (index, node) in plan.nodes.iter().enumerate() {
+        judge_claim(snapshot, node).map_err(|problem| format!("new-{index}: {problem}"))?;
+    }
+    for (index, pool) in snapshot.pools.iter().enumerate() {
+        for (resource, left) in &pool.headroom {
+            let takes = |id: &OfferingId| if resource == "nodes" { 1 } else { pool.catalog.instance_type(*id).capacity.get(resource) };
+            let worst: i64 = plan.nodes.iter().filter(|node| node.pool == index).filter_map(|node| node.alternatives.iter().map(takes).max()).sum();
+            if worst > (*left).max(0) {
+                return Err(format!("{} may exceed its limit on {resource}", pool.name));
+            }
+        }
+    }
+    Ok(hosts)
+}
+
+/// Whatever the claim's requirements let EC2 launch must hold its pods.
+fn judge_claim(snapshot: &Snapshot, node: &PlannedNode) -> Result<(), String> {
+    let pool = &snapshot.pools[node.pool];
+    let launchable = pool.catalog.meeting(&node.requirements);
+    if node.pods.is_empty() || !node.alternatives.contains(&node.offering) {
+        return Err("it has no pods, or does not list its own offering".into());
+    }
+    if !node.alternatives.iter().all(|id| launchable.contains(*id) && pool.available.contains(*id)) {
+        return Err("an alternative is unavailable or outside its requirements".into());
+    }
+    for offering in launchable.ones() {
+        let host = new_host(snapshot, pool, &node.labels, offering, "alternative");
+        let pods = || node.pods.iter().map(|pod| &snapshot.pods[*pod]);
+        let requests: Resources = host.pods.iter().chain(pods()).map(|pod| &pod.spec.requests).sum();
+        let suits = pods().all(|pod| pod.spec.nodes.matches(&host.name, &host.labels)) && requests.fits_in(&host.allocatable);
+        if !suits || !pool.requirements.iter().all(|test| test.matches(&host.labels)) {
+            return Err(format!("{} would not do", pool.catalog.machine(offering)));
+        }
+    }
+    for test in pool.requirements.iter().filter(|test| pool.catalog.defines(&test.key) && !node.min_values_relaxed) {
+        let values: BTreeSet<_> = node.alternatives.iter().map(|id| pool.catalog.label(*id, &test.key)).collect();
+        if values.len() < test.min_values.unwrap_or(0) {
+            return Err(format!("too few values of {}", test.key));
+        }
+    }
+    Ok(())
+}

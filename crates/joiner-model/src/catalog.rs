@@ -134,9 +134,12 @@ impl Catalog {
 
     pub fn find(&self, machine: &Machine) -> Option<OfferingId> {
         let index = self.types.iter().position(|each| each.name == machine.instance_type)?;
-        let first = self.offerings.partition_point(|each| each.instance_type < index);
-        let mut of_type = self.offerings[first..].iter().take_while(|each| each.instance_type == index);
-        Some(first + of_type.position(|each| each.market == machine.market && self.zones[each.zone].name == machine.zone)?)
+        self.offerings_of(index).find(|id| self.offerings[*id].market == machine.market && self.zones[self.offerings[*id].zone].name == machine.zone)
+    }
+
+    pub fn offerings_of(&self, instance_type: usize) -> std::ops::Range<OfferingId> {
+        let first_of = |index: usize| self.offerings.partition_point(|each| each.instance_type < index);
+        first_of(instance_type)..first_of(instance_type + 1)
     }
 
     /// Whether offerings decide this label.

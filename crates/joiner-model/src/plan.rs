@@ -9,6 +9,8 @@ pub struct Plan {
     /// One for each pod.
     pub placements: Vec<Placement>,
     pub refusals: Vec<Refusal>,
+    /// The placed pods, in an order in which kube-scheduler can bind them all.
+    pub order: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +30,7 @@ pub struct PlannedNode {
     pub offering: OfferingId,
     /// Dollars an hour.
     pub price: f64,
-    /// Every offering that may be launched in its place, itself included, cheapest first.
+    /// Every offering that may be launched in its place, itself first, then the others by price.
     pub alternatives: Vec<OfferingId>,
     /// The pool's labels, with a value chosen for each custom label that the pool leaves open.
     pub labels: Labels,

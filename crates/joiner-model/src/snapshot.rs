@@ -51,6 +51,14 @@ pub struct Pool {
     pub headroom: Vec<(String, i64)>,
 }
 
+impl Host {
+    /// Whether a DaemonSet's pod will come to this node and is not there yet.
+    pub fn awaits(&self, daemon: &Pod) -> bool {
+        let is_here = |pod: &Arc<Pod>| pod.owner == daemon.owner && pod.spec.namespace == daemon.spec.namespace;
+        !self.pods.iter().any(is_here) && daemon.spec.repelled_by(&self.taints).is_none() && daemon.spec.nodes.matches(&self.name, &self.labels)
+    }
+}
+
 impl Pool {
     /// `usage` is the capacity of the pool's nodes, with their number as `nodes`.
     pub fn new(pool: &NodePool, catalog: Arc<Catalog>, usage: &Resources) -> Self {

@@ -1,0 +1,89 @@
+//! Chooses the cheapest nodes for pending pods.
+//!
+//! A snapshot is compiled to a `Problem`: pods become *shapes*, and offerings that no rule tells apart become
+//! *sites*. A `Layout` is a solution in the making, whose *bins* are existing hosts and planned nodes. The steps
+//! below change the layout; the last one replays it under kube-scheduler's exact rules and drops whatever fails.
+//!
+//! The same snapshot and options always give the same plan.
+
+mod absorb;
+mod bound;
+mod breadth;
+mod counters;
+mod explain;
+mod fill;
+mod improve;
+mod layout;
+mod pack;
+mod prices;
+mod problem;
+mod report;
+mod settle;
+mod shapes;
+mod sites;
+mod space;
+mod tally;
+mod templates;
+
+use joiner_model::{Plan, Snapshot};
+
+use crate::layout::Layout;
+use crate::problem::Problem;
+use crate::shapes::ShapeId;
+use crate::tally::Reach;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Options {
+    /// Whether preferred terms and `ScheduleAnyway` shape new nodes.
+    pub respect_preferences: bool,
+    /// Whether a node is refused rather than launched with fewer choices than `minValues` asks for.
+    pub strict_min_values: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { respect_preferences: true, strict_min_values: true }
+    }
+}
+
+/// Gives every pod of the snapshot a host, a new node or a reason.
+pub fn solve(snapshot: &Snapshot, options: Options) -> Plan {
+    let problem = Problem::compile(snapshot, options);
+    let all: Vec<ShapeId> = (0..problem.shapes.len()).collect();
+    let mut solution = arrange(&problem, &[&all]);
+    if solution.0.favours_lower_priority() {
+        let priority = |shape: &ShapeId| problem.shapes[*shape].priority();
+        let ranks: Vec<&[ShapeId]> = all.chunk_by(|a, b| priority(a) == priority(b)).collect();
+        solution = arrange(&problem, &ranks);
+    }
+    report::plan(solution.0, &solution.1)
+}
+
+/// Dollars an hour that any new nodes for the pods which `plan` gives new nodes must cost.
+pub fn lower_bound(snapshot: &Snapshot, options: Options, plan: &Plan) -> f64 {
+    bound::lower_bound(&Problem::compile(snapshot, options), plan)
+}
+
+/// Places each rank of shapes before the next gets any room.
+fn arrange<'a>(problem: &'a Problem<'a>, ranks: &[&[ShapeId]]) -> (Layout<'a>, Vec<settle::Binding>) {
+    let mut layout = Layout::new(problem);
+    let mut bindings = Vec::new();
+    for shapes in ranks {
+        for reach in [Reach::Hoped, Reach::Checked] {
+            layout.survey(shapes, reach);
+            absorb::onto_hosts(&mut layout, shapes);
+            pack::by_preference_and_weight(&mut layout, shapes);
+            absorb::with_growth(&mut layout, shapes);
+            improve::improve(&mut layout);
+            bindings = settle::settle(&mut layout);
+            if layout.waiting(shapes).is_empty() {
+                break;
+            }
+        }
+        layout.survey(shapes, Reach::Present);
+        if absorb::one_by_one(&mut layout, shapes) {
+            bindings = settle::settle(&mut layout);
+        }
+    }
+    (layout, bindings)
+}

@@ -1,0 +1,165 @@
+//! The other offerings that a planned node may be launched as.
+
+use joiner_api::{Requirement, keys};
+use joiner_model::{Market, OfferingId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::counters::HOST_KEY;
+use crate::layout::{BinId, Layout};
+use crate::sites::{SiteId, charge};
+use crate::space::{Vector, add, fits, fits_beside};
+use crate::tally::Spot;
+use crate::templates::Template;
+
+/// On demand, a dearer fallback than this is worse than planning the pods again.
+const ON_DEMAND_TOLERANCE: f64 = 1.1;
+/// Spot needs many capacity pools to choose from.
+const SPOT_TOLERANCE: f64 = 1.5;
+/// With fewer spot types than this, up to twice the price is accepted to make up the number.
+const ENOUGH_SPOT_TYPES: usize = 10;
+/// A fleet request stays small, as in Karpenter.
+const MOST_TYPES: usize = 60;
+
+/// Whether the bin's pods, and everyone else's, would be as well off if it were launched at the other site.
+fn is_interchangeable(layout: &Layout, bin: BinId, other: SiteId) -> bool {
+    let (problem, spot) = (layout.problem, layout.spot(bin));
+    let (here, there) = (&problem.sites[spot.site], &problem.sites[other]);
+    let same_domain = |counter: &usize| layout.tally.domain(*counter, spot) == layout.tally.domain(*counter, Spot { bin, site: other });
+    here.template == there.template
+        && here.residents == there.residents
+        && here.residents.iter().all(same_domain)
+        && layout.bins[bin].items.iter().all(|item| {
+            let (shape, variant) = (&problem.shapes[item.shape], problem.shapes[item.shape].variant(item.level));
+            let checked = variant.checks.iter().flat_map(|check| check.counters());
+            problem.admits(variant, other) && checked.chain(&shape.counted_by).all(same_domain)
+        })
+        // A spread may have counted on this node to make its domain exist, or on its absence.
+        && problem.counters.field_keys.iter().zip(&problem.field_sites).all(|(key, sites)| {
+            let place = |site: SiteId| problem.sites[site].domains[*key].filter(|_| sites.contains(site));
+            *key == HOST_KEY || place(spot.site) == place(other)
+        })
+}
+
+/// The offerings that would hold the bin's pods, available or not.
+fn suitable(layout: &Layout, bin: BinId, template: &Template) -> Vec<OfferingId> {
+    let (problem, catalog) = (layout.problem, &template.pool.catalog);
+    let mut found = Vec::new();
+    for site in (problem.host_count()..problem.sites.len()).filter(|site| is_interchangeable(layout, bin, *site)) {
+        let site = &problem.sites[site];
+        found.extend(site.offerings.iter().filter(|id| {
+            let instance_type = catalog.offerings[**id].instance_type;
+            fits_beside(&site.overhead, &layout.bins[bin].used, &problem.allocatable[template.pool_index][instance_type])
+                && site.daemon_requests.fits_in(&catalog.types[instance_type].allocatable)
+        }));
+    }
+    found.sort_unstable();
+    found
+}
+
+pub fn distinct_values(template: &Template, offerings: &[OfferingId], key: &str) -> usize {
+    let values = offerings.iter().filter_map(|id| template.pool.catalog.label(*id, key).or(template.label(key)));
+    values.collect::<FxHashSet<&str>>().len()
+}
+
+/// The `minValues` that choices among machines can meet. One on a custom label has nothing to choose from.
+fn minimums<'a>(template: &'a Template) -> impl Iterator<Item = (&'a Requirement, usize)> {
+    let on_machines = template.pool.requirements.iter().filter(|test| template.pool.catalog.decides(&test.key));
+    on_machines.filter_map(|test| Some((test, test.min_values?)))
+}
+
+/// The first `minValues` that the bin's alternatives would miss.
+pub fn shortfall(layout: &Layout, bin: BinId) -> Option<(String, usize)> {
+    let template = layout.problem.template(layout.bins[bin].site)?;
+    minimums(template).next()?;
+    let found = alternatives(layout, bin, template, None);
+    let missed = minimums(template).find(|(test, wanted)| distinct_values(template, &found, &test.key) < *wanted);
+    missed.map(|(test, wanted)| (test.key.clone(), wanted))
+}
+
+pub fn is_broad(layout: &Layout, bin: BinId) -> bool {
+    let is_alone = matches!(layout.bins[bin].items[..], [only] if only.count == 1);
+    !layout.problem.options.strict_min_values && is_alone || shortfall(layout, bin).is_none()
+}
+
+/// Takes pods out until the bin meets its pool's `minValues`. False if it cannot be launched even with one.
+pub fn thin_out(layout: &mut Layout, bin: BinId) -> bool {
+    if is_broad(layout, bin) {
+        return true;
+    }
+    let all = layout.bins[bin].items.clone();
+    loop {
+        let pods: usize = layout.bins[bin].items.iter().map(|item| item.count).sum();
+        if pods == 1 {
+            break;
+        }
+        layout.undo_place(bin, pods.div_ceil(4));
+        layout.shrink(bin);
+        if shortfall(layout, bin).is_none() {
+            return true;
+        }
+    }
+    if layout.problem.options.strict_min_values {
+        return false;
+    }
+    // The first pod alone misses the minimum, so best effort has nothing to gain from a small node.
+    layout.empty(bin);
+    all.into_iter().for_each(|item| layout.place(bin, item));
+    layout.shrink(bin);
+    true
+}
+
+/// Cheapest first, after the bin's own offering. A claim can only list types, zones and capacity types, so every
+/// combination of those returned must suit. With `spare`, larger types must fit in that much more of the limits.
+pub fn alternatives(layout: &Layout, bin: BinId, template: &Template, spare: Option<&Vector>) -> Vec<OfferingId> {
+    let (pool, catalog, own_id) = (template.pool, &template.pool.catalog, layout.size(bin).offering);
+    let own = catalog.offerings[own_id];
+    let suitable = suitable(layout, bin, template);
+    let any_market = minimums(template).any(|(test, wanted)| test.key == keys::CAPACITY_TYPE && wanted > 1);
+    let in_markets = |id: &OfferingId| any_market || catalog.offerings[*id].market == own.market;
+    let offered = |instance_type: usize| catalog.offerings_of(instance_type).filter(in_markets);
+    let suits = |id: OfferingId| suitable.binary_search(&id).is_ok();
+    let zones: Vec<bool> = (0..catalog.zones.len())
+        .map(|zone| {
+            let is_used = suitable.iter().any(|id| catalog.offerings[*id].zone == zone);
+            zone == own.zone || is_used && offered(own.instance_type).all(|id| catalog.offerings[id].zone != zone || suits(id))
+        })
+        .collect();
+    let mut budget = spare.unwrap_or(&layout.headroom[template.pool_index]).clone();
+    add(&mut budget, &layout.size(bin).charge, 1);
+    let mut verdicts: FxHashMap<usize, bool> = FxHashMap::default();
+    let mut found: Vec<OfferingId> = suitable.iter().copied().filter(in_markets).collect();
+    found.retain(|id| {
+        let offering = catalog.offerings[*id];
+        let type_suits = || offered(offering.instance_type).all(|id| !zones[catalog.offerings[id].zone] || suits(id)) && fits(&charge(template, *id), &budget);
+        *id != own_id && zones[offering.zone] && pool.available.contains(*id) && *verdicts.entry(offering.instance_type).or_insert_with(type_suits)
+    });
+    found.sort_by(|a, b| catalog.offerings[*a].price.total_cmp(&catalog.offerings[*b].price));
+    within_tolerance(template, own_id, found)
+}
+
+fn within_tolerance(template: &Template, own_id: OfferingId, others: Vec<OfferingId>) -> Vec<OfferingId> {
+    let catalog = &template.pool.catalog;
+    let own = catalog.offerings[own_id];
+    let value = |id: OfferingId, key: &str| catalog.label(id, key).unwrap_or_default();
+    let mut seen: Vec<(&str, usize, FxHashSet<&str>)> =
+        minimums(template).map(|(test, wanted)| (test.key.as_str(), wanted, [value(own_id, &test.key)].into_iter().collect())).collect();
+    let mut types: FxHashSet<usize> = [own.instance_type].into_iter().collect();
+    let mut kept = vec![own_id];
+    for id in others {
+        let offering = catalog.offerings[id];
+        let tolerance = match own.market {
+            Market::OnDemand => ON_DEMAND_TOLERANCE,
+            Market::Spot if types.len() < ENOUGH_SPOT_TYPES => 2.0,
+            Market::Spot => SPOT_TOLERANCE,
+        };
+        let is_plain = !catalog.instance_type(id).exotic || catalog.instance_type(own_id).exotic;
+        let has_room = types.len() < MOST_TYPES || types.contains(&offering.instance_type);
+        let is_needed = seen.iter().any(|(key, wanted, values)| values.len() < *wanted && !values.contains(value(id, key)));
+        if is_needed || is_plain && has_room && offering.price <= own.price * tolerance {
+            seen.iter_mut().for_each(|(key, _, values)| drop(values.insert(value(id, key))));
+            types.insert(offering.instance_type);
+            kept.push(id);
+        }
+    }
+    kept
+}

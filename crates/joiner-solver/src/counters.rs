@@ -1,0 +1,240 @@
+//! Every rule that relates pods to pods, as a test on a count of pods by topology domain.
+
+use std::hash::Hash;
+use std::sync::Arc;
+
+use joiner_api::{Labels, Operator, keys};
+use joiner_model::{HostPort, NodeRule, Pod, PodTerm, Selector, Snapshot, Spec, Spread, Toleration};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+pub type CounterId = usize;
+pub type Counted = SmallVec<[CounterId; 2]>;
+
+/// The index of `kubernetes.io/hostname` among the topology keys.
+pub const HOST_KEY: usize = 0;
+
+/// Numbers distinct values in the order of their first appearance.
+pub struct Numbered<T> {
+    pub values: Vec<T>,
+    ids: FxHashMap<T, usize>,
+}
+
+impl<T> Default for Numbered<T> {
+    fn default() -> Self {
+        Self { values: Vec::new(), ids: FxHashMap::default() }
+    }
+}
+
+impl<T: Clone + Eq + Hash> Numbered<T> {
+    pub fn id(&mut self, value: T) -> usize {
+        *self.ids.entry(value).or_insert_with_key(|value| {
+            self.values.push(value.clone());
+            self.values.len() - 1
+        })
+    }
+
+    pub fn find(&self, value: &T) -> Option<usize> {
+        self.ids.get(value).copied()
+    }
+}
+
+/// The nodes that take part in a spread, and the key that divides them.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Field<'a> {
+    pub key: usize,
+    pub needs_keys: SmallVec<[usize; 2]>,
+    pub rule: Option<&'a NodeRule>,
+    pub tolerations: Option<&'a [Toleration]>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Subject<'a> {
+    Spread { field: usize, namespace: &'a str, selector: &'a Selector },
+    /// Pods that all of these terms select.
+    Selected(SmallVec<[&'a PodTerm; 1]>),
+    /// Pods that have this required anti-affinity term.
+    Repelling(&'a PodTerm),
+    /// Pods with a port that clashes with this one.
+    Port(&'a HostPort),
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Counter<'a> {
+    pub key: usize,
+    pub subject: Subject<'a>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Check {
+    /// The domain must hold no counted pod.
+    Avoid(CounterId),
+    /// Each domain must hold a counted pod, unless there is none anywhere and the pod counts itself.
+    Join(Counted),
+    Spread { counter: CounterId, field: usize, max_skew: i32, min_domains: usize },
+}
+
+/// How a pod appears to the counters.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Appearance {
+    pub counted_by: Counted,
+    /// Counters of the pods whose anti-affinity selects this one.
+    pub shunned_by: Counted,
+}
+
+#[derive(Default)]
+pub struct Counters<'a> {
+    pub keys: Numbered<&'a str>,
+    pub fields: Numbered<Field<'a>>,
+    pub all: Numbered<Counter<'a>>,
+    by_label: FxHashMap<(&'a str, &'a str), Vec<CounterId>>,
+    unindexed: Vec<CounterId>,
+    ports: Vec<CounterId>,
+}
+
+impl<'a> Counters<'a> {
+    pub fn new() -> Self {
+        let mut counters = Self::default();
+        counters.keys.id(keys::HOSTNAME);
+        counters
+    }
+
+    fn counter(&mut self, key: &'a str, subject: Subject<'a>) -> CounterId {
+        let selector = match &subject {
+            Subject::Spread { selector, .. } => Some(*selector),
+            Subject::Selected(terms) => terms.first().map(|term| &term.selector),
+            Subject::Repelling(term) => Some(&term.selector),
+            Subject::Port(_) => None,
+        };
+        let (known, key) = (self.all.values.len(), self.keys.id(key));
+        let id = self.all.id(Counter { key, subject });
+        if id == known {
+            let listed = selector.map(|selector| selector.0.iter().flatten().find(|test| test.operator == Operator::In));
+            match listed {
+                None => self.ports.push(id),
+                Some(None) => self.unindexed.push(id),
+                Some(Some(test)) => {
+                    test.values.iter().for_each(|value| self.by_label.entry((&test.key, value)).or_default().push(id));
+                }
+            }
+        }
+        id
+    }
+
+    /// Notes a pod, pending or not, that keeps others away.
+    pub fn add_repeller(&mut self, spec: &'a Spec) {
+        for term in spec.anti_affinity.iter().filter(|term| term.weight.is_none()) {
+            self.counter(&term.key, Subject::Repelling(term));
+        }
+    }
+
+    pub fn avoid(&mut self, term: &'a PodTerm) -> Check {
+        Check::Avoid(self.counter(&term.key, Subject::Selected([term].into())))
+    }
+
+    /// kube-scheduler wants one pod that meets all the terms, not one pod for each.
+    pub fn join(&mut self, terms: SmallVec<[&'a PodTerm; 1]>) -> Check {
+        Check::Join(terms.iter().map(|term| self.counter(&term.key, Subject::Selected(terms.clone()))).collect())
+    }
+
+    pub fn spread(&mut self, spec: &'a Spec, spread: &'a Spread) -> Check {
+        let together = spec.spreads.iter().filter(|other| other.required || *other == spread);
+        let field = Field {
+            key: self.keys.id(&spread.key),
+            needs_keys: together.map(|other| self.keys.id(&other.key)).collect(),
+            rule: spread.honor_affinity.then_some(&spec.nodes),
+            tolerations: spread.honor_taints.then_some(&spec.tolerations),
+        };
+        let field = self.fields.id(field);
+        let counter = self.counter(&spread.key, Subject::Spread { field, namespace: &spec.namespace, selector: &spread.selector });
+        Check::Spread { counter, field, max_skew: spread.max_skew, min_domains: spread.min_domains.max(1) as usize }
+    }
+
+    pub fn required_checks(&mut self, spec: &'a Spec) -> Vec<Check> {
+        let mut checks: Vec<Check> = spec.ports.iter().map(|port| Check::Avoid(self.counter(keys::HOSTNAME, Subject::Port(port)))).collect();
+        checks.extend(spec.anti_affinity.iter().filter(|term| term.weight.is_none()).map(|term| self.avoid(term)));
+        let joined: SmallVec<_> = spec.affinity.iter().filter(|term| term.weight.is_none()).collect();
+        checks.extend((!joined.is_empty()).then(|| self.join(joined)));
+        checks.extend(spec.spreads.iter().filter(|spread| spread.required).map(|spread| self.spread(spec, spread)));
+        checks
+    }
+
+    /// Valid only once every counter has been added.
+    pub fn appearance(&self, snapshot: &Snapshot, pod: &'a Pod) -> Appearance {
+        let mut found = Appearance::default();
+        if self.all.values.is_empty() {
+            return found;
+        }
+        let (spec, labels): (&Spec, &Arc<Labels>) = (&pod.spec, &pod.labels);
+        let selects = |term: &PodTerm| term.selects(&spec.namespace, snapshot.namespace_labels(&spec.namespace), labels);
+        let indexed = labels.iter().filter_map(|(key, value)| self.by_label.get(&(key.as_str(), value.as_str()))).flatten();
+        for &id in indexed.chain(&self.unindexed).chain(self.ports.iter().filter(|_| !spec.ports.is_empty())) {
+            let counts = match &self.all.values[id].subject {
+                // kube-scheduler counts nothing for an empty selector, and never a pod that is terminating.
+                Subject::Spread { namespace, selector, .. } => {
+                    let narrows = selector.0.as_ref().is_some_and(|tests| !tests.is_empty());
+                    narrows && pod.deleted.is_none() && *namespace == spec.namespace && selector.matches(labels)
+                }
+                Subject::Selected(terms) => terms.iter().all(|term| selects(term)),
+                Subject::Port(port) => spec.ports.iter().any(|own| own.clashes_with(port)),
+                Subject::Repelling(term) => {
+                    found.shunned_by.extend(selects(term).then_some(id));
+                    false
+                }
+            };
+            found.counted_by.extend(counts.then_some(id));
+        }
+        for term in spec.anti_affinity.iter().filter(|term| term.weight.is_none()) {
+            let key = self.keys.find(&term.key.as_str());
+            found.counted_by.extend(key.and_then(|key| self.all.find(&Counter { key, subject: Subject::Repelling(term) })));
+        }
+        found.counted_by.sort_unstable();
+        found.counted_by.dedup();
+        found
+    }
+
+    pub fn finish(self) -> CounterTable<'a> {
+        let row = |counter: &Counter| CounterRow {
+            key: counter.key,
+            field: if let Subject::Spread { field, .. } = counter.subject { Some(field) } else { None },
+            is_port: matches!(counter.subject, Subject::Port(_)),
+        };
+        CounterTable {
+            keys: self.keys.values,
+            field_keys: self.fields.values.iter().map(|field| field.key).collect(),
+            rows: self.all.values.iter().map(row).collect(),
+        }
+    }
+}
+
+pub struct CounterRow {
+    pub key: usize,
+    pub field: Option<usize>,
+    pub is_port: bool,
+}
+
+/// What the search still needs to know once every pod has been matched against the counters.
+pub struct CounterTable<'a> {
+    pub keys: Vec<&'a str>,
+    pub field_keys: Vec<usize>,
+    pub rows: Vec<CounterRow>,
+}
+
+impl CounterTable<'_> {
+    pub fn key_of(&self, counter: CounterId) -> usize {
+        self.rows[counter].key
+    }
+
+    pub fn field_of(&self, counter: CounterId) -> Option<usize> {
+        self.rows[counter].field
+    }
+}
+
+impl Check {
+    pub fn counters(&self) -> &[CounterId] {
+        match self {
+            Self::Avoid(counter) | Self::Spread { counter, .. } => std::slice::from_ref(counter),
+            Self::Join(counters) => counters,
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Why a shape got no node.
+
+use std::cmp::Reverse;
+
+use joiner_api::Requirement;
+use joiner_model::{Obstacle, Refusal};
+
+use crate::breadth;
+use crate::counters::Check;
+use crate::layout::{Item, Layout};
+use crate::problem::Problem;
+use crate::shapes::{Shape, ShapeId};
+use crate::sites::SiteId;
+use crate::space::{Dimension, fits_beside};
+
+pub fn refusal(layout: &mut Layout, shape: ShapeId) -> Refusal {
+    let pools = layout.problem.snapshot.pools.iter().enumerate();
+    let mut found: Vec<(String, Obstacle)> = pools.map(|(index, pool)| (pool.name.clone(), in_pool(layout, shape, index))).collect();
+    found.sort_by_key(|(_, obstacle)| Reverse(obstacle.nearness()));
+    if found.is_empty() { Refusal::NoPool } else { Refusal::Pools(found) }
+}
+
+fn in_pool(layout: &mut Layout, id: ShapeId, pool: usize) -> Obstacle {
+    let (problem, shape) = (layout.problem, &layout.problem.shapes[id]);
+    let of_pool = |site: &SiteId| problem.template(*site).is_some_and(|template| template.pool_index == pool);
+    if !(problem.host_count()..problem.sites.len()).any(|site| of_pool(&site)) {
+        return Obstacle::NoInstanceType;
+    }
+    if let Some(taint) = shape.sample.spec.repelled_by(&problem.snapshot.pools[pool].taints) {
+        return Obstacle::Taint(taint.clone());
+    }
+    let sites: Vec<SiteId> = problem.new_sites(shape.required().sites).filter(of_pool).collect();
+    if sites.is_empty() {
+        return unmatched(problem, shape, pool);
+    }
+    let nearest = sites.iter().filter_map(|site| at_site(layout, id, *site, pool)).max_by_key(Obstacle::nearness);
+    nearest.unwrap_or_else(|| too_large(problem, shape, &sites, pool))
+}
+
+/// Names the test that rules out the last node, in the term that gets furthest.
+fn unmatched(problem: &Problem, shape: &Shape, pool: usize) -> Obstacle {
+    let mut furthest: Option<(usize, &Requirement)> = None;
+    for template in problem.templates.iter().filter(|template| template.pool_index == pool) {
+        for term in &shape.sample.spec.nodes.terms {
+            let mut left = template.pool.catalog.meeting(&template.pool.requirements);
+            let failed = term.iter().enumerate().find(|(_, test)| {
+                left.intersect_with(&template.passing(test));
+                left.is_clear()
+            });
+            match failed {
+                None if !shape.volume_rules.is_empty() => return Obstacle::VolumeTopology,
+                Some(failed) if furthest.is_none_or(|(passed, _)| failed.0 > passed) => furthest = Some(failed),
+                _ => {}
+            }
+        }
+    }
+    Obstacle::Selector(furthest.map(|(_, test)| test.clone()))
+}
+
+/// `None` if the pod fits no type of the site.
+fn at_site(layout: &mut Layout, id: ShapeId, site: SiteId, pool: usize) -> Option<Obstacle> {
+    let (problem, shape) = (layout.problem, &layout.problem.shapes[id]);
+    let (details, catalog) = (&problem.sites[site], &problem.snapshot.pools[pool].catalog);
+    let Some(size) = details.sizes.iter().find(|size| crate::space::fits(&shape.need, &size.room)) else {
+        let mut unavailable = details.offerings.iter().filter(|id| !problem.snapshot.pools[pool].available.contains(**id));
+        let would_fit = |id: &usize| fits_beside(&shape.need, &details.overhead, &problem.allocatable[pool][catalog.offerings[*id].instance_type]);
+        return unavailable.any(would_fit).then_some(Obstacle::Unavailable);
+    };
+    let checks = &shape.required().checks;
+    if let Some(check) = layout.obstacle_at(site, id, checks.iter()) {
+        return Some(failed(problem, check));
+    }
+    let Some(affordable) = layout.first_size(site, id) else {
+        let over = size.charge.iter().zip(&layout.headroom[pool]).position(|(charge, left)| charge > left)?;
+        return Some(Obstacle::Limit { resource: problem.snapshot.pools[pool].headroom[over].0.clone() });
+    };
+    let bin = layout.open(site, affordable);
+    layout.place(bin, Item { shape: id, level: usize::MAX, count: 1 });
+    let shortfall = breadth::shortfall(layout, bin).map(|(key, wanted)| Obstacle::MinValues { key, wanted });
+    layout.undo_open();
+    // Otherwise the pod passes now, but could not be bound in any order with the rest of the plan.
+    shortfall.or_else(|| checks.iter().find(|check| !matches!(check, Check::Avoid(_))).map(|check| failed(problem, check)))
+}
+
+fn failed(problem: &Problem, check: &Check) -> Obstacle {
+    let counter = &problem.counters.rows[check.counters()[0]];
+    let key = problem.counters.keys[counter.key].to_owned();
+    match check {
+        Check::Avoid(_) if counter.is_port => Obstacle::HostPort,
+        Check::Avoid(_) => Obstacle::AntiAffinity { key },
+        Check::Join(_) => Obstacle::Affinity { key },
+        Check::Spread { .. } => Obstacle::Spread { key },
+    }
+}
+
+fn too_large(problem: &Problem, shape: &Shape, sites: &[SiteId], pool: usize) -> Obstacle {
+    let sizes = || sites.iter().flat_map(|site| &problem.sites[*site].sizes);
+    if sizes().next().is_none() && problem.snapshot.pools[pool].available.is_clear() {
+        return Obstacle::Unavailable;
+    }
+    let lacking = problem.space.dimensions.iter().enumerate().find_map(|(index, dimension)| {
+        let (requested, most) = (shape.need[index], sizes().map(|size| size.room[index]).max().unwrap_or(0));
+        let resource = match dimension {
+            Dimension::Resource(name) => name.to_string(),
+            Dimension::Volumes(driver) => format!("{driver} attachments"),
+        };
+        (requested > most).then_some(Obstacle::TooLarge { resource, requested, most })
+    });
+    lacking.unwrap_or(Obstacle::NoTypeFitsAll)
+}

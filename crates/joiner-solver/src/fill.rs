@@ -1,0 +1,133 @@
+//! Fills one bin so that its resources run out together, large pods first.
+
+use rustc_hash::FxHashMap;
+
+use crate::layout::{BinId, Layout};
+use crate::shapes::{ShapeId, Tier};
+use crate::space::{CPU, MEMORY, Weights, fits_beside, times_beside};
+
+/// How many pods of a queue may be turned away from one bin. This keeps a fill from scanning every waiting pod.
+const MOST_MISSES: usize = 48;
+
+/// Shapes of similar proportions and size, largest first. Only the head of each queue competes for the next place.
+struct Queue {
+    tier: Tier,
+    sites: usize,
+    shapes: Vec<ShapeId>,
+    /// The least memory per processor among them.
+    least_ratio: f64,
+}
+
+pub struct Queues {
+    queues: Vec<Queue>,
+    /// The variant at which each shape is being packed.
+    pub levels: FxHashMap<ShapeId, usize>,
+}
+
+struct Cursor<'q> {
+    queue: &'q Queue,
+    position: usize,
+    misses: usize,
+}
+
+impl Queues {
+    pub fn new(layout: &Layout, levels: &[(ShapeId, usize)]) -> Self {
+        let mut sorted = levels.to_vec();
+        sorted.sort_by_key(|(id, _)| std::cmp::Reverse(layout.problem.shapes[*id].need[CPU]));
+        let mut queues: Vec<Queue> = Vec::new();
+        let mut index = FxHashMap::default();
+        for (id, level) in sorted {
+            let shape = &layout.problem.shapes[id];
+            let (cpu, sites) = (shape.need[CPU].max(1) as f64, shape.variant(level).sites);
+            let ratio = shape.need[MEMORY] as f64 / cpu;
+            let others = shape.need.iter().skip(3).fold(0u64, |mask, amount| mask.rotate_left(1) | u64::from(*amount > 0));
+            let key = (shape.tier, sites, others, (ratio.max(1.0).log2() * 1.5) as i32, (cpu.log2() / 2.0) as i32);
+            let at = *index.entry(key).or_insert_with(|| {
+                queues.push(Queue { tier: shape.tier, sites, shapes: Vec::new(), least_ratio: ratio });
+                queues.len() - 1
+            });
+            queues[at].shapes.push(id);
+            queues[at].least_ratio = queues[at].least_ratio.min(ratio);
+        }
+        Self { queues, levels: levels.iter().copied().collect() }
+    }
+
+    pub fn drop_finished(&mut self, layout: &Layout) {
+        self.queues.iter_mut().for_each(|queue| queue.shapes.retain(|shape| layout.left[*shape] > 0));
+        self.queues.retain(|queue| !queue.shapes.is_empty());
+    }
+
+    /// Adds pods of the tiers up to `last`. `demand` is all that waits for this site.
+    pub fn fill(&self, layout: &mut Layout, bin: BinId, last: Tier, demand: &[i64]) {
+        let room = &layout.size(bin).room;
+        let pressure = |index: usize| demand[index] as f64 / room[index].max(1) as f64;
+        let tightest = pressure(CPU).max(pressure(MEMORY));
+        // A resource that will be left over anyway must not steer the choice.
+        let matters = |index: usize| room[index] > 0 && demand[index] > 0 && (index <= MEMORY || pressure(index) > 0.7 * tightest);
+        let scale: Weights = (0..room.len()).map(|index| if matters(index) { 1.0 / room[index] as f64 } else { 0.0 }).collect();
+        for tier in [Tier::Anchor, Tier::Loose, Tier::Filler].into_iter().filter(|tier| *tier <= last) {
+            // An anchor may have been waiting for another to arrive.
+            for _ in 0..if tier == Tier::Anchor { 2 } else { 1 } {
+                self.fill_from(layout, bin, tier, &scale);
+            }
+        }
+    }
+
+    fn fill_from(&self, layout: &mut Layout, bin: BinId, tier: Tier, scale: &[f64]) {
+        let (problem, site, room) = (layout.problem, layout.bins[bin].site, &layout.size(bin).room);
+        let admitted = self.queues.iter().filter(|queue| queue.tier == tier && problem.site_sets[queue.sites].contains(site));
+        let mut cursors: Vec<Cursor> = admitted.map(|queue| Cursor { queue, position: 0, misses: 0 }).collect();
+        loop {
+            cursors.retain_mut(|cursor| cursor.advance(layout, bin));
+            layout.work += cursors.len();
+            let used = &layout.bins[bin].used;
+            let free: Weights = room.iter().zip(used).zip(scale).map(|((room, used), scale)| (room - used) as f64 * scale).collect();
+            let scored = cursors.iter_mut().map(|cursor| (appeal(&problem.shapes[cursor.head()].need, &free, scale), cursor));
+            let Some((_, best)) = scored.reduce(|best, next| if next.0 > best.0 { next } else { best }) else { return };
+            let shape = best.head();
+            // Several at a time while there is plenty of room.
+            let batch = (times_beside(&problem.shapes[shape].need, used, room) / 8).max(1);
+            if layout.place_up_to(bin, shape, self.levels[&shape], batch) == 0 {
+                best.position += 1;
+                best.misses += 1;
+            }
+        }
+    }
+}
+
+impl Cursor<'_> {
+    fn head(&self) -> ShapeId {
+        self.queue.shapes[self.position]
+    }
+
+    /// Moves to the largest waiting shape that fits; false if there is none.
+    fn advance(&mut self, layout: &Layout, bin: BinId) -> bool {
+        let (shapes, used, room) = (&layout.problem.shapes, &layout.bins[bin].used, &layout.size(bin).room);
+        while self.position < self.queue.shapes.len() && self.misses < MOST_MISSES {
+            if layout.left[self.head()] == 0 {
+                self.position += 1;
+            } else if fits_beside(&shapes[self.head()].need, used, room) {
+                return true;
+            } else {
+                let most_cpu = ((room[CPU] - used[CPU]) as f64).min((room[MEMORY] - used[MEMORY]) as f64 / self.queue.least_ratio);
+                let too_large = self.queue.shapes[self.position..].partition_point(|shape| shapes[*shape].need[CPU] as f64 > most_cpu);
+                self.position += too_large.max(1);
+                self.misses += usize::from(too_large == 0);
+            }
+        }
+        false
+    }
+}
+
+/// High for a pod that is large and has the proportions of the free room.
+fn appeal(need: &[i64], free: &[f64], scale: &[f64]) -> f64 {
+    let (mut along, mut length) = (0.0, 1e-18);
+    for ((need, free), scale) in need.iter().zip(free).zip(scale) {
+        let share = *need as f64 * scale;
+        along += share * free;
+        length += share * share;
+    }
+    // The squared cosine, but for a factor that all pods share.
+    let alignment = along * along / length;
+    alignment.powi(12) * length.sqrt()
+}

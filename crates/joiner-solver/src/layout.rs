@@ -1,0 +1,227 @@
+//! A solution in the making. Every change has an exact inverse, so the search can try things in place.
+
+use fixedbitset::FixedBitSet;
+
+use crate::counters::{Check, HOST_KEY};
+use crate::problem::Problem;
+use crate::shapes::ShapeId;
+use crate::sites::{SiteId, Size};
+use crate::space::{Vector, add, fits, fits_beside, times_beside};
+use crate::tally::{Reach, Spot, Tally};
+
+pub type BinId = usize;
+
+/// Pods of one shape in one bin.
+#[derive(Clone, Copy, Debug)]
+pub struct Item {
+    pub shape: ShapeId,
+    /// The variant that they were placed under.
+    pub level: usize,
+    pub count: usize,
+}
+
+#[derive(Clone)]
+pub struct Bin {
+    pub site: SiteId,
+    /// An index into the site's sizes.
+    pub size: usize,
+    pub used: Vector,
+    pub items: Vec<Item>,
+    pub is_open: bool,
+}
+
+pub struct Layout<'a> {
+    pub problem: &'a Problem<'a>,
+    /// The hosts come first, under their own indices.
+    pub bins: Vec<Bin>,
+    /// Pods without a place, by shape.
+    pub left: Vec<usize>,
+    /// By pool and limit.
+    pub headroom: Vec<Vector>,
+    pub tally: Tally<'a>,
+    /// Steps taken so far. The search is bounded in these, not in time, so that it repeats exactly.
+    pub work: usize,
+}
+
+impl<'a> Layout<'a> {
+    pub fn new(problem: &'a Problem<'a>) -> Self {
+        let mut layout = Self {
+            problem,
+            bins: Vec::new(),
+            left: problem.shapes.iter().map(|shape| shape.pods.len()).collect(),
+            headroom: problem.snapshot.pools.iter().map(|pool| pool.headroom.iter().map(|(_, left)| *left).collect()).collect(),
+            tally: Tally::new(problem),
+            work: 0,
+        };
+        for host in 0..problem.host_count() {
+            layout.open(host, 0);
+        }
+        layout
+    }
+
+    pub fn spot(&self, bin: BinId) -> Spot {
+        Spot { bin, site: self.bins[bin].site }
+    }
+
+    pub fn size(&self, bin: BinId) -> &'a Size {
+        &self.problem.sites[self.bins[bin].site].sizes[self.bins[bin].size]
+    }
+
+    pub fn new_bins(&self) -> Vec<BinId> {
+        (self.problem.host_count()..self.bins.len()).filter(|bin| self.bins[*bin].is_open).collect()
+    }
+
+    /// Those of the shapes that a new node might still help.
+    pub fn waiting(&self, shapes: &[ShapeId]) -> Vec<ShapeId> {
+        shapes.iter().copied().filter(|shape| self.left[*shape] > 0 && self.problem.shapes[*shape].launchable).collect()
+    }
+
+    pub fn open(&mut self, site: SiteId, size: usize) -> BinId {
+        self.bins.push(Bin { site, size, used: self.problem.space.zero(), items: Vec::new(), is_open: false });
+        self.set_open(self.bins.len() - 1, true);
+        self.bins.len() - 1
+    }
+
+    pub fn set_open(&mut self, bin: BinId, is_open: bool) {
+        let change = if is_open { 1 } else { -1 };
+        self.bins[bin].is_open = is_open;
+        self.tally.add_node(self.spot(bin), change);
+        self.charge(bin, i64::from(change));
+    }
+
+    fn charge(&mut self, bin: BinId, times: i64) {
+        if let Some(template) = self.problem.template(self.bins[bin].site) {
+            let size = self.size(bin);
+            add(&mut self.headroom[template.pool_index], &size.charge, -times);
+        }
+    }
+
+    /// Takes back the newest bin and returns what it held.
+    pub fn undo_open(&mut self) -> Vec<Item> {
+        let bin = self.bins.len() - 1;
+        let items = self.empty(bin);
+        self.set_open(bin, false);
+        self.bins.pop();
+        items
+    }
+
+    pub fn resize(&mut self, bin: BinId, size: usize) {
+        self.charge(bin, -1);
+        self.bins[bin].size = size;
+        self.charge(bin, 1);
+    }
+
+    pub fn can_afford(&self, site: SiteId, size: &Size) -> bool {
+        self.problem.template(site).is_none_or(|template| fits(&size.charge, &self.headroom[template.pool_index]))
+    }
+
+    /// The cheapest size within the pool's limits that holds the bin's pods and `more`.
+    pub fn cheapest_size(&self, bin: BinId, more: &[i64]) -> Option<usize> {
+        let Bin { site, used, .. } = &self.bins[bin];
+        let mut headroom = self.headroom[self.problem.template(*site)?.pool_index].clone();
+        add(&mut headroom, &self.size(bin).charge, 1);
+        self.problem.sites[*site].sizes.iter().position(|size| fits_beside(more, used, &size.room) && fits(&size.charge, &headroom))
+    }
+
+    pub fn shrink(&mut self, bin: BinId) {
+        if let Some(size) = self.cheapest_size(bin, &self.problem.space.zero()) {
+            self.resize(bin, size);
+        }
+    }
+
+    /// The cheapest size of a site that could be launched now for one pod.
+    pub fn first_size(&self, site: SiteId, shape: ShapeId) -> Option<usize> {
+        let need = &self.problem.shapes[shape].need;
+        self.problem.sites[site].sizes.iter().position(|size| fits(need, &size.room) && self.can_afford(site, size))
+    }
+
+    /// Whether a pod passes its rules in a bin, room aside.
+    pub fn suits(&self, shape: ShapeId, level: usize, bin: BinId) -> bool {
+        let (shape, spot) = (&self.problem.shapes[shape], self.spot(bin));
+        let variant = shape.variant(level);
+        self.problem.admits(variant, spot.site) && variant.checks.iter().all(|check| self.tally.passes(check, shape, spot))
+    }
+
+    /// The first of these checks that a pod would fail on a new node of the site.
+    pub fn obstacle_at<'c>(&mut self, site: SiteId, shape: ShapeId, mut checks: impl Iterator<Item = &'c Check>) -> Option<&'c Check> {
+        let spot = Spot { bin: self.bins.len(), site };
+        self.tally.add_node(spot, 1);
+        let failed = checks.find(|check| !self.tally.passes(check, &self.problem.shapes[shape], spot));
+        self.tally.add_node(spot, -1);
+        failed
+    }
+
+    pub fn place(&mut self, bin: BinId, item: Item) {
+        self.account(bin, item, 1);
+        match self.bins[bin].items.last_mut().filter(|last| (last.shape, last.level) == (item.shape, item.level)) {
+            Some(last) => last.count += item.count,
+            None => self.bins[bin].items.push(item),
+        }
+    }
+
+    /// Places as many as fit and pass their rules, up to `most`, and returns their number.
+    pub fn place_up_to(&mut self, bin: BinId, shape: ShapeId, level: usize, most: usize) -> usize {
+        let details = &self.problem.shapes[shape];
+        let most = most.min(self.left[shape]).min(times_beside(&details.need, &self.bins[bin].used, &self.size(bin).room));
+        let count = if details.variant(level).checks.is_empty() { most } else { 1 };
+        let mut placed = 0;
+        while placed < most && self.suits(shape, level, bin) {
+            self.place(bin, Item { shape, level, count });
+            placed += count;
+        }
+        placed
+    }
+
+    /// Takes back the `count` pods that the bin got last.
+    pub fn undo_place(&mut self, bin: BinId, mut count: usize) {
+        while let Some(last) = self.bins[bin].items.pop_if(|_| count > 0) {
+            let taken = count.min(last.count);
+            self.account(bin, Item { count: taken, ..last }, -1);
+            self.bins[bin].items.extend((taken < last.count).then_some(Item { count: last.count - taken, ..last }));
+            count -= taken;
+        }
+    }
+
+    pub fn empty(&mut self, bin: BinId) -> Vec<Item> {
+        let items = std::mem::take(&mut self.bins[bin].items);
+        items.iter().for_each(|item| self.account(bin, *item, -1));
+        items
+    }
+
+    fn account(&mut self, bin: BinId, item: Item, sign: i32) {
+        let (shape, change) = (&self.problem.shapes[item.shape], sign * item.count as i32);
+        add(&mut self.bins[bin].used, &shape.need, i64::from(change));
+        self.tally.add_pods(shape, self.spot(bin), change);
+        self.left[item.shape] = self.left[item.shape].saturating_add_signed(-change as isize);
+        self.work += 1;
+    }
+
+    /// Finds the domains that the spreads of these shapes can count on.
+    pub fn survey(&mut self, shapes: &[ShapeId], reach: Reach) {
+        let problem = self.problem;
+        self.tally.promises = reach != Reach::Present;
+        self.tally.reachable.iter_mut().for_each(FixedBitSet::clear);
+        let is_wide = |counter: &&usize| problem.counters.key_of(**counter) != HOST_KEY;
+        for &id in shapes.iter().filter(|id| problem.shapes[**id].balances.iter().any(|counter| is_wide(&counter))) {
+            let shape = &problem.shapes[id];
+            let binds = |check: &&Check| matches!(check, Check::Avoid(_)) || reach == Reach::Checked && matches!(check, Check::Join(_));
+            for site in problem.new_sites(shape.required().sites) {
+                if self.first_size(site, id).is_none() || self.obstacle_at(site, id, shape.required().checks.iter().filter(binds)).is_some() {
+                    continue;
+                }
+                for counter in shape.balances.iter().filter(is_wide) {
+                    if let Some(domain) = self.tally.domain(*counter, Spot { bin: 0, site }) {
+                        self.tally.reachable[*counter].grow_and_insert(domain as usize);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Whether a pod that a new node could hold waits while one of a lower priority has a place.
+    pub fn favours_lower_priority(&self) -> bool {
+        let shapes = || self.problem.shapes.iter().zip(&self.left);
+        let waiting = shapes().filter(|(shape, left)| shape.launchable && **left > 0).map(|(shape, _)| shape.priority()).max();
+        shapes().any(|(shape, left)| *left < shape.pods.len() && Some(shape.priority()) < waiting)
+    }
+}

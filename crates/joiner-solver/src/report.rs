@@ -1,0 +1,97 @@
+//! From a settled layout to a plan.
+
+use std::collections::BTreeSet;
+
+use joiner_api::{Operator, Requirement, keys};
+use joiner_model::{OfferingId, Placement, Plan, PlannedNode};
+
+use crate::layout::{BinId, Layout};
+use crate::settle::Binding;
+use crate::sites::charge;
+use crate::space::{Vector, add};
+use crate::templates::Template;
+use crate::{breadth, explain};
+
+pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
+    let (problem, pods) = (layout.problem, &layout.problem.snapshot.pods);
+    let mut plan = Plan { placements: vec![Placement::Refused(0); pods.len()], ..Plan::default() };
+    let mut next = vec![0; problem.shapes.len()];
+    for (id, shape) in problem.shapes.iter().enumerate() {
+        if layout.left[id] > 0 {
+            let refused = &shape.pods[shape.pods.len() - layout.left[id]..];
+            refused.iter().for_each(|pod| plan.placements[*pod] = Placement::Refused(plan.refusals.len()));
+            plan.refusals.push(explain::refusal(&mut layout, id));
+        }
+    }
+    for (pod, refusal) in &problem.refused {
+        plan.placements[*pod] = Placement::Refused(plan.refusals.len());
+        plan.refusals.push(refusal.clone());
+    }
+    let mut places: Vec<Placement> = (0..layout.bins.len()).map(Placement::Host).collect();
+    let mut spare = layout.headroom.clone();
+    for bin in layout.new_bins() {
+        if let Some(template) = problem.template(layout.bins[bin].site) {
+            places[bin] = Placement::New(plan.nodes.len());
+            plan.nodes.push(node(&layout, bin, template, &mut spare[template.pool_index]));
+        }
+    }
+    for binding in bindings {
+        for &pod in &problem.shapes[binding.shape].pods[next[binding.shape]..][..binding.count] {
+            plan.placements[pod] = places[binding.bin];
+            plan.order.push(pod);
+            if let Placement::New(node) = places[binding.bin] {
+                plan.nodes[node].pods.push(pod);
+                plan.nodes[node].requests += &pods[pod].spec.requests;
+            }
+        }
+        next[binding.shape] += binding.count;
+    }
+    plan
+}
+
+/// Takes from `spare` whatever the largest alternative needs of the limits beyond the planned size.
+fn node(layout: &Layout, bin: BinId, template: &Template, spare: &mut Vector) -> PlannedNode {
+    let size = layout.size(bin);
+    let alternatives = breadth::alternatives(layout, bin, template, Some(spare));
+    let charges = alternatives.iter().map(|id| charge(template, *id));
+    let largest = charges.fold(size.charge.clone(), |most, each| most.iter().zip(&each).map(|(a, b)| *a.max(b)).collect());
+    add(spare, &size.charge, 1);
+    add(spare, &largest, -1);
+    let (requirements, min_values_relaxed) = requirements(template, &alternatives);
+    PlannedNode {
+        pool: template.pool_index,
+        offering: size.offering,
+        price: template.pool.catalog.offerings[size.offering].price,
+        alternatives,
+        labels: template.labels.clone(),
+        requirements,
+        min_values_relaxed,
+        requests: layout.problem.sites[layout.bins[bin].site].daemon_requests.clone(),
+        pods: Vec::new(),
+    }
+}
+
+fn requirements(template: &Template, alternatives: &[OfferingId]) -> (Vec<Requirement>, bool) {
+    const LISTED: [&str; 3] = [keys::CAPACITY_TYPE, keys::INSTANCE_TYPE, keys::ZONE];
+    let (pool, catalog) = (template.pool, &template.pool.catalog);
+    let listed = LISTED.map(|key| Requirement::new(key, Operator::In, alternatives.iter().filter_map(|id| catalog.label(*id, key)).collect::<BTreeSet<_>>()));
+    let chosen = template.labels.iter().filter(|(key, _)| !catalog.defines(key)).map(|(key, value)| Requirement::equals(key, value));
+    let mut all: Vec<Requirement> = listed.into_iter().chain(chosen).collect();
+    let settled = all.len();
+    let mut is_relaxed = false;
+    for test in &pool.requirements {
+        let at = all[..settled].iter().position(|known| known.key == test.key).unwrap_or_else(|| {
+            all.push(Requirement { min_values: None, ..test.clone() });
+            all.len() - 1
+        });
+        if let Some(wanted) = test.min_values.filter(|_| catalog.decides(&test.key)) {
+            let reached = breadth::distinct_values(template, alternatives, &test.key).clamp(1, wanted);
+            all[at].min_values = all[at].min_values.max(Some(reached));
+            is_relaxed |= reached < wanted;
+        }
+    }
+    all.iter_mut().for_each(|test| test.values.sort());
+    all.sort();
+    all.dedup();
+    (all, is_relaxed)
+}

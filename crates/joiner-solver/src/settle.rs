@@ -1,0 +1,76 @@
+//! Replays a layout pod by pod under kube-scheduler's exact rules, with all of its nodes there from the start.
+//! What cannot be bound is taken out again, so a broken promise never reaches a plan.
+
+use std::collections::BTreeMap;
+
+use crate::layout::{BinId, Item, Layout};
+use crate::shapes::ShapeId;
+
+pub struct Binding {
+    pub shape: ShapeId,
+    pub bin: BinId,
+    pub count: usize,
+}
+
+/// Returns an order in which everything that stays can be bound.
+pub fn settle(layout: &mut Layout) -> Vec<Binding> {
+    layout.tally.promises = false;
+    loop {
+        let (bindings, is_whole) = replay(layout);
+        let mut lost_a_node = false;
+        for bin in layout.new_bins() {
+            if layout.bins[bin].items.is_empty() {
+                layout.set_open(bin, false);
+                lost_a_node = true;
+            } else if !is_whole {
+                layout.shrink(bin);
+            }
+        }
+        // A node that goes takes a domain and its DaemonSet pods with it.
+        if !lost_a_node {
+            return bindings;
+        }
+    }
+}
+
+fn replay(layout: &mut Layout) -> (Vec<Binding>, bool) {
+    let problem = layout.problem;
+    // Pods with rules go first: those without can only spoil their counts.
+    let mut unbound: BTreeMap<(bool, ShapeId), Vec<(BinId, Item)>> = BTreeMap::new();
+    for bin in 0..layout.bins.len() {
+        for item in layout.empty(bin) {
+            let is_free = problem.shapes[item.shape].required().checks.is_empty();
+            unbound.entry((is_free, item.shape)).or_default().push((bin, item));
+        }
+    }
+    let mut bindings = Vec::new();
+    let mut free_pods_may_go = false;
+    loop {
+        let before = bindings.len();
+        for (_, places) in unbound.iter_mut().filter(|((is_free, _), _)| free_pods_may_go || !is_free) {
+            while bind_some(layout, places, &mut bindings) {}
+        }
+        unbound.retain(|_, places| !places.is_empty());
+        if bindings.len() == before {
+            if free_pods_may_go {
+                return (bindings, unbound.is_empty());
+            }
+            free_pods_may_go = true;
+        }
+    }
+}
+
+fn bind_some(layout: &mut Layout, places: &mut Vec<(BinId, Item)>, bindings: &mut Vec<Binding>) -> bool {
+    let before = bindings.len();
+    for (bin, item) in places.iter_mut() {
+        let is_free = layout.problem.shapes[item.shape].required().checks.is_empty();
+        let count = if is_free { item.count } else { 1 };
+        while item.count > 0 && layout.suits(item.shape, usize::MAX, *bin) {
+            layout.place(*bin, Item { count, ..*item });
+            item.count -= count;
+            bindings.push(Binding { shape: item.shape, bin: *bin, count });
+        }
+    }
+    places.retain(|(_, item)| item.count > 0);
+    bindings.len() > before
+}

@@ -1,0 +1,78 @@
+//! Resources as short vectors. Only what some pending pod requests gets a dimension.
+
+use joiner_model::{EBS_DRIVER, InstanceType, Resources};
+use smallvec::SmallVec;
+
+pub type Vector = SmallVec<[i64; 4]>;
+pub type Weights = SmallVec<[f64; 4]>;
+
+pub const CPU: usize = 0;
+pub const MEMORY: usize = 1;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Dimension<'a> {
+    Resource(&'a str),
+    /// Volumes of one CSI driver.
+    Volumes(&'a str),
+}
+
+pub struct Space<'a> {
+    pub dimensions: Vec<Dimension<'a>>,
+}
+
+impl<'a> Space<'a> {
+    pub fn new(wanted: impl Iterator<Item = Dimension<'a>>) -> Self {
+        let mut dimensions = ["cpu", "memory", "pods"].map(Dimension::Resource).to_vec();
+        for dimension in wanted {
+            if !dimensions.contains(&dimension) {
+                dimensions.push(dimension);
+            }
+        }
+        Self { dimensions }
+    }
+
+    pub fn zero(&self) -> Vector {
+        Vector::from_elem(0, self.dimensions.len())
+    }
+
+    pub fn vector(&self, resources: &Resources, volumes: impl Fn(&str) -> i64) -> Vector {
+        let amount = |dimension: &Dimension| match dimension {
+            Dimension::Resource(name) => resources.get(name),
+            Dimension::Volumes(driver) => volumes(driver),
+        };
+        self.dimensions.iter().map(amount).collect()
+    }
+
+    pub fn allocatable(&self, machine: &InstanceType) -> Vector {
+        let limit = |driver: &str| if driver == EBS_DRIVER { machine.attach_limit } else { Resources::MOST };
+        self.vector(&machine.allocatable, limit)
+    }
+}
+
+pub fn fits(need: &[i64], room: &[i64]) -> bool {
+    need.iter().zip(room).all(|(need, room)| need <= room)
+}
+
+/// Whether `need` fits in what `used` leaves of `room`.
+pub fn fits_beside(need: &[i64], used: &[i64], room: &[i64]) -> bool {
+    need.iter().zip(used).zip(room).all(|((need, used), room)| need + used <= *room)
+}
+
+/// How many times `need` fits in what `used` leaves of `room`.
+pub fn times_beside(need: &[i64], used: &[i64], room: &[i64]) -> usize {
+    if !fits_beside(need, used, room) {
+        return 0;
+    }
+    let each = need.iter().zip(used).zip(room).filter(|((need, _), _)| **need > 0);
+    each.map(|((need, used), room)| ((room - used) / need) as usize).min().unwrap_or(usize::MAX)
+}
+
+pub fn add(total: &mut [i64], amount: &[i64], times: i64) {
+    for (total, amount) in total.iter_mut().zip(amount) {
+        *total = total.saturating_add(amount.saturating_mul(times));
+    }
+}
+
+pub fn dot(weights: &[f64], amounts: &[i64]) -> f64 {
+    weights.iter().zip(amounts).map(|(weight, amount)| weight * *amount as f64).sum()
+}

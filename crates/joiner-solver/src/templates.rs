@@ -1,0 +1,89 @@
+//! A pool may leave the value of a custom label open. A template is the pool with those values chosen.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fixedbitset::FixedBitSet;
+use joiner_api::{Labels, Operator, Requirement, keys};
+use joiner_model::{NODE_NAME, NodeRule, Pool};
+
+/// Bounds the product of open labels that are also topology keys.
+const MOST_PER_TERM: usize = 64;
+
+pub struct Template<'a> {
+    pub pool_index: usize,
+    pub pool: &'a Pool,
+    pub labels: Labels,
+}
+
+impl<'a> Template<'a> {
+    /// The choices that the pods' `terms` and `topology_keys` make worth having.
+    pub fn expand(pool_index: usize, pool: &'a Pool, terms: &[&[Requirement]], topology_keys: &[&str]) -> Vec<Self> {
+        let mut open: BTreeMap<&str, Vec<&Requirement>> = BTreeMap::new();
+        for test in pool.requirements.iter().filter(|test| !pool.catalog.decides(&test.key)) {
+            open.entry(&test.key).or_default().push(test);
+        }
+        let mut distinct: BTreeSet<Vec<&Requirement>> = BTreeSet::from([Vec::new()]);
+        let is_open = |test: &&Requirement| open.contains_key(test.key.as_str()) && !pool.labels.contains_key(&test.key);
+        distinct.extend(terms.iter().map(|term| term.iter().filter(is_open).collect()));
+        let mut found: BTreeSet<Labels> = BTreeSet::new();
+        for term in distinct {
+            let mut choices = vec![Labels::new()];
+            for (key, own) in &open {
+                let tests: Vec<&Requirement> = own.iter().chain(term.iter().filter(|test| test.key == *key)).copied().collect();
+                let mut values = candidates(&tests);
+                values.truncate(if topology_keys.contains(key) { MOST_PER_TERM } else { 1 });
+                let with = |labels: &Labels, value: &Option<String>| {
+                    labels.clone().into_iter().chain(value.clone().map(|value| (key.to_string(), value))).collect()
+                };
+                let product = choices.iter().flat_map(|labels| values.iter().map(|value| with(labels, value)));
+                choices = product.take(MOST_PER_TERM).collect();
+            }
+            found.extend(choices);
+        }
+        let complete = |chosen: Labels| pool.labels.clone().into_iter().chain(chosen).collect();
+        found.into_iter().map(|chosen| Self { pool_index, pool, labels: complete(chosen) }).collect()
+    }
+
+    /// The value on every node of the template, for a label that the machine does not decide.
+    pub fn label(&self, key: &str) -> Option<&str> {
+        match key {
+            // No rule can name a node that does not exist yet.
+            keys::HOSTNAME | NODE_NAME => Some("(new node)"),
+            keys::REGISTERED | keys::INITIALIZED => Some("true"),
+            _ => self.labels.get(key).map(String::as_str),
+        }
+    }
+
+    pub fn passing(&self, test: &Requirement) -> FixedBitSet {
+        let catalog = &self.pool.catalog;
+        match (catalog.defines(&test.key), test.admits(self.label(&test.key))) {
+            (true, _) => catalog.passing(test),
+            (false, true) => catalog.all(),
+            (false, false) => FixedBitSet::with_capacity(catalog.offerings.len()),
+        }
+    }
+
+    pub fn matching(&self, rule: &NodeRule) -> FixedBitSet {
+        let catalog = &self.pool.catalog;
+        let mut found = FixedBitSet::with_capacity(catalog.offerings.len());
+        for term in &rule.terms {
+            if term.iter().all(|test| catalog.defines(&test.key) || test.admits(self.label(&test.key))) {
+                found.union_with(&catalog.meeting(term.iter().filter(|test| catalog.defines(&test.key))));
+            }
+        }
+        found
+    }
+}
+
+/// Values that pass all the tests, the most natural first; `None` leaves the label off.
+fn candidates(tests: &[&Requirement]) -> Vec<Option<String>> {
+    let passes = |value: &Option<String>| {
+        value.as_deref().is_none_or(keys::is_label_value) && tests.iter().all(|test| test.admits(value.as_deref()))
+    };
+    if let Some(listed) = tests.iter().find(|test| test.operator == Operator::In) {
+        return listed.values.iter().cloned().map(Some).filter(passes).collect();
+    }
+    let mentioned = tests.iter().flat_map(|test| &test.values).filter_map(|value| value.parse::<i64>().ok());
+    let numbers = mentioned.flat_map(|number| [number, number.saturating_add(1), number.saturating_sub(1)]).chain([0]);
+    [None].into_iter().chain(numbers.map(|number| Some(number.to_string()))).find(passes).into_iter().collect()
+}
