@@ -43,7 +43,11 @@ pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
     known.into_iter().filter(|name| score(name) > 0.85).max_by(|a, b| score(a).total_cmp(&score(b)))
 }
 
-fn admit<T: DeserializeOwned>(manifest: &Value, schema: &Value, rules: fn(&T) -> Vec<Problem>) -> Result<T, Vec<Problem>> {
+fn admit<T: DeserializeOwned>(
+    manifest: &Value,
+    schema: &Value,
+    rules: fn(&T) -> Vec<Problem>,
+) -> Result<T, Vec<Problem>> {
     let mut found = Vec::new();
     check(manifest, schema, "", &mut found);
     if !found.is_empty() {
@@ -78,7 +82,8 @@ fn check_fields(fields: &Map<String, Value>, schema: &Value, path: &str, found: 
             Some(known) if known.contains_key(name) => check(value, &known[name], &below(name), found),
             Some(known) => {
                 let near = nearest(name, known.keys().map(String::as_str));
-                let fix = near.map_or("remove it, or check its indentation".into(), |near| format!("did you mean {near}?"));
+                let fix =
+                    near.map_or("remove it, or check its indentation".into(), |near| format!("did you mean {near}?"));
                 meant.extend(near);
                 found.push(Problem::new(below(name), format!("no such field; {fix}")));
             }
@@ -93,13 +98,17 @@ fn check_fields(fields: &Map<String, Value>, schema: &Value, path: &str, found: 
 
 fn wrong_type(value: &Value, schema: &Value) -> Option<String> {
     let (fits, wanted) = match schema["type"].as_str() {
-        Some("string") if value.is_number() || value.is_boolean() => return Some(format!("expected text; write \"{value}\" in quotes")),
+        Some("string") if value.is_number() || value.is_boolean() => {
+            return Some(format!("expected text; write \"{value}\" in quotes"));
+        }
         Some("string") => (value.is_string(), "text"),
         Some("integer") => (value.is_i64(), "a whole number, without quotes"),
         Some("boolean") => (value.is_boolean(), "true or false, without quotes"),
         Some("array") => (value.is_array(), "a list"),
         Some("object") => (value.is_object(), "a map of fields"),
-        _ if schema.get("anyOf").is_some() => (value.is_i64() || value.is_string(), "a whole number or a quantity in quotes"),
+        _ if schema.get("anyOf").is_some() => {
+            (value.is_i64() || value.is_string(), "a whole number or a quantity in quotes")
+        }
         _ => return None,
     };
     (!fits).then(|| format!("expected {wanted}"))
@@ -134,7 +143,9 @@ fn describe(pattern: &str) -> String {
         schema::BUDGET_DURATION => "hours and minutes, such as 8h or 1h30m",
         schema::BUDGET_NODES => "a whole number, or a percentage up to 100%",
         schema::SCHEDULE => "five cron fields, such as \"0 9 * * mon-fri\", or a word such as @daily",
-        schema::LABEL_KEY | schema::LABEL_VALUE => "letters, digits, '-', '_' and '.', with a letter or digit at each end",
+        schema::LABEL_KEY | schema::LABEL_VALUE => {
+            "letters, digits, '-', '_' and '.', with a letter or digit at each end"
+        }
         crate::nodeclass::VOLUME_SIZE => "a whole number of Gi, G, Ti or T, such as 100Gi",
         _ if pattern.contains(schema::QUANTITY) => "a quantity such as 100, 500m or 400Gi",
         _ => return format!("text that matches {pattern}"),

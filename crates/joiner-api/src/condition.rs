@@ -99,7 +99,8 @@ impl Conditions {
             .filter_map(|kind| self.get(kind))
             .filter(|each| each.status != Status::True || each.observed_generation != owner.generation)
             .collect();
-        let failed = offenders.iter().any(|each| each.status == Status::False && each.observed_generation == owner.generation);
+        let failed =
+            offenders.iter().any(|each| each.status == Status::False && each.observed_generation == owner.generation);
         let listed: Vec<String> = offenders.iter().map(|each| format!("{}={:?}", each.kind, each.status)).collect();
         let (status, reason) = match (listed.is_empty(), failed) {
             (true, _) => (Status::True, "Ready"),

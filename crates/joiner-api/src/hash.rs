@@ -31,7 +31,9 @@ fn map(entries: &Option<Labels>, hash: impl Fn(&str) -> u64) -> Option<u64> {
 }
 
 fn record(name: &str, fields: &[(&str, Option<u64>)]) -> u64 {
-    fields.iter().fold(text(name), |hash, (field, value)| value.map_or(hash, |value| word(hash ^ pair(text(field), value))))
+    fields
+        .iter()
+        .fold(text(name), |hash, (field, value)| value.map_or(hash, |value| word(hash ^ pair(text(field), value))))
 }
 
 fn filled(value: &str) -> Option<u64> {
@@ -65,7 +67,15 @@ fn duration(value: &str) -> u64 {
 fn taint(taint: &Taint) -> u64 {
     let effect = format!("{:?}", taint.effect);
     let added = int64(taint.time_added.map(|time| time.0));
-    record("Taint", &[("Key", filled(&taint.key)), ("Value", filled(&taint.value)), ("Effect", filled(&effect)), ("TimeAdded", added)])
+    record(
+        "Taint",
+        &[
+            ("Key", filled(&taint.key)),
+            ("Value", filled(&taint.value)),
+            ("Effect", filled(&effect)),
+            ("TimeAdded", added),
+        ],
+    )
 }
 
 impl Template {
@@ -137,7 +147,8 @@ fn volume(ebs: &BlockDevice) -> u64 {
 
 fn mapping(mapping: &BlockDeviceMapping) -> u64 {
     let root = flag(mapping.root_volume.then_some(true));
-    let fields = [("DeviceName", string(&mapping.device_name)), ("EBS", mapping.ebs.as_ref().map(volume)), ("RootVolume", root)];
+    let fields =
+        [("DeviceName", string(&mapping.device_name)), ("EBS", mapping.ebs.as_ref().map(volume)), ("RootVolume", root)];
     record("BlockDeviceMapping", &fields)
 }
 
@@ -147,9 +158,10 @@ impl ClassSpec {
     /// The value of `karpenter.k8s.aws/ec2nodeclass-hash`. `ca_bundle` is the base64 text that nodes are given.
     pub fn drift_hash(&self, ca_bundle: &str) -> String {
         let index = |value: i32| int32((value != 0).then_some(value));
-        let group = self.placement_group_selector.as_ref().map(|group| {
-            record("PlacementGroupSelector", &[("Name", string(&group.name)), ("ID", string(&group.id))])
-        });
+        let group = self
+            .placement_group_selector
+            .as_ref()
+            .map(|group| record("PlacementGroupSelector", &[("Name", string(&group.name)), ("ID", string(&group.id))]));
         let interfaces = list(&self.network_interfaces, |each| {
             let fields = [
                 ("NetworkCardIndex", index(each.network_card_index)),

@@ -207,8 +207,9 @@ impl NodePool {
     pub fn problems(&self) -> Vec<Problem> {
         let (spec, template) = (&self.spec, &self.spec.template.spec);
         let requirements = template.requirements.iter().enumerate();
-        let mut found: Vec<Problem> =
-            requirements.filter_map(|(i, each)| each.problem(&format!("spec.template.spec.requirements[{i}]"))).collect();
+        let mut found: Vec<Problem> = requirements
+            .filter_map(|(i, each)| each.problem(&format!("spec.template.spec.requirements[{i}]")))
+            .collect();
         let mut note = |field: &str, message: String| found.push(Problem::new(field, message));
         if !keys::is_label_value(&self.metadata.name) {
             note("metadata.name", "the name becomes a node label; keep it to 63 characters".into());
@@ -221,8 +222,13 @@ impl NodePool {
         for (list, taints) in [("taints", template.taints()), ("startupTaints", template.startup_taints())] {
             for (index, taint) in taints.iter().enumerate() {
                 let field = format!("spec.template.spec.{list}[{index}]");
-                if !keys::is_qualified_name(&taint.key) || !taint.value.is_empty() && !keys::is_qualified_name(&taint.value) {
-                    note(&field, format!("{taint} is malformed; keep its key and value to 63 letters, digits, '-', '_' or '.'"));
+                if !keys::is_qualified_name(&taint.key)
+                    || !taint.value.is_empty() && !keys::is_qualified_name(&taint.value)
+                {
+                    note(
+                        &field,
+                        format!("{taint} is malformed; keep its key and value to 63 letters, digits, '-', '_' or '.'"),
+                    );
                 } else if seen.iter().any(|earlier| earlier.same_as(taint)) {
                     note(&field, format!("{taint} repeats the key and effect of another taint; remove one"));
                 }

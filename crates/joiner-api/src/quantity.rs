@@ -82,7 +82,9 @@ impl Quantity {
 impl fmt::Display for Quantity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.0 % 1000, self.0 / 1000) {
-            (0, units) if units >= 1 << 20 => f.write_str(&self.spelled(units % 1_000_000 != 0 || units % (1 << 20) == 0)),
+            (0, units) if units >= 1 << 20 => {
+                f.write_str(&self.spelled(units % 1_000_000 != 0 || units % (1 << 20) == 0))
+            }
             (0, units) => write!(f, "{units}"),
             _ => write!(f, "{}m", self.0),
         }
@@ -176,7 +178,8 @@ mod tests {
     fn what_is_written_reads_back() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
-            let quantity = Quantity::from_milli(random.i64(0..5000) * [1, 1000, 1000 << 20, 1_000_000_000][random.usize(..4)]);
+            let quantity =
+                Quantity::from_milli(random.i64(0..5000) * [1, 1000, 1000 << 20, 1_000_000_000][random.usize(..4)]);
             assert_eq!(Quantity::parse(&quantity.to_string()), Some(quantity));
         }
     }

@@ -78,21 +78,30 @@ impl Requirement {
             return at("key", message);
         }
         if let Some(value) = self.values.iter().find(|value| !keys::is_label_value(value)) {
-            return at("values", format!("{value:?} is not a label value; use up to 63 letters, digits, '-', '_' or '.'"));
+            return at(
+                "values",
+                format!("{value:?} is not a label value; use up to 63 letters, digits, '-', '_' or '.'"),
+            );
         }
         let compares = matches!(self.operator, Operator::Gt | Operator::Lt | Operator::Gte | Operator::Lte);
         if compares && !matches!(&self.values[..], [one] if one.parse::<u64>().is_ok()) {
-            return at("values", format!("operator {:?} needs exactly one whole number, such as [\"4\"]", self.operator));
+            return at(
+                "values",
+                format!("operator {:?} needs exactly one whole number, such as [\"4\"]", self.operator),
+            );
         }
         if self.operator != Operator::In {
             return None;
         }
         let markets = self.key == keys::CAPACITY_TYPE;
-        let usable = self.values.iter().filter(|value| !markets || ["on-demand", "spot", "reserved"].contains(&value.as_str()));
+        let usable =
+            self.values.iter().filter(|value| !markets || ["on-demand", "spot", "reserved"].contains(&value.as_str()));
         match (usable.count(), self.min_values.unwrap_or(1)) {
             (0, _) if markets => at("values", "list at least one of on-demand, spot and reserved".into()),
             (0, _) => at("values", "operator In needs at least one value".into()),
-            (have, need) if have < need => at("minValues", format!("{need} exceeds the {have} values; list more or lower it")),
+            (have, need) if have < need => {
+                at("minValues", format!("{need} exceeds the {have} values; list more or lower it"))
+            }
             _ => None,
         }
     }
@@ -100,7 +109,9 @@ impl Requirement {
 
 pub(crate) fn label_key_problem(key: &str) -> Option<String> {
     if !keys::is_qualified_name(key) {
-        Some(format!("{key:?} is not a label key; write it like example.com/team, with at most 63 characters after the slash"))
+        Some(format!(
+            "{key:?} is not a label key; write it like example.com/team, with at most 63 characters after the slash"
+        ))
     } else if keys::is_restricted(key) || key == keys::POOL {
         Some(format!("the label {key} is reserved; use a well-known label or a domain of your own"))
     } else {

@@ -11,7 +11,9 @@ fn extended(mut base: Value, more: Value) -> Value {
 
 fn pool_hash(class: [&str; 3], metadata: Value, spec: Value) -> String {
     let base = json!({"requirements": [], "nodeClassRef": {"group": class[0], "kind": class[1], "name": class[2]}});
-    serde_json::from_value::<Template>(json!({"metadata": metadata, "spec": extended(base, spec)})).unwrap().drift_hash()
+    serde_json::from_value::<Template>(json!({"metadata": metadata, "spec": extended(base, spec)}))
+        .unwrap()
+        .drift_hash()
 }
 
 #[test]
@@ -23,7 +25,10 @@ fn node_pool_hashes_match() {
     assert_eq!(pool_hash(auto, json!({}), tainted), "4982684901400657622");
     let dedicated = json!({"taints": [{"key": "dedicated", "value": "monitoring", "effect": "NoSchedule"}]});
     let labelled = json!({"labels": {"work_type": "monitoring"}});
-    assert_eq!(pool_hash(["karpenter.k8s.aws", "EC2NodeClass", "monitoring"], labelled, dedicated), "3585001658261092566");
+    assert_eq!(
+        pool_hash(["karpenter.k8s.aws", "EC2NodeClass", "monitoring"], labelled, dedicated),
+        "3585001658261092566"
+    );
 
     let class = ["karpenter.k8s.aws", "EC2NodeClass", "default"];
     assert_eq!(pool_hash(class, json!({}), json!({"expireAfter": "43200m"})), "6821555240594823858");
@@ -53,5 +58,8 @@ fn node_class_hashes_match() {
         "evictionSoftGracePeriod": {"memory.available": "1m"},
     });
     assert_eq!(class_hash(json!({"kubelet": kubelet})), "12971954961175271331");
-    assert_eq!(class_hash(json!({"blockDeviceMappings": disk("1024Gi")})), class_hash(json!({"blockDeviceMappings": disk("1Ti")})));
+    assert_eq!(
+        class_hash(json!({"blockDeviceMappings": disk("1024Gi")})),
+        class_hash(json!({"blockDeviceMappings": disk("1Ti")}))
+    );
 }

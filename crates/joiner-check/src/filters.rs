@@ -29,8 +29,10 @@ fn domain<'a>(host: &'a Host, key: &'a str) -> Option<Domain<'a>> {
 impl<'a> Filters<'a> {
     /// Of the snapshot, only storage and namespaces are read.
     pub fn new(snapshot: &'a Snapshot, pod: &'a Pod, hosts: impl Iterator<Item = &'a Host>) -> Self {
-        let spreads = pod.spec.spreads.iter().filter(|spread| spread.required).map(|spread| (spread, BTreeMap::new())).collect();
-        let mut filters = Self { snapshot, pod, shunned: BTreeSet::new(), joined: BTreeSet::new(), spreads, volume_is_taken: false };
+        let spreads =
+            pod.spec.spreads.iter().filter(|spread| spread.required).map(|spread| (spread, BTreeMap::new())).collect();
+        let mut filters =
+            Self { snapshot, pod, shunned: BTreeSet::new(), joined: BTreeSet::new(), spreads, volume_is_taken: false };
         hosts.for_each(|host| filters.count(host));
         filters
     }
@@ -44,29 +46,39 @@ impl<'a> Filters<'a> {
         let exclusive: Vec<_> = self.snapshot.storage.needs(pod).flatten().filter(|needs| needs.single_pod).collect();
         for other in &host.pods {
             let repels = required(&spec.anti_affinity).filter(|term| self.selects(term, other));
-            let terms: Vec<&PodTerm> = repels.chain(required(&other.spec.anti_affinity).filter(|term| self.selects(term, pod))).collect();
+            let terms: Vec<&PodTerm> =
+                repels.chain(required(&other.spec.anti_affinity).filter(|term| self.selects(term, pod))).collect();
             self.shunned.extend(terms.into_iter().filter_map(|term| domain(host, &term.key)));
             if required(&spec.affinity).all(|term| self.selects(term, other)) {
                 self.joined.extend(required(&spec.affinity).filter_map(|term| domain(host, &term.key)));
             }
-            let uses = |name: &str| other.spec.namespace == spec.namespace && other.volumes.iter().any(|used| used == name);
+            let uses =
+                |name: &str| other.spec.namespace == spec.namespace && other.volumes.iter().any(|used| used == name);
             self.volume_is_taken |= exclusive.iter().any(|needs| uses(needs.claim.name()));
         }
         let has_every_key = self.spreads.iter().all(|(spread, _)| host.labels.contains_key(&spread.key));
         for (spread, counts) in self.spreads.iter_mut().filter(|_| has_every_key) {
-            if spread.honor_affinity && !spec.nodes.matches(&host.name, &host.labels) || spread.honor_taints && spec.repelled_by(&host.taints).is_some() {
+            if spread.honor_affinity && !spec.nodes.matches(&host.name, &host.labels)
+                || spread.honor_taints && spec.repelled_by(&host.taints).is_some()
+            {
                 continue;
             }
             let selects_all = spread.selector.0.as_ref().is_some_and(Vec::is_empty);
-            let peers = host.pods.iter().filter(|other| !selects_all && other.deleted.is_none() && other.spec.namespace == spec.namespace);
-            *counts.entry(&host.labels[&spread.key]).or_default() += peers.filter(|other| spread.selector.matches(&other.labels)).count() as i32;
+            let peers = host
+                .pods
+                .iter()
+                .filter(|other| !selects_all && other.deleted.is_none() && other.spec.namespace == spec.namespace);
+            *counts.entry(&host.labels[&spread.key]).or_default() +=
+                peers.filter(|other| spread.selector.matches(&other.labels)).count() as i32;
         }
     }
 
     /// The name of a filter that keeps the pod off this node.
     pub fn objection(&self, host: &Host) -> Option<&'static str> {
         let spec = &self.pod.spec;
-        let is_free = |(name, amount): (&str, i64)| host.pods.iter().map(|pod| pod.spec.requests.get(name)).sum::<i64>() + amount <= host.allocatable.get(name);
+        let is_free = |(name, amount): (&str, i64)| {
+            host.pods.iter().map(|pod| pod.spec.requests.get(name)).sum::<i64>() + amount <= host.allocatable.get(name)
+        };
         let clashes = |port| host.pods.iter().flat_map(|other| &other.spec.ports).any(|taken| taken.clashes_with(port));
         let is_shunned = |(key, value): &Domain| host.labels.get(*key).is_some_and(|own| own == value);
         let filters: [(&'static str, &dyn Fn() -> bool); 8] = [
@@ -76,7 +88,9 @@ impl<'a> Filters<'a> {
             ("NodeResourcesFit", &|| spec.requests.iter().all(is_free)),
             ("NodePorts", &|| !spec.ports.iter().any(clashes)),
             ("Volumes", &|| self.volumes_suit(host)),
-            ("PodTopologySpread", &|| self.spreads.iter().all(|(spread, counts)| self.keeps_even(host, spread, counts))),
+            ("PodTopologySpread", &|| {
+                self.spreads.iter().all(|(spread, counts)| self.keeps_even(host, spread, counts))
+            }),
             ("InterPodAffinity", &|| !self.shunned.iter().any(is_shunned) && self.has_company(host)),
         ];
         filters.into_iter().find(|(_, passes)| !passes()).map(|(name, _)| name)
@@ -84,7 +98,8 @@ impl<'a> Filters<'a> {
 
     fn keeps_even(&self, host: &Host, spread: &Spread, counts: &BTreeMap<&str, i32>) -> bool {
         let Some(value) = host.labels.get(&spread.key) else { return false };
-        let lowest = if (counts.len() as i32) < spread.min_domains { 0 } else { counts.values().copied().min().unwrap_or(0) };
+        let lowest =
+            if (counts.len() as i32) < spread.min_domains { 0 } else { counts.values().copied().min().unwrap_or(0) };
         let own = i32::from(spread.selector.matches(&self.pod.labels));
         counts.get(value.as_str()).copied().unwrap_or(0) + own - lowest <= spread.max_skew
     }
@@ -100,7 +115,11 @@ impl<'a> Filters<'a> {
         let Ok(own) = storage.needs(self.pod).collect::<Result<Vec<_>, _>>() else { return false };
         let within_limit = |(driver, limit): &(String, i64)| {
             let there = host.pods.iter().flat_map(|pod| storage.needs(pod)).flatten();
-            let claims: BTreeSet<_> = there.chain(own.iter().cloned()).filter(|needs| needs.driver == Some(driver)).map(|needs| needs.claim).collect();
+            let claims: BTreeSet<_> = there
+                .chain(own.iter().cloned())
+                .filter(|needs| needs.driver == Some(driver))
+                .map(|needs| needs.claim)
+                .collect();
             claims.len() as i64 <= *limit
         };
         let is_used = |(driver, _): &&(String, i64)| own.iter().any(|needs| needs.driver == Some(driver));

@@ -14,9 +14,19 @@ pub use crate::filters::Filters;
 pub fn new_host(snapshot: &Snapshot, pool: &Pool, labels: &Labels, offering: OfferingId, name: &str) -> Host {
     let machine = pool.catalog.instance_type(offering);
     let mut labels: Labels = labels.clone().into_iter().chain(pool.catalog.labels(offering)).collect();
-    labels.extend([(keys::HOSTNAME, name), (keys::REGISTERED, "true"), (keys::INITIALIZED, "true")].map(|(key, value)| (key.into(), value.into())));
+    labels.extend(
+        [(keys::HOSTNAME, name), (keys::REGISTERED, "true"), (keys::INITIALIZED, "true")]
+            .map(|(key, value)| (key.into(), value.into())),
+    );
     let attach_limits = vec![(EBS_DRIVER.into(), machine.attach_limit)];
-    let host = Host { name: name.into(), labels, taints: pool.taints.clone(), allocatable: machine.allocatable.clone(), attach_limits, ..Host::default() };
+    let host = Host {
+        name: name.into(),
+        labels,
+        taints: pool.taints.clone(),
+        allocatable: machine.allocatable.clone(),
+        attach_limits,
+        ..Host::default()
+    };
     with_daemons(snapshot, host)
 }
 
@@ -29,14 +39,20 @@ fn with_daemons(snapshot: &Snapshot, mut host: Host) -> Host {
 /// The snapshot's hosts, then the plan's nodes, before any pending pod is bound.
 pub fn hosts_of(snapshot: &Snapshot, plan: &Plan) -> Vec<Host> {
     let planned = plan.nodes.iter().enumerate();
-    let new = planned.map(|(index, node)| new_host(snapshot, &snapshot.pools[node.pool], &node.labels, node.offering, &format!("new-{index}")));
+    let new = planned.map(|(index, node)| {
+        new_host(snapshot, &snapshot.pools[node.pool], &node.labels, node.offering, &format!("new-{index}"))
+    });
     snapshot.hosts.iter().map(|host| with_daemons(snapshot, host.clone())).chain(new).collect()
 }
 
 /// Binds the plan's pods in its order. Returns the cluster after that, or the first thing that is wrong.
 pub fn judge(snapshot: &Snapshot, plan: &Plan) -> Result<Vec<Host>, String> {
-    let placed: BTreeSet<usize> = (0..plan.placements.len()).filter(|pod| !matches!(plan.placements[*pod], Placement::Refused(_))).collect();
-    if plan.placements.len() != snapshot.pods.len() || plan.order.len() != placed.len() || !plan.order.iter().all(|pod| placed.contains(pod)) {
+    let placed: BTreeSet<usize> =
+        (0..plan.placements.len()).filter(|pod| !matches!(plan.placements[*pod], Placement::Refused(_))).collect();
+    if plan.placements.len() != snapshot.pods.len()
+        || plan.order.len() != placed.len()
+        || !plan.order.iter().all(|pod| placed.contains(pod))
+    {
         return Err("the placements and the order do not cover each pod once".into());
     }
     let mut hosts = hosts_of(snapshot, plan);
@@ -57,8 +73,15 @@ pub fn judge(snapshot: &Snapshot, plan: &Plan) -> Result<Vec<Host>, String> {
     }
     for (index, pool) in snapshot.pools.iter().enumerate() {
         for (resource, left) in &pool.headroom {
-            let takes = |id: &OfferingId| if resource == "nodes" { 1 } else { pool.catalog.instance_type(*id).capacity.get(resource) };
-            let worst: i64 = plan.nodes.iter().filter(|node| node.pool == index).filter_map(|node| node.alternatives.iter().map(takes).max()).sum();
+            let takes = |id: &OfferingId| {
+                if resource == "nodes" { 1 } else { pool.catalog.instance_type(*id).capacity.get(resource) }
+            };
+            let worst: i64 = plan
+                .nodes
+                .iter()
+                .filter(|node| node.pool == index)
+                .filter_map(|node| node.alternatives.iter().map(takes).max())
+                .sum();
             if worst > (*left).max(0) {
                 return Err(format!("{} may exceed its limit on {resource}", pool.name));
             }
@@ -81,7 +104,8 @@ fn judge_claim(snapshot: &Snapshot, node: &PlannedNode) -> Result<(), String> {
         let host = new_host(snapshot, pool, &node.labels, offering, "alternative");
         let pods = || node.pods.iter().map(|pod| &snapshot.pods[*pod]);
         let requests: Resources = host.pods.iter().chain(pods()).map(|pod| &pod.spec.requests).sum();
-        let suits = pods().all(|pod| pod.spec.nodes.matches(&host.name, &host.labels)) && requests.fits_in(&host.allocatable);
+        let suits =
+            pods().all(|pod| pod.spec.nodes.matches(&host.name, &host.labels)) && requests.fits_in(&host.allocatable);
         if !suits || !pool.requirements.iter().all(|test| test.matches(&host.labels)) {
             return Err(format!("{} would not do", pool.catalog.machine(offering)));
         }

@@ -1,0 +1,20 @@
+//! Everything that Joiner knows about AWS, short of the wire: [`Provider`] answers the engine's cloud calls through
+//! the narrow [`api::Aws`] trait, which the real SDK and the simulator both implement.
+
+pub mod api;
+mod capacity;
+mod errors;
+mod fleet;
+mod images;
+mod instances;
+mod labels;
+mod profiles;
+mod provider;
+mod region;
+mod resolve;
+mod templates;
+mod user_data;
+
+pub use capacity::{Overheads, catalog, predict};
+pub use provider::{Provider, ProviderSettings};
+pub use region::{Accelerator, Region, TypeFacts};

@@ -1,0 +1,32 @@
+//! Every decision that Joiner makes, as one state machine with no I/O and no clock of its own.
+//!
+//! A driver feeds [`Engine::handle`] with what it observes, calls [`Engine::poll`], carries out the effects and
+//! feeds their replies back. Each concern is a module that adds methods to [`Engine`] and is run as a `Task` when
+//! something it depends on changes. Whatever must outlive the process is stored on the cluster's objects, so a restart
+//! is an ordinary first list.
+
+mod agenda;
+mod claims;
+mod classes;
+pub mod cloud;
+mod cluster;
+mod collect;
+mod disruption;
+mod engine;
+mod exclusions;
+mod gauges;
+mod launch;
+mod learning;
+pub mod names;
+mod pools;
+mod protocol;
+mod provision;
+mod report;
+mod settings;
+mod termination;
+mod writes;
+
+pub use engine::Engine;
+pub use protocol::{Effect, Input, Job, KubeCall, KubeReply, Outcome, Reply, Ticket};
+pub use report::{Level, Measure, Report, Sample, Subject};
+pub use settings::Settings;

@@ -109,10 +109,16 @@ impl Catalog {
     }
 
     /// Adds a type with its labels and, as (zone index, market, price), its offerings.
-    pub fn push(&mut self, instance_type: InstanceType, labels: Labels, offers: impl IntoIterator<Item = (usize, Market, f64)>) {
+    pub fn push(
+        &mut self,
+        instance_type: InstanceType,
+        labels: Labels,
+        offers: impl IntoIterator<Item = (usize, Market, f64)>,
+    ) {
         let index = self.types.len();
         self.types.push(instance_type);
-        let offerings = offers.into_iter().map(|(zone, market, price)| Offering { instance_type: index, zone, market, price });
+        let offerings =
+            offers.into_iter().map(|(zone, market, price)| Offering { instance_type: index, zone, market, price });
         self.offerings.extend(offerings);
         for (key, value) in labels {
             let column = self.columns.entry(key).or_default();
@@ -129,12 +135,18 @@ impl Catalog {
 
     pub fn machine(&self, offering: OfferingId) -> Machine {
         let Offering { zone, market, .. } = self.offerings[offering];
-        Machine { instance_type: self.instance_type(offering).name.clone(), zone: self.zones[zone].name.clone(), market }
+        Machine {
+            instance_type: self.instance_type(offering).name.clone(),
+            zone: self.zones[zone].name.clone(),
+            market,
+        }
     }
 
     pub fn find(&self, machine: &Machine) -> Option<OfferingId> {
         let index = self.types.iter().position(|each| each.name == machine.instance_type)?;
-        self.offerings_of(index).find(|id| self.offerings[*id].market == machine.market && self.zones[self.offerings[*id].zone].name == machine.zone)
+        self.offerings_of(index).find(|id| {
+            self.offerings[*id].market == machine.market && self.zones[self.offerings[*id].zone].name == machine.zone
+        })
     }
 
     pub fn offerings_of(&self, instance_type: usize) -> std::ops::Range<OfferingId> {

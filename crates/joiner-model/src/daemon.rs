@@ -27,7 +27,9 @@ impl DaemonSet {
         }
         // The DaemonSet controller adds these.
         let mut automatic = vec![("not-ready", "NoExecute"), ("unreachable", "NoExecute")];
-        automatic.extend(["disk-pressure", "memory-pressure", "pid-pressure", "unschedulable"].map(|name| (name, "NoSchedule")));
+        automatic.extend(
+            ["disk-pressure", "memory-pressure", "pid-pressure", "unschedulable"].map(|name| (name, "NoSchedule")),
+        );
         automatic.extend(self.host_network.then_some(("network-unavailable", "NoSchedule")));
         spec.tolerations.extend(automatic.into_iter().map(|(name, effect)| Toleration {
             key: format!("node.kubernetes.io/{name}"),

@@ -23,7 +23,10 @@ impl Node {
 pub fn is_ephemeral(taint: &Taint) -> bool {
     match (taint.key.as_str(), taint.effect) {
         ("node.kubernetes.io/not-ready", TaintEffect::NoSchedule | TaintEffect::NoExecute)
-        | ("node.kubernetes.io/unreachable" | "node.cloudprovider.kubernetes.io/uninitialized", TaintEffect::NoSchedule)
+        | (
+            "node.kubernetes.io/unreachable" | "node.cloudprovider.kubernetes.io/uninitialized",
+            TaintEffect::NoSchedule,
+        )
         | (keys::UNREGISTERED_TAINT, TaintEffect::NoExecute) => true,
         (key, _) => key.starts_with("readiness.k8s.io/"),
     }

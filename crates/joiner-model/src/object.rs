@@ -100,7 +100,10 @@ impl Kind {
     }
 
     pub fn is_namespaced(self) -> bool {
-        matches!(self, Self::Pod | Self::DaemonSet | Self::LimitRange | Self::PodDisruptionBudget | Self::PersistentVolumeClaim)
+        matches!(
+            self,
+            Self::Pod | Self::DaemonSet | Self::LimitRange | Self::PodDisruptionBudget | Self::PersistentVolumeClaim
+        )
     }
 }
 
@@ -131,6 +134,14 @@ pub enum Object {
 }
 
 impl Object {
+    /// The resource version, of the kinds that Joiner writes. Versions of one kind rise with time.
+    pub fn version(&self) -> Option<u64> {
+        match self {
+            Self::Pod(pod) => pod.resource_version.parse().ok(),
+            _ => self.metadata()?.resource_version.parse().ok(),
+        }
+    }
+
     /// The metadata, of the kinds that Joiner writes as a whole.
     pub fn metadata(&self) -> Option<&Meta> {
         match self {

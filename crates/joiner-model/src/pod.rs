@@ -31,7 +31,9 @@ pub struct Spec {
 impl Spec {
     /// The first of these taints that keeps the pod off a node.
     pub fn repelled_by<'a>(&self, taints: &'a [Taint]) -> Option<&'a Taint> {
-        taints.iter().find(|taint| taint.effect != TaintEffect::PreferNoSchedule && !tolerates(&self.tolerations, taint))
+        taints
+            .iter()
+            .find(|taint| taint.effect != TaintEffect::PreferNoSchedule && !tolerates(&self.tolerations, taint))
     }
 }
 
@@ -75,6 +77,7 @@ pub struct Pod {
     /// Its deletion timestamp: when its grace period ends.
     pub deleted: Option<Time>,
     pub do_not_disrupt: Option<Box<str>>,
+    pub deletion_cost: i32,
 }
 
 impl Pod {

@@ -35,16 +35,31 @@ pub enum Obstacle {
     /// No node of the pool passes this test together with those before it.
     Selector(Option<Requirement>),
     VolumeTopology,
-    TooLarge { resource: String, requested: i64, most: i64 },
+    TooLarge {
+        resource: String,
+        requested: i64,
+        most: i64,
+    },
     /// Each request fits some type, but no type fits them all.
     NoTypeFitsAll,
     Unavailable,
     HostPort,
-    Spread { key: String },
-    Affinity { key: String },
-    AntiAffinity { key: String },
-    Limit { resource: String },
-    MinValues { key: String, wanted: usize },
+    Spread {
+        key: String,
+    },
+    Affinity {
+        key: String,
+    },
+    AntiAffinity {
+        key: String,
+    },
+    Limit {
+        resource: String,
+    },
+    MinValues {
+        key: String,
+        wanted: usize,
+    },
 }
 
 impl Obstacle {
@@ -93,7 +108,8 @@ impl fmt::Display for Refusal {
             Self::Volume(claim, problem) => write!(f, "its PersistentVolumeClaim {claim} {problem}"),
             Self::NoPool => f.write_str("no NodePool is ready to launch nodes"),
             Self::Pools(pools) => {
-                let lines: Vec<String> = pools.iter().take(SHOWN).map(|(pool, obstacle)| format!("NodePool {pool}: {obstacle}")).collect();
+                let lines: Vec<String> =
+                    pools.iter().take(SHOWN).map(|(pool, obstacle)| format!("NodePool {pool}: {obstacle}")).collect();
                 f.write_str(&lines.join("; "))?;
                 if pools.len() > SHOWN { write!(f, "; and {} more NodePools", pools.len() - SHOWN) } else { Ok(()) }
             }
@@ -123,7 +139,9 @@ impl fmt::Display for Obstacle {
             Self::Selector(Some(test)) => write!(f, "none of its nodes would satisfy {test}"),
             Self::Selector(None) => f.write_str("the pod's node affinity has no term that a node can satisfy"),
             Self::VolumeTopology => f.write_str("none of its nodes could reach the pod's volumes"),
-            Self::TooLarge { resource, most: 0, .. } => write!(f, "no instance type that it allows has any {resource} free"),
+            Self::TooLarge { resource, most: 0, .. } => {
+                write!(f, "no instance type that it allows has any {resource} free")
+            }
             Self::TooLarge { resource, requested, most } => write!(
                 f,
                 "the pod requests {} of {resource}, and the most that a node has free is {}",
@@ -134,10 +152,14 @@ impl fmt::Display for Obstacle {
             Self::Unavailable => f.write_str("every offering that suits the pod failed recently and is being avoided"),
             Self::HostPort => f.write_str("a DaemonSet's pod takes the pod's host port"),
             Self::Spread { key } => write!(f, "no new node would satisfy the pod's spread over {key}"),
-            Self::Affinity { key } => write!(f, "no new node would share a {key} with the pods that its affinity asks for"),
+            Self::Affinity { key } => {
+                write!(f, "no new node would share a {key} with the pods that its affinity asks for")
+            }
             Self::AntiAffinity { key } => write!(f, "anti-affinity rules out every {key} on offer"),
             Self::Limit { resource } => write!(f, "a node for the pod would exceed its limit on {resource}"),
-            Self::MinValues { key, wanted } => write!(f, "fewer than {wanted} values of {key} (its minValues) suit the pod"),
+            Self::MinValues { key, wanted } => {
+                write!(f, "fewer than {wanted} values of {key} (its minValues) suit the pod")
+            }
         }
     }
 }

@@ -41,7 +41,8 @@ impl Resources {
 
     /// The amounts that are not zero.
     pub fn iter(&self) -> impl Iterator<Item = (&str, i64)> {
-        let core = [("cpu", self.cpu), ("memory", self.memory), ("pods", self.pods), ("ephemeral-storage", self.storage)];
+        let core =
+            [("cpu", self.cpu), ("memory", self.memory), ("pods", self.pods), ("ephemeral-storage", self.storage)];
         let extended = self.extended.iter().map(|(name, amount)| (name.as_str(), *amount));
         core.into_iter().filter(|(_, amount)| *amount != 0).chain(extended)
     }
@@ -99,7 +100,8 @@ impl<'a> std::iter::Sum<&'a Resources> for Resources {
 
 impl fmt::Display for Resources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts: Vec<String> = self.iter().map(|(name, amount)| format!("{name}={}", Self::quantity(name, amount))).collect();
+        let parts: Vec<String> =
+            self.iter().map(|(name, amount)| format!("{name}={}", Self::quantity(name, amount))).collect();
         f.write_str(&parts.join(", "))
     }
 }

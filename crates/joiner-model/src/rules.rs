@@ -20,7 +20,9 @@ impl Default for NodeRule {
 
 impl NodeRule {
     pub fn matches(&self, node_name: &str, labels: &Labels) -> bool {
-        let passes = |test: &Requirement| if test.key == NODE_NAME { test.admits(Some(node_name)) } else { test.matches(labels) };
+        let passes = |test: &Requirement| {
+            if test.key == NODE_NAME { test.admits(Some(node_name)) } else { test.matches(labels) }
+        };
         self.terms.iter().any(|term| term.iter().all(passes))
     }
 }
@@ -78,7 +80,9 @@ pub struct HostPort {
 
 impl HostPort {
     pub fn clashes_with(&self, other: &HostPort) -> bool {
-        self.port == other.port && self.protocol == other.protocol && (self.ip.is_empty() || other.ip.is_empty() || self.ip == other.ip)
+        self.port == other.port
+            && self.protocol == other.protocol
+            && (self.ip.is_empty() || other.ip.is_empty() || self.ip == other.ip)
     }
 }
 

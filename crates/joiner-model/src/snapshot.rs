@@ -55,7 +55,9 @@ impl Host {
     /// Whether a DaemonSet's pod will come to this node and is not there yet.
     pub fn awaits(&self, daemon: &Pod) -> bool {
         let is_here = |pod: &Arc<Pod>| pod.owner == daemon.owner && pod.spec.namespace == daemon.spec.namespace;
-        !self.pods.iter().any(is_here) && daemon.spec.repelled_by(&self.taints).is_none() && daemon.spec.nodes.matches(&self.name, &self.labels)
+        !self.pods.iter().any(is_here)
+            && daemon.spec.repelled_by(&self.taints).is_none()
+            && daemon.spec.nodes.matches(&self.name, &self.labels)
     }
 }
 
@@ -64,7 +66,8 @@ impl Pool {
     pub fn new(pool: &NodePool, catalog: Arc<Catalog>, usage: &Resources) -> Self {
         let (template, labels) = (&pool.spec.template.spec, pool.node_labels());
         let from_labels = labels.iter().map(|(key, value)| Requirement::equals(key, value));
-        let requirements: Vec<Requirement> = template.requirements.iter().cloned().chain(from_labels).map(Requirement::canonical).collect();
+        let requirements: Vec<Requirement> =
+            template.requirements.iter().cloned().chain(from_labels).map(Requirement::canonical).collect();
         let limits = pool.spec.limits.iter();
         Self {
             name: pool.metadata.name.clone(),
@@ -72,7 +75,9 @@ impl Pool {
             labels,
             taints: template.taints().to_vec(),
             available: catalog.meeting(&requirements),
-            headroom: limits.map(|(name, limit)| (name.clone(), Resources::amount(name, *limit) - usage.get(name))).collect(),
+            headroom: limits
+                .map(|(name, limit)| (name.clone(), Resources::amount(name, *limit) - usage.get(name)))
+                .collect(),
             requirements,
             catalog,
         }

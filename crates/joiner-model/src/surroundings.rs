@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_api::Labels;
@@ -48,7 +48,8 @@ impl Surroundings {
             Object::Attachment(attachment) => drop(self.attachments.insert(key, attachment)),
             Object::Pod(pod) => {
                 let Owner::DaemonSet(name) = &pod.owner else { return };
-                let newest = self.observed_daemons.entry(Key::new(key.namespace(), name)).or_insert_with(|| pod.clone());
+                let newest =
+                    self.observed_daemons.entry(Key::new(key.namespace(), name)).or_insert_with(|| pod.clone());
                 if newest.created <= pod.created {
                     *newest = pod;
                 }
@@ -57,34 +58,54 @@ impl Surroundings {
         }
     }
 
-    /// Forgets the objects of one kind whose keys fail the test.
-    pub fn retain(&mut self, kind: Kind, keep: impl Fn(&Key) -> bool) {
-        fn sift<T>(map: &mut BTreeMap<Key, T>, keep: impl Fn(&Key) -> bool) {
-            map.retain(|key, _| keep(key));
+    pub fn remove(&mut self, kind: Kind, key: &Key) {
+        match kind {
+            Kind::DaemonSet => drop((self.observed_daemons.remove(key), self.daemon_sets.remove(key))),
+            Kind::Namespace => drop(Arc::make_mut(&mut self.namespaces).remove(key)),
+            Kind::LimitRange => drop(self.limit_ranges.remove(key)),
+            Kind::PodDisruptionBudget => drop(self.budgets.remove(key)),
+            Kind::PersistentVolumeClaim => drop(Arc::make_mut(&mut self.storage).claims.remove(key)),
+            Kind::PersistentVolume => drop(Arc::make_mut(&mut self.storage).volumes.remove(key)),
+            Kind::StorageClass => drop(Arc::make_mut(&mut self.storage).classes.remove(key)),
+            Kind::CSINode => drop(self.attach_limits.remove(key)),
+            Kind::VolumeAttachment => drop(self.attachments.remove(key)),
+            Kind::Pod | Kind::Node | Kind::NodeClaim | Kind::NodePool | Kind::EC2NodeClass => {}
+        }
+    }
+
+    pub fn keys(&self, kind: Kind) -> BTreeSet<Key> {
+        fn of<T>(map: &BTreeMap<Key, T>) -> BTreeSet<Key> {
+            map.keys().cloned().collect()
         }
         match kind {
-            Kind::DaemonSet => {
-                sift(&mut self.observed_daemons, &keep);
-                sift(&mut self.daemon_sets, keep);
-            }
-            Kind::Namespace => sift(Arc::make_mut(&mut self.namespaces), keep),
-            Kind::LimitRange => sift(&mut self.limit_ranges, keep),
-            Kind::PodDisruptionBudget => sift(&mut self.budgets, keep),
-            Kind::PersistentVolumeClaim => sift(&mut Arc::make_mut(&mut self.storage).claims, keep),
-            Kind::PersistentVolume => sift(&mut Arc::make_mut(&mut self.storage).volumes, keep),
-            Kind::StorageClass => sift(&mut Arc::make_mut(&mut self.storage).classes, keep),
-            Kind::CSINode => sift(&mut self.attach_limits, keep),
-            Kind::VolumeAttachment => sift(&mut self.attachments, keep),
-            Kind::Pod | Kind::Node | Kind::NodeClaim | Kind::NodePool | Kind::EC2NodeClass => {}
+            Kind::DaemonSet => of(&self.daemon_sets),
+            Kind::Namespace => of(&self.namespaces),
+            Kind::LimitRange => of(&self.limit_ranges),
+            Kind::PodDisruptionBudget => of(&self.budgets),
+            Kind::PersistentVolumeClaim => of(&self.storage.claims),
+            Kind::PersistentVolume => of(&self.storage.volumes),
+            Kind::StorageClass => of(&self.storage.classes),
+            Kind::CSINode => of(&self.attach_limits),
+            Kind::VolumeAttachment => of(&self.attachments),
+            Kind::Pod | Kind::Node | Kind::NodeClaim | Kind::NodePool | Kind::EC2NodeClass => BTreeSet::new(),
         }
     }
 
     /// One pod for each DaemonSet, as it will be on a new node.
     pub fn daemons(&self) -> Vec<Arc<Pod>> {
-        let expected = self.daemon_sets.iter().map(|(key, set)| {
-            let observed: Option<&Resources> = self.observed_daemons.get(key).map(|pod| &pod.spec.requests);
-            set.expected_pod(self.limit_ranges_in(key.namespace()), observed)
-        });
+        self.expected_daemons(|key| self.observed_daemons.get(key).map(|pod| &pod.spec.requests))
+    }
+
+    /// The same, without what their real pods have shown.
+    pub fn declared_daemons(&self) -> Vec<Arc<Pod>> {
+        self.expected_daemons(|_| None)
+    }
+
+    fn expected_daemons<'a>(&self, observed: impl Fn(&Key) -> Option<&'a Resources>) -> Vec<Arc<Pod>> {
+        let expected = self
+            .daemon_sets
+            .iter()
+            .map(|(key, set)| set.expected_pod(self.limit_ranges_in(key.namespace()), observed(key)));
         expected.filter(|pod| !pod.spec.has_resource_claims).map(Arc::new).collect()
     }
 

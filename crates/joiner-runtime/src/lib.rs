@@ -1,0 +1,32 @@
+//! Runs the engine against a real cluster: watches in, effects out, with a lease, logs, metrics and probes.
+//! It makes no decisions.
+
+mod client;
+mod driver;
+mod events;
+pub mod flags;
+mod health;
+mod lease;
+pub mod logging;
+mod metrics;
+mod pacer;
+mod requests;
+mod watch;
+
+pub use client::{Api, ApiError};
+pub use driver::{Cloud, run};
+pub use pacer::Pacer;
+pub use watch::{Change, watch};
+
+/// Runs the controller's future on a small pool of threads.
+pub fn block_on(work: std::pin::Pin<Box<dyn Future<Output = anyhow::Result<()>>>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .thread_stack_size(8 << 20)
+        .enable_all()
+        .build()?;
+    let result = runtime.block_on(work);
+    // A search in progress is of no use any more.
+    runtime.shutdown_background();
+    result
+}

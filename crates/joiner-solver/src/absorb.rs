@@ -1,11 +1,9 @@
 //! Finds room for pods in the bins that there are.
 
 use crate::breadth;
-use crate::layout::{BinId, Item, Layout};
+use crate::layout::{BinId, Item, Layout, REQUIRED_ONLY};
 use crate::shapes::ShapeId;
 use crate::space::fits_beside;
-
-const REQUIRED_ONLY: usize = usize::MAX;
 
 /// The scheduler binds a pod wherever its required rules allow, so no preference is a reason to pass a host over.
 pub fn onto_hosts(layout: &mut Layout, shapes: &[ShapeId]) -> bool {
@@ -18,18 +16,29 @@ pub fn onto_hosts(layout: &mut Layout, shapes: &[ShapeId]) -> bool {
     any
 }
 
-/// Uses free room on the planned nodes of pools of at least this weight. Returns how many pods each bin got.
-pub fn into_gaps(layout: &mut Layout, levels: &[(ShapeId, usize)], weight: i32) -> Vec<(BinId, usize)> {
+/// Uses free room on the planned nodes of pools of at least this weight. Returns what each bin got.
+pub fn into_gaps(layout: &mut Layout, levels: &[(ShapeId, usize)], weight: i32) -> Vec<(BinId, Item)> {
     let mut bins = layout.new_bins();
     bins.retain(|bin| layout.problem.weight(layout.bins[*bin].site) >= weight);
     first_fit(layout, levels, &bins)
 }
 
-fn first_fit(layout: &mut Layout, levels: &[(ShapeId, usize)], bins: &[BinId]) -> Vec<(BinId, usize)> {
+pub fn first_fit(layout: &mut Layout, levels: &[(ShapeId, usize)], bins: &[BinId]) -> Vec<(BinId, Item)> {
     let problem = layout.problem;
-    let needs = levels.iter().filter(|(shape, _)| layout.left[*shape] > 0).map(|(shape, _)| problem.shapes[*shape].need.clone());
-    let Some(least) = needs.reduce(|a, b| a.iter().zip(&b).map(|(a, b)| *a.min(b)).collect()) else { return Vec::new() };
-    let roomy: Vec<BinId> = bins.iter().copied().filter(|bin| fits_beside(&least, &layout.bins[*bin].used, &layout.size(*bin).room)).collect();
+    let needs = levels
+        .iter()
+        .filter(|(shape, _)| layout.left[*shape] > 0)
+        .map(|(shape, _)| problem.shapes[*shape].need.clone());
+    let Some(least) = needs.reduce(|a, b| a.iter().zip(&b).map(|(a, b)| *a.min(b)).collect()) else {
+        return Vec::new();
+    };
+    let roomy: Vec<BinId> = bins
+        .iter()
+        .copied()
+        .filter(|bin| {
+            !layout.bins[*bin].is_shut && fits_beside(&least, &layout.bins[*bin].used, &layout.size(*bin).room)
+        })
+        .collect();
     layout.work += (bins.len() + roomy.len() * levels.len()) / 4;
     let mut gains = Vec::new();
     for &(shape, level) in levels {
@@ -39,7 +48,7 @@ fn first_fit(layout: &mut Layout, levels: &[(ShapeId, usize)], bins: &[BinId]) -
             }
             let count = layout.place_up_to(bin, shape, level, usize::MAX);
             if count > 0 && breadth::is_broad(layout, bin) {
-                gains.push((bin, count));
+                gains.push((bin, Item { shape, level, count }));
             } else {
                 layout.undo_place(bin, count);
             }
@@ -84,7 +93,10 @@ fn grow_for(layout: &mut Layout, shape: ShapeId, bins: &[BinId]) -> bool {
 /// The last resort, slow but thorough: after it, no single new node would take a waiting pod.
 pub fn one_by_one(layout: &mut Layout, shapes: &[ShapeId]) -> bool {
     let mut any = false;
-    while onto_hosts(layout, shapes) || with_growth(layout, shapes) || layout.waiting(shapes).into_iter().any(|shape| open_for(layout, shape)) {
+    while onto_hosts(layout, shapes)
+        || with_growth(layout, shapes)
+        || layout.waiting(shapes).into_iter().any(|shape| open_for(layout, shape))
+    {
         any = true;
     }
     any
@@ -93,7 +105,8 @@ pub fn one_by_one(layout: &mut Layout, shapes: &[ShapeId]) -> bool {
 fn open_for(layout: &mut Layout, shape: ShapeId) -> bool {
     let problem = layout.problem;
     let sites = problem.new_sites(problem.shapes[shape].required().sites);
-    let mut offers: Vec<(usize, usize)> = sites.filter_map(|site| Some((site, layout.first_size(site, shape)?))).collect();
+    let mut offers: Vec<(usize, usize)> =
+        sites.filter_map(|site| Some((site, layout.first_size(site, shape)?))).collect();
     let cost = |(site, size): &(usize, usize)| problem.sites[*site].sizes[*size].cost;
     offers.sort_by(|a, b| problem.weight(b.0).cmp(&problem.weight(a.0)).then(cost(a).total_cmp(&cost(b))));
     offers.into_iter().any(|(site, size)| {

@@ -21,10 +21,15 @@ pub fn lower_bound(problem: &Problem, plan: &Plan) -> f64 {
         }
         let sites = shape.required().sites;
         add(demands.entry(sites).or_insert_with(|| problem.space.zero()), &shape.need, count as i64);
-        let sizes = problem.new_sites(sites).flat_map(|site| problem.sites[site].sizes.iter().map(move |size| (site, size)));
-        let cheapest = sizes.filter(|(_, size)| fits(&shape.need, &size.room)).map(|(site, size)| price(problem, site, size)).fold(f64::MAX, f64::min);
+        let sizes =
+            problem.new_sites(sites).flat_map(|site| problem.sites[site].sizes.iter().map(move |size| (site, size)));
+        let cheapest = sizes
+            .filter(|(_, size)| fits(&shape.need, &size.room))
+            .map(|(site, size)| price(problem, site, size))
+            .fold(f64::MAX, f64::min);
         let shuns_itself = |check: &Check| matches!(check, Check::Avoid(counter) if problem.counters.key_of(*counter) == HOST_KEY && shape.counted_by.contains(counter));
-        hardest = hardest.max(cheapest * if shape.required().checks.iter().any(shuns_itself) { count as f64 } else { 1.0 });
+        hardest =
+            hardest.max(cheapest * if shape.required().checks.iter().any(shuns_itself) { count as f64 } else { 1.0 });
     }
     hardest.max(fractional(problem, &demands).unwrap_or(0.0)).min(plan.price())
 }
@@ -44,8 +49,14 @@ fn fractional(problem: &Problem, demands: &BTreeMap<usize, Vector>) -> Option<f6
         let mut sent: Vec<Vec<(Variable, f64)>> = vec![Vec::new(); total.len()];
         for site in problem.new_sites(*set) {
             let balance = balances.entry(site).or_insert_with(|| {
-                let nodes: Vec<_> = problem.sites[site].sizes.iter().map(|size| (program.add_var(price(problem, site, size), (0.0, f64::INFINITY)), size)).collect();
-                (0..total.len()).map(|index| nodes.iter().map(|(count, size)| (*count, share(size.room[index], index))).collect()).collect()
+                let nodes: Vec<_> = problem.sites[site]
+                    .sizes
+                    .iter()
+                    .map(|size| (program.add_var(price(problem, site, size), (0.0, f64::INFINITY)), size))
+                    .collect();
+                (0..total.len())
+                    .map(|index| nodes.iter().map(|(count, size)| (*count, share(size.room[index], index))).collect())
+                    .collect()
             });
             for (balance, sent) in balance.iter_mut().zip(&mut sent) {
                 let amount = program.add_var(0.0, (0.0, f64::INFINITY));
@@ -53,8 +64,12 @@ fn fractional(problem: &Problem, demands: &BTreeMap<usize, Vector>) -> Option<f6
                 sent.push((amount, 1.0));
             }
         }
-        for (index, row) in sent.into_iter().enumerate() { program.add_constraint(row, ComparisonOp::Ge, share(demand[index], index)); }
+        for (index, row) in sent.into_iter().enumerate() {
+            program.add_constraint(row, ComparisonOp::Ge, share(demand[index], index));
+        }
     }
-    for row in balances.into_values().flatten() { program.add_constraint(row, ComparisonOp::Ge, 0.0); }
+    for row in balances.into_values().flatten() {
+        program.add_constraint(row, ComparisonOp::Ge, 0.0);
+    }
     Some(program.solve().ok()?.into_solution().ok()?.objective())
 }

@@ -24,7 +24,9 @@ const MOST_TYPES: usize = 60;
 fn is_interchangeable(layout: &Layout, bin: BinId, other: SiteId) -> bool {
     let (problem, spot) = (layout.problem, layout.spot(bin));
     let (here, there) = (&problem.sites[spot.site], &problem.sites[other]);
-    let same_domain = |counter: &usize| layout.tally.domain(*counter, spot) == layout.tally.domain(*counter, Spot { bin, site: other });
+    let same_domain = |counter: &usize| {
+        layout.tally.domain(*counter, spot) == layout.tally.domain(*counter, Spot { bin, site: other })
+    };
     here.template == there.template
         && here.residents == there.residents
         && here.residents.iter().all(same_domain)
@@ -48,8 +50,11 @@ fn suitable(layout: &Layout, bin: BinId, template: &Template) -> Vec<OfferingId>
         let site = &problem.sites[site];
         found.extend(site.offerings.iter().filter(|id| {
             let instance_type = catalog.offerings[**id].instance_type;
-            fits_beside(&site.overhead, &layout.bins[bin].used, &problem.allocatable[template.pool_index][instance_type])
-                && site.daemon_requests.fits_in(&catalog.types[instance_type].allocatable)
+            fits_beside(
+                &site.overhead,
+                &layout.bins[bin].used,
+                &problem.allocatable[template.pool_index][instance_type],
+            ) && site.daemon_requests.fits_in(&catalog.types[instance_type].allocatable)
         }));
     }
     found.sort_unstable();
@@ -121,7 +126,8 @@ pub fn alternatives(layout: &Layout, bin: BinId, template: &Template, spare: Opt
     let zones: Vec<bool> = (0..catalog.zones.len())
         .map(|zone| {
             let is_used = suitable.iter().any(|id| catalog.offerings[*id].zone == zone);
-            zone == own.zone || is_used && offered(own.instance_type).all(|id| catalog.offerings[id].zone != zone || suits(id))
+            zone == own.zone
+                || is_used && offered(own.instance_type).all(|id| catalog.offerings[id].zone != zone || suits(id))
         })
         .collect();
     let mut budget = spare.unwrap_or(&layout.headroom[template.pool_index]).clone();
@@ -130,8 +136,14 @@ pub fn alternatives(layout: &Layout, bin: BinId, template: &Template, spare: Opt
     let mut found: Vec<OfferingId> = suitable.iter().copied().filter(in_markets).collect();
     found.retain(|id| {
         let offering = catalog.offerings[*id];
-        let type_suits = || offered(offering.instance_type).all(|id| !zones[catalog.offerings[id].zone] || suits(id)) && fits(&charge(template, *id), &budget);
-        *id != own_id && zones[offering.zone] && pool.available.contains(*id) && *verdicts.entry(offering.instance_type).or_insert_with(type_suits)
+        let type_suits = || {
+            offered(offering.instance_type).all(|id| !zones[catalog.offerings[id].zone] || suits(id))
+                && fits(&charge(template, *id), &budget)
+        };
+        *id != own_id
+            && zones[offering.zone]
+            && pool.available.contains(*id)
+            && *verdicts.entry(offering.instance_type).or_insert_with(type_suits)
     });
     found.sort_by(|a, b| catalog.offerings[*a].price.total_cmp(&catalog.offerings[*b].price));
     within_tolerance(template, own_id, found)
@@ -141,8 +153,9 @@ fn within_tolerance(template: &Template, own_id: OfferingId, others: Vec<Offerin
     let catalog = &template.pool.catalog;
     let own = catalog.offerings[own_id];
     let value = |id: OfferingId, key: &str| catalog.label(id, key).unwrap_or_default();
-    let mut seen: Vec<(&str, usize, FxHashSet<&str>)> =
-        minimums(template).map(|(test, wanted)| (test.key.as_str(), wanted, [value(own_id, &test.key)].into_iter().collect())).collect();
+    let mut seen: Vec<(&str, usize, FxHashSet<&str>)> = minimums(template)
+        .map(|(test, wanted)| (test.key.as_str(), wanted, [value(own_id, &test.key)].into_iter().collect()))
+        .collect();
     let mut types: FxHashSet<usize> = [own.instance_type].into_iter().collect();
     let mut kept = vec![own_id];
     for id in others {
@@ -154,9 +167,10 @@ fn within_tolerance(template: &Template, own_id: OfferingId, others: Vec<Offerin
         };
         let is_plain = !catalog.instance_type(id).exotic || catalog.instance_type(own_id).exotic;
         let has_room = types.len() < MOST_TYPES || types.contains(&offering.instance_type);
-        let is_needed = seen.iter().any(|(key, wanted, values)| values.len() < *wanted && !values.contains(value(id, key)));
+        let is_needed =
+            seen.iter().any(|(key, wanted, values)| values.len() < *wanted && !values.contains(value(id, key)));
         if is_needed || is_plain && has_room && offering.price <= own.price * tolerance {
-            seen.iter_mut().for_each(|(key, _, values)| drop(values.insert(value(id, key))));
+            seen.iter_mut().for_each(|(key, _, values)| values.extend([value(id, key)]));
             types.insert(offering.instance_type);
             kept.push(id);
         }

@@ -50,7 +50,11 @@ pub struct Field<'a> {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Subject<'a> {
-    Spread { field: usize, namespace: &'a str, selector: &'a Selector },
+    Spread {
+        field: usize,
+        namespace: &'a str,
+        selector: &'a Selector,
+    },
     /// Pods that all of these terms select.
     Selected(SmallVec<[&'a PodTerm; 1]>),
     /// Pods that have this required anti-affinity term.
@@ -71,7 +75,12 @@ pub enum Check {
     Avoid(CounterId),
     /// Each domain must hold a counted pod, unless there is none anywhere and the pod counts itself.
     Join(Counted),
-    Spread { counter: CounterId, field: usize, max_skew: i32, min_domains: usize },
+    Spread {
+        counter: CounterId,
+        field: usize,
+        max_skew: i32,
+        min_domains: usize,
+    },
 }
 
 /// How a pod appears to the counters.
@@ -109,7 +118,8 @@ impl<'a> Counters<'a> {
         let (known, key) = (self.all.values.len(), self.keys.id(key));
         let id = self.all.id(Counter { key, subject });
         if id == known {
-            let listed = selector.map(|selector| selector.0.iter().flatten().find(|test| test.operator == Operator::In));
+            let listed =
+                selector.map(|selector| selector.0.iter().flatten().find(|test| test.operator == Operator::In));
             match listed {
                 None => self.ports.push(id),
                 Some(None) => self.unindexed.push(id),
@@ -146,12 +156,14 @@ impl<'a> Counters<'a> {
             tolerations: spread.honor_taints.then_some(&spec.tolerations),
         };
         let field = self.fields.id(field);
-        let counter = self.counter(&spread.key, Subject::Spread { field, namespace: &spec.namespace, selector: &spread.selector });
+        let counter = self
+            .counter(&spread.key, Subject::Spread { field, namespace: &spec.namespace, selector: &spread.selector });
         Check::Spread { counter, field, max_skew: spread.max_skew, min_domains: spread.min_domains.max(1) as usize }
     }
 
     pub fn required_checks(&mut self, spec: &'a Spec) -> Vec<Check> {
-        let mut checks: Vec<Check> = spec.ports.iter().map(|port| Check::Avoid(self.counter(keys::HOSTNAME, Subject::Port(port)))).collect();
+        let mut checks: Vec<Check> =
+            spec.ports.iter().map(|port| Check::Avoid(self.counter(keys::HOSTNAME, Subject::Port(port)))).collect();
         checks.extend(spec.anti_affinity.iter().filter(|term| term.weight.is_none()).map(|term| self.avoid(term)));
         let joined: SmallVec<_> = spec.affinity.iter().filter(|term| term.weight.is_none()).collect();
         checks.extend((!joined.is_empty()).then(|| self.join(joined)));
@@ -166,8 +178,10 @@ impl<'a> Counters<'a> {
             return found;
         }
         let (spec, labels): (&Spec, &Arc<Labels>) = (&pod.spec, &pod.labels);
-        let selects = |term: &PodTerm| term.selects(&spec.namespace, snapshot.namespace_labels(&spec.namespace), labels);
-        let indexed = labels.iter().filter_map(|(key, value)| self.by_label.get(&(key.as_str(), value.as_str()))).flatten();
+        let selects =
+            |term: &PodTerm| term.selects(&spec.namespace, snapshot.namespace_labels(&spec.namespace), labels);
+        let indexed =
+            labels.iter().filter_map(|(key, value)| self.by_label.get(&(key.as_str(), value.as_str()))).flatten();
         for &id in indexed.chain(&self.unindexed).chain(self.ports.iter().filter(|_| !spec.ports.is_empty())) {
             let counts = match &self.all.values[id].subject {
                 // kube-scheduler counts nothing for an empty selector, and never a pod that is terminating.
@@ -186,7 +200,9 @@ impl<'a> Counters<'a> {
         }
         for term in spec.anti_affinity.iter().filter(|term| term.weight.is_none()) {
             let key = self.keys.find(&term.key.as_str());
-            found.counted_by.extend(key.and_then(|key| self.all.find(&Counter { key, subject: Subject::Repelling(term) })));
+            found
+                .counted_by
+                .extend(key.and_then(|key| self.all.find(&Counter { key, subject: Subject::Repelling(term) })));
         }
         found.counted_by.sort_unstable();
         found.counted_by.dedup();

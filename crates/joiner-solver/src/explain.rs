@@ -7,7 +7,7 @@ use joiner_model::{Obstacle, Refusal};
 
 use crate::breadth;
 use crate::counters::Check;
-use crate::layout::{Item, Layout};
+use crate::layout::{Item, Layout, REQUIRED_ONLY};
 use crate::problem::Problem;
 use crate::shapes::{Shape, ShapeId};
 use crate::sites::SiteId;
@@ -15,7 +15,8 @@ use crate::space::{Dimension, fits_beside};
 
 pub fn refusal(layout: &mut Layout, shape: ShapeId) -> Refusal {
     let pools = layout.problem.snapshot.pools.iter().enumerate();
-    let mut found: Vec<(String, Obstacle)> = pools.map(|(index, pool)| (pool.name.clone(), in_pool(layout, shape, index))).collect();
+    let mut found: Vec<(String, Obstacle)> =
+        pools.map(|(index, pool)| (pool.name.clone(), in_pool(layout, shape, index))).collect();
     found.sort_by_key(|(_, obstacle)| Reverse(obstacle.nearness()));
     if found.is_empty() { Refusal::NoPool } else { Refusal::Pools(found) }
 }
@@ -62,8 +63,15 @@ fn at_site(layout: &mut Layout, id: ShapeId, site: SiteId, pool: usize) -> Optio
     let (problem, shape) = (layout.problem, &layout.problem.shapes[id]);
     let (details, catalog) = (&problem.sites[site], &problem.snapshot.pools[pool].catalog);
     let Some(size) = details.sizes.iter().find(|size| crate::space::fits(&shape.need, &size.room)) else {
-        let mut unavailable = details.offerings.iter().filter(|id| !problem.snapshot.pools[pool].available.contains(**id));
-        let would_fit = |id: &usize| fits_beside(&shape.need, &details.overhead, &problem.allocatable[pool][catalog.offerings[*id].instance_type]);
+        let mut unavailable =
+            details.offerings.iter().filter(|id| !problem.snapshot.pools[pool].available.contains(**id));
+        let would_fit = |id: &usize| {
+            fits_beside(
+                &shape.need,
+                &details.overhead,
+                &problem.allocatable[pool][catalog.offerings[*id].instance_type],
+            )
+        };
         return unavailable.any(would_fit).then_some(Obstacle::Unavailable);
     };
     let checks = &shape.required().checks;
@@ -75,11 +83,12 @@ fn at_site(layout: &mut Layout, id: ShapeId, site: SiteId, pool: usize) -> Optio
         return Some(Obstacle::Limit { resource: problem.snapshot.pools[pool].headroom[over].0.clone() });
     };
     let bin = layout.open(site, affordable);
-    layout.place(bin, Item { shape: id, level: usize::MAX, count: 1 });
+    layout.place(bin, Item { shape: id, level: REQUIRED_ONLY, count: 1 });
     let shortfall = breadth::shortfall(layout, bin).map(|(key, wanted)| Obstacle::MinValues { key, wanted });
     layout.undo_open();
     // Otherwise the pod passes now, but could not be bound in any order with the rest of the plan.
-    shortfall.or_else(|| checks.iter().find(|check| !matches!(check, Check::Avoid(_))).map(|check| failed(problem, check)))
+    shortfall
+        .or_else(|| checks.iter().find(|check| !matches!(check, Check::Avoid(_))).map(|check| failed(problem, check)))
 }
 
 fn failed(problem: &Problem, check: &Check) -> Obstacle {

@@ -40,7 +40,8 @@ impl Queues {
             let shape = &layout.problem.shapes[id];
             let (cpu, sites) = (shape.need[CPU].max(1) as f64, shape.variant(level).sites);
             let ratio = shape.need[MEMORY] as f64 / cpu;
-            let others = shape.need.iter().skip(3).fold(0u64, |mask, amount| mask.rotate_left(1) | u64::from(*amount > 0));
+            let others =
+                shape.need.iter().skip(3).fold(0u64, |mask, amount| mask.rotate_left(1) | u64::from(*amount > 0));
             let key = (shape.tier, sites, others, (ratio.max(1.0).log2() * 1.5) as i32, (cpu.log2() / 2.0) as i32);
             let at = *index.entry(key).or_insert_with(|| {
                 queues.push(Queue { tier: shape.tier, sites, shapes: Vec::new(), least_ratio: ratio });
@@ -63,8 +64,11 @@ impl Queues {
         let pressure = |index: usize| demand[index] as f64 / room[index].max(1) as f64;
         let tightest = pressure(CPU).max(pressure(MEMORY));
         // A resource that will be left over anyway must not steer the choice.
-        let matters = |index: usize| room[index] > 0 && demand[index] > 0 && (index <= MEMORY || pressure(index) > 0.7 * tightest);
-        let scale: Weights = (0..room.len()).map(|index| if matters(index) { 1.0 / room[index] as f64 } else { 0.0 }).collect();
+        let matters = |index: usize| {
+            room[index] > 0 && demand[index] > 0 && (index <= MEMORY || pressure(index) > 0.7 * tightest)
+        };
+        let scale: Weights =
+            (0..room.len()).map(|index| if matters(index) { 1.0 / room[index] as f64 } else { 0.0 }).collect();
         for tier in [Tier::Anchor, Tier::Loose, Tier::Filler].into_iter().filter(|tier| *tier <= last) {
             // An anchor may have been waiting for another to arrive.
             for _ in 0..if tier == Tier::Anchor { 2 } else { 1 } {
@@ -75,14 +79,17 @@ impl Queues {
 
     fn fill_from(&self, layout: &mut Layout, bin: BinId, tier: Tier, scale: &[f64]) {
         let (problem, site, room) = (layout.problem, layout.bins[bin].site, &layout.size(bin).room);
-        let admitted = self.queues.iter().filter(|queue| queue.tier == tier && problem.site_sets[queue.sites].contains(site));
+        let admitted =
+            self.queues.iter().filter(|queue| queue.tier == tier && problem.site_sets[queue.sites].contains(site));
         let mut cursors: Vec<Cursor> = admitted.map(|queue| Cursor { queue, position: 0, misses: 0 }).collect();
         loop {
             cursors.retain_mut(|cursor| cursor.advance(layout, bin));
             layout.work += cursors.len();
             let used = &layout.bins[bin].used;
-            let free: Weights = room.iter().zip(used).zip(scale).map(|((room, used), scale)| (room - used) as f64 * scale).collect();
-            let scored = cursors.iter_mut().map(|cursor| (appeal(&problem.shapes[cursor.head()].need, &free, scale), cursor));
+            let free: Weights =
+                room.iter().zip(used).zip(scale).map(|((room, used), scale)| (room - used) as f64 * scale).collect();
+            let scored =
+                cursors.iter_mut().map(|cursor| (appeal(&problem.shapes[cursor.head()].need, &free, scale), cursor));
             let Some((_, best)) = scored.reduce(|best, next| if next.0 > best.0 { next } else { best }) else { return };
             let shape = best.head();
             // Several at a time while there is plenty of room.
@@ -109,8 +116,10 @@ impl Cursor<'_> {
             } else if fits_beside(&shapes[self.head()].need, used, room) {
                 return true;
             } else {
-                let most_cpu = ((room[CPU] - used[CPU]) as f64).min((room[MEMORY] - used[MEMORY]) as f64 / self.queue.least_ratio);
-                let too_large = self.queue.shapes[self.position..].partition_point(|shape| shapes[*shape].need[CPU] as f64 > most_cpu);
+                let most_cpu =
+                    ((room[CPU] - used[CPU]) as f64).min((room[MEMORY] - used[MEMORY]) as f64 / self.queue.least_ratio);
+                let too_large = self.queue.shapes[self.position..]
+                    .partition_point(|shape| shapes[*shape].need[CPU] as f64 > most_cpu);
                 self.position += too_large.max(1);
                 self.misses += usize::from(too_large == 0);
             }

@@ -11,7 +11,8 @@ const BASE_WORK: usize = 400_000;
 const WORK_PER_POD: usize = 60;
 
 pub fn improve(layout: &mut Layout) {
-    let mut weights: Vec<i32> = layout.new_bins().iter().map(|bin| layout.problem.weight(layout.bins[*bin].site)).collect();
+    let mut weights: Vec<i32> =
+        layout.new_bins().iter().map(|bin| layout.problem.weight(layout.bins[*bin].site)).collect();
     weights.sort_unstable();
     weights.dedup();
     weights.into_iter().for_each(|weight| improve_pools(layout, weight));
@@ -19,11 +20,13 @@ pub fn improve(layout: &mut Layout) {
 
 fn improve_pools(layout: &mut Layout, weight: i32) {
     let problem = layout.problem;
-    let of_weight = |layout: &Layout| -> Vec<BinId> { layout.new_bins().into_iter().filter(|bin| problem.weight(layout.bins[*bin].site) == weight).collect() };
+    let of_weight = |layout: &Layout| -> Vec<BinId> {
+        layout.new_bins().into_iter().filter(|bin| problem.weight(layout.bins[*bin].site) == weight).collect()
+    };
     let items: Vec<Item> = of_weight(layout).iter().flat_map(|bin| layout.bins[*bin].items.clone()).collect();
     let pods: usize = items.iter().map(|item| item.count).sum();
     let mut appraiser = Appraiser::default();
-    appraiser.appraise(layout, items.into_iter(), weight);
+    appraiser.appraise(layout, items.into_iter(), Some(weight));
     appraiser.is_frozen = true;
 
     let (deadline, patience) = (layout.work + BASE_WORK + WORK_PER_POD * pods, (12 * (pods - 1)).min(400));
@@ -31,13 +34,18 @@ fn improve_pools(layout: &mut Layout, weight: i32) {
     let mut ranked: Vec<(f64, BinId)> = Vec::new();
     while layout.work < deadline && failures < patience {
         if failures == 0 {
-            let waste = |bin: BinId| layout.size(bin).cost - layout.bins[bin].items.iter().map(|item| appraiser.worth(problem, item)).sum::<f64>();
-            ranked = of_weight(layout).into_iter().map(|bin| (waste(bin) / layout.size(bin).cost.max(1e-9), bin)).collect();
+            let waste = |bin: BinId| {
+                layout.size(bin).cost
+                    - layout.bins[bin].items.iter().map(|item| appraiser.worth(problem, item)).sum::<f64>()
+            };
+            ranked =
+                of_weight(layout).into_iter().map(|bin| (waste(bin) / layout.size(bin).cost.max(1e-9), bin)).collect();
             ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
             layout.work += pods / 4;
         }
         // Mostly the wasteful ones.
-        let mut chosen: Vec<BinId> = (0..dice.usize(2..=5)).map(|_| ranked[(dice.f64().powi(2) * ranked.len() as f64) as usize].1).collect();
+        let mut chosen: Vec<BinId> =
+            (0..dice.usize(2..=5)).map(|_| ranked[(dice.f64().powi(2) * ranked.len() as f64) as usize].1).collect();
         chosen.sort_unstable();
         chosen.dedup();
         failures = if repack(layout, &chosen, weight, &mut appraiser, &mut dice) { 0 } else { failures + 1 };
@@ -45,7 +53,8 @@ fn improve_pools(layout: &mut Layout, weight: i32) {
 }
 
 fn repack(layout: &mut Layout, chosen: &[BinId], weight: i32, appraiser: &mut Appraiser, dice: &mut Rng) -> bool {
-    let mut levels: Vec<(ShapeId, usize)> = chosen.iter().flat_map(|bin| &layout.bins[*bin].items).map(|item| (item.shape, item.level)).collect();
+    let mut levels: Vec<(ShapeId, usize)> =
+        chosen.iter().flat_map(|bin| &layout.bins[*bin].items).map(|item| (item.shape, item.level)).collect();
     levels.sort_unstable();
     levels.dedup();
     // Pods that already wait, or that were placed under two variants, would blur the comparison.
@@ -61,33 +70,19 @@ fn repack(layout: &mut Layout, chosen: &[BinId], weight: i32, appraiser: &mut Ap
 
     let new_cost: f64 = (first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
     let is_simpler = layout.bins.len() - first_new < chosen.len() && new_cost < old_cost + 1e-9;
-    if (is_simpler || new_cost < old_cost - 1e-9) && levels.iter().all(|(shape, _)| layout.left[*shape] == 0) && layout.joins_hold(&levels) {
+    if (is_simpler || new_cost < old_cost - 1e-9)
+        && levels.iter().all(|(shape, _)| layout.left[*shape] == 0)
+        && layout.joins_hold(&levels.iter().map(|(shape, _)| *shape).collect::<Vec<_>>())
+    {
         return true;
     }
     while layout.bins.len() > first_new {
         layout.undo_open();
     }
-    absorbed.into_iter().rev().for_each(|(bin, count)| layout.undo_place(bin, count));
+    absorbed.into_iter().rev().for_each(|(bin, item)| layout.undo_place(bin, item.count));
     for (bin, items) in chosen.iter().zip(contents) {
         layout.set_open(*bin, true);
         items.into_iter().for_each(|item| layout.place(*bin, item));
     }
     false
-}
-
-impl Layout<'_> {
-    /// Whether the pods that stayed still have the company that their affinity asks for, after these shapes moved.
-    fn joins_hold(&self, moved: &[(ShapeId, usize)]) -> bool {
-        let shapes = &self.problem.shapes;
-        if moved.iter().all(|(shape, _)| shapes[*shape].counted_by.is_empty()) {
-            return true;
-        }
-        self.bins.iter().enumerate().all(|(bin, contents)| {
-            contents.items.iter().all(|item| {
-                let shape = &shapes[item.shape];
-                let mut joins = shape.variant(item.level).checks.iter().filter(|check| matches!(check, crate::counters::Check::Join(_)));
-                joins.all(|check| self.tally.passes(check, shape, self.spot(bin)))
-            })
-        })
-    }
 }

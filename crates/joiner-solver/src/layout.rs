@@ -11,6 +11,9 @@ use crate::tally::{Reach, Spot, Tally};
 
 pub type BinId = usize;
 
+/// The level of a shape's last variant.
+pub const REQUIRED_ONLY: usize = usize::MAX;
+
 /// Pods of one shape in one bin.
 #[derive(Clone, Copy, Debug)]
 pub struct Item {
@@ -28,6 +31,8 @@ pub struct Bin {
     pub used: Vector,
     pub items: Vec<Item>,
     pub is_open: bool,
+    /// Takes no more pods.
+    pub is_shut: bool,
 }
 
 pub struct Layout<'a> {
@@ -49,7 +54,12 @@ impl<'a> Layout<'a> {
             problem,
             bins: Vec::new(),
             left: problem.shapes.iter().map(|shape| shape.pods.len()).collect(),
-            headroom: problem.snapshot.pools.iter().map(|pool| pool.headroom.iter().map(|(_, left)| *left).collect()).collect(),
+            headroom: problem
+                .snapshot
+                .pools
+                .iter()
+                .map(|pool| pool.headroom.iter().map(|(_, left)| *left).collect())
+                .collect(),
             tally: Tally::new(problem),
             work: 0,
         };
@@ -77,7 +87,14 @@ impl<'a> Layout<'a> {
     }
 
     pub fn open(&mut self, site: SiteId, size: usize) -> BinId {
-        self.bins.push(Bin { site, size, used: self.problem.space.zero(), items: Vec::new(), is_open: false });
+        self.bins.push(Bin {
+            site,
+            size,
+            used: self.problem.space.zero(),
+            items: Vec::new(),
+            is_open: false,
+            is_shut: false,
+        });
         self.set_open(self.bins.len() - 1, true);
         self.bins.len() - 1
     }
@@ -120,7 +137,10 @@ impl<'a> Layout<'a> {
         let Bin { site, used, .. } = &self.bins[bin];
         let mut headroom = self.headroom[self.problem.template(*site)?.pool_index].clone();
         add(&mut headroom, &self.size(bin).charge, 1);
-        self.problem.sites[*site].sizes.iter().position(|size| fits_beside(more, used, &size.room) && fits(&size.charge, &headroom))
+        self.problem.sites[*site]
+            .sizes
+            .iter()
+            .position(|size| fits_beside(more, used, &size.room) && fits(&size.charge, &headroom))
     }
 
     pub fn shrink(&mut self, bin: BinId) {
@@ -139,11 +159,18 @@ impl<'a> Layout<'a> {
     pub fn suits(&self, shape: ShapeId, level: usize, bin: BinId) -> bool {
         let (shape, spot) = (&self.problem.shapes[shape], self.spot(bin));
         let variant = shape.variant(level);
-        self.problem.admits(variant, spot.site) && variant.checks.iter().all(|check| self.tally.passes(check, shape, spot))
+        !self.bins[bin].is_shut
+            && self.problem.admits(variant, spot.site)
+            && variant.checks.iter().all(|check| self.tally.passes(check, shape, spot))
     }
 
     /// The first of these checks that a pod would fail on a new node of the site.
-    pub fn obstacle_at<'c>(&mut self, site: SiteId, shape: ShapeId, mut checks: impl Iterator<Item = &'c Check>) -> Option<&'c Check> {
+    pub fn obstacle_at<'c>(
+        &mut self,
+        site: SiteId,
+        shape: ShapeId,
+        mut checks: impl Iterator<Item = &'c Check>,
+    ) -> Option<&'c Check> {
         let spot = Spot { bin: self.bins.len(), site };
         self.tally.add_node(spot, 1);
         let failed = checks.find(|check| !self.tally.passes(check, &self.problem.shapes[shape], spot));
@@ -162,7 +189,8 @@ impl<'a> Layout<'a> {
     /// Places as many as fit and pass their rules, up to `most`, and returns their number.
     pub fn place_up_to(&mut self, bin: BinId, shape: ShapeId, level: usize, most: usize) -> usize {
         let details = &self.problem.shapes[shape];
-        let most = most.min(self.left[shape]).min(times_beside(&details.need, &self.bins[bin].used, &self.size(bin).room));
+        let most =
+            most.min(self.left[shape]).min(times_beside(&details.need, &self.bins[bin].used, &self.size(bin).room));
         let count = if details.variant(level).checks.is_empty() { most } else { 1 };
         let mut placed = 0;
         while placed < most && self.suits(shape, level, bin) {
@@ -204,9 +232,13 @@ impl<'a> Layout<'a> {
         let is_wide = |counter: &&usize| problem.counters.key_of(**counter) != HOST_KEY;
         for &id in shapes.iter().filter(|id| problem.shapes[**id].balances.iter().any(|counter| is_wide(&counter))) {
             let shape = &problem.shapes[id];
-            let binds = |check: &&Check| matches!(check, Check::Avoid(_)) || reach == Reach::Checked && matches!(check, Check::Join(_));
+            let binds = |check: &&Check| {
+                matches!(check, Check::Avoid(_)) || reach == Reach::Checked && matches!(check, Check::Join(_))
+            };
             for site in problem.new_sites(shape.required().sites) {
-                if self.first_size(site, id).is_none() || self.obstacle_at(site, id, shape.required().checks.iter().filter(binds)).is_some() {
+                if self.first_size(site, id).is_none()
+                    || self.obstacle_at(site, id, shape.required().checks.iter().filter(binds)).is_some()
+                {
                     continue;
                 }
                 for counter in shape.balances.iter().filter(is_wide) {
@@ -218,10 +250,35 @@ impl<'a> Layout<'a> {
         }
     }
 
+    /// Whether every pod still has the company that its affinity asks for, after these shapes moved.
+    pub fn joins_hold(&self, moved: &[ShapeId]) -> bool {
+        let shapes = &self.problem.shapes;
+        let is_hurt = |check: &Check| matches!(check, Check::Join(counters) if moved.iter().any(|shape| shapes[*shape].counted_by.contains(&counters[0])));
+        !moved.iter().any(|shape| shapes[*shape].is_sought)
+            || self.bins.iter().enumerate().all(|(bin, contents)| {
+                contents.items.iter().all(|item| {
+                    let shape = &shapes[item.shape];
+                    shape
+                        .variant(item.level)
+                        .checks
+                        .iter()
+                        .filter(|check| is_hurt(check))
+                        .all(|check| self.tally.passes(check, shape, self.spot(bin)))
+                })
+            })
+    }
+
+    /// Takes the layout as it stands for the starting point: no pod waits, and no promise is open.
+    pub fn forget_waiting(&mut self) {
+        self.left.fill(0);
+        self.tally.forget_promises();
+    }
+
     /// Whether a pod that a new node could hold waits while one of a lower priority has a place.
     pub fn favours_lower_priority(&self) -> bool {
         let shapes = || self.problem.shapes.iter().zip(&self.left);
-        let waiting = shapes().filter(|(shape, left)| shape.launchable && **left > 0).map(|(shape, _)| shape.priority()).max();
+        let waiting =
+            shapes().filter(|(shape, left)| shape.launchable && **left > 0).map(|(shape, _)| shape.priority()).max();
         shapes().any(|(shape, left)| *left < shape.pods.len() && Some(shape.priority()) < waiting)
     }
 }

@@ -9,6 +9,7 @@
 mod absorb;
 mod bound;
 mod breadth;
+mod consolidate;
 mod counters;
 mod explain;
 mod fill;
@@ -27,6 +28,7 @@ mod templates;
 
 use joiner_model::{Plan, Snapshot};
 
+pub use crate::consolidate::{Allowance, Candidate, Move, Proposal, Survey, consolidate};
 use crate::layout::Layout;
 use crate::problem::Problem;
 use crate::shapes::ShapeId;
@@ -72,7 +74,7 @@ fn arrange<'a>(problem: &'a Problem<'a>, ranks: &[&[ShapeId]]) -> (Layout<'a>, V
         for reach in [Reach::Hoped, Reach::Checked] {
             layout.survey(shapes, reach);
             absorb::onto_hosts(&mut layout, shapes);
-            pack::by_preference_and_weight(&mut layout, shapes);
+            pack::by_preference_and_weight(&mut layout, shapes, None);
             absorb::with_growth(&mut layout, shapes);
             improve::improve(&mut layout);
             bindings = settle::settle(&mut layout);

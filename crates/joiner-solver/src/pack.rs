@@ -23,16 +23,17 @@ fn urgency(tier: Tier) -> f64 {
 }
 
 /// Tries every pool, heaviest first, before it gives up a preference.
-pub fn by_preference_and_weight(layout: &mut Layout, shapes: &[ShapeId]) {
+pub fn by_preference_and_weight(layout: &mut Layout, shapes: &[ShapeId], mut appraiser: Option<&mut Appraiser>) {
     let problem = layout.problem;
     let mut weights: Vec<i32> = problem.snapshot.pools.iter().map(|pool| pool.weight).collect();
     weights.sort_by_key(|weight| Reverse(*weight));
     weights.dedup();
     for level in 0..shapes.iter().map(|shape| problem.shapes[*shape].variants.len()).max().unwrap_or(0) {
         for weight in &weights {
-            let levels: Vec<(ShapeId, usize)> = layout.waiting(shapes).into_iter().map(|shape| (shape, level)).collect();
+            let levels: Vec<(ShapeId, usize)> =
+                layout.waiting(shapes).into_iter().map(|shape| (shape, level)).collect();
             absorb::into_gaps(layout, &levels, *weight);
-            pack(layout, &levels, *weight, &mut Appraiser::default(), None);
+            pack(layout, &levels, *weight, appraiser.as_deref_mut().unwrap_or(&mut Appraiser::default()), None);
         }
     }
 }
@@ -42,7 +43,10 @@ type Class = (usize, u64);
 
 fn class_of(problem: &Problem, shape: ShapeId, level: usize) -> Class {
     let shape = &problem.shapes[shape];
-    (shape.variant(level).sites, shape.need.iter().skip(3).fold(0, |mask: u64, amount| mask.rotate_left(1) | u64::from(*amount > 0)))
+    (
+        shape.variant(level).sites,
+        shape.need.iter().skip(3).fold(0, |mask: u64, amount| mask.rotate_left(1) | u64::from(*amount > 0)),
+    )
 }
 
 #[derive(Default)]
@@ -54,20 +58,21 @@ pub struct Appraiser {
 }
 
 impl Appraiser {
-    fn update(&mut self, layout: &mut Layout, class: Class, demand: &[i64], weight: i32) {
+    fn update(&mut self, layout: &mut Layout, class: Class, demand: &[i64], weight: Option<i32>) {
         if self.known.get(&class).is_some_and(|(prices, worth)| self.is_frozen || dot(prices, demand) > 0.9 * worth) {
             return;
         }
         let problem = layout.problem;
-        let sites = problem.new_sites(class.0).filter(|site| problem.weight(*site) == weight);
+        let sites =
+            problem.new_sites(class.0).filter(|site| weight.is_none_or(|weight| problem.weight(*site) == weight));
         let prices = marginal_prices(demand, sites.flat_map(|site| &problem.sites[site].sizes));
         layout.work += 500;
         let worth = dot(&prices, demand);
         self.known.insert(class, (prices, worth));
     }
 
-    /// Prices these pods as one demand.
-    pub fn appraise(&mut self, layout: &mut Layout, items: impl Iterator<Item = Item>, weight: i32) {
+    /// Prices these pods as one demand, on the pools of one weight or on all.
+    pub fn appraise(&mut self, layout: &mut Layout, items: impl Iterator<Item = Item>, weight: Option<i32>) {
         for (class, demand) in demands(layout.problem, items) {
             self.update(layout, class, &demand, weight);
         }
@@ -89,16 +94,23 @@ fn demands(problem: &Problem, items: impl Iterator<Item = Item>) -> Vec<(Class, 
 }
 
 /// Opens nodes in pools of one weight until no more of these pods can be placed. With `dice`, the choices vary.
-pub fn pack(layout: &mut Layout, levels: &[(ShapeId, usize)], weight: i32, appraiser: &mut Appraiser, dice: Option<&mut Rng>) {
+pub fn pack(
+    layout: &mut Layout,
+    levels: &[(ShapeId, usize)],
+    weight: i32,
+    appraiser: &mut Appraiser,
+    dice: Option<&mut Rng>,
+) {
     let problem = layout.problem;
     let has_site = |(shape, level): &(ShapeId, usize)| {
         let shape = &problem.shapes[*shape];
         let mut sites = problem.new_sites(shape.variant(*level).sites).filter(|site| problem.weight(*site) == weight);
         sites.any(|site| problem.sites[site].sizes.iter().rev().any(|size| fits(&shape.need, &size.room)))
     };
-    let mut seeds: Vec<(ShapeId, usize)> = levels.iter().copied().filter(|each| layout.left[each.0] > 0 && has_site(each)).collect();
+    let mut seeds: Vec<(ShapeId, usize)> =
+        levels.iter().copied().filter(|each| layout.left[each.0] > 0 && has_site(each)).collect();
     let demand = demands(problem, seeds.iter().map(|&(shape, level)| Item { shape, level, count: layout.left[shape] }));
-    demand.iter().for_each(|(class, demand)| appraiser.update(layout, *class, demand, weight));
+    demand.iter().for_each(|(class, demand)| appraiser.update(layout, *class, demand, Some(weight)));
     // The pods with the fewest choices start nodes, and the others fill them up.
     seeds.sort_by_cached_key(|&(shape, level)| {
         let (sites, scarce) = class_of(problem, shape, level);
@@ -149,8 +161,12 @@ impl Packer<'_, '_> {
     fn add_node(&mut self, seed: ShapeId, level: usize) -> bool {
         let problem = self.layout.problem;
         let (shape, variant) = (&problem.shapes[seed], problem.shapes[seed].variant(level));
-        let mut sites: Vec<SiteId> = problem.new_sites(variant.sites).filter(|site| problem.weight(*site) == self.weight).collect();
-        sites.retain(|site| self.layout.first_size(*site, seed).is_some() && self.layout.obstacle_at(*site, seed, variant.checks.iter()).is_none());
+        let mut sites: Vec<SiteId> =
+            problem.new_sites(variant.sites).filter(|site| problem.weight(*site) == self.weight).collect();
+        sites.retain(|site| {
+            self.layout.first_size(*site, seed).is_some()
+                && self.layout.obstacle_at(*site, seed, variant.checks.iter()).is_none()
+        });
         if sites.is_empty() {
             return false;
         }
@@ -160,14 +176,23 @@ impl Packer<'_, '_> {
         let markets: Vec<Market> = sites.into_iter().map(|site| self.market(site)).collect();
 
         let count = if self.dice.is_some() { TRIALS + 1 } else { TRIALS };
-        let mut picks = self.best_sizes(&markets, seed, count, |market, room| capped_worth(&market.prices, room, &market.demand));
+        let mut picks =
+            self.best_sizes(&markets, seed, count, |market, room| capped_worth(&market.prices, room, &market.demand));
         picks.extend(self.best_sizes(&markets, seed, count, proportional_worth));
         if shape.tier != Tier::Filler
-            && let Some(probe) = picks.first().and_then(|&(market, size)| self.trial(&markets[market], size, (seed, level), shape.tier))
+            && let Some(probe) =
+                picks.first().and_then(|&(market, size)| self.trial(&markets[market], size, (seed, level), shape.tier))
         {
-            picks.extend(self.best_sizes(&markets, seed, count, |market, room| capped_worth(&market.prices, room, &probe.used)));
+            picks.extend(
+                self.best_sizes(&markets, seed, count, |market, room| capped_worth(&market.prices, room, &probe.used)),
+            );
         }
-        picks.extend(self.best_sizes(&markets, seed, 1, |market, room| if fits(&market.demand, room) { 1.0 } else { 0.0 }));
+        picks.extend(self.best_sizes(
+            &markets,
+            seed,
+            1,
+            |market, room| if fits(&market.demand, room) { 1.0 } else { 0.0 },
+        ));
         if self.dice.is_some() {
             picks.extend(self.best_sizes(&markets, seed, 1, |_, _| 1.0));
         }
@@ -187,18 +212,30 @@ impl Packer<'_, '_> {
         let problem = self.layout.problem;
         let mut demand = problem.space.zero();
         let mut worth = Weights::from_elem(0.0, demand.len());
-        for (class, wanted) in self.demand.iter().filter(|(class, wanted)| wanted[2] > 0 && problem.site_sets[class.0].contains(site)) {
-            self.appraiser.update(self.layout, *class, wanted, self.weight);
+        for (class, wanted) in
+            self.demand.iter().filter(|(class, wanted)| wanted[2] > 0 && problem.site_sets[class.0].contains(site))
+        {
+            self.appraiser.update(self.layout, *class, wanted, Some(self.weight));
             add(&mut demand, wanted, 1);
             let prices = &self.appraiser.known[class].0;
-            worth.iter_mut().zip(prices).zip(wanted).for_each(|((worth, price), wanted)| *worth += price * *wanted as f64);
+            worth
+                .iter_mut()
+                .zip(prices)
+                .zip(wanted)
+                .for_each(|((worth, price), wanted)| *worth += price * *wanted as f64);
         }
         let prices = worth.iter().zip(&demand).map(|(worth, demand)| worth / (*demand).max(1) as f64).collect();
         Market { site, demand, prices }
     }
 
     /// The sizes, as (market, size), with the highest estimated worth for their cost; one for each distinct room.
-    fn best_sizes(&mut self, markets: &[Market], seed: ShapeId, count: usize, estimate: impl Fn(&Market, &[i64]) -> f64) -> Vec<(usize, usize)> {
+    fn best_sizes(
+        &mut self,
+        markets: &[Market],
+        seed: ShapeId,
+        count: usize,
+        estimate: impl Fn(&Market, &[i64]) -> f64,
+    ) -> Vec<(usize, usize)> {
         let problem = self.layout.problem;
         let need = &problem.shapes[seed].need;
         let mut best: Vec<(f64, &Vector, (usize, usize))> = Vec::new();
@@ -209,7 +246,10 @@ impl Packer<'_, '_> {
                 let noise = self.dice.as_mut().map_or(1.0, |dice| 1.0 + 0.08 * dice.f64());
                 let score = estimate(market, &size.room) / size.cost.max(1e-9) * noise;
                 let is_rival = score > 0.0 && (best.len() < count || score > best[count - 1].0);
-                if is_rival && self.layout.can_afford(market.site, size) && !best.iter().any(|other| *other.1 == size.room && other.0 >= score) {
+                if is_rival
+                    && self.layout.can_afford(market.site, size)
+                    && !best.iter().any(|other| *other.1 == size.room && other.0 >= score)
+                {
                     best.retain(|other| *other.1 != size.room);
                     best.insert(best.partition_point(|other| other.0 >= score), (score, &size.room, (at, index)));
                     best.truncate(count);
@@ -226,9 +266,13 @@ impl Packer<'_, '_> {
         self.queues.fill(self.layout, bin, last, &market.demand);
         let is_broad = breadth::thin_out(self.layout, bin);
         self.layout.shrink(bin);
-        let (size, cost, used) = (self.layout.bins[bin].size, self.layout.size(bin).cost, self.layout.bins[bin].used.clone());
+        let (size, cost, used) =
+            (self.layout.bins[bin].size, self.layout.size(bin).cost, self.layout.bins[bin].used.clone());
         let items = self.layout.undo_open();
-        let worth: f64 = items.iter().map(|item| self.appraiser.worth(problem, item) * urgency(problem.shapes[item.shape].tier)).sum();
+        let worth: f64 = items
+            .iter()
+            .map(|item| self.appraiser.worth(problem, item) * urgency(problem.shapes[item.shape].tier))
+            .sum();
         let noise = self.dice.as_mut().map_or(1.0, |dice| 1.0 + 0.3 * dice.f64().powi(4));
         is_broad.then(|| Trial { site: market.site, size, items, used, score: worth / cost.max(1e-9) * noise })
     }
@@ -238,7 +282,9 @@ impl Packer<'_, '_> {
         let bin = self.layout.open(trial.site, trial.size);
         for item in trial.items {
             self.layout.place(bin, item);
-            if let Ok(at) = self.demand.binary_search_by_key(&class_of(problem, item.shape, item.level), |(class, _)| *class) {
+            if let Ok(at) =
+                self.demand.binary_search_by_key(&class_of(problem, item.shape, item.level), |(class, _)| *class)
+            {
                 add(&mut self.demand[at].1, &problem.shapes[item.shape].need, -(item.count as i64));
             }
         }
@@ -253,6 +299,10 @@ fn capped_worth(prices: &[f64], room: &[i64], demand: &[i64]) -> f64 {
 
 /// The worth of a room filled with a fair sample of the demand.
 fn proportional_worth(market: &Market, room: &[i64]) -> f64 {
-    let shares = room.iter().zip(&market.demand).filter(|(_, demand)| **demand > 0).map(|(room, demand)| *room as f64 / *demand as f64);
+    let shares = room
+        .iter()
+        .zip(&market.demand)
+        .filter(|(_, demand)| **demand > 0)
+        .map(|(room, demand)| *room as f64 / *demand as f64);
     dot(&market.prices, &market.demand) * shares.fold(1.0, f64::min)
 }

@@ -38,12 +38,15 @@ impl<'a> Problem<'a> {
         let (mut counters, mut rules) = (Counters::new(), Numbered::default());
         let grouping = shapes::group(snapshot, options.respect_preferences, &mut counters, &mut rules);
         let space = Space::new(grouping.groups.iter().flat_map(|group| {
-            let resources = snapshot.pods[group.pods[0]].spec.requests.iter().map(|(name, _)| Dimension::Resource(name));
+            let resources =
+                snapshot.pods[group.pods[0]].spec.requests.iter().map(|(name, _)| Dimension::Resource(name));
             resources.chain(group.volumes.drivers.iter().map(|driver| Dimension::Volumes(driver)))
         }));
-        let terms: Vec<&[Requirement]> = rules.values.iter().flat_map(|rule: &NodeRule| &rule.terms).map(Vec::as_slice).collect();
+        let terms: Vec<&[Requirement]> =
+            rules.values.iter().flat_map(|rule: &NodeRule| &rule.terms).map(Vec::as_slice).collect();
         let pools = snapshot.pools.iter().enumerate();
-        let templates: Vec<Template> = pools.flat_map(|(index, pool)| Template::expand(index, pool, &terms, &counters.keys.values)).collect();
+        let templates: Vec<Template> =
+            pools.flat_map(|(index, pool)| Template::expand(index, pool, &terms, &counters.keys.values)).collect();
         let by_type = |pool: &Pool| pool.catalog.types.iter().map(|each| space.allocatable(each)).collect();
         let allocatable: Vec<Vec<Vector>> = snapshot.pools.iter().map(by_type).collect();
 
@@ -52,7 +55,11 @@ impl<'a> Problem<'a> {
             space: &space,
             counters: &counters,
             rules: &rules.values,
-            daemons_counted_by: snapshot.daemons.iter().map(|daemon| counters.appearance(snapshot, daemon).counted_by).collect(),
+            daemons_counted_by: snapshot
+                .daemons
+                .iter()
+                .map(|daemon| counters.appearance(snapshot, daemon).counted_by)
+                .collect(),
             domains: counters.keys.values.iter().map(|_| Numbered::default()).collect(),
         };
         let mut sites: Vec<Site> = snapshot.hosts.iter().map(|host| builder.host(host)).collect();
@@ -73,11 +80,25 @@ impl<'a> Problem<'a> {
             sets: Numbered::default(),
             known: FxHashMap::default(),
         };
-        let mut shapes: Vec<Shape> = grouping.groups.into_iter().map(|group| compiler.shape(&grouping.demands[group.demands], group)).collect();
+        let mut shapes: Vec<Shape> =
+            grouping.groups.into_iter().map(|group| compiler.shape(&grouping.demands[group.demands], group)).collect();
         shapes.sort_by_key(|shape| Reverse((shape.priority(), shape.need[CPU], shape.need[MEMORY])));
         let site_sets = compiler.sets.values;
         let (refused, counters) = (grouping.refused, counters.finish());
-        Self { snapshot, options, space, counters, templates, allocatable, sites, site_sets, field_sites, domain_counts, shapes, refused }
+        Self {
+            snapshot,
+            options,
+            space,
+            counters,
+            templates,
+            allocatable,
+            sites,
+            site_sets,
+            field_sites,
+            domain_counts,
+            shapes,
+            refused,
+        }
     }
 
     pub fn host_count(&self) -> usize {
@@ -109,7 +130,8 @@ fn sites_where(sites: &[Site], test: impl Fn(&Site) -> bool) -> FixedBitSet {
 }
 
 fn is_tolerated(site: &Site, tolerations: &[Toleration], soft_taints_bind: bool) -> bool {
-    let mut binding = site.taints.iter().filter(|taint| soft_taints_bind || taint.effect != TaintEffect::PreferNoSchedule);
+    let mut binding =
+        site.taints.iter().filter(|taint| soft_taints_bind || taint.effect != TaintEffect::PreferNoSchedule);
     binding.all(|taint| tolerates(tolerations, taint))
 }
 
@@ -137,7 +159,10 @@ struct ShapeCompiler<'a, 'b> {
 impl<'a> ShapeCompiler<'a, '_> {
     fn site_set(&mut self, rules: Vec<usize>, tolerations: &'a [Toleration], soft_taints_bind: bool) -> usize {
         *self.known.entry((rules, tolerations, soft_taints_bind)).or_insert_with_key(|(rules, ..)| {
-            let admits = |site: &Site| rules.iter().all(|rule| site.passes.contains(*rule)) && is_tolerated(site, tolerations, soft_taints_bind);
+            let admits = |site: &Site| {
+                rules.iter().all(|rule| site.passes.contains(*rule))
+                    && is_tolerated(site, tolerations, soft_taints_bind)
+            };
             self.sets.id(sites_where(self.sites, admits))
         })
     }
@@ -149,40 +174,73 @@ impl<'a> ShapeCompiler<'a, '_> {
 
     fn shape(&mut self, demands: &Demands, group: Group<'a>) -> Shape<'a> {
         let sample = self.snapshot.pods[group.pods[0]].as_ref();
-        let need = self.space.vector(&sample.spec.requests, |driver| group.volumes.drivers.iter().filter(|each| **each == driver).count() as i64);
+        let need = self.space.vector(&sample.spec.requests, |driver| {
+            group.volumes.drivers.iter().filter(|each| **each == driver).count() as i64
+        });
         let variants = self.variants(demands, &group, &sample.spec.tolerations, &need);
         let counted_by = group.appearance.counted_by;
+        let is_sought = counted_by.iter().any(|counter| self.joined.contains(counter));
         let keenest = &variants[0].checks;
-        let own_spreads = keenest.iter().filter(|check| matches!(check, Check::Spread { .. })).flat_map(Check::counters);
+        let own_spreads =
+            keenest.iter().filter(|check| matches!(check, Check::Spread { .. })).flat_map(Check::counters);
         let balances = own_spreads.copied().filter(|counter| counted_by.contains(counter)).collect();
         let ties = |check: &Check| !matches!(check, Check::Spread { counter, .. } if self.counters.all.values[*counter].key != HOST_KEY);
-        let outnumbers_domains = |check: &Check| !ties(check) && group.pods.len() > self.domain_counts[self.counters.all.values[check.counters()[0]].key];
+        let outnumbers_domains = |check: &Check| {
+            !ties(check) && group.pods.len() > self.domain_counts[self.counters.all.values[check.counters()[0]].key]
+        };
         let tier = if demands.required.iter().any(outnumbers_domains) && !keenest.iter().any(ties) {
             Tier::Loose
-        } else if !keenest.is_empty() || counted_by.iter().any(|counter| self.joined.contains(counter)) {
+        } else if !keenest.is_empty() || is_sought {
             Tier::Anchor
         } else {
             Tier::Filler
         };
         let launchable = variants.iter().any(|variant| self.can_launch(variant.sites, &need));
-        Shape { sample, pods: group.pods, need, counted_by, balances, variants, tier, launchable, volume_rules: group.volumes.rules }
+        Shape {
+            sample,
+            pods: group.pods,
+            need,
+            counted_by,
+            balances,
+            variants,
+            tier,
+            launchable,
+            is_sought,
+            volume_rules: group.volumes.rules,
+        }
     }
 
     /// Gives up one preference at a time. One that no new node could meet is never tried, so it costs no other.
-    fn variants(&mut self, demands: &Demands, group: &Group, tolerations: &'a [Toleration], need: &[i64]) -> Vec<Variant> {
-        let rules = |preferred: Option<&usize>| [demands.rule].iter().chain(&group.volumes.rules).chain(preferred).copied().collect();
+    fn variants(
+        &mut self,
+        demands: &Demands,
+        group: &Group,
+        tolerations: &'a [Toleration],
+        need: &[i64],
+    ) -> Vec<Variant> {
+        let rules = |preferred: Option<&usize>| {
+            [demands.rule].iter().chain(&group.volumes.rules).chain(preferred).copied().collect()
+        };
         let required = self.site_set(rules(None), tolerations, false);
         let untainted = self.site_set(rules(None), tolerations, true);
         let soft_taints_bind = untainted != required && self.can_launch(untainted, need);
-        let mut sets: Vec<usize> = demands.preferred_rules.iter().map(|rule| self.site_set(rules(Some(rule)), tolerations, soft_taints_bind)).collect();
+        let mut sets: Vec<usize> = demands
+            .preferred_rules
+            .iter()
+            .map(|rule| self.site_set(rules(Some(rule)), tolerations, soft_taints_bind))
+            .collect();
         sets.retain(|set| self.can_launch(*set, need));
         sets.push(if soft_taints_bind { untainted } else { required });
 
         let shunned = group.appearance.shunned_by.iter().map(|counter| Check::Avoid(*counter));
         let hard: Vec<Check> = demands.required.iter().cloned().chain(shunned).collect();
-        let variant = |sites: usize, pods: &[Check], spreads: &[Check]| Variant { sites, checks: [&hard, pods, spreads].concat() };
+        let variant = |sites: usize, pods: &[Check], spreads: &[Check]| Variant {
+            sites,
+            checks: [&hard, pods, spreads].concat(),
+        };
         let (pods, spreads) = (&demands.preferred_pods, &demands.preferred_spreads);
-        let mut variants: Vec<Variant> = (0..pods.len()).map(|dropped| variant(sets[0], &pods[dropped..], spreads)).collect();
+        let mut variants: Vec<Variant> =
+            (0..pods.len()).map(|dropped| variant(sets[0], &pods[dropped..], spreads)).collect();
         variants.extend(sets.iter().map(|set| variant(*set, &[], spreads)));
         variants.extend((1..=spreads.len()).map(|dropped| variant(sets[sets.len() - 1], &[], &spreads[dropped..])));
         variants.extend(soft_taints_bind.then(|| variant(required, &[], &[])));

@@ -30,10 +30,8 @@ pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
     let mut places: Vec<Placement> = (0..layout.bins.len()).map(Placement::Host).collect();
     let mut spare = layout.headroom.clone();
     for bin in layout.new_bins() {
-        if let Some(template) = problem.template(layout.bins[bin].site) {
-            places[bin] = Placement::New(plan.nodes.len());
-            plan.nodes.push(node(&layout, bin, template, &mut spare[template.pool_index]));
-        }
+        places[bin] = Placement::New(plan.nodes.len());
+        plan.nodes.extend(node(&layout, bin, &mut spare, f64::INFINITY));
     }
     for binding in bindings {
         for &pod in &problem.shapes[binding.shape].pods[next[binding.shape]..][..binding.count] {
@@ -49,16 +47,20 @@ pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
     plan
 }
 
-/// Takes from `spare` whatever the largest alternative needs of the limits beyond the planned size.
-fn node(layout: &Layout, bin: BinId, template: &Template, spare: &mut Vector) -> PlannedNode {
-    let size = layout.size(bin);
-    let alternatives = breadth::alternatives(layout, bin, template, Some(spare));
+/// A planned node without its pods; `None` for a host. No alternative costs more than `markup` times its price.
+/// Takes from `spare` whatever the largest of them needs of the limits beyond the planned size.
+pub fn node(layout: &Layout, bin: BinId, spare: &mut [Vector], markup: f64) -> Option<PlannedNode> {
+    let (template, size) = (layout.problem.template(layout.bins[bin].site)?, layout.size(bin));
+    let spare = &mut spare[template.pool_index];
+    let mut alternatives = breadth::alternatives(layout, bin, template, Some(spare));
+    alternatives.retain(|id| *id == size.offering || template.pool.catalog.offerings[*id].price <= size.cost * markup);
     let charges = alternatives.iter().map(|id| charge(template, *id));
-    let largest = charges.fold(size.charge.clone(), |most, each| most.iter().zip(&each).map(|(a, b)| *a.max(b)).collect());
+    let largest =
+        charges.fold(size.charge.clone(), |most, each| most.iter().zip(&each).map(|(a, b)| *a.max(b)).collect());
     add(spare, &size.charge, 1);
     add(spare, &largest, -1);
     let (requirements, min_values_relaxed) = requirements(template, &alternatives);
-    PlannedNode {
+    Some(PlannedNode {
         pool: template.pool_index,
         offering: size.offering,
         price: template.pool.catalog.offerings[size.offering].price,
@@ -68,14 +70,24 @@ fn node(layout: &Layout, bin: BinId, template: &Template, spare: &mut Vector) ->
         min_values_relaxed,
         requests: layout.problem.sites[layout.bins[bin].site].daemon_requests.clone(),
         pods: Vec::new(),
-    }
+    })
 }
 
 fn requirements(template: &Template, alternatives: &[OfferingId]) -> (Vec<Requirement>, bool) {
     const LISTED: [&str; 3] = [keys::CAPACITY_TYPE, keys::INSTANCE_TYPE, keys::ZONE];
     let (pool, catalog) = (template.pool, &template.pool.catalog);
-    let listed = LISTED.map(|key| Requirement::new(key, Operator::In, alternatives.iter().filter_map(|id| catalog.label(*id, key)).collect::<BTreeSet<_>>()));
-    let chosen = template.labels.iter().filter(|(key, _)| !catalog.defines(key)).map(|(key, value)| Requirement::equals(key, value));
+    let listed = LISTED.map(|key| {
+        Requirement::new(
+            key,
+            Operator::In,
+            alternatives.iter().filter_map(|id| catalog.label(*id, key)).collect::<BTreeSet<_>>(),
+        )
+    });
+    let chosen = template
+        .labels
+        .iter()
+        .filter(|(key, _)| !catalog.defines(key))
+        .map(|(key, value)| Requirement::equals(key, value));
     let mut all: Vec<Requirement> = listed.into_iter().chain(chosen).collect();
     let settled = all.len();
     let mut is_relaxed = false;

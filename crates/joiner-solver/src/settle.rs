@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::layout::{BinId, Item, Layout};
+use crate::layout::{BinId, Item, Layout, REQUIRED_ONLY};
 use crate::shapes::ShapeId;
 
 pub struct Binding {
@@ -65,7 +65,7 @@ fn bind_some(layout: &mut Layout, places: &mut Vec<(BinId, Item)>, bindings: &mu
     for (bin, item) in places.iter_mut() {
         let is_free = layout.problem.shapes[item.shape].required().checks.is_empty();
         let count = if is_free { item.count } else { 1 };
-        while item.count > 0 && layout.suits(item.shape, usize::MAX, *bin) {
+        while item.count > 0 && layout.suits(item.shape, REQUIRED_ONLY, *bin) {
             layout.place(*bin, Item { count, ..*item });
             item.count -= count;
             bindings.push(Binding { shape: item.shape, bin: *bin, count });

@@ -42,6 +42,8 @@ pub struct Shape<'a> {
     pub tier: Tier,
     /// Whether some new node could hold it, other pods and limits aside.
     pub launchable: bool,
+    /// Whether some pod's affinity may depend on it.
+    pub is_sought: bool,
     pub volume_rules: Vec<usize>,
 }
 
@@ -71,22 +73,38 @@ pub struct Demands {
 }
 
 impl Demands {
-    pub fn new<'a>(spec: &'a Spec, preferences: bool, counters: &mut Counters<'a>, rules: &mut Numbered<NodeRule>) -> Self {
+    pub fn new<'a>(
+        spec: &'a Spec,
+        preferences: bool,
+        counters: &mut Counters<'a>,
+        rules: &mut Numbered<NodeRule>,
+    ) -> Self {
         counters.add_repeller(spec);
         let rule = rules.find(&spec.nodes).unwrap_or_else(|| rules.id(spec.nodes.clone()));
         let required = counters.required_checks(spec);
-        let mut demands = Self { rule, required, preferred_rules: Vec::new(), preferred_pods: Vec::new(), preferred_spreads: Vec::new() };
+        let mut demands = Self {
+            rule,
+            required,
+            preferred_rules: Vec::new(),
+            preferred_pods: Vec::new(),
+            preferred_spreads: Vec::new(),
+        };
         if preferences {
             let mut nodes: Vec<_> = spec.preferred_nodes.iter().collect();
             nodes.sort_by_key(|(weight, _)| Reverse(*weight));
-            demands.preferred_rules = nodes.iter().map(|(_, term)| rules.id(NodeRule { terms: vec![term.clone()] })).collect();
+            demands.preferred_rules =
+                nodes.iter().map(|(_, term)| rules.id(NodeRule { terms: vec![term.clone()] })).collect();
             let joined = spec.affinity.iter().map(|term| (term, true));
-            let mut terms: Vec<(&PodTerm, bool)> = joined.chain(spec.anti_affinity.iter().map(|term| (term, false))).collect();
+            let mut terms: Vec<(&PodTerm, bool)> =
+                joined.chain(spec.anti_affinity.iter().map(|term| (term, false))).collect();
             terms.retain(|(term, _)| term.weight.is_some());
             terms.sort_by_key(|(term, joins)| (!joins, term.weight));
-            let check = |(term, joins): (&'a PodTerm, bool)| if joins { counters.join([term].into()) } else { counters.avoid(term) };
+            let check = |(term, joins): (&'a PodTerm, bool)| {
+                if joins { counters.join([term].into()) } else { counters.avoid(term) }
+            };
             demands.preferred_pods = terms.into_iter().map(check).collect();
-            demands.preferred_spreads = spec.spreads.iter().filter(|each| !each.required).map(|each| counters.spread(spec, each)).collect();
+            demands.preferred_spreads =
+                spec.spreads.iter().filter(|each| !each.required).map(|each| counters.spread(spec, each)).collect();
         }
         demands
     }
@@ -115,7 +133,12 @@ pub struct Grouping<'a> {
 }
 
 /// Groups the pending pods, and registers all of their counters and node rules.
-pub fn group<'a>(snapshot: &'a Snapshot, preferences: bool, counters: &mut Counters<'a>, rules: &mut Numbered<NodeRule>) -> Grouping<'a> {
+pub fn group<'a>(
+    snapshot: &'a Snapshot,
+    preferences: bool,
+    counters: &mut Counters<'a>,
+    rules: &mut Numbered<NodeRule>,
+) -> Grouping<'a> {
     let mut found = Grouping { groups: Vec::new(), demands: Vec::new(), refused: Vec::new() };
     let mut order: Vec<usize> = (0..snapshot.pods.len()).collect();
     order.sort_by_key(|index| (Reverse(snapshot.pods[*index].spec.priority), snapshot.pods[*index].created));
@@ -130,7 +153,9 @@ pub fn group<'a>(snapshot: &'a Snapshot, preferences: bool, counters: &mut Count
     for index in order {
         let pod = &snapshot.pods[index];
         match volumes(snapshot, pod, rules, &mut taken) {
-            _ if pod.spec.has_resource_claims => found.refused.push((index, Refusal::Unsupported("resource claims (dynamic resource allocation)"))),
+            _ if pod.spec.has_resource_claims => {
+                found.refused.push((index, Refusal::Unsupported("resource claims (dynamic resource allocation)")))
+            }
             Err((claim, problem)) => found.refused.push((index, Refusal::Volume(claim, problem))),
             Ok(volumes) => {
                 let demands = *specs.entry(Arc::as_ptr(&pod.spec)).or_insert_with(|| {
@@ -146,7 +171,9 @@ pub fn group<'a>(snapshot: &'a Snapshot, preferences: bool, counters: &mut Count
     let mut groups = FxHashMap::default();
     for (index, demands, volumes) in accepted {
         let pod = &snapshot.pods[index];
-        let looks = *seen.entry((demands, Arc::as_ptr(&pod.labels))).or_insert_with(|| appearances.id(counters.appearance(snapshot, pod)));
+        let looks = *seen
+            .entry((demands, Arc::as_ptr(&pod.labels)))
+            .or_insert_with(|| appearances.id(counters.appearance(snapshot, pod)));
         let group = *groups.entry((demands, looks, volumes)).or_insert_with_key(|(_, _, volumes)| {
             let appearance = appearances.values[looks].clone();
             found.groups.push(Group { pods: Vec::new(), demands, volumes: volumes.clone(), appearance });
@@ -157,7 +184,12 @@ pub fn group<'a>(snapshot: &'a Snapshot, preferences: bool, counters: &mut Count
     found
 }
 
-fn volumes<'a>(snapshot: &'a Snapshot, pod: &'a Pod, rules: &mut Numbered<NodeRule>, taken: &mut FxHashSet<Key>) -> Result<Volumes<'a>, (Key, VolumeProblem)> {
+fn volumes<'a>(
+    snapshot: &'a Snapshot,
+    pod: &'a Pod,
+    rules: &mut Numbered<NodeRule>,
+    taken: &mut FxHashSet<Key>,
+) -> Result<Volumes<'a>, (Key, VolumeProblem)> {
     let mut found = Volumes::default();
     for needs in snapshot.storage.needs(pod) {
         let needs = needs?;

@@ -65,14 +65,17 @@ impl<'a> SiteBuilder<'a, '_> {
 
     pub fn host(&mut self, host: &'a Host) -> Site<'a> {
         let mut used: Resources = host.pods.iter().map(|pod| &pod.spec.requests).sum();
-        let mut residents: Vec<CounterId> = host.pods.iter().flat_map(|pod| self.counters.appearance(self.snapshot, pod).counted_by).collect();
+        let mut residents: Vec<CounterId> =
+            host.pods.iter().flat_map(|pod| self.counters.appearance(self.snapshot, pod).counted_by).collect();
         for (daemon, counted_by) in self.snapshot.daemons.iter().zip(&self.daemons_counted_by) {
             if host.awaits(daemon) {
                 used += &daemon.spec.requests;
                 residents.extend(counted_by);
             }
         }
-        let limit = |driver: &str| host.attach_limits.iter().find(|(name, _)| name == driver).map_or(Resources::MOST, |found| found.1);
+        let limit = |driver: &str| {
+            host.attach_limits.iter().find(|(name, _)| name == driver).map_or(Resources::MOST, |found| found.1)
+        };
         let mut room = self.space.vector(&host.allocatable, limit);
         add(&mut room, &self.space.vector(&used, |driver| self.attached(host, driver)), -1);
         // As in kube-scheduler, an overdrawn resource stops only the pods that request it.
@@ -92,7 +95,8 @@ impl<'a> SiteBuilder<'a, '_> {
 
     fn attached(&self, host: &Host, driver: &str) -> i64 {
         let needs = host.pods.iter().flat_map(|pod| self.snapshot.storage.needs(pod)).flatten();
-        needs.filter(|needs| needs.driver == Some(driver)).map(|needs| needs.claim).collect::<FxHashSet<_>>().len() as i64
+        needs.filter(|needs| needs.driver == Some(driver)).map(|needs| needs.claim).collect::<FxHashSet<_>>().len()
+            as i64
     }
 
     /// `allocatable` is by instance type.
@@ -109,15 +113,16 @@ impl<'a> SiteBuilder<'a, '_> {
         parts.retain(|part| !part.is_clear());
         matching.iter().chain(&daemons).for_each(|divider| split(&mut parts, divider));
         for key in self.counters.keys.values.iter().filter(|key| catalog.defines(key)) {
-            let mut values = Numbered::default();
-            parts.iter().flat_map(FixedBitSet::ones).filter_map(|id| catalog.label(id, key)).for_each(|value| drop(values.id(value)));
-            values.values.iter().for_each(|value| split(&mut parts, &catalog.passing(&Requirement::equals(key, value))));
+            let values: std::collections::BTreeSet<&str> =
+                parts.iter().flat_map(FixedBitSet::ones).filter_map(|id| catalog.label(id, key)).collect();
+            values.iter().for_each(|value| split(&mut parts, &catalog.passing(&Requirement::equals(key, value))));
         }
         let mut site = |part: FixedBitSet| {
             let offerings: Vec<OfferingId> = part.ones().collect();
             let sample = offerings[0];
             let running: Vec<usize> = (0..daemons.len()).filter(|daemon| daemons[*daemon].contains(sample)).collect();
-            let daemon_requests: Resources = running.iter().map(|daemon| &self.snapshot.daemons[*daemon].spec.requests).sum();
+            let daemon_requests: Resources =
+                running.iter().map(|daemon| &self.snapshot.daemons[*daemon].spec.requests).sum();
             let overhead = self.space.vector(&daemon_requests, |_| 0);
             Site {
                 template: Some(index),
@@ -151,18 +156,27 @@ pub fn charge(template: &Template, offering: OfferingId) -> Vector {
     template.pool.headroom.iter().map(|(name, _)| if name == "nodes" { 1 } else { capacity.get(name) }).collect()
 }
 
-fn sizes(template: &Template, offerings: &[OfferingId], allocatable: &[Vector], overhead: &[i64], daemons: &Resources) -> Vec<Size> {
+fn sizes(
+    template: &Template,
+    offerings: &[OfferingId],
+    allocatable: &[Vector],
+    overhead: &[i64],
+    daemons: &Resources,
+) -> Vec<Size> {
     let (pool, catalog) = (template.pool, &template.pool.catalog);
     let price = |id: &OfferingId| catalog.offerings[*id].price;
     let by_type = offerings.chunk_by(|a, b| catalog.offerings[*a].instance_type == catalog.offerings[*b].instance_type);
-    let cheapest = by_type.filter_map(|ids| ids.iter().filter(|id| pool.available.contains(**id)).min_by(|a, b| price(a).total_cmp(&price(b))));
+    let cheapest = by_type.filter_map(|ids| {
+        ids.iter().filter(|id| pool.available.contains(**id)).min_by(|a, b| price(a).total_cmp(&price(b)))
+    });
     let size = |id: &OfferingId| {
         let mut room = allocatable[catalog.offerings[*id].instance_type].clone();
         add(&mut room, overhead, -1);
         let handicap = if catalog.instance_type(*id).exotic { EXOTIC_HANDICAP } else { 1.0 };
         Size { offering: *id, cost: price(id) * handicap, room, charge: charge(template, *id) }
     };
-    let mut all: Vec<Size> = cheapest.filter(|id| daemons.fits_in(&catalog.instance_type(**id).allocatable)).map(size).collect();
+    let mut all: Vec<Size> =
+        cheapest.filter(|id| daemons.fits_in(&catalog.instance_type(**id).allocatable)).map(size).collect();
     all.sort_by(|a, b| a.cost.total_cmp(&b.cost).then_with(|| b.room.cmp(&a.room)));
     let mut kept: Vec<Size> = Vec::new();
     for size in all {

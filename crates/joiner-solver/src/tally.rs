@@ -110,7 +110,9 @@ impl<'a> Tally<'a> {
         let site = &problem.sites[spot.site];
         site.residents.iter().for_each(|counter| self.add(*counter, spot, change, 0));
         for (index, key) in problem.counters.field_keys.iter().enumerate() {
-            if let Some(domain) = site.domains[*key].filter(|_| *key != HOST_KEY && problem.field_sites[index].contains(spot.site)) {
+            if let Some(domain) =
+                site.domains[*key].filter(|_| *key != HOST_KEY && problem.field_sites[index].contains(spot.site))
+            {
                 self.present[index][domain as usize] += change;
             }
         }
@@ -124,30 +126,47 @@ impl<'a> Tally<'a> {
         }
     }
 
+    pub fn forget_promises(&mut self) {
+        self.waiting.fill(0);
+        self.counts.iter_mut().flat_map(FxHashMap::values_mut).for_each(|count| count.promised = 0);
+    }
+
     pub fn passes(&self, check: &Check, shape: &Shape, spot: Spot) -> bool {
-        let holds_any = |counter: &CounterId| self.domain(*counter, spot).map(|domain| self.count(*counter, domain).all > 0);
+        let holds_any =
+            |counter: &CounterId| self.domain(*counter, spot).map(|domain| self.count(*counter, domain).all > 0);
         match check {
             Check::Avoid(counter) => holds_any(counter) != Some(true),
             Check::Join(counters) => {
-                let is_first = counters.iter().all(|counter| self.totals[*counter] == 0 && shape.counted_by.contains(counter));
+                let is_first =
+                    counters.iter().all(|counter| self.totals[*counter] == 0 && shape.counted_by.contains(counter));
                 counters.iter().all(|counter| holds_any(counter).is_some_and(|holds| holds || is_first))
             }
-            Check::Spread { counter, field, max_skew, min_domains } => self.domain(*counter, spot).is_some_and(|domain| {
-                let own = i32::from(shape.counted_by.contains(counter));
-                let lowest_allowed = self.count(*counter, domain).all + own - max_skew;
-                if self.problem.counters.key_of(*counter) == HOST_KEY {
-                    return lowest_allowed <= if *min_domains > 1 { 0 } else { self.floors[*counter] };
-                }
-                self.can_level(*counter, *field, (domain, own), lowest_allowed, (*max_skew, *min_domains))
-            }),
+            Check::Spread { counter, field, max_skew, min_domains } => {
+                self.domain(*counter, spot).is_some_and(|domain| {
+                    let own = i32::from(shape.counted_by.contains(counter));
+                    let lowest_allowed = self.count(*counter, domain).all + own - max_skew;
+                    if self.problem.counters.key_of(*counter) == HOST_KEY {
+                        return lowest_allowed <= if *min_domains > 1 { 0 } else { self.floors[*counter] };
+                    }
+                    self.can_level(*counter, *field, (domain, own), lowest_allowed, (*max_skew, *min_domains))
+                })
+            }
         }
     }
 
     /// Whether every domain holds, or can be made to hold, `level` pods after one more is added to `domain`.
-    fn can_level(&self, counter: CounterId, field: usize, (domain, own): (u32, i32), mut level: i32, (max_skew, min_domains): (i32, usize)) -> bool {
+    fn can_level(
+        &self,
+        counter: CounterId,
+        field: usize,
+        (domain, own): (u32, i32),
+        mut level: i32,
+        (max_skew, min_domains): (i32, usize),
+    ) -> bool {
         let promises = self.promises && own == 1;
         let can_raise = |index: usize| promises && self.reachable[counter].contains(index);
-        let domains = || (0..self.present[field].len()).filter(|index| self.present[field][*index] > 0 || can_raise(*index));
+        let domains =
+            || (0..self.present[field].len()).filter(|index| self.present[field][*index] > 0 || can_raise(*index));
         if promises {
             let owed = domains().map(|index| self.count(counter, index as u32)).filter(|count| count.promised > 0);
             level = owed.fold(level, |level, count| level.max(count.all - max_skew));

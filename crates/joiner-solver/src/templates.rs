@@ -23,13 +23,15 @@ impl<'a> Template<'a> {
             open.entry(&test.key).or_default().push(test);
         }
         let mut distinct: BTreeSet<Vec<&Requirement>> = BTreeSet::from([Vec::new()]);
-        let is_open = |test: &&Requirement| open.contains_key(test.key.as_str()) && !pool.labels.contains_key(&test.key);
+        let is_open =
+            |test: &&Requirement| open.contains_key(test.key.as_str()) && !pool.labels.contains_key(&test.key);
         distinct.extend(terms.iter().map(|term| term.iter().filter(is_open).collect()));
         let mut found: BTreeSet<Labels> = BTreeSet::new();
         for term in distinct {
             let mut choices = vec![Labels::new()];
             for (key, own) in &open {
-                let tests: Vec<&Requirement> = own.iter().chain(term.iter().filter(|test| test.key == *key)).copied().collect();
+                let tests: Vec<&Requirement> =
+                    own.iter().chain(term.iter().filter(|test| test.key == *key)).copied().collect();
                 let mut values = candidates(&tests);
                 values.truncate(if topology_keys.contains(key) { MOST_PER_TERM } else { 1 });
                 let with = |labels: &Labels, value: &Option<String>| {

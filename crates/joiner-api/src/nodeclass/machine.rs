@@ -67,7 +67,10 @@ fn amounts(alternatives: &str) -> Value {
 
 fn reserved_rules() -> Value {
     rules(&[
-        ("self.all(k, k in ['cpu', 'memory', 'ephemeral-storage', 'pid'])", "keys are cpu, memory, ephemeral-storage and pid"),
+        (
+            "self.all(k, k in ['cpu', 'memory', 'ephemeral-storage', 'pid'])",
+            "keys are cpu, memory, ephemeral-storage and pid",
+        ),
         ("!self.exists(k, self[k].startsWith('-'))", "amounts cannot be negative"),
     ])
 }

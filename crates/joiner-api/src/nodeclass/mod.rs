@@ -120,7 +120,8 @@ fn spec_rules() -> Value {
         json!({"rule": "has(self.amiFamily) || self.amiSelectorTerms.exists(t, has(t.alias))", "message": NEEDS_FAMILY}),
     ];
     all.extend(Family::ALIASED.map(|family| {
-        let aliased = format!("self.amiSelectorTerms.exists(t, has(t.alias) && t.alias.startsWith('{}@'))", family.alias());
+        let aliased =
+            format!("self.amiSelectorTerms.exists(t, has(t.alias) && t.alias.startsWith('{}@'))", family.alias());
         json!({
             "rule": format!("!has(self.amiFamily) || self.amiFamily in ['{family:?}', 'Custom'] || !{aliased}"),
             "message": format!("with the alias {}, amiFamily can only be {family:?} or Custom", family.alias()),
@@ -159,7 +160,9 @@ impl ClassSpec {
         if self.ami_family.is_none() && self.alias().is_none() {
             found.push(Problem::new("spec.amiSelectorTerms", NEEDS_FAMILY));
         }
-        found.extend(self.reserved_tag().map(|key| Problem::new("spec.tags", format!("the tag {key:?} is reserved; remove it"))));
+        found.extend(
+            self.reserved_tag().map(|key| Problem::new("spec.tags", format!("the tag {key:?} is reserved; remove it"))),
+        );
         found
     }
 }

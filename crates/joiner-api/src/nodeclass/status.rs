@@ -1,7 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Conditions, Time};
+use crate::{Conditions, Labels, Time};
 
 /// What the selectors currently resolve to.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -16,6 +16,18 @@ pub struct ClassStatus {
     pub capacity_reservations: Vec<ReservationStatus>,
     pub instance_profile: String,
     pub conditions: Conditions,
+}
+
+impl ClassStatus {
+    /// The image for a machine with these labels.
+    pub fn image_for(&self, labels: &Labels) -> Option<&ImageStatus> {
+        let passes = |test: &ImageRequirement| match (test.operator.as_str(), labels.get(&test.key)) {
+            ("In", value) => value.is_some_and(|value| test.values.contains(value)),
+            ("Exists", value) => value.is_some(),
+            (_, value) => value.is_none(),
+        };
+        self.amis.iter().find(|image| image.requirements.iter().all(passes))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

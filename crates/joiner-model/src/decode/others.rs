@@ -76,7 +76,8 @@ pub(super) fn limit_range<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Er
     let wire = Wire::<Spec>::deserialize(source)?;
     // Later maps win, in the order in which the API server derives a missing defaultRequest.
     let containers = wire.spec.limits.into_iter().filter(|limit| limit.r#type == "Container");
-    let default_requests = containers.flat_map(|limit| [limit.min, limit.max, limit.default, limit.default_request]).flatten().collect();
+    let default_requests =
+        containers.flat_map(|limit| [limit.min, limit.max, limit.default, limit.default_request]).flatten().collect();
     Ok(((&wire.metadata).into(), Object::LimitRange(Arc::new(LimitRange { default_requests }))))
 }
 
@@ -120,7 +121,10 @@ pub(super) fn volume_claim<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::E
     let Wire::<Spec, Status> { metadata, spec, status } = Wire::deserialize(source)?;
     let claim = VolumeClaim {
         volume: spec.volume_name,
-        class: metadata.annotation("volume.beta.kubernetes.io/storage-class").map(Into::into).or(spec.storage_class_name),
+        class: metadata
+            .annotation("volume.beta.kubernetes.io/storage-class")
+            .map(Into::into)
+            .or(spec.storage_class_name),
         bound: metadata.annotation("pv.kubernetes.io/bind-completed").is_some(),
         unusable: metadata.is_deleting() || status.phase == "Lost",
         single_pod: spec.access_modes.iter().any(|mode| mode == "ReadWriteOncePod"),
@@ -174,8 +178,11 @@ pub(super) fn storage_class<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::
     }
     let wire = Class::deserialize(source)?;
     let test = |each: Expression| Requirement::new(&each.key, Operator::In, each.values).canonical();
-    let terms: Vec<Vec<Requirement>> =
-        wire.allowed_topologies.into_iter().map(|term| term.match_label_expressions.into_iter().map(test).collect()).collect();
+    let terms: Vec<Vec<Requirement>> = wire
+        .allowed_topologies
+        .into_iter()
+        .map(|term| term.match_label_expressions.into_iter().map(test).collect())
+        .collect();
     let class = StorageClass {
         nodes: (!terms.is_empty()).then_some(NodeRule { terms }),
         driver: if wire.provisioner == "kubernetes.io/aws-ebs" { EBS_DRIVER.into() } else { wire.provisioner },
@@ -218,5 +225,8 @@ pub(super) fn attachment<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Err
         persistent_volume_name: Option<String>,
     }
     let Wire::<Spec> { metadata, spec, .. } = Wire::deserialize(source)?;
-    Ok(((&metadata).into(), Object::Attachment(Attachment { node: spec.node_name, volume: spec.source.persistent_volume_name })))
+    Ok((
+        (&metadata).into(),
+        Object::Attachment(Attachment { node: spec.node_name, volume: spec.source.persistent_volume_name }),
+    ))
 }

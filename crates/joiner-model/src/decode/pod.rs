@@ -100,15 +100,20 @@ impl WireStatus {
         match self.phase.as_str() {
             "Running" => Phase::Running,
             "Succeeded" | "Failed" => Phase::Finished,
-            _ if condition(&self.conditions, "PodScheduled").is_some_and(|each| each.reason == "Unschedulable") => Phase::Unschedulable,
+            _ if condition(&self.conditions, "PodScheduled").is_some_and(|each| each.reason == "Unschedulable") => {
+                Phase::Unschedulable
+            }
             _ => Phase::Pending,
         }
     }
 
     /// During a resize a container holds the most of what it wants, has and was granted.
     fn resized(&self, container: &str, mut wanted: Quantities) -> Quantities {
-        let found = self.container_statuses.iter().chain(&self.init_container_statuses).find(|each| each.name == container);
-        let Some((granted, actual)) = found.and_then(|each| Some((&each.allocated_resources, each.resources.as_ref()?))) else {
+        let found =
+            self.container_statuses.iter().chain(&self.init_container_statuses).find(|each| each.name == container);
+        let Some((granted, actual)) =
+            found.and_then(|each| Some((&each.allocated_resources, each.resources.as_ref()?)))
+        else {
             return wanted;
         };
         if condition(&self.conditions, "PodResizePending").is_some_and(|each| each.reason == "Infeasible") {
@@ -126,15 +131,29 @@ impl WirePod {
     /// The containers' requests, and the host ports of those that keep running.
     fn containers(&self) -> (PodResources, Vec<HostPort>) {
         let spec = &self.spec;
-        let mut resources = PodResources { pod_level: spec.resources.clone(), overhead: spec.overhead.clone(), containers: Vec::new() };
+        let mut resources =
+            PodResources { pod_level: spec.resources.clone(), overhead: spec.overhead.clone(), containers: Vec::new() };
         let mut ports = Vec::new();
-        let init = spec.init_containers.iter().map(|each| (if each.restart_policy == "Always" { Role::Sidecar } else { Role::Init }, each));
+        let init = spec
+            .init_containers
+            .iter()
+            .map(|each| (if each.restart_policy == "Always" { Role::Sidecar } else { Role::Init }, each));
         for (role, container) in init.chain(spec.containers.iter().map(|each| (Role::Main, each))) {
-            resources.containers.push((role, self.status.resized(&container.name, container.resources.clone().effective())));
+            resources
+                .containers
+                .push((role, self.status.resized(&container.name, container.resources.clone().effective())));
             for wire in container.ports.iter().filter(|_| role != Role::Init) {
                 let port = if spec.host_network && wire.host_port == 0 { wire.container_port } else { wire.host_port };
-                let ip = if ["0.0.0.0", "::"].contains(&wire.host_ip.as_str()) { String::new() } else { wire.host_ip.clone() };
-                ports.extend((port > 0).then(|| HostPort { port, ip, protocol: wire.protocol.clone().unwrap_or("TCP".into()) }));
+                let ip = if ["0.0.0.0", "::"].contains(&wire.host_ip.as_str()) {
+                    String::new()
+                } else {
+                    wire.host_ip.clone()
+                };
+                ports.extend((port > 0).then(|| HostPort {
+                    port,
+                    ip,
+                    protocol: wire.protocol.clone().unwrap_or("TCP".into()),
+                }));
             }
         }
         (resources, ports)
@@ -180,6 +199,10 @@ impl WirePod {
             started: status.start_time,
             deleted: meta.deletion_timestamp,
             do_not_disrupt: meta.annotations.remove(keys::DO_NOT_DISRUPT).map(Into::into),
+            deletion_cost: meta
+                .annotation("controller.kubernetes.io/pod-deletion-cost")
+                .and_then(|text| text.parse().ok())
+                .unwrap_or(0),
             uid: meta.uid.into(),
             resource_version: meta.resource_version.into(),
             labels: decoder.labels.share(meta.labels),
@@ -188,12 +211,13 @@ impl WirePod {
 }
 
 fn owner(meta: &Meta) -> Owner {
-    let known = meta.owner_references.iter().find_map(|owner| match (owner.api_version.as_str(), owner.kind.as_str()) {
-        ("apps/v1", "DaemonSet") => Some(Owner::DaemonSet(owner.name.as_str().into())),
-        ("apps/v1", "StatefulSet") => Some(Owner::StatefulSet),
-        ("v1", "Node") => Some(Owner::Node),
-        _ => None,
-    });
+    let known =
+        meta.owner_references.iter().find_map(|owner| match (owner.api_version.as_str(), owner.kind.as_str()) {
+            ("apps/v1", "DaemonSet") => Some(Owner::DaemonSet(owner.name.as_str().into())),
+            ("apps/v1", "StatefulSet") => Some(Owner::StatefulSet),
+            ("v1", "Node") => Some(Owner::Node),
+            _ => None,
+        });
     known.unwrap_or_default()
 }
 

@@ -41,7 +41,8 @@ impl WireNodeTerm {
     /// `None` for an empty term, which matches no node.
     fn tests(self) -> Option<Vec<Requirement>> {
         let fields = self.match_fields.into_iter().map(|test| Requirement { key: NODE_NAME.into(), ..test });
-        let tests: Vec<Requirement> = self.match_expressions.into_iter().map(Requirement::canonical).chain(fields).collect();
+        let tests: Vec<Requirement> =
+            self.match_expressions.into_iter().map(Requirement::canonical).chain(fields).collect();
         (!tests.is_empty()).then_some(tests)
     }
 }

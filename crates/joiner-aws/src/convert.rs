@@ -1,0 +1,142 @@
+//! From the SDK's types to Joiner's.
+
+use aws_sdk_ec2::error::{DisplayErrorContext, ProvideErrorMetadata, SdkError};
+use aws_sdk_ec2::types::{self, InstanceTypeInfo};
+use joiner_api::Time;
+use joiner_ec2::api::{AwsError, InstanceFacts, Override};
+use joiner_ec2::{Accelerator, TypeFacts};
+
+type Response = aws_sdk_ec2::config::http::HttpResponse;
+
+/// For `map_err`.
+pub fn failed<E: ProvideErrorMetadata + std::error::Error + 'static>(
+    action: &'static str,
+) -> impl Fn(SdkError<E, Response>) -> AwsError {
+    move |error| match (&error, error.code()) {
+        (SdkError::ServiceError(service), Some(code)) => AwsError {
+            action,
+            code: code.into(),
+            message: error.message().unwrap_or_default().into(),
+            // EC2 throttles with 503, before it does anything.
+            is_doubtful: service.raw().status().is_server_error() && code != "RequestLimitExceeded",
+        },
+        _ => {
+            let message = DisplayErrorContext(&error).to_string();
+            let message = message.split(" (").next().unwrap_or_default().to_owned();
+            AwsError { action, code: "NoAnswer".into(), message, is_doubtful: true }
+        }
+    }
+}
+
+pub fn text(value: Option<&str>) -> String {
+    value.unwrap_or_default().into()
+}
+
+pub fn time(value: Option<&aws_sdk_ec2::primitives::DateTime>) -> Option<Time> {
+    Some(Time(value?.to_millis().ok()?))
+}
+
+fn number(value: Option<i32>) -> i64 {
+    value.unwrap_or(0).into()
+}
+
+/// `None` for a type that cannot run a Linux node.
+pub fn type_facts(info: &InstanceTypeInfo) -> Option<TypeFacts> {
+    let (processor, network, storage) = (info.processor_info()?, info.network_info()?, info.instance_storage_info());
+    let architecture = processor
+        .supported_architectures()
+        .iter()
+        .map(|each| each.as_str())
+        .find(|name| ["x86_64", "arm64"].contains(name))?;
+    let card =
+        network.network_cards().iter().find(|card| card.network_card_index() == network.default_network_card_index());
+    let ebs = info.ebs_info();
+    let optimised = ebs
+        .filter(|ebs| ebs.ebs_optimized_support().is_some_and(|support| support.as_str() == "default"))
+        .and_then(|ebs| ebs.ebs_optimized_info());
+    let has_nvme =
+        storage.and_then(|storage| storage.nvme_support()).is_some_and(|support| support.as_str() != "unsupported");
+    let gpus = info.gpu_info().map_or(&[][..], |gpus| gpus.gpus()).iter().map(|gpu| Accelerator {
+        name: text(gpu.name()),
+        maker: text(gpu.manufacturer()),
+        count: number(gpu.count()),
+        mib: number(gpu.memory_info().and_then(|memory| memory.size_in_mib())),
+        cores: 0,
+    });
+    let accelerators = match info.neuron_info() {
+        Some(neuron) => {
+            let cores = |device: &types::NeuronDeviceInfo| number(device.core_info().and_then(|core| core.count()));
+            neuron
+                .neuron_devices()
+                .iter()
+                .map(|each| Accelerator {
+                    name: text(each.name()),
+                    maker: "AWS".into(),
+                    count: number(each.count()),
+                    mib: 0,
+                    cores: cores(each),
+                })
+                .collect()
+        }
+        None => {
+            let devices =
+                info.inference_accelerator_info().map_or(&[][..], |inference| inference.accelerators()).iter();
+            devices
+                .map(|each| Accelerator {
+                    name: text(each.name()),
+                    maker: text(each.manufacturer()),
+                    count: number(each.count()),
+                    ..Accelerator::default()
+                })
+                .collect()
+        }
+    };
+    Some(TypeFacts {
+        name: info.instance_type()?.as_str().into(),
+        cpus: info.v_cpu_info()?.default_v_cpus()?.into(),
+        mib: info.memory_info()?.size_in_mib()?,
+        arm: architecture == "arm64",
+        maker: text(processor.manufacturer()),
+        mhz: (processor.sustained_clock_speed_in_ghz().unwrap_or(0.0) * 1000.0).round() as i64,
+        hypervisor: text(info.hypervisor().map(|name| name.as_str())),
+        enis: number(card.and_then(|card| card.maximum_network_interfaces()).or(network.maximum_network_interfaces())),
+        ips: number(network.ipv4_addresses_per_interface()),
+        mbps: (network.network_cards().iter().filter_map(|card| card.baseline_bandwidth_in_gbps()).sum::<f64>()
+            * 1000.0)
+            .round() as i64,
+        ebs_mbps: number(optimised.and_then(|info| info.maximum_bandwidth_in_mbps())),
+        volumes: number(
+            ebs.filter(|ebs| ebs.attachment_limit_type().is_some_and(|kind| kind.as_str() == "dedicated"))
+                .and_then(|ebs| ebs.maximum_ebs_attachments()),
+        ),
+        encrypts: network.encryption_in_transit_supported().unwrap_or(false),
+        disk_gb: storage.and_then(|storage| storage.total_size_in_gb()).unwrap_or(0),
+        nvme: storage
+            .filter(|_| has_nvme)
+            .map_or(0, |storage| storage.disks().iter().map(|disk| number(disk.count())).sum()),
+        gpus: gpus.collect(),
+        accelerators,
+        no_spot: !info.supported_usage_classes().iter().any(|class| class.as_str() == "spot"),
+        ..TypeFacts::default()
+    })
+}
+
+pub fn instance_facts(instance: &types::Instance) -> InstanceFacts {
+    InstanceFacts {
+        id: text(instance.instance_id()),
+        instance_type: text(instance.instance_type().map(|name| name.as_str())),
+        zone: text(instance.placement().and_then(|placement| placement.availability_zone())),
+        subnet: text(instance.subnet_id()),
+        image: text(instance.image_id()),
+        security_groups: instance.security_groups().iter().map(|group| text(group.group_id())).collect(),
+        is_spot: instance.spot_instance_request_id().is_some(),
+        state: text(instance.state().and_then(|state| state.name()).map(|name| name.as_str())),
+        launched: time(instance.launch_time()),
+        tags: instance.tags().iter().map(|tag| (text(tag.key()), text(tag.value()))).collect(),
+    }
+}
+
+pub fn choice(echoed: Option<&types::LaunchTemplateAndOverridesResponse>) -> Option<Override> {
+    let overrides = echoed?.overrides()?;
+    Some(Override { instance_type: overrides.instance_type()?.as_str().into(), subnet: text(overrides.subnet_id()) })
+}

@@ -1,0 +1,168 @@
+//! The AWS calls that Joiner makes, all within Karpenter's stock IAM policy. Implementations page, and translate;
+//! they decide nothing.
+
+use async_trait::async_trait;
+use joiner_api::nodeclass::{BlockDeviceMapping, ConnectionTracking, MetadataOptions};
+use joiner_api::{Labels, Time};
+use joiner_model::Market;
+use serde::Serialize;
+
+use crate::TypeFacts;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{action}: {code}: {message}")]
+pub struct AwsError {
+    pub action: &'static str,
+    /// AWS's own code, or `NoAnswer`.
+    pub code: String,
+    pub message: String,
+    /// Whether the request may have been carried out: there was no answer, or a server fault.
+    pub is_doubtful: bool,
+}
+
+pub type AwsResult<T> = Result<T, AwsError>;
+
+/// A name, and the values of which one must match.
+pub type Filter = (String, Vec<String>);
+
+#[derive(Clone, Debug)]
+pub struct Subnet {
+    pub id: String,
+    pub zone: String,
+    pub zone_id: String,
+    pub free_addresses: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Image {
+    pub id: String,
+    pub name: String,
+    /// As EC2 spells it.
+    pub architecture: String,
+    pub created: Time,
+    pub deprecated: Option<Time>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ClusterFacts {
+    pub endpoint: String,
+    pub version: String,
+    pub service_cidr: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Profile {
+    pub name: String,
+    pub roles: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct LaunchTemplate {
+    pub name: String,
+    pub image: String,
+    /// In base64.
+    pub user_data: String,
+    pub instance_profile: String,
+    pub security_groups: Vec<String>,
+    pub disks: Vec<Disk>,
+    pub metadata_options: MetadataOptions,
+    pub detailed_monitoring: bool,
+    pub public_address: Option<bool>,
+    pub prefix_count: Option<i32>,
+    pub is_ipv6: bool,
+    pub connection_tracking: Option<ConnectionTracking>,
+    pub is_spot: bool,
+    pub tags: Labels,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Disk {
+    pub mapping: BlockDeviceMapping,
+    pub gibibytes: Option<i32>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Override {
+    pub instance_type: String,
+    pub subnet: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fleet {
+    pub token: String,
+    pub count: usize,
+    pub market: Market,
+    /// By template name.
+    pub overrides: Vec<(String, Vec<Override>)>,
+    pub tags: Labels,
+    pub context: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct FleetReply {
+    pub instances: Vec<(String, Override)>,
+    /// What is blamed, the code and the message.
+    pub errors: Vec<(Option<Override>, String, String)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct InstanceFacts {
+    pub id: String,
+    pub instance_type: String,
+    pub zone: String,
+    pub subnet: String,
+    pub image: String,
+    pub security_groups: Vec<String>,
+    pub is_spot: bool,
+    /// As EC2 spells it.
+    pub state: String,
+    pub launched: Option<Time>,
+    pub tags: Labels,
+}
+
+#[async_trait]
+pub trait Aws: Send + Sync {
+    /// Without zones or prices.
+    async fn instance_types(&self) -> AwsResult<Vec<TypeFacts>>;
+    /// Pairs of type and zone.
+    async fn offerings(&self) -> AwsResult<Vec<(String, String)>>;
+    /// The Pricing API's JSON documents for products that match these attributes.
+    async fn products(&self, attributes: &[(&str, &str)]) -> AwsResult<Vec<String>>;
+    /// Type, zone and current price.
+    async fn spot_prices(&self) -> AwsResult<Vec<(String, String, f64)>>;
+
+    async fn subnets(&self, filters: &[Filter]) -> AwsResult<Vec<Subnet>>;
+    /// Pairs of ID and name.
+    async fn security_groups(&self, filters: &[Filter]) -> AwsResult<Vec<(String, String)>>;
+    async fn images(&self, filters: &[Filter], owners: &[String]) -> AwsResult<Vec<Image>>;
+    async fn parameter(&self, name: &str) -> AwsResult<String>;
+    async fn cluster(&self, name: &str) -> AwsResult<ClusterFacts>;
+
+    async fn profile(&self, name: &str) -> AwsResult<Profile>;
+    async fn profiles(&self, path: &str) -> AwsResult<Vec<Profile>>;
+    async fn create_profile(&self, name: &str, path: &str, tags: &Labels) -> AwsResult<()>;
+    async fn add_role(&self, profile: &str, role: &str) -> AwsResult<()>;
+    async fn remove_role(&self, profile: &str, role: &str) -> AwsResult<()>;
+    async fn delete_profile(&self, name: &str) -> AwsResult<()>;
+
+    /// Names, and when each was created.
+    async fn templates(&self, filters: &[Filter]) -> AwsResult<Vec<(String, Time)>>;
+    async fn create_template(&self, template: &LaunchTemplate) -> AwsResult<()>;
+    async fn delete_template(&self, name: &str) -> AwsResult<()>;
+
+    /// An instant fleet. It must be sent once, with no retry: the caller needs to know of a lost answer.
+    async fn create_fleet(&self, fleet: &Fleet) -> AwsResult<FleetReply>;
+    /// `Ok` if RunInstances would be authorised.
+    async fn dry_run(&self, template: &str, choice: &Override, tags: &Labels) -> AwsResult<()>;
+    async fn instances(&self, filters: &[Filter]) -> AwsResult<Vec<InstanceFacts>>;
+    async fn terminate(&self, ids: &[String]) -> AwsResult<()>;
+    async fn tag(&self, id: &str, tags: &Labels) -> AwsResult<()>;
+}
+
+pub(crate) fn filter(name: &str, value: &str) -> Filter {
+    (name.into(), vec![value.into()])
+}
+
+pub(crate) fn tag_filter(key: &str, value: &str) -> Filter {
+    if value == "*" { filter("tag-key", key) } else { filter(&format!("tag:{key}"), value) }
+}

@@ -1,0 +1,134 @@
+//! What a node of each type will have, and what will be left of that for pods.
+
+use joiner_api::nodeclass::{ClassSpec, ClassStatus, Family, Kubelet};
+use joiner_api::{Labels, Quantity};
+use joiner_model::{Catalog, InstanceType, Market, Resources, Zone};
+
+use crate::labels::labels;
+use crate::{Region, TypeFacts};
+
+const MIB: i64 = 1 << 20;
+const GIB: i64 = 1 << 30;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Overheads {
+    /// The share of nominal memory that the guest never sees.
+    pub vm_memory: f64,
+    pub reserved_enis: i64,
+}
+
+impl Default for Overheads {
+    fn default() -> Self {
+        Self { vm_memory: 0.075, reserved_enis: 0 }
+    }
+}
+
+fn eni_pods(facts: &TypeFacts, reserved: i64) -> i64 {
+    if facts.enis > reserved { (facts.enis - reserved) * (facts.ips - 1) + 2 } else { 0 }
+}
+
+fn storage(facts: &TypeFacts, spec: &ClassSpec) -> i64 {
+    if spec.instance_store_policy.is_some() && facts.disk_gb > 0 {
+        return facts.disk_gb * 1_000_000_000;
+    }
+    let disks = spec.block_device_mappings.as_deref().unwrap_or_default();
+    let usual = match spec.family() {
+        Family::Custom => disks.last(),
+        _ => disks.iter().find(|disk| disk.device_name.as_deref() == Some("/dev/xvda")),
+    };
+    let size = disks
+        .iter()
+        .find(|disk| disk.root_volume)
+        .or(usual)
+        .and_then(|disk| Quantity::parse(disk.ebs.as_ref()?.volume_size.as_ref()?));
+    size.map_or(20 * GIB, Quantity::units)
+}
+
+/// Nitro shares 28 slots among the root volume, interfaces and devices. Half the interfaces are assumed attached.
+fn attach_limit(facts: &TypeFacts, spec: &ClassSpec) -> i64 {
+    let own = spec.block_device_mappings.as_ref().map_or(1, |disks| disks.len().max(1)) as i64;
+    let devices: i64 = facts.gpus.iter().chain(&facts.accelerators).map(|each| each.count).sum();
+    let slots = match facts.hypervisor.as_str() {
+        _ if facts.volumes > 0 => facts.volumes,
+        "xen" => 40,
+        _ => 28 - (facts.enis + 1) / 2 - facts.nvme - devices,
+    };
+    (slots - own).max(1)
+}
+
+pub fn predict(facts: &TypeFacts, spec: &ClassSpec, overheads: Overheads) -> InstanceType {
+    let default_kubelet = Kubelet::default();
+    let kubelet = spec.kubelet.as_ref().unwrap_or(&default_kubelet);
+    let nominal = facts.mib - if facts.arm { 64 } else { 0 };
+    let per_core =
+        kubelet.pods_per_core.filter(|count| *count > 0).map_or(i64::MAX, |count| i64::from(count) * facts.cpus);
+    let mut capacity = Resources::default();
+    capacity.cpu = facts.cpus * 1000;
+    capacity.memory = (nominal - (nominal as f64 * overheads.vm_memory).ceil() as i64).max(0) * MIB;
+    capacity.pods = kubelet.max_pods.map_or(eni_pods(facts, overheads.reserved_enis), i64::from).min(per_core);
+    capacity.storage = storage(facts, spec);
+    for (maker, resource) in [("NVIDIA", "nvidia.com/gpu"), ("AMD", "amd.com/gpu"), ("Habana", "habana.ai/gaudi")] {
+        // A fraction of a GPU is listed with a count of 0, and shows on the node as one.
+        capacity.set(resource, facts.gpus.iter().filter(|gpu| gpu.maker == maker).map(|gpu| gpu.count.max(1)).sum());
+    }
+    let neurons = || facts.accelerators.iter().filter(|device| device.cores > 0);
+    capacity.set("aws.amazon.com/neuron", neurons().map(|device| device.count).sum());
+    capacity.set("aws.amazon.com/neuroncore", neurons().map(|device| device.count * device.cores).sum());
+
+    let band = |from: i64, to: i64, per_10k: i64| (capacity.cpu.min(to) - from).max(0) * per_10k / 10_000;
+    let defaults = [
+        ("cpu", band(0, 1000, 600) + band(1000, 2000, 100) + band(2000, 4000, 50) + band(4000, i64::MAX, 25), "", 0),
+        ("memory", (255 + 11 * eni_pods(facts, 0)) * MIB, "memory.available", 100 * MIB),
+        ("ephemeral-storage", GIB, "nodefs.available", (capacity.storage + 9) / 10),
+    ];
+    let mut allocatable = capacity.clone();
+    for (name, reserved, signal, threshold) in defaults {
+        let amount = |text: &str| Some(Resources::amount(name, Quantity::parse(text)?));
+        let setting = |map: &Option<Labels>| amount(map.as_ref()?.get(name)?);
+        let eviction = kubelet.eviction_hard.as_ref().and_then(|map| map.get(signal)).and_then(|text| {
+            match text.strip_suffix('%') {
+                Some(percent) => percent
+                    .parse::<f64>()
+                    .ok()
+                    .map(|percent| (capacity.get(name) as f64 * (percent % 100.0) / 100.0).ceil() as i64),
+                None => amount(text),
+            }
+        });
+        let taken = setting(&kubelet.kube_reserved).unwrap_or(reserved)
+            + setting(&kubelet.system_reserved).unwrap_or(0)
+            + eviction.unwrap_or(threshold);
+        allocatable.set(name, (capacity.get(name) - taken).max(0));
+    }
+    let exotic = facts.name.contains("metal") || !facts.gpus.is_empty() || !facts.accelerators.is_empty();
+    InstanceType { name: facts.name.clone(), capacity, allocatable, attach_limit: attach_limit(facts, spec), exotic }
+}
+
+/// What a class can launch. With its `status`, only in the zones of its subnets and on types that it has an image for.
+pub fn catalog(region: &Region, spec: &ClassSpec, status: Option<&ClassStatus>, overheads: Overheads) -> Catalog {
+    let usable = |zone: &Zone| match status {
+        Some(status) => status
+            .subnets
+            .iter()
+            .find(|subnet| subnet.zone == zone.name)
+            .map(|subnet| Zone { name: zone.name.clone(), id: subnet.zone_id.clone() }),
+        None => Some(zone.clone()),
+    };
+    let zones: Vec<(usize, Zone)> =
+        region.zones.iter().enumerate().filter_map(|(index, zone)| Some((index, usable(zone)?))).collect();
+    let mut catalog = Catalog::new(zones.iter().map(|(_, zone)| zone.clone()).collect());
+    for facts in &region.types {
+        let labels = labels(facts, &region.region);
+        let suits = !(spec.family() == Family::AL2023 && facts.name.starts_with("a1."))
+            && (spec.connection_tracking.is_none() || facts.hypervisor == "nitro")
+            && status.is_none_or(|status| status.image_for(&labels).is_some());
+        let offered = zones.iter().enumerate().filter(|(_, (zone, _))| suits && facts.zones.contains(zone));
+        let prices = offered.flat_map(|(index, (zone, _))| {
+            let spot = facts.spot.get(zone).copied().filter(|_| !facts.no_spot);
+            [(Market::OnDemand, facts.price), (Market::Spot, spot)]
+                .into_iter()
+                .filter_map(move |(market, price)| Some((index, market, price?)))
+        });
+        catalog.push(predict(facts, spec, overheads), labels, prices);
+    }
+    catalog
+}

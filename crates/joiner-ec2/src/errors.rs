@@ -1,0 +1,94 @@
+//! What an AWS error means for the next try.
+
+use joiner_engine::cloud::{Cause, CloudError, Failure};
+use joiner_model::{Machine, Market};
+
+use crate::api::AwsError;
+
+/// A denial can be about the instance type only if it is about running the instance itself.
+fn denial(message: &str) -> Cause {
+    let after = |marker: &str| message.split_once(marker).and_then(|(_, rest)| rest.split_whitespace().next());
+    let is_about_instance = after("to perform: ")
+        .is_none_or(|action| ["ec2:RunInstances", "ec2:CreateFleet"].contains(&action))
+        && after("on resource: ").is_none_or(|resource| resource.contains(":instance/"));
+    if is_about_instance { Cause::Denied } else { Cause::Forbidden }
+}
+
+pub fn failure(code: &str, message: &str, machine: Option<Machine>, subnet: Option<&str>) -> Failure {
+    let (cause, reason) = match code {
+        "InsufficientInstanceCapacity" | "UnfulfillableCapacity" | "InsufficientCapacity" | "SpotMaxPriceTooLow" => {
+            (Cause::SoldOut, "InsufficientCapacity")
+        }
+        "Unsupported" => (Cause::NotOffered, "Unsupported"),
+        "MaxSpotInstanceCountExceeded" => (Cause::Quota, "SpotQuotaExceeded"),
+        "VcpuLimitExceeded" | "InstanceLimitExceeded" => (Cause::Quota, "VCPULimitExceeded"),
+        "MaxFleetCountExceeded" => (Cause::Other, "FleetQuotaExceeded"),
+        "InsufficientFreeAddressesInSubnet" => {
+            (subnet.map_or(Cause::SoldOut, |id| Cause::SubnetFull(id.into())), "InsufficientFreeAddressesInSubnet")
+        }
+        "AuthFailure.ServiceLinkedRoleCreationNotPermitted" => {
+            (Cause::MarketClosed(Market::Spot), "SpotSLRCreationFailed")
+        }
+        "UnauthorizedOperation" => (denial(message), "Unauthorized"),
+        _ if message.contains("Not authorized for images") => (Cause::Other, "AMIAuthorizationFailure"),
+        "AccessDenied" | "AccessDeniedException" => (Cause::Forbidden, "Unauthorized"),
+        "AuthFailure" | "ExpiredToken" | "RequestExpired" | "InvalidClientTokenId" | "NoCredentials" => {
+            (Cause::Passing, "Unauthorized")
+        }
+        "RequestLimitExceeded" | "Throttling" | "ThrottlingException" => (Cause::Passing, "RequestLimitExceeded"),
+        "InternalError" | "Unavailable" | "ServiceUnavailable" | "NoAnswer" => (Cause::Passing, "InternalError"),
+        "InvalidLaunchTemplateName.NotFoundException" | "InvalidLaunchTemplateId.NotFound" => {
+            (Cause::Stale, "LaunchTemplateNotFound")
+        }
+        // IAM takes some seconds to tell EC2 of a new profile.
+        _ if message.contains("iamInstanceProfile.name") => (Cause::Other, "InstanceProfileNameInvalid"),
+        _ if message.contains("belong to different networks") => (Cause::Other, "SecurityGroupSubnetVPCMismatch"),
+        _ if message.contains("User data is limited to") => (Cause::Other, "UserDataSizeLimitExceeded"),
+        _ if message.contains("not eligible for Free Tier") => (Cause::Denied, "FreeTierIneligible"),
+        "InvalidAMIID.Malformed" => (Cause::Other, "InvalidAMIID"),
+        "InvalidAMIID.NotFound" => (Cause::Other, "AMINotFound"),
+        "PendingVerification" => (Cause::Other, "AccountPendingVerification"),
+        _ => (Cause::Other, "LaunchFailed"),
+    };
+    Failure { cause, machine, reason, message: format!("{code}: {message}") }
+}
+
+pub fn cloud_error(error: AwsError) -> CloudError {
+    let mut failure = failure(&error.code, &error.message, None, None);
+    failure.message = error.to_string();
+    if error.is_doubtful {
+        failure.cause = Cause::Passing;
+    } else if failure.cause == Cause::Denied && !["CreateFleet", "RunInstances"].contains(&error.action) {
+        failure.cause = Cause::Forbidden;
+    }
+    // The token is taken, so an earlier request with it may have launched.
+    CloudError { is_doubtful: error.is_doubtful || error.code == "IdempotentParameterMismatch", failure }
+}
+
+/// A mistake that Joiner finds before AWS does.
+pub fn invalid(action: &'static str, message: impl Into<String>) -> AwsError {
+    AwsError { action, code: "InvalidRequest".into(), message: message.into(), is_doubtful: false }
+}
+
+/// Takes an error with one of these codes for success.
+pub fn unless(codes: &[&str], result: Result<(), AwsError>) -> Result<(), AwsError> {
+    result.or_else(|error| if codes.contains(&error.code.as_str()) { Ok(()) } else { Err(error) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_denial_of_the_instance_itself_is_blamed_on_its_type() {
+        let said = |action: &str, resource: &str| {
+            denial(&format!(
+                "User: x is not authorized to perform: {action} on resource: arn:aws:ec2:r:1:{resource} because"
+            ))
+        };
+        assert_eq!(said("ec2:RunInstances", "instance/*"), Cause::Denied);
+        assert_eq!(denial("You are not authorized to perform this operation."), Cause::Denied);
+        assert_eq!(said("ec2:RunInstances", "volume/*"), Cause::Forbidden);
+        assert_eq!(said("ec2:CreateTags", "instance/*"), Cause::Forbidden);
+    }
+}

@@ -1,0 +1,157 @@
+//! Instant fleets.
+
+use std::collections::BTreeMap;
+
+use joiner_api::{Labels, Time};
+use joiner_engine::cloud::{Cause, CloudReply, Instance, LaunchNeeds};
+use joiner_model::{Machine, Market};
+use serde::{Deserialize, Serialize};
+
+use crate::api::{AwsResult, Fleet, Override};
+use crate::errors::{failure, invalid};
+use crate::instances::{TOKEN_TAG, provider_id};
+use crate::labels::labels;
+use crate::{Provider, predict};
+
+/// EC2's limit for one fleet.
+const MOST_TEMPLATES: usize = 50;
+
+/// All that a fleet request is built from, apart from its token and count. It is stored on claims, so that a later
+/// process, or release, can repeat the request exactly.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Order {
+    market: Market,
+    tags: Labels,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    context: Option<String>,
+    /// Pairs of zone and subnet.
+    subnets: Vec<(String, String)>,
+    templates: Vec<Group>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Group {
+    name: String,
+    image: String,
+    /// For each type, indices into the order's subnets.
+    types: BTreeMap<String, Vec<usize>>,
+}
+
+impl Order {
+    fn overrides(&self) -> Vec<(String, Vec<Override>)> {
+        let of_type = |(name, subnets): (&String, &Vec<usize>)| -> Vec<Override> {
+            subnets
+                .iter()
+                .filter_map(|index| {
+                    Some(Override { instance_type: name.clone(), subnet: self.subnets.get(*index)?.1.clone() })
+                })
+                .collect()
+        };
+        self.templates
+            .iter()
+            .map(|group| (group.name.clone(), group.types.iter().flat_map(of_type).collect()))
+            .collect()
+    }
+
+    fn machine(&self, choice: &Override) -> Option<Machine> {
+        let (zone, _) = self.subnets.iter().find(|(_, subnet)| *subnet == choice.subnet)?;
+        Some(Machine { instance_type: choice.instance_type.clone(), zone: zone.clone(), market: self.market })
+    }
+}
+
+impl Provider {
+    pub(crate) async fn prepare(&self, needs: &LaunchNeeds, now: Time) -> AwsResult<Order> {
+        let (region, class) = (self.region(now).await?, &needs.class);
+        let mut subnets: Vec<(String, String)> = Vec::new();
+        for subnet in class.status.subnets.iter().filter(|subnet| !needs.full_subnets.contains(&subnet.id)) {
+            if subnets.iter().all(|(zone, _)| *zone != subnet.zone) {
+                subnets.push((subnet.zone.clone(), subnet.id.clone()));
+            }
+        }
+        // The kubelet's pod limit is part of the user data, so each limit needs a template of its own.
+        let mut groups: BTreeMap<(&str, i64), BTreeMap<String, Vec<usize>>> = BTreeMap::new();
+        for machine in &needs.machines {
+            let Some(facts) = region.types.iter().find(|facts| facts.name == machine.instance_type) else { continue };
+            let Some(image) = class.status.image_for(&labels(facts, &region.region)) else { continue };
+            let Some(subnet) = subnets.iter().position(|(zone, _)| *zone == machine.zone) else { continue };
+            let key = (image.id.as_str(), predict(facts, &class.spec, self.settings.overheads).capacity.pods);
+            if groups.len() < MOST_TEMPLATES || groups.contains_key(&key) {
+                groups.entry(key).or_default().entry(facts.name.clone()).or_default().push(subnet);
+            }
+        }
+        let market = needs
+            .machines
+            .first()
+            .filter(|_| !groups.is_empty())
+            .ok_or_else(|| invalid("CreateFleet", "no type has both an image and a subnet"))?
+            .market;
+        let names =
+            futures::future::try_join_all(groups.keys().map(|key| self.ensure_template(needs, market, *key, now)))
+                .await?;
+        let templates = names
+            .into_iter()
+            .zip(groups)
+            .map(|(name, ((image, _), types))| Group { name, image: image.into(), types })
+            .collect();
+        Ok(Order { market, tags: self.launch_tags(needs), context: class.spec.context.clone(), subnets, templates })
+    }
+
+    pub(crate) async fn probe(&self, needs: &LaunchNeeds, now: Time) -> AwsResult<()> {
+        let order = self.prepare(needs, now).await?;
+        let overrides = order.overrides();
+        let first = overrides.first().and_then(|(template, choices)| Some((template, choices.first()?)));
+        let (template, choice) = first.ok_or_else(|| invalid("RunInstances", "there is no type to try"))?;
+        self.aws.dry_run(template, choice, &order.tags).await
+    }
+
+    pub(crate) async fn launch(&self, token: String, order: &str, count: usize) -> AwsResult<CloudReply> {
+        let order: Order = serde_json::from_str(order)
+            .map_err(|error| invalid("CreateFleet", format!("the stored request cannot be read: {error}")))?;
+        let tags = order.tags.clone().into_iter().chain([(TOKEN_TAG.into(), token.clone())]).collect();
+        let fleet = Fleet {
+            token: token.clone(),
+            count,
+            market: order.market,
+            overrides: order.overrides(),
+            tags,
+            context: order.context.clone(),
+        };
+        let reply = self.aws.create_fleet(&fleet).await;
+        if reply.as_ref().is_err_and(|error| failure(&error.code, "", None, None).cause == Cause::Stale) {
+            self.templates.clear().await;
+        }
+        let reply = reply?;
+        let instance = |(id, choice): &(String, Override)| {
+            let machine = order.machine(choice)?;
+            let image =
+                order.templates.iter().find(|group| group.types.contains_key(&choice.instance_type))?.image.clone();
+            let (subnet, token) = (choice.subnet.clone(), Some(token.clone()));
+            Some(Instance {
+                provider_id: provider_id(&machine.zone, id),
+                machine,
+                image,
+                subnet,
+                security_groups: Vec::new(),
+                token,
+                launched: None,
+                is_live: true,
+            })
+        };
+        let Some(instances) = reply.instances.iter().map(instance).collect() else {
+            // They exist, so they must be looked for by their tag.
+            return Err(crate::api::AwsError {
+                code: "IdempotentParameterMismatch".into(),
+                ..invalid("CreateFleet", "the reply does not say where it launched")
+            });
+        };
+        let failures = reply.errors.iter().map(|(choice, code, message)| {
+            failure(
+                code,
+                message,
+                choice.as_ref().and_then(|choice| order.machine(choice)),
+                choice.as_ref().map(|choice| choice.subnet.as_str()),
+            )
+        });
+        Ok(CloudReply::Launched { instances, failures: failures.collect() })
+    }
+}

@@ -1,0 +1,132 @@
+//! Lists, tags and terminates instances.
+
+use std::collections::BTreeMap;
+
+use joiner_api::{Labels, keys};
+use joiner_engine::cloud::{Fate, Instance};
+use joiner_model::{Machine, Market};
+
+use crate::Provider;
+use crate::api::{AwsResult, InstanceFacts, tag_filter};
+use crate::errors::invalid;
+use crate::provider::CLUSTER_TAG;
+
+pub const TOKEN_TAG: &str = "joiner.dev/launch-token";
+/// EC2's limit on the values of one filter.
+const MOST_IDS: usize = 200;
+
+pub fn provider_id(zone: &str, instance: &str) -> String {
+    format!("aws:///{zone}/{instance}")
+}
+
+/// Filters take wildcards, so nothing but a well-formed ID may reach one.
+fn instance_id(provider_id: &str) -> Option<&str> {
+    provider_id.rsplit('/').next().filter(|id| {
+        id.strip_prefix("i-").is_some_and(|rest| !rest.is_empty() && rest.chars().all(|c| c.is_ascii_alphanumeric()))
+    })
+}
+
+impl Provider {
+    fn is_ours(&self, instance: &InstanceFacts) -> bool {
+        let has = |key: &str, value: &str| instance.tags.get(key).is_some_and(|own| own == value);
+        let cluster = &self.settings.cluster_name;
+        instance.tags.contains_key(keys::POOL)
+            && (has(CLUSTER_TAG, cluster) || has(&format!("kubernetes.io/cluster/{cluster}"), "owned"))
+    }
+
+    pub(crate) async fn list(&self, token: Option<&str>) -> AwsResult<Vec<Instance>> {
+        let filters =
+            [self.cluster_filter(), token.map_or(tag_filter(keys::CLASS, "*"), |token| tag_filter(TOKEN_TAG, token))];
+        let instance = |mut facts: InstanceFacts| Instance {
+            provider_id: provider_id(&facts.zone, &facts.id),
+            is_live: !["shutting-down", "terminated"].contains(&facts.state.as_str()),
+            machine: Machine {
+                instance_type: facts.instance_type,
+                zone: facts.zone,
+                market: if facts.is_spot { Market::Spot } else { Market::OnDemand },
+            },
+            image: facts.image,
+            subnet: facts.subnet,
+            security_groups: facts.security_groups,
+            token: facts.tags.remove(TOKEN_TAG),
+            launched: facts.launched,
+        };
+        Ok(self.aws.instances(&filters).await?.into_iter().filter(|facts| self.is_ours(facts)).map(instance).collect())
+    }
+
+    /// By a filter, because asking for IDs fails whole if one of them is not listed yet.
+    async fn describe(&self, ids: &[String]) -> AwsResult<BTreeMap<String, InstanceFacts>> {
+        let mut found = BTreeMap::new();
+        for ids in ids.chunks(MOST_IDS) {
+            found.extend(
+                self.aws
+                    .instances(&[("instance-id".into(), ids.to_vec())])
+                    .await?
+                    .into_iter()
+                    .map(|facts| (facts.id.clone(), facts)),
+            );
+        }
+        Ok(found)
+    }
+
+    pub(crate) async fn inspect(&self, wanted: Vec<(String, bool)>) -> AwsResult<Vec<(String, Fate)>> {
+        let ids: Vec<String> =
+            wanted.iter().filter_map(|(provider_id, _)| instance_id(provider_id)).map(Into::into).collect();
+        let found = self.describe(&ids).await?;
+        let fate = |provider_id: &str| match instance_id(provider_id).map(|id| found.get(id)) {
+            Some(None) => Fate::Unseen,
+            Some(Some(facts)) if facts.state == "terminated" => Fate::Gone,
+            Some(Some(facts)) if facts.state == "shutting-down" => Fate::Stopping,
+            Some(Some(facts)) if self.is_ours(facts) => Fate::Alive,
+            _ => Fate::Foreign,
+        };
+        let doomed: Vec<String> = wanted
+            .iter()
+            .filter(|(id, terminate)| *terminate && fate(id) == Fate::Alive)
+            .filter_map(|(id, _)| instance_id(id))
+            .map(Into::into)
+            .collect();
+        let mut stopped: Vec<&String> = Vec::new();
+        for ids in doomed.chunks(MOST_IDS) {
+            match self.aws.terminate(ids).await {
+                Ok(()) => stopped.extend(ids),
+                Err(error)
+                    if ids.len() == 1 && doomed.len() == 1
+                        || error.is_doubtful
+                        || error.code == "RequestLimitExceeded" =>
+                {
+                    return Err(error);
+                }
+                // One protected instance fails the whole request, and must not keep the others running.
+                Err(_) => {
+                    for id in ids {
+                        match self.aws.terminate(std::slice::from_ref(id)).await {
+                            Ok(()) => stopped.push(id),
+                            Err(error) => tracing::error!(%error, instance = id, "could not terminate instance"),
+                        }
+                    }
+                }
+            }
+        }
+        let is_stopped = |provider_id: &str| stopped.iter().any(|id| Some(id.as_str()) == instance_id(provider_id));
+        Ok(wanted.iter().map(|(id, _)| (id.clone(), if is_stopped(id) { Fate::Stopping } else { fate(id) })).collect())
+    }
+
+    /// Adds only the keys that are missing, so that a user's own `Name` stays.
+    pub(crate) async fn tag(&self, provider_id: &str, node: String, claim: String) -> AwsResult<()> {
+        let Some(id) = instance_id(provider_id) else { return Ok(()) };
+        let facts = self
+            .describe(&[id.into()])
+            .await?
+            .remove(id)
+            .ok_or_else(|| invalid("CreateTags", format!("{id} is not listed yet")))?;
+        let wanted =
+            [("Name", node), ("karpenter.sh/nodeclaim", claim), (CLUSTER_TAG, self.settings.cluster_name.clone())];
+        let missing: Labels = wanted
+            .into_iter()
+            .filter(|(key, _)| !facts.tags.contains_key(*key))
+            .map(|(key, value)| (key.into(), value))
+            .collect();
+        if missing.is_empty() || !self.is_ours(&facts) { Ok(()) } else { self.aws.tag(id, &missing).await }
+    }
+}

@@ -1,0 +1,213 @@
+//! A region's instance types, where they are offered and what they cost. This is also the catalogue file's format.
+
+use std::collections::BTreeMap;
+
+use joiner_model::Zone;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::api::{Aws, AwsResult};
+
+/// Stands in for spot prices where there are none, as a share of the list price.
+const SPOT_ESTIMATE: f64 = 0.4;
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Accelerator {
+    pub name: String,
+    pub maker: String,
+    pub count: i64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub mib: i64,
+    /// Neuron cores on each device.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cores: i64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TypeFacts {
+    pub name: String,
+    pub cpus: i64,
+    pub mib: i64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub arm: bool,
+    pub maker: String,
+    pub mhz: i64,
+    /// Empty for bare metal.
+    pub hypervisor: String,
+    /// On the default network card.
+    pub enis: i64,
+    /// IPv4 addresses on each interface.
+    pub ips: i64,
+    /// Baseline network bandwidth.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mbps: i64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub ebs_mbps: i64,
+    /// How many volumes it takes, where they do not share their slots with network interfaces.
+    #[serde(skip_serializing_if = "is_default")]
+    pub volumes: i64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub encrypts: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub disk_gb: i64,
+    /// How many of its local disks are NVMe.
+    #[serde(skip_serializing_if = "is_default")]
+    pub nvme: i64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpus: Vec<Accelerator>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub accelerators: Vec<Accelerator>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub no_spot: bool,
+    /// Indices into the region's zones, here and in `spot`.
+    pub zones: Vec<usize>,
+    /// Dollars an hour on demand.
+    pub price: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub spot: BTreeMap<usize, f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Region {
+    pub format: u32,
+    pub region: String,
+    /// The day on which the prices held.
+    pub prices_dated: String,
+    pub zones: Vec<Zone>,
+    pub types: Vec<TypeFacts>,
+}
+
+impl Region {
+    const FORMAT: u32 = 1;
+
+    pub fn built_in() -> Self {
+        Self::parse(include_str!("../data/us-east-1.json")).expect("the built-in catalogue is tested")
+    }
+
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let region: Self = serde_json::from_str(text).map_err(|error| error.to_string())?;
+        if region.format != Self::FORMAT {
+            return Err(format!("format is {}, and this release reads only {}", region.format, Self::FORMAT));
+        }
+        let is_sane = |facts: &TypeFacts| {
+            let amounts = [facts.cpus, facts.mib, facts.enis, facts.ips, facts.volumes, facts.disk_gb, facts.nvme];
+            let devices = facts.gpus.iter().chain(&facts.accelerators).flat_map(|each| [each.count, each.cores]);
+            amounts.into_iter().chain(devices).all(|amount| (0..1 << 28).contains(&amount))
+                && facts.zones.iter().all(|zone| *zone < region.zones.len())
+                && facts.price.iter().chain(facts.spot.values()).all(|price| (1e-6..1e6).contains(price))
+        };
+        match region.types.iter().find(|facts| !is_sane(facts)) {
+            Some(facts) => Err(format!("the type {:?} has an amount, zone or price that is out of range", facts.name)),
+            None => Ok(region),
+        }
+    }
+
+    /// JSON with one type to a line.
+    pub fn to_text(&self) -> String {
+        let types: Vec<String> = self.types.iter().filter_map(|facts| serde_json::to_string(facts).ok()).collect();
+        let (region, dated, zones) = (json!(self.region), json!(self.prices_dated), json!(self.zones));
+        format!(
+            "{{\"format\":{},\"region\":{region},\"pricesDated\":{dated},\"zones\":{zones},\"types\":[\n{}\n]}}\n",
+            self.format,
+            types.join(",\n")
+        )
+    }
+
+    pub fn has_spot_prices(&self) -> bool {
+        self.types.iter().any(|facts| !facts.spot.is_empty())
+    }
+
+    pub fn estimate_spot_prices(&mut self) {
+        for facts in self.types.iter_mut().filter(|facts| !facts.no_spot) {
+            facts.spot = facts.zones.iter().filter_map(|zone| Some((*zone, facts.price? * SPOT_ESTIMATE))).collect();
+        }
+    }
+
+    /// Types and zones, without prices. Zone IDs are known only from subnets, and are left empty.
+    pub async fn discover(aws: &dyn Aws, name: &str, today: String) -> AwsResult<Self> {
+        let (mut types, offered) = futures::future::try_join(aws.instance_types(), aws.offerings()).await?;
+        let mut names: Vec<&String> = offered.iter().map(|(_, zone)| zone).collect();
+        names.sort();
+        names.dedup();
+        types.sort_by(|a, b| a.name.cmp(&b.name));
+        let mut region =
+            Self { format: Self::FORMAT, region: name.into(), prices_dated: today, zones: Vec::new(), types };
+        for (instance_type, zone) in &offered {
+            region.find(instance_type).into_iter().for_each(|facts| facts.zones.extend(names.binary_search(&zone)));
+        }
+        region.types.retain(|facts| !facts.zones.is_empty());
+        region.types.iter_mut().for_each(|facts| facts.zones.sort_unstable());
+        region.zones = names.into_iter().map(|name| Zone { name: name.clone(), id: String::new() }).collect();
+        Ok(region)
+    }
+
+    fn find(&mut self, name: &str) -> Option<&mut TypeFacts> {
+        let index = self.types.binary_search_by(|facts| facts.name.as_str().cmp(name)).ok()?;
+        Some(&mut self.types[index])
+    }
+
+    /// Fills the gaps in this region's prices from another's.
+    pub(crate) fn inherit_prices(&mut self, other: &Region) {
+        let has_same_zones = self.zones == other.zones;
+        for known in &other.types {
+            let Some(facts) = self.find(&known.name) else { continue };
+            facts.price = facts.price.or(known.price);
+            if facts.spot.is_empty() && has_same_zones {
+                facts.spot.clone_from(&known.spot);
+            }
+        }
+    }
+
+    pub async fn load_list_prices(&mut self, aws: &dyn Aws) -> AwsResult<()> {
+        let query = |tenancy, family| {
+            let linux = [
+                ("serviceCode", "AmazonEC2"),
+                ("preInstalledSw", "NA"),
+                ("operatingSystem", "Linux"),
+                ("capacitystatus", "Used"),
+            ];
+            [
+                &linux[..],
+                &[
+                    ("marketoption", "OnDemand"),
+                    ("regionCode", self.region.as_str()),
+                    ("tenancy", tenancy),
+                    ("productFamily", family),
+                ],
+            ]
+            .concat()
+        };
+        let queries = [query("Shared", "Compute Instance"), query("Dedicated", "Compute Instance (bare metal)")];
+        let (shared, metal) = futures::future::try_join(aws.products(&queries[0]), aws.products(&queries[1])).await?;
+        for (name, price) in
+            shared.iter().chain(&metal).filter_map(|document| list_price(&serde_json::from_str(document).ok()?))
+        {
+            self.find(&name).into_iter().for_each(|facts| facts.price = Some(price));
+        }
+        Ok(())
+    }
+
+    pub async fn load_spot_prices(&mut self, aws: &dyn Aws) -> AwsResult<()> {
+        for (name, zone, price) in aws.spot_prices().await?.into_iter().filter(|(.., price)| *price > 0.0) {
+            let zone = self.zones.iter().position(|known| known.name == zone);
+            self.find(&name).zip(zone).into_iter().for_each(|(facts, zone)| _ = facts.spot.insert(zone, price));
+        }
+        Ok(())
+    }
+}
+
+fn list_price(product: &Value) -> Option<(String, f64)> {
+    let terms = product["terms"]["OnDemand"].as_object()?.values();
+    let rates = terms.filter_map(|term| term["priceDimensions"].as_object()).flat_map(|rates| rates.values());
+    let mut prices = rates.filter_map(|rate| {
+        ["USD", "CNY"].iter().find_map(|currency| rate["pricePerUnit"][currency].as_str()?.parse().ok())
+    });
+    Some((product["product"]["attributes"]["instanceType"].as_str()?.into(), prices.find(|price| *price > 0.0)?))
+}

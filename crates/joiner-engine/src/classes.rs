@@ -1,0 +1,266 @@
+//! EC2NodeClasses: what they resolve to, their status and their finalizer.
+
+use std::sync::Arc;
+
+use joiner_api::nodeclass::{ClassSpec, ClassStatus};
+use joiner_api::{Ec2NodeClass, NodeClaim, Status, Time, keys};
+use joiner_model::{Catalog, Key, Kind};
+
+use crate::agenda::{Task, backoff, minutes, seconds};
+use crate::cloud::{CloudCall, CloudReply, CloudResult, Resolved};
+use crate::learning::ClassLessons;
+use crate::report::some_of;
+use crate::{Engine, Report};
+
+#[derive(Default)]
+pub struct ClassState {
+    uid: String,
+    /// With the generation that it is for.
+    resolved: Option<(i64, Resolved)>,
+    /// The resolved catalogue, corrected by what was learned.
+    catalog: Arc<Catalog>,
+    pub lessons: ClassLessons,
+    asked_for: i64,
+    is_asking: bool,
+    next_try: Time,
+    failures: u32,
+    error: Option<String>,
+    is_released: bool,
+}
+
+impl ClassState {
+    pub fn relearn(&mut self) {
+        if let Some((_, resolved)) = &self.resolved {
+            self.catalog = self.lessons.apply(&resolved.catalog);
+        }
+    }
+}
+
+/// A class that can launch.
+pub struct Usable<'a> {
+    pub class: &'a Arc<Ec2NodeClass>,
+    pub resolved: &'a Resolved,
+    pub catalog: &'a Arc<Catalog>,
+}
+
+/// Why a class cannot launch.
+pub struct Unusable {
+    pub reason: &'static str,
+    pub message: String,
+    /// Whether it is only that the answer is not in yet.
+    pub is_pending: bool,
+}
+
+impl Engine {
+    pub(crate) fn usable_class(&self, name: &str) -> Result<Usable<'_>, Unusable> {
+        let unusable = |reason, what: &str, is_pending| Unusable {
+            reason,
+            message: format!("EC2NodeClass {name} {what}"),
+            is_pending,
+        };
+        let key = Key::from(name);
+        let class =
+            self.cluster.classes.get(&key).ok_or_else(|| unusable("NodeClassNotFound", "does not exist", false))?;
+        if class.metadata.is_deleting() {
+            return Err(unusable("NodeClassTerminating", "is being deleted", false));
+        }
+        let state = self.classes.get(&key).filter(|state| state.uid == class.metadata.uid);
+        let current = state.and_then(|state| {
+            Some((state, state.resolved.as_ref().filter(|(at, _)| *at == class.metadata.generation)?))
+        });
+        // Nothing is launched before the finalizer protects what the launch depends on.
+        let Some((state, (_, resolved))) = current.filter(|_| class.metadata.has_finalizer(keys::CLASS_FINALIZER))
+        else {
+            let cause =
+                state.and_then(|state| state.error.as_ref()).map_or(String::new(), |error| format!(": {error}"));
+            return Err(unusable("NodeClassReadinessUnknown", &format!("is not resolved yet{cause}"), true));
+        };
+        match resolved.checks.iter().find_map(|(_, failure)| failure.as_ref()) {
+            Some((_, message)) => Err(unusable("UnhealthyDependents", &format!("is not ready: {message}"), false)),
+            None => Ok(Usable { class, resolved, catalog: &state.catalog }),
+        }
+    }
+
+    /// The last catalogue of a claim's class, even if the class cannot launch now.
+    pub(crate) fn catalog_of(&self, claim: &NodeClaim) -> Option<&Arc<Catalog>> {
+        let state = self.classes.get(&claim.spec.node_class_ref.name.as_str().into())?;
+        state.resolved.as_ref().map(|_| &state.catalog)
+    }
+
+    /// Whether some class awaits its first answer, so that a pass now could pick a lesser pool.
+    pub(crate) fn classes_are_loading(&self) -> bool {
+        self.classes.values().any(|state| state.resolved.is_none() && state.is_asking && state.failures == 0)
+    }
+
+    /// Why the cloud cannot be used, if that is so for every class.
+    pub fn cloud_problem(&self) -> Option<&str> {
+        let first = self.classes.values().next()?.error.as_deref()?;
+        self.classes.values().all(|state| state.error.is_some()).then_some(first)
+    }
+
+    pub(crate) fn tend_class(&mut self, key: &Key) {
+        let Some(class) = self.cluster.classes.get(key).cloned() else {
+            self.classes.remove(key);
+            return self.class_changed(key);
+        };
+        let state = self.classes.entry(key.clone()).or_default();
+        if state.uid != class.metadata.uid {
+            *state = ClassState {
+                uid: class.metadata.uid.clone(),
+                lessons: ClassLessons::stored(&class),
+                ..ClassState::default()
+            };
+        }
+        if class.metadata.is_deleting() {
+            self.class_changed(key);
+            return self.finalize_class(key, &class);
+        }
+        let mut next = Ec2NodeClass::clone(&class);
+        if !class.metadata.has_finalizer(keys::CLASS_FINALIZER) {
+            next.metadata.finalizers.push(keys::CLASS_FINALIZER.into());
+            self.save_class(&class, &next);
+            return;
+        }
+        if state.asked_for != class.metadata.generation && !state.is_asking {
+            (state.asked_for, state.next_try, state.failures) = (class.metadata.generation, self.now, 0);
+            self.class_changed(key);
+        }
+        self.ask_about_class(key, CloudCall::Resolve(class.clone()), class.metadata.generation);
+        if self.describe_class(key, &mut next) {
+            self.save_class(&class, &next);
+        }
+    }
+
+    fn ask_about_class(&mut self, key: &Key, call: CloudCall, generation: i64) {
+        let Some(state) = self.classes.get_mut(key).filter(|state| !state.is_asking) else { return };
+        if state.next_try > self.now {
+            return self.agenda.at(state.next_try, Task::Class(key.clone()));
+        }
+        state.is_asking = true;
+        let (key, uid) = (key.clone(), state.uid.clone());
+        self.ask_cloud(call, move |engine, result| engine.class_answered(&key, &uid, generation, result));
+    }
+
+    fn class_answered(&mut self, key: &Key, uid: &str, generation: i64, result: CloudResult) {
+        let Some(state) = self.classes.get_mut(key).filter(|state| state.uid == uid) else { return };
+        state.is_asking = false;
+        self.agenda.now(Task::Class(key.clone()));
+        match result {
+            Ok(CloudReply::Resolved(resolved)) => {
+                let gist = |resolved: &Resolved| {
+                    (
+                        resolved.checks.clone(),
+                        resolved.status.amis.clone(),
+                        resolved.status.security_groups.clone(),
+                        resolved.status.subnets.len(),
+                    )
+                };
+                let is_news = state.resolved.as_ref().is_none_or(|(at, old)| {
+                    *at != generation || !Arc::ptr_eq(&old.catalog, &resolved.catalog) || gist(old) != gist(&resolved)
+                });
+                state.lessons.keep_for(&resolved);
+                (state.resolved, state.next_try, state.failures, state.error) =
+                    (Some((generation, *resolved)), self.now + minutes(1), 0, None);
+                if is_news {
+                    state.relearn();
+                    self.class_changed(key);
+                }
+            }
+            Ok(_) => state.is_released = true,
+            Err(error) => {
+                state.failures += 1;
+                state.next_try = self.now + backoff(state.failures, seconds(1), seconds(30));
+                state.error = Some(error.failure.message.clone());
+                if let Some(class) = self.cluster.classes.get(key) {
+                    let report =
+                        Report::error("could not reach AWS for a class").about(Kind::EC2NodeClass, &class.metadata);
+                    self.remind(report.event("CloudError").detail(error.failure.message));
+                }
+                self.pools_of_class(key).into_iter().for_each(|pool| self.agenda.now(Task::Pool(pool)));
+                self.agenda.now(Task::Provision);
+            }
+        }
+    }
+
+    /// Returns false while the class's claims have yet to be given a new hash version.
+    fn describe_class(&mut self, key: &Key, next: &mut Ec2NodeClass) -> bool {
+        let Some(state) = self.classes.get(key) else { return false };
+        let Some((_, resolved)) = state.resolved.as_ref().filter(|(at, _)| *at == next.metadata.generation) else {
+            if let Some(error) = state.error.as_ref().filter(|_| !next.status.conditions.is_true("Ready")) {
+                next.status.conditions.set(&next.metadata, self.now, "Ready", Status::Unknown, "CloudError", error);
+            }
+            return true;
+        };
+        let mut conditions = std::mem::take(&mut next.status.conditions);
+        for (kind, failure) in &resolved.checks {
+            match failure {
+                Some((reason, message)) => {
+                    conditions.set(&next.metadata, self.now, kind, Status::False, reason, message)
+                }
+                None => conditions.set_true(&next.metadata, self.now, kind),
+            }
+        }
+        conditions.derive_ready(
+            &next.metadata,
+            self.now,
+            &resolved.checks.iter().map(|(kind, _)| *kind).collect::<Vec<_>>(),
+        );
+        next.status = ClassStatus { conditions, ..resolved.status.clone() };
+        state.lessons.store(&mut next.metadata);
+        let (hash, claims) = (resolved.hash.clone(), self.claims_of_class(key));
+        self.stamp_hash(
+            &mut next.metadata,
+            &claims,
+            (keys::CLASS_HASH, &hash),
+            (keys::CLASS_HASH_VERSION, ClassSpec::HASH_VERSION),
+            Task::Class(key.clone()),
+        )
+    }
+
+    fn claims_of_class(&self, key: &Key) -> Vec<Arc<NodeClaim>> {
+        self.cluster.claims.values().filter(|claim| claim.spec.node_class_ref.name == key.name()).cloned().collect()
+    }
+
+    fn pools_of_class(&self, key: &Key) -> Vec<Key> {
+        self.cluster
+            .pools
+            .iter()
+            .filter(|(_, pool)| pool.class_ref().name == key.name())
+            .map(|(key, _)| key.clone())
+            .collect()
+    }
+
+    pub(crate) fn class_changed(&mut self, key: &Key) {
+        self.pools_of_class(key).into_iter().for_each(|pool| self.agenda.now(Task::Pool(pool)));
+        self.claims_of_class(key).iter().for_each(|claim| self.touch(Kind::NodeClaim, &(&claim.metadata).into()));
+        self.agenda.now(Task::Provision);
+        self.provision_soon();
+        self.cluster_changed();
+    }
+
+    fn finalize_class(&mut self, key: &Key, class: &Arc<Ec2NodeClass>) {
+        if !class.metadata.has_finalizer(keys::CLASS_FINALIZER) {
+            return;
+        }
+        let claims = self.claims_of_class(key);
+        if !claims.is_empty() {
+            let detail = format!(
+                "waiting for the NodeClaims {} to be deleted",
+                some_of(claims.iter().map(|claim| &claim.metadata.name))
+            );
+            let report = Report::info("waiting on nodeclaim termination").about(Kind::EC2NodeClass, &class.metadata);
+            return self.remind(report.event("WaitingOnNodeClaimTermination").detail(detail));
+        }
+        let Some(state) = self.classes.get_mut(key) else { return };
+        if state.is_released {
+            let mut next = Ec2NodeClass::clone(class);
+            next.metadata.finalizers.retain(|each| each != keys::CLASS_FINALIZER);
+            self.save_class(class, &next);
+        } else {
+            if state.failures == 0 {
+                state.next_try = self.now;
+            }
+            self.ask_about_class(key, CloudCall::Release(class.clone()), 0);
+        }
+    }
+}

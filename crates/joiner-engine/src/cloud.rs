@@ -1,0 +1,132 @@
+//! What the engine asks of a cloud provider.
+
+use std::sync::Arc;
+
+use joiner_api::nodeclass::ClassStatus;
+use joiner_api::{Ec2NodeClass, Labels, Taint, Time};
+use joiner_model::{Catalog, Machine, Market};
+
+#[derive(Clone, Debug)]
+pub enum CloudCall {
+    /// Answered by [`CloudReply::Resolved`].
+    Resolve(Arc<Ec2NodeClass>),
+    /// Removes all that was created for a class.
+    Release(Arc<Ec2NodeClass>),
+    /// Gets everything ready for a launch, and launches nothing. Answered by [`CloudReply::Prepared`].
+    Prepare(Box<LaunchNeeds>),
+    /// A dry run of launching the first machine.
+    Probe(Box<LaunchNeeds>),
+    /// Repeating it with the same arguments launches nothing more. Answered by [`CloudReply::Launched`].
+    Launch {
+        token: String,
+        order: String,
+        count: usize,
+    },
+    /// The cluster's instances in any state; with a token, only those of that launch.
+    List {
+        token: Option<String>,
+    },
+    /// Reads instances by provider ID, and terminates those that are marked. Answered by [`CloudReply::Fates`].
+    Inspect(Vec<(String, bool)>),
+    Tag {
+        provider_id: String,
+        node: String,
+        claim: String,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct LaunchNeeds {
+    pub class: Arc<Ec2NodeClass>,
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+    /// All of one market.
+    pub machines: Vec<Machine>,
+    pub full_subnets: Vec<String>,
+}
+
+pub type CloudResult = Result<CloudReply, CloudError>;
+
+#[derive(Debug)]
+pub enum CloudReply {
+    Done,
+    Resolved(Box<Resolved>),
+    /// Everything that the launch request is built from, in a form that the engine only stores.
+    Prepared(String),
+    /// Fewer instances than asked for is final.
+    Launched {
+        instances: Vec<Instance>,
+        failures: Vec<Failure>,
+    },
+    Instances(Vec<Instance>),
+    Fates(Vec<(String, Fate)>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Resolved {
+    /// Without conditions.
+    pub status: ClassStatus,
+    /// Each condition that `Ready` depends on, with the reason and message if it is false.
+    pub checks: Vec<(&'static str, Option<(&'static str, String)>)>,
+    pub hash: String,
+    pub catalog: Arc<Catalog>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Instance {
+    pub provider_id: String,
+    pub machine: Machine,
+    pub image: String,
+    pub subnet: String,
+    /// Empty in the reply to a launch.
+    pub security_groups: Vec<String>,
+    pub token: Option<String>,
+    pub launched: Option<Time>,
+    pub is_live: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Alive,
+    Stopping,
+    Gone,
+    /// Long gone, or too young to be listed.
+    Unseen,
+    /// It lacks this cluster's tags, and was left alone.
+    Foreign,
+}
+
+#[derive(Clone, Debug)]
+pub struct CloudError {
+    /// Whether the call may have taken effect all the same.
+    pub is_doubtful: bool,
+    pub failure: Failure,
+}
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub cause: Cause,
+    /// What the cloud blames, if anything.
+    pub machine: Option<Machine>,
+    /// One word, for a condition.
+    pub reason: &'static str,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// Throttling, an outage or lost credentials: nothing about the request is wrong.
+    Passing,
+    /// Something that was prepared is gone; preparing again will do.
+    Stale,
+    SoldOut,
+    NotOffered,
+    Quota,
+    SubnetFull(String),
+    MarketClosed(Market),
+    /// Not authorised, perhaps because of the instance type.
+    Denied,
+    /// Not authorised, whatever the instance type.
+    Forbidden,
+    Other,
+}

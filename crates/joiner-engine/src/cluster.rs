@@ -1,0 +1,178 @@
+//! The cluster as last observed or written, with the indices that the tasks need.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use joiner_api::{Ec2NodeClass, NodeClaim, NodePool};
+use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Surroundings};
+use rustc_hash::FxHashMap;
+
+/// From a name to the objects that refer to it.
+#[derive(Default)]
+pub struct Index(FxHashMap<Box<str>, BTreeSet<Key>>);
+
+impl Index {
+    pub fn get(&self, name: &str) -> impl Iterator<Item = &Key> + use<'_> {
+        self.0.get(name).into_iter().flatten()
+    }
+
+    fn update(&mut self, key: &Key, old: Option<&str>, new: Option<&str>) {
+        if old == new {
+            return;
+        }
+        if let Some(old) = old
+            && self.0.get_mut(old).is_some_and(|keys| keys.remove(key) && keys.is_empty())
+        {
+            self.0.remove(old);
+        }
+        if let Some(new) = new.filter(|name| !name.is_empty()) {
+            self.0.entry(new.into()).or_default().insert(key.clone());
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Cluster {
+    pub pods: FxHashMap<Key, Arc<Pod>>,
+    /// Pods that wait for a node.
+    pub pending: BTreeSet<Key>,
+    pub nodes: BTreeMap<Key, Arc<Node>>,
+    /// Only managed ones, here and in `pools`. A claim with no resource version is a draft, not yet created.
+    pub claims: BTreeMap<Key, Arc<NodeClaim>>,
+    pub unlaunched: BTreeSet<Key>,
+    pub pools: BTreeMap<Key, Arc<NodePool>>,
+    pub classes: BTreeMap<Key, Arc<Ec2NodeClass>>,
+    pub surroundings: Surroundings,
+    pods_by_node: Index,
+    nodes_by_provider: Index,
+    claims_by_provider: Index,
+    claims_by_pool: Index,
+}
+
+fn store<T>(map: &mut BTreeMap<Key, Arc<T>>, key: &Key, value: Option<Arc<T>>) -> Option<Arc<T>> {
+    match value {
+        Some(value) => map.insert(key.clone(), value),
+        None => map.remove(key),
+    }
+}
+
+fn mark(set: &mut BTreeSet<Key>, key: &Key, belongs: bool) {
+    if belongs {
+        set.insert(key.clone());
+    } else {
+        set.remove(key);
+    }
+}
+
+pub fn is_draft(claim: &NodeClaim) -> bool {
+    claim.metadata.resource_version.is_empty()
+}
+
+impl Cluster {
+    pub fn set_pod(&mut self, key: &Key, pod: Option<Arc<Pod>>) -> Option<Arc<Pod>> {
+        let old = match &pod {
+            Some(pod) => self.pods.insert(key.clone(), pod.clone()),
+            None => self.pods.remove(key),
+        };
+        self.pods_by_node.update(
+            key,
+            old.as_ref().and_then(|old| old.node.as_deref()),
+            pod.as_ref().and_then(|pod| pod.node.as_deref()),
+        );
+        mark(&mut self.pending, key, pod.as_ref().is_some_and(|pod| pod.needs_node()));
+        if let Some(pod) = pod {
+            self.surroundings.insert(key.clone(), Object::Pod(pod));
+        }
+        old
+    }
+
+    pub fn set_node(&mut self, key: &Key, node: Option<Arc<Node>>) -> Option<Arc<Node>> {
+        let old = store(&mut self.nodes, key, node.clone());
+        self.nodes_by_provider.update(
+            key,
+            old.as_ref().map(|old| &*old.provider_id),
+            node.as_ref().map(|node| &*node.provider_id),
+        );
+        old
+    }
+
+    pub fn set_claim(&mut self, key: &Key, claim: Option<Arc<NodeClaim>>) -> Option<Arc<NodeClaim>> {
+        let old = store(&mut self.claims, key, claim.clone());
+        let (before, after) = (old.as_deref(), claim.as_deref());
+        self.claims_by_provider.update(
+            key,
+            before.map(|old| &*old.status.provider_id),
+            after.map(|new| &*new.status.provider_id),
+        );
+        self.claims_by_pool.update(key, before.map(NodeClaim::pool), after.map(NodeClaim::pool));
+        mark(&mut self.unlaunched, key, after.is_some_and(|claim| !claim.is_launched()));
+        old
+    }
+
+    pub fn set_pool(&mut self, key: &Key, pool: Option<Arc<NodePool>>) -> Option<Arc<NodePool>> {
+        store(&mut self.pools, key, pool)
+    }
+
+    pub fn set_class(&mut self, key: &Key, class: Option<Arc<Ec2NodeClass>>) -> Option<Arc<Ec2NodeClass>> {
+        store(&mut self.classes, key, class)
+    }
+
+    pub fn keys(&self, kind: Kind) -> BTreeSet<Key> {
+        match kind {
+            Kind::Pod => self.pods.keys().cloned().collect(),
+            Kind::Node => self.nodes.keys().cloned().collect(),
+            Kind::NodeClaim => {
+                self.claims.iter().filter(|(_, claim)| !is_draft(claim)).map(|(key, _)| key.clone()).collect()
+            }
+            Kind::NodePool => self.pools.keys().cloned().collect(),
+            Kind::EC2NodeClass => self.classes.keys().cloned().collect(),
+            _ => self.surroundings.keys(kind),
+        }
+    }
+
+    pub fn version(&self, kind: Kind, key: &Key) -> Option<u64> {
+        let text: &str = match kind {
+            Kind::Pod => &self.pods.get(key)?.resource_version,
+            Kind::Node => &self.nodes.get(key)?.metadata.resource_version,
+            Kind::NodeClaim => &self.claims.get(key)?.metadata.resource_version,
+            Kind::NodePool => &self.pools.get(key)?.metadata.resource_version,
+            Kind::EC2NodeClass => &self.classes.get(key)?.metadata.resource_version,
+            _ => return None,
+        };
+        text.parse().ok()
+    }
+
+    /// The pods that take room on a node.
+    pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &Arc<Pod>> + use<'_> {
+        self.pods_by_node.get(node).filter_map(|key| self.pods.get(key)).filter(|pod| pod.phase != Phase::Finished)
+    }
+
+    pub fn nodes_with(&self, provider_id: &str) -> impl Iterator<Item = &Arc<Node>> + use<'_> {
+        self.nodes_by_provider.get(provider_id).filter_map(|key| self.nodes.get(key))
+    }
+
+    pub fn claims_with(&self, provider_id: &str) -> impl Iterator<Item = &Arc<NodeClaim>> + use<'_> {
+        self.claims_by_provider.get(provider_id).filter_map(|key| self.claims.get(key))
+    }
+
+    pub fn claims_in(&self, pool: &str) -> impl Iterator<Item = &Arc<NodeClaim>> + use<'_> {
+        self.claims_by_pool.get(pool).filter_map(|key| self.claims.get(key))
+    }
+
+    /// Several count as none, here and in `claim_of`.
+    pub fn node_of(&self, claim: &NodeClaim) -> Option<&Arc<Node>> {
+        only(self.nodes_with(&claim.status.provider_id))
+    }
+
+    pub fn claim_of(&self, node: &Node) -> Option<&Arc<NodeClaim>> {
+        only(self.claims_with(&node.provider_id))
+    }
+
+    pub fn pool_of(&self, claim: &NodeClaim) -> Option<&Arc<NodePool>> {
+        self.pools.get(&claim.pool().into())
+    }
+}
+
+fn only<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
+    items.next().filter(|_| items.next().is_none())
+}

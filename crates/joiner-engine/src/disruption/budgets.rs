@@ -1,0 +1,196 @@
+//! A pool's disruption settings, and how many of its nodes may go now.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use croner::Cron;
+use jiff::tz::TimeZone;
+use joiner_api::{Budget, DisruptionReason, NodePool, Time, parse_duration};
+
+use crate::{Engine, Measure, Sample, names};
+
+/// What Karpenter's metrics show for no limit.
+const UNLIMITED: usize = i32::MAX as usize;
+
+/// The opt-in settings in a pool's annotations.
+pub struct Tuning {
+    time_zone: TimeZone,
+    /// As a share of a node's price, and in dollars an hour.
+    pub min_saving: (f64, f64),
+    pub moves_per_hour: usize,
+    pub expire_ahead: Option<Duration>,
+}
+
+impl Tuning {
+    pub fn of(pool: &NodePool) -> Result<Self, String> {
+        fn read<T>(
+            pool: &NodePool,
+            key: &str,
+            example: &str,
+            parse: impl Fn(&str) -> Option<T>,
+        ) -> Result<Option<T>, String> {
+            let complaint = |text: &str| format!("the annotation {key} is {text:?}; write it like {example}");
+            pool.metadata.annotation(key).map(|text| parse(text).ok_or_else(|| complaint(text))).transpose()
+        }
+        let amount = |text: &str| text.parse::<f64>().ok().filter(|amount| amount.is_finite() && *amount >= 0.0);
+        let saving = |text: &str| {
+            text.strip_suffix('%')
+                .map_or_else(|| Some((0.0, amount(text)?)), |share| Some((amount(share)? / 100.0, 0.0)))
+        };
+        read(pool, names::VOLUME_WAIT, "\"10m\"", parse_duration)?;
+        Ok(Self {
+            time_zone: read(pool, names::TIME_ZONE, "\"Europe/Berlin\"", |name| TimeZone::get(name).ok())?
+                .unwrap_or(TimeZone::UTC),
+            min_saving: read(pool, names::MIN_SAVING, "\"10%\" or \"0.05\"", saving)?.unwrap_or_default(),
+            moves_per_hour: read(pool, names::MOVES_PER_HOUR, "\"2\"", |text| text.parse().ok())?.unwrap_or(usize::MAX),
+            expire_ahead: read(pool, names::EXPIRE_AHEAD, "\"24h\"", parse_duration)?,
+        })
+    }
+}
+
+fn is_active(budget: &Budget, zone: &TimeZone, now: Time) -> Result<bool, String> {
+    let Some(schedule) = &budget.schedule else { return Ok(true) };
+    let duration = budget.duration.as_deref().and_then(parse_duration).ok_or("has a schedule but no duration")?;
+    let cron = Cron::from_str(if schedule == "@midnight" { "@daily" } else { schedule });
+    let cron = cron.map_err(|error| format!("has the schedule {schedule:?}, which is no cron expression ({error})"))?;
+    let moment = jiff::ZonedDateTime::new(Time(now.0 - now.0 % 1000).timestamp(), zone.clone());
+    let fired = cron
+        .find_previous_occurrence(&moment, true)
+        .map_err(|_| format!("has the schedule {schedule:?}, which never fires"))?;
+    Ok(now < Time(fired.timestamp().as_millisecond()) + duration)
+}
+
+/// The most nodes, of `size`, that the pool's budgets let go at once for a reason.
+fn allowance(pool: &NodePool, reason: DisruptionReason, size: usize, now: Time) -> Result<usize, String> {
+    let (tuning, mut least) = (Tuning::of(pool)?, UNLIMITED);
+    for (index, budget) in pool.spec.disruption.budgets.iter().enumerate() {
+        let complaint = |problem: String| format!("spec.disruption.budgets[{index}] {problem}");
+        let nodes = match budget.nodes.strip_suffix('%') {
+            Some(percent) => percent.parse::<usize>().map(|percent| size.saturating_mul(percent).div_ceil(100)),
+            None => budget.nodes.parse(),
+        };
+        let nodes =
+            nodes.map_err(|_| complaint(format!("has nodes {:?}; write a number or a percentage", budget.nodes)))?;
+        if is_active(budget, &tuning.time_zone, now).map_err(complaint)?
+            && budget.reasons.as_ref().is_none_or(|reasons| reasons.contains(&reason))
+        {
+            least = least.min(nodes);
+        }
+    }
+    Ok(least)
+}
+
+/// What is wrong with the pool's disruption settings. While anything is, none of its nodes is disrupted by choice.
+pub fn pool_problem(pool: &NodePool, now: Time) -> Option<String> {
+    allowance(pool, DisruptionReason::Empty, 0, now).err()
+}
+
+#[derive(Clone, Copy, Hash)]
+pub struct Standing {
+    pub size: usize,
+    pub in_use: usize,
+    /// For Underutilized, Empty and Drifted.
+    allowances: [usize; 3],
+}
+
+const REASONS: [DisruptionReason; 3] =
+    [DisruptionReason::Underutilized, DisruptionReason::Empty, DisruptionReason::Drifted];
+
+impl Standing {
+    pub fn allowance(&self, reason: DisruptionReason) -> usize {
+        self.allowances[reason as usize]
+    }
+
+    pub fn available(&self, reason: DisruptionReason) -> usize {
+        self.allowance(reason).saturating_sub(self.in_use)
+    }
+}
+
+impl Engine {
+    pub(super) fn standing(&self, pool: &NodePool) -> Standing {
+        let claims = self
+            .cluster
+            .claims_in(&pool.metadata.name)
+            .filter(|claim| claim.is_initialized() && !claim.status.conditions.is_true("InstanceTerminating"));
+        let nodes: Vec<_> = claims.filter_map(|claim| self.cluster.node_of(claim)).collect();
+        let in_use = nodes.iter().filter(|node| !node.ready || self.is_leaving(node)).count();
+        Standing {
+            size: nodes.len(),
+            in_use,
+            allowances: REASONS.map(|reason| allowance(pool, reason, nodes.len(), self.now).unwrap_or(0)),
+        }
+    }
+
+    pub(crate) fn disruption_gauges(&self) -> Vec<Sample> {
+        let mut all = vec![Sample::new(Measure::Gauge, "joiner_disruption_paused", &[], f64::from(self.is_paused()))];
+        for pool in self.cluster.pools.values() {
+            let standing = self.standing(pool);
+            for reason in REASONS {
+                let labels = [("nodepool", pool.metadata.name.as_str()), ("reason", &format!("{reason:?}"))];
+                all.push(Sample::new(
+                    Measure::Gauge,
+                    "karpenter_nodepools_allowed_disruptions",
+                    &labels,
+                    standing.allowance(reason) as f64,
+                ));
+                all.push(Sample::new(
+                    Measure::Gauge,
+                    "karpenter_nodepools_nodes_consuming_budgets",
+                    &labels,
+                    standing.in_use as f64,
+                ));
+            }
+        }
+        all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn allowed(budgets: Value, zone: &str, size: usize, at: &str) -> Result<usize, String> {
+        let mut pool = NodePool::default();
+        pool.spec.disruption.budgets = serde_json::from_value(budgets).unwrap();
+        pool.metadata.annotations.insert(names::TIME_ZONE.into(), zone.into());
+        allowance(&pool, DisruptionReason::Drifted, size, Time::parse(at).unwrap())
+    }
+
+    #[test]
+    fn the_tightest_budget_that_names_the_reason_applies() {
+        let at = "2026-01-05T00:00:00Z";
+        assert_eq!(allowed(json!([{"nodes": "10%"}]), "UTC", 11, at), Ok(2));
+        assert_eq!(
+            allowed(
+                json!([{"nodes": "5"}, {"nodes": "0", "reasons": ["Empty"]}, {"nodes": "0", "reasons": []}]),
+                "UTC",
+                11,
+                at
+            ),
+            Ok(5)
+        );
+        assert_eq!(allowed(json!([]), "UTC", 11, at), Ok(UNLIMITED));
+    }
+
+    #[test]
+    fn a_window_includes_its_start_but_not_its_end_in_its_own_zone() {
+        let office = json!([{"nodes": "0", "schedule": "0 9 * * mon-fri", "duration": "8h"}]);
+        let is_shut = |zone, at| allowed(office.clone(), zone, 10, at) == Ok(0);
+        assert!(is_shut("UTC", "2026-01-05T09:00:00Z") && is_shut("UTC", "2026-01-05T16:59:59Z"));
+        assert!(!is_shut("UTC", "2026-01-05T17:00:00Z") && !is_shut("UTC", "2026-01-04T10:00:00Z"));
+        assert!(is_shut("Asia/Tokyo", "2026-01-05T00:30:00Z") && !is_shut("Asia/Tokyo", "2026-01-05T09:00:00Z"));
+    }
+
+    #[test]
+    fn what_cannot_be_understood_is_an_error_and_never_unlimited() {
+        let at = "2026-01-05T00:00:00Z";
+        let with = |schedule: &str| {
+            allowed(json!([{"nodes": "1", "schedule": schedule, "duration": "1h"}]), "UTC", 1, at).unwrap_err()
+        };
+        assert!(with("61 * * * *").contains("budgets[0] has the schedule"));
+        assert!(with("0 0 30 2 *").contains("never fires"));
+        assert!(allowed(json!([]), "Mars/Olympus", 1, at).unwrap_err().contains(names::TIME_ZONE));
+    }
+}

@@ -1,0 +1,288 @@
+//! Carries out one decision: taint, wait for the replacements, read the pods again, delete. Or back out.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use joiner_api::{DisruptionReason, NodeClaim, Time};
+use joiner_model::{Key, Kind, Object, Pod};
+
+use super::candidates::{Eligible, workload};
+use crate::agenda::{Task, backoff, minutes, seconds};
+use crate::report::{count, count_disruption, some_of};
+use crate::{Engine, KubeCall, KubeReply, Report, names};
+
+/// Longer than a replacement may take to register and to initialise.
+const TIMEOUT: Duration = minutes(35);
+/// For this long into a drain, its pods are trusted to find the places planned for them.
+const TRUST: Duration = minutes(1);
+
+pub struct Command {
+    id: u64,
+    pub reason: DisruptionReason,
+    pub claims: Vec<Key>,
+    pub replacements: Vec<Key>,
+    pools: BTreeSet<String>,
+    workloads: BTreeSet<u64>,
+    saving: f64,
+    began: Time,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Preparing { not_before: Time },
+    Reading { replies_due: usize },
+    Deleting { since: Time },
+}
+
+pub struct Past {
+    pub at: Time,
+    pub workloads: BTreeSet<u64>,
+    pools: BTreeSet<String>,
+    predicted: f64,
+    achieved: f64,
+}
+
+fn decision(replacements: &[Key]) -> &'static str {
+    if replacements.is_empty() { "delete" } else { "replace" }
+}
+
+impl Engine {
+    pub(super) fn start_command(&mut self, nodes: &[Eligible], replacements: Vec<Key>, saving: f64) {
+        let (reason, pods) = (nodes[0].reason, || nodes.iter().flat_map(|each| &each.pods));
+        let name = format!("{reason:?}").to_lowercase();
+        let report =
+            Report::info("disrupting node(s)").field("reason", &name).field("decision", decision(&replacements));
+        let report = report
+            .field("disrupted-node-count", nodes.len())
+            .field("replacement-node-count", replacements.len())
+            .field("pod-count", pods().count());
+        let report = report
+            .field("disrupted-nodes", some_of(nodes.iter().map(|each| &each.node.metadata.name)))
+            .field("replacement-nodes", some_of(&replacements));
+        self.emit(report.field("saving-usd-per-hour", format!("{saving:.4}")));
+        let kind = match (reason, nodes.len()) {
+            (DisruptionReason::Drifted, _) => "",
+            (DisruptionReason::Empty, _) => "empty",
+            (_, 1) => "single",
+            _ => "multi",
+        };
+        self.emit(count(
+            "karpenter_voluntary_disruption_decisions_total",
+            &[("decision", decision(&replacements)), ("reason", &name), ("consolidation_type", kind)],
+        ));
+        let claims: Vec<Key> = nodes.iter().map(|each| (&each.claim.metadata).into()).collect();
+        claims.iter().for_each(|claim| self.touch(Kind::NodeClaim, claim));
+        self.provisioning.commits += 1;
+        self.disruption.commands.push(Command {
+            id: self.dice.u64(..),
+            reason,
+            claims,
+            replacements,
+            pools: nodes.iter().map(|each| each.claim.pool().to_owned()).collect(),
+            workloads: pods().map(|pod| workload(pod)).collect(),
+            saving,
+            began: self.now,
+            stage: Stage::Preparing { not_before: self.now },
+        });
+        self.cluster_changed();
+    }
+
+    pub(super) fn advance_commands(&mut self) {
+        for id in self.disruption.commands.iter().map(|command| command.id).collect::<Vec<_>>() {
+            let Some(command) = self.disruption.commands.iter().find(|command| command.id == id) else { continue };
+            let claims: Vec<Arc<NodeClaim>> =
+                command.claims.iter().filter_map(|key| self.cluster.claims.get(key)).cloned().collect();
+            match command.stage {
+                Stage::Preparing { not_before } => self.prepare(id, &claims, not_before),
+                Stage::Reading { .. } => {}
+                Stage::Deleting { since } => self.delete_claims(id, &claims, since),
+            }
+        }
+    }
+
+    fn command(&mut self, id: u64) -> Option<&mut Command> {
+        self.disruption.commands.iter_mut().find(|command| command.id == id)
+    }
+
+    fn prepare(&mut self, id: u64, claims: &[Arc<NodeClaim>], not_before: Time) {
+        let Some((replacements, began)) = self.command(id).map(|command| (command.replacements.clone(), command.began))
+        else {
+            return;
+        };
+        let alive: Vec<&Arc<NodeClaim>> = replacements
+            .iter()
+            .filter_map(|key| self.cluster.claims.get(key))
+            .filter(|claim| !claim.metadata.is_deleting())
+            .collect();
+        if alive.len() < replacements.len() {
+            return self.back_out(id, "a replacement could not be launched", true);
+        }
+        let nodes: Vec<Key> =
+            claims.iter().filter_map(|claim| self.cluster.node_of(claim)).map(|node| (&node.metadata).into()).collect();
+        let is_tainted = |node: &Key| self.cluster.nodes[node].taints.contains(&names::disrupted_taint());
+        let is_ready = alive.iter().all(|claim| self.is_open(claim)) && nodes.iter().all(is_tainted);
+        if self.is_paused() {
+            return self.back_out(id, "disruption was paused", false);
+        }
+        if self.is_due(began + TIMEOUT, Task::Disrupt) {
+            return self.back_out(id, "its replacements were not ready in time", true);
+        }
+        if !is_ready || !self.is_due(not_before, Task::Disrupt) {
+            return;
+        }
+        let stage = if nodes.is_empty() {
+            Stage::Deleting { since: self.now }
+        } else {
+            Stage::Reading { replies_due: nodes.len() }
+        };
+        self.command(id).into_iter().for_each(|command| command.stage = stage);
+        // The watch may not have shown a pod that was bound just before the taint.
+        for node in nodes {
+            self.ask_kube(KubeCall::List { kind: Kind::Pod, node: Some(node.clone()) }, move |engine, reply| {
+                engine.pods_read(id, &node, reply)
+            });
+        }
+    }
+
+    fn pods_read(&mut self, id: u64, node: &Key, reply: KubeReply) {
+        self.agenda.now(Task::Disrupt);
+        let now = self.now;
+        let Some((reason, Stage::Reading { replies_due })) =
+            self.command(id).map(|command| (command.reason, command.stage))
+        else {
+            return;
+        };
+        let KubeReply::Done(objects) = reply else {
+            return self
+                .command(id)
+                .into_iter()
+                .for_each(|command| command.stage = Stage::Preparing { not_before: now + seconds(15) });
+        };
+        let pods: Vec<Arc<Pod>> = objects
+            .into_iter()
+            .filter_map(|(_, object)| if let Object::Pod(pod) = object { Some(pod) } else { None })
+            .collect();
+        let pair =
+            self.cluster.nodes.get(node).and_then(|node| Some((self.cluster.claim_of(node)?.clone(), node.clone())));
+        let newcomer = pods
+            .iter()
+            .find(|pod| reason == DisruptionReason::Empty && pod.is_reschedulable())
+            .map(|pod| format!("pod {} has arrived", pod.key));
+        if let Some(blocker) =
+            newcomer.or_else(|| pair.and_then(|(claim, node)| self.protection(&claim, &node, &pods, reason)))
+        {
+            return self.back_out(id, &blocker, false);
+        }
+        let Some(command) = self.command(id) else { return };
+        command.stage = if replies_due > 1 {
+            Stage::Reading { replies_due: replies_due - 1 }
+        } else {
+            Stage::Deleting { since: now }
+        };
+        if replies_due == 1 && reason == DisruptionReason::Underutilized {
+            let past = Past {
+                at: now,
+                workloads: command.workloads.clone(),
+                pools: command.pools.clone(),
+                predicted: command.saving,
+                achieved: command.saving,
+            };
+            self.disruption.history.push(past);
+        }
+    }
+
+    fn delete_claims(&mut self, id: u64, claims: &[Arc<NodeClaim>], since: Time) {
+        let Some(reason) = self.command(id).map(|command| format!("{:?}", command.reason)) else { return };
+        for claim in claims.iter().filter(|claim| !claim.metadata.is_deleting()) {
+            let report = Report::debug("deleting disrupted nodeclaim")
+                .about(Kind::NodeClaim, &claim.metadata)
+                .event("DisruptionTerminating");
+            self.delete(
+                Kind::NodeClaim,
+                &claim.metadata,
+                vec![
+                    report.detail(format!("Disrupting NodeClaim: {reason}")).into(),
+                    count_disruption(claim, &reason.to_lowercase()),
+                ],
+            );
+            self.agenda.at(self.now + seconds(1), Task::Disrupt);
+        }
+        let is_draining = |claim: &Arc<NodeClaim>| !claim.status.conditions.is_true("Drained");
+        if claims.iter().all(|claim| claim.metadata.is_deleting())
+            && (!claims.iter().any(is_draining) || self.is_due(since + TRUST, Task::Disrupt))
+        {
+            self.disruption.commands.retain(|command| command.id != id);
+            self.provision_at_once();
+            self.cluster_changed();
+        }
+    }
+
+    fn back_out(&mut self, id: u64, why: &str, is_failure: bool) {
+        let Some(command) = self.disruption.commands.extract_if(.., |command| command.id == id).next() else { return };
+        for key in &command.claims {
+            self.disruption.forget(key);
+            self.touch(Kind::NodeClaim, key);
+            if let Some(claim) = self.cluster.claims.get(key) {
+                self.emit(
+                    Report::info("abandoned disruption")
+                        .about(Kind::NodeClaim, &claim.metadata)
+                        .event("ConsolidationRejected")
+                        .detail(why),
+                );
+            }
+        }
+        self.review_promises();
+        let replacements = command.replacements.iter().filter_map(|key| self.cluster.claims.get(key));
+        let is_unneeded = |claim: &&Arc<NodeClaim>| {
+            !claim.is_registered() && self.provisioning.promises.pods_of(&(&claim.metadata).into()).next().is_none()
+        };
+        for claim in replacements
+            .filter(is_unneeded)
+            .filter(|claim| !crate::cluster::is_draft(claim))
+            .cloned()
+            .collect::<Vec<_>>()
+        {
+            self.delete(Kind::NodeClaim, &claim.metadata, Vec::new());
+        }
+        if is_failure {
+            let labels = [
+                ("decision", decision(&command.replacements)),
+                ("reason", &format!("{:?}", command.reason).to_lowercase()),
+            ];
+            self.emit(count("karpenter_voluntary_disruption_queue_failures_total", &labels));
+            self.rest_pools(&command.pools);
+        }
+        self.cluster_changed();
+    }
+
+    fn rest_pools(&mut self, pools: &BTreeSet<String>) {
+        for pool in pools {
+            let (failures, until) = self.disruption.rests.entry(pool.clone()).or_default();
+            *failures = if self.now > *until + minutes(60) { 1 } else { *failures + 1 };
+            *until = self.now + backoff(*failures, seconds(30), minutes(60));
+        }
+    }
+
+    /// Charges a node that had to be launched for pods which consolidation has just moved against that move's saving.
+    pub(crate) fn note_launch_for<'a>(&mut self, pods: impl Iterator<Item = &'a Arc<Pod>>, price: f64) {
+        let mut recent =
+            self.disruption.history.iter_mut().rev().take_while(|past| self.now < past.at + minutes(2)).peekable();
+        let workloads: BTreeSet<u64> =
+            if recent.peek().is_some() { pods.map(|pod| workload(pod)).collect() } else { return };
+        let Some(past) = recent.find(|past| !past.workloads.is_disjoint(&workloads)) else { return };
+        let was_good = past.achieved >= past.predicted / 2.0;
+        past.achieved -= price;
+        if was_good && past.achieved < past.predicted / 2.0 {
+            let detail = format!(
+                "predicted {:.4} USD an hour and saved {:.4}, as its pods needed another node; backing off",
+                past.predicted, past.achieved
+            );
+            let pools = past.pools.clone();
+            self.emit(Report::info("consolidation missed its saving").detail(detail));
+            self.emit(count("joiner_consolidation_misses_total", &[]));
+            self.rest_pools(&pools);
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Whether a node is no longer what its pool and class would launch.
+
+use joiner_api::{Meta, NodeClaim, Template, keys, nodeclass::ClassSpec};
+use joiner_model::Machine;
+
+use crate::Engine;
+use crate::agenda::minutes;
+use crate::pools::pool_hash;
+
+fn hash_differs(claim: &Meta, (hash_key, hash): (&str, &str), (version_key, version): (&str, &str)) -> bool {
+    claim.annotation(version_key) == Some(version) && claim.annotation(hash_key).is_some_and(|own| own != hash)
+}
+
+impl Engine {
+    /// The reason, if any; `None` if it cannot be told now.
+    pub(super) fn drift_of(&self, claim: &NodeClaim) -> Option<Option<&'static str>> {
+        let (pool, meta) = (self.cluster.pool_of(claim)?, &claim.metadata);
+        if hash_differs(meta, (keys::POOL_HASH, &pool_hash(pool)), (keys::POOL_HASH_VERSION, Template::HASH_VERSION)) {
+            return Some(Some("NodePoolDrifted"));
+        }
+        let requirements = &pool.spec.template.spec.requirements;
+        if !requirements.iter().all(|test| test.admits(meta.label(keys::canonical(&test.key)))) {
+            return Some(Some("RequirementsDrifted"));
+        }
+        let class = self.usable_class(&pool.class_ref().name).ok()?;
+        let status = &class.resolved.status;
+        let is_unknown = Machine::from_labels(&meta.labels)
+            .is_some_and(|machine| !class.catalog.types.iter().any(|each| each.name == machine.instance_type));
+        let instance = self.collector.instances.get(&claim.status.provider_id);
+        let reason = if hash_differs(
+            meta,
+            (keys::CLASS_HASH, &class.resolved.hash),
+            (keys::CLASS_HASH_VERSION, ClassSpec::HASH_VERSION),
+        ) {
+            "NodeClassDrift"
+        } else if !claim.status.image_id.is_empty()
+            && status.image_for(&meta.labels).is_none_or(|image| image.id != claim.status.image_id)
+        {
+            "AMIDrift"
+        } else if is_unknown && self.now > meta.created() + minutes(60) {
+            "InstanceTypeNotFound"
+        } else if let Some(instance) = instance {
+            let is_listed = |id: &String| status.security_groups.iter().any(|group| group.id == *id);
+            let has_other_groups = instance.security_groups.len() != status.security_groups.len()
+                || !instance.security_groups.iter().all(is_listed);
+            if has_other_groups && !instance.security_groups.is_empty() {
+                "SecurityGroupDrift"
+            } else if !instance.subnet.is_empty() && !status.subnets.iter().any(|subnet| subnet.id == instance.subnet) {
+                "SubnetDrift"
+            } else {
+                return Some(None);
+            }
+        } else {
+            // Only a listed instance can confirm or clear these two.
+            let stored = claim.status.conditions.get("Drifted").map(|drifted| drifted.reason.as_str());
+            return (!matches!(stored, Some("SecurityGroupDrift" | "SubnetDrift"))).then_some(None);
+        };
+        Some(Some(reason))
+    }
+}

@@ -1,0 +1,107 @@
+//! Voluntary disruption: removing nodes that are empty, outdated or wasteful.
+//!
+//! Each *round* lists the candidates and the budgets, removes empty nodes itself and leaves the rest to the solver.
+//! A node must be *wanted* gone by every round for 15 seconds before a *command* may take it. Commands live only in
+//! memory: the taints and conditions that show them are derived from it, so a new process clears them by itself.
+
+mod budgets;
+mod candidates;
+mod commands;
+mod drift;
+mod marks;
+mod rounds;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use joiner_api::Time;
+use joiner_model::{Key, Pod};
+
+pub use self::budgets::pool_problem;
+use self::commands::Command;
+use crate::agenda::{Task, seconds};
+use crate::{Engine, names};
+
+/// The least time between two rounds, unless commands are under way.
+const ROUND_GAP: Duration = seconds(10);
+
+#[derive(Default)]
+pub struct Disruption {
+    commands: Vec<Command>,
+    /// By claim: since when every round has wanted it gone.
+    wanted: BTreeMap<Key, Time>,
+    /// Claims whose nodes carry the soft taint, so that evicted pods do not land where they must leave again.
+    due: BTreeSet<Key>,
+    /// By node: the last pod event, which is stored on the claim only every few seconds.
+    pod_events: BTreeMap<Key, Time>,
+    /// By pool: failures in a row, and until when it is left alone.
+    rests: BTreeMap<String, (u32, Time)>,
+    /// Commands that have evicted their pods, kept for an hour.
+    history: Vec<commands::Past>,
+    /// Counts changes to the cluster that could change a search's result.
+    revision: u64,
+    /// What the last search was given, if it found nothing to do.
+    fruitless: Option<u64>,
+    is_searching: bool,
+    next_round: Time,
+    not_before: Time,
+}
+
+impl Disruption {
+    pub fn is_removing(&self, claim: &str) -> bool {
+        self.commands.iter().any(|command| command.claims.iter().any(|key| key.name() == claim))
+    }
+
+    pub fn forget(&mut self, claim: &Key) {
+        self.wanted.remove(claim);
+        self.due.remove(claim);
+    }
+}
+
+impl Engine {
+    /// Whether the switch that stops all voluntary disruption and collection is on. Only "false" reads as off.
+    pub(crate) fn is_paused(&self) -> bool {
+        let labels = self.cluster.surroundings.namespaces.get(&"kube-system".into());
+        labels.and_then(|labels| labels.get(names::PAUSED)).is_some_and(|value| value != "false")
+    }
+
+    pub(crate) fn cluster_changed(&mut self) {
+        let state = &mut self.disruption;
+        let is_active = !state.commands.is_empty() || !state.due.is_empty();
+        let gap = if is_active { Duration::ZERO } else { ROUND_GAP };
+        state.revision += 1;
+        state.next_round = state.next_round.min((state.not_before + gap).max(self.now + seconds(1) / 2));
+        self.agenda.at(state.next_round, Task::Disrupt);
+        if !state.commands.is_empty() {
+            self.agenda.now(Task::Disrupt);
+        }
+    }
+
+    pub(crate) fn disruption_sees_pod(&mut self, old: Option<&Pod>, new: Option<&Pod>) {
+        let presence =
+            |pod: Option<&Pod>| pod.filter(|pod| pod.is_active() && !pod.is_daemon()).and_then(|pod| pod.node.clone());
+        let room = |pod: Option<&Pod>| {
+            pod.and_then(|pod| Some((pod.node.clone()?, pod.is_active(), pod.do_not_disrupt.clone())))
+        };
+        if room(old) != room(new) {
+            self.cluster_changed();
+        }
+        if presence(old) == presence(new) || !self.is_synced() {
+            return;
+        }
+        for node in presence(old).into_iter().chain(presence(new)).map(|name| Key::from(&*name)) {
+            if let Some(claim) = self.cluster.nodes.get(&node).and_then(|node| self.cluster.claim_of(node)) {
+                let claim = Key::from(&claim.metadata);
+                self.disruption.pod_events.insert(node, self.now);
+                self.agenda.at(self.now + seconds(1), Task::Claim(claim));
+            }
+        }
+    }
+
+    pub(crate) fn disrupt(&mut self) {
+        self.advance_commands();
+        if !self.disruption.is_searching && self.is_due(self.disruption.next_round, Task::Disrupt) {
+            self.begin_round();
+        }
+    }
+}

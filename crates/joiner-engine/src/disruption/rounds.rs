@@ -1,0 +1,288 @@
+//! One look at the whole cluster, from the list of candidates to the commands that it starts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::time::Duration;
+
+use joiner_api::DisruptionReason::{Drifted, Empty, Underutilized};
+use joiner_api::{ConsolidationPolicy, NodePool, keys};
+use joiner_model::{Key, Kind, Pod};
+use joiner_solver::{Allowance, Candidate, Proposal, Survey};
+use rustc_hash::FxBuildHasher;
+
+use super::budgets::{Standing, Tuning};
+use super::candidates::{Eligible, disruption_cost};
+use crate::agenda::{Task, minutes, seconds};
+use crate::protocol::{Product, Work};
+use crate::report::timing;
+use crate::{Engine, Report};
+
+/// A passing lull in a workload is no reason to remove its node.
+const SECOND_THOUGHTS: Duration = seconds(15);
+
+struct PoolRound {
+    pool: Arc<NodePool>,
+    tuning: Tuning,
+    standing: Standing,
+    eligible: Vec<Eligible>,
+}
+
+impl Engine {
+    pub(super) fn begin_round(&mut self) {
+        // Schedules open and protections lapse with no event to say so.
+        (self.disruption.not_before, self.disruption.next_round) = (self.now + seconds(1) / 2, self.now + minutes(1));
+        self.agenda.at(self.disruption.next_round, Task::Disrupt);
+        let (nodes, now) = (&self.cluster.nodes, self.now);
+        self.disruption.pod_events.retain(|node, _| nodes.contains_key(node));
+        self.disruption.history.retain(|past| now < past.at + minutes(60));
+        let pools: Vec<Arc<NodePool>> = self.cluster.pools.values().filter(|_| !self.is_paused()).cloned().collect();
+        let mut rounds: Vec<PoolRound> = pools.into_iter().filter_map(|pool| self.pool_round(pool)).collect();
+        let mut empty: BTreeSet<Key> = BTreeSet::new();
+        rounds.iter_mut().for_each(|round| empty.extend(self.remove_empty(round)));
+
+        let listed = |round: &PoolRound| {
+            (round.standing, round.eligible.iter().map(|each| each.claim.metadata.uid.clone()).collect::<Vec<_>>())
+        };
+        let digest = FxBuildHasher.hash_one((self.disruption.revision, rounds.iter().map(listed).collect::<Vec<_>>()));
+        if rounds.iter().all(|round| round.eligible.is_empty()) || self.disruption.fruitless == Some(digest) {
+            return self.set_wanted(empty, BTreeSet::new());
+        }
+        if rounds.iter().all(|round| round.eligible.iter().all(|each| round.standing.available(each.reason) == 0)) {
+            let eligible: BTreeSet<Key> =
+                rounds.iter().flat_map(|round| &round.eligible).map(|each| (&each.claim.metadata).into()).collect();
+            return self.set_wanted(empty, &self.disruption.due & &eligible);
+        }
+        let (survey, claims) = self.survey(&rounds);
+        let (basis, began) = (self.plan_basis(), self.now);
+        self.disruption.is_searching = true;
+        self.compute(Work::Consolidate(Arc::new(survey), self.settings.solver), move |engine, product| {
+            let took = engine.now.since(began);
+            // However large the cluster, searching takes a fraction of one core.
+            (engine.disruption.is_searching, engine.disruption.not_before) =
+                (false, engine.now + (5 * took).clamp(seconds(1) / 2, seconds(30)));
+            engine.emit(timing(
+                "karpenter_scheduler_scheduling_duration_seconds",
+                &[("controller", "disruption")],
+                took,
+            ));
+            engine.agenda.now(Task::Disrupt);
+            match product {
+                Product::Proposal(..) if engine.plan_basis() != basis => engine.cluster_changed(),
+                Product::Proposal(survey, proposal) => {
+                    engine.disruption.fruitless = proposal.due.is_empty().then_some(digest);
+                    engine.conclude_round(&survey, &claims, &proposal, empty);
+                }
+                _ => engine.remind(
+                    Report::error("a disruption search failed")
+                        .detail("this is a bug in Joiner; the search will be repeated"),
+                ),
+            }
+        });
+    }
+
+    fn pool_round(&mut self, pool: Arc<NodePool>) -> Option<PoolRound> {
+        let name = &pool.metadata.name;
+        let (tuning, standing) = (
+            Tuning::of(&pool).ok().filter(|_| pool.spec.replicas.is_none() && !pool.metadata.is_deleting())?,
+            self.standing(&pool),
+        );
+        let claims: Vec<_> = self.cluster.claims_in(name).cloned().collect();
+        let mut eligible: Vec<Eligible> =
+            claims.iter().filter_map(|claim| self.eligible(claim, &pool, &tuning)).collect();
+        if let Some(blocked) = eligible.iter().find(|each| standing.allowance(each.reason) == 0) {
+            let detail = format!("its budgets allow no disruption for the reason {:?} now", blocked.reason);
+            self.remind(
+                Report::debug("disruption is blocked")
+                    .about(Kind::NodePool, &pool.metadata)
+                    .event("DisruptionBlocked")
+                    .detail(detail),
+            );
+        }
+        let rest = self.disruption.rests.get(name).map(|(_, until)| *until).filter(|until| self.now < *until);
+        self.disruption.next_round = rest.into_iter().fold(self.disruption.next_round, Ord::min);
+        self.agenda.at(self.disruption.next_round, Task::Disrupt);
+        // An outdated node that is empty may go under either budget.
+        for each in eligible
+            .iter_mut()
+            .filter(|each| each.reason == Drifted && each.pods.is_empty() && standing.available(Drifted) == 0)
+        {
+            let is_empty = !self
+                .cluster
+                .pods_on(&each.node.metadata.name)
+                .any(|pod| pod.is_reschedulable() || pod.is_protected(self.now));
+            if is_empty && self.quiet_from(&each.claim).is_some_and(|from| from <= self.now) {
+                each.reason = Empty;
+            }
+        }
+        eligible.retain(|each| standing.allowance(each.reason) > 0 && (rest.is_none() || each.pods.is_empty()));
+        eligible.sort_by_key(|each| each.since);
+        Some(PoolRound { pool, tuning, standing, eligible })
+    }
+
+    fn is_ripe(&self, claim: &Key) -> bool {
+        self.disruption.wanted.get(claim).is_some_and(|since| self.now >= *since + SECOND_THOUGHTS)
+    }
+
+    /// Nodes with no pod to move need no search. Returns those that must wait.
+    fn remove_empty(&mut self, round: &mut PoolRound) -> Vec<Key> {
+        let mut waiting = Vec::new();
+        for each in round.eligible.extract_if(.., |each| each.pods.is_empty()) {
+            let key = Key::from(&each.claim.metadata);
+            if round.standing.available(each.reason) > 0 && (each.reason == Drifted || self.is_ripe(&key)) {
+                round.standing.in_use += 1;
+                let saving = self.price_of(&each.claim).unwrap_or(0.0);
+                self.start_command(&[each], Vec::new(), saving);
+            } else {
+                waiting.push(key);
+            }
+        }
+        waiting
+    }
+
+    /// Also returns the claim of each candidate.
+    fn survey(&mut self, rounds: &[PoolRound]) -> (Survey, Vec<Key>) {
+        let leaving = self
+            .cluster
+            .nodes
+            .values()
+            .filter(|node| self.is_leaving(node))
+            .flat_map(|node| self.cluster.pods_on(&node.metadata.name));
+        let pending = self.cluster.pending.iter().filter_map(|key| self.cluster.pods.get(key));
+        let homeless = pending
+            .chain(leaving.filter(|pod| self.will_move(pod)))
+            .filter(|pod| !self.provisioning.promises.has(&pod.key));
+        let mut snapshot = self.snapshot(homeless.cloned().collect());
+        for host in &mut snapshot.hosts {
+            let claim = self.claim_of_host(&host.name);
+            let is_unsettled = |claim: &Arc<joiner_api::NodeClaim>| {
+                let is_replacement = self
+                    .disruption
+                    .commands
+                    .iter()
+                    .any(|command| command.replacements.contains(&(&claim.metadata).into()));
+                !self.is_open(claim) || is_replacement || claim.status.conditions.is_true("Drifted")
+            };
+            host.closed |= claim.is_some_and(is_unsettled);
+        }
+        let hosts: BTreeMap<String, usize> =
+            snapshot.hosts.iter().enumerate().map(|(index, host)| (host.name.clone(), index)).collect();
+        let mut survey = Survey { snapshot, spot_to_spot: self.settings.spot_to_spot, ..Survey::default() };
+        let mut claims = Vec::new();
+        for round in rounds {
+            let (name, standing) = (&round.pool.metadata.name, round.standing);
+            let rate = self.balanced_rate(&round.pool);
+            for each in &round.eligible {
+                let Some(&host) = hosts.get(&each.node.metadata.name) else { continue };
+                let (key, price, pods) = (
+                    Key::from(&each.claim.metadata),
+                    self.price_of(&each.claim).unwrap_or(0.0),
+                    &mut survey.snapshot.pods,
+                );
+                survey.snapshot.hosts[host].pods.retain(|pod| !self.will_move(pod));
+                pods.extend(each.pods.iter().cloned());
+                survey.candidates.push(Candidate {
+                    host,
+                    pods: (pods.len() - each.pods.len()..pods.len()).collect(),
+                    pool: survey.snapshot.pools.iter().position(|pool| pool.name == *name),
+                    capacity: each.node.capacity.clone(),
+                    allowance: survey.allowances.len(),
+                    price,
+                    toll: (round.tuning.min_saving.0 * price)
+                        .max(round.tuning.min_saving.1)
+                        .max(rate * disruption_cost(each.pods.iter())),
+                    is_spot: each.claim.metadata.label(keys::CAPACITY_TYPE) == Some("spot"),
+                    is_outdated: each.reason == Drifted,
+                    is_wanted: self.disruption.wanted.contains_key(&key),
+                });
+                claims.push(key);
+            }
+            survey.allowances.push(Allowance {
+                at_most: standing.allowance(Underutilized),
+                to_save: standing.available(Underutilized),
+                to_update: standing.available(Drifted),
+            });
+        }
+        (survey, claims)
+    }
+
+    /// Under `Balanced`, a move's share of the pool's cost must be half its share of the pool's disruption cost.
+    fn balanced_rate(&self, pool: &NodePool) -> f64 {
+        if pool.spec.disruption.consolidation_policy != ConsolidationPolicy::Balanced {
+            return 0.0;
+        }
+        let claims = || self.cluster.claims_in(&pool.metadata.name);
+        let disruption: f64 =
+            claims().map(|claim| disruption_cost(self.cluster.pods_on(&claim.status.node_name))).sum();
+        // A hair under, so that a score of exactly one half passes.
+        0.499_999 * claims().filter_map(|claim| self.price_of(claim)).sum::<f64>() / disruption.max(1.0)
+    }
+
+    fn conclude_round(&mut self, survey: &Survey, claims: &[Key], proposal: &Proposal, empty: BTreeSet<Key>) {
+        for found in &proposal.moves {
+            let still: Option<Vec<Eligible>> =
+                found.removes.iter().map(|index| self.recheck(survey, *index, &claims[*index])).collect();
+            let Some(nodes) = still.filter(|nodes| self.is_within_budgets(nodes)) else {
+                self.cluster_changed();
+                continue;
+            };
+            if nodes.iter().all(|each| each.reason == Drifted || self.is_ripe(&(&each.claim.metadata).into())) {
+                let reason = format!("{:?}", nodes[0].reason).to_lowercase();
+                let launches = found
+                    .launches
+                    .iter()
+                    .filter_map(|node| Some((self.draft_claim(&survey.snapshot, node, &reason)?, node)))
+                    .collect::<Vec<_>>();
+                launches.iter().for_each(|(claim, node)| {
+                    node.pods.iter().for_each(|pod| self.promise(&survey.snapshot.pods[*pod], claim))
+                });
+                self.start_command(&nodes, launches.into_iter().map(|(claim, _)| claim).collect(), found.saving);
+            }
+        }
+        for (index, key) in claims.iter().enumerate().filter(|_| proposal.due.is_empty()) {
+            let Some(claim) = self.cluster.claims.get(key) else { continue };
+            let (event, detail) = match survey.candidates[index].is_outdated {
+                true => ("DisruptionBlocked", "it is outdated, but some of its pods would find no other node"),
+                false => ("Unconsolidatable", "its pods fit on no other nodes that would save enough"),
+            };
+            self.remind(
+                Report::debug("node stays").about(Kind::NodeClaim, &claim.metadata).event(event).detail(detail),
+            );
+        }
+        self.set_wanted(empty, proposal.due.iter().map(|index| claims[*index].clone()).collect());
+    }
+
+    /// The candidate, if it is as eligible as when the search began and has gained no pod.
+    fn recheck(&mut self, survey: &Survey, index: usize, key: &Key) -> Option<Eligible> {
+        let claim = self.cluster.claims.get(key).filter(|_| !self.is_paused())?.clone();
+        let (pool, candidate) = (self.cluster.pool_of(&claim)?.clone(), &survey.candidates[index]);
+        let was_planned =
+            |pod: &Arc<Pod>| candidate.pods.iter().any(|known| survey.snapshot.pods[*known].uid == pod.uid);
+        self.eligible(&claim, &pool, &Tuning::of(&pool).ok()?)
+            .filter(|each| (each.reason == Drifted) == candidate.is_outdated && each.pods.iter().all(was_planned))
+    }
+
+    fn is_within_budgets(&self, nodes: &[Eligible]) -> bool {
+        nodes.iter().all(|each| {
+            let of_pool = nodes.iter().filter(|other| other.claim.pool() == each.claim.pool()).count();
+            self.cluster.pool_of(&each.claim).is_some_and(|pool| of_pool <= self.standing(pool).available(each.reason))
+        })
+    }
+
+    fn set_wanted(&mut self, empty: BTreeSet<Key>, due: BTreeSet<Key>) {
+        let state = &mut self.disruption;
+        state.wanted = empty
+            .iter()
+            .chain(&due)
+            .map(|key| (key.clone(), state.wanted.get(key).copied().unwrap_or(self.now)))
+            .collect();
+        let ripening = state.wanted.values().map(|since| *since + SECOND_THOUGHTS).filter(|ripe| *ripe > self.now);
+        state.next_round = ripening.fold(state.next_round, Ord::min);
+        self.agenda.at(state.next_round, Task::Disrupt);
+        // Pods that are evicted now must not land on empty nodes either.
+        let due = if due.is_empty() { due } else { &due | &empty };
+        let changed: Vec<Key> = state.due.symmetric_difference(&due).cloned().collect();
+        state.due = due;
+        changed.iter().for_each(|claim| self.touch(Kind::NodeClaim, claim));
+    }
+}

@@ -1,0 +1,260 @@
+//! The loop: it stores what is observed, works out which tasks that concerns, and runs them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use joiner_api::Time;
+use joiner_model::{Key, Kind, Object};
+use rustc_hash::FxHashMap;
+
+use crate::agenda::{Agenda, Task};
+use crate::classes::ClassState;
+use crate::cloud::{CloudCall, CloudResult};
+use crate::cluster::Cluster;
+use crate::collect::Collector;
+use crate::disruption::Disruption;
+use crate::launch::Launches;
+use crate::pools::PoolState;
+use crate::protocol::{Product, Work};
+use crate::provision::Provisioning;
+use crate::termination::Terminations;
+use crate::writes::Writes;
+use crate::{Effect, Input, Job, KubeCall, KubeReply, Reply, Settings, Ticket};
+
+/// What to do with the reply to a request.
+pub(crate) enum Sequel {
+    Kube(Box<dyn FnOnce(&mut Engine, KubeReply) + Send>),
+    Cloud(Box<dyn FnOnce(&mut Engine, CloudResult) + Send>),
+    Computed(Box<dyn FnOnce(&mut Engine, Product) + Send>),
+}
+
+pub struct Engine {
+    pub(crate) now: Time,
+    pub(crate) started: Time,
+    pub(crate) settings: Settings,
+    pub(crate) dice: fastrand::Rng,
+    pub(crate) agenda: Agenda,
+    pub(crate) effects: Vec<Effect>,
+    pub(crate) reminded: FxHashMap<(&'static str, Option<Key>), Time>,
+    pub(crate) cluster: Cluster,
+    pub(crate) writes: Writes,
+    pub(crate) classes: BTreeMap<Key, ClassState>,
+    pub(crate) pools: BTreeMap<Key, PoolState>,
+    pub(crate) provisioning: Provisioning,
+    pub(crate) launches: Launches,
+    pub(crate) terminations: Terminations,
+    pub(crate) collector: Collector,
+    pub(crate) disruption: Disruption,
+    unlisted: BTreeSet<Kind>,
+    sequels: FxHashMap<Ticket, Sequel>,
+    tickets: u64,
+}
+
+impl Engine {
+    /// `seed` makes claim names and launch tokens, so no two engines may share one.
+    pub fn new(settings: Settings, now: Time, seed: u64) -> Self {
+        let mut engine = Self {
+            now,
+            started: now,
+            settings,
+            dice: fastrand::Rng::with_seed(seed),
+            agenda: Agenda::default(),
+            effects: Vec::new(),
+            reminded: FxHashMap::default(),
+            cluster: Cluster::default(),
+            writes: Writes::default(),
+            classes: BTreeMap::new(),
+            pools: BTreeMap::new(),
+            provisioning: Provisioning::default(),
+            launches: Launches::default(),
+            terminations: Terminations::default(),
+            collector: Collector::default(),
+            disruption: Disruption::default(),
+            unlisted: Kind::ALL.into(),
+            sequels: FxHashMap::default(),
+            tickets: 0,
+        };
+        [Task::Steer, Task::Collect, Task::Disrupt].into_iter().for_each(|task| engine.agenda.now(task));
+        engine
+    }
+
+    /// Whether every kind has been listed. Until then the engine does nothing.
+    pub fn is_synced(&self) -> bool {
+        self.unlisted.is_empty()
+    }
+
+    pub fn handle(&mut self, now: Time, input: Input) {
+        self.now = self.now.max(now);
+        match input {
+            Input::Listing(kind) => self.writes.list_begins(kind),
+            Input::Listed(kind, objects) => self.replace_all(kind, objects),
+            Input::Changed(kind, key, object) => self.observe(kind, &key, Some(object), None),
+            Input::Removed(kind, key, version) => self.observe(kind, &key, None, Some(version)),
+            Input::Replied(ticket, reply) => match (self.sequels.remove(&ticket), reply) {
+                (Some(Sequel::Kube(sequel)), Reply::Kube(reply)) => sequel(self, reply),
+                (Some(Sequel::Cloud(sequel)), Reply::Cloud(result)) => sequel(self, result),
+                (Some(Sequel::Computed(sequel)), Reply::Computed(outcome)) => sequel(self, outcome.0),
+                _ => {}
+            },
+        }
+    }
+
+    /// Runs what is due. Returns the effects, and when to call again if nothing happens before.
+    pub fn poll(&mut self, now: Time) -> (Vec<Effect>, Option<Time>) {
+        self.now = self.now.max(now);
+        if !self.is_synced() {
+            return (Vec::new(), None);
+        }
+        self.agenda.ring(self.now);
+        while let Some(task) = self.agenda.pop() {
+            match task {
+                Task::Retry(kind, key) => self.retry_write(kind, &key),
+                Task::Class(key) => self.tend_class(&key),
+                Task::Claim(key) => self.tend_claim(&key),
+                Task::Node(key) => self.tend_node(&key),
+                Task::Pool(key) => self.tend_pool(&key),
+                Task::Exclusions => self.tend_exclusions(),
+                Task::Launch => self.launch(),
+                Task::Steer => self.steer(),
+                Task::Provision => self.provision(),
+                Task::Inspect => self.inspect_instances(),
+                Task::Collect => self.collect(),
+                Task::Disrupt => self.disrupt(),
+            }
+        }
+        (std::mem::take(&mut self.effects), self.agenda.next_timer())
+    }
+
+    fn ticket(&mut self, sequel: Sequel) -> Ticket {
+        self.tickets += 1;
+        self.sequels.insert(Ticket(self.tickets), sequel);
+        Ticket(self.tickets)
+    }
+
+    pub(crate) fn ask_kube(&mut self, call: KubeCall, sequel: impl FnOnce(&mut Engine, KubeReply) + Send + 'static) {
+        let ticket = self.ticket(Sequel::Kube(Box::new(sequel)));
+        self.emit(Effect::Kube(ticket, call));
+    }
+
+    pub(crate) fn ask_cloud(
+        &mut self,
+        call: CloudCall,
+        sequel: impl FnOnce(&mut Engine, CloudResult) + Send + 'static,
+    ) {
+        let ticket = self.ticket(Sequel::Cloud(Box::new(sequel)));
+        self.emit(Effect::Cloud(ticket, call));
+    }
+
+    pub(crate) fn compute(&mut self, work: Work, sequel: impl FnOnce(&mut Engine, Product) + Send + 'static) {
+        let ticket = self.ticket(Sequel::Computed(Box::new(sequel)));
+        self.emit(Effect::Compute(ticket, Job(work)));
+    }
+
+    /// Whether the moment has come. If not, the task runs again when it does.
+    pub(crate) fn is_due(&mut self, when: Time, task: Task) -> bool {
+        if when > self.now {
+            self.agenda.at(when, task);
+        }
+        when <= self.now
+    }
+
+    fn replace_all(&mut self, kind: Kind, objects: Vec<(Key, Object)>) {
+        self.writes.list_ends(kind);
+        let listed: BTreeSet<Key> = objects.iter().map(|(key, _)| key.clone()).collect();
+        for key in self.cluster.keys(kind).difference(&listed) {
+            self.observe(kind, key, None, Some(0));
+        }
+        for (key, object) in objects {
+            self.observe(kind, &key, Some(object), None);
+        }
+        self.unlisted.remove(&kind);
+    }
+
+    fn observe(&mut self, kind: Kind, key: &Key, object: Option<Object>, removed_at: Option<u64>) {
+        let version = removed_at.or(object.as_ref().and_then(Object::version));
+        if !self.writes.is_outdated(kind, key, version) {
+            self.store(kind, key, object);
+        }
+    }
+
+    pub(crate) fn store(&mut self, kind: Kind, key: &Key, object: Option<Object>) {
+        self.touch(kind, key);
+        match (kind, object) {
+            (_, Some(Object::Pod(pod))) => self.store_pod(key, Some(pod)),
+            (Kind::Pod, None) => self.store_pod(key, None),
+            (_, Some(Object::Node(node))) => self.store_node(key, Some(node)),
+            (Kind::Node, None) => self.store_node(key, None),
+            (_, Some(Object::Claim(claim))) if claim.spec.node_class_ref.is_managed() => {
+                self.store_claim(key, Some(claim))
+            }
+            (Kind::NodeClaim, _) => self.store_claim(key, None),
+            (_, Some(Object::Pool(pool))) if pool.class_ref().is_managed() => self.store_pool(key, Some(pool)),
+            (Kind::NodePool, _) => self.store_pool(key, None),
+            (_, Some(Object::Class(class))) => drop(self.cluster.set_class(key, Some(class))),
+            (Kind::EC2NodeClass, None) => drop(self.cluster.set_class(key, None)),
+            (_, Some(object)) => self.cluster.surroundings.insert(key.clone(), object),
+            (_, None) => self.cluster.surroundings.remove(kind, key),
+        }
+        self.touch(kind, key);
+    }
+
+    fn store_pod(&mut self, key: &Key, pod: Option<Arc<joiner_model::Pod>>) {
+        let old = self.cluster.set_pod(key, pod.clone());
+        self.provisioning_sees_pod(old.as_deref(), pod.as_deref());
+        self.disruption_sees_pod(old.as_deref(), pod.as_deref());
+    }
+
+    fn store_node(&mut self, key: &Key, node: Option<Arc<joiner_model::Node>>) {
+        let old = self.cluster.set_node(key, node.clone());
+        let bearing = |node: &Arc<joiner_model::Node>| {
+            (node.ready, node.cordoned, node.metadata.is_deleting(), node.taints.clone(), node.allocatable.clone())
+        };
+        if old.as_ref().map(bearing) != node.as_ref().map(bearing) {
+            self.agenda.now(Task::Steer);
+            self.cluster_changed();
+        }
+        if node.is_some_and(|node| node.metadata.is_deleting()) && !old.is_some_and(|old| old.metadata.is_deleting()) {
+            self.provision_soon();
+        }
+    }
+
+    /// Runs the tasks that act on an object, or wait for it.
+    pub(crate) fn touch(&mut self, kind: Kind, key: &Key) {
+        let (cluster, agenda) = (&self.cluster, &mut self.agenda);
+        match kind {
+            Kind::Pod => {
+                let node = cluster.pods.get(key).and_then(|pod| cluster.nodes.get(&pod.node.as_deref()?.into()));
+                node.into_iter()
+                    .filter(|node| node.metadata.is_deleting())
+                    .for_each(|node| agenda.now(Task::Node((&node.metadata).into())));
+            }
+            Kind::Node => {
+                agenda.now(Task::Node(key.clone()));
+                let claims = cluster.nodes.get(key).into_iter().flat_map(|node| cluster.claims_with(&node.provider_id));
+                claims.for_each(|claim| agenda.now(Task::Claim((&claim.metadata).into())));
+            }
+            Kind::NodeClaim => {
+                agenda.now(Task::Claim(key.clone()));
+                let Some(claim) = cluster.claims.get(key) else { return };
+                cluster
+                    .nodes_with(&claim.status.provider_id)
+                    .for_each(|node| agenda.now(Task::Node((&node.metadata).into())));
+                if !claim.is_launched() {
+                    agenda.now(Task::Launch);
+                }
+            }
+            Kind::NodePool => agenda.now(Task::Pool(key.clone())),
+            Kind::EC2NodeClass => agenda.now(Task::Class(key.clone())),
+            Kind::VolumeAttachment => {
+                cluster
+                    .surroundings
+                    .attachments
+                    .get(key)
+                    .into_iter()
+                    .for_each(|each| agenda.now(Task::Node(each.node.as_str().into())));
+            }
+            Kind::PodDisruptionBudget | Kind::DaemonSet | Kind::Namespace => self.cluster_changed(),
+            _ => {}
+        }
+    }
+}

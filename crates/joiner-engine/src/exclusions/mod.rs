@@ -1,0 +1,318 @@
+//! Launch failures, remembered at the scope where they apply. Each pool learns for itself, because a policy or a
+//! mistake that stops one may spare another.
+
+mod denials;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::time::Duration;
+
+use fixedbitset::FixedBitSet;
+use joiner_api::Time;
+use joiner_api::nodeclass::SubnetStatus;
+use joiner_model::{Catalog, Key, Kind, Machine, Market};
+
+pub use self::denials::Denials;
+use crate::agenda::{Task, backoff, minutes, seconds};
+use crate::cloud::{Cause, Failure};
+use crate::report::some_of;
+use crate::{Engine, Report};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    Pool,
+    Market(Market),
+    /// Quotas count processors, so a smaller machine may still launch.
+    Quota {
+        market: Market,
+        group: &'static str,
+        from_cpu: i64,
+    },
+    Subnet(String),
+    Offering(Machine),
+}
+
+struct Exclusion {
+    until: Time,
+    is_active: bool,
+    strikes: u32,
+    reason: &'static str,
+    message: String,
+}
+
+#[derive(Default)]
+pub struct Exclusions {
+    scopes: BTreeMap<Scope, Exclusion>,
+    pub denials: BTreeMap<Market, Denials>,
+    pub last_denial: String,
+    /// Failures in a row that were neither about capacity nor about authorisation.
+    mysteries: u32,
+    /// A launch to repeat as a dry run for other types.
+    pub probe_basis: Option<crate::cloud::LaunchNeeds>,
+    pub is_probing: bool,
+    pub next_probe: Time,
+}
+
+/// EC2's vCPU quotas, by the start of a type's name. All other families share the standard quota.
+fn quota_group(instance_type: &str) -> &'static str {
+    let groups = [
+        ("dl", "DL"),
+        ("f", "F"),
+        ("g", "G and VT"),
+        ("vt", "G and VT"),
+        ("hpc", "HPC"),
+        ("inf", "Inf"),
+        ("p", "P"),
+        ("trn", "Trn"),
+        ("u", "high-memory"),
+        ("x", "X"),
+    ];
+    groups.into_iter().find(|(prefix, _)| instance_type.starts_with(prefix)).map_or("standard", |(_, group)| group)
+}
+
+impl Exclusions {
+    fn add(
+        &mut self,
+        now: Time,
+        scope: Scope,
+        (first, most): (Duration, Duration),
+        reason: &'static str,
+        message: &str,
+    ) {
+        let fresh = || Exclusion { until: now, is_active: false, strikes: 0, reason, message: String::new() };
+        let exclusion = self.scopes.entry(scope).or_insert_with(fresh);
+        // Launches that were in flight together fail together, and count once.
+        if !exclusion.is_active {
+            exclusion.strikes += 1;
+            *exclusion = Exclusion {
+                until: now + backoff(exclusion.strikes, first, most),
+                is_active: true,
+                strikes: exclusion.strikes,
+                reason,
+                message: message.into(),
+            };
+        }
+    }
+
+    pub fn rest_pool(&mut self, now: Time, reason: &'static str, message: &str) {
+        self.add(now, Scope::Pool, (seconds(10), minutes(5)), reason, message);
+    }
+
+    pub fn rest_unhealthy_pool(&mut self, now: Time, message: &str) {
+        self.add(now, Scope::Pool, (minutes(5), minutes(60)), "RegistrationFailed", message);
+    }
+
+    /// Learns from one request for `asked`.
+    pub fn learn(
+        &mut self,
+        now: Time,
+        catalog: &Catalog,
+        asked: &[Machine],
+        failures: &[Failure],
+        denied_for: Duration,
+    ) {
+        let capacity = (minutes(3), minutes(15));
+        let asked_types: BTreeSet<&str> = asked.iter().map(|machine| machine.instance_type.as_str()).collect();
+        let blamed_types = |cause: Cause| -> BTreeSet<&str> {
+            failures
+                .iter()
+                .filter(|each| each.cause == cause)
+                .filter_map(|each| Some(each.machine.as_ref()?.instance_type.as_str()))
+                .collect()
+        };
+        let (denied, odd) = (blamed_types(Cause::Denied), blamed_types(Cause::Other));
+        self.mysteries += u32::from(failures.iter().any(|each| each.cause == Cause::Other));
+        for Failure { cause, machine, reason, message } in failures {
+            let blamed = machine.as_ref().map_or(asked, std::slice::from_ref);
+            let offerings = || blamed.iter().cloned().map(Scope::Offering).collect();
+            let (scopes, span): (Vec<Scope>, _) = match cause {
+                Cause::Passing | Cause::Stale => continue,
+                Cause::SoldOut => (offerings(), capacity),
+                Cause::NotOffered => (offerings(), (minutes(60), minutes(360))),
+                Cause::Quota => (blamed.iter().filter_map(|machine| quota_scope(catalog, machine)).collect(), capacity),
+                Cause::SubnetFull(subnet) => (vec![Scope::Subnet(subnet.clone())], capacity),
+                Cause::MarketClosed(market) => (vec![Scope::Market(*market)], capacity),
+                Cause::Other if self.mysteries < 3 && !odd.is_empty() && odd.len() < asked_types.len() => {
+                    (offerings(), capacity)
+                }
+                Cause::Other | Cause::Forbidden => {
+                    self.rest_pool(now, reason, message);
+                    continue;
+                }
+                Cause::Denied => {
+                    let Some(market) = blamed.first().map(|machine| machine.market) else { continue };
+                    let denials = self.denials.entry(market).or_default();
+                    // Blaming every type of several says only that at least one is denied.
+                    let culprits = if asked_types.len() == 1 {
+                        &asked_types
+                    } else if denied.len() < asked_types.len() {
+                        &denied
+                    } else {
+                        &BTreeSet::new()
+                    };
+                    if culprits.is_empty()
+                        && denials.careful_until.is_some()
+                        && asked_types.iter().all(|name| denials.is_known_good(name))
+                    {
+                        *denials = Denials::default();
+                    }
+                    denials.careful_until = Some(now + denied_for);
+                    culprits.iter().for_each(|name| denials.deny(name, now + denied_for));
+                    self.last_denial.clone_from(message);
+                    continue;
+                }
+            };
+            scopes.into_iter().for_each(|scope| self.add(now, scope, span, reason, message));
+        }
+    }
+
+    pub fn launched(&mut self, machine: &Machine) {
+        self.mysteries = 0;
+        self.denials.get_mut(&machine.market).into_iter().for_each(|denials| denials.allow(&machine.instance_type));
+    }
+
+    fn active(&self) -> impl Iterator<Item = (&Scope, &Exclusion)> {
+        self.scopes.iter().filter(|(_, exclusion)| exclusion.is_active)
+    }
+
+    pub fn full_subnets(&self) -> Vec<String> {
+        self.active()
+            .filter_map(|(scope, _)| if let Scope::Subnet(id) = scope { Some(id.clone()) } else { None })
+            .collect()
+    }
+
+    pub fn apply(&self, catalog: &Catalog, subnets: &[SubnetStatus], available: &mut FixedBitSet) {
+        let full = self.full_subnets();
+        let is_full = |zone: &str| {
+            !full.is_empty() && subnets.iter().all(|subnet| subnet.zone != zone || full.contains(&subnet.id))
+        };
+        let mut wide: Vec<&Scope> = Vec::new();
+        for (scope, _) in self.active() {
+            match scope {
+                Scope::Offering(machine) => catalog.find(machine).into_iter().for_each(|id| available.remove(id)),
+                _ => wide.push(scope),
+            }
+        }
+        if wide.is_empty() && self.denials.is_empty() {
+            return;
+        }
+        for id in available.clone().ones() {
+            let (offering, machine) = (&catalog.offerings[id], catalog.instance_type(id));
+            let covers = |scope: &&Scope| match scope {
+                Scope::Pool => true,
+                Scope::Market(market) => *market == offering.market,
+                Scope::Quota { market, group, from_cpu } => {
+                    *market == offering.market
+                        && machine.capacity.cpu >= *from_cpu
+                        && quota_group(&machine.name) == *group
+                }
+                Scope::Subnet(_) => is_full(&catalog.zones[offering.zone].name),
+                Scope::Offering(_) => false,
+            };
+            if wide.iter().any(covers)
+                || self.denials.get(&offering.market).is_some_and(|denials| denials.bars(&machine.name))
+            {
+                available.remove(id);
+            }
+        }
+    }
+
+    /// Returns whether anything became usable again.
+    fn expire(&mut self, now: Time) -> bool {
+        let before = self.entries().len();
+        self.scopes.values_mut().for_each(|exclusion| exclusion.is_active &= exclusion.until > now);
+        self.scopes.retain(|_, exclusion| exclusion.until + minutes(30) > now);
+        self.denials.values_mut().for_each(|denials| denials.expire(now));
+        self.denials.retain(|_, denials| denials.careful_until.is_some());
+        self.entries().len() < before
+    }
+
+    /// What is avoided: its name, the reason, and until when.
+    pub fn entries(&self) -> Vec<(String, &'static str, Time)> {
+        let denied = self.denials.iter().flat_map(|(market, denials)| {
+            let until = denials.next_expiry().unwrap_or_default();
+            denials.names().into_iter().map(move |name| (format!("{} {name}", market.label()), "Unauthorized", until))
+        });
+        self.active()
+            .map(|(scope, exclusion)| (scope.to_string(), exclusion.reason, exclusion.until))
+            .chain(denied)
+            .collect()
+    }
+
+    /// A reason and a message for the pool's condition.
+    pub fn summary(&self) -> Option<(&'static str, String)> {
+        let entries = self.entries();
+        let reason = entries.first()?.1;
+        let cause = self.active().next().map_or(&self.last_denial, |(_, exclusion)| &exclusion.message);
+        let list = some_of(entries.iter().map(|(name, reason, until)| format!("{name} ({reason}, until {until})")));
+        Some((reason, format!("avoiding {list}: {cause}")))
+    }
+}
+
+fn quota_scope(catalog: &Catalog, machine: &Machine) -> Option<Scope> {
+    let from_cpu = catalog.instance_type(catalog.find(machine)?).capacity.cpu;
+    Some(Scope::Quota { market: machine.market, group: quota_group(&machine.instance_type), from_cpu })
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pool => f.write_str("the whole pool"),
+            Self::Market(market) => write!(f, "all {}", market.label()),
+            Self::Quota { market, group, from_cpu } => {
+                write!(f, "{} {group} types of {} or more vCPUs", market.label(), from_cpu / 1000)
+            }
+            Self::Subnet(id) => f.write_str(id),
+            Self::Offering(machine) => machine.fmt(f),
+        }
+    }
+}
+
+impl Engine {
+    pub(crate) fn exclusions_changed(&mut self, pool: &str) {
+        self.agenda.now(Task::Exclusions);
+        self.agenda.now(Task::Launch);
+        self.recount(pool);
+    }
+
+    pub(crate) fn tend_exclusions(&mut self) {
+        for key in self.pools.keys().cloned().collect::<Vec<Key>>() {
+            let (now, exclusions) = (self.now, &mut self.pool_state(key.name()).exclusions);
+            let has_eased = exclusions.expire(now);
+            let expiries = exclusions.active().map(|(_, exclusion)| exclusion.until);
+            let next = expiries.chain(exclusions.denials.values().filter_map(Denials::next_expiry)).min();
+            let summary = exclusions.summary();
+            next.into_iter().for_each(|when| self.agenda.at(when, Task::Exclusions));
+            if has_eased {
+                self.recount(key.name());
+                self.provision_at_once();
+                self.cluster_changed();
+            }
+            if let (Some((_, message)), Some(pool)) = (summary, self.cluster.pools.get(&key)) {
+                self.remind(
+                    Report::error("avoiding offerings")
+                        .about(Kind::NodePool, &pool.metadata)
+                        .event("OfferingsExcluded")
+                        .detail(message),
+                );
+            }
+        }
+    }
+
+    /// When every type has been denied, the type was never the problem. The pool rests, then starts afresh.
+    pub(crate) fn check_for_blanket_denial(&mut self, pool: &joiner_model::Pool) {
+        let (now, exclusions) = (self.now, &mut self.pool_state(&pool.name).exclusions);
+        let is_blanket = !exclusions.is_probing
+            && !exclusions.denials.is_empty()
+            && exclusions.denials.values().all(Denials::nothing_launches);
+        if is_blanket && pool.available.is_clear() {
+            let message = format!(
+                "no instance type is authorised, so check the controller's permissions and the organisation's policies: {}",
+                exclusions.last_denial
+            );
+            exclusions.denials.clear();
+            exclusions.add(now, Scope::Pool, (minutes(2), minutes(30)), "Unauthorized", &message);
+            self.exclusions_changed(&pool.name);
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! What a claim may be launched as now, or why it must be given up.
+
+use std::collections::BTreeSet;
+
+use joiner_api::{NodeClaim, Requirement, Template, keys};
+use joiner_model::{Catalog, Kind, Market, OfferingId, Resources};
+
+use crate::cloud::{Cause, LaunchNeeds};
+use crate::pools::pool_hash;
+use crate::{Engine, Report, names};
+
+const MOST_TYPES: usize = 60;
+
+pub fn are_alike(a: &LaunchNeeds, b: &LaunchNeeds) -> bool {
+    a.machines == b.machines
+        && a.labels == b.labels
+        && a.taints == b.taints
+        && a.class.metadata.uid == b.class.metadata.uid
+}
+
+impl Engine {
+    /// The offerings that suit an unlaunched claim and are not being avoided, cheapest first.
+    pub(crate) fn choices(&self, claim: &NodeClaim, catalog: &Catalog) -> Vec<OfferingId> {
+        let pool = self.cluster.pool_of(claim);
+        let of_pool: Vec<Requirement> = pool
+            .iter()
+            .flat_map(|pool| pool.spec.template.spec.requirements.iter().cloned())
+            .map(Requirement::canonical)
+            .collect();
+        let of_claim: Vec<Requirement> = claim.spec.requirements.iter().cloned().map(Requirement::canonical).collect();
+        let mut allowed = catalog.meeting(of_claim.iter().chain(&of_pool));
+        if let (Some(state), Ok(class)) =
+            (self.pools.get(&claim.pool().into()), self.usable_class(&claim.spec.node_class_ref.name))
+        {
+            state.exclusions.apply(catalog, &class.resolved.status.subnets, &mut allowed);
+        }
+        let requests = Resources::from(&claim.spec.resources.requests);
+        let max_price: Option<f64> = claim.metadata.annotation(names::MAX_PRICE).and_then(|text| text.parse().ok());
+        let suits = |id: &OfferingId| {
+            requests.fits_in(&catalog.instance_type(*id).allocatable)
+                && max_price.is_none_or(|most| catalog.offerings[*id].price <= most)
+        };
+        let mut found: Vec<OfferingId> = allowed.ones().filter(suits).collect();
+        found.sort_by(|a, b| catalog.offerings[*a].price.total_cmp(&catalog.offerings[*b].price));
+        let mut prefer = |test: &dyn Fn(&OfferingId) -> bool| {
+            if found.iter().any(test) {
+                found.retain(test);
+            }
+        };
+        // A claim that Joiner planned lists only what it wants. Any other is read as Karpenter would read it.
+        if max_price.is_none() && claim.spec.requirements.iter().all(|test| test.min_values.is_none()) {
+            prefer(&|id| !catalog.instance_type(*id).exotic);
+        }
+        prefer(&|id| catalog.offerings[*id].market == Market::Spot);
+        let mut types = BTreeSet::new();
+        found.retain(|id| {
+            let instance_type = catalog.offerings[*id].instance_type;
+            types.contains(&instance_type) || types.len() < MOST_TYPES && types.insert(instance_type)
+        });
+        found
+    }
+
+    /// Why an edit of its pool forbids an unlaunched claim.
+    pub(crate) fn forbidden_by_pool(&self, claim: &NodeClaim) -> Option<&'static str> {
+        let pool = self.cluster.pool_of(claim)?;
+        let meta = &claim.metadata;
+        let catalog = self.catalog_of(claim)?;
+        let tests: Vec<Requirement> =
+            pool.spec.template.spec.requirements.iter().cloned().map(Requirement::canonical).collect();
+        let has_old_template = meta.annotation(keys::POOL_HASH_VERSION) == Some(Template::HASH_VERSION)
+            && meta.annotation(keys::POOL_HASH) != Some(&pool_hash(pool));
+        if has_old_template || pool.metadata.is_deleting() {
+            Some("its NodePool's template has changed")
+        } else if !tests.iter().all(|test| catalog.decides(&test.key) || test.matches(&meta.labels))
+            || catalog.meeting(tests.iter().chain(&claim.spec.requirements)).is_clear()
+        {
+            Some("no instance type meets both its requirements and its NodePool's")
+        } else {
+            None
+        }
+    }
+
+    /// `None` if the claim must wait, or has been given up so that its pods can be planned again.
+    pub(super) fn needs_or_cancel(&mut self, claim: &NodeClaim) -> Option<LaunchNeeds> {
+        if claim.metadata.is_deleting()
+            || !claim.metadata.has_finalizer(keys::FINALIZER)
+            || self.forbidden_by_pool(claim).is_some()
+        {
+            return None;
+        }
+        self.pool_state(claim.pool());
+        let class = match self.usable_class(&claim.spec.node_class_ref.name) {
+            Ok(class) => class,
+            Err(class) if class.is_pending => return None,
+            Err(class) => {
+                self.give_up(claim, "nodeclass_not_ready", Report::info("cancelled nodeclaim").detail(class.message));
+                return None;
+            }
+        };
+        let mut machines: Vec<_> =
+            self.choices(claim, class.catalog).into_iter().map(|id| class.catalog.machine(id)).collect();
+        let exclusions = &self.pools.get(&claim.pool().into())?.exclusions;
+        let Some(cheapest) = machines.first().cloned() else {
+            let failure =
+                self.launches.progress.get(&(&claim.metadata).into()).and_then(|progress| progress.failure.as_ref());
+            let is_capacity =
+                failure.is_none_or(|failure| !matches!(failure.cause, Cause::Denied | Cause::Forbidden | Cause::Other));
+            let detail =
+                failure.map_or("no offering that it allows is available", |failure| &failure.message).to_owned();
+            let (metric, event) = if is_capacity {
+                ("insufficient_capacity", "InsufficientCapacityError")
+            } else {
+                ("launch_failed", "LaunchFailed")
+            };
+            self.give_up(
+                claim,
+                metric,
+                Report::error("failed launching nodeclaim")
+                    .about(Kind::NodeClaim, &claim.metadata)
+                    .event(event)
+                    .detail(detail),
+            );
+            return None;
+        };
+        if let Some(denials) = exclusions.denials.get(&cheapest.market) {
+            let is_proven = denials.is_known_good(&cheapest.instance_type);
+            machines.retain(|each| {
+                each.instance_type == cheapest.instance_type || is_proven && denials.is_known_good(&each.instance_type)
+            });
+        }
+        let mut labels = claim.metadata.labels.clone();
+        labels.insert(keys::CAPACITY_TYPE.into(), cheapest.market.label().into());
+        let taints = [&claim.spec.taints[..], &claim.spec.startup_taints].concat();
+        let mut resolved = joiner_api::Ec2NodeClass::clone(class.class);
+        resolved.status = class.resolved.status.clone();
+        Some(LaunchNeeds { class: resolved.into(), labels, taints, machines, full_subnets: exclusions.full_subnets() })
+    }
+}

@@ -1,0 +1,57 @@
+//! Dry runs that tell a policy on instance sizes from one on families, without launching the wrong machine.
+
+use joiner_model::{Key, Machine};
+
+use crate::Engine;
+use crate::agenda::{Task, seconds};
+use crate::cloud::{Cause, CloudCall, LaunchNeeds};
+
+impl Engine {
+    pub(super) fn probe_denials(&mut self) {
+        let due: Vec<Key> = self
+            .pools
+            .iter()
+            .filter(|(_, state)| state.exclusions.probe_basis.is_some() && !state.exclusions.is_probing)
+            .map(|(key, _)| key.clone())
+            .collect();
+        for pool in due {
+            let not_before = self.pool_state(pool.name()).exclusions.next_probe;
+            if !self.is_due(not_before, Task::Launch) {
+                continue;
+            }
+            let Some(needs) = self.next_probe(&pool) else { continue };
+            let machine = needs.machines[0].clone();
+            self.pool_state(pool.name()).exclusions.is_probing = true;
+            self.ask_cloud(CloudCall::Probe(Box::new(needs)), move |engine, result| {
+                let (now, denied_for) = (engine.now, engine.settings.denied_for);
+                let exclusions = &mut engine.pool_state(pool.name()).exclusions;
+                // EC2 allows two of these a second.
+                (exclusions.is_probing, exclusions.next_probe) = (false, now + seconds(1) / 2);
+                match (result.map_err(|error| error.failure.cause), exclusions.denials.get_mut(&machine.market)) {
+                    (Ok(_), Some(denials)) => denials.allow(&machine.instance_type),
+                    (Err(Cause::Denied), Some(denials)) => denials.deny(&machine.instance_type, now + denied_for),
+                    (Err(Cause::Passing), _) => exclusions.next_probe = now + seconds(5),
+                    _ => exclusions.probe_basis = None,
+                }
+                engine.exclusions_changed(pool.name());
+                engine.provision_at_once();
+            });
+        }
+    }
+
+    fn next_probe(&self, pool: &Key) -> Option<LaunchNeeds> {
+        let exclusions = &self.pools.get(pool)?.exclusions;
+        let basis = exclusions.probe_basis.as_ref()?;
+        let (market, catalog) =
+            (basis.machines.first()?.market, self.usable_class(&basis.class.metadata.name).ok()?.catalog);
+        let mut offerings: Vec<usize> =
+            catalog.meeting(&self.cluster.pools.get(pool)?.spec.template.spec.requirements).ones().collect();
+        offerings.retain(|id| catalog.offerings[*id].market == market);
+        offerings.dedup_by_key(|id| catalog.offerings[*id].instance_type);
+        offerings.sort_by(|a, b| catalog.offerings[*a].price.total_cmp(&catalog.offerings[*b].price));
+        let name = |id: &usize| catalog.instance_type(*id).name.as_str();
+        let chosen = exclusions.denials.get(&market)?.next_probe(offerings.iter().map(name))?;
+        let machine: Machine = catalog.machine(*offerings.iter().find(|id| name(id) == chosen)?);
+        Some(LaunchNeeds { machines: vec![machine], ..basis.clone() })
+    }
+}

@@ -1,0 +1,134 @@
+//! What follows from the definite end of a launch.
+
+use joiner_api::nodeclass::ClassSpec;
+use joiner_api::{NodeClaim, keys};
+use joiner_model::{Key, Kind, Machine};
+
+use super::Stamp;
+use crate::agenda::{Task, backoff, seconds};
+use crate::cloud::{Cause, Failure, Instance};
+use crate::report::count;
+use crate::{Engine, Report};
+
+impl Engine {
+    /// `instances` is all that the token launched or ever will.
+    pub(super) fn conclude_attempt(&mut self, token: &str, mut instances: Vec<Instance>, failures: Vec<Failure>) {
+        let Some(attempt) = self.launches.attempts.remove(token) else { return };
+        // Every process that sees the same instances gives each to the same claim.
+        instances.sort_by_key(|instance| instance.provider_id.rsplit('/').next().map(str::to_owned));
+        let class = attempt.members.iter().find_map(|(key, ..)| self.cluster.claims.get(key));
+        if let Some(catalog) = class.and_then(|claim| self.catalog_of(claim)).cloned() {
+            let asked: Vec<Machine> = attempt.needs.as_ref().map_or_else(Vec::new, |needs| needs.machines.clone());
+            let (now, denied_for) = (self.now, self.settings.denied_for);
+            let exclusions = &mut self.pool_state(&attempt.pool).exclusions;
+            exclusions.learn(now, &catalog, &asked, &failures, denied_for);
+            instances.iter().for_each(|instance| exclusions.launched(&instance.machine));
+            if failures.iter().any(|failure| failure.cause == Cause::Denied) && attempt.needs.is_some() {
+                exclusions.probe_basis = attempt.needs;
+            }
+        }
+        for failure in &failures {
+            let (zone, market) =
+                failure.machine.as_ref().map_or(("", ""), |machine| (&machine.zone, machine.market.label()));
+            self.emit(count(
+                "karpenter_cloudprovider_instance_launch_failures_total",
+                &[("zone", zone), ("capacity_type", market), ("reason", failure.reason)],
+            ));
+        }
+        if !failures.is_empty() {
+            self.exclusions_changed(&attempt.pool);
+        }
+        let has_learned = failures.iter().any(|failure| !matches!(failure.cause, Cause::Passing | Cause::Stale));
+        for (key, ordinal, _) in attempt.members {
+            let carries_token = self
+                .cluster
+                .claims
+                .get(&key)
+                .and_then(|claim| Stamp::of(claim))
+                .is_some_and(|stamp| stamp.token == token);
+            let progress = self.launches.progress.entry(key.clone()).or_default();
+            progress.attempt = None;
+            progress.instance = instances.get(ordinal).map(|instance| (token.to_owned(), instance.clone()));
+            if progress.instance.is_none() {
+                if carries_token {
+                    progress.void_token = Some(token.into());
+                }
+                progress.failure = failures.last().cloned();
+                progress.failures += 1;
+                // A failure that narrowed the choices leads to a different request, which need not wait.
+                let pauses = if has_learned { progress.failures.saturating_sub(60) } else { progress.failures };
+                progress.not_before =
+                    if pauses == 0 { self.now } else { self.now + backoff(pauses, seconds(1) / 4, seconds(15)) };
+            }
+            self.agenda.now(Task::Claim(key));
+        }
+        self.agenda.now(Task::Launch);
+        self.agenda.now(Task::Provision);
+    }
+
+    /// Writes a launched instance to its claim. Returns whether that is still under way.
+    pub(crate) fn record_launch(&mut self, key: &Key) -> bool {
+        let Some((token, instance)) = self.launches.progress.get(key).and_then(|progress| progress.instance.clone())
+        else {
+            return false;
+        };
+        let claim = self.cluster.claims.get(key).cloned();
+        let stamp = claim
+            .as_ref()
+            .filter(|claim| !claim.is_launched())
+            .and_then(|claim| Stamp::of(claim))
+            .filter(|stamp| stamp.token == token);
+        let (Some(claim), Some(stamp)) = (claim, stamp) else {
+            self.launches.progress.remove(key);
+            self.agenda.now(Task::Launch);
+            // If it ended up with no claim, it is an orphan now, and the collector makes sure of that.
+            if self.cluster.claims_with(&instance.provider_id).next().is_none() {
+                self.collect_soon();
+            }
+            return false;
+        };
+        let class = self.usable_class(&claim.spec.node_class_ref.name);
+        if class.as_ref().is_err_and(|class| class.is_pending)
+            && self.catalog_of(&claim).is_none()
+            && !claim.metadata.is_deleting()
+        {
+            return true;
+        }
+        let mut next = NodeClaim::clone(&claim);
+        Stamp { order: String::new(), ..stamp }.put_on(&mut next);
+        if let Ok(class) = class {
+            let annotations = [
+                (keys::CLASS_HASH, class.resolved.hash.as_str()),
+                (keys::CLASS_HASH_VERSION, ClassSpec::HASH_VERSION),
+                ("karpenter.k8s.aws/instance-profile-name", &class.resolved.status.instance_profile),
+            ];
+            for (key, value) in annotations {
+                next.metadata.annotations.entry(key.into()).or_insert_with(|| value.into());
+            }
+        }
+        let Machine { instance_type, zone, market } = &instance.machine;
+        let mut labels: joiner_api::Labels =
+            [(keys::INSTANCE_TYPE, instance_type.as_str()), (keys::ZONE, zone), (keys::CAPACITY_TYPE, market.label())]
+                .map(|(key, value)| (key.into(), value.into()))
+                .into();
+        if let Some((catalog, id)) =
+            self.catalog_of(&claim).and_then(|catalog| Some((catalog, catalog.find(&instance.machine)?)))
+        {
+            labels = catalog.labels(id);
+            next.status.capacity = catalog.instance_type(id).capacity.quantities();
+            next.status.allocatable = catalog.instance_type(id).allocatable.quantities();
+        }
+        next.metadata.labels = labels.into_iter().chain(claim.metadata.labels.clone()).collect();
+        next.status.provider_id.clone_from(&instance.provider_id);
+        next.status.image_id = instance.image;
+        next.status.conditions.set_true(&claim.metadata, self.now, "Launched");
+        self.derive_claim_conditions(&mut next);
+        let report = Report::info("launched nodeclaim")
+            .about(Kind::NodeClaim, &claim.metadata)
+            .field("provider-id", &instance.provider_id);
+        let report =
+            report.field("instance-type", instance_type).field("zone", zone).field("capacity-type", market.label());
+        let is_last_step = next.metadata == claim.metadata;
+        self.save_claim(&claim, &next, is_last_step.then(|| report.into()).into_iter().collect())
+    }
+}

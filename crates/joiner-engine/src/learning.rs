@@ -1,0 +1,219 @@
+//! Where real nodes differ from the prediction, the prediction is corrected. Lessons are kept in an annotation, so that
+//! they outlive both the node and the process.
+
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::time::Duration;
+
+use joiner_api::{Ec2NodeClass, Meta, NodeClaim, NodePool, Quantities, Taint, TaintEffect, Time, keys};
+use joiner_model::{Catalog, Key, Kind, Node, Pod, Resources, is_ephemeral};
+use rustc_hash::FxBuildHasher;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::agenda::{Task, minutes};
+use crate::cloud::Resolved;
+use crate::{Engine, Report, names};
+
+/// A taint that nobody declared may still be one that an agent lifts. After this long it is taken to stay.
+pub const TAINT_PATIENCE: Duration = minutes(3);
+/// With no node left to show otherwise, a taint is doubted again after this long.
+const TAINT_MEMORY: Duration = minutes(360);
+
+fn read<T: DeserializeOwned>(meta: &Meta) -> Option<T> {
+    serde_json::from_str(meta.annotation(names::LEARNED)?).ok()
+}
+
+fn write(meta: &mut Meta, lessons: Option<&impl Serialize>) {
+    match lessons {
+        Some(lessons) => meta.annotations.insert(names::LEARNED.into(), serde_json::json!(lessons).to_string()),
+        None => meta.annotations.remove(names::LEARNED),
+    };
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct Room {
+    cpu: i64,
+    memory: i64,
+    pods: i64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct ClassLessons {
+    /// The images and settings that they hold for.
+    basis: String,
+    /// The least that a node of each type had allocatable.
+    types: BTreeMap<String, Room>,
+}
+
+impl ClassLessons {
+    pub fn stored(class: &Ec2NodeClass) -> Self {
+        read(&class.metadata).unwrap_or_default()
+    }
+
+    pub fn store(&self, meta: &mut Meta) {
+        write(meta, Some(self).filter(|lessons| !lessons.types.is_empty()));
+    }
+
+    pub fn keep_for(&mut self, resolved: &Resolved) {
+        let images: Vec<&String> = resolved.status.amis.iter().map(|image| &image.id).collect();
+        let basis = format!("{:x}", FxBuildHasher.hash_one((&resolved.hash, images)));
+        if self.basis != basis {
+            *self = Self { basis, types: BTreeMap::new() };
+        }
+    }
+
+    /// A shortfall is assumed for the type's unseen peers too, or each would cost a futile launch of its own.
+    pub fn apply(&self, predicted: &Arc<Catalog>) -> Arc<Catalog> {
+        if self.types.is_empty() {
+            return predicted.clone();
+        }
+        let mut shortfalls: BTreeMap<(i64, i64), (i64, i64)> = BTreeMap::new();
+        for (known, seen) in predicted.types.iter().filter_map(|each| Some((each, self.types.get(&each.name)?))) {
+            let worst = shortfalls.entry((known.capacity.cpu, known.capacity.memory)).or_default();
+            *worst =
+                (worst.0.max(known.allocatable.cpu - seen.cpu), worst.1.max(known.allocatable.memory - seen.memory));
+        }
+        let mut catalog = Catalog::clone(predicted);
+        for each in &mut catalog.types {
+            let room = &mut each.allocatable;
+            if let Some(seen) = self.types.get(&each.name) {
+                (room.cpu, room.memory, room.pods) = (seen.cpu, seen.memory, seen.pods);
+            } else if let Some((cpu, memory)) = shortfalls.get(&(each.capacity.cpu, each.capacity.memory)) {
+                (room.cpu, room.memory) = (room.cpu - cpu, room.memory - memory);
+            }
+        }
+        Arc::new(catalog)
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PoolLessons {
+    basis: String,
+    /// Taints that its nodes keep though the template does not list them, and when each was last seen.
+    taints: Vec<(Taint, Time)>,
+    /// By DaemonSet: what its template requests, and what admission made of that.
+    daemons: BTreeMap<String, (Quantities, Quantities)>,
+}
+
+impl PoolLessons {
+    pub fn stored(pool: &NodePool, basis: String) -> Self {
+        read(&pool.metadata)
+            .filter(|lessons: &Self| lessons.basis == basis)
+            .unwrap_or(Self { basis, ..Self::default() })
+    }
+
+    pub fn store(&self, meta: &mut Meta) {
+        write(meta, Some(self).filter(|lessons| !lessons.taints.is_empty() || !lessons.daemons.is_empty()));
+    }
+
+    pub fn taints(&mut self, now: Time) -> Vec<Taint> {
+        self.taints.retain(|(_, seen)| now < *seen + TAINT_MEMORY);
+        self.taints.iter().map(|(taint, _)| taint.clone()).collect()
+    }
+}
+
+/// The taints that keep pods off a node, and that neither its claim nor Kubernetes accounts for.
+pub fn undeclared_taints<'a>(claim: &'a NodeClaim, node: &'a Node) -> impl Iterator<Item = &'a Taint> {
+    node.taints.iter().filter(|taint| {
+        let is_declared =
+            claim.spec.taints.iter().chain(&claim.spec.startup_taints).any(|listed| listed.same_as(taint));
+        let is_system =
+            is_ephemeral(taint) || taint.key.starts_with("node.kubernetes.io/") || taint.key == keys::DISRUPTED_TAINT;
+        !is_declared && !is_system && taint.effect != TaintEffect::PreferNoSchedule
+    })
+}
+
+impl Engine {
+    /// One pod for each DaemonSet, as large as it has been seen to be.
+    pub(crate) fn daemons(&self) -> Vec<Arc<Pod>> {
+        let mut daemons = self.cluster.surroundings.daemons();
+        for (name, (declared, admitted)) in self.pools.values().flat_map(|state| &state.lessons.daemons) {
+            let is_unchanged =
+                |daemon: &&mut Arc<Pod>| daemon.key == name.as_str().into() && daemon.spec.requests == declared.into();
+            if let Some(daemon) = daemons.iter_mut().find(is_unchanged) {
+                Arc::make_mut(&mut Arc::make_mut(daemon).spec).requests = admitted.into();
+            }
+        }
+        daemons
+    }
+
+    pub(crate) fn learn_from_node(&mut self, claim: &NodeClaim, node: &Node) {
+        let class = Key::from(claim.spec.node_class_ref.name.as_str());
+        let Ok(usable) = self.usable_class(class.name()) else { return };
+        let is_current = claim.metadata.annotation(keys::CLASS_HASH) == Some(&usable.resolved.hash)
+            && usable.resolved.status.amis.iter().any(|image| image.id == claim.status.image_id);
+        let (Some(name), Some(state)) =
+            (claim.metadata.label(keys::INSTANCE_TYPE).filter(|_| is_current), self.classes.get_mut(&class))
+        else {
+            return;
+        };
+        let seen = Room { cpu: node.allocatable.cpu, memory: node.allocatable.memory, pods: node.allocatable.pods };
+        let known = state.lessons.types.get(name).copied();
+        let least = known.map_or(seen, |known| Room {
+            cpu: known.cpu.min(seen.cpu),
+            memory: known.memory.min(seen.memory),
+            pods: known.pods.min(seen.pods),
+        });
+        if known != Some(least) && seen.cpu.min(seen.memory).min(seen.pods) > 0 {
+            state.lessons.types.insert(name.into(), least);
+            state.relearn();
+            self.agenda.at(self.now + Duration::from_secs(1), Task::Class(class));
+        }
+        let lessons = &mut self.pool_state(claim.pool()).lessons;
+        let before = lessons.taints.len();
+        lessons.taints.retain(|(taint, learned)| {
+            node.taints.iter().any(|present| present.same_as(taint))
+                || claim.metadata.created() + minutes(30) < *learned
+        });
+        if lessons.taints.len() < before {
+            self.recount(claim.pool());
+            self.provision_soon();
+        }
+    }
+
+    /// Finds out why a node did not take a pod that it was launched for, and returns that if it can tell.
+    pub(crate) fn learn_from_refusal(&mut self, claim: &NodeClaim, node: &Node, pod: &Pod) -> Option<String> {
+        let taints: Vec<Taint> =
+            undeclared_taints(claim, node).map(|taint| Taint { time_added: None, ..taint.clone() }).collect();
+        let (declared, admitted) = (self.cluster.surroundings.declared_daemons(), self.cluster.surroundings.daemons());
+        let grown: Vec<(&Arc<Pod>, &Arc<Pod>)> = declared
+            .iter()
+            .zip(&admitted)
+            .filter(|(declared, admitted)| declared.spec.requests != admitted.spec.requests)
+            .collect();
+        let (now, lessons) = (self.now, &mut self.pool_state(claim.pool()).lessons);
+        lessons.daemons.extend(grown.iter().map(|(declared, admitted)| {
+            (declared.key.to_string(), (declared.spec.requests.quantities(), admitted.spec.requests.quantities()))
+        }));
+        let predicted = Resources::from(&claim.status.allocatable);
+        let cause = if let Some(taint) = pod.spec.repelled_by(&taints) {
+            lessons.taints.retain(|(known, _)| !known.same_as(taint));
+            lessons.taints.push((taint.clone(), now));
+            format!("it has the taint {taint}, which its NodePool does not list under taints or startupTaints")
+        } else if let Some((name, _)) =
+            pod.spec.requests.iter().find(|(name, _)| node.allocatable.get(name) < predicted.get(name))
+        {
+            let amount = |of: &Resources| Resources::quantity(name, of.get(name));
+            format!(
+                "it has {} of {name} allocatable, not the {} predicted",
+                amount(&node.allocatable),
+                amount(&predicted)
+            )
+        } else {
+            let (_, admitted) = grown.first()?;
+            format!(
+                "the pods of DaemonSet {} request {}, more than its template says",
+                admitted.key, admitted.spec.requests
+            )
+        };
+        self.recount(claim.pool());
+        let report = Report::error("node differs from the prediction")
+            .about(Kind::NodeClaim, &claim.metadata)
+            .event("PredictionCorrected");
+        self.remind(report.detail(format!("the node could not take pod {}: {cause}", pod.key)));
+        Some(cause)
+    }
+}

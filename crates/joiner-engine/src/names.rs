@@ -1,0 +1,49 @@
+//! Joiner's own annotations and taints. `docs/annotations.md` describes them for users.
+
+use joiner_api::{Taint, TaintEffect, keys};
+
+/// On a claim: the launch that it takes part in.
+pub const LAUNCH: &str = "joiner.dev/launch";
+/// On a claim: how many pods of each fingerprint it was planned for.
+pub const PODS: &str = "joiner.dev/pods";
+/// On a claim: the most that it may cost an hour.
+pub const MAX_PRICE: &str = "joiner.dev/max-price";
+/// On a pool or class: what its nodes turned out to be like.
+pub const LEARNED: &str = "joiner.dev/learned";
+/// On a pool, set by users: a new value clears its exclusions and what was learned.
+pub const RETRY: &str = "joiner.dev/retry";
+/// On a pool whose hash Joiner cannot compute as Karpenter does: Joiner's own hash of the template.
+pub const TEMPLATE_HASH: &str = "joiner.dev/template-hash";
+/// On a pool, set by users: the longest that a termination waits for volumes to detach.
+pub const VOLUME_WAIT: &str = "joiner.dev/volume-detach-timeout";
+/// On a pool, set by users: the zone of its budgets' schedules.
+pub const TIME_ZONE: &str = "joiner.dev/budget-time-zone";
+/// On a pool, set by users: the least that consolidation must save for each node it removes.
+pub const MIN_SAVING: &str = "joiner.dev/min-saving";
+/// On a pool, set by users: how often consolidation may move pods of one workload.
+pub const MOVES_PER_HOUR: &str = "joiner.dev/max-moves-per-hour";
+/// On a pool, set by users: how long before their expiry its nodes may be replaced within the budgets.
+pub const EXPIRE_AHEAD: &str = "joiner.dev/expire-ahead";
+/// A label of the namespace `kube-system`, set by users.
+pub const PAUSED: &str = "joiner.dev/paused";
+
+pub const DUE_TAINT: &str = "joiner.dev/due-to-go";
+const HOLD_VALUE: &str = "joiner-hold";
+
+/// Keeps a new node shut until the others of its plan are ready. It borrows the key of a taint that both Joiner and
+/// Karpenter remove from any node they are not disrupting, so whichever runs next opens the node.
+pub fn hold_taint() -> Taint {
+    Taint { value: HOLD_VALUE.into(), ..disrupted_taint() }
+}
+
+pub fn disrupted_taint() -> Taint {
+    Taint::new(keys::DISRUPTED_TAINT, TaintEffect::NoSchedule)
+}
+
+pub fn due_taint() -> Taint {
+    Taint::new(DUE_TAINT, TaintEffect::PreferNoSchedule)
+}
+
+pub fn is_hold(taint: &Taint) -> bool {
+    taint.key == keys::DISRUPTED_TAINT && taint.value == HOLD_VALUE
+}

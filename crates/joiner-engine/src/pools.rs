@@ -1,0 +1,279 @@
+//! NodePools: their hash, conditions and usage, and how the solver gets to see them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use joiner_api::{Meta, NodeClaim, NodePool, Status, Template, keys};
+use joiner_model::{Key, Kind, Pool, Resources};
+
+use crate::agenda::{Task, seconds};
+use crate::cluster::is_draft;
+use crate::disruption::pool_problem;
+use crate::exclusions::Exclusions;
+use crate::learning::PoolLessons;
+use crate::{Engine, names};
+
+const HEALTH: &str = "NodeRegistrationHealthy";
+const DISRUPTABLE: &str = "DisruptionSettingsValid";
+const LAUNCHABLE: &str = "AllOfferingsUsable";
+
+#[derive(Default)]
+pub struct PoolState {
+    pub exclusions: Exclusions,
+    pub lessons: PoolLessons,
+    /// The pool's UID and generation, its class's generation and the retry annotation that the rest applies to.
+    basis: (String, i64, i64, String),
+    /// Whether each of the last few claims got a working node.
+    outcomes: VecDeque<bool>,
+    health: Option<Result<(), String>>,
+}
+
+impl Engine {
+    pub(crate) fn store_pool(&mut self, key: &Key, pool: Option<Arc<NodePool>>) {
+        let old = self.cluster.set_pool(key, pool.clone());
+        let gist = |pool: &Arc<NodePool>| {
+            (pool.metadata.generation, pool.metadata.is_deleting(), pool.metadata.annotations.clone())
+        };
+        if old.as_ref().map(gist) != pool.as_ref().map(gist) {
+            let claims: Vec<Key> = self.cluster.claims_in(key.name()).map(|claim| (&claim.metadata).into()).collect();
+            claims.iter().for_each(|claim| self.touch(Kind::NodeClaim, claim));
+            self.provision_soon();
+            self.cluster_changed();
+        }
+    }
+
+    /// The pool's state, cleared of whatever an edit may have cured. Standalone claims share that of the empty name.
+    pub(crate) fn pool_state(&mut self, name: &str) -> &mut PoolState {
+        let key = Key::from(name);
+        let state = self.pools.entry(key.clone()).or_default();
+        let Some(pool) = self.cluster.pools.get(&key) else { return state };
+        let class = self.cluster.classes.get(&pool.class_ref().name.as_str().into());
+        let class_generation = class.map_or(0, |class| class.metadata.generation);
+        let retry = pool.metadata.annotation(names::RETRY).unwrap_or_default().to_owned();
+        let basis = (pool.metadata.uid.clone(), pool.metadata.generation, class_generation, retry);
+        if state.basis != basis {
+            let stored = pool.status.conditions.get(HEALTH).filter(|health| {
+                state.basis.0.is_empty()
+                    && health.observed_generation == basis.1
+                    && pool.status.node_class_observed_generation == basis.2
+            });
+            let (outcomes, health) = match stored.map(|health| (health.status, &health.message)) {
+                Some((Status::True, _)) => ([true].into(), Some(Ok(()))),
+                Some((Status::False, message)) => ([false, false].into(), Some(Err(message.clone()))),
+                _ => (VecDeque::new(), None),
+            };
+            let lessons = PoolLessons::stored(
+                pool,
+                format!("{}/{class_generation}/{}", pool.spec.template.drift_hash(), basis.3),
+            );
+            *state = PoolState { exclusions: Exclusions::default(), lessons, basis, outcomes, health };
+        }
+        state
+    }
+
+    /// Notes whether a claim got a working node. A pool whose nodes keep failing is rested, so that others get its pods.
+    pub(crate) fn record_outcome(&mut self, claim: &NodeClaim, outcome: Result<(), String>) {
+        let is_own =
+            |pool: &Arc<NodePool>| claim.metadata.owner_references.iter().any(|owner| owner.uid == pool.metadata.uid);
+        if !self.cluster.pool_of(claim).is_some_and(is_own) {
+            return;
+        }
+        let (now, state) = (self.now, self.pool_state(claim.pool()));
+        state.outcomes.push_back(outcome.is_ok());
+        if state.outcomes.len() > 4 {
+            state.outcomes.pop_front();
+        }
+        match (outcome, state.outcomes.iter().filter(|worked| !**worked).count() >= 2) {
+            (Ok(()), false) => state.health = Some(Ok(())),
+            (Err(message), true) => {
+                state.exclusions.rest_unhealthy_pool(now, &message);
+                state.health = Some(Err(message));
+                self.exclusions_changed(claim.pool());
+            }
+            _ => {}
+        }
+        self.recount(claim.pool());
+    }
+
+    pub(crate) fn recount(&mut self, pool: &str) {
+        self.agenda.at(self.now + seconds(1), Task::Pool(pool.into()));
+    }
+
+    /// The capacity of the pool's nodes that are staying, with their number as `nodes`. With `worst_case`, each
+    /// unlaunched claim counts as the largest machine that it allows.
+    pub(crate) fn usage(&self, pool: &str, worst_case: bool) -> Resources {
+        let (mut total, mut nodes) = (Resources::default(), 0);
+        for claim in self
+            .cluster
+            .claims_in(pool)
+            .filter(|claim| !claim.metadata.is_deleting() && !self.disruption.is_removing(&claim.metadata.name))
+        {
+            if claim.is_launched() {
+                let mut capacity = Resources::from(&claim.status.capacity);
+                let reported = self.cluster.node_of(claim).into_iter().flat_map(|node| node.capacity.iter());
+                reported.for_each(|(name, amount)| capacity.set(name, amount));
+                total += &capacity;
+            } else if !worst_case {
+                continue;
+            } else if let Some(catalog) = self.catalog_of(claim) {
+                let mut largest = Resources::default();
+                catalog
+                    .meeting(&claim.spec.requirements)
+                    .ones()
+                    .for_each(|id| largest.raise_to(&catalog.instance_type(id).capacity));
+                total += &largest;
+            }
+            nodes += 1;
+        }
+        total.set("nodes", nodes);
+        total
+    }
+
+    /// The pools that may launch for pods.
+    pub(crate) fn solver_pools(&mut self) -> Vec<Pool> {
+        let pools: Vec<Arc<NodePool>> = self.cluster.pools.values().cloned().collect();
+        let is_dynamic = |pool: &&Arc<NodePool>| {
+            !pool.metadata.is_deleting() && pool.spec.replicas.is_none() && pool.problems().is_empty()
+        };
+        let mut found = Vec::new();
+        for pool in pools.iter().filter(is_dynamic) {
+            let name = &pool.metadata.name;
+            let now = self.now;
+            let learned_taints = self.pool_state(name).lessons.taints(now);
+            let Ok(class) = self.usable_class(&pool.class_ref().name) else { continue };
+            let usage = if pool.spec.limits.is_empty() { Resources::default() } else { self.usage(name, true) };
+            let mut usable = Pool::new(pool, class.catalog.clone(), &usage);
+            usable.taints.extend(learned_taints);
+            if let Some(state) = self.pools.get(&name.as_str().into()) {
+                state.exclusions.apply(class.catalog, &class.resolved.status.subnets, &mut usable.available);
+            }
+            found.push(usable);
+        }
+        found
+    }
+
+    pub(crate) fn tend_pool(&mut self, key: &Key) {
+        let Some(pool) = self.cluster.pools.get(key).cloned() else {
+            self.pools.retain(|name, _| name != key || name.name().is_empty());
+            return;
+        };
+        let mut next = NodePool::clone(&pool);
+        let claims: Vec<Arc<NodeClaim>> = self.cluster.claims_in(key.name()).cloned().collect();
+        let hash = pool_hash(&pool);
+        if !self.stamp_hash(
+            &mut next.metadata,
+            &claims,
+            (keys::POOL_HASH, &hash),
+            (keys::POOL_HASH_VERSION, Template::HASH_VERSION),
+            Task::Pool(key.clone()),
+        ) {
+            return;
+        }
+        if !pool.spec.template.hash_is_portable() {
+            next.metadata.annotations.insert(names::TEMPLATE_HASH.into(), pool.spec.template.drift_hash());
+        }
+        self.pool_state(key.name()).lessons.store(&mut next.metadata);
+        self.set_pool_conditions(&mut next);
+        let usage = self.usage(key.name(), false);
+        next.status.nodes = usage.get("nodes");
+        next.status.resources = usage.quantities();
+        for name in ["cpu", "memory", "pods", "ephemeral-storage", "nodes"] {
+            next.status.resources.entry(name.into()).or_default();
+        }
+        self.save_pool(&pool, &next);
+    }
+
+    fn set_pool_conditions(&mut self, pool: &mut NodePool) {
+        let problems: Vec<String> = pool.problems().iter().map(ToString::to_string).collect();
+        let (class, disruption_problem) =
+            (self.usable_class(&pool.class_ref().name).err(), pool_problem(pool, self.now));
+        let (now, state) = (self.now, self.pool_state(&pool.metadata.name));
+        let (meta, conditions) = (&pool.metadata, &mut pool.status.conditions);
+        match problems.is_empty() {
+            true => conditions.set_true(meta, now, "ValidationSucceeded"),
+            false => conditions.set(
+                meta,
+                now,
+                "ValidationSucceeded",
+                Status::False,
+                "NodePoolValidationFailed",
+                &problems.join("; "),
+            ),
+        }
+        match class {
+            None => conditions.set_true(meta, now, "NodeClassReady"),
+            // A restart must not make a working pool look broken.
+            Some(class)
+                if class.is_pending
+                    && conditions.is_true("NodeClassReady")
+                    && pool.status.node_class_observed_generation == state.basis.2 => {}
+            Some(class) => conditions.set(meta, now, "NodeClassReady", Status::False, class.reason, &class.message),
+        }
+        match &state.health {
+            None => conditions.set(
+                meta,
+                now,
+                HEALTH,
+                Status::Unknown,
+                "AwaitingReconciliation",
+                "no node has been launched since the last edit",
+            ),
+            Some(Ok(())) => conditions.set_true(meta, now, HEALTH),
+            Some(Err(message)) => conditions.set(meta, now, HEALTH, Status::False, "RegistrationFailed", message),
+        }
+        match state.exclusions.summary() {
+            Some((reason, message)) => conditions.set(meta, now, LAUNCHABLE, Status::False, reason, &message),
+            None => conditions.remove(LAUNCHABLE),
+        }
+        match disruption_problem {
+            Some(problem) => conditions.set(
+                meta,
+                now,
+                DISRUPTABLE,
+                Status::False,
+                "InvalidSetting",
+                &format!("no node is disrupted by choice: {problem}"),
+            ),
+            None => conditions.remove(DISRUPTABLE),
+        }
+        conditions.derive_ready(meta, now, &["ValidationSucceeded", "NodeClassReady"]);
+        pool.status.node_class_observed_generation = state.basis.2;
+    }
+
+    /// Sets a hash on its owner. A hash of another version cannot be compared, so the claims get the new one first;
+    /// until they all have it, this returns false.
+    pub(crate) fn stamp_hash(
+        &mut self,
+        owner: &mut Meta,
+        claims: &[Arc<NodeClaim>],
+        hash: (&str, &str),
+        version: (&str, &str),
+        task: Task,
+    ) -> bool {
+        let mut is_done = true;
+        let is_behind = |claim: &&Arc<NodeClaim>| {
+            !is_draft(claim) && claim.metadata.annotation(version.0).is_some_and(|old| old != version.1)
+        };
+        for claim in claims.iter().filter(is_behind).filter(|_| owner.annotation(version.0) != Some(version.1)) {
+            let mut next = NodeClaim::clone(claim);
+            next.metadata.annotations.insert(version.0.into(), version.1.into());
+            if claim.status.conditions.get("Drifted").is_none() {
+                next.metadata.annotations.insert(hash.0.into(), hash.1.into());
+            }
+            self.save_claim(claim, &next, Vec::new());
+            self.agenda.at(self.now + seconds(1), task.clone());
+            is_done = false;
+        }
+        owner.annotations.extend([hash, version].map(|(key, value)| (key.to_owned(), value.to_owned())));
+        is_done
+    }
+}
+
+/// A hash that Joiner cannot reproduce stands for as long as the template does not change.
+pub fn pool_hash(pool: &NodePool) -> String {
+    let (meta, own) = (&pool.metadata, pool.spec.template.drift_hash());
+    let stands = !pool.spec.template.hash_is_portable()
+        && meta.annotation(keys::POOL_HASH_VERSION) == Some(Template::HASH_VERSION)
+        && meta.annotation(names::TEMPLATE_HASH).is_none_or(|seen| seen == own);
+    meta.annotation(keys::POOL_HASH).filter(|_| stands).map_or(own, str::to_owned)
+}

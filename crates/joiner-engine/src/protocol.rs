@@ -1,0 +1,131 @@
+//! What passes between the engine and its driver.
+
+use std::sync::Arc;
+
+use joiner_model::{Key, Kind, Object, Plan, Snapshot};
+use joiner_solver::{Options, Proposal, Survey};
+use serde_json::Value;
+
+use crate::cloud::{CloudCall, CloudResult};
+use crate::{Report, Sample};
+
+/// Pairs a reply with its request. Every request must get exactly one reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(pub(crate) u64);
+
+#[derive(Debug)]
+pub enum Input {
+    /// A consistent list of this kind is about to be requested.
+    Listing(Kind),
+    /// Its result, which replaces all that was known.
+    Listed(Kind, Vec<(Key, Object)>),
+    Changed(Kind, Key, Object),
+    /// With the resource version of the removal.
+    Removed(Kind, Key, u64),
+    Replied(Ticket, Reply),
+}
+
+#[derive(Debug)]
+pub enum Effect {
+    Kube(Ticket, KubeCall),
+    Cloud(Ticket, CloudCall),
+    Compute(Ticket, Job),
+    Report(Report),
+    Record(Sample),
+}
+
+#[derive(Debug)]
+pub enum Reply {
+    Kube(KubeReply),
+    Cloud(CloudResult),
+    Computed(Outcome),
+}
+
+#[derive(Clone, Debug)]
+pub enum KubeCall {
+    Get {
+        kind: Kind,
+        key: Key,
+    },
+    /// A consistent read; of pods, only those on `node`.
+    List {
+        kind: Kind,
+        node: Option<Key>,
+    },
+    Create {
+        kind: Kind,
+        key: Key,
+        body: Value,
+    },
+    /// A JSON merge patch, of the object or of its status. It names the resource version that it is based on.
+    Patch {
+        kind: Kind,
+        key: Key,
+        status: bool,
+        body: Value,
+    },
+    Delete {
+        kind: Kind,
+        key: Key,
+        uid: String,
+        grace_seconds: Option<i64>,
+    },
+    Evict {
+        key: Key,
+        uid: String,
+    },
+    /// Done if the role may patch `pods/status`, and rejected with 403 if not.
+    MaySteer,
+}
+
+#[derive(Debug)]
+pub enum KubeReply {
+    /// With the objects that the server returned.
+    Done(Vec<(Key, Object)>),
+    /// Nothing happened.
+    Rejected { code: u16, message: String },
+    /// It may or may not have happened.
+    Unknown(String),
+}
+
+/// Work that takes too long for the engine's own thread.
+#[derive(Debug)]
+pub struct Job(pub(crate) Work);
+
+#[derive(Debug)]
+pub(crate) enum Work {
+    Solve(Arc<Snapshot>, Options),
+    Consolidate(Arc<Survey>, Options),
+}
+
+#[derive(Debug)]
+pub struct Outcome(pub(crate) Product);
+
+#[derive(Debug)]
+pub(crate) enum Product {
+    Plan(Arc<Snapshot>, Plan),
+    Proposal(Arc<Survey>, Proposal),
+    Lost,
+}
+
+impl Job {
+    pub fn run(self) -> Outcome {
+        Outcome(match self.0 {
+            Work::Consolidate(survey, options) => {
+                let proposal = joiner_solver::consolidate(&survey, options);
+                Product::Proposal(survey, proposal)
+            }
+            Work::Solve(snapshot, options) => {
+                let plan = joiner_solver::solve(&snapshot, options);
+                Product::Plan(snapshot, plan)
+            }
+        })
+    }
+}
+
+impl Outcome {
+    /// For a job that did not finish.
+    pub fn lost() -> Self {
+        Self(Product::Lost)
+    }
+}

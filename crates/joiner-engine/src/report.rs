@@ -1,0 +1,154 @@
+//! Log lines, Events and measurements.
+
+use std::time::Duration;
+
+use joiner_api::{Meta, NodeClaim, keys};
+use joiner_model::{Key, Kind, Pod};
+
+use crate::{Effect, Engine};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    Debug,
+    Info,
+    Error,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Subject {
+    pub kind: Kind,
+    pub key: Key,
+    pub uid: String,
+}
+
+/// Something that happened, or the reason why it does not.
+#[derive(Clone, Debug)]
+pub struct Report {
+    /// An Event made from an error is a warning.
+    pub level: Level,
+    /// A fixed phrase to search the log for.
+    pub headline: &'static str,
+    pub subject: Option<Subject>,
+    pub detail: String,
+    pub fields: Vec<(&'static str, String)>,
+    /// The reason of the Event to record, if any.
+    pub event: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Measure {
+    Counter,
+    Gauge,
+    Seconds,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    pub measure: Measure,
+    pub name: &'static str,
+    pub labels: Vec<(&'static str, String)>,
+    pub value: f64,
+}
+
+impl Sample {
+    pub fn new(measure: Measure, name: &'static str, labels: &[(&'static str, &str)], value: f64) -> Self {
+        Self { measure, name, labels: labels.iter().map(|(key, value)| (*key, value.to_string())).collect(), value }
+    }
+}
+
+pub(crate) fn count(name: &'static str, labels: &[(&'static str, &str)]) -> Effect {
+    Effect::Record(Sample::new(Measure::Counter, name, labels, 1.0))
+}
+
+pub(crate) fn timing(name: &'static str, labels: &[(&'static str, &str)], span: Duration) -> Effect {
+    Effect::Record(Sample::new(Measure::Seconds, name, labels, span.as_secs_f64()))
+}
+
+pub(crate) fn claim_label<'a>(claim: &'a NodeClaim, key: &str) -> &'a str {
+    claim.metadata.label(key).unwrap_or_default()
+}
+
+pub(crate) fn count_disruption(claim: &NodeClaim, reason: &str) -> Effect {
+    let labels =
+        [("reason", reason), ("nodepool", claim.pool()), ("capacity_type", claim_label(claim, keys::CAPACITY_TYPE))];
+    count("karpenter_nodeclaims_disrupted_total", &labels)
+}
+
+/// The first few of some names, for a message.
+pub(crate) fn some_of<T: ToString>(names: impl IntoIterator<Item = T>) -> String {
+    let mut names = names.into_iter();
+    let shown: Vec<String> = names.by_ref().take(5).map(|name| name.to_string()).collect();
+    match names.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+impl Report {
+    pub fn new(level: Level, headline: &'static str) -> Self {
+        Self { level, headline, subject: None, detail: String::new(), fields: Vec::new(), event: None }
+    }
+
+    pub(crate) fn debug(headline: &'static str) -> Self {
+        Self::new(Level::Debug, headline)
+    }
+
+    pub(crate) fn info(headline: &'static str) -> Self {
+        Self::new(Level::Info, headline)
+    }
+
+    pub(crate) fn error(headline: &'static str) -> Self {
+        Self::new(Level::Error, headline)
+    }
+
+    pub(crate) fn about(self, kind: Kind, meta: &Meta) -> Self {
+        Self { subject: Some(Subject { kind, key: meta.into(), uid: meta.uid.clone() }), ..self }
+    }
+
+    pub(crate) fn about_pod(self, pod: &Pod) -> Self {
+        Self { subject: Some(Subject { kind: Kind::Pod, key: pod.key.clone(), uid: pod.uid.to_string() }), ..self }
+    }
+
+    pub fn detail(self, detail: impl ToString) -> Self {
+        Self { detail: detail.to_string(), ..self }
+    }
+
+    pub fn field(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.fields.push((name, value.to_string()));
+        self
+    }
+
+    pub(crate) fn event(self, reason: &'static str) -> Self {
+        Self { event: Some(reason), ..self }
+    }
+}
+
+impl From<Report> for Effect {
+    fn from(report: Report) -> Self {
+        Self::Report(report)
+    }
+}
+
+impl Engine {
+    pub(crate) fn emit(&mut self, effect: impl Into<Effect>) {
+        self.effects.push(effect.into());
+    }
+
+    /// Reports a lasting state, at most every few minutes for one subject and headline.
+    pub(crate) fn remind(&mut self, report: Report) {
+        let quiet = Duration::from_secs(match report.event {
+            Some("Unconsolidatable") => 900,
+            Some("FailedScheduling") => 300,
+            _ => 120,
+        });
+        let topic = (report.headline, report.subject.as_ref().map(|subject| subject.key.clone()));
+        if self.reminded.get(&topic).is_none_or(|until| *until <= self.now) {
+            if self.reminded.len() == self.reminded.capacity() {
+                self.reminded.retain(|_, until| *until > self.now);
+                self.reminded.reserve(self.reminded.len());
+            }
+            self.reminded.insert(topic, self.now + quiet);
+            self.emit(report);
+        }
+    }
+}

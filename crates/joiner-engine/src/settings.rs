@@ -1,0 +1,29 @@
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub batch_idle: Duration,
+    pub batch_max: Duration,
+    pub solver: joiner_solver::Options,
+    /// Whether to nominate pods to their planned nodes, where the role allows it.
+    pub steering: bool,
+    /// With more instances than this that no claim records, none is collected.
+    pub max_orphans: usize,
+    /// How long an instance type is avoided after a policy denied it.
+    pub denied_for: Duration,
+    pub spot_to_spot: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            batch_idle: Duration::from_secs(1),
+            batch_max: Duration::from_secs(10),
+            solver: joiner_solver::Options::default(),
+            steering: true,
+            max_orphans: 5,
+            denied_for: Duration::from_secs(3600),
+            spot_to_spot: false,
+        }
+    }
+}

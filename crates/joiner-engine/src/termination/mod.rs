@@ -1,0 +1,219 @@
+//! The finalizers of claims and nodes. Neither is removed while an instance may still be running.
+
+mod drain;
+mod instances;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use joiner_api::{NodeClaim, Status, Time, keys, parse_duration};
+use joiner_model::{Key, Kind, Node};
+
+pub use self::drain::is_evicted_by_drain;
+use self::instances::Watched;
+use crate::agenda::{Task, seconds};
+use crate::report::{claim_label, count, some_of, timing};
+use crate::{Engine, Report, names};
+
+/// Long enough to see a pod that was bound just before the taint.
+const MINIMUM_DRAIN: Duration = seconds(5);
+
+#[derive(Default)]
+pub struct Terminations {
+    /// By provider ID.
+    watched: BTreeMap<String, Watched>,
+    is_inspecting: bool,
+    /// For each claim whose instance lacks its name tags: when to try again, or `None` once it has them.
+    pub tagging: BTreeMap<Key, Option<Time>>,
+}
+
+fn deadline(claim: &NodeClaim) -> Option<Time> {
+    Time::parse(claim.metadata.annotation(keys::TERMINATION_DEADLINE)?)
+}
+
+impl Engine {
+    pub(crate) fn forget_claim(&mut self, key: &Key) {
+        self.terminations.tagging.remove(key);
+        self.disruption.forget(key);
+    }
+
+    pub(crate) fn finalize_claim(&mut self, key: &Key, claim: &Arc<NodeClaim>) {
+        if !claim.metadata.has_finalizer(keys::FINALIZER) || self.launches.is_unsettled(claim) {
+            return;
+        }
+        let (mut next, deleted) = (NodeClaim::clone(claim), claim.metadata.deletion_timestamp.unwrap_or(self.now));
+        if let Some(period) =
+            claim.termination_grace_period().filter(|_| deadline(claim).is_none() && claim.is_registered())
+        {
+            next.metadata.annotations.insert(keys::TERMINATION_DEADLINE.into(), (deleted + period).to_string());
+            let report = Report::error("node has a termination deadline")
+                .about(Kind::NodeClaim, &claim.metadata)
+                .event("TerminationGracePeriodExpiring");
+            self.save_claim(
+                claim,
+                &next,
+                vec![report.detail(format!("all pods will be deleted by {}", deleted + period)).into()],
+            );
+            return;
+        }
+        // A node that was opened for pods is drained, even if a crash kept that from being noted on the claim.
+        let is_open = |node: &&Arc<Node>| claim.is_registered() || node.metadata.has_finalizer(keys::FINALIZER);
+        let nodes: Vec<Arc<Node>> =
+            self.cluster.nodes_with(&claim.status.provider_id).filter(is_open).cloned().collect();
+        nodes.iter().for_each(|node| self.delete(Kind::Node, &node.metadata, Vec::new()));
+        if nodes.iter().any(|node| !node.metadata.is_deleting() || node.metadata.has_finalizer(keys::FINALIZER)) {
+            return;
+        }
+        if claim.is_launched() && !self.is_terminated(claim, &mut next) {
+            self.save_claim(claim, &next, Vec::new());
+            return;
+        }
+        let mut next = NodeClaim::clone(claim);
+        next.metadata.finalizers.retain(|each| each != keys::FINALIZER);
+        let labels = [
+            ("nodepool", claim.pool()),
+            ("capacity_type", claim_label(claim, keys::CAPACITY_TYPE)),
+            ("zone", claim_label(claim, keys::ZONE)),
+        ];
+        let news = vec![
+            Report::info("deleted nodeclaim").about(Kind::NodeClaim, &claim.metadata).into(),
+            count("karpenter_nodeclaims_terminated_total", &labels),
+            timing("karpenter_nodeclaims_termination_duration_seconds", &labels[..1], self.now.since(deleted)),
+        ];
+        self.save_claim(claim, &next, news);
+        self.terminations.tagging.remove(key);
+    }
+
+    pub(crate) fn tend_node(&mut self, key: &Key) {
+        let Some(node) = self.cluster.nodes.get(key).cloned() else { return };
+        let claim = self.cluster.claim_of(&node).cloned();
+        if !node.metadata.is_deleting() {
+            return self.sync_taints(&node, claim.as_deref());
+        }
+        if !node.metadata.has_finalizer(keys::FINALIZER) || !node.is_managed() {
+            return;
+        }
+        if let Some(claim) = &claim {
+            self.delete(Kind::NodeClaim, &claim.metadata, Vec::new());
+        }
+        let is_dead = !node.ready && self.is_gone(&node.provider_id, claim.as_deref(), false);
+        if is_dead || self.wind_down(key, &node, claim.as_ref()) {
+            let mut next = Node::clone(&node);
+            next.metadata.finalizers.retain(|each| each != keys::FINALIZER);
+            let labels = [
+                ("nodepool", node.metadata.label(keys::POOL).unwrap_or_default()),
+                ("zone", node.metadata.label(keys::ZONE).unwrap_or_default()),
+            ];
+            let news = vec![
+                Report::info("deleted node").about(Kind::Node, &node.metadata).into(),
+                count("karpenter_nodes_terminated_total", &labels),
+                timing(
+                    "karpenter_nodes_lifetime_duration_seconds",
+                    &labels[..1],
+                    self.now.since(node.metadata.created()),
+                ),
+            ];
+            self.save_node(&node, &next, news);
+            if claim.is_none() {
+                self.collect_soon();
+            }
+        }
+    }
+
+    /// Taints, drains, waits for volumes and terminates. Returns whether all of that is done.
+    fn wind_down(&mut self, key: &Key, node: &Arc<Node>, claim: Option<&Arc<NodeClaim>>) -> bool {
+        let mut shut = Node::clone(node);
+        if !node.taints.contains(&names::disrupted_taint()) {
+            shut.taints.retain(|taint| taint.key != keys::DISRUPTED_TAINT);
+            shut.taints.push(names::disrupted_taint());
+        }
+        shut.metadata.labels.insert(keys::EXCLUDE_FROM_BALANCERS.into(), "karpenter".into());
+        if self.save_node(node, &shut, vec![Report::info("tainted node").about(Kind::Node, &node.metadata).into()]) {
+            return false;
+        }
+        let deadline = claim.and_then(|claim| deadline(claim));
+        let drain_blocker = self.drain(node, claim.map(Arc::as_ref), deadline);
+        let Some(claim) = claim else {
+            let began = node.metadata.deletion_timestamp.unwrap_or(self.now);
+            return drain_blocker.is_none()
+                && self.is_due(began + MINIMUM_DRAIN, Task::Node(key.clone()))
+                && self.attached_volumes(node).is_empty();
+        };
+        let mut next = NodeClaim::clone(claim);
+        let is_done = self.is_drained(key, &mut next, drain_blocker)
+            && self.are_volumes_detached(node, &mut next, deadline)
+            && self.is_terminated(claim, &mut next);
+        if !is_done {
+            self.save_claim(claim, &next, Vec::new());
+        }
+        is_done
+    }
+
+    fn is_drained(&mut self, node: &Key, claim: &mut NodeClaim, blocker: Option<String>) -> bool {
+        let conditions = &mut claim.status.conditions;
+        let since = conditions.get("Drained").map_or(self.now, |drained| drained.last_transition_time.min(self.now));
+        let is_drained = blocker.is_none()
+            && (conditions.is_true("Drained") || self.is_due(since + MINIMUM_DRAIN, Task::Node(node.clone())));
+        match is_drained {
+            true => conditions.set_true(&claim.metadata, self.now, "Drained"),
+            false => conditions.set(
+                &claim.metadata,
+                self.now,
+                "Drained",
+                Status::Unknown,
+                "Draining",
+                &blocker.unwrap_or("evicting pods".into()),
+            ),
+        }
+        is_drained
+    }
+
+    fn are_volumes_detached(&mut self, node: &Node, claim: &mut NodeClaim, deadline: Option<Time>) -> bool {
+        const KIND: &str = "VolumesDetached";
+        let attached = self.attached_volumes(node);
+        let bound =
+            self.cluster.pool_of(claim).and_then(|pool| parse_duration(pool.metadata.annotation(names::VOLUME_WAIT)?));
+        let conditions = &mut claim.status.conditions;
+        if attached.is_empty() {
+            conditions.set_true(&claim.metadata, self.now, KIND);
+            return true;
+        }
+        let message = format!("waiting for the VolumeAttachments {}", some_of(attached));
+        let until = deadline
+            .into_iter()
+            .chain(bound.zip(conditions.true_since("Drained")).map(|(bound, since)| since + bound))
+            .min();
+        if until.is_some_and(|until| self.is_due(until, Task::Node((&node.metadata).into()))) {
+            conditions.set(
+                &claim.metadata,
+                self.now,
+                KIND,
+                Status::False,
+                "TerminationGracePeriodElapsed",
+                &format!("gave up {message}"),
+            );
+            return true;
+        }
+        conditions.set(&claim.metadata, self.now, KIND, Status::Unknown, "AwaitingVolumeDetachment", &message);
+        self.remind(
+            Report::info("awaiting volume detachment")
+                .about(Kind::Node, &node.metadata)
+                .event("AwaitingVolumeDetachment")
+                .detail(message),
+        );
+        false
+    }
+
+    fn is_terminated(&mut self, claim: &NodeClaim, next: &mut NodeClaim) -> bool {
+        // The instance of a copied claim belongs to the original.
+        if self.cluster.claims_with(&claim.status.provider_id).any(|other| !other.metadata.is_deleting()) {
+            return true;
+        }
+        let is_gone = self.is_gone(&claim.status.provider_id, Some(claim), true);
+        if self.is_stopping(&claim.status.provider_id) {
+            next.status.conditions.set_true(&claim.metadata, self.now, "InstanceTerminating");
+        }
+        is_gone
+    }
+}

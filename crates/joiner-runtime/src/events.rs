@@ -1,0 +1,57 @@
+//! Records Events. They are a courtesy: when they come faster than the API server should take them, some are dropped.
+
+use joiner_api::Time;
+use joiner_engine::{Level, Report};
+use serde_json::json;
+use tokio::sync::mpsc::{Sender, channel};
+
+use crate::{Api, Pacer};
+
+pub struct Events {
+    ordinary: Sender<Report>,
+    /// One comes for every pod, so they must not crowd out the rest.
+    nominations: Sender<Report>,
+}
+
+impl Events {
+    pub fn start(api: &Api) -> Self {
+        Self {
+            ordinary: start_queue(api.clone(), 1000, Pacer::new(50, 20)),
+            nominations: start_queue(api.clone(), 10, Pacer::new(10, 5)),
+        }
+    }
+
+    /// Returns false if the Event was dropped.
+    pub fn record(&self, report: Report) -> bool {
+        if report.event == Some("Nominated") { &self.nominations } else { &self.ordinary }.try_send(report).is_ok()
+    }
+}
+
+fn start_queue(api: Api, length: usize, pacer: Pacer) -> Sender<Report> {
+    let (sender, mut queue) = channel::<Report>(length);
+    tokio::spawn(async move {
+        while let Some(report) = queue.recv().await {
+            let Some(subject) = &report.subject else { continue };
+            pacer.wait().await;
+            let (name, namespace, now) = (subject.key.name(), subject.key.namespace(), Time::now());
+            let message = if report.detail.is_empty() { report.headline } else { &report.detail };
+            let event = json!({
+                "metadata": {"generateName": format!("{name}-")},
+                "involvedObject": {"apiVersion": subject.kind.api_version(), "kind": subject.kind.to_string(), "name": name, "namespace": namespace, "uid": subject.uid},
+                "reason": report.event,
+                "message": message.chars().take(1000).collect::<String>(),
+                "type": if report.level == Level::Error { "Warning" } else { "Normal" },
+                "source": {"component": "karpenter"},
+                "firstTimestamp": now,
+                "lastTimestamp": now,
+                "count": 1,
+            });
+            let path =
+                format!("/api/v1/namespaces/{}/events", if namespace.is_empty() { "default" } else { namespace });
+            if let Err(error) = api.json("POST", &path, Some(&event)).await {
+                tracing::debug!(%error, "could not record an event");
+            }
+        }
+    });
+    sender
+}

@@ -1,0 +1,175 @@
+//! Karpenter's flags and variables, and Joiner's few additions.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use clap::{ArgAction, Args, ValueEnum};
+use joiner_engine::Settings;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+#[value(rename_all = "PascalCase")]
+pub enum PreferencePolicy {
+    Respect,
+    Ignore,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+#[value(rename_all = "PascalCase")]
+pub enum MinValuesPolicy {
+    Strict,
+    BestEffort,
+}
+
+/// What changes a plan.
+#[derive(Args, Clone, Debug)]
+pub struct PolicyFlags {
+    /// Whether preferred affinities and ScheduleAnyway spreads shape new nodes
+    #[arg(long, env, value_enum, default_value = "Respect")]
+    pub preference_policy: PreferencePolicy,
+    /// Whether a pool's minValues may be lowered when it cannot be met
+    #[arg(long, env, value_enum, default_value = "Strict")]
+    pub min_values_policy: MinValuesPolicy,
+}
+
+impl PolicyFlags {
+    pub fn options(&self) -> joiner_solver::Options {
+        joiner_solver::Options {
+            respect_preferences: self.preference_policy == PreferencePolicy::Respect,
+            strict_min_values: self.min_values_policy == MinValuesPolicy::Strict,
+        }
+    }
+}
+
+#[derive(Args, Clone, Debug)]
+pub struct Flags {
+    #[command(flatten)]
+    pub policies: PolicyFlags,
+    /// The port of /metrics
+    #[arg(long, env, default_value_t = 8080)]
+    pub metrics_port: u16,
+    /// The port of /healthz and /readyz
+    #[arg(long, env, default_value_t = 8081)]
+    pub health_probe_port: u16,
+    /// The address that both ports listen on
+    #[arg(long, env, default_value = "0.0.0.0")]
+    pub bind_address: std::net::IpAddr,
+    /// Requests a second to the API server
+    #[arg(long, env, default_value_t = 200)]
+    pub kube_client_qps: u32,
+    /// Requests at once to the API server
+    #[arg(long, env, default_value_t = 300)]
+    pub kube_client_burst: u32,
+    /// Act without holding the lease; only for a single replica
+    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub disable_leader_election: bool,
+    /// The lease's name
+    #[arg(long, env, default_value = "karpenter-leader-election")]
+    pub leader_election_name: String,
+    /// The lease's namespace; the pod's own if empty
+    #[arg(long, env, default_value = "")]
+    pub leader_election_namespace: String,
+    /// debug, info or error
+    #[arg(long, env, default_value = "info", value_parser = ["debug", "info", "error", ""], hide_possible_values = true)]
+    pub log_level: String,
+    /// Where logs go: stdout, stderr or files
+    #[arg(long, env, default_value = "stdout", value_delimiter = ',')]
+    pub log_output_paths: Vec<String>,
+    /// The longest that pending pods are collected before a plan is made
+    #[arg(long, env, default_value = "10s", value_parser = duration)]
+    pub batch_max_duration: Duration,
+    /// A plan is made once no pod has become pending for this long
+    #[arg(long, env, default_value = "1s", value_parser = duration)]
+    pub batch_idle_duration: Duration,
+    /// Name=true or Name=false, separated by commas
+    #[arg(long, env, default_value = "", value_parser = gates)]
+    pub feature_gates: Gates,
+    /// Hold the nodes of a plan shut until all are ready, and nominate pods to them
+    #[arg(long, env, default_value = "true", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub steering: bool,
+    /// With more unclaimed instances than this, none is collected
+    #[arg(long, env, default_value_t = 5)]
+    pub max_orphans: usize,
+    /// How long an instance type is avoided after a policy denied it
+    #[arg(long, env, default_value = "1h", value_parser = duration)]
+    pub denied_type_duration: Duration,
+    #[command(flatten)]
+    idle: IdleFlags,
+}
+
+/// Accepted so that Karpenter's command line works. They tune a Go process, or features that Joiner lacks.
+#[derive(Args, Clone, Debug)]
+struct IdleFlags {
+    #[arg(long, hide = true)]
+    karpenter_service: Option<String>,
+    #[arg(long, hide = true, allow_hyphen_values = true)]
+    memory_limit: Option<String>,
+    #[arg(long, hide = true, allow_hyphen_values = true)]
+    cpu_requests: Option<String>,
+    #[arg(long, hide = true)]
+    log_error_output_paths: Option<String>,
+    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
+    enable_profiling: Option<Option<String>>,
+    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
+    disable_controller_warmup: Option<Option<String>>,
+    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
+    disable_cluster_state_observability: Option<Option<String>>,
+    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
+    ignore_dra_requests: Option<Option<String>>,
+}
+
+/// The gates that are switched on.
+#[derive(Clone, Debug)]
+pub struct Gates(Vec<String>);
+
+pub fn switch(text: &str) -> Result<bool, String> {
+    match text.to_lowercase().as_str() {
+        "true" | "t" | "1" => Ok(true),
+        "false" | "f" | "0" => Ok(false),
+        _ => Err("write true or false".into()),
+    }
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    joiner_api::parse_duration(text).ok_or("write a duration such as 500ms, 10s or 1h30m".into())
+}
+
+fn gates(text: &str) -> Result<Gates, String> {
+    let mut on = Vec::new();
+    for entry in text.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
+        let (name, value) = entry.split_once('=').ok_or(format!("write {entry}=true or {entry}=false"))?;
+        on.extend(switch(value.trim())?.then(|| name.trim().to_owned()));
+    }
+    Ok(Gates(on))
+}
+
+/// The process's arguments, with Go's one-dash long flags given their second dash.
+pub fn arguments() -> impl Iterator<Item = OsString> {
+    std::env::args_os().map(|argument| match argument.to_str() {
+        Some(text) if text.len() > 2 && text.starts_with('-') && text.as_bytes()[1].is_ascii_lowercase() => {
+            format!("-{text}").into()
+        }
+        _ => argument,
+    })
+}
+
+impl Flags {
+    pub(crate) fn settings(&self) -> Settings {
+        for gate in self
+            .feature_gates
+            .0
+            .iter()
+            .filter(|gate| !["SpotToSpotConsolidation", "ReservedCapacity"].contains(&gate.as_str()))
+        {
+            tracing::error!(gate, "this feature gate is unknown or not supported, and has no effect");
+        }
+        Settings {
+            batch_idle: self.batch_idle_duration,
+            batch_max: self.batch_max_duration,
+            solver: self.policies.options(),
+            steering: self.steering,
+            max_orphans: self.max_orphans,
+            denied_for: self.denied_type_duration,
+            spot_to_spot: self.feature_gates.0.iter().any(|gate| gate == "SpotToSpotConsolidation"),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Finds nodes to remove or replace.
+//!
+//! A first pass ignores budgets and looks for the cheapest end state; the nodes that it removes are *due*. A second
+//! picks the moves to start now, sends no pod to a node that is due, and keeps a move only if it survives a rehearsal
+//! of kube-scheduler's own choices.
+
+mod rehearsal;
+mod search;
+
+use joiner_model::{PlannedNode, Resources, Snapshot};
+
+use self::search::Search;
+use crate::Options;
+use crate::problem::Problem;
+
+/// A node that may go.
+#[derive(Clone, Debug, Default)]
+pub struct Candidate {
+    /// An index into the snapshot's hosts. That host holds only the pods that would not move.
+    pub host: usize,
+    /// The others, as indices into the snapshot's pods.
+    pub pods: Vec<usize>,
+    /// An index into the snapshot's pools, if its own is there.
+    pub pool: Option<usize>,
+    pub capacity: Resources,
+    /// An index into the survey's allowances.
+    pub allowance: usize,
+    pub price: f64,
+    /// The least saving that is worth disrupting it for.
+    pub toll: f64,
+    pub is_spot: bool,
+    /// It must go at any price. These are taken in the order given.
+    pub is_outdated: bool,
+    /// An earlier search wanted it gone too.
+    pub is_wanted: bool,
+}
+
+/// How many nodes of one pool may be disrupted.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Allowance {
+    /// To save money, when none is on its way out.
+    pub at_most: usize,
+    pub to_save: usize,
+    pub to_update: usize,
+}
+
+/// Pods of the snapshot that belong to no candidate need room on its hosts first.
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    pub snapshot: Snapshot,
+    pub candidates: Vec<Candidate>,
+    pub allowances: Vec<Allowance>,
+    pub spot_to_spot: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Move {
+    /// Indices into the survey's candidates.
+    pub removes: Vec<usize>,
+    pub launches: Vec<PlannedNode>,
+    /// Dollars an hour.
+    pub saving: f64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Proposal {
+    /// They are within the allowances, and can run side by side.
+    pub moves: Vec<Move>,
+    /// The candidates that the end state does without.
+    pub due: Vec<usize>,
+    /// Dollars an hour that the end state saves.
+    pub final_saving: f64,
+}
+
+pub fn consolidate(survey: &Survey, options: Options) -> Proposal {
+    let problem = Problem::compile(&survey.snapshot, Options { strict_min_values: true, ..options });
+    let mut end_state = Search::new(&problem, survey, None);
+    end_state.explore();
+    let mut planned = end_state.moves;
+    let final_saving = planned.iter().fold(0.0, |sum, each| sum + each.saving);
+    if planned.is_empty() {
+        return Proposal::default();
+    }
+    let is =
+        |each: &Move, test: fn(&Candidate) -> bool| each.removes.iter().all(|index| test(&survey.candidates[*index]));
+    let urgency = |each: &Move| (is(each, |node| node.is_outdated), is(each, |node| node.is_wanted));
+    // Allowances count nodes, so the most saved for each node goes first.
+    let gain = |each: &Move| if urgency(each).0 { 0.0 } else { each.saving / each.removes.len() as f64 };
+    planned.sort_by(|a, b| urgency(b).cmp(&urgency(a)).then(gain(b).total_cmp(&gain(a))));
+
+    let due: Vec<usize> = planned.iter().flat_map(|each| each.removes.clone()).collect();
+    let mut first_steps = Search::new(&problem, survey, Some(&due));
+    planned.iter().for_each(|each| first_steps.try_planned(&each.removes));
+    first_steps.explore();
+    let due = (0..survey.candidates.len()).filter(|index| first_steps.is_due(*index)).collect();
+    Proposal { moves: first_steps.moves, due, final_saving }
+}

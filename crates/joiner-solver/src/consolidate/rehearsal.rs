@@ -1,0 +1,92 @@
+//! Evicted pods come back under new names and are bound at once, wherever kube-scheduler likes best. A move is sound
+//! only if all of them find room that way.
+
+use fastrand::Rng;
+
+use crate::layout::{BinId, Item, Layout, REQUIRED_ONLY};
+use crate::shapes::ShapeId;
+use crate::space::{CPU, MEMORY, dot, fits_beside};
+
+pub type Arrival = (BinId, Item);
+
+/// A drain evicts the largest pods first, and they come back in roughly that order. These are how roughly.
+const DISORDERS: [f64; 3] = [4.0, 2.0, 0.5];
+
+pub fn take_back(layout: &mut Layout, arrivals: &mut Vec<Arrival>) {
+    arrivals.drain(..).rev().for_each(|(bin, item)| layout.undo_place(bin, item.count));
+}
+
+/// If the move holds, the pods are left where the last rehearsal put them; if not, where they were planned.
+pub fn holds(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId) -> bool {
+    let (problem, planned) = (layout.problem, arrivals.clone());
+    let pods: Vec<ShapeId> = planned.iter().flat_map(|(_, item)| std::iter::repeat_n(item.shape, item.count)).collect();
+    let bins: Vec<BinId> = (0..problem.host_count())
+        .chain(first_new..layout.bins.len())
+        .filter(|bin| !layout.bins[*bin].is_shut)
+        .collect();
+    let mut dice = Rng::with_seed(1);
+    let holds = DISORDERS.into_iter().all(|disorder| {
+        take_back(layout, arrivals);
+        let size =
+            |shape: ShapeId| dot(&[1.0, 250.0 / f64::from(1 << 30)], &problem.shapes[shape].need).max(1.0).log2();
+        let mut order: Vec<(f64, ShapeId)> =
+            pods.iter().map(|shape| (size(*shape) + disorder * dice.f64(), *shape)).collect();
+        order.sort_by(|a, b| b.0.total_cmp(&a.0));
+        // The scheduler comes back to a pod that had to wait for another.
+        loop {
+            let before = order.len();
+            order.retain(|(_, shape)| bind(layout, *shape, &bins).map(|arrival| arrivals.push(arrival)).is_none());
+            if order.is_empty() || order.len() == before {
+                return order.is_empty();
+            }
+        }
+    });
+    if !holds {
+        take_back(layout, arrivals);
+        planned.iter().for_each(|(bin, item)| layout.place(*bin, *item));
+        *arrivals = planned;
+    }
+    holds
+}
+
+fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId]) -> Option<Arrival> {
+    let need = &layout.problem.shapes[shape].need;
+    let has_room = |bin: &&BinId| fits_beside(need, &layout.bins[**bin].used, &layout.size(**bin).room);
+    let feasible = bins.iter().filter(has_room).filter(|bin| layout.suits(shape, REQUIRED_ONLY, **bin));
+    let (_, best) = feasible.map(|bin| (score(layout, *bin, need), *bin)).max_by(|a, b| a.0.total_cmp(&b.0))?;
+    let item = Item { shape, level: REQUIRED_ONLY, count: 1 };
+    layout.work += bins.len() / 4;
+    layout.place(best, item);
+    Some((best, item))
+}
+
+/// The default scores that depend on load: LeastAllocated and BalancedAllocation.
+fn score(layout: &Layout, bin: BinId, need: &[i64]) -> f64 {
+    let (problem, size) = (layout.problem, layout.size(bin));
+    let whole = match problem.template(layout.bins[bin].site) {
+        Some(template) => &template.pool.catalog.instance_type(size.offering).allocatable,
+        None => &problem.snapshot.hosts[bin].allocatable,
+    };
+    let free = |index: usize, whole: i64| {
+        (size.room[index] - layout.bins[bin].used[index] - need[index]) as f64 / whole.max(1) as f64
+    };
+    let (cpu, memory) = (free(CPU, whole.cpu), free(MEMORY, whole.memory));
+    (cpu + memory) / 2.0 - (cpu - memory).abs() / 2.0
+}
+
+/// Whether the pods could at least be bound as planned, in some order.
+pub fn can_follow(layout: &mut Layout, arrivals: &mut Vec<Arrival>) -> bool {
+    let mut unbound = arrivals.clone();
+    take_back(layout, arrivals);
+    loop {
+        let before = arrivals.len();
+        for (bin, item) in &mut unbound {
+            let count = layout.place_up_to(*bin, item.shape, REQUIRED_ONLY, item.count);
+            item.count -= count;
+            arrivals.extend((count > 0).then_some((*bin, Item { count, ..*item })));
+        }
+        if arrivals.len() == before {
+            return unbound.iter().all(|(_, item)| item.count == 0);
+        }
+    }
+}
