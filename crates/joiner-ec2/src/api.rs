@@ -105,7 +105,7 @@ pub struct FleetReply {
     pub errors: Vec<(Option<Override>, String, String)>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct InstanceFacts {
     pub id: String,
     pub instance_type: String,

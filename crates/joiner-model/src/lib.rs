@@ -7,6 +7,7 @@
 mod catalog;
 mod daemon;
 mod decode;
+mod manifests;
 mod node;
 mod object;
 mod plan;
@@ -21,6 +22,7 @@ mod surroundings;
 pub use catalog::{Catalog, InstanceType, Machine, Market, Offering, OfferingId, Zone};
 pub use daemon::{DaemonSet, LimitRange};
 pub use decode::Decoder;
+pub use manifests::{Manifests, Workload};
 pub use node::{Node, is_ephemeral};
 pub use object::{Key, Kind, Object};
 pub use plan::{Placement, Plan, PlannedNode};

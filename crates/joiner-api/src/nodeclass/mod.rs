@@ -135,6 +135,20 @@ fn tag_rules() -> Value {
     rules(&[(&rule, "tag keys cannot be empty, nor be those that name the cluster, NodePool, NodeClaim or class")])
 }
 
+impl Ec2NodeClass {
+    /// Stands in for a class that is not at hand: the latest AL2023, with nothing set that need not be.
+    pub fn plain(name: &str) -> Self {
+        let spec = ClassSpec {
+            role: Some("nodes".into()),
+            ami_selector_terms: vec![ImageTerm { alias: Some("al2023@latest".into()), ..ImageTerm::default() }],
+            subnet_selector_terms: vec![SubnetTerm { id: Some("subnet-any".into()), tags: None }],
+            security_group_selector_terms: vec![GroupTerm { id: Some("sg-any".into()), ..GroupTerm::default() }],
+            ..ClassSpec::default()
+        };
+        Self { metadata: Meta { name: name.into(), ..Meta::default() }, spec, status: ClassStatus::default() }
+    }
+}
+
 impl ClassSpec {
     /// The family and version that an alias term names.
     pub fn alias(&self) -> Option<(Family, &str)> {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{DisruptionReason, NodeClaim, Time};
-use joiner_model::{Key, Kind, Object, Pod};
+use joiner_model::{Key, Kind, Object, Pod, Snapshot};
 
 use super::candidates::{Eligible, workload};
 use crate::agenda::{Task, backoff, minutes, seconds};
+use crate::protocol::{Product, Work};
 use crate::report::{count, count_disruption, some_of};
 use crate::{Engine, KubeCall, KubeReply, Report, names};
 
@@ -26,6 +27,7 @@ pub struct Command {
     workloads: BTreeSet<u64>,
     saving: f64,
     began: Time,
+    room_changes: u64,
     stage: Stage,
 }
 
@@ -84,6 +86,7 @@ impl Engine {
             workloads: pods().map(|pod| workload(pod)).collect(),
             saving,
             began: self.now,
+ room_changes: self.disruption.room_changes,
             stage: Stage::Preparing { not_before: self.now },
         });
         self.cluster_changed();
@@ -176,19 +179,34 @@ impl Engine {
             return self.back_out(id, &blocker, false);
         }
         let Some(command) = self.command(id) else { return };
-        command.stage = if replies_due > 1 {
-            Stage::Reading { replies_due: replies_due - 1 }
-        } else {
-            Stage::Deleting { since: now }
-        };
-        if replies_due == 1 && reason == DisruptionReason::Underutilized {
-            let past = Past {
-                at: now,
-                workloads: command.workloads.clone(),
-                pools: command.pools.clone(),
-                predicted: command.saving,
-                achieved: command.saving,
-            };
+        command.stage = Stage::Reading { replies_due: replies_due - 1 };
+        if replies_due == 1 {
+            self.confirm_room(id);
+        }
+    }
+
+    /// Other pods may have taken the room since the command was planned.
+    fn confirm_room(&mut self, id: u64) {
+        let Some((claims, room_changes)) = self.command(id).map(|command| (command.claims.clone(), command.room_changes)) else { return };
+        let nodes = claims.iter().filter_map(|key| self.cluster.claims.get(key)).flat_map(|claim| self.cluster.pods_on(&claim.status.node_name));
+        let pods: Vec<Arc<Pod>> = nodes.filter(|pod| self.will_move(pod) && !self.provisioning.promises.has(&pod.key)).cloned().collect();
+        if pods.is_empty() || room_changes == self.disruption.room_changes {
+            return self.proceed(id);
+        }
+        let snapshot = Snapshot { pools: Vec::new(), ..self.snapshot(pods) };
+        self.compute(Work::Solve(Arc::new(snapshot), self.settings.solver), move |engine, product| match product {
+            Product::Plan(_, plan) if plan.refusals.is_empty() => engine.proceed(id),
+            _ => engine.back_out(id, "the room for its pods has been taken", false),
+        });
+    }
+
+    fn proceed(&mut self, id: u64) {
+        self.agenda.now(Task::Disrupt);
+        let now = self.now;
+        let Some(command) = self.command(id) else { return };
+        command.stage = Stage::Deleting { since: now };
+        if command.reason == DisruptionReason::Underutilized {
+            let past = Past { at: now, workloads: command.workloads.clone(), pools: command.pools.clone(), predicted: command.saving, achieved: command.saving };
             self.disruption.history.push(past);
         }
     }

@@ -40,6 +40,8 @@ pub struct Disruption {
     history: Vec<commands::Past>,
     /// Counts changes to the cluster that could change a search's result.
     revision: u64,
+    /// Counts the times that a pod was bound or a node stopped taking pods.
+    pub room_changes: u64,
     /// What the last search was given, if it found nothing to do.
     fruitless: Option<u64>,
     is_searching: bool,
@@ -89,6 +91,7 @@ impl Engine {
         if presence(old) == presence(new) || !self.is_synced() {
             return;
         }
+        self.disruption.room_changes += u64::from(presence(new).is_some());
         for node in presence(old).into_iter().chain(presence(new)).map(|name| Key::from(&*name)) {
             if let Some(claim) = self.cluster.nodes.get(&node).and_then(|node| self.cluster.claim_of(node)) {
                 let claim = Key::from(&claim.metadata);

@@ -53,15 +53,18 @@ fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId]) -> Option<Arrival> 
     let need = &layout.problem.shapes[shape].need;
     let has_room = |bin: &&BinId| fits_beside(need, &layout.bins[**bin].used, &layout.size(**bin).room);
     let feasible = bins.iter().filter(has_room).filter(|bin| layout.suits(shape, REQUIRED_ONLY, **bin));
-    let (_, best) = feasible.map(|bin| (score(layout, *bin, need), *bin)).max_by(|a, b| a.0.total_cmp(&b.0))?;
+    let (_, best) = feasible.map(|bin| (score(layout, *bin, shape), *bin)).max_by(|a, b| a.0.total_cmp(&b.0))?;
     let item = Item { shape, level: REQUIRED_ONLY, count: 1 };
     layout.work += bins.len() / 4;
     layout.place(best, item);
     Some((best, item))
 }
 
-/// The default scores that depend on load: LeastAllocated and BalancedAllocation.
-fn score(layout: &Layout, bin: BinId, need: &[i64]) -> f64 {
+/// The default scores: LeastAllocated, BalancedAllocation, and roughly the spread of a workload over nodes.
+fn score(layout: &Layout, bin: BinId, shape: ShapeId) -> f64 {
+    let need = &layout.problem.shapes[shape].need;
+    let is_sibling = |item: &&Item| item.shape == shape && layout.problem.shapes[shape].sample.spec.spreads.is_empty();
+    let siblings: usize = layout.bins[bin].items.iter().filter(is_sibling).map(|item| item.count).sum();
     let (problem, size) = (layout.problem, layout.size(bin));
     let whole = match problem.template(layout.bins[bin].site) {
         Some(template) => &template.pool.catalog.instance_type(size.offering).allocatable,
@@ -71,7 +74,7 @@ fn score(layout: &Layout, bin: BinId, need: &[i64]) -> f64 {
         (size.room[index] - layout.bins[bin].used[index] - need[index]) as f64 / whole.max(1) as f64
     };
     let (cpu, memory) = (free(CPU, whole.cpu), free(MEMORY, whole.memory));
-    (cpu + memory) / 2.0 - (cpu - memory).abs() / 2.0
+    (cpu + memory) / 2.0 - (cpu - memory).abs() / 2.0 - 0.3 * siblings as f64
 }
 
 /// Whether the pods could at least be bound as planned, in some order.

@@ -1,0 +1,123 @@
+//! A small random cluster with a random mix of faults, which then stop. The seed decides everything.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use fastrand::Rng;
+use joiner_api::keys;
+use joiner_ec2::Region;
+use joiner_model::{Key, Manifests};
+use serde_json::{Value, json};
+
+use crate::{Action, Faults, Quirks, Scenario, Troubles};
+
+const FAULTY_SECONDS: u64 = 900;
+
+/// A few families, so that a seed takes milliseconds.
+static REGION: LazyLock<Arc<Region>> = LazyLock::new(|| {
+    let mut region = Region::built_in();
+    region.types.retain(|facts| ["c6a.", "c6i.", "m6a.", "m6i.", "r6a."].iter().any(|family| facts.name.starts_with(family)) && facts.cpus <= 16);
+    region.estimate_spot_prices();
+    Arc::new(region)
+});
+
+fn pool(name: &str, dice: &mut Rng) -> Value {
+    let markets = dice.choice([json!(["on-demand"]), json!(["spot", "on-demand"])]);
+    let policy = dice.choice(["WhenEmpty", "WhenEmptyOrUnderutilized", "WhenEmptyOrUnderutilized", "Balanced"]);
+    let mut spec = json!({
+        "nodeClassRef": {"group": keys::CLASS_GROUP, "kind": keys::CLASS_KIND, "name": "default"},
+        "requirements": [{"key": keys::CAPACITY_TYPE, "operator": "In", "values": markets}],
+    });
+    if dice.u8(..4) == 0 {
+        spec["startupTaints"] = json!([{"key": "example.com/starting", "effect": "NoSchedule"}]);
+    }
+    let disruption = json!({"consolidationPolicy": policy, "consolidateAfter": dice.choice(["0s", "30s"]), "budgets": [{"nodes": dice.usize(1..=3).to_string()}]});
+    json!({"apiVersion": keys::API_VERSION, "kind": "NodePool", "metadata": {"name": name}, "spec": {"template": {"spec": spec}, "disruption": disruption}})
+}
+
+fn workload(name: &str, dice: &mut Rng) -> Vec<Value> {
+    let (labels, selector) = (json!({"app": name}), json!({"matchLabels": {"app": name}}));
+    let requests = json!({"cpu": dice.choice(["250m", "500m", "1", "3"]), "memory": dice.choice(["256Mi", "1Gi", "6Gi"])});
+    let mut template = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "main", "resources": {"requests": requests}}]}});
+    let apart = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": keys::HOSTNAME, "labelSelector": selector}]}});
+    match dice.u8(..8) {
+        0 | 1 => template["spec"]["affinity"] = apart,
+        2 => template["spec"]["topologySpreadConstraints"] = json!([{"topologyKey": keys::ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector}]),
+        3 => template["metadata"]["annotations"] = json!({keys::DO_NOT_DISRUPT: "true"}),
+        _ => {}
+    }
+    let kind = if dice.u8(..4) == 0 { "StatefulSet" } else { "Deployment" };
+    let budget = json!({"kind": "PodDisruptionBudget", "metadata": {"name": name}, "spec": {"selector": selector, "maxUnavailable": 1}});
+    [json!({"kind": kind, "metadata": {"name": name}, "spec": {"replicas": dice.usize(..6), "template": template}})].into_iter().chain((dice.u8(..3) == 0).then_some(budget)).collect()
+}
+
+fn troubles(dice: &mut Rng) -> Troubles {
+    let mut patterns = |all: &[&str]| all.iter().filter(|_| dice.u8(..5) == 0).map(ToString::to_string).collect::<Vec<_>>();
+    let (sold_out, denied) = (patterns(&["*/spot", "c6a*", "*/us-east-1a/*", "*.large/*"]), patterns(&["c6*", "m6a.*", "*.4xlarge"]));
+    let invisible_for = Duration::from_secs(dice.choice([0, 0, 20, 120]).unwrap_or(0));
+    Troubles { sold_out, denied, denies_vaguely: dice.bool(), spot_quota: dice.bool().then(|| dice.usize(..4)), invisible_for, is_down: dice.u8(..8) == 0, ..Troubles::default() }
+}
+
+pub fn random_scenario(seed: u64) -> Scenario {
+    let dice = &mut Rng::with_seed(seed);
+    let agent = json!({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": "100m"}}}], "tolerations": [{"operator": "Exists"}]}});
+    let mut documents = vec![pool("default", dice), json!({"kind": "DaemonSet", "metadata": {"name": "agent"}, "spec": {"template": agent}})];
+    if dice.bool() {
+        let mut preferred = pool("limited", dice);
+        preferred["spec"]["weight"] = json!(10);
+        preferred["spec"]["limits"] = dice.choice([json!({"cpu": 8}), json!({"cpu": 20}), json!({"nodes": 2})]).unwrap_or_default();
+        documents.push(preferred);
+    }
+    let workloads = dice.usize(1..=4);
+    documents.extend((0..workloads).flat_map(|index| workload(&format!("app{index}"), dice)));
+    let manifests = Manifests::read(&documents, None).expect("the campaign's own manifests are valid");
+
+    let mut timeline = vec![(Duration::ZERO, Action::Cloud(troubles(dice)))];
+    for _ in 0..dice.usize(4..16) {
+        let (at, lasts) = (Duration::from_millis(dice.u64(..FAULTY_SECONDS * 900)), Duration::from_secs(dice.u64(15..90)));
+        let scale = Action::Scale { workload: Key::new("default", &format!("app{}", dice.usize(..workloads))), replicas: dice.usize(..10) };
+        let action = match dice.u8(..20) {
+            0 | 1 => Action::Cloud(troubles(dice)),
+            2 => Action::Crash { down_for: lasts },
+            3 => Action::Freeze { lasts },
+            4 => Action::Revoke { lasts },
+            5 => Action::NewImage,
+            6 => Action::LoseInstance,
+            7 => Action::Nodes(Quirks { is_bare: dice.bool(), lost_memory: dice.f64() / 10.0, ..Quirks::default() }),
+            8 => {
+                let mut edited = manifests.pools[0].clone();
+                edited.spec.template.metadata.labels = Some([("revision".into(), dice.u8(..).to_string())].into());
+                Action::ApplyPool(Box::new(edited))
+            }
+            9 => Action::DeletePool("limited".into()),
+            // Just after pods appear, so that both leaders have launches in hand.
+            10 | 11 => {
+                timeline.push((at + Duration::from_millis(dice.u64(..2500)), Action::Overlap { lasts: lasts / 6 }));
+                scale
+            }
+            _ => scale,
+        };
+        timeline.push((at, action));
+    }
+    let until = Duration::from_secs(FAULTY_SECONDS);
+    timeline.push((until, Action::Cloud(Troubles::default())));
+    let clock_skew = Duration::from_secs(dice.choice([0, 0, 5, 120]).unwrap_or(0));
+    // Each seed has only some kinds of fault, so that rare ones are not drowned out.
+    let mut chance = |most: f64| if dice.bool() { dice.f64() * most } else { 0.0 };
+    let faults = Faults {
+        until,
+        crash: chance(0.03),
+        lose_request: chance(0.1),
+        lose_reply: chance(0.15),
+        delay: chance(0.1),
+        repeat: chance(0.1),
+        stall_watch: chance(0.1),
+        restart_watch: chance(0.1),
+        throttle: chance(0.1),
+        clock_skew,
+    };
+    // Denied types are avoided for this long, and the cluster can settle only after that.
+    let settings = joiner_engine::Settings { denied_for: until, spot_to_spot: dice.bool(), ..Default::default() };
+    let (may_steer, rests_for) = (dice.u8(..4) > 0, Some(until));
+    Scenario { timeline, seed, faults, settings, may_steer, rests_for, ..Scenario::new(manifests, REGION.clone(), 6 * until) }
+}

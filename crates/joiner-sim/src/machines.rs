@@ -1,0 +1,101 @@
+//! Instances become nodes, as a kubelet and the cloud controller would see to.
+
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use joiner_api::nodeclass::ClassSpec;
+use joiner_api::{Labels, Taint, TaintEffect, keys};
+use joiner_ec2::api::InstanceFacts;
+use joiner_ec2::{Overheads, Region, predict};
+use joiner_model::{Key, Kind};
+use serde_json::{Value, json};
+
+use crate::world::{Event, World};
+
+const NOT_READY: &str = "node.kubernetes.io/not-ready";
+
+/// Ways in which real nodes differ from what their class says.
+#[derive(Clone, Debug, Default)]
+pub struct Quirks {
+    /// They ignore the labels and taints in their user data, as a custom image may.
+    pub is_bare: bool,
+    /// The share of memory that they lack, beyond the usual.
+    pub lost_memory: f64,
+    pub extra_taint: Option<Taint>,
+    pub never_join: bool,
+    pub never_ready: bool,
+}
+
+/// The Node that an instance registers, already Ready.
+pub fn node_manifest(region: &Region, instance: &InstanceFacts, user_data: &str, quirks: &Quirks) -> Option<Value> {
+    let facts = region.types.iter().find(|facts| facts.name == instance.instance_type)?;
+    let text = String::from_utf8(BASE64_STANDARD.decode(user_data).ok()?).ok()?;
+    let config: Value = text.lines().rev().find_map(|line| serde_json::from_str(line).ok()).filter(|_| !quirks.is_bare).unwrap_or_default();
+    let kubelet = &config["spec"]["kubelet"];
+    let flag = kubelet["flags"][0].as_str().unwrap_or_default().trim_start_matches("--node-labels=").trim_matches('"');
+    let mut labels: Labels = flag.split(',').filter_map(|pair| pair.split_once('=')).map(|(key, value)| (key.into(), value.into())).collect();
+    let name = format!("node-{}", instance.id.trim_start_matches(['i', '-', '0']));
+    let own = [(keys::HOSTNAME, name.as_str()), (keys::OS, "linux"), (keys::ARCH, if facts.arm { "arm64" } else { "amd64" }), (keys::ZONE, &instance.zone), (keys::INSTANCE_TYPE, &facts.name)];
+    labels.extend(own.map(|(key, value)| (key.into(), value.into())));
+    let mut taints: Vec<Taint> = serde_json::from_value(kubelet["config"]["registerWithTaints"].clone()).unwrap_or_default();
+    taints.extend(quirks.extra_taint.clone());
+    let spec = ClassSpec { kubelet: serde_json::from_value(kubelet["config"].clone()).ok(), ..ClassSpec::default() };
+    let machine = predict(facts, &spec, Overheads { vm_memory: 0.06 + quirks.lost_memory, reserved_enis: 0 });
+    Some(json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": labels},
+        "spec": {"providerID": format!("aws:///{}/{}", instance.zone, instance.id), "taints": taints},
+        "status": {"capacity": machine.capacity.quantities(), "allocatable": machine.allocatable.quantities(), "conditions": [{"type": "Ready", "status": "True"}]},
+    }))
+}
+
+impl World {
+    /// Follows up on what the last cloud call launched and terminated.
+    pub fn follow_instances(&mut self) {
+        let (launched, terminated) = {
+            let mut account = self.aws.account();
+            (std::mem::take(&mut account.launched), std::mem::take(&mut account.terminated))
+        };
+        self.check_launches(&launched);
+        for id in launched {
+            let (least, most) = self.scenario.boot;
+            let boot = least + (most - least).mul_f64(self.dice.f64());
+            self.outcome.figures.launches += 1;
+            self.after(boot, Event::Join(id));
+        }
+        for id in terminated {
+            self.check_termination(&id);
+            self.after(Duration::from_secs(4), Event::Vanish(id));
+        }
+    }
+
+    pub fn join(&mut self, id: &str) {
+        let Some(instance) = self.aws.account().instances.get(id).filter(|each| each.stopped.is_none() && !self.quirks.never_join).cloned() else { return };
+        let Some(mut node) = node_manifest(&self.scenario.region, &instance.facts, &instance.user_data, &self.quirks) else { return };
+        node["status"]["conditions"][0]["status"] = json!("False");
+        node["spec"]["taints"].as_array_mut().into_iter().for_each(|taints| taints.push(json!(Taint::new(NOT_READY, TaintEffect::NoSchedule))));
+        let key = Key::from(node["metadata"]["name"].as_str().unwrap_or_default());
+        self.node_of_instance.insert(id.into(), key.clone());
+        self.store.create(Kind::Node, &key, node);
+        if !self.quirks.never_ready {
+            self.after(Duration::from_secs(1), Event::BecomeReady(key));
+        }
+    }
+
+    /// Agents lift the startup taints at the same moment.
+    pub fn become_ready(&mut self, key: &Key) {
+        let Some(node) = self.store.node(key) else { return };
+        let startup: Vec<Taint> = self.store.pools().flat_map(|pool| pool.spec.template.spec.startup_taints().to_vec()).collect();
+        let taints: Vec<&Taint> = node.taints.iter().filter(|taint| taint.key != NOT_READY && !startup.iter().any(|each| each.same_as(taint))).collect();
+        let patch = json!({"spec": {"taints": taints}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+        self.store.edit(Kind::Node, key, &patch);
+    }
+
+    pub fn vanish(&mut self, id: &str) {
+        if let Some(key) = self.node_of_instance.remove(id) {
+            self.store.edit(Kind::Node, &key, &json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}));
+            self.store.delete(Kind::Node, &key);
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! What goes into a simulation, and what comes out.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use joiner_api::NodePool;
+use joiner_ec2::Region;
+use joiner_engine::{Report, Settings};
+use joiner_model::{Key, Manifests};
+use serde::Serialize;
+
+use crate::{Quirks, Troubles};
+
+#[derive(Clone, Debug)]
+pub enum Action {
+    Scale { workload: Key, replicas: usize },
+    /// Creates the pool, or replaces its spec and annotations.
+    ApplyPool(Box<NodePool>),
+    DeletePool(String),
+    /// Replaces all that is wrong with the cloud.
+    Cloud(Troubles),
+    /// Replaces all that is odd about nodes that boot from now on.
+    Nodes(Quirks),
+    /// Every class is edited to name a newer image.
+    NewImage,
+    /// One of the running instances vanishes without warning.
+    LoseInstance,
+    /// Every NodeClaim vanishes, as after a restore of etcd from an old backup.
+    LoseClaims,
+    Pause(bool),
+    Crash { down_for: Duration },
+    /// A second controller starts while the first is still acting.
+    Overlap { lasts: Duration },
+    /// The controller is frozen, and finds that its clock has jumped.
+    Freeze { lasts: Duration },
+    /// The API server refuses the controller's credentials.
+    Revoke { lasts: Duration },
+}
+
+/// Random faults, each as a chance for every request or event that it could hit.
+#[derive(Clone, Debug, Default)]
+pub struct Faults {
+    pub until: Duration,
+    pub crash: f64,
+    pub lose_request: f64,
+    pub lose_reply: f64,
+    pub delay: f64,
+    pub repeat: f64,
+    pub stall_watch: f64,
+    pub restart_watch: f64,
+    pub throttle: f64,
+    /// The most that a controller's clock is off by.
+    pub clock_skew: Duration,
+}
+
+/// Takes away one of the things that the engine relies on, to show that the invariants can fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sabotage {
+    /// Each fleet request counts as new.
+    LaunchToken,
+    /// The engine is made to believe a stale list over its own writes.
+    WriteOverlay,
+    /// Patches ignore the resource version that they name.
+    VersionPrecondition,
+}
+
+#[derive(Clone)]
+pub struct Scenario {
+    pub manifests: Manifests,
+    /// With spot prices.
+    pub region: Arc<Region>,
+    pub settings: Settings,
+    pub timeline: Vec<(Duration, Action)>,
+    pub duration: Duration,
+    pub seed: u64,
+    /// The least and the most time from launch to joining.
+    pub boot: (Duration, Duration),
+    /// Whether the role covers pods/status.
+    pub may_steer: bool,
+    pub faults: Faults,
+    pub sabotage: Option<Sabotage>,
+    /// For how long before the end the cluster must be at rest, with every pod running, if that is required.
+    pub rests_for: Option<Duration>,
+}
+
+impl Scenario {
+    pub fn new(manifests: Manifests, region: Arc<Region>, duration: Duration) -> Self {
+        Self {
+            manifests,
+            region,
+            settings: Settings::default(),
+            timeline: Vec::new(),
+            duration,
+            seed: 1,
+            boot: (Duration::from_secs(30), Duration::from_secs(42)),
+            may_steer: true,
+            faults: Faults::default(),
+            sabotage: None,
+            rests_for: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Moment {
+    pub seconds: u64,
+    pub usd_per_hour: f64,
+    pub nodes: usize,
+    pub running_pods: usize,
+    pub pending_pods: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Figures {
+    pub usd_total: f64,
+    pub launches: usize,
+    pub evictions: usize,
+    /// From a pod's creation to its binding.
+    pub median_wait_seconds: f64,
+    pub longest_wait_seconds: f64,
+    /// At even intervals, the end included.
+    pub moments: Vec<Moment>,
+    /// Invariants that were broken. Each is a bug in Joiner.
+    pub violations: Vec<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Outcome {
+    pub figures: Figures,
+    /// What the engine reported, and when.
+    pub journal: Vec<(Duration, Report)>,
+    pub evicted_at: Vec<Duration>,
+}

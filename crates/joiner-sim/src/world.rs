@@ -1,0 +1,260 @@
+//! The event loop, in virtual time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use joiner_api::{Ec2NodeClass, NodePool, Time};
+use joiner_engine::{Input, Ticket, names};
+use joiner_model::{Key, Kind, Object, Phase, Pod};
+use serde_json::json;
+
+use crate::controller::{Controller, Request};
+use crate::invariants::Ledger;
+use crate::scheduler::Scheduler;
+use crate::store::Store;
+use crate::workloads::Replicas;
+use crate::{Action, FakeAws, Moment, Outcome, Quirks, Sabotage, Scenario};
+
+/// Monday 5 January 2026, 00:00 UTC.
+pub const EPOCH: Time = Time(1_767_571_200_000);
+const MOMENTS: u32 = 240;
+
+pub enum Event {
+    Act(Action),
+    Start,
+    Stop(u64),
+    Wake(u64),
+    Deliver(u64, Input),
+    Serve(u64, Ticket, Box<Request>),
+    Join(String),
+    BecomeReady(Key),
+    Vanish(String),
+    PodStarts(Key, Box<str>),
+    PodStops(Key, Box<str>),
+    /// The built-in controllers and the scheduler take a turn.
+    Reconcile,
+    Measure,
+}
+
+pub struct World {
+    pub scenario: Scenario,
+    pub store: Store,
+    pub aws: Arc<FakeAws>,
+    pub scheduler: Scheduler,
+    pub controllers: BTreeMap<u64, Controller>,
+    pub listing: BTreeSet<(u64, Kind)>,
+    pub replicas: Vec<Replicas>,
+    pub daemons: Vec<Arc<Pod>>,
+    pub node_of_instance: BTreeMap<String, Key>,
+    pub quirks: Quirks,
+    pub revoked_until: Time,
+    /// Apart, so that one more fault does not change every boot time.
+    pub dice: fastrand::Rng,
+    pub fault_dice: fastrand::Rng,
+    pub ledger: Ledger,
+    pub waits: Vec<Duration>,
+    pub outcome: Outcome,
+    events: BTreeMap<(Time, u64), Event>,
+    sequence: u64,
+    is_reconcile_due: bool,
+    /// Dollars an hour, and since when.
+    bill: (f64, Time),
+}
+
+/// Runs a scenario, and tells `progress` now and then how much of it has passed.
+pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outcome {
+    let mut world = World::new(scenario);
+    let end = EPOCH + world.scenario.duration;
+    while let Some(((now, _), event)) = world.events.pop_first().filter(|((when, _), _)| *when <= end) {
+        world.store.now = now;
+        let moves_money = matches!(event, Event::Act(_) | Event::Measure) || matches!(&event, Event::Serve(.., request) if matches!(**request, Request::Cloud(..)));
+        if matches!(event, Event::Measure) {
+            progress(world.elapsed());
+        }
+        world.handle(event);
+        world.publish();
+        if moves_money {
+            world.run_meter();
+        }
+    }
+    world.check_end();
+    world.waits.sort();
+    let (figures, waits) = (&mut world.outcome.figures, &world.waits);
+    figures.evictions = world.outcome.evicted_at.len();
+    figures.median_wait_seconds = waits.get(waits.len() / 2).map_or(0.0, Duration::as_secs_f64);
+    figures.longest_wait_seconds = waits.last().map_or(0.0, Duration::as_secs_f64);
+    world.outcome
+}
+
+impl World {
+    fn new(scenario: Scenario) -> Self {
+        let (manifests, mut dice) = (scenario.manifests.clone(), fastrand::Rng::with_seed(scenario.seed));
+        let mut world = Self {
+            aws: Arc::new(FakeAws::new(scenario.region.clone(), 0)),
+            scenario,
+            store: Store::default(),
+            scheduler: Scheduler::default(),
+            controllers: BTreeMap::new(),
+            listing: BTreeSet::new(),
+            replicas: manifests.workloads.into_iter().map(|workload| Replicas { workload, pods: BTreeSet::new(), next_ordinal: 0 }).collect(),
+            daemons: manifests.surroundings.daemons(),
+            node_of_instance: BTreeMap::new(),
+            quirks: Quirks::default(),
+            revoked_until: EPOCH,
+            fault_dice: dice.fork(),
+            dice,
+            ledger: Ledger::default(),
+            waits: Vec::new(),
+            outcome: Outcome::default(),
+            events: BTreeMap::new(),
+            sequence: 0,
+            is_reconcile_due: false,
+            bill: (0.0, EPOCH),
+        };
+        world.store.now = EPOCH;
+        (world.scheduler.context.storage, world.scheduler.context.namespaces) = (manifests.surroundings.storage, manifests.surroundings.namespaces);
+        let mut account = world.aws.account();
+        (account.now, account.forgets_tokens) = (Some(EPOCH), world.scenario.sabotage == Some(Sabotage::LaunchToken));
+        drop(account);
+        world.add_strangers();
+        manifests.others.into_iter().for_each(|(kind, key, object, _)| world.store.set(kind, &key, Some(object)));
+        manifests.classes.iter().for_each(|class| drop(world.store.create(Kind::EC2NodeClass, &(&class.metadata).into(), json!({"metadata": {"name": class.metadata.name}, "spec": class.spec}))));
+        manifests.pools.iter().for_each(|pool| world.apply_pool(pool));
+        for (offset, action) in world.scenario.timeline.clone() {
+            world.after(offset, Event::Act(action));
+        }
+        (1..=MOMENTS).for_each(|index| world.after(world.scenario.duration * index / MOMENTS, Event::Measure));
+        world.after(Duration::ZERO, Event::Start);
+        world.after(Duration::ZERO, Event::Reconcile);
+        world.publish();
+        world
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.store.now.since(EPOCH)
+    }
+
+    pub fn at(&mut self, when: Time, event: Event) {
+        self.sequence += 1;
+        self.events.insert((when.max(self.store.now), self.sequence), event);
+    }
+
+    pub fn after(&mut self, delay: Duration, event: Event) {
+        self.at(self.store.now + delay, event);
+    }
+
+    fn reconcile_soon(&mut self) {
+        if !std::mem::replace(&mut self.is_reconcile_due, true) {
+            self.after(Duration::from_millis(100), Event::Reconcile);
+        }
+    }
+
+    /// Tells everyone of the store's changes.
+    pub fn publish(&mut self) {
+        let changes = std::mem::take(&mut self.store.changes);
+        for change in &changes {
+            let pod = |object: &Option<Object>| if let Some(Object::Pod(pod)) = object { Some(pod.clone()) } else { None };
+            match (change.kind, &change.new) {
+                (Kind::Pod, _) => self.scheduler.see_pod(pod(&change.old).as_ref(), pod(&change.new).as_ref()),
+                (Kind::Node, Some(Object::Node(node))) => self.scheduler.see_node(change.key.name(), Some(node)),
+                (Kind::Node, _) => self.scheduler.see_node(change.key.name(), None),
+                _ => {}
+            }
+            if matches!(change.kind, Kind::Pod | Kind::Node) || change.old.is_none() || change.new.is_none() {
+                self.reconcile_soon();
+            }
+            self.notify_controllers(change);
+        }
+        changes.last().into_iter().for_each(|change| self.maybe_restart_watch(change.kind));
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Act(action) => self.act(action),
+            Event::Start if self.controllers.is_empty() => self.start_controller(),
+            Event::Start => {}
+            Event::Stop(id) => drop(self.controllers.remove(&id)),
+            Event::Wake(id) => self.wake(id),
+            Event::Deliver(id, input) => self.deliver(id, input),
+            Event::Serve(id, ticket, request) => self.serve(id, ticket, *request),
+            Event::Join(id) => self.join(&id),
+            Event::BecomeReady(node) => self.become_ready(&node),
+            Event::Vanish(id) => self.vanish(&id),
+            Event::PodStarts(key, uid) => self.live_pod(&key, &uid).into_iter().for_each(|pod| drop(self.store.put_pod(Pod { phase: Phase::Running, ..Pod::clone(&pod) }))),
+            Event::PodStops(key, uid) => self.live_pod(&key, &uid).into_iter().for_each(|_| self.store.set(Kind::Pod, &key, None)),
+            Event::Reconcile => {
+                self.is_reconcile_due = false;
+                self.run_controllers();
+                self.publish();
+                self.schedule();
+            }
+            Event::Measure => self.measure(),
+        }
+    }
+
+    fn act(&mut self, action: Action) {
+        let now = self.store.now;
+        self.reconcile_soon();
+        match action {
+            Action::Scale { workload, replicas } => {
+                self.replicas.iter_mut().filter(|each| each.workload.template.key == workload).for_each(|each| each.workload.replicas = replicas);
+            }
+            Action::ApplyPool(pool) => self.apply_pool(&pool),
+            Action::DeletePool(name) => drop(self.store.delete(Kind::NodePool, &name.as_str().into())),
+            Action::Cloud(troubles) => self.aws.account().troubles = troubles,
+            Action::Nodes(quirks) => self.quirks = quirks,
+            Action::NewImage => {
+                let patch = json!({"spec": {"amiSelectorTerms": [{"alias": format!("al2023@v{}", self.elapsed().as_secs())}]}});
+                self.keys(Kind::EC2NodeClass).iter().for_each(|key| drop(self.store.edit(Kind::EC2NodeClass, key, &patch)));
+            }
+            Action::LoseInstance => {
+                let Some(id) = self.dice.choice(self.node_of_instance.keys()).cloned() else { return };
+                self.aws.account().instances.get_mut(&id).into_iter().for_each(|instance| instance.stopped = Some(now));
+                self.vanish(&id);
+            }
+            Action::LoseClaims => self.keys(Kind::NodeClaim).iter().for_each(|key| self.store.set(Kind::NodeClaim, key, None)),
+            Action::Pause(is_on) => self.store.set(Kind::Namespace, &"kube-system".into(), Some(Object::Namespace([(names::PAUSED.into(), is_on.to_string())].into()))),
+            Action::Crash { down_for } => self.crash(down_for),
+            Action::Overlap { lasts } => {
+                self.controllers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.after(lasts, Event::Stop(id)));
+                self.ledger.had_two_leaders = true;
+                self.start_controller();
+            }
+            Action::Freeze { lasts } => self.controllers.values_mut().for_each(|controller| controller.frozen_until = now + lasts),
+            Action::Revoke { lasts } => self.revoked_until = now + lasts,
+        }
+    }
+
+    fn keys(&self, kind: Kind) -> Vec<Key> {
+        self.store.all(kind).map(|(key, _)| key.clone()).collect()
+    }
+
+    /// A class that the manifests do not include is taken to be a plain AL2023 one.
+    fn apply_pool(&mut self, pool: &NodePool) {
+        let (key, class) = (Key::from(&pool.metadata), Key::from(pool.class_ref().name.as_str()));
+        if self.store.get(Kind::EC2NodeClass, &class).is_none() {
+            self.store.create(Kind::EC2NodeClass, &class, json!(Ec2NodeClass::plain(class.name())));
+        }
+        let document = json!({"metadata": {"name": key.name(), "annotations": pool.metadata.annotations}, "spec": pool.spec});
+        if self.store.get(Kind::NodePool, &key).is_none() {
+            self.store.create(Kind::NodePool, &key, document);
+        } else {
+            self.store.replace_spec(Kind::NodePool, &key, &document);
+        }
+    }
+
+    fn run_meter(&mut self) {
+        let (rate, since) = self.bill;
+        self.outcome.figures.usd_total += rate * self.store.now.since(since).as_secs_f64() / 3600.0;
+        self.bill = (self.aws.account().live().fold(0.0, |sum, instance| sum + instance.price), self.store.now);
+    }
+
+    fn measure(&mut self) {
+        self.run_meter();
+        let pods = || self.store.pods().filter(|pod| pod.is_active() && !pod.is_daemon());
+        let (running_pods, nodes) = (pods().filter(|pod| pod.phase == Phase::Running).count(), self.aws.account().live().filter(|each| each.price > 0.0).count());
+        let moment = Moment { seconds: self.elapsed().as_secs(), usd_per_hour: self.bill.0, nodes, running_pods, pending_pods: pods().count() - running_pods };
+        self.outcome.figures.moments.push(moment);
+    }
+}
