@@ -45,6 +45,31 @@ pub fn hosts_of(snapshot: &Snapshot, plan: &Plan) -> Vec<Host> {
     snapshot.hosts.iter().map(|host| with_daemons(snapshot, host.clone())).chain(new).collect()
 }
 
+/// Every node that could be launched on top of the plan, in pools without `minValues`. A custom label takes each value
+/// that its pool lists.
+pub fn candidates(snapshot: &Snapshot, plan: &Plan) -> Vec<Host> {
+    let mut found = Vec::new();
+    for (index, pool) in snapshot.pools.iter().enumerate().filter(|(_, pool)| pool.requirements.iter().all(|test| test.min_values.is_none())) {
+        let mut labelings = vec![pool.labels.clone()];
+        for test in pool.requirements.iter().filter(|test| !pool.catalog.decides(&test.key)) {
+            let with = |labels: &Labels, value: &String| labels.clone().into_iter().chain([(test.key.clone(), value.clone())]).collect();
+            labelings = labelings.iter().flat_map(|labels| test.values.iter().map(move |value| with(labels, value))).collect();
+        }
+        let is_affordable = |id: &OfferingId| {
+            let planned = || plan.nodes.iter().filter(|node| node.pool == index).map(|node| node.offering).chain([*id]);
+            pool.headroom.iter().all(|(resource, left)| planned().map(|id| charge(pool, id, resource)).sum::<i64>() <= *left)
+        };
+        for offering in pool.available.ones().filter(is_affordable) {
+            found.extend(labelings.iter().map(|labels| new_host(snapshot, pool, labels, offering, "candidate")));
+        }
+    }
+    found
+}
+
+fn charge(pool: &Pool, offering: OfferingId, resource: &str) -> i64 {
+    if resource == "nodes" { 1 } else { pool.catalog.instance_type(offering).capacity.get(resource) }
+}
+
 /// Binds the plan's pods in its order. Returns the cluster after that, or the first thing that is wrong.
 pub fn judge(snapshot: &Snapshot, plan: &Plan) -> Result<Vec<Host>, String> {
     let placed: BTreeSet<usize> =
@@ -73,9 +98,7 @@ pub fn judge(snapshot: &Snapshot, plan: &Plan) -> Result<Vec<Host>, String> {
     }
     for (index, pool) in snapshot.pools.iter().enumerate() {
         for (resource, left) in &pool.headroom {
-            let takes = |id: &OfferingId| {
-                if resource == "nodes" { 1 } else { pool.catalog.instance_type(*id).capacity.get(resource) }
-            };
+            let takes = |id: &OfferingId| charge(pool, *id, resource);
             let worst: i64 = plan
                 .nodes
                 .iter()

@@ -18,3 +18,4 @@ mod user_data;
 pub use capacity::{Overheads, catalog, predict};
 pub use provider::{Provider, ProviderSettings};
 pub use region::{Accelerator, Region, TypeFacts};
+pub use resolve::unsupported;

@@ -17,7 +17,7 @@ pub fn tag_filters(tags: Option<&TagSelector>) -> Vec<Filter> {
 }
 
 /// A field that would change the machine, and that Joiner cannot honour. Ignoring it would launch the wrong thing.
-fn unsupported(spec: &ClassSpec) -> Option<String> {
+pub fn unsupported(spec: &ClassSpec) -> Option<String> {
     let fields = [
         (!matches!(spec.family(), Family::AL2023 | Family::Custom), format!("the image family {:?}", spec.family())),
         (spec.capacity_reservation_selector_terms.is_some(), "spec.capacityReservationSelectorTerms".into()),

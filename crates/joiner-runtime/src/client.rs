@@ -46,7 +46,14 @@ pub struct Api {
 impl Api {
     /// From `KUBECONFIG`, the home kubeconfig or the pod's service account.
     pub async fn connect() -> anyhow::Result<Self> {
-        let mut config = Config::infer().await.context("cannot find a cluster; set KUBECONFIG, or run in a pod")?;
+        Self::new(Config::infer().await.context("cannot find a cluster; set KUBECONFIG, or run in a pod")?)
+    }
+
+    pub async fn from_kubeconfig(path: &std::path::Path) -> anyhow::Result<Self> {
+        Self::new(Config::from_custom_kubeconfig(kube::config::Kubeconfig::read_from(path)?, &Default::default()).await?)
+    }
+
+    fn new(mut config: Config) -> anyhow::Result<Self> {
         // It would repeat a 429, which is also how a PodDisruptionBudget refuses an eviction.
         config.default_retry = false;
         config.headers.push((USER_AGENT, HeaderValue::from_static(concat!("joiner/", env!("CARGO_PKG_VERSION")))));

@@ -72,6 +72,7 @@ pub(crate) struct Account {
     pub templates: BTreeMap<String, (LaunchTemplate, Time)>,
     pub profiles: BTreeMap<String, (String, Vec<String>)>,
     fleets: BTreeMap<String, (Fleet, FleetReply)>,
+    id_prefix: &'static str,
     serial: u64,
 }
 
@@ -103,7 +104,7 @@ impl Account {
 
     pub fn add_instance(&mut self, mut facts: InstanceFacts, user_data: String, price: f64, token: String) -> String {
         self.serial += 1;
-        let (id, now) = (format!("i-{:017x}", self.serial), self.now());
+        let (id, now) = (format!("{}{:05x}", self.id_prefix, self.serial), self.now());
         (facts.id, facts.launched) = (id.clone(), Some(now));
         self.instances.insert(id.clone(), FakeInstance { facts, user_data, price, token, visible_from: now + self.troubles.invisible_for, stopped: None });
         id
@@ -116,8 +117,8 @@ impl Account {
 
 impl FakeAws {
     /// Instance IDs count up from `first_serial`.
-    pub fn new(region: Arc<Region>, first_serial: u64) -> Self {
-        Self { region, account: Mutex::new(Account { serial: first_serial, ..Account::default() }) }
+    pub fn new(region: Arc<Region>, id_prefix: &'static str, first_serial: u64) -> Self {
+        Self { region, account: Mutex::new(Account { id_prefix, serial: first_serial, ..Account::default() }) }
     }
 
     pub(crate) fn account(&self) -> MutexGuard<'_, Account> {

@@ -109,7 +109,7 @@ impl World {
 
     fn wake_at(&mut self, id: u64, when: Time) {
         let Some(controller) = self.controllers.get_mut(&id) else { return };
-        let when = when.max(controller.frozen_until);
+        let when = when.max(controller.frozen_until).max(self.store.now);
         if controller.wake.is_none_or(|planned| when < planned) {
             controller.wake = Some(when);
             self.at(when, Event::Wake(id));

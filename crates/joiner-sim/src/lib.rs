@@ -19,4 +19,5 @@ pub use aws::{FakeAws, Troubles};
 pub use campaign::random_scenario;
 pub use machines::{Quirks, node_manifest};
 pub use scenario::{Action, Faults, Figures, Moment, Outcome, Sabotage, Scenario};
+pub use store::merge;
 pub use world::simulate;

@@ -34,7 +34,7 @@ pub fn node_manifest(region: &Region, instance: &InstanceFacts, user_data: &str,
     let kubelet = &config["spec"]["kubelet"];
     let flag = kubelet["flags"][0].as_str().unwrap_or_default().trim_start_matches("--node-labels=").trim_matches('"');
     let mut labels: Labels = flag.split(',').filter_map(|pair| pair.split_once('=')).map(|(key, value)| (key.into(), value.into())).collect();
-    let name = format!("node-{}", instance.id.trim_start_matches(['i', '-', '0']));
+    let name = format!("node-{}", instance.id.trim_start_matches("i-"));
     let own = [(keys::HOSTNAME, name.as_str()), (keys::OS, "linux"), (keys::ARCH, if facts.arm { "arm64" } else { "amd64" }), (keys::ZONE, &instance.zone), (keys::INSTANCE_TYPE, &facts.name)];
     labels.extend(own.map(|(key, value)| (key.into(), value.into())));
     let mut taints: Vec<Taint> = serde_json::from_value(kubelet["config"]["registerWithTaints"].clone()).unwrap_or_default();

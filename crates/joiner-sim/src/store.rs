@@ -27,7 +27,8 @@ pub struct Store {
     pub changes: Vec<Change>,
 }
 
-fn merge(target: &mut Value, patch: &Value) {
+/// Applies a JSON merge patch.
+pub fn merge(target: &mut Value, patch: &Value) {
     let Value::Object(fields) = patch else { return target.clone_from(patch) };
     if !target.is_object() {
         *target = json!({});

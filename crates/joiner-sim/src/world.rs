@@ -91,7 +91,7 @@ impl World {
     fn new(scenario: Scenario) -> Self {
         let (manifests, mut dice) = (scenario.manifests.clone(), fastrand::Rng::with_seed(scenario.seed));
         let mut world = Self {
-            aws: Arc::new(FakeAws::new(scenario.region.clone(), 0)),
+            aws: Arc::new(FakeAws::new(scenario.region.clone(), "i-", 0)),
             scenario,
             store: Store::default(),
             scheduler: Scheduler::default(),

@@ -31,7 +31,7 @@ pub fn lower_bound(problem: &Problem, plan: &Plan) -> f64 {
         hardest =
             hardest.max(cheapest * if shape.required().checks.iter().any(shuns_itself) { count as f64 } else { 1.0 });
     }
-    hardest.max(fractional(problem, &demands).unwrap_or(0.0)).min(plan.price())
+    hardest.max(fractional(problem, &demands).unwrap_or(0.0))
 }
 
 fn price(problem: &Problem, site: SiteId, size: &Size) -> f64 {

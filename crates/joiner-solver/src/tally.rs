@@ -44,7 +44,7 @@ pub struct Tally<'a> {
     waiting: Vec<i32>,
     /// For each hostname spread, a count that no node is below.
     floors: Vec<i32>,
-    /// Nodes by field and domain.
+    /// Nodes by field and domain; for the hostname, all under domain 0.
     present: Vec<Vec<i32>>,
     /// For each spread counter, the domains that a new node could be launched in.
     pub reachable: Vec<FixedBitSet>,
@@ -75,7 +75,7 @@ impl<'a> Tally<'a> {
             totals: vec![0; counters],
             waiting,
             floors: (0..counters).map(|counter| floor(counter).unwrap_or(0)).collect(),
-            present: problem.counters.field_keys.iter().map(|key| vec![0; problem.domain_counts[*key]]).collect(),
+            present: problem.counters.field_keys.iter().map(|key| vec![0; problem.domain_counts[*key].max(1)]).collect(),
             reachable: vec![FixedBitSet::new(); counters],
             promises: false,
         }
@@ -111,7 +111,7 @@ impl<'a> Tally<'a> {
         site.residents.iter().for_each(|counter| self.add(*counter, spot, change, 0));
         for (index, key) in problem.counters.field_keys.iter().enumerate() {
             if let Some(domain) =
-                site.domains[*key].filter(|_| *key != HOST_KEY && problem.field_sites[index].contains(spot.site))
+                site.domains[*key].filter(|_| problem.field_sites[index].contains(spot.site))
             {
                 self.present[index][domain as usize] += change;
             }
@@ -146,7 +146,9 @@ impl<'a> Tally<'a> {
                     let own = i32::from(shape.counted_by.contains(counter));
                     let lowest_allowed = self.count(*counter, domain).all + own - max_skew;
                     if self.problem.counters.key_of(*counter) == HOST_KEY {
-                        return lowest_allowed <= if *min_domains > 1 { 0 } else { self.floors[*counter] };
+                        let nodes_to_come = if self.promises { self.waiting[*counter] - own } else { 0 };
+ let has_enough = (self.present[*field][0] + nodes_to_come) as usize >= *min_domains;
+ return lowest_allowed <= if has_enough { self.floors[*counter] } else { 0 };
                     }
                     self.can_level(*counter, *field, (domain, own), lowest_allowed, (*max_skew, *min_domains))
                 })

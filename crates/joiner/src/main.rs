@@ -1,1 +1,45 @@
-fn main() {}
+//! What a person runs.
+
+mod catalogs;
+mod input;
+mod lines;
+mod output;
+mod plan;
+mod run;
+mod simulate;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Plans, simulates and runs a Kubernetes node autoscaler that reads Karpenter's objects.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show the nodes that manifests would get, and the bill. Needs no cluster and no AWS account
+    Plan(plan::Arguments),
+    /// Run the real engine on manifests in virtual time. Needs no cluster and no AWS account
+    Simulate(simulate::Arguments),
+    /// Run the controller on a test cluster, with make-believe machines
+    Run(Box<run::Arguments>),
+    /// Print the CustomResourceDefinitions, for `kubectl apply --server-side -f -`
+    Crds,
+}
+
+fn main() -> ExitCode {
+    let result = match Arguments::parse().command {
+        Command::Plan(arguments) => plan::run(&arguments),
+        Command::Simulate(arguments) => simulate::run(&arguments),
+        Command::Run(arguments) => run::run(*arguments),
+        Command::Crds => output::print_json(&serde_json::json!({"apiVersion": "v1", "kind": "List", "items": joiner_api::crd::all()})),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    format!("{error:#}").lines().for_each(|line| eprintln!("error: {}", output::printable(line)));
+    ExitCode::FAILURE
+}

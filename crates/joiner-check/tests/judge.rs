@@ -1,0 +1,36 @@
+//! The judge must be able to fail.
+
+use joiner_api::keys::{HOSTNAME, ZONE};
+use joiner_model::{Placement, Plan, PlannedNode};
+use joiner_testkit::*;
+use serde_json::{Value, json};
+
+/// The verdict on putting all of a workload's pods on one c6a.large.
+fn verdict(workload: Value) -> Result<(), String> {
+    let snapshot = snapshot(&[pool("default", &[types(&["c6a.large"])]), workload]);
+    let (pool, pods): (_, Vec<usize>) = (&snapshot.pools[0], (0..snapshot.pods.len()).collect());
+    let offering = pool.available.minimum().unwrap();
+    let (labels, requirements) = (pool.labels.clone(), pool.requirements.clone());
+    let node = PlannedNode { pool: 0, offering, price: 0.0, alternatives: vec![offering], labels, requirements, min_values_relaxed: false, requests: Default::default(), pods: pods.clone() };
+    let plan = Plan { nodes: vec![node], placements: vec![Placement::New(0); pods.len()], refusals: Vec::new(), order: pods };
+    joiner_check::judge(&snapshot, &plan).map(drop)
+}
+
+#[test]
+fn each_filter_catches_its_fault() {
+    let web = || deployment("web", 2, "100m", "128Mi");
+    assert_eq!(verdict(web()), Ok(()));
+    let faults = [
+        (deployment("web", 2, "1", "128Mi"), "NodeResourcesFit"),
+        (web().pod("nodeSelector", json!({"team": "a"})), "NodeAffinity"),
+        (web().pod("nodeSelector", json!({ZONE: "us-east-1a"})), "would not do"),
+        (web().pod("containers/0/ports", json!([{"containerPort": 1, "hostPort": 1}])), "NodePorts"),
+        (web().pod("affinity", affinity("podAntiAffinity", "web", HOSTNAME)), "InterPodAffinity"),
+        (web().pod("affinity", affinity("podAffinity", "db", ZONE)), "InterPodAffinity"),
+        (web().pod("topologySpreadConstraints", json!([spread("web", ZONE, 1).with("/minDomains", 2)])), "PodTopologySpread"),
+        (web().pod("volumes", json!([{"name": "data", "persistentVolumeClaim": {"claimName": "absent"}}])), "Volumes"),
+    ];
+    for (workload, filter) in faults {
+        assert!(verdict(workload).unwrap_err().contains(filter), "{filter}");
+    }
+}

@@ -1,0 +1,125 @@
+use std::time::Duration;
+
+use joiner_api::keys::CAPACITY_TYPE;
+use joiner_sim::{Action, Scenario, Troubles};
+use joiner_testkit::*;
+use serde_json::{Value, json};
+
+use crate::{Run, apply, play, scale, scenario, settles};
+
+fn eager(pool: Value) -> Value {
+    pool.with("/spec/disruption", json!({"consolidateAfter": "0s", "budgets": [{"nodes": "100%"}]}))
+}
+
+fn annotated(pool: Value, name: &str, value: &str) -> Value {
+    pool.with(&format!("/metadata/annotations/joiner.dev~1{name}"), value)
+}
+
+/// One node for 15 pods, of which 3 are left after two minutes.
+fn shrinking(pool: Value, more: &[Value], mut timeline: Vec<(u64, Action)>) -> Run {
+    timeline.push((120, scale("web", 3)));
+    settles(&[&[pool, deployment("web", 15, "1", "1Gi")], more].concat(), timeline, 1200)
+}
+
+#[test]
+fn a_half_empty_node_is_replaced_before_its_pods_are_evicted() {
+    let run = shrinking(eager(general_pool(&[])), &[], vec![]);
+    assert_eq!((run.launched("instance-type"), run.0.figures.evictions), (vec!["c6a.4xlarge", "c6a.xlarge"], 3));
+    assert!(run.0.figures.moments.iter().filter(|moment| moment.seconds > 100).all(|moment| moment.pending_pods == 0));
+}
+
+#[test]
+fn each_guard_keeps_the_node() {
+    let pool = || eager(general_pool(&[]));
+    let guarded_pools = [
+        pool().with("/spec/disruption/consolidationPolicy", "WhenEmpty"),
+        pool().with("/spec/disruption/consolidateAfter", "1h"),
+        pool().with("/spec/disruption/budgets", json!([{"nodes": "0", "reasons": ["Underutilized"]}])),
+        pool().with("/spec/disruption/budgets", json!([{"nodes": "0", "schedule": "0 0 * * *", "duration": "1h"}])),
+        pool().with("/spec/disruption/budgets", json!([{"nodes": "5", "schedule": "99 0 * * *", "duration": "1h"}])),
+        annotated(pool(), "min-saving", "80%"),
+        annotated(pool(), "min-saving", "lots"),
+        annotated(pool(), "max-moves-per-hour", "0"),
+        eager(general_pool(&[test(CAPACITY_TYPE, "In", &["spot"])])),
+    ];
+    for pool in guarded_pools {
+        assert_eq!(shrinking(pool.clone(), &[], vec![]).0.figures.evictions, 0, "{pool}");
+    }
+    assert_eq!(shrinking(pool(), &[], vec![(1, Action::Pause(true))]).0.figures.evictions, 0);
+    let pinned = shrinking(pool(), &[disruption_budget("web", 0)], vec![]);
+    assert!(pinned.0.figures.launches == 1 && pinned.said("PodDisruptionBudget default/web allows no eviction"));
+    for value in ["true", "soon"] {
+        let protected = deployment("job", 1, "100m", "128Mi").with("/spec/template/metadata/annotations/karpenter.sh~1do-not-disrupt", value);
+        assert_eq!(shrinking(pool(), &[protected], vec![]).0.figures.evictions, 0);
+    }
+}
+
+#[test]
+fn spot_replaces_spot_only_behind_its_gate() {
+    let mut gated = scenario(&[eager(general_pool(&[test(CAPACITY_TYPE, "In", &["spot"])])), deployment("web", 15, "1", "1Gi")], vec![(120, scale("web", 3))], 600);
+    gated.settings.spot_to_spot = true;
+    assert_eq!(play(gated).0.figures.evictions, 3);
+}
+
+#[test]
+fn consolidate_after_counts_on_through_a_restart() {
+    let pool = eager(general_pool(&[])).with("/spec/disruption/consolidateAfter", "10m");
+    let run = shrinking(pool, &[], vec![(600, Action::Crash { down_for: Duration::from_secs(5) })]);
+    assert!((720..820).contains(&run.0.evicted_at[0].as_secs()));
+}
+
+#[test]
+fn a_merge_is_found_behind_nodes_that_cannot_move() {
+    let pool = |names: &[&str]| eager(pool("default", &[types(names)]));
+    let fixed = deployment("fixed", 3, "14", "1Gi").pod("nodeSelector", json!({"karpenter.sh/nodepool": "other"}));
+    let other = pool(&["m5.4xlarge"]).with("/metadata/name", "other");
+    let pair = deployment("pair", 2, "3", "25Gi").pod("nodeSelector", json!({"karpenter.sh/nodepool": "default"}));
+    let run = settles(&[pool(&["m7g.2xlarge"]), other, fixed, pair], vec![(120, apply(&pool(&["m7g.2xlarge", "r7g.2xlarge"])))], 600);
+    assert_eq!((run.at(100).nodes, run.end().nodes, run.0.figures.evictions), (5, 4, 2));
+}
+
+#[test]
+fn a_dear_node_is_split_into_cheaper_ones() {
+    let pool = |names: &[&str]| eager(pool("default", &[types(names)]));
+    let documents = [pool(&["c6a.2xlarge"]), deployment("big", 1, "3", "3Gi"), deployment("small", 1, "1", "1Gi")];
+    let run = settles(&documents, vec![(120, apply(&pool(&["c6a.large", "c6a.xlarge", "c6a.2xlarge"])))], 600);
+    assert!(run.end().nodes == 2 && run.end().usd_per_hour < 0.8 * run.at(100).usd_per_hour);
+}
+
+#[test]
+fn a_new_image_moves_each_pod_once_within_its_budget() {
+    let run = settles(&[general_pool(&[]), one_per_node("web", 10), disruption_budget("web", 1)], vec![(120, Action::NewImage)], 1500);
+    assert_eq!((run.0.figures.launches, run.0.figures.evictions, run.end().nodes), (20, 10, 10));
+}
+
+#[test]
+fn a_command_is_rolled_back_when_its_replacement_fails_or_the_controller_dies() {
+    let sold_out = Action::Cloud(Troubles { sold_out: vec!["*".into()], ..Troubles::default() });
+    let run = play(scenario(&[general_pool(&[]), one_per_node("web", 2)], vec![(100, sold_out), (120, Action::NewImage)], 600));
+    assert!(run.said("a replacement could not be launched") && run.0.figures.evictions == 0);
+    let timeline = vec![(120, Action::NewImage), (130, Action::Crash { down_for: Duration::from_secs(5) }), (131, Action::Pause(true))];
+    assert_eq!(settles(&[general_pool(&[]), one_per_node("web", 2)], timeline, 600).0.figures.evictions, 0);
+}
+
+#[test]
+fn expiry_is_on_time_and_a_deadline_overrides_protection() {
+    let pool = general_pool(&[]).pod("expireAfter", "10m").pod("terminationGracePeriod", "5m");
+    let job = deployment("job", 1, "1", "1Gi").with("/spec/template/metadata/annotations/karpenter.sh~1do-not-disrupt", "true");
+    let run = play(scenario(&[pool, job], vec![], 1100));
+    let deleted = run.0.journal.iter().find(|(_, report)| report.headline.starts_with("deleted pod")).unwrap().0;
+    assert!((869..873).contains(&deleted.as_secs()) && run.said("blocked by do-not-disrupt on pod default/job"));
+}
+
+#[test]
+fn gentle_expiry_replaces_nodes_one_by_one_with_no_wait() {
+    let pool = annotated(general_pool(&[]).pod("expireAfter", "4h"), "expire-ahead", "1h");
+    let run = settles(&[pool, one_per_node("web", 5)], vec![], 5 * 3600);
+    assert!(run.0.figures.evictions == 5 && !run.said("expired") && run.0.evicted_at.iter().all(|at| at.as_secs() > 3 * 3600));
+}
+
+#[test]
+fn a_week_of_steady_load_has_no_eviction_once_settled() {
+    let documents = [workloads::services(150), vec![general_pool(&[up_to(8)])]].concat();
+    let run = play(Scenario { rests_for: Some(Duration::from_secs(167 * 3600)), ..scenario(&documents, vec![], 168 * 3600) });
+    assert_eq!(run.end().running_pods, 150);
+}

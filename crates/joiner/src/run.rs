@@ -1,0 +1,144 @@
+//! `joiner run --simulated-cloud`: the controller on a real cluster, with make-believe machines. Their Nodes are real
+//! objects, and the pods bound to them are reported as running, but nothing runs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use clap::Args;
+use joiner_api::{NodeClaim, Time, keys};
+use joiner_ec2::api::InstanceFacts;
+use joiner_ec2::{Provider, ProviderSettings, Region};
+use joiner_engine::Input;
+use joiner_model::{Key, Kind, Machine, Market, Object, Phase, Pod};
+use joiner_runtime::flags::Flags;
+use joiner_runtime::{Api, Change};
+use joiner_sim::{FakeAws, Quirks, node_manifest};
+use serde_json::{Value, json};
+
+use crate::catalogs::CatalogFlag;
+
+const CLUSTER: &str = "simulated";
+/// No real instance ID starts so, and no real node's name.
+const ID_PREFIX: &str = "i-simulated";
+const NODE_PREFIX: &str = "node-simulated";
+const HEARTBEAT: Duration = Duration::from_secs(20);
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Launch make-believe machines. For real ones, run `joiner-aws`
+    #[arg(long, required = true)]
+    simulated_cloud: bool,
+    #[command(flatten)]
+    catalog: CatalogFlag,
+    #[command(flatten)]
+    common: Flags,
+}
+
+pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let region = Arc::new(arguments.catalog.load()?.0);
+    joiner_runtime::logging::start(&arguments.common)?;
+    joiner_runtime::block_on(Box::pin(async move {
+        let (api, aws) = (Api::connect().await?, Arc::new(FakeAws::new(region.clone(), ID_PREFIX, Time::now().0.unsigned_abs())));
+        let booted = take_over(&api, &aws).await?;
+        tokio::spawn(run_machines(api.clone(), aws.clone(), region.clone(), booted));
+        tokio::spawn(run_pods(api.clone()));
+        let settings = ProviderSettings { region: region.region.clone(), cluster_name: CLUSTER.into(), ..ProviderSettings::default() };
+        joiner_runtime::run(&arguments.common, api, Arc::new(Provider::new(aws, settings))).await
+    }))
+}
+
+async fn list(api: &Api, kind: Kind) -> anyhow::Result<Vec<Value>> {
+    let listed = api.json("GET", &Api::path(kind, None), None).await;
+    let listed = listed.with_context(|| format!("cannot list {} (CRDs are installed with `joiner crds | kubectl apply --server-side -f -`)", kind.plural()))?;
+    Ok(listed["items"].as_array().cloned().unwrap_or_default())
+}
+
+/// Refuses a cluster with real machines, which would all look lost to a make-believe cloud. Brings back the machines of
+/// an earlier run, and returns their nodes by instance ID.
+async fn take_over(api: &Api, aws: &FakeAws) -> anyhow::Result<BTreeMap<String, String>> {
+    let refuse = |what: &str, name: &str| anyhow::anyhow!("this cluster has the {what} {name}, which --simulated-cloud did not make; use a test cluster with no real autoscaler");
+    for node in list(api, Kind::Node).await?.iter().filter(|node| !node["metadata"]["labels"][keys::POOL].is_null()) {
+        if !node["spec"]["providerID"].as_str().unwrap_or_default().contains(ID_PREFIX) {
+            bail!(refuse("managed node", node["metadata"]["name"].as_str().unwrap_or_default()));
+        }
+    }
+    let mut booted = BTreeMap::new();
+    for claim in list(api, Kind::NodeClaim).await? {
+        let claim: NodeClaim = serde_json::from_value(claim)?;
+        let id = claim.status.provider_id.rsplit('/').next().unwrap_or_default();
+        let is_own_launch = !claim.is_launched() && claim.metadata.annotation(joiner_engine::names::LAUNCH).is_some_and(|stamp| stamp.contains("cluster/simulated"));
+        if !id.starts_with(ID_PREFIX) && !is_own_launch {
+            bail!(refuse("NodeClaim", &claim.metadata.name));
+        }
+        let Some(Machine { instance_type, zone, market }) = Machine::from_labels(&claim.metadata.labels).filter(|_| claim.is_launched()) else { continue };
+        let tags = [("eks:eks-cluster-name", CLUSTER), (keys::POOL, claim.pool()), (keys::CLASS, &claim.spec.node_class_ref.name)].map(|(key, value)| (key.into(), value.into())).into();
+        aws.restore(InstanceFacts { id: id.into(), instance_type, zone, is_spot: market == Market::Spot, image: claim.status.image_id.clone(), tags, ..InstanceFacts::default() });
+        booted.extend(claim.is_registered().then(|| (id.to_owned(), claim.status.node_name.clone())));
+    }
+    Ok(booted)
+}
+
+/// A failed write is made again on a later turn, or is about an object that is gone.
+async fn write(api: &Api, method: &str, path: &str, body: Value) -> bool {
+    api.json(method, path, Some(&body)).await.map_or_else(|error| matches!(error.code, Some(404 | 409)), |_| true)
+}
+
+async fn run_machines(api: Api, aws: Arc<FakeAws>, region: Arc<Region>, mut booted: BTreeMap<String, String>) {
+    let mut next_heartbeat = Time::now();
+    loop {
+        tokio::time::sleep(Duration::from_millis(250)).await;
+        let (running, now) = (aws.running(), Time::now());
+        for (instance, user_data) in &running {
+            let is_due = !booted.contains_key(&instance.id) && instance.launched.is_none_or(|launched| now > launched + Duration::from_secs(1));
+            let Some(node) = node_manifest(&region, instance, user_data, &Quirks::default()).filter(|_| is_due) else { continue };
+            let name = node["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+            if write(&api, "POST", &Api::path(Kind::Node, None), node).await {
+                booted.insert(instance.id.clone(), name);
+            }
+        }
+        for (id, name) in booted.clone() {
+            let path = Api::path(Kind::Node, Some(&Key::from(name.as_str())));
+            if running.iter().all(|(instance, _)| instance.id != id) {
+                booted.retain(|other, _| *other != id);
+                write(&api, "DELETE", &path, json!({})).await;
+            } else if now >= next_heartbeat {
+                write(&api, "PATCH", &format!("{path}/status"), json!({"status": {"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": now}]}})).await;
+            }
+        }
+        if now >= next_heartbeat {
+            next_heartbeat = now + HEARTBEAT;
+        }
+    }
+}
+
+async fn run_pods(api: Api) {
+    let (changes, mut inbox) = tokio::sync::mpsc::channel(1024);
+    tokio::spawn(joiner_runtime::watch(api.clone(), Kind::Pod, changes));
+    while let Some(change) = inbox.recv().await {
+        let objects = match change {
+            Change::Input(Input::Listed(_, objects)) => objects,
+            Change::Input(Input::Changed(_, key, object)) => vec![(key, object)],
+            _ => continue,
+        };
+        for (_, object) in objects {
+            if let Object::Pod(pod) = object {
+                act_as_kubelet(&api, &pod).await;
+            }
+        }
+    }
+}
+
+async fn act_as_kubelet(api: &Api, pod: &Pod) {
+    let path = Api::path(Kind::Pod, Some(&pod.key));
+    if !pod.node.as_deref().is_some_and(|node| node.starts_with(NODE_PREFIX)) {
+        return;
+    }
+    if pod.deleted.is_some() {
+        write(api, "DELETE", &path, json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}})).await;
+    } else if pod.phase == Phase::Pending {
+        let conditions = ["PodScheduled", "Ready"].map(|kind| json!({"type": kind, "status": "True"}));
+        write(api, "PATCH", &format!("{path}/status"), json!({"status": {"phase": "Running", "startTime": Time::now(), "conditions": conditions}})).await;
+    }
+}

@@ -1,0 +1,157 @@
+//! `joiner run --simulated-cloud` on a real control plane.
+
+mod common;
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::process::Command;
+
+use common::{ControlPlane, Process, eventually, free_port};
+use joiner_testkit::*;
+use serde_json::{Value, json};
+
+const CLAIMS: &str = "/apis/karpenter.sh/v1/nodeclaims";
+const POOLS: &str = "/apis/karpenter.sh/v1/nodepools";
+
+struct Joiner {
+    process: Process,
+    probes: u16,
+    metrics: u16,
+}
+
+fn http_get(port: u16, path: &str) -> String {
+    let mut reply = String::new();
+    if let Ok(mut stream) = std::net::TcpStream::connect(("127.0.0.1", port)) {
+        write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+        stream.read_to_string(&mut reply).unwrap();
+    }
+    reply
+}
+
+fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    object["status"]["conditions"].as_array().and_then(|all| all.iter().find(|each| each["type"] == kind)).unwrap_or(&Value::Null)
+}
+
+impl ControlPlane {
+    async fn with_crds() -> Option<Self> {
+        let plane = Self::start(true).await?;
+        for crd in joiner_api::crd::all() {
+            plane.create(&crd).await;
+        }
+        for path in [CLAIMS, POOLS, "/apis/karpenter.k8s.aws/v1/ec2nodeclasses"] {
+            eventually("the CRDs are served", async || plane.api.json("GET", path, None).await.ok()).await;
+        }
+        Some(plane)
+    }
+
+    fn start_joiner(&self) -> Joiner {
+        let (probes, metrics) = (free_port(), free_port());
+        let log = File::options().create(true).append(true).open(self.folder.path().join("joiner.log")).unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_joiner"));
+        command.args(["run", "--simulated-cloud", "--bind-address=127.0.0.1"]).env("KUBECONFIG", self.folder.path().join("kubeconfig"));
+        command.env("HEALTH_PROBE_PORT", probes.to_string()).env("METRICS_PORT", metrics.to_string());
+        Joiner { process: Process(command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap()), probes, metrics }
+    }
+
+    fn log(&self) -> String {
+        std::fs::read_to_string(self.folder.path().join("joiner.log")).unwrap()
+    }
+
+    async fn list(&self, path: &str) -> Vec<Value> {
+        self.api.json("GET", path, None).await.unwrap()["items"].as_array().unwrap().clone()
+    }
+
+    async fn running(&self, count: usize) -> Vec<Value> {
+        let are_running = |pods: &Vec<Value>| pods.len() == count && pods.iter().all(|pod| pod["status"]["phase"] == "Running");
+        eventually("every pod runs", async || Some(self.list("/api/v1/pods").await).filter(are_running)).await
+    }
+
+    async fn patch(&self, path: &str, patch: Value) {
+        self.api.json("PATCH", path, Some(&patch)).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn pending_pods_run_and_a_teardown_leaves_nothing() {
+    let Some(plane) = ControlPlane::with_crds().await else { return };
+    let twice = json!([{"key": "k", "effect": "NoSchedule"}, {"key": "k", "value": "v", "effect": "NoSchedule"}]);
+    let pool = general_pool(&[up_to(8)]).with("/spec/disruption/consolidateAfter", "Never");
+    for object in [class(), pool, general_pool(&[]).with("/metadata/name", "broken").pod("taints", twice), deployment("hungry", 6, "3", "2Gi"), deployment("roomy", 6, "500m", "14Gi"), one_per_node("apart", 3)] {
+        plane.create(&object).await;
+    }
+    eventually("the pods are pending", async || (plane.list("/api/v1/pods").await.iter().filter(|pod| condition(pod, "PodScheduled")["status"] == "False").count() == 15).then_some(())).await;
+    let joiner = plane.start_joiner();
+    plane.running(15).await;
+    let claims = plane.list(CLAIMS).await;
+    assert_eq!(plane.log().matches("computed new nodeclaim(s)").count(), 1, "the first plan did not come true");
+    assert!(claims.iter().all(|claim| condition(claim, "Ready")["status"] == "True"));
+    assert!(plane.list("/api/v1/nodes").await.iter().all(|node| node["spec"]["taints"].is_null()));
+    let broken = plane.api.json("GET", &format!("{POOLS}/broken"), None).await.unwrap();
+    assert!(condition(&broken, "ValidationSucceeded")["message"].as_str().unwrap().contains("taints[1]"));
+    assert!(http_get(joiner.probes, "/readyz").contains("200 OK"));
+    assert!(http_get(joiner.metrics, "/metrics").contains("karpenter_nodeclaims_created_total{reason=\"provisioned\",nodepool=\"default\""));
+
+    // A second process takes the lease and the machines over, and removes them.
+    drop(joiner);
+    let _joiner = plane.start_joiner();
+    for path in [format!("{POOLS}/default"), "/apis/karpenter.k8s.aws/v1/ec2nodeclasses/default".into()] {
+        plane.api.json("DELETE", &path, None).await.unwrap();
+    }
+    for path in [CLAIMS, "/api/v1/nodes", "/apis/karpenter.k8s.aws/v1/ec2nodeclasses"] {
+        eventually("nothing is left", async || plane.list(path).await.is_empty().then_some(())).await;
+    }
+    assert_eq!(plane.log().matches("launched nodeclaim").count(), claims.len());
+}
+
+#[tokio::test]
+async fn a_protected_pod_that_lands_as_the_node_is_tainted_survives() {
+    let Some(plane) = ControlPlane::with_crds().await else { return };
+    for object in [class(), general_pool(&[]), deployment("web", 1, "500m", "512Mi")] {
+        plane.create(&object).await;
+    }
+    let _joiner = plane.start_joiner();
+    let node = plane.running(1).await[0]["spec"]["nodeName"].as_str().unwrap().to_owned();
+    let is_tainted = async || plane.api.json("GET", &format!("/api/v1/nodes/{node}"), None).await.unwrap()["spec"].to_string().contains("karpenter.sh/disrupted");
+    plane.patch(&format!("{POOLS}/default"), json!({"spec": {"template": {"metadata": {"labels": {"revision": "2"}}}}})).await;
+    eventually("the drifted node is tainted", async || is_tainted().await.then_some(())).await;
+    // As by a scheduler that has not seen the taint yet.
+    let metadata = json!({"name": "job", "namespace": "default", "annotations": {"karpenter.sh/do-not-disrupt": "true"}});
+    plane.create(&json!({"kind": "Pod", "apiVersion": "v1", "metadata": metadata, "spec": {"nodeName": node, "containers": [{"name": "main", "image": "pause"}]}})).await;
+    eventually("the taint is lifted", async || (!is_tainted().await).then_some(())).await;
+    assert!(plane.running(2).await.iter().all(|pod| pod["spec"]["nodeName"] == *node) && plane.log().contains("abandoned disruption"));
+}
+
+#[tokio::test]
+async fn a_cluster_with_real_nodes_is_refused() {
+    let Some(plane) = ControlPlane::with_crds().await else { return };
+    plane.create(&json!({"kind": "Node", "apiVersion": "v1", "metadata": {"name": "real", "labels": {"karpenter.sh/nodepool": "default"}}, "spec": {"providerID": "aws:///z/i-0123"}})).await;
+    let mut joiner = plane.start_joiner();
+    let status = eventually("it exits", async || joiner.process.0.try_wait().unwrap()).await;
+    assert!(!status.success() && plane.log().contains("the managed node real"));
+}
+
+#[tokio::test]
+async fn the_crds_and_the_offline_check_refuse_the_same_mistakes() {
+    let Some(plane) = ControlPlane::with_crds().await else { return };
+    let pool = || general_pool(&[]);
+    let mistakes = [
+        general_pool(&[test("kubernetes.io/hostname", "In", &["a"])]),
+        general_pool(&[test("karpenter.sh/made-up", "Exists", &[])]),
+        general_pool(&[test("team", "In", &[])]),
+        general_pool(&[test("team", "Gt", &["x"])]),
+        general_pool(&[test("team", "In", &["a"]).with("/minValues", 2)]),
+        pool().with("/spec/weight", 0),
+        pool().with("/spec/weight", 1).with("/spec/replicas", 1),
+        pool().pod("expireAfter", "30d"),
+        pool().with("/spec/disruption", json!({"consolidateAfter": "0s", "budgets": [{"nodes": "101%"}]})),
+        pool().with("/spec/disruption", json!({"consolidateAfter": "0s", "budgets": [{"nodes": "1", "schedule": "@daily"}]})),
+        class().with("/spec/instanceProfile", "both"),
+        class().with("/spec/tags", json!({"karpenter.sh/nodepool": "x"})),
+        class().with("/spec/amiSelectorTerms", json!([{"id": "ami-1"}])),
+    ];
+    for object in mistakes {
+        assert_eq!(plane.try_create(&object).await.map_err(|error| error.code).err(), Some(Some(422)), "{object}");
+        assert!(joiner_model::Manifests::read(std::slice::from_ref(&object), None).is_err(), "{object}");
+    }
+    assert_eq!(plane.create(&pool()).await["spec"]["disruption"]["budgets"], json!([{"nodes": "10%"}]));
+}
