@@ -49,15 +49,25 @@ pub fn hosts_of(snapshot: &Snapshot, plan: &Plan) -> Vec<Host> {
 /// that its pool lists.
 pub fn candidates(snapshot: &Snapshot, plan: &Plan) -> Vec<Host> {
     let mut found = Vec::new();
-    for (index, pool) in snapshot.pools.iter().enumerate().filter(|(_, pool)| pool.requirements.iter().all(|test| test.min_values.is_none())) {
+    for (index, pool) in snapshot
+        .pools
+        .iter()
+        .enumerate()
+        .filter(|(_, pool)| pool.requirements.iter().all(|test| test.min_values.is_none()))
+    {
         let mut labelings = vec![pool.labels.clone()];
         for test in pool.requirements.iter().filter(|test| !pool.catalog.decides(&test.key)) {
-            let with = |labels: &Labels, value: &String| labels.clone().into_iter().chain([(test.key.clone(), value.clone())]).collect();
-            labelings = labelings.iter().flat_map(|labels| test.values.iter().map(move |value| with(labels, value))).collect();
+            let with = |labels: &Labels, value: &String| {
+                labels.clone().into_iter().chain([(test.key.clone(), value.clone())]).collect()
+            };
+            labelings =
+                labelings.iter().flat_map(|labels| test.values.iter().map(move |value| with(labels, value))).collect();
         }
         let is_affordable = |id: &OfferingId| {
             let planned = || plan.nodes.iter().filter(|node| node.pool == index).map(|node| node.offering).chain([*id]);
-            pool.headroom.iter().all(|(resource, left)| planned().map(|id| charge(pool, id, resource)).sum::<i64>() <= *left)
+            pool.headroom
+                .iter()
+                .all(|(resource, left)| planned().map(|id| charge(pool, id, resource)).sum::<i64>() <= *left)
         };
         for offering in pool.available.ones().filter(is_affordable) {
             found.extend(labelings.iter().map(|labels| new_host(snapshot, pool, labels, offering, "candidate")));

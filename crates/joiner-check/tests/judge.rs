@@ -11,8 +11,19 @@ fn verdict(workload: Value) -> Result<(), String> {
     let (pool, pods): (_, Vec<usize>) = (&snapshot.pools[0], (0..snapshot.pods.len()).collect());
     let offering = pool.available.minimum().unwrap();
     let (labels, requirements) = (pool.labels.clone(), pool.requirements.clone());
-    let node = PlannedNode { pool: 0, offering, price: 0.0, alternatives: vec![offering], labels, requirements, min_values_relaxed: false, requests: Default::default(), pods: pods.clone() };
-    let plan = Plan { nodes: vec![node], placements: vec![Placement::New(0); pods.len()], refusals: Vec::new(), order: pods };
+    let node = PlannedNode {
+        pool: 0,
+        offering,
+        price: 0.0,
+        alternatives: vec![offering],
+        labels,
+        requirements,
+        min_values_relaxed: false,
+        requests: Default::default(),
+        pods: pods.clone(),
+    };
+    let plan =
+        Plan { nodes: vec![node], placements: vec![Placement::New(0); pods.len()], refusals: Vec::new(), order: pods };
     joiner_check::judge(&snapshot, &plan).map(drop)
 }
 
@@ -27,7 +38,10 @@ fn each_filter_catches_its_fault() {
         (web().pod("containers/0/ports", json!([{"containerPort": 1, "hostPort": 1}])), "NodePorts"),
         (web().pod("affinity", affinity("podAntiAffinity", "web", HOSTNAME)), "InterPodAffinity"),
         (web().pod("affinity", affinity("podAffinity", "db", ZONE)), "InterPodAffinity"),
-        (web().pod("topologySpreadConstraints", json!([spread("web", ZONE, 1).with("/minDomains", 2)])), "PodTopologySpread"),
+        (
+            web().pod("topologySpreadConstraints", json!([spread("web", ZONE, 1).with("/minDomains", 2)])),
+            "PodTopologySpread",
+        ),
         (web().pod("volumes", json!([{"name": "data", "persistentVolumeClaim": {"claimName": "absent"}}])), "Volumes"),
     ];
     for (workload, filter) in faults {

@@ -19,8 +19,14 @@ fn predicted(name: &str, mut spec: Value, reserved_enis: i64) -> (i64, i64, f64,
 fn allocatable_is_as_karpenter_predicts() {
     assert_eq!(predicted("m5.large", json!({}), 0), (29, 1930, 6903.0, 17 << 30));
     assert_eq!(predicted("c6g.large", json!({}), 0), (29, 1930, 3055.0, 17 << 30));
-    assert_eq!(predicted("g4dn.8xlarge", json!({"instanceStorePolicy": "RAID0"}), 0), (58, 31850, 120_248.0, 808_926_258_176));
-    assert_eq!(predicted("trn1.2xlarge", json!({"kubelet": {"evictionHard": {"memory.available": "5%"}}}), 1), (44, 7910, 27901.5, 17 << 30));
+    assert_eq!(
+        predicted("g4dn.8xlarge", json!({"instanceStorePolicy": "RAID0"}), 0),
+        (58, 31850, 120_248.0, 808_926_258_176)
+    );
+    assert_eq!(
+        predicted("trn1.2xlarge", json!({"kubelet": {"evictionHard": {"memory.available": "5%"}}}), 1),
+        (44, 7910, 27901.5, 17 << 30)
+    );
 }
 
 #[test]

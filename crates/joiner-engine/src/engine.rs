@@ -214,7 +214,8 @@ impl Engine {
             self.cluster_changed();
         }
         let takes_pods = |node: &Arc<joiner_model::Node>| node.ready && !node.cordoned && !node.metadata.is_deleting();
-        self.disruption.room_changes += u64::from(old.as_ref().is_some_and(takes_pods) && !node.as_ref().is_some_and(takes_pods));
+        self.disruption.room_changes +=
+            u64::from(old.as_ref().is_some_and(takes_pods) && !node.as_ref().is_some_and(takes_pods));
         if node.is_some_and(|node| node.metadata.is_deleting()) && !old.is_some_and(|old| old.metadata.is_deleting()) {
             self.provision_soon();
         }

@@ -74,6 +74,8 @@ pub enum KubeCall {
         key: Key,
         uid: String,
     },
+    /// Any object by its path, answered with [`KubeReply::Document`].
+    Read(String),
     /// Done if the role may patch `pods/status`, and rejected with 403 if not.
     MaySteer,
 }
@@ -82,8 +84,12 @@ pub enum KubeCall {
 pub enum KubeReply {
     /// With the objects that the server returned.
     Done(Vec<(Key, Object)>),
+    Document(Value),
     /// Nothing happened.
-    Rejected { code: u16, message: String },
+    Rejected {
+        code: u16,
+        message: String,
+    },
     /// It may or may not have happened.
     Unknown(String),
 }

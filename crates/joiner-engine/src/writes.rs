@@ -114,7 +114,7 @@ impl Engine {
             KubeReply::Done(objects) => {
                 objects.iter().for_each(|(_, object)| self.store_written(kind, key, object, based_on))
             }
-            KubeReply::Rejected { code: 404 | 409, .. } => {}
+            KubeReply::Document(_) | KubeReply::Rejected { code: 404 | 409, .. } => {}
             KubeReply::Rejected { .. } if is_eviction => {}
             KubeReply::Rejected { message, .. } | KubeReply::Unknown(message) => {
                 self.remind(Report::error("a write to the cluster failed").detail(format!("{kind} {key}: {message}")));

@@ -26,7 +26,7 @@ pub use manifests::{Manifests, Workload};
 pub use node::{Node, is_ephemeral};
 pub use object::{Key, Kind, Object};
 pub use plan::{Placement, Plan, PlannedNode};
-pub use pod::{Owner, Phase, Pod, Spec};
+pub use pod::{Owner, Phase, Pod, Spec, Surge};
 pub use refusal::{Obstacle, Refusal, VolumeProblem};
 pub use resources::Resources;
 pub use rules::{HostPort, NODE_NAME, NodeRule, PodTerm, Selector, Spread, Toleration, tolerates};

@@ -43,6 +43,7 @@ pub enum Owner {
     /// The pod is static.
     Node,
     StatefulSet,
+    ReplicaSet(Arc<str>),
     #[default]
     Other,
 }
@@ -55,6 +56,21 @@ pub enum Phase {
     Unschedulable,
     Running,
     Finished,
+}
+
+/// Whether a drain waits for the pod's successor.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Surge {
+    #[default]
+    Off,
+    Wanted,
+    /// It has left this ReplicaSet, which is making the successor.
+    Released(Arc<str>),
+}
+
+impl Surge {
+    pub const WANTED: &str = "joiner.dev/surge";
+    pub const RELEASED: &str = "joiner.dev/surged-from";
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -78,6 +94,7 @@ pub struct Pod {
     pub deleted: Option<Time>,
     pub do_not_disrupt: Option<Box<str>>,
     pub deletion_cost: i32,
+    pub surge: Surge,
 }
 
 impl Pod {
@@ -102,7 +119,7 @@ impl Pod {
     /// Whether it would need room elsewhere if its node went away.
     pub fn is_reschedulable(&self) -> bool {
         let returns = self.owner == Owner::StatefulSet && self.deleted.is_some();
-        !self.belongs_to_node() && (self.is_active() || returns)
+        !self.belongs_to_node() && !matches!(self.surge, Surge::Released(_)) && (self.is_active() || returns)
     }
 
     /// When `do-not-disrupt` stops protecting it. `Err` holds a value that cannot be understood.

@@ -50,7 +50,9 @@ impl Api {
     }
 
     pub async fn from_kubeconfig(path: &std::path::Path) -> anyhow::Result<Self> {
-        Self::new(Config::from_custom_kubeconfig(kube::config::Kubeconfig::read_from(path)?, &Default::default()).await?)
+        Self::new(
+            Config::from_custom_kubeconfig(kube::config::Kubeconfig::read_from(path)?, &Default::default()).await?,
+        )
     }
 
     fn new(mut config: Config) -> anyhow::Result<Self> {
@@ -133,7 +135,7 @@ impl Api {
         })
     }
 
-    pub(crate) async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Vec<u8>, ApiError> {
+    pub async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Vec<u8>, ApiError> {
         read(self.open(method, path, body).await?).await
     }
 

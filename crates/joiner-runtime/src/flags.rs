@@ -36,6 +36,7 @@ impl PolicyFlags {
         joiner_solver::Options {
             respect_preferences: self.preference_policy == PreferencePolicy::Respect,
             strict_min_values: self.min_values_policy == MinValuesPolicy::Strict,
+            ..Default::default()
         }
     }
 }

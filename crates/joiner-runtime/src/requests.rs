@@ -2,7 +2,7 @@
 
 use http::Method;
 use joiner_engine::{KubeCall, KubeReply};
-use joiner_model::{Key, Kind, Object};
+use joiner_model::{Key, Kind};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
@@ -34,13 +34,13 @@ impl Requests {
         pacer.wait().await;
         let _slot = slots.acquire().await;
         match self.send(call).await {
-            Ok(objects) => KubeReply::Done(objects),
+            Ok(reply) => reply,
             Err(ApiError { code: Some(code), message }) if code < 500 => KubeReply::Rejected { code, message },
             Err(error) => KubeReply::Unknown(error.message),
         }
     }
 
-    async fn send(&self, call: KubeCall) -> Result<Vec<(Key, Object)>, ApiError> {
+    async fn send(&self, call: KubeCall) -> Result<KubeReply, ApiError> {
         let path = |kind, key: &Key| Api::path(kind, Some(key));
         let (kind, method, path, body) = match call {
             KubeCall::Get { kind, key } => (Some(kind), Method::GET, path(kind, &key), None),
@@ -61,14 +61,17 @@ impl Requests {
             }
             KubeCall::List { kind, node } => {
                 let query = node.map_or(String::new(), |node| format!("&fieldSelector=spec.nodeName%3D{node}"));
-                return Ok(self.decoder.list(&self.api, kind, &query).await?.0);
+                return Ok(KubeReply::Done(self.decoder.list(&self.api, kind, &query).await?.0));
             }
-            KubeCall::MaySteer => return self.may_steer().await.map(|()| Vec::new()),
+            KubeCall::MaySteer => return self.may_steer().await.map(|()| KubeReply::Done(Vec::new())),
+            KubeCall::Read(path) => return self.api.json("GET", &path, None).await.map(KubeReply::Document),
         };
         let bytes = self.api.send(method, &path, body.as_ref()).await?;
         // A deletion that is complete is answered with a Status.
         let is_status = bytes.starts_with(br#"{"kind":"Status""#);
-        Ok(kind.filter(|_| !is_status).and_then(|kind| self.decoder.decode(kind, &bytes)).into_iter().collect())
+        Ok(KubeReply::Done(
+            kind.filter(|_| !is_status).and_then(|kind| self.decoder.decode(kind, &bytes)).into_iter().collect(),
+        ))
     }
 
     async fn may_steer(&self) -> Result<(), ApiError> {

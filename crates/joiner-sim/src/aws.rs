@@ -36,7 +36,9 @@ pub struct Troubles {
 fn matches(pattern: &str, text: &str) -> bool {
     match pattern.split_once('*') {
         None => pattern == text,
-        Some((head, tail)) => text.strip_prefix(head).is_some_and(|rest| (0..=rest.len()).any(|skip| rest.get(skip..).is_some_and(|rest| matches(tail, rest)))),
+        Some((head, tail)) => text
+            .strip_prefix(head)
+            .is_some_and(|rest| (0..=rest.len()).any(|skip| rest.get(skip..).is_some_and(|rest| matches(tail, rest)))),
     }
 }
 
@@ -106,7 +108,17 @@ impl Account {
         self.serial += 1;
         let (id, now) = (format!("{}{:05x}", self.id_prefix, self.serial), self.now());
         (facts.id, facts.launched) = (id.clone(), Some(now));
-        self.instances.insert(id.clone(), FakeInstance { facts, user_data, price, token, visible_from: now + self.troubles.invisible_for, stopped: None });
+        self.instances.insert(
+            id.clone(),
+            FakeInstance {
+                facts,
+                user_data,
+                price,
+                token,
+                visible_from: now + self.troubles.invisible_for,
+                stopped: None,
+            },
+        );
         id
     }
 
@@ -132,13 +144,23 @@ impl FakeAws {
 
     /// Brings back an instance of an earlier process.
     pub fn restore(&self, facts: InstanceFacts) {
-        let instance = FakeInstance { facts, user_data: String::new(), price: 0.0, token: String::new(), visible_from: Time(0), stopped: None };
+        let instance = FakeInstance {
+            facts,
+            user_data: String::new(),
+            price: 0.0,
+            token: String::new(),
+            visible_from: Time(0),
+            stopped: None,
+        };
         self.account().instances.insert(instance.facts.id.clone(), instance);
     }
 
     fn call<T>(&self, action: &'static str, work: impl FnOnce(&mut Account) -> AwsResult<T>) -> AwsResult<T> {
         let mut account = self.account();
-        let (is_throttled, is_lost) = account.flakiness.as_mut().map_or((false, false), |(dice, throttle, loss)| (dice.f64() < *throttle, dice.f64() < *loss));
+        let (is_throttled, is_lost) = account
+            .flakiness
+            .as_mut()
+            .map_or((false, false), |(dice, throttle, loss)| (dice.f64() < *throttle, dice.f64() < *loss));
         if account.troubles.is_down {
             return Err(refusal(action, "NoAnswer", "connection refused"));
         }
@@ -150,18 +172,25 @@ impl FakeAws {
     }
 
     fn price(&self, choice: &Override, market: Market) -> Option<(&str, f64)> {
-        let zone = self.region.zones.iter().position(|zone| choice.subnet.strip_prefix("subnet-") == Some(&zone.name))?;
+        let zone =
+            self.region.zones.iter().position(|zone| choice.subnet.strip_prefix("subnet-") == Some(&zone.name))?;
         let facts = self.region.types.iter().find(|facts| facts.name == choice.instance_type)?;
-        Some((&self.region.zones[zone].name, if market == Market::Spot { *facts.spot.get(&zone)? } else { facts.price? }))
+        Some((
+            &self.region.zones[zone].name,
+            if market == Market::Spot { *facts.spot.get(&zone)? } else { facts.price? },
+        ))
     }
 
     /// Spreads the fleet over the cheapest choices that have capacity.
     fn launch(&self, account: &mut Account, fleet: &Fleet) -> FleetReply {
-        let all = fleet.overrides.iter().flat_map(|(template, choices)| choices.iter().map(move |choice| (template, choice)));
-        let mut priced: Vec<_> = all.filter_map(|(template, choice)| Some((self.price(choice, fleet.market)?, template, choice))).collect();
+        let all =
+            fleet.overrides.iter().flat_map(|(template, choices)| choices.iter().map(move |choice| (template, choice)));
+        let mut priced: Vec<_> =
+            all.filter_map(|(template, choice)| Some((self.price(choice, fleet.market)?, template, choice))).collect();
         priced.sort_by(|a, b| a.0.1.total_cmp(&b.0.1));
         let (troubles, mut reply) = (account.troubles.clone(), FleetReply::default());
-        let error = |choice: &Override, code: &str, message: &str| (Some(choice.clone()), code.to_owned(), message.to_owned());
+        let error =
+            |choice: &Override, code: &str, message: &str| (Some(choice.clone()), code.to_owned(), message.to_owned());
         if troubles.denies_vaguely && priced.iter().any(|(.., choice)| troubles.denies(&choice.instance_type)) {
             reply.errors = priced.iter().map(|(.., choice)| error(choice, "UnauthorizedOperation", DENIAL)).collect();
             return reply;
@@ -171,13 +200,32 @@ impl FakeAws {
                 reply.errors.push(error(choice, "UnauthorizedOperation", DENIAL));
                 break;
             }
-            let is_sold_out = |zone: &str, choice: &Override| troubles.sold_out.iter().any(|pattern| matches(pattern, &format!("{}/{zone}/{}", choice.instance_type, fleet.market.label())));
-            let (sold_out, usable): (Vec<Priced>, Vec<Priced>) = tied.iter().copied().partition(|((zone, _), _, choice)| is_sold_out(zone, choice));
-            reply.errors.extend(sold_out.iter().map(|(.., choice)| error(choice, "InsufficientInstanceCapacity", "there is no capacity")));
+            let is_sold_out = |zone: &str, choice: &Override| {
+                troubles.sold_out.iter().any(|pattern| {
+                    matches(pattern, &format!("{}/{zone}/{}", choice.instance_type, fleet.market.label()))
+                })
+            };
+            let (sold_out, usable): (Vec<Priced>, Vec<Priced>) =
+                tied.iter().copied().partition(|((zone, _), _, choice)| is_sold_out(zone, choice));
+            reply.errors.extend(
+                sold_out
+                    .iter()
+                    .map(|(.., choice)| error(choice, "InsufficientInstanceCapacity", "there is no capacity")),
+            );
             let is_spot = fleet.market == Market::Spot;
-            for ((zone, price), template, choice) in usable.iter().cycle().skip(account.serial as usize % usable.len().max(1)).take(fleet.count) {
-                if is_spot && troubles.spot_quota.is_some_and(|most| account.live().filter(|each| each.facts.is_spot).count() >= most) {
-                    reply.errors.push(error(choice, "MaxSpotInstanceCountExceeded", "max spot instance count exceeded"));
+            for ((zone, price), template, choice) in
+                usable.iter().cycle().skip(account.serial as usize % usable.len().max(1)).take(fleet.count)
+            {
+                if is_spot
+                    && troubles
+                        .spot_quota
+                        .is_some_and(|most| account.live().filter(|each| each.facts.is_spot).count() >= most)
+                {
+                    reply.errors.push(error(
+                        choice,
+                        "MaxSpotInstanceCountExceeded",
+                        "max spot instance count exceeded",
+                    ));
                     break;
                 }
                 let template = account.templates[*template].0.clone();
@@ -206,12 +254,20 @@ impl FakeAws {
 #[async_trait]
 impl Aws for FakeAws {
     async fn instance_types(&self) -> AwsResult<Vec<TypeFacts>> {
-        let bare = |facts: &TypeFacts| TypeFacts { zones: Vec::new(), price: None, spot: BTreeMap::new(), ..facts.clone() };
+        let bare =
+            |facts: &TypeFacts| TypeFacts { zones: Vec::new(), price: None, spot: BTreeMap::new(), ..facts.clone() };
         self.call("DescribeInstanceTypes", |_| Ok(self.region.types.iter().map(bare).collect()))
     }
 
     async fn offerings(&self) -> AwsResult<Vec<(String, String)>> {
-        Ok(self.region.types.iter().flat_map(|facts| facts.zones.iter().map(|zone| (facts.name.clone(), self.region.zones[*zone].name.clone()))).collect())
+        Ok(self
+            .region
+            .types
+            .iter()
+            .flat_map(|facts| {
+                facts.zones.iter().map(|zone| (facts.name.clone(), self.region.zones[*zone].name.clone()))
+            })
+            .collect())
     }
 
     async fn products(&self, attributes: &[(&str, &str)]) -> AwsResult<Vec<String>> {
@@ -219,16 +275,32 @@ impl Aws for FakeAws {
             let terms = json!({"OnDemand": {"term": {"priceDimensions": {"rate": {"pricePerUnit": {"USD": facts.price?.to_string()}}}}}});
             Some(json!({"product": {"attributes": {"instanceType": facts.name}}, "terms": terms}).to_string())
         };
-        Ok(self.region.types.iter().filter(|facts| facts.name.contains("metal") == attributes.contains(&("tenancy", "Dedicated"))).filter_map(product).collect())
+        Ok(self
+            .region
+            .types
+            .iter()
+            .filter(|facts| facts.name.contains("metal") == attributes.contains(&("tenancy", "Dedicated")))
+            .filter_map(product)
+            .collect())
     }
 
     async fn spot_prices(&self) -> AwsResult<Vec<(String, String, f64)>> {
-        let rows = self.region.types.iter().flat_map(|facts| facts.spot.iter().map(move |(zone, price)| (facts, zone, price)));
-        Ok(rows.filter_map(|(facts, zone, price)| Some((facts.name.clone(), self.region.zones.get(*zone)?.name.clone(), *price))).collect())
+        let rows =
+            self.region.types.iter().flat_map(|facts| facts.spot.iter().map(move |(zone, price)| (facts, zone, price)));
+        Ok(rows
+            .filter_map(|(facts, zone, price)| {
+                Some((facts.name.clone(), self.region.zones.get(*zone)?.name.clone(), *price))
+            })
+            .collect())
     }
 
     async fn subnets(&self, _: &[Filter]) -> AwsResult<Vec<Subnet>> {
-        let subnet = |zone: &joiner_model::Zone| Subnet { id: format!("subnet-{}", zone.name), zone: zone.name.clone(), zone_id: zone.id.clone(), free_addresses: 60_000 };
+        let subnet = |zone: &joiner_model::Zone| Subnet {
+            id: format!("subnet-{}", zone.name),
+            zone: zone.name.clone(),
+            zone_id: zone.id.clone(),
+            free_addresses: 60_000,
+        };
         self.call("DescribeSubnets", |_| Ok(self.region.zones.iter().map(subnet).collect()))
     }
 
@@ -237,38 +309,69 @@ impl Aws for FakeAws {
     }
 
     async fn images(&self, filters: &[Filter], _: &[String]) -> AwsResult<Vec<Image>> {
-        let ids = filters.iter().find(|(name, _)| name == "image-id").map_or(vec!["ami-x86_64".into(), "ami-arm64".into()], |(_, ids)| ids.clone());
+        let ids = filters
+            .iter()
+            .find(|(name, _)| name == "image-id")
+            .map_or(vec!["ami-x86_64".into(), "ami-arm64".into()], |(_, ids)| ids.clone());
         let architecture = |id: &str| if id.contains("arm64") { "arm64" } else { "x86_64" }.to_owned();
-        Ok(ids.into_iter().map(|id| Image { architecture: architecture(&id), name: id.clone(), id, created: Time(0), deprecated: None }).collect())
+        Ok(ids
+            .into_iter()
+            .map(|id| Image {
+                architecture: architecture(&id),
+                name: id.clone(),
+                id,
+                created: Time(0),
+                deprecated: None,
+            })
+            .collect())
     }
 
     async fn parameter(&self, name: &str) -> AwsResult<String> {
-        self.call("GetParameter", |_| Ok(format!("ami-{}", name.split('/').skip(7).take(3).collect::<Vec<_>>().join("-"))))
+        self.call("GetParameter", |_| {
+            Ok(format!("ami-{}", name.split('/').skip(7).take(3).collect::<Vec<_>>().join("-")))
+        })
     }
 
     async fn cluster(&self, _: &str) -> AwsResult<ClusterFacts> {
-        Ok(ClusterFacts { endpoint: "https://cluster.invalid".into(), version: "1.34".into(), service_cidr: "10.100.0.0/16".into() })
+        Ok(ClusterFacts {
+            endpoint: "https://cluster.invalid".into(),
+            version: "1.34".into(),
+            service_cidr: "10.100.0.0/16".into(),
+        })
     }
 
     async fn profile(&self, name: &str) -> AwsResult<Profile> {
-        let found = self.account().profiles.get(name).map(|(_, roles)| Profile { name: name.into(), roles: roles.clone() });
+        let found =
+            self.account().profiles.get(name).map(|(_, roles)| Profile { name: name.into(), roles: roles.clone() });
         found.ok_or(refusal("GetInstanceProfile", "NoSuchEntity", "no such profile"))
     }
 
     async fn profiles(&self, path: &str) -> AwsResult<Vec<Profile>> {
-        Ok(self.account().profiles.iter().filter(|(_, (own, _))| own == path).map(|(name, (_, roles))| Profile { name: name.clone(), roles: roles.clone() }).collect())
+        Ok(self
+            .account()
+            .profiles
+            .iter()
+            .filter(|(_, (own, _))| own == path)
+            .map(|(name, (_, roles))| Profile { name: name.clone(), roles: roles.clone() })
+            .collect())
     }
 
     async fn create_profile(&self, name: &str, path: &str, _: &Labels) -> AwsResult<()> {
-        self.call("CreateInstanceProfile", |account| Ok(_ = account.profiles.entry(name.into()).or_insert((path.into(), Vec::new()))))
+        self.call("CreateInstanceProfile", |account| {
+            Ok(_ = account.profiles.entry(name.into()).or_insert((path.into(), Vec::new())))
+        })
     }
 
     async fn add_role(&self, profile: &str, role: &str) -> AwsResult<()> {
-        self.call("AddRoleToInstanceProfile", |account| Ok(_ = account.profiles.get_mut(profile).map(|(_, roles)| *roles = vec![role.into()])))
+        self.call("AddRoleToInstanceProfile", |account| {
+            Ok(_ = account.profiles.get_mut(profile).map(|(_, roles)| *roles = vec![role.into()]))
+        })
     }
 
     async fn remove_role(&self, profile: &str, _: &str) -> AwsResult<()> {
-        self.call("RemoveRoleFromInstanceProfile", |account| Ok(_ = account.profiles.get_mut(profile).map(|(_, roles)| roles.clear())))
+        self.call("RemoveRoleFromInstanceProfile", |account| {
+            Ok(_ = account.profiles.get_mut(profile).map(|(_, roles)| roles.clear()))
+        })
     }
 
     async fn delete_profile(&self, name: &str) -> AwsResult<()> {
@@ -276,7 +379,13 @@ impl Aws for FakeAws {
     }
 
     async fn templates(&self, filters: &[Filter]) -> AwsResult<Vec<(String, Time)>> {
-        Ok(self.account().templates.values().filter(|(template, _)| has_tags(&template.tags, filters)).map(|(template, created)| (template.name.clone(), *created)).collect())
+        Ok(self
+            .account()
+            .templates
+            .values()
+            .filter(|(template, _)| has_tags(&template.tags, filters))
+            .map(|(template, created)| (template.name.clone(), *created))
+            .collect())
     }
 
     async fn create_template(&self, template: &LaunchTemplate) -> AwsResult<()> {
@@ -298,7 +407,11 @@ impl Aws for FakeAws {
             }
             match account.fleets.get(&fleet.token).filter(|_| !account.forgets_tokens) {
                 Some((first, reply)) if first == fleet => Ok(reply.clone()),
-                Some(_) => Err(refusal("CreateFleet", "IdempotentParameterMismatch", "the token was used with other parameters")),
+                Some(_) => Err(refusal(
+                    "CreateFleet",
+                    "IdempotentParameterMismatch",
+                    "the token was used with other parameters",
+                )),
                 None => {
                     let reply = self.launch(account, fleet);
                     account.fleets.insert(fleet.token.clone(), (fleet.clone(), reply.clone()));
@@ -309,16 +422,28 @@ impl Aws for FakeAws {
     }
 
     async fn dry_run(&self, _: &str, choice: &Override, _: &Labels) -> AwsResult<()> {
-        self.call("RunInstances", |account| if account.troubles.denies(&choice.instance_type) { Err(refusal("RunInstances", "UnauthorizedOperation", DENIAL)) } else { Ok(()) })
+        self.call("RunInstances", |account| {
+            if account.troubles.denies(&choice.instance_type) {
+                Err(refusal("RunInstances", "UnauthorizedOperation", DENIAL))
+            } else {
+                Ok(())
+            }
+        })
     }
 
     async fn instances(&self, filters: &[Filter]) -> AwsResult<Vec<InstanceFacts>> {
         self.call("DescribeInstances", |account| {
             let now = account.now();
             account.instances.retain(|_, instance| instance.stopped.is_none_or(|stopped| now < stopped + AFTERLIFE));
-            let is_named = |id: &String| filters.iter().all(|(name, values)| name != "instance-id" || values.contains(id));
-            let listed = account.instances.values().filter(|each| each.visible_from <= now && is_named(&each.facts.id) && has_tags(&each.facts.tags, filters));
-            let state = |stopped: Option<Time>| stopped.map_or("running", |stopped| if now < stopped + SHUTDOWN { "shutting-down" } else { "terminated" });
+            let is_named =
+                |id: &String| filters.iter().all(|(name, values)| name != "instance-id" || values.contains(id));
+            let listed = account.instances.values().filter(|each| {
+                each.visible_from <= now && is_named(&each.facts.id) && has_tags(&each.facts.tags, filters)
+            });
+            let state = |stopped: Option<Time>| {
+                stopped
+                    .map_or("running", |stopped| if now < stopped + SHUTDOWN { "shutting-down" } else { "terminated" })
+            };
             Ok(listed.map(|each| InstanceFacts { state: state(each.stopped).into(), ..each.facts.clone() }).collect())
         })
     }
@@ -326,7 +451,9 @@ impl Aws for FakeAws {
     async fn terminate(&self, ids: &[String]) -> AwsResult<()> {
         self.call("TerminateInstances", |account| {
             let now = account.now();
-            for instance in account.instances.values_mut().filter(|each| each.stopped.is_none() && ids.contains(&each.facts.id)) {
+            for instance in
+                account.instances.values_mut().filter(|each| each.stopped.is_none() && ids.contains(&each.facts.id))
+            {
                 instance.stopped = Some(now);
                 account.terminated.push(instance.facts.id.clone());
             }
@@ -335,6 +462,8 @@ impl Aws for FakeAws {
     }
 
     async fn tag(&self, id: &str, tags: &Labels) -> AwsResult<()> {
-        self.call("CreateTags", |account| Ok(_ = account.instances.get_mut(id).map(|instance| instance.facts.tags.extend(tags.clone()))))
+        self.call("CreateTags", |account| {
+            Ok(_ = account.instances.get_mut(id).map(|instance| instance.facts.tags.extend(tags.clone())))
+        })
     }
 }

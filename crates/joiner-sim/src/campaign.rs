@@ -16,7 +16,9 @@ const FAULTY_SECONDS: u64 = 900;
 /// A few families, so that a seed takes milliseconds.
 static REGION: LazyLock<Arc<Region>> = LazyLock::new(|| {
     let mut region = Region::built_in();
-    region.types.retain(|facts| ["c6a.", "c6i.", "m6a.", "m6i.", "r6a."].iter().any(|family| facts.name.starts_with(family)) && facts.cpus <= 16);
+    region.types.retain(|facts| {
+        ["c6a.", "c6i.", "m6a.", "m6i.", "r6a."].iter().any(|family| facts.name.starts_with(family)) && facts.cpus <= 16
+    });
     region.estimate_spot_prices();
     Arc::new(region)
 });
@@ -37,35 +39,55 @@ fn pool(name: &str, dice: &mut Rng) -> Value {
 
 fn workload(name: &str, dice: &mut Rng) -> Vec<Value> {
     let (labels, selector) = (json!({"app": name}), json!({"matchLabels": {"app": name}}));
-    let requests = json!({"cpu": dice.choice(["250m", "500m", "1", "3"]), "memory": dice.choice(["256Mi", "1Gi", "6Gi"])});
+    let requests =
+        json!({"cpu": dice.choice(["250m", "500m", "1", "3"]), "memory": dice.choice(["256Mi", "1Gi", "6Gi"])});
     let mut template = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "main", "resources": {"requests": requests}}]}});
     let apart = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": keys::HOSTNAME, "labelSelector": selector}]}});
     match dice.u8(..8) {
         0 | 1 => template["spec"]["affinity"] = apart,
-        2 => template["spec"]["topologySpreadConstraints"] = json!([{"topologyKey": keys::ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector}]),
+        2 => {
+            template["spec"]["topologySpreadConstraints"] = json!([{"topologyKey": keys::ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector}])
+        }
         3 => template["metadata"]["annotations"] = json!({keys::DO_NOT_DISRUPT: "true"}),
         _ => {}
     }
     let kind = if dice.u8(..4) == 0 { "StatefulSet" } else { "Deployment" };
     let budget = json!({"kind": "PodDisruptionBudget", "metadata": {"name": name}, "spec": {"selector": selector, "maxUnavailable": 1}});
-    [json!({"kind": kind, "metadata": {"name": name}, "spec": {"replicas": dice.usize(..6), "template": template}})].into_iter().chain((dice.u8(..3) == 0).then_some(budget)).collect()
+    [json!({"kind": kind, "metadata": {"name": name}, "spec": {"replicas": dice.usize(..6), "template": template}})]
+        .into_iter()
+        .chain((dice.u8(..3) == 0).then_some(budget))
+        .collect()
 }
 
 fn troubles(dice: &mut Rng) -> Troubles {
-    let mut patterns = |all: &[&str]| all.iter().filter(|_| dice.u8(..5) == 0).map(ToString::to_string).collect::<Vec<_>>();
-    let (sold_out, denied) = (patterns(&["*/spot", "c6a*", "*/us-east-1a/*", "*.large/*"]), patterns(&["c6*", "m6a.*", "*.4xlarge"]));
+    let mut patterns =
+        |all: &[&str]| all.iter().filter(|_| dice.u8(..5) == 0).map(ToString::to_string).collect::<Vec<_>>();
+    let (sold_out, denied) =
+        (patterns(&["*/spot", "c6a*", "*/us-east-1a/*", "*.large/*"]), patterns(&["c6*", "m6a.*", "*.4xlarge"]));
     let invisible_for = Duration::from_secs(dice.choice([0, 0, 20, 120]).unwrap_or(0));
-    Troubles { sold_out, denied, denies_vaguely: dice.bool(), spot_quota: dice.bool().then(|| dice.usize(..4)), invisible_for, is_down: dice.u8(..8) == 0, ..Troubles::default() }
+    Troubles {
+        sold_out,
+        denied,
+        denies_vaguely: dice.bool(),
+        spot_quota: dice.bool().then(|| dice.usize(..4)),
+        invisible_for,
+        is_down: dice.u8(..8) == 0,
+        ..Troubles::default()
+    }
 }
 
 pub fn random_scenario(seed: u64) -> Scenario {
     let dice = &mut Rng::with_seed(seed);
     let agent = json!({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": "100m"}}}], "tolerations": [{"operator": "Exists"}]}});
-    let mut documents = vec![pool("default", dice), json!({"kind": "DaemonSet", "metadata": {"name": "agent"}, "spec": {"template": agent}})];
+    let mut documents = vec![
+        pool("default", dice),
+        json!({"kind": "DaemonSet", "metadata": {"name": "agent"}, "spec": {"template": agent}}),
+    ];
     if dice.bool() {
         let mut preferred = pool("limited", dice);
         preferred["spec"]["weight"] = json!(10);
-        preferred["spec"]["limits"] = dice.choice([json!({"cpu": 8}), json!({"cpu": 20}), json!({"nodes": 2})]).unwrap_or_default();
+        preferred["spec"]["limits"] =
+            dice.choice([json!({"cpu": 8}), json!({"cpu": 20}), json!({"nodes": 2})]).unwrap_or_default();
         documents.push(preferred);
     }
     let workloads = dice.usize(1..=4);
@@ -74,8 +96,12 @@ pub fn random_scenario(seed: u64) -> Scenario {
 
     let mut timeline = vec![(Duration::ZERO, Action::Cloud(troubles(dice)))];
     for _ in 0..dice.usize(4..16) {
-        let (at, lasts) = (Duration::from_millis(dice.u64(..FAULTY_SECONDS * 900)), Duration::from_secs(dice.u64(15..90)));
-        let scale = Action::Scale { workload: Key::new("default", &format!("app{}", dice.usize(..workloads))), replicas: dice.usize(..10) };
+        let (at, lasts) =
+            (Duration::from_millis(dice.u64(..FAULTY_SECONDS * 900)), Duration::from_secs(dice.u64(15..90)));
+        let scale = Action::Scale {
+            workload: Key::new("default", &format!("app{}", dice.usize(..workloads))),
+            replicas: dice.usize(..10),
+        };
         let action = match dice.u8(..20) {
             0 | 1 => Action::Cloud(troubles(dice)),
             2 => Action::Crash { down_for: lasts },
@@ -119,5 +145,13 @@ pub fn random_scenario(seed: u64) -> Scenario {
     // Denied types are avoided for this long, and the cluster can settle only after that.
     let settings = joiner_engine::Settings { denied_for: until, spot_to_spot: dice.bool(), ..Default::default() };
     let (may_steer, rests_for) = (dice.u8(..4) > 0, Some(until));
-    Scenario { timeline, seed, faults, settings, may_steer, rests_for, ..Scenario::new(manifests, REGION.clone(), 6 * until) }
+    Scenario {
+        timeline,
+        seed,
+        faults,
+        settings,
+        may_steer,
+        rests_for,
+        ..Scenario::new(manifests, REGION.clone(), 6 * until)
+    }
 }

@@ -41,17 +41,28 @@ impl World {
     }
 
     fn transit(&mut self) -> Duration {
-        if self.strikes(|faults| faults.delay) { Duration::from_millis(self.fault_dice.u64(100..20_000)) } else { LATENCY }
+        if self.strikes(|faults| faults.delay) {
+            Duration::from_millis(self.fault_dice.u64(100..20_000))
+        } else {
+            LATENCY
+        }
     }
 
     pub fn start_controller(&mut self) {
         let most_skew = self.scenario.faults.clock_skew.as_millis() as i64;
         let (id, skew) = (self.fault_dice.u64(..), self.fault_dice.i64(-most_skew..=most_skew));
-        let settings = ProviderSettings { region: self.scenario.region.region.clone(), cluster_name: CLUSTER.into(), ..ProviderSettings::default() };
+        let settings = ProviderSettings {
+            region: self.scenario.region.region.clone(),
+            cluster_name: CLUSTER.into(),
+            ..ProviderSettings::default()
+        };
         let provider = Arc::new(Provider::new(self.aws.clone(), settings));
         block_on(provider.set_control_plane("1.34".into(), None));
         let engine = Engine::new(self.scenario.settings.clone(), Time(self.store.now.0 + skew), id);
-        self.controllers.insert(id, Controller { engine, provider, skew, wake: None, frozen_until: Time(0), watches: BTreeMap::new() });
+        self.controllers.insert(
+            id,
+            Controller { engine, provider, skew, wake: None, frozen_until: Time(0), watches: BTreeMap::new() },
+        );
         Kind::ALL.into_iter().for_each(|kind| self.relist(id, kind));
     }
 
@@ -62,7 +73,11 @@ impl World {
     }
 
     fn send_on_watch(&mut self, id: u64, kind: Kind, input: Input) {
-        let delay = if self.strikes(|faults| faults.stall_watch) { Duration::from_millis(self.fault_dice.u64(500..25_000)) } else { LATENCY };
+        let delay = if self.strikes(|faults| faults.stall_watch) {
+            Duration::from_millis(self.fault_dice.u64(500..25_000))
+        } else {
+            LATENCY
+        };
         let Some(controller) = self.controllers.get_mut(&id) else { return };
         let last = controller.watches.entry(kind).or_default();
         *last = (*last).max(self.store.now + delay).max(self.revoked_until);
@@ -82,7 +97,10 @@ impl World {
     pub fn notify_controllers(&mut self, change: &Change) {
         for id in self.controllers.keys().copied().collect::<Vec<_>>() {
             let (kind, key) = (change.kind, change.key.clone());
-            let input = change.new.clone().map_or(Input::Removed(kind, key.clone(), change.version), |object| Input::Changed(kind, key, object));
+            let input = change
+                .new
+                .clone()
+                .map_or(Input::Removed(kind, key.clone(), change.version), |object| Input::Changed(kind, key, object));
             self.send_on_watch(id, kind, input);
         }
     }
@@ -90,7 +108,10 @@ impl World {
     /// A watch has one list under way at most.
     pub fn maybe_restart_watch(&mut self, kind: Kind) {
         for id in self.controllers.keys().copied().collect::<Vec<_>>() {
-            if !self.listing.contains(&(id, kind)) && self.controllers[&id].engine.is_synced() && self.strikes(|faults| faults.restart_watch) {
+            if !self.listing.contains(&(id, kind))
+                && self.controllers[&id].engine.is_synced()
+                && self.strikes(|faults| faults.restart_watch)
+            {
                 self.listing.insert((id, kind));
                 self.relist(id, kind);
             }
@@ -118,7 +139,9 @@ impl World {
 
     pub fn wake(&mut self, id: u64) {
         let now = self.store.now;
-        let Some(controller) = self.controllers.get_mut(&id).filter(|controller| controller.wake == Some(now)) else { return };
+        let Some(controller) = self.controllers.get_mut(&id).filter(|controller| controller.wake == Some(now)) else {
+            return;
+        };
         controller.wake = None;
         if now < controller.frozen_until {
             return self.wake_at(id, now);
@@ -154,18 +177,31 @@ impl World {
     pub fn serve(&mut self, id: u64, ticket: Ticket, request: Request) {
         let is_repeated = self.strikes(|faults| faults.repeat);
         let reply = match request {
-            Request::Kube(_) if self.store.now < self.revoked_until => Reply::Kube(KubeReply::Rejected { code: 401, message: "Unauthorized".into() }),
-            Request::Kube(_) if self.strikes(|faults| faults.throttle) => Reply::Kube(KubeReply::Rejected { code: 429, message: "too many requests".into() }),
-            Request::Kube(_) if self.strikes(|faults| faults.lose_request) => Reply::Kube(KubeReply::Unknown("timed out".into())),
+            Request::Kube(_) if self.store.now < self.revoked_until => {
+                Reply::Kube(KubeReply::Rejected { code: 401, message: "Unauthorized".into() })
+            }
+            Request::Kube(_) if self.strikes(|faults| faults.throttle) => {
+                Reply::Kube(KubeReply::Rejected { code: 429, message: "too many requests".into() })
+            }
+            Request::Kube(_) if self.strikes(|faults| faults.lose_request) => {
+                Reply::Kube(KubeReply::Unknown("timed out".into()))
+            }
             Request::Kube(call) => {
                 is_repeated.then(|| self.answer(call.clone()));
                 let reply = self.answer(call);
-                Reply::Kube(if self.strikes(|faults| faults.lose_reply) { KubeReply::Unknown("connection reset".into()) } else { reply })
+                Reply::Kube(if self.strikes(|faults| faults.lose_reply) {
+                    KubeReply::Unknown("connection reset".into())
+                } else {
+                    reply
+                })
             }
             Request::Cloud(provider, call) => {
                 let (faults, is_faulty) = (&self.scenario.faults, self.elapsed() < self.scenario.faults.until);
                 let mut account = self.aws.account();
-                (account.now, account.flakiness) = (Some(self.store.now), is_faulty.then(|| (self.fault_dice.fork(), faults.throttle, faults.lose_reply)));
+                (account.now, account.flakiness) = (
+                    Some(self.store.now),
+                    is_faulty.then(|| (self.fault_dice.fork(), faults.throttle, faults.lose_reply)),
+                );
                 drop(account);
                 let result = block_on(provider.execute(call, self.store.now));
                 self.follow_instances();
@@ -178,25 +214,54 @@ impl World {
 
     fn answer(&mut self, call: KubeCall) -> KubeReply {
         let rejected = |code: u16| KubeReply::Rejected { code, message: format!("status {code}") };
-        let done = |key: Key, object: Option<Object>| object.map_or(rejected(422), |object| KubeReply::Done(vec![(key, object)]));
+        let done = |key: Key, object: Option<Object>| {
+            object.map_or(rejected(422), |object| KubeReply::Done(vec![(key, object)]))
+        };
         let (kind, key) = match &call {
-            KubeCall::MaySteer => return if self.scenario.may_steer { KubeReply::Done(Vec::new()) } else { rejected(403) },
-            KubeCall::List { kind, node } => {
-                let is_listed = |object: &Object| node.as_ref().is_none_or(|node| matches!(object, Object::Pod(pod) if pod.node.as_deref() == Some(node.name())));
-                return KubeReply::Done(self.store.all(*kind).filter(|(_, object)| is_listed(object)).map(|(key, object)| (key.clone(), object.clone())).collect());
+            KubeCall::MaySteer => {
+                return if self.scenario.may_steer { KubeReply::Done(Vec::new()) } else { rejected(403) };
             }
+            KubeCall::List { kind, node } => {
+                let is_listed = |object: &Object| {
+                    node.as_ref().is_none_or(
+                        |node| matches!(object, Object::Pod(pod) if pod.node.as_deref() == Some(node.name())),
+                    )
+                };
+                return KubeReply::Done(
+                    self.store
+                        .all(*kind)
+                        .filter(|(_, object)| is_listed(object))
+                        .map(|(key, object)| (key.clone(), object.clone()))
+                        .collect(),
+                );
+            }
+            KubeCall::Read(_) => return rejected(404),
             KubeCall::Evict { key, .. } => (Kind::Pod, key.clone()),
-            KubeCall::Get { kind, key } | KubeCall::Create { kind, key, .. } | KubeCall::Patch { kind, key, .. } | KubeCall::Delete { kind, key, .. } => (*kind, key.clone()),
+            KubeCall::Get { kind, key }
+            | KubeCall::Create { kind, key, .. }
+            | KubeCall::Patch { kind, key, .. }
+            | KubeCall::Delete { kind, key, .. } => (*kind, key.clone()),
         };
         let Some(current) = self.store.get(kind, &key).cloned() else {
-            return if let KubeCall::Create { body, .. } = call { done(key.clone(), self.store.create(kind, &key, body)) } else { rejected(404) };
+            return if let KubeCall::Create { body, .. } = call {
+                done(key.clone(), self.store.create(kind, &key, body))
+            } else {
+                rejected(404)
+            };
         };
-        let own_uid = if let Object::Pod(pod) = &current { &*pod.uid } else { current.metadata().map_or("", |meta| &meta.uid) };
+        let own_uid =
+            if let Object::Pod(pod) = &current { &*pod.uid } else { current.metadata().map_or("", |meta| &meta.uid) };
         let checks_versions = self.scenario.sabotage != Some(Sabotage::VersionPrecondition);
         match (call, &current) {
             (KubeCall::Get { .. }, _) => done(key, Some(current)),
             (KubeCall::Delete { uid, .. } | KubeCall::Evict { uid, .. }, _) if uid != own_uid => rejected(409),
-            (KubeCall::Patch { body, .. }, _) if checks_versions && body["metadata"]["resourceVersion"].as_str().and_then(|text| text.parse().ok()) != current.version() => rejected(409),
+            (KubeCall::Patch { body, .. }, _)
+                if checks_versions
+                    && body["metadata"]["resourceVersion"].as_str().and_then(|text| text.parse().ok())
+                        != current.version() =>
+            {
+                rejected(409)
+            }
             (KubeCall::Evict { .. }, Object::Pod(pod)) => self.evict(pod),
             (KubeCall::Patch { .. }, Object::Pod(_)) if !self.scenario.may_steer => rejected(403),
             (KubeCall::Patch { body, .. }, Object::Pod(pod)) => {

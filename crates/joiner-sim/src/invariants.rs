@@ -38,7 +38,10 @@ impl World {
     pub fn add_strangers(&mut self) {
         let other_cluster = [("eks:eks-cluster-name", "other"), (keys::POOL, "default"), (keys::CLASS, "default")];
         for tags in [&other_cluster[..], &[("eks:eks-cluster-name", CLUSTER)]] {
-            let facts = InstanceFacts { tags: tags.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(), ..InstanceFacts::default() };
+            let facts = InstanceFacts {
+                tags: tags.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+                ..InstanceFacts::default()
+            };
             self.ledger.strangers.insert(self.aws.account().add_instance(facts, String::new(), 0.0, String::new()));
         }
     }
@@ -49,7 +52,7 @@ impl World {
             let place = Some((self.aws.account().instances[id].token.clone(), ordinal as u64));
             self.ledger.last_activity = self.store.now;
             let claim = self.store.claims().find(|claim| stamp(claim) == place).map(|claim| claim.metadata.clone());
- match claim {
+            match claim {
                 Some(claim) if self.ledger.served.insert(claim.uid.clone()) => {}
                 Some(claim) => self.violate(format!("doubled: {id} is a second instance for {}", claim.name)),
                 None => self.violate(format!("doubled: {id} was launched for no claim")),
@@ -65,18 +68,44 @@ impl World {
         let mut over = Vec::new();
         for pool in self.store.pools().filter(|pool| !pool.spec.limits.is_empty() && !self.ledger.had_two_leaders) {
             let is_staying = |claim: &&Arc<NodeClaim>| {
-                let is_replaceable = claim.status.conditions.is_true("Drifted") || claim.is_initialized() && pool.spec.disruption.consolidation_policy != joiner_api::ConsolidationPolicy::WhenEmpty;
-                let is_empty = claim.is_initialized() && self.scheduler.hosts.get(claim.status.node_name.as_str()).is_none_or(|host| host.pods.iter().all(|pod| !pod.is_reschedulable()));
+                let is_replaceable = claim.status.conditions.is_true("Drifted")
+                    || claim.is_initialized()
+                        && pool.spec.disruption.consolidation_policy != joiner_api::ConsolidationPolicy::WhenEmpty;
+                let is_empty = claim.is_initialized()
+                    && self
+                        .scheduler
+                        .hosts
+                        .get(claim.status.node_name.as_str())
+                        .is_none_or(|host| host.pods.iter().all(|pod| !pod.is_reschedulable()));
                 claim.pool() == pool.metadata.name && !claim.metadata.is_deleting() && !is_replaceable && !is_empty
             };
             let mut tokens: BTreeMap<String, usize> = BTreeMap::new();
-            self.store.claims().filter(is_staying).filter_map(|claim| stamp(claim)).for_each(|(token, _)| *tokens.entry(token).or_default() += 1);
-            let cpus = |name: &str| self.scenario.region.types.iter().find(|facts| facts.name == name).map_or(0, |facts| facts.cpus);
+            self.store
+                .claims()
+                .filter(is_staying)
+                .filter_map(|claim| stamp(claim))
+                .for_each(|(token, _)| *tokens.entry(token).or_default() += 1);
+            let cpus = |name: &str| {
+                self.scenario.region.types.iter().find(|facts| facts.name == name).map_or(0, |facts| facts.cpus)
+            };
             let account = self.aws.account();
-            let of_token = |(token, claims): (&String, &usize)| account.live().filter(|each| each.token == *token).take(*claims).map(|each| cpus(&each.facts.instance_type)).collect::<Vec<_>>();
+            let of_token = |(token, claims): (&String, &usize)| {
+                account
+                    .live()
+                    .filter(|each| each.token == *token)
+                    .take(*claims)
+                    .map(|each| cpus(&each.facts.instance_type))
+                    .collect::<Vec<_>>()
+            };
             let sizes: Vec<i64> = tokens.iter().flat_map(of_token).collect();
             for (name, used) in [("cpu", sizes.iter().sum()), ("nodes", sizes.len() as i64)] {
-                over.extend(pool.spec.limits.get(name).filter(|limit| used > limit.units()).map(|limit| format!("limit: {} has {used} {name}, over {limit}", pool.metadata.name)));
+                over.extend(
+                    pool.spec
+                        .limits
+                        .get(name)
+                        .filter(|limit| used > limit.units())
+                        .map(|limit| format!("limit: {} has {used} {name}, over {limit}", pool.metadata.name)),
+                );
             }
         }
         over.into_iter().for_each(|what| self.violate(what));
@@ -87,7 +116,11 @@ impl World {
             self.violate(format!("foreign: {id} is not ours, and was terminated"));
         }
         let host = self.node_of_instance.get(id).and_then(|node| self.scheduler.hosts.get(node.name()));
-        let is_undrained = |pod: &&Arc<Pod>| pod.is_reschedulable() && pod.deleted.is_none() && !tolerates(&pod.spec.tolerations, &names::disrupted_taint());
+        let is_undrained = |pod: &&Arc<Pod>| {
+            pod.is_reschedulable()
+                && pod.deleted.is_none()
+                && !tolerates(&pod.spec.tolerations, &names::disrupted_taint())
+        };
         if let Some(pod) = host.and_then(|host| host.pods.iter().find(is_undrained)) {
             self.violate(format!("undrained: {id} was terminated under {}", pod.key));
         }
@@ -101,7 +134,9 @@ impl World {
     }
 
     pub fn check_pod_deletion(&mut self, pod: &Pod) {
-        let has_deadline = |claim: &Arc<NodeClaim>| pod.node.as_deref() == Some(&claim.status.node_name) && claim.spec.termination_grace_period.is_some();
+        let has_deadline = |claim: &Arc<NodeClaim>| {
+            pod.node.as_deref() == Some(&claim.status.node_name) && claim.spec.termination_grace_period.is_some()
+        };
         if !self.store.claims().any(has_deadline) {
             self.violate(format!("budget: {} was deleted, past its PodDisruptionBudget, with no deadline", pod.key));
         }
@@ -110,21 +145,50 @@ impl World {
     /// A claim that is deleted under the disruption taint goes by choice.
     pub fn check_deletion(&mut self, object: &Object) {
         let Object::Claim(claim) = object else { return };
-        let node = self.store.node(&claim.status.node_name.as_str().into()).filter(|node| node.taints.contains(&names::disrupted_taint()) && !node.metadata.is_deleting());
-        let Some(host) = node.filter(|_| !claim.metadata.is_deleting()).and_then(|node| self.scheduler.hosts.get(node.metadata.name.as_str())).cloned() else { return };
+        let node = self
+            .store
+            .node(&claim.status.node_name.as_str().into())
+            .filter(|node| node.taints.contains(&names::disrupted_taint()) && !node.metadata.is_deleting());
+        let Some(host) = node
+            .filter(|_| !claim.metadata.is_deleting())
+            .and_then(|node| self.scheduler.hosts.get(node.metadata.name.as_str()))
+            .cloned()
+        else {
+            return;
+        };
         self.ledger.disrupted.insert(claim.metadata.uid.clone());
-        let is_going = |other: &&Arc<NodeClaim>| other.pool() == claim.pool() && self.ledger.disrupted.contains(&other.metadata.uid) && !other.status.conditions.is_true("Drained");
-        let budgets = self.store.pools().filter(|pool| pool.metadata.name == claim.pool()).flat_map(|pool| &pool.spec.disruption.budgets);
-        let most = budgets.filter(|budget| budget.schedule.is_none() && budget.reasons.is_none()).filter_map(|budget| budget.nodes.parse::<usize>().ok()).min();
-        let is_dead = |claim: &&Arc<NodeClaim>| self.store.node(&claim.status.node_name.as_str().into()).is_none_or(|node| !node.ready);
+        let is_going = |other: &&Arc<NodeClaim>| {
+            other.pool() == claim.pool()
+                && self.ledger.disrupted.contains(&other.metadata.uid)
+                && !other.status.conditions.is_true("Drained")
+        };
+        let budgets = self
+            .store
+            .pools()
+            .filter(|pool| pool.metadata.name == claim.pool())
+            .flat_map(|pool| &pool.spec.disruption.budgets);
+        let most = budgets
+            .filter(|budget| budget.schedule.is_none() && budget.reasons.is_none())
+            .filter_map(|budget| budget.nodes.parse::<usize>().ok())
+            .min();
+        let is_dead = |claim: &&Arc<NodeClaim>| {
+            self.store.node(&claim.status.node_name.as_str().into()).is_none_or(|node| !node.ready)
+        };
         let going = self.store.claims().filter(is_going).filter(|claim| !is_dead(claim)).count();
         if most.is_some_and(|most| going > most) && !self.ledger.had_two_leaders {
             self.violate(format!("budget: {going} nodes of {} are being disrupted at once", claim.pool()));
         }
-        for pod in host.pods.iter().filter(|pod| pod.is_active() && !pod.is_daemon() && claim.spec.termination_grace_period.is_none()) {
+        for pod in host
+            .pods
+            .iter()
+            .filter(|pod| pod.is_active() && !pod.is_daemon() && claim.spec.termination_grace_period.is_none())
+        {
             if pod.is_protected(self.store.now) {
                 self.violate(format!("protected: the node of {} was disrupted", pod.key));
-            } else if !self.scheduler.hosts.values().any(|other| could_hold(other, pod, self.store.now)) && self.elapsed() > self.scenario.faults.until && !self.ledger.had_two_leaders {
+            } else if !self.scheduler.hosts.values().any(|other| could_hold(other, pod, self.store.now))
+                && self.elapsed() > self.scenario.faults.until
+                && !self.ledger.had_two_leaders
+            {
                 self.violate(format!("no place: {} has nowhere to go", pod.key));
             }
         }
@@ -134,28 +198,61 @@ impl World {
         let Some(rest) = self.scenario.rests_for else { return };
         let claims: Vec<&Arc<NodeClaim>> = self.store.claims().collect();
         let mut found: Vec<String> = Vec::new();
-        let live: BTreeSet<String> = self.aws.account().live().map(|each| each.facts.id.clone()).filter(|id| !self.ledger.strangers.contains(id)).collect();
+        let live: BTreeSet<String> = self
+            .aws
+            .account()
+            .live()
+            .map(|each| each.facts.id.clone())
+            .filter(|id| !self.ledger.strangers.contains(id))
+            .collect();
         let recorded = |claim: &NodeClaim| claim.status.provider_id.rsplit('/').next().unwrap_or_default().to_owned();
         let leaked = live.iter().filter(|id| claims.iter().filter(|claim| recorded(claim) == **id).count() != 1);
         found.extend(leaked.map(|id| format!("leaked: {id} is not recorded by exactly one claim")));
-        let has_protected_pod = |node: &str| self.scheduler.hosts.get(node).is_some_and(|host| host.pods.iter().any(|pod| pod.is_protected(self.store.now)));
-        let is_stuck = |claim: &&&Arc<NodeClaim>| !claim.is_initialized() || !live.contains(&recorded(claim)) || claim.metadata.is_deleting() && !has_protected_pod(&claim.status.node_name);
+        let has_protected_pod = |node: &str| {
+            self.scheduler
+                .hosts
+                .get(node)
+                .is_some_and(|host| host.pods.iter().any(|pod| pod.is_protected(self.store.now)))
+        };
+        let is_stuck = |claim: &&&Arc<NodeClaim>| {
+            !claim.is_initialized()
+                || !live.contains(&recorded(claim))
+                || claim.metadata.is_deleting() && !has_protected_pod(&claim.status.node_name)
+        };
         found.extend(claims.iter().filter(is_stuck).map(|claim| format!("stuck: {}", claim.metadata.name)));
         let is_joiners = |key: &str| key.starts_with("karpenter.sh/") || key.starts_with("joiner.dev/");
-        let tainted = self.store.nodes().filter(|node| !node.metadata.is_deleting() && node.taints.iter().any(|taint| is_joiners(&taint.key)));
-        found.extend(tainted.map(|node| format!("tainted: {}", node.metadata.name)));
+        let tainted = self
+            .store
+            .nodes()
+            .filter(|node| !node.metadata.is_deleting() && node.taints.iter().any(|taint| is_joiners(&taint.key)));
+        found.extend(tainted.map(|node| format!("tainted: {} has {:?}", node.metadata.name, node.taints)));
         let has_free_pool = self.store.pools().any(|pool| pool.spec.limits.is_empty());
-        let waiting: Vec<&Key> = self.store.pods().filter(|pod| pod.phase != Phase::Running && (has_free_pool || pod.nominated.is_some())).map(|pod| &pod.key).collect();
-        found.extend(waiting.first().map(|pod| format!("waiting: {pod} and {} more are not running", waiting.len() - 1)));
-        found.extend((self.store.now < self.ledger.last_activity + rest).then(|| "restless: nodes are still being launched or drained".into()));
+        let waiting: Vec<&Key> = self
+            .store
+            .pods()
+            .filter(|pod| pod.phase != Phase::Running && (has_free_pool || pod.nominated.is_some()))
+            .map(|pod| &pod.key)
+            .collect();
+        found.extend(
+            waiting.first().map(|pod| format!("waiting: {pod} and {} more are not running", waiting.len() - 1)),
+        );
+        found.extend(
+            (self.store.now < self.ledger.last_activity + rest)
+                .then(|| "restless: nodes are still being launched or drained".into()),
+        );
         found.into_iter().for_each(|what| self.violate(what));
     }
 }
 
 /// Pods that were bound in the last moments are left out: no controller could have seen them.
 fn could_hold(host: &Host, pod: &Pod, now: Time) -> bool {
-    let settled = host.pods.iter().filter(|other| other.deleted.is_none() && (other.phase == Phase::Running || other.created + std::time::Duration::from_secs(2) < now));
+    let settled = host.pods.iter().filter(|other| {
+        other.deleted.is_none()
+            && (other.phase == Phase::Running || other.created + std::time::Duration::from_secs(2) < now)
+    });
     let mut used: Resources = settled.map(|other| &other.spec.requests).sum();
     used += &pod.spec.requests;
-    pod.spec.repelled_by(&host.taints).is_none() && pod.spec.nodes.matches(&host.name, &host.labels) && used.fits_in(&host.allocatable)
+    pod.spec.repelled_by(&host.taints).is_none()
+        && pod.spec.nodes.matches(&host.name, &host.labels)
+        && used.fits_in(&host.allocatable)
 }

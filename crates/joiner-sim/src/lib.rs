@@ -2,7 +2,7 @@
 //!
 //! The cluster model has an API server (versions, finalizers, eviction), kube-scheduler's filters, nominations and
 //! default scores, ReplicaSets, StatefulSets, DaemonSets, PodDisruptionBudgets and kubelets. It leaves out preemption,
-//! the binding and attaching of volumes, admission, and the scores for preferred pod affinity and for images.
+//! the binding and attaching of volumes, admission, surge, and the scores for preferred pod affinity and for images.
 
 mod aws;
 mod campaign;

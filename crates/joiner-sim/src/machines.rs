@@ -30,14 +30,30 @@ pub struct Quirks {
 pub fn node_manifest(region: &Region, instance: &InstanceFacts, user_data: &str, quirks: &Quirks) -> Option<Value> {
     let facts = region.types.iter().find(|facts| facts.name == instance.instance_type)?;
     let text = String::from_utf8(BASE64_STANDARD.decode(user_data).ok()?).ok()?;
-    let config: Value = text.lines().rev().find_map(|line| serde_json::from_str(line).ok()).filter(|_| !quirks.is_bare).unwrap_or_default();
+    let config: Value = text
+        .lines()
+        .rev()
+        .find_map(|line| serde_json::from_str(line).ok())
+        .filter(|_| !quirks.is_bare)
+        .unwrap_or_default();
     let kubelet = &config["spec"]["kubelet"];
     let flag = kubelet["flags"][0].as_str().unwrap_or_default().trim_start_matches("--node-labels=").trim_matches('"');
-    let mut labels: Labels = flag.split(',').filter_map(|pair| pair.split_once('=')).map(|(key, value)| (key.into(), value.into())).collect();
+    let mut labels: Labels = flag
+        .split(',')
+        .filter_map(|pair| pair.split_once('='))
+        .map(|(key, value)| (key.into(), value.into()))
+        .collect();
     let name = format!("node-{}", instance.id.trim_start_matches("i-"));
-    let own = [(keys::HOSTNAME, name.as_str()), (keys::OS, "linux"), (keys::ARCH, if facts.arm { "arm64" } else { "amd64" }), (keys::ZONE, &instance.zone), (keys::INSTANCE_TYPE, &facts.name)];
+    let own = [
+        (keys::HOSTNAME, name.as_str()),
+        (keys::OS, "linux"),
+        (keys::ARCH, if facts.arm { "arm64" } else { "amd64" }),
+        (keys::ZONE, &instance.zone),
+        (keys::INSTANCE_TYPE, &facts.name),
+    ];
     labels.extend(own.map(|(key, value)| (key.into(), value.into())));
-    let mut taints: Vec<Taint> = serde_json::from_value(kubelet["config"]["registerWithTaints"].clone()).unwrap_or_default();
+    let mut taints: Vec<Taint> =
+        serde_json::from_value(kubelet["config"]["registerWithTaints"].clone()).unwrap_or_default();
     taints.extend(quirks.extra_taint.clone());
     let spec = ClassSpec { kubelet: serde_json::from_value(kubelet["config"].clone()).ok(), ..ClassSpec::default() };
     let machine = predict(facts, &spec, Overheads { vm_memory: 0.06 + quirks.lost_memory, reserved_enis: 0 });
@@ -71,10 +87,25 @@ impl World {
     }
 
     pub fn join(&mut self, id: &str) {
-        let Some(instance) = self.aws.account().instances.get(id).filter(|each| each.stopped.is_none() && !self.quirks.never_join).cloned() else { return };
-        let Some(mut node) = node_manifest(&self.scenario.region, &instance.facts, &instance.user_data, &self.quirks) else { return };
+        let Some(instance) = self
+            .aws
+            .account()
+            .instances
+            .get(id)
+            .filter(|each| each.stopped.is_none() && !self.quirks.never_join)
+            .cloned()
+        else {
+            return;
+        };
+        let Some(mut node) = node_manifest(&self.scenario.region, &instance.facts, &instance.user_data, &self.quirks)
+        else {
+            return;
+        };
         node["status"]["conditions"][0]["status"] = json!("False");
-        node["spec"]["taints"].as_array_mut().into_iter().for_each(|taints| taints.push(json!(Taint::new(NOT_READY, TaintEffect::NoSchedule))));
+        node["spec"]["taints"]
+            .as_array_mut()
+            .into_iter()
+            .for_each(|taints| taints.push(json!(Taint::new(NOT_READY, TaintEffect::NoSchedule))));
         let key = Key::from(node["metadata"]["name"].as_str().unwrap_or_default());
         self.node_of_instance.insert(id.into(), key.clone());
         self.store.create(Kind::Node, &key, node);
@@ -83,18 +114,33 @@ impl World {
         }
     }
 
+    pub fn is_startup_taint(&self, taint: &Taint) -> bool {
+        self.scenario
+            .manifests
+            .pools
+            .iter()
+            .flat_map(|pool| pool.spec.template.spec.startup_taints())
+            .any(|listed| listed.same_as(taint))
+    }
+
     /// Agents lift the startup taints at the same moment.
     pub fn become_ready(&mut self, key: &Key) {
         let Some(node) = self.store.node(key) else { return };
-        let startup: Vec<Taint> = self.store.pools().flat_map(|pool| pool.spec.template.spec.startup_taints().to_vec()).collect();
-        let taints: Vec<&Taint> = node.taints.iter().filter(|taint| taint.key != NOT_READY && !startup.iter().any(|each| each.same_as(taint))).collect();
-        let patch = json!({"spec": {"taints": taints}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+
+        let taints: Vec<&Taint> =
+            node.taints.iter().filter(|taint| taint.key != NOT_READY && !self.is_startup_taint(taint)).collect();
+        let patch =
+            json!({"spec": {"taints": taints}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
         self.store.edit(Kind::Node, key, &patch);
     }
 
     pub fn vanish(&mut self, id: &str) {
         if let Some(key) = self.node_of_instance.remove(id) {
-            self.store.edit(Kind::Node, &key, &json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}));
+            self.store.edit(
+                Kind::Node,
+                &key,
+                &json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}),
+            );
             self.store.delete(Kind::Node, &key);
         }
     }

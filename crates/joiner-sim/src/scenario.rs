@@ -13,7 +13,10 @@ use crate::{Quirks, Troubles};
 
 #[derive(Clone, Debug)]
 pub enum Action {
-    Scale { workload: Key, replicas: usize },
+    Scale {
+        workload: Key,
+        replicas: usize,
+    },
     /// Creates the pool, or replaces its spec and annotations.
     ApplyPool(Box<NodePool>),
     DeletePool(String),
@@ -28,13 +31,21 @@ pub enum Action {
     /// Every NodeClaim vanishes, as after a restore of etcd from an old backup.
     LoseClaims,
     Pause(bool),
-    Crash { down_for: Duration },
+    Crash {
+        down_for: Duration,
+    },
     /// A second controller starts while the first is still acting.
-    Overlap { lasts: Duration },
+    Overlap {
+        lasts: Duration,
+    },
     /// The controller is frozen, and finds that its clock has jumped.
-    Freeze { lasts: Duration },
+    Freeze {
+        lasts: Duration,
+    },
     /// The API server refuses the controller's credentials.
-    Revoke { lasts: Duration },
+    Revoke {
+        lasts: Duration,
+    },
 }
 
 /// Random faults, each as a chance for every request or event that it could hit.

@@ -28,7 +28,8 @@ impl Scheduler {
     pub fn see_node(&mut self, name: &str, node: Option<&Node>) {
         let Some(node) = node else { return drop(self.hosts.remove(name)) };
         let host = self.hosts.entry(name.into()).or_default();
-        (host.name, host.labels, host.taints, host.allocatable) = (name.into(), node.metadata.labels.clone(), node.taints.clone(), node.allocatable.clone());
+        (host.name, host.labels, host.taints, host.allocatable) =
+            (name.into(), node.metadata.labels.clone(), node.taints.clone(), node.allocatable.clone());
     }
 
     pub fn see_pod(&mut self, old: Option<&Arc<Pod>>, new: Option<&Arc<Pod>>) {
@@ -55,7 +56,10 @@ impl Scheduler {
             return false;
         }
         let nominees = self.nominees.get(host.name.as_str()).into_iter().flatten();
-        let rivals: Vec<Arc<Pod>> = nominees.filter(|other| other.key != pod.key && other.spec.priority >= pod.spec.priority).cloned().collect();
+        let rivals: Vec<Arc<Pod>> = nominees
+            .filter(|other| other.key != pod.key && other.spec.priority >= pod.spec.priority)
+            .cloned()
+            .collect();
         if rivals.is_empty() {
             return true;
         }
@@ -70,41 +74,75 @@ impl Scheduler {
     }
 
     fn choose(&self, pod: &Pod, dice: &mut fastrand::Rng) -> Option<Arc<str>> {
-        let mut open: Vec<&Host> = self.hosts.values().filter(|host| pod.spec.repelled_by(&host.taints).is_none()).collect();
+        let mut open: Vec<&Host> =
+            self.hosts.values().filter(|host| pod.spec.repelled_by(&host.taints).is_none()).collect();
         if open.is_empty() {
             return None;
         }
         let filters = Filters::new(&self.context, pod, self.hosts.values());
-        if let Some(nominated) = pod.nominated.as_ref().filter(|name| self.hosts.get(*name).is_some_and(|host| self.passes(pod, &filters, host))) {
+        if let Some(nominated) = pod
+            .nominated
+            .as_ref()
+            .filter(|name| self.hosts.get(*name).is_some_and(|host| self.passes(pod, &filters, host)))
+        {
             return Some(nominated.clone());
         }
         open.retain(|host| self.passes(pod, &filters, host));
         dice.shuffle(&mut open);
         let crowding: Vec<f64> = self.crowding(pod, &open);
-        let (least, most) = crowding.iter().fold((f64::MAX, 0.0_f64), |(least, most), each| (least.min(*each), most.max(*each)));
-        let scores = open.iter().zip(crowding).map(|(host, crowding)| (score(pod, host) + 2.0 * (most + least - crowding) / most, host));
+        let (least, most) =
+            crowding.iter().fold((f64::MAX, 0.0_f64), |(least, most), each| (least.min(*each), most.max(*each)));
+        let scores = open
+            .iter()
+            .zip(crowding)
+            .map(|(host, crowding)| (score(pod, host) + 2.0 * (most + least - crowding) / most, host));
         scores.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, host)| host.name.as_str().into())
     }
 
     /// The default spread over hosts and zones, for a pod that has no constraints of its own.
     fn crowding(&self, pod: &Pod, feasible: &[&Host]) -> Vec<f64> {
-        let siblings = |host: &Host| host.pods.iter().filter(|other| pod.spec.spreads.is_empty() && Arc::ptr_eq(&other.labels, &pod.labels)).count() as f64;
+        let siblings = |host: &Host| {
+            host.pods
+                .iter()
+                .filter(|other| pod.spec.spreads.is_empty() && Arc::ptr_eq(&other.labels, &pod.labels))
+                .count() as f64
+        };
         let mut by_zone: BTreeMap<Option<&String>, f64> = BTreeMap::new();
         self.hosts.values().for_each(|host| *by_zone.entry(host.labels.get(keys::ZONE)).or_default() += siblings(host));
         let weight = |domains: usize| (domains as f64 + 2.0).ln();
-        feasible.iter().map(|host| siblings(host) * weight(feasible.len()) + by_zone[&host.labels.get(keys::ZONE)] * weight(by_zone.len()) + 6.0).collect()
+        feasible
+            .iter()
+            .map(|host| {
+                siblings(host) * weight(feasible.len())
+                    + by_zone[&host.labels.get(keys::ZONE)] * weight(by_zone.len())
+                    + 6.0
+            })
+            .collect()
     }
 }
 
 /// LeastAllocated, BalancedAllocation, NodeAffinity and TaintToleration, each from 0 to its weight.
 fn score(pod: &Pod, host: &Host) -> f64 {
-    let used = |pick: fn(&Resources) -> i64| (host.pods.iter().map(|each| pick(&each.spec.requests)).sum::<i64>() + pick(&pod.spec.requests)) as f64 / pick(&host.allocatable).max(1) as f64;
+    let used = |pick: fn(&Resources) -> i64| {
+        (host.pods.iter().map(|each| pick(&each.spec.requests)).sum::<i64>() + pick(&pod.spec.requests)) as f64
+            / pick(&host.allocatable).max(1) as f64
+    };
     let (cpu, memory) = (used(|all| all.cpu), used(|all| all.memory));
     let preferences = &pod.spec.preferred_nodes;
-    let met: i32 = preferences.iter().filter(|(_, term)| term.iter().all(|test| test.matches(&host.labels))).map(|(weight, _)| weight).sum();
+    let met: i32 = preferences
+        .iter()
+        .filter(|(_, term)| term.iter().all(|test| test.matches(&host.labels)))
+        .map(|(weight, _)| weight)
+        .sum();
     let affinity = f64::from(met) / f64::from(preferences.iter().map(|(weight, _)| weight).sum::<i32>().max(1));
-    let is_discouraged = host.taints.iter().any(|taint| taint.effect == TaintEffect::PreferNoSchedule && !tolerates(&pod.spec.tolerations, taint));
-    (1.0 - (cpu + memory) / 2.0) + (1.0 - (cpu - memory).abs() / 2.0) + 2.0 * affinity + if is_discouraged { 0.0 } else { 3.0 }
+    let is_discouraged = host
+        .taints
+        .iter()
+        .any(|taint| taint.effect == TaintEffect::PreferNoSchedule && !tolerates(&pod.spec.tolerations, taint));
+    (1.0 - (cpu + memory) / 2.0)
+        + (1.0 - (cpu - memory).abs() / 2.0)
+        + 2.0 * affinity
+        + if is_discouraged { 0.0 } else { 3.0 }
 }
 
 impl World {
@@ -114,15 +152,26 @@ impl World {
         let mut hopeless: Vec<Arc<Pod>> = Vec::new();
         for key in self.scheduler.queue.values().cloned().collect::<Vec<_>>() {
             let Some(pod) = self.store.pod(&key).cloned() else { continue };
-            let is_like = |other: &Arc<Pod>| Arc::ptr_eq(&other.spec, &pod.spec) && Arc::ptr_eq(&other.labels, &pod.labels) && other.volumes == pod.volumes;
+            let is_like = |other: &Arc<Pod>| {
+                Arc::ptr_eq(&other.spec, &pod.spec)
+                    && Arc::ptr_eq(&other.labels, &pod.labels)
+                    && other.volumes == pod.volumes
+            };
             // A nominee is not woken until its node opens.
             let nominated = pod.nominated.as_ref().and_then(|name| self.scheduler.hosts.get(name));
-            if nominated.is_some_and(|host| pod.spec.repelled_by(&host.taints).is_some()) || pod.nominated.is_none() && pod.phase == Phase::Unschedulable && hopeless.last().is_some_and(is_like) {
+            if nominated.is_some_and(|host| pod.spec.repelled_by(&host.taints).is_some())
+                || pod.nominated.is_none() && pod.phase == Phase::Unschedulable && hopeless.last().is_some_and(is_like)
+            {
                 continue;
             }
             if let Some(node) = self.scheduler.choose(&pod, &mut self.dice) {
                 self.waits.push(self.store.now.since(pod.created));
-                self.store.put_pod(Pod { node: Some(node), nominated: None, phase: Phase::Pending, ..Pod::clone(&pod) });
+                self.store.put_pod(Pod {
+                    node: Some(node),
+                    nominated: None,
+                    phase: Phase::Pending,
+                    ..Pod::clone(&pod)
+                });
                 self.after(Duration::from_secs(1), Event::PodStarts(key, pod.uid.clone()));
                 hopeless.clear();
             } else {

@@ -67,11 +67,13 @@ impl Store {
     }
 
     pub fn claims(&self) -> impl Iterator<Item = &Arc<NodeClaim>> {
-        self.all(Kind::NodeClaim).filter_map(|(_, object)| if let Object::Claim(claim) = object { Some(claim) } else { None })
+        self.all(Kind::NodeClaim)
+            .filter_map(|(_, object)| if let Object::Claim(claim) = object { Some(claim) } else { None })
     }
 
     pub fn pools(&self) -> impl Iterator<Item = &Arc<NodePool>> {
-        self.all(Kind::NodePool).filter_map(|(_, object)| if let Object::Pool(pool) = object { Some(pool) } else { None })
+        self.all(Kind::NodePool)
+            .filter_map(|(_, object)| if let Object::Pool(pool) = object { Some(pool) } else { None })
     }
 
     /// Stores an object as it is, or removes it.
@@ -109,7 +111,10 @@ impl Store {
     }
 
     pub fn create(&mut self, kind: Kind, key: &Key, mut document: Value) -> Option<Object> {
-        merge(&mut document["metadata"], &json!({"uid": format!("uid-{}", self.version), "generation": 1, "creationTimestamp": self.now}));
+        merge(
+            &mut document["metadata"],
+            &json!({"uid": format!("uid-{}", self.version), "generation": 1, "creationTimestamp": self.now}),
+        );
         self.write(kind, key, document)
     }
 
@@ -137,12 +142,18 @@ impl Store {
 
     pub fn delete(&mut self, kind: Kind, key: &Key) -> Option<Object> {
         let object = self.get(kind, key)?.clone();
-        if object.metadata()?.is_deleting() { Some(object) } else { self.edit(kind, key, &json!({"metadata": {"deletionTimestamp": self.now}})) }
+        if object.metadata()?.is_deleting() {
+            Some(object)
+        } else {
+            self.edit(kind, key, &json!({"metadata": {"deletionTimestamp": self.now}}))
+        }
     }
 
     /// Deletes the claims of pools that are gone.
     pub fn collect_garbage(&mut self) {
-        let is_abandoned = |claim: &&Arc<NodeClaim>| claim.metadata.owner_references.iter().any(|owner| self.pools().all(|pool| pool.metadata.uid != owner.uid));
+        let is_abandoned = |claim: &&Arc<NodeClaim>| {
+            claim.metadata.owner_references.iter().any(|owner| self.pools().all(|pool| pool.metadata.uid != owner.uid))
+        };
         for key in self.claims().filter(is_abandoned).map(|claim| Key::from(&claim.metadata)).collect::<Vec<_>>() {
             self.delete(Kind::NodeClaim, &key);
         }

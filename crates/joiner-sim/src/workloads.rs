@@ -26,7 +26,12 @@ fn scaled(value: &Value, total: usize) -> Option<usize> {
 impl World {
     pub fn run_controllers(&mut self) {
         self.store.collect_garbage();
-        let homeless: Vec<Key> = self.store.pods().filter(|pod| pod.node.as_deref().is_some_and(|node| !self.scheduler.hosts.contains_key(node))).map(|pod| pod.key.clone()).collect();
+        let homeless: Vec<Key> = self
+            .store
+            .pods()
+            .filter(|pod| pod.node.as_deref().is_some_and(|node| !self.scheduler.hosts.contains_key(node)))
+            .map(|pod| pod.key.clone())
+            .collect();
         homeless.iter().for_each(|pod| self.store.set(Kind::Pod, pod, None));
         (0..self.replicas.len()).for_each(|index| self.keep_replicas(index));
         self.run_daemon_sets();
@@ -75,14 +80,24 @@ impl World {
         let is_covered = |pod: &Pod| pod.spec.namespace == key.namespace() && budget.selector.matches(&pod.labels);
         let covered = || self.replicas.iter().filter(|each| is_covered(&each.workload.template));
         let expected: usize = covered().map(|each| each.workload.replicas).sum();
-        let healthy = covered().flat_map(|each| &each.pods).filter_map(|key| self.store.pod(key)).filter(|pod| pod.phase == Phase::Running && pod.deleted.is_none());
-        let wanted = scaled(&spec["minAvailable"], expected).or_else(|| Some(expected.saturating_sub(scaled(&spec["maxUnavailable"], expected)?)));
+        let healthy = covered()
+            .flat_map(|each| &each.pods)
+            .filter_map(|key| self.store.pod(key))
+            .filter(|pod| pod.phase == Phase::Running && pod.deleted.is_none());
+        let wanted = scaled(&spec["minAvailable"], expected)
+            .or_else(|| Some(expected.saturating_sub(scaled(&spec["maxUnavailable"], expected)?)));
         healthy.count().saturating_sub(wanted.unwrap_or(0)) as i32
     }
 
     fn budgets(&self) -> Vec<(Key, DisruptionBudget)> {
         let current = |(_, key, object, document): &(Kind, Key, Object, Value)| match object {
-            Object::Budget(budget) => Some((key.clone(), DisruptionBudget { allowed: self.allowed_disruptions(key, budget, &document["spec"]), ..budget.clone() })),
+            Object::Budget(budget) => Some((
+                key.clone(),
+                DisruptionBudget {
+                    allowed: self.allowed_disruptions(key, budget, &document["spec"]),
+                    ..budget.clone()
+                },
+            )),
             _ => None,
         };
         self.scenario.manifests.others.iter().filter_map(current).collect()
@@ -90,17 +105,23 @@ impl World {
 
     fn update_budgets(&mut self) {
         for (key, budget) in self.budgets() {
-            if !matches!(self.store.get(Kind::PodDisruptionBudget, &key), Some(Object::Budget(stored)) if *stored == budget) {
+            if !matches!(self.store.get(Kind::PodDisruptionBudget, &key), Some(Object::Budget(stored)) if *stored == budget)
+            {
                 self.store.set(Kind::PodDisruptionBudget, &key, Some(Object::Budget(budget)));
             }
         }
     }
 
     pub fn evict(&mut self, pod: &Arc<Pod>) -> KubeReply {
-        let is_in_the_way = |(key, budget): &(Key, DisruptionBudget)| key.namespace() == pod.spec.namespace && budget.selector.matches(&pod.labels) && budget.allowed < 1;
+        let is_in_the_way = |(key, budget): &(Key, DisruptionBudget)| {
+            key.namespace() == pod.spec.namespace && budget.selector.matches(&pod.labels) && budget.allowed < 1
+        };
         if pod.deleted.is_none() {
             if pod.phase == Phase::Running && self.budgets().iter().any(is_in_the_way) {
-                return KubeReply::Rejected { code: 429, message: "the eviction would violate the pod's disruption budget".into() };
+                return KubeReply::Rejected {
+                    code: 429,
+                    message: "the eviction would violate the pod's disruption budget".into(),
+                };
             }
             self.check_eviction(pod);
             self.outcome.evicted_at.extend((!pod.is_daemon()).then(|| self.elapsed()));
@@ -120,7 +141,12 @@ impl World {
 
     /// A pod on a dead machine neither starts nor stops.
     pub fn live_pod(&self, key: &Key, uid: &str) -> Option<Arc<Pod>> {
-        let is_alive = |pod: &&Arc<Pod>| pod.node.as_deref().and_then(|node| self.store.node(&node.into())).is_some_and(|node| node.ready || node.taints.iter().any(is_starting));
+        let is_alive = |pod: &&Arc<Pod>| {
+            pod.node
+                .as_deref()
+                .and_then(|node| self.store.node(&node.into()))
+                .is_some_and(|node| node.ready || node.taints.iter().any(is_starting))
+        };
         self.store.pod(key).filter(|pod| *pod.uid == *uid).filter(is_alive).cloned()
     }
 }

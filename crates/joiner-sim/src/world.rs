@@ -68,7 +68,8 @@ pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outco
     let end = EPOCH + world.scenario.duration;
     while let Some(((now, _), event)) = world.events.pop_first().filter(|((when, _), _)| *when <= end) {
         world.store.now = now;
-        let moves_money = matches!(event, Event::Act(_) | Event::Measure) || matches!(&event, Event::Serve(.., request) if matches!(**request, Request::Cloud(..)));
+        let moves_money = matches!(event, Event::Act(_) | Event::Measure)
+            || matches!(&event, Event::Serve(.., request) if matches!(**request, Request::Cloud(..)));
         if matches!(event, Event::Measure) {
             progress(world.elapsed());
         }
@@ -97,7 +98,11 @@ impl World {
             scheduler: Scheduler::default(),
             controllers: BTreeMap::new(),
             listing: BTreeSet::new(),
-            replicas: manifests.workloads.into_iter().map(|workload| Replicas { workload, pods: BTreeSet::new(), next_ordinal: 0 }).collect(),
+            replicas: manifests
+                .workloads
+                .into_iter()
+                .map(|workload| Replicas { workload, pods: BTreeSet::new(), next_ordinal: 0 })
+                .collect(),
             daemons: manifests.surroundings.daemons(),
             node_of_instance: BTreeMap::new(),
             quirks: Quirks::default(),
@@ -113,13 +118,20 @@ impl World {
             bill: (0.0, EPOCH),
         };
         world.store.now = EPOCH;
-        (world.scheduler.context.storage, world.scheduler.context.namespaces) = (manifests.surroundings.storage, manifests.surroundings.namespaces);
+        (world.scheduler.context.storage, world.scheduler.context.namespaces) =
+            (manifests.surroundings.storage, manifests.surroundings.namespaces);
         let mut account = world.aws.account();
         (account.now, account.forgets_tokens) = (Some(EPOCH), world.scenario.sabotage == Some(Sabotage::LaunchToken));
         drop(account);
         world.add_strangers();
         manifests.others.into_iter().for_each(|(kind, key, object, _)| world.store.set(kind, &key, Some(object)));
-        manifests.classes.iter().for_each(|class| drop(world.store.create(Kind::EC2NodeClass, &(&class.metadata).into(), json!({"metadata": {"name": class.metadata.name}, "spec": class.spec}))));
+        manifests.classes.iter().for_each(|class| {
+            drop(world.store.create(
+                Kind::EC2NodeClass,
+                &(&class.metadata).into(),
+                json!({"metadata": {"name": class.metadata.name}, "spec": class.spec}),
+            ))
+        });
         manifests.pools.iter().for_each(|pool| world.apply_pool(pool));
         for (offset, action) in world.scenario.timeline.clone() {
             world.after(offset, Event::Act(action));
@@ -154,10 +166,16 @@ impl World {
     pub fn publish(&mut self) {
         let changes = std::mem::take(&mut self.store.changes);
         for change in &changes {
-            let pod = |object: &Option<Object>| if let Some(Object::Pod(pod)) = object { Some(pod.clone()) } else { None };
+            let pod =
+                |object: &Option<Object>| if let Some(Object::Pod(pod)) = object { Some(pod.clone()) } else { None };
             match (change.kind, &change.new) {
                 (Kind::Pod, _) => self.scheduler.see_pod(pod(&change.old).as_ref(), pod(&change.new).as_ref()),
-                (Kind::Node, Some(Object::Node(node))) => self.scheduler.see_node(change.key.name(), Some(node)),
+                (Kind::Node, Some(Object::Node(node))) => {
+                    self.scheduler.see_node(change.key.name(), Some(node));
+                    if node.ready && node.taints.iter().any(|taint| self.is_startup_taint(taint)) {
+                        self.after(Duration::from_secs(1), Event::BecomeReady(change.key.clone()));
+                    }
+                }
                 (Kind::Node, _) => self.scheduler.see_node(change.key.name(), None),
                 _ => {}
             }
@@ -181,8 +199,13 @@ impl World {
             Event::Join(id) => self.join(&id),
             Event::BecomeReady(node) => self.become_ready(&node),
             Event::Vanish(id) => self.vanish(&id),
-            Event::PodStarts(key, uid) => self.live_pod(&key, &uid).into_iter().for_each(|pod| drop(self.store.put_pod(Pod { phase: Phase::Running, ..Pod::clone(&pod) }))),
-            Event::PodStops(key, uid) => self.live_pod(&key, &uid).into_iter().for_each(|_| self.store.set(Kind::Pod, &key, None)),
+            Event::PodStarts(key, uid) => self
+                .live_pod(&key, &uid)
+                .into_iter()
+                .for_each(|pod| drop(self.store.put_pod(Pod { phase: Phase::Running, ..Pod::clone(&pod) }))),
+            Event::PodStops(key, uid) => {
+                self.live_pod(&key, &uid).into_iter().for_each(|_| self.store.set(Kind::Pod, &key, None))
+            }
             Event::Reconcile => {
                 self.is_reconcile_due = false;
                 self.run_controllers();
@@ -198,30 +221,49 @@ impl World {
         self.reconcile_soon();
         match action {
             Action::Scale { workload, replicas } => {
-                self.replicas.iter_mut().filter(|each| each.workload.template.key == workload).for_each(|each| each.workload.replicas = replicas);
+                self.replicas
+                    .iter_mut()
+                    .filter(|each| each.workload.template.key == workload)
+                    .for_each(|each| each.workload.replicas = replicas);
             }
             Action::ApplyPool(pool) => self.apply_pool(&pool),
             Action::DeletePool(name) => drop(self.store.delete(Kind::NodePool, &name.as_str().into())),
             Action::Cloud(troubles) => self.aws.account().troubles = troubles,
             Action::Nodes(quirks) => self.quirks = quirks,
             Action::NewImage => {
-                let patch = json!({"spec": {"amiSelectorTerms": [{"alias": format!("al2023@v{}", self.elapsed().as_secs())}]}});
-                self.keys(Kind::EC2NodeClass).iter().for_each(|key| drop(self.store.edit(Kind::EC2NodeClass, key, &patch)));
+                let patch =
+                    json!({"spec": {"amiSelectorTerms": [{"alias": format!("al2023@v{}", self.elapsed().as_secs())}]}});
+                self.keys(Kind::EC2NodeClass)
+                    .iter()
+                    .for_each(|key| drop(self.store.edit(Kind::EC2NodeClass, key, &patch)));
             }
             Action::LoseInstance => {
                 let Some(id) = self.dice.choice(self.node_of_instance.keys()).cloned() else { return };
                 self.aws.account().instances.get_mut(&id).into_iter().for_each(|instance| instance.stopped = Some(now));
                 self.vanish(&id);
             }
-            Action::LoseClaims => self.keys(Kind::NodeClaim).iter().for_each(|key| self.store.set(Kind::NodeClaim, key, None)),
-            Action::Pause(is_on) => self.store.set(Kind::Namespace, &"kube-system".into(), Some(Object::Namespace([(names::PAUSED.into(), is_on.to_string())].into()))),
+            Action::LoseClaims => {
+                self.keys(Kind::NodeClaim).iter().for_each(|key| self.store.set(Kind::NodeClaim, key, None))
+            }
+            Action::Pause(is_on) => self.store.set(
+                Kind::Namespace,
+                &"kube-system".into(),
+                Some(Object::Namespace([(names::PAUSED.into(), is_on.to_string())].into())),
+            ),
             Action::Crash { down_for } => self.crash(down_for),
             Action::Overlap { lasts } => {
-                self.controllers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.after(lasts, Event::Stop(id)));
+                self.controllers
+                    .keys()
+                    .copied()
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|id| self.after(lasts, Event::Stop(id)));
                 self.ledger.had_two_leaders = true;
                 self.start_controller();
             }
-            Action::Freeze { lasts } => self.controllers.values_mut().for_each(|controller| controller.frozen_until = now + lasts),
+            Action::Freeze { lasts } => {
+                self.controllers.values_mut().for_each(|controller| controller.frozen_until = now + lasts)
+            }
             Action::Revoke { lasts } => self.revoked_until = now + lasts,
         }
     }
@@ -236,7 +278,8 @@ impl World {
         if self.store.get(Kind::EC2NodeClass, &class).is_none() {
             self.store.create(Kind::EC2NodeClass, &class, json!(Ec2NodeClass::plain(class.name())));
         }
-        let document = json!({"metadata": {"name": key.name(), "annotations": pool.metadata.annotations}, "spec": pool.spec});
+        let document =
+            json!({"metadata": {"name": key.name(), "annotations": pool.metadata.annotations}, "spec": pool.spec});
         if self.store.get(Kind::NodePool, &key).is_none() {
             self.store.create(Kind::NodePool, &key, document);
         } else {
@@ -253,8 +296,17 @@ impl World {
     fn measure(&mut self) {
         self.run_meter();
         let pods = || self.store.pods().filter(|pod| pod.is_active() && !pod.is_daemon());
-        let (running_pods, nodes) = (pods().filter(|pod| pod.phase == Phase::Running).count(), self.aws.account().live().filter(|each| each.price > 0.0).count());
-        let moment = Moment { seconds: self.elapsed().as_secs(), usd_per_hour: self.bill.0, nodes, running_pods, pending_pods: pods().count() - running_pods };
+        let (running_pods, nodes) = (
+            pods().filter(|pod| pod.phase == Phase::Running).count(),
+            self.aws.account().live().filter(|each| each.price > 0.0).count(),
+        );
+        let moment = Moment {
+            seconds: self.elapsed().as_secs(),
+            usd_per_hour: self.bill.0,
+            nodes,
+            running_pods,
+            pending_pods: pods().count() - running_pods,
+        };
         self.outcome.figures.moments.push(moment);
     }
 }

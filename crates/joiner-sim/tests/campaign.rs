@@ -11,15 +11,31 @@ fn violations(seed: u64, sabotage: Option<Sabotage>) -> Vec<String> {
 #[test]
 fn no_seed_breaks_an_invariant() {
     let range = std::env::var("JOINER_SEEDS").unwrap_or("0..300".into());
-    let seeds: Range<u64> = range.split_once("..").map(|(from, to)| from.parse().unwrap()..to.parse().unwrap()).unwrap();
+    let seeds: Range<u64> =
+        range.split_once("..").map(|(from, to)| from.parse().unwrap()..to.parse().unwrap()).unwrap();
     if seeds.end == seeds.start + 1 {
         let scenario = random_scenario(seeds.start);
-        println!("{:?}\n{:#?}", scenario.faults, scenario.timeline.iter().map(|step| format!("{step:?}").chars().take(250).collect()).collect::<Vec<String>>());
+        println!(
+            "{:?}\n{:#?}",
+            scenario.faults,
+            scenario
+                .timeline
+                .iter()
+                .map(|step| format!("{step:?}").chars().take(250).collect())
+                .collect::<Vec<String>>()
+        );
         for (at, report) in simulate(scenario, &mut |_| {}).journal {
-            println!("{at:.2?} {} {:?} {} {:?}", report.headline, report.subject.map(|subject| subject.key.to_string()), report.detail, report.fields);
+            println!(
+                "{at:.2?} {} {:?} {} {:?}",
+                report.headline,
+                report.subject.map(|subject| subject.key.to_string()),
+                report.detail,
+                report.fields
+            );
         }
     }
-    let failed: Vec<String> = seeds.filter_map(|seed| Some(format!("seed {seed}: {}", violations(seed, None).first()?))).collect();
+    let failed: Vec<String> =
+        seeds.filter_map(|seed| Some(format!("seed {seed}: {}", violations(seed, None).first()?))).collect();
     assert!(failed.is_empty(), "{} seeds failed: {failed:#?}", failed.len());
 }
 

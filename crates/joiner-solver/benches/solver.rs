@@ -36,10 +36,21 @@ fn consolidation(bencher: Bencher) {
     let mut plan = solve(&full, Options::default());
     plan.nodes.sort_by_key(|node| std::cmp::Reverse(node.pods.len()));
     plan.nodes.truncate(1000);
-    let mut kept: Vec<(usize, usize)> = plan.nodes.iter().enumerate().flat_map(|(host, node)| node.pods.iter().map(move |pod| (host, *pod))).collect();
+    let mut kept: Vec<(usize, usize)> =
+        plan.nodes.iter().enumerate().flat_map(|(host, node)| node.pods.iter().map(move |pod| (host, *pod))).collect();
     fastrand::Rng::with_seed(1).shuffle(&mut kept);
-    let candidates = plan.nodes.iter().enumerate().map(|(host, node)| Candidate { host, pool: Some(0), price: node.price, ..Candidate::default() }).collect();
-    let mut survey = Survey { snapshot: full.clone(), candidates, allowances: vec![Allowance { at_most: 100, to_save: 100, to_update: 100 }], spot_to_spot: false };
+    let candidates = plan
+        .nodes
+        .iter()
+        .enumerate()
+        .map(|(host, node)| Candidate { host, pool: Some(0), price: node.price, ..Candidate::default() })
+        .collect();
+    let mut survey = Survey {
+        snapshot: full.clone(),
+        candidates,
+        allowances: vec![Allowance { at_most: 100, to_save: 100, to_update: 100 }],
+        spot_to_spot: false,
+    };
     survey.snapshot.hosts = joiner_check::hosts_of(&full, &plan);
     survey.snapshot.pods = kept[..30_000].iter().map(|(_, pod)| full.pods[*pod].clone()).collect();
     kept[..30_000].iter().enumerate().for_each(|(index, (host, _))| survey.candidates[*host].pods.push(index));

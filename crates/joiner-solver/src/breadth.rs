@@ -92,6 +92,7 @@ pub fn thin_out(layout: &mut Layout, bin: BinId) -> bool {
         return true;
     }
     let all = layout.bins[bin].items.clone();
+    layout.set_spare(bin, layout.problem.space.zero());
     loop {
         let pods: usize = layout.bins[bin].items.iter().map(|item| item.count).sum();
         if pods == 1 {

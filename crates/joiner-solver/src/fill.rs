@@ -4,10 +4,13 @@ use rustc_hash::FxHashMap;
 
 use crate::layout::{BinId, Layout};
 use crate::shapes::{ShapeId, Tier};
-use crate::space::{CPU, MEMORY, Weights, fits_beside, times_beside};
+use crate::space::{CPU, MEMORY, Weights, add, fits_beside, times_beside};
 
 /// How many pods of a queue may be turned away from one bin. This keeps a fill from scanning every waiting pod.
 const MOST_MISSES: usize = 48;
+/// The room to spare beside loose pods, as a share of their requests. With less, a second round of launches is usual.
+/// Without steering that round comes anyway, and half as much gives the lowest bill.
+const SPARE_SHARE: f64 = 0.12;
 
 /// Shapes of similar proportions and size, largest first. Only the head of each queue competes for the next place.
 struct Queue {
@@ -20,6 +23,7 @@ struct Queue {
 
 pub struct Queues {
     queues: Vec<Queue>,
+    loose: Vec<ShapeId>,
     /// The variant at which each shape is being packed.
     pub levels: FxHashMap<ShapeId, usize>,
 }
@@ -32,7 +36,10 @@ struct Cursor<'q> {
 
 impl Queues {
     pub fn new(layout: &Layout, levels: &[(ShapeId, usize)]) -> Self {
-        let mut sorted = levels.to_vec();
+        let (loose, mut sorted): (Vec<_>, Vec<_>) =
+            levels.iter().copied().partition(|(id, _)| layout.problem.shapes[*id].tier == Tier::Loose);
+        let mut loose: Vec<ShapeId> = loose.into_iter().map(|(id, _)| id).collect();
+        fastrand::Rng::with_seed(1).shuffle(&mut loose);
         sorted.sort_by_key(|(id, _)| std::cmp::Reverse(layout.problem.shapes[*id].need[CPU]));
         let mut queues: Vec<Queue> = Vec::new();
         let mut index = FxHashMap::default();
@@ -50,16 +57,17 @@ impl Queues {
             queues[at].shapes.push(id);
             queues[at].least_ratio = queues[at].least_ratio.min(ratio);
         }
-        Self { queues, levels: levels.iter().copied().collect() }
+        Self { queues, loose, levels: levels.iter().copied().collect() }
     }
 
     pub fn drop_finished(&mut self, layout: &Layout) {
         self.queues.iter_mut().for_each(|queue| queue.shapes.retain(|shape| layout.left[*shape] > 0));
+        self.loose.retain(|shape| layout.left[*shape] > 0);
         self.queues.retain(|queue| !queue.shapes.is_empty());
     }
 
-    /// Adds pods of the tiers up to `last`. `demand` is all that waits for this site.
-    pub fn fill(&self, layout: &mut Layout, bin: BinId, last: Tier, demand: &[i64]) {
+    /// Adds pods of these tiers in turn. `demand` is all that waits for this site.
+    pub fn fill(&self, layout: &mut Layout, bin: BinId, tiers: &[Tier], demand: &[i64]) {
         let room = &layout.size(bin).room;
         let pressure = |index: usize| demand[index] as f64 / room[index].max(1) as f64;
         let tightest = pressure(CPU).max(pressure(MEMORY));
@@ -69,10 +77,47 @@ impl Queues {
         };
         let scale: Weights =
             (0..room.len()).map(|index| if matters(index) { 1.0 / room[index] as f64 } else { 0.0 }).collect();
-        for tier in [Tier::Anchor, Tier::Loose, Tier::Filler].into_iter().filter(|tier| *tier <= last) {
-            // An anchor may have been waiting for another to arrive.
-            for _ in 0..if tier == Tier::Anchor { 2 } else { 1 } {
-                self.fill_from(layout, bin, tier, &scale);
+        for &tier in tiers {
+            match tier {
+                Tier::Loose => self.fill_with_sample(layout, bin),
+                // An anchor may have been waiting for another to arrive.
+                Tier::Anchor => (0..2).for_each(|_| self.fill_from(layout, bin, tier, &scale)),
+                Tier::Filler => self.fill_from(layout, bin, tier, &scale),
+            }
+        }
+    }
+
+    /// Takes the same share of every loose shape, since a fair sample is what the scheduler will send.
+    fn fill_with_sample(&self, layout: &mut Layout, bin: BinId) {
+        const ROUNDS: usize = 32;
+        let (problem, room) = (layout.problem, &layout.size(bin).room);
+        let share = if problem.options.is_steered { SPARE_SHARE } else { SPARE_SHARE / 2.0 };
+        let mut taken: FxHashMap<ShapeId, usize> = FxHashMap::default();
+        let mut misses = 0;
+        for (round, (position, &shape)) in
+            (1..=ROUNDS).flat_map(|round| self.loose.iter().enumerate().map(move |entry| (round, entry)))
+        {
+            let before = taken.get(&shape).copied().unwrap_or(0);
+            // The offset staggers the turns of shapes with fewer pods than there are rounds.
+            let due = (((layout.left[shape] + before) * round + position % ROUNDS) / ROUNDS).saturating_sub(before);
+            if due == 0 {
+                continue;
+            }
+            let need = &problem.shapes[shape].need;
+            let mut padded = need.clone();
+            padded[..=MEMORY].iter_mut().for_each(|amount| *amount += (*amount as f64 * share) as i64);
+            let fitting = times_beside(&padded, &layout.bins[bin].used, room);
+            let count = layout.place_up_to(bin, shape, self.levels[&shape], due.min(fitting));
+            if count > 0 {
+                let mut spare = layout.bins[bin].spare.clone();
+                add(&mut spare, &padded, count as i64);
+                add(&mut spare, need, -(count as i64));
+                layout.set_spare(bin, spare);
+                taken.insert(shape, before + count);
+            }
+            misses += usize::from(fitting < due);
+            if misses == MOST_MISSES {
+                return;
             }
         }
     }

@@ -3,9 +3,9 @@
 use fastrand::Rng;
 
 use crate::absorb;
-use crate::layout::{BinId, Item, Layout};
+use crate::layout::{Bin, BinId, Item, Layout};
 use crate::pack::{Appraiser, pack};
-use crate::shapes::ShapeId;
+use crate::shapes::{ShapeId, Tier};
 
 const BASE_WORK: usize = 400_000;
 const WORK_PER_POD: usize = 60;
@@ -20,8 +20,10 @@ pub fn improve(layout: &mut Layout) {
 
 fn improve_pools(layout: &mut Layout, weight: i32) {
     let problem = layout.problem;
+    let is_loose = |item: &Item| problem.shapes[item.shape].tier == Tier::Loose;
+    let may_change = |bin: &Bin| problem.weight(bin.site) == weight && !bin.items.iter().any(is_loose);
     let of_weight = |layout: &Layout| -> Vec<BinId> {
-        layout.new_bins().into_iter().filter(|bin| problem.weight(layout.bins[*bin].site) == weight).collect()
+        layout.new_bins().into_iter().filter(|bin| may_change(&layout.bins[*bin])).collect()
     };
     let items: Vec<Item> = of_weight(layout).iter().flat_map(|bin| layout.bins[*bin].items.clone()).collect();
     let pods: usize = items.iter().map(|item| item.count).sum();
@@ -29,7 +31,7 @@ fn improve_pools(layout: &mut Layout, weight: i32) {
     appraiser.appraise(layout, items.into_iter(), Some(weight));
     appraiser.is_frozen = true;
 
-    let (deadline, patience) = (layout.work + BASE_WORK + WORK_PER_POD * pods, (12 * (pods - 1)).min(400));
+    let (deadline, patience) = (layout.work + BASE_WORK + WORK_PER_POD * pods, (16 * pods.saturating_sub(1)).min(400));
     let (mut dice, mut failures) = (Rng::with_seed(1), 0);
     let mut ranked: Vec<(f64, BinId)> = Vec::new();
     while layout.work < deadline && failures < patience {

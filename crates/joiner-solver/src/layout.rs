@@ -28,7 +28,10 @@ pub struct Bin {
     pub site: SiteId,
     /// An index into the site's sizes.
     pub size: usize,
+    /// With `spare`.
     pub used: Vector,
+    /// Room kept free for loose pods that land on the wrong node.
+    pub spare: Vector,
     pub items: Vec<Item>,
     pub is_open: bool,
     /// Takes no more pods.
@@ -91,6 +94,7 @@ impl<'a> Layout<'a> {
             site,
             size,
             used: self.problem.space.zero(),
+            spare: self.problem.space.zero(),
             items: Vec::new(),
             is_open: false,
             is_shut: false,
@@ -120,6 +124,13 @@ impl<'a> Layout<'a> {
         self.set_open(bin, false);
         self.bins.pop();
         items
+    }
+
+    pub fn set_spare(&mut self, bin: BinId, spare: Vector) {
+        let bin = &mut self.bins[bin];
+        add(&mut bin.used, &bin.spare, -1);
+        add(&mut bin.used, &spare, 1);
+        bin.spare = spare;
     }
 
     pub fn resize(&mut self, bin: BinId, size: usize) {

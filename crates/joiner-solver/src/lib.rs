@@ -40,17 +40,20 @@ pub struct Options {
     pub respect_preferences: bool,
     /// Whether a node is refused rather than launched with fewer choices than `minValues` asks for.
     pub strict_min_values: bool,
+    /// Whether pods will be nominated to their nodes.
+    pub is_steered: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { respect_preferences: true, strict_min_values: true }
+        Self { respect_preferences: true, strict_min_values: true, is_steered: true }
     }
 }
 
 /// Gives every pod of the snapshot a host, a new node or a reason.
 pub fn solve(snapshot: &Snapshot, options: Options) -> Plan {
-    let problem = Problem::compile(snapshot, options);
+    let mut problem = Problem::compile(snapshot, options);
+    problem.mark_loose_shapes();
     let all: Vec<ShapeId> = (0..problem.shapes.len()).collect();
     let mut solution = arrange(&problem, &[&all]);
     if solution.0.favours_lower_priority() {
@@ -75,7 +78,11 @@ fn arrange<'a>(problem: &'a Problem<'a>, ranks: &[&[ShapeId]]) -> (Layout<'a>, V
             layout.survey(shapes, reach);
             absorb::onto_hosts(&mut layout, shapes);
             pack::by_preference_and_weight(&mut layout, shapes, None);
-            absorb::with_growth(&mut layout, shapes);
+            if !layout.waiting(shapes).is_empty() {
+                // A pod with no place needs the room more than one that may miss its place.
+                layout.new_bins().into_iter().for_each(|bin| layout.set_spare(bin, problem.space.zero()));
+                absorb::with_growth(&mut layout, shapes);
+            }
             improve::improve(&mut layout);
             bindings = settle::settle(&mut layout);
             if layout.waiting(shapes).is_empty() {

@@ -19,7 +19,11 @@ const TRIALS: usize = 2;
 
 /// What a pod that is hard to place counts for beside an easy one of its size, which fits any gap later.
 fn urgency(tier: Tier) -> f64 {
-    if tier == Tier::Filler { 1.0 } else { 1.1 }
+    match tier {
+        Tier::Loose => 1.15,
+        Tier::Anchor => 1.05,
+        Tier::Filler => 1.0,
+    }
 }
 
 /// Tries every pool, heaviest first, before it gives up a preference.
@@ -154,6 +158,7 @@ struct Trial {
     size: usize,
     items: Vec<Item>,
     used: Vector,
+    spare: Vector,
     score: f64,
 }
 
@@ -180,8 +185,9 @@ impl Packer<'_, '_> {
             self.best_sizes(&markets, seed, count, |market, room| capped_worth(&market.prices, room, &market.demand));
         picks.extend(self.best_sizes(&markets, seed, count, proportional_worth));
         if shape.tier != Tier::Filler
-            && let Some(probe) =
-                picks.first().and_then(|&(market, size)| self.trial(&markets[market], size, (seed, level), shape.tier))
+            && let Some(probe) = picks
+                .first()
+                .and_then(|&(market, size)| self.trial(&markets[market], size, (seed, level), &[shape.tier]))
         {
             picks.extend(
                 self.best_sizes(&markets, seed, count, |market, room| capped_worth(&market.prices, room, &probe.used)),
@@ -196,10 +202,15 @@ impl Packer<'_, '_> {
         if self.dice.is_some() {
             picks.extend(self.best_sizes(&markets, seed, 1, |_, _| 1.0));
         }
+        let tiers: &[Tier] = if shape.tier == Tier::Loose {
+            &[Tier::Anchor, Tier::Loose, Tier::Filler]
+        } else {
+            &[Tier::Anchor, Tier::Filler]
+        };
         let mut best: Option<Trial> = None;
         for (index, &(market, size)) in picks.iter().enumerate() {
             if !picks[..index].contains(&(market, size))
-                && let Some(trial) = self.trial(&markets[market], size, (seed, level), Tier::Filler)
+                && let Some(trial) = self.trial(&markets[market], size, (seed, level), tiers)
                 && best.as_ref().is_none_or(|best| trial.score > best.score * (1.0 + 1e-9))
             {
                 best = Some(trial);
@@ -259,27 +270,44 @@ impl Packer<'_, '_> {
         best.into_iter().map(|(.., pick)| pick).collect()
     }
 
-    fn trial(&mut self, market: &Market, size: usize, (seed, level): (ShapeId, usize), last: Tier) -> Option<Trial> {
+    fn trial(
+        &mut self,
+        market: &Market,
+        size: usize,
+        (seed, level): (ShapeId, usize),
+        tiers: &[Tier],
+    ) -> Option<Trial> {
         let problem = self.layout.problem;
         let bin = self.layout.open(market.site, size);
         self.layout.place(bin, Item { shape: seed, level, count: 1 });
-        self.queues.fill(self.layout, bin, last, &market.demand);
+        self.queues.fill(self.layout, bin, tiers, &market.demand);
         let is_broad = breadth::thin_out(self.layout, bin);
         self.layout.shrink(bin);
         let (size, cost, used) =
             (self.layout.bins[bin].size, self.layout.size(bin).cost, self.layout.bins[bin].used.clone());
+        let spare = self.layout.bins[bin].spare.clone();
         let items = self.layout.undo_open();
         let worth: f64 = items
             .iter()
             .map(|item| self.appraiser.worth(problem, item) * urgency(problem.shapes[item.shape].tier))
             .sum();
         let noise = self.dice.as_mut().map_or(1.0, |dice| 1.0 + 0.3 * dice.f64().powi(4));
-        is_broad.then(|| Trial { site: market.site, size, items, used, score: worth / cost.max(1e-9) * noise })
+        // Loose pods waste a little on every node, so fewer nodes are worth a slightly higher price.
+        let bulk = if problem.shapes[seed].tier == Tier::Loose { cost.powf(0.01) } else { 1.0 };
+        is_broad.then(|| Trial {
+            site: market.site,
+            size,
+            items,
+            used,
+            spare,
+            score: worth / cost.max(1e-9) * bulk * noise,
+        })
     }
 
     fn commit(&mut self, trial: Trial) {
         let problem = self.layout.problem;
         let bin = self.layout.open(trial.site, trial.size);
+        self.layout.set_spare(bin, trial.spare);
         for item in trial.items {
             self.layout.place(bin, item);
             if let Ok(at) =

@@ -14,6 +14,8 @@ use crate::sites::{Site, SiteBuilder, SiteId};
 use crate::space::{CPU, Dimension, MEMORY, Space, Vector, fits};
 use crate::templates::Template;
 
+const FEWEST_LOOSE_PODS: usize = 50;
+
 pub struct Problem<'a> {
     pub snapshot: &'a Snapshot,
     pub options: Options,
@@ -75,7 +77,6 @@ impl<'a> Problem<'a> {
             space: &space,
             counters: &counters,
             sites: &sites,
-            domain_counts: &domain_counts,
             joined: joined.filter(|check| matches!(check, Check::Join(_))).flat_map(Check::counters).copied().collect(),
             sets: Numbered::default(),
             known: FxHashMap::default(),
@@ -98,6 +99,23 @@ impl<'a> Problem<'a> {
             domain_counts,
             shapes,
             refused,
+        }
+    }
+
+    /// Nomination cannot steer a spread with several pods to a domain. A few such pods, or pods that are all alike,
+    /// find their places anyway.
+    pub fn mark_loose_shapes(&mut self) {
+        let outnumbers_domains = |shape: &Shape| {
+            shape
+                .required()
+                .checks
+                .iter()
+                .any(|check| shape.pods.len() > self.domain_counts[self.counters.key_of(check.counters()[0])])
+        };
+        let is_loose = |shape: &Shape| shape.launchable && shape.tier == Tier::Filler && outnumbers_domains(shape);
+        let loose: Vec<usize> = (0..self.shapes.len()).filter(|id| is_loose(&self.shapes[*id])).collect();
+        if loose.len() > 1 && loose.iter().map(|id| self.shapes[*id].pods.len()).sum::<usize>() >= FEWEST_LOOSE_PODS {
+            loose.into_iter().for_each(|id| self.shapes[id].tier = Tier::Loose);
         }
     }
 
@@ -149,7 +167,6 @@ struct ShapeCompiler<'a, 'b> {
     space: &'b Space<'a>,
     counters: &'b Counters<'a>,
     sites: &'b [Site<'a>],
-    domain_counts: &'b [usize],
     /// Counters that some pod's affinity depends on.
     joined: FxHashSet<CounterId>,
     sets: Numbered<FixedBitSet>,
@@ -184,17 +201,7 @@ impl<'a> ShapeCompiler<'a, '_> {
         let own_spreads =
             keenest.iter().filter(|check| matches!(check, Check::Spread { .. })).flat_map(Check::counters);
         let balances = own_spreads.copied().filter(|counter| counted_by.contains(counter)).collect();
-        let ties = |check: &Check| !matches!(check, Check::Spread { counter, .. } if self.counters.all.values[*counter].key != HOST_KEY);
-        let outnumbers_domains = |check: &Check| {
-            !ties(check) && group.pods.len() > self.domain_counts[self.counters.all.values[check.counters()[0]].key]
-        };
-        let tier = if demands.required.iter().any(outnumbers_domains) && !keenest.iter().any(ties) {
-            Tier::Loose
-        } else if !keenest.is_empty() || is_sought {
-            Tier::Anchor
-        } else {
-            Tier::Filler
-        };
+        let tier = if is_sought || keenest.iter().any(|check| !matches!(check, Check::Spread { counter, .. } if self.counters.all.values[*counter].key != HOST_KEY)) { Tier::Anchor } else { Tier::Filler };
         let launchable = variants.iter().any(|variant| self.can_launch(variant.sites, &need));
         Shape {
             sample,

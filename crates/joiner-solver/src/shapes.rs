@@ -14,10 +14,10 @@ pub type ShapeId = usize;
 /// When a shape gets its turn at a new node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Tier {
+    /// The scheduler will put them where it likes. They get few, large nodes, with some room to spare.
+    Loose,
     /// Few to a node, or tied to other pods: a missed place may mean a node of its own later.
     Anchor,
-    /// Spread over zones, which nomination cannot steer. Packed together, they can only take each other's room.
-    Loose,
     Filler,
 }
 

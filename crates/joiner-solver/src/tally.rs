@@ -75,7 +75,12 @@ impl<'a> Tally<'a> {
             totals: vec![0; counters],
             waiting,
             floors: (0..counters).map(|counter| floor(counter).unwrap_or(0)).collect(),
-            present: problem.counters.field_keys.iter().map(|key| vec![0; problem.domain_counts[*key].max(1)]).collect(),
+            present: problem
+                .counters
+                .field_keys
+                .iter()
+                .map(|key| vec![0; problem.domain_counts[*key].max(1)])
+                .collect(),
             reachable: vec![FixedBitSet::new(); counters],
             promises: false,
         }
@@ -110,9 +115,7 @@ impl<'a> Tally<'a> {
         let site = &problem.sites[spot.site];
         site.residents.iter().for_each(|counter| self.add(*counter, spot, change, 0));
         for (index, key) in problem.counters.field_keys.iter().enumerate() {
-            if let Some(domain) =
-                site.domains[*key].filter(|_| problem.field_sites[index].contains(spot.site))
-            {
+            if let Some(domain) = site.domains[*key].filter(|_| problem.field_sites[index].contains(spot.site)) {
                 self.present[index][domain as usize] += change;
             }
         }
@@ -147,8 +150,8 @@ impl<'a> Tally<'a> {
                     let lowest_allowed = self.count(*counter, domain).all + own - max_skew;
                     if self.problem.counters.key_of(*counter) == HOST_KEY {
                         let nodes_to_come = if self.promises { self.waiting[*counter] - own } else { 0 };
- let has_enough = (self.present[*field][0] + nodes_to_come) as usize >= *min_domains;
- return lowest_allowed <= if has_enough { self.floors[*counter] } else { 0 };
+                        let has_enough = (self.present[*field][0] + nodes_to_come) as usize >= *min_domains;
+                        return lowest_allowed <= if has_enough { self.floors[*counter] } else { 0 };
                     }
                     self.can_level(*counter, *field, (domain, own), lowest_allowed, (*max_skew, *min_domains))
                 })

@@ -20,11 +20,18 @@ fn every_plan_can_be_bound_and_every_refusal_is_right() {
         let hosts = judge(&snapshot, &plan).unwrap_or_else(|problem| panic!("seed {seed}: {problem}"));
         assert!(lower_bound(&snapshot, Options::default(), &plan) <= plan.price() + 1e-6, "seed {seed}");
         placed += plan.order.len();
-        for (pod, _) in snapshot.pods.iter().zip(&plan.placements).filter(|(_, place)| matches!(place, Placement::Refused(_))) {
+        for (pod, _) in
+            snapshot.pods.iter().zip(&plan.placements).filter(|(_, place)| matches!(place, Placement::Refused(_)))
+        {
             refused += 1;
-            let accepts = |host: &joiner_model::Host| Filters::new(&snapshot, pod, hosts.iter().chain([host])).objection(host).is_none();
+            let accepts = |host: &joiner_model::Host| {
+                Filters::new(&snapshot, pod, hosts.iter().chain([host])).objection(host).is_none()
+            };
             if let Some(host) = candidates(&snapshot, &plan).into_iter().find(accepts) {
-                wrong.push(format!("seed {seed}: {} fits {:?}", pod.key, host.labels["node.kubernetes.io/instance-type"]));
+                wrong.push(format!(
+                    "seed {seed}: {} fits {:?}",
+                    pod.key, host.labels["node.kubernetes.io/instance-type"]
+                ));
             }
         }
     }
@@ -46,7 +53,10 @@ fn optimum(snapshot: &Snapshot) -> f64 {
     let costs: Vec<f64> = (0..=all).map(one_node).collect();
     let mut best = vec![0.0; all + 1];
     for set in 1..=all {
-        best[set] = (1..=set).filter(|part| part & set == *part).map(|part| costs[part] + best[set ^ part]).fold(f64::INFINITY, f64::min);
+        best[set] = (1..=set)
+            .filter(|part| part & set == *part)
+            .map(|part| costs[part] + best[set ^ part])
+            .fold(f64::INFINITY, f64::min);
     }
     best[all]
 }
@@ -56,22 +66,38 @@ fn small_plans_are_close_to_the_exact_optimum() {
     let mut excesses = Vec::new();
     for seed in 0..120 {
         let mut dice = fastrand::Rng::with_seed(seed);
-        let pod = |index| deployment(&format!("p{index}"), 1, &format!("{}m", dice.usize(1..40) * 100), &format!("{}Mi", 256 << dice.u32(..7)));
+        let pod = |index| {
+            deployment(
+                &format!("p{index}"),
+                1,
+                &format!("{}m", dice.usize(1..40) * 100),
+                &format!("{}Mi", 256 << dice.u32(..7)),
+            )
+        };
         let pods = (0..2 + seed % 8).map(pod);
-        let snapshot = snapshot(&pods.chain([general_pool(&[]), daemon_set("agent", "200m", "256Mi")]).collect::<Vec<_>>());
+        let snapshot =
+            snapshot(&pods.chain([general_pool(&[]), daemon_set("agent", "200m", "256Mi")]).collect::<Vec<_>>());
         let (plan, best) = (solve(&snapshot, Options::default()), optimum(&snapshot));
         judge(&snapshot, &plan).unwrap();
-        assert!(lower_bound(&snapshot, Options::default(), &plan) <= best + 1e-6 && best <= plan.price() + 1e-9, "seed {seed}");
+        assert!(
+            lower_bound(&snapshot, Options::default(), &plan) <= best + 1e-6 && best <= plan.price() + 1e-9,
+            "seed {seed}"
+        );
         excesses.push(plan.price() / best - 1.0);
     }
-    let (mean, worst) = (excesses.iter().sum::<f64>() / excesses.len() as f64, excesses.iter().copied().fold(0.0, f64::max));
+    let (mean, worst) =
+        (excesses.iter().sum::<f64>() / excesses.len() as f64, excesses.iter().copied().fold(0.0, f64::max));
     println!("above the optimum: {:.2}% on average, {:.2}% at worst", 100.0 * mean, 100.0 * worst);
     assert!(mean < 0.02);
 }
 
 #[test]
 fn large_plans_are_sound_and_close_to_their_bound() {
-    for (name, workload, most) in [("services", workloads::services(600), 1.06), ("topology", workloads::topology(400), 1.15), ("unique", workloads::unique(400), 1.05)] {
+    for (name, workload, most) in [
+        ("services", workloads::services(600), 1.06),
+        ("topology", workloads::topology(400), 1.15),
+        ("unique", workloads::unique(400), 1.05),
+    ] {
         let snapshot = snapshot(&[workload, vec![general_pool(&[])]].concat());
         let plan = solve(&snapshot, Options::default());
         judge(&snapshot, &plan).unwrap();

@@ -22,7 +22,11 @@ fn solved(documents: &[Value]) -> Solved {
 impl Solved {
     /// One label of each new node, sorted.
     fn labels(&self, key: &str) -> Vec<String> {
-        let mut values: Vec<String> = joiner_check::hosts_of(&self.0, &self.1).iter().skip(self.0.hosts.len()).map(|host| host.labels[key].clone()).collect();
+        let mut values: Vec<String> = joiner_check::hosts_of(&self.0, &self.1)
+            .iter()
+            .skip(self.0.hosts.len())
+            .map(|host| host.labels[key].clone())
+            .collect();
         values.sort();
         values
     }
@@ -33,19 +37,34 @@ impl Solved {
 
     fn refusals(&self) -> Vec<(&str, &str)> {
         let refused = self.0.pods.iter().zip(&self.1.placements);
-        refused.filter_map(|(pod, place)| if let Placement::Refused(why) = place { Some((pod.key.name(), self.1.refusals[*why].code())) } else { None }).collect()
+        refused
+            .filter_map(|(pod, place)| {
+                if let Placement::Refused(why) = place {
+                    Some((pod.key.name(), self.1.refusals[*why].code()))
+                } else {
+                    None
+                }
+            })
+            .collect()
     }
 }
 
 #[test]
 fn two_small_nodes_beat_one_large() {
     let pool = pool("default", &[types(&["c6a.large", "c6a.xlarge", "c6a.2xlarge"])]);
-    assert_eq!(solved(&[pool, deployment("big", 1, "3", "3Gi"), deployment("small", 1, "1", "1Gi")]).types(), ["c6a.large", "c6a.xlarge"]);
+    assert_eq!(
+        solved(&[pool, deployment("big", 1, "3", "3Gi"), deployment("small", 1, "1", "1Gi")]).types(),
+        ["c6a.large", "c6a.xlarge"]
+    );
 }
 
 #[test]
 fn weight_comes_before_price_and_price_decides_among_equals() {
-    let (dear, cheap, web) = (pool("dear", &[types(&["m5.large"])]), pool("cheap", &[types(&["c6a.large"])]), deployment("web", 1, "1", "1Gi"));
+    let (dear, cheap, web) = (
+        pool("dear", &[types(&["m5.large"])]),
+        pool("cheap", &[types(&["c6a.large"])]),
+        deployment("web", 1, "1", "1Gi"),
+    );
     assert_eq!(solved(&[dear.clone(), cheap.clone(), web.clone()]).types(), ["c6a.large"]);
     assert_eq!(solved(&[dear.with("/spec/weight", 10), cheap, web]).types(), ["m5.large"]);
 }
@@ -53,14 +72,22 @@ fn weight_comes_before_price_and_price_decides_among_equals() {
 #[test]
 fn a_limit_is_used_in_full_and_by_the_highest_priority_first() {
     let pool = pool("default", &[test(FAMILY, "In", &["c6a"])]).with("/spec/limits/cpu", 100);
-    let result = solved(&[pool, deployment("low", 200, "1", "1Gi"), deployment("high", 20, "1", "1Gi").pod("priority", 10)]);
-    assert_eq!(result.labels("karpenter.k8s.aws/instance-cpu").iter().map(|cpus| cpus.parse::<u32>().unwrap()).sum::<u32>(), 100);
+    let result =
+        solved(&[pool, deployment("low", 200, "1", "1Gi"), deployment("high", 20, "1", "1Gi").pod("priority", 10)]);
+    assert_eq!(
+        result.labels("karpenter.k8s.aws/instance-cpu").iter().map(|cpus| cpus.parse::<u32>().unwrap()).sum::<u32>(),
+        100
+    );
     assert!(result.refusals().iter().all(|(pod, code)| pod.starts_with("low") && *code == "Limit"));
 }
 
 #[test]
 fn a_limit_on_nodes_makes_them_larger() {
-    let result = solved(&[general_pool(&[]).with("/spec/limits/nodes", 1), deployment("web", 5, "3", "1Gi"), deployment("db", 1, "1", "100Gi")]);
+    let result = solved(&[
+        general_pool(&[]).with("/spec/limits/nodes", 1),
+        deployment("web", 5, "3", "1Gi"),
+        deployment("db", 1, "1", "100Gi"),
+    ]);
     assert_eq!((result.types().len(), result.refusals()), (1, vec![]));
 }
 
@@ -75,56 +102,84 @@ fn a_spread_uses_every_zone_that_it_can_reach_and_no_other_pool_counts() {
 
 #[test]
 fn zonal_anti_affinity_is_planned_in_one_pass() {
-    let result = solved(&[general_pool(&[]), deployment("db", 4, "1", "1Gi").pod("affinity", affinity("podAntiAffinity", "db", ZONE))]);
+    let result = solved(&[
+        general_pool(&[]),
+        deployment("db", 4, "1", "1Gi").pod("affinity", affinity("podAntiAffinity", "db", ZONE)),
+    ]);
     assert_eq!((result.types().len(), result.refusals()), (3, vec![("db-3", "AntiAffinity")]));
 }
 
 #[test]
 fn daemon_pods_count_for_affinity_and_ports() {
     let port = json!([{"containerPort": 80, "hostPort": 80}]);
-    let agent = daemon_set("agent", "50m", "64Mi").pod("containers/0/ports", port.clone()).pod("nodeSelector", json!({ARCH: "arm64"}));
+    let agent = daemon_set("agent", "50m", "64Mi")
+        .pod("containers/0/ports", port.clone())
+        .pod("nodeSelector", json!({ARCH: "arm64"}));
     let near = deployment("near", 1, "1", "1Gi").pod("affinity", affinity("podAffinity", "agent", HOSTNAME));
     let pool = pool("default", &[types(&["m6g.large", "m6a.large"])]);
     assert_eq!(solved(&[pool.clone(), agent.clone(), near]).types(), ["m6g.large"]);
-    assert_eq!(solved(&[pool, agent, deployment("web", 1, "1", "1Gi").pod("containers/0/ports", port)]).types(), ["m6a.large"]);
+    assert_eq!(
+        solved(&[pool, agent, deployment("web", 1, "1", "1Gi").pod("containers/0/ports", port)]).types(),
+        ["m6a.large"]
+    );
 }
 
 #[test]
 fn an_impossible_preference_costs_no_other() {
     let prefer = |weight: u8, key: &str, value: &str| json!({"weight": weight, "preference": {"matchExpressions": [test(key, "In", &[value])]}});
     let preferences = json!([prefer(90, ZONE, "nowhere"), prefer(10, FAMILY, "r6i")]);
-    let documents = [general_pool(&[]), deployment("web", 1, "1", "1Gi").pod("affinity/nodeAffinity/preferredDuringSchedulingIgnoredDuringExecution", preferences)];
+    let documents = [
+        general_pool(&[]),
+        deployment("web", 1, "1", "1Gi")
+            .pod("affinity/nodeAffinity/preferredDuringSchedulingIgnoredDuringExecution", preferences),
+    ];
     assert_eq!(solved(&documents).labels(FAMILY), ["r6i"]);
-    assert_ne!(solved_with(&documents, Options { respect_preferences: false, ..Options::default() }).labels(FAMILY), ["r6i"]);
+    assert_ne!(
+        solved_with(&documents, Options { respect_preferences: false, ..Options::default() }).labels(FAMILY),
+        ["r6i"]
+    );
 }
 
 #[test]
 fn pods_choose_the_value_of_an_open_label() {
     let of_team = |team: &str| deployment(team, 1, "100m", "128Mi").pod("nodeSelector", json!({"team": team}));
-    assert_eq!(solved(&[general_pool(&[test("team", "Exists", &[])]), of_team("a"), of_team("b")]).labels("team"), ["a", "b"]);
+    assert_eq!(
+        solved(&[general_pool(&[test("team", "Exists", &[])]), of_team("a"), of_team("b")]).labels("team"),
+        ["a", "b"]
+    );
     assert_eq!(solved(&[general_pool(&[]), of_team("a")]).refusals(), [("a-0", "Selector")]);
 }
 
 #[test]
 fn min_values_limits_the_size_or_is_relaxed() {
-    let pool = |count: u8| pool("default", &[types(&["c6a.large", "c6i.large", "c6a.4xlarge"]), test(FAMILY, "Exists", &[]).with("/minValues", count)]);
+    let pool = |count: u8| {
+        pool(
+            "default",
+            &[types(&["c6a.large", "c6i.large", "c6a.4xlarge"]), test(FAMILY, "Exists", &[]).with("/minValues", count)],
+        )
+    };
     assert_eq!(solved(&[pool(2), deployment("web", 8, "1500m", "1Gi")]).types(), ["c6a.large"; 8]);
     let impossible = [pool(3), deployment("web", 1, "1", "1Gi")];
     assert_eq!(solved(&impossible).refusals(), [("web-0", "MinValues")]);
-    assert!(solved_with(&impossible, Options { strict_min_values: false, ..Options::default() }).1.nodes[0].min_values_relaxed);
+    assert!(
+        solved_with(&impossible, Options { strict_min_values: false, ..Options::default() }).1.nodes[0]
+            .min_values_relaxed
+    );
 }
 
 #[test]
 fn new_nodes_have_an_attach_limit() {
     let claims = json!([{"metadata": {"name": "data"}, "spec": {}}]);
-    let db = deployment("db", 60, "10m", "16Mi").with("/kind", "StatefulSet").with("/spec/volumeClaimTemplates", claims);
+    let db =
+        deployment("db", 60, "10m", "16Mi").with("/kind", "StatefulSet").with("/spec/volumeClaimTemplates", claims);
     assert_eq!(solved(&[pool("default", &[types(&["m5.4xlarge"])]), db]).types().len(), 3);
 }
 
 #[test]
 fn a_spot_claim_is_broad_and_an_on_demand_claim_is_never_much_dearer() {
     let breadth = |market: &str| {
-        let Solved(snapshot, plan) = solved(&[general_pool(&[test(CAPACITY_TYPE, "In", &[market])]), deployment("web", 7, "1", "1Gi")]);
+        let Solved(snapshot, plan) =
+            solved(&[general_pool(&[test(CAPACITY_TYPE, "In", &[market])]), deployment("web", 7, "1", "1Gi")]);
         let offerings = || plan.nodes[0].alternatives.iter().map(|id| snapshot.pools[0].catalog.offerings[*id]);
         let types: std::collections::BTreeSet<usize> = offerings().map(|offering| offering.instance_type).collect();
         (types.len(), offerings().map(|offering| offering.price).fold(0.0, f64::max) / plan.nodes[0].price)
@@ -135,7 +190,17 @@ fn a_spot_claim_is_broad_and_an_on_demand_claim_is_never_much_dearer() {
 #[test]
 fn a_pod_that_cannot_be_placed_is_told_why_and_holds_nobody_up() {
     let dynamic = deployment("dra", 1, "1", "1Gi").pod("resourceClaims", json!([{"name": "gpu"}]));
-    let stateful = deployment("pvc", 1, "1", "1Gi").pod("volumes", json!([{"name": "data", "persistentVolumeClaim": {"claimName": "absent"}}]));
-    let result = solved(&[general_pool(&[]), deployment("huge", 1, "9000", "1Gi"), dynamic, stateful, deployment("web", 1, "1", "1Gi")]);
-    assert_eq!((result.types().len(), result.refusals()), (1, vec![("huge-0", "TooLarge"), ("dra-0", "Unsupported"), ("pvc-0", "Volume")]));
+    let stateful = deployment("pvc", 1, "1", "1Gi")
+        .pod("volumes", json!([{"name": "data", "persistentVolumeClaim": {"claimName": "absent"}}]));
+    let result = solved(&[
+        general_pool(&[]),
+        deployment("huge", 1, "9000", "1Gi"),
+        dynamic,
+        stateful,
+        deployment("web", 1, "1", "1Gi"),
+    ]);
+    assert_eq!(
+        (result.types().len(), result.refusals()),
+        (1, vec![("huge-0", "TooLarge"), ("dra-0", "Unsupported"), ("pvc-0", "Volume")])
+    );
 }

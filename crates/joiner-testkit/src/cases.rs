@@ -90,36 +90,62 @@ impl Dice {
             let weight = self.0.u8(1..100);
             let (field, value) = match self.0.u8(..14) {
                 0 | 1 => (format!("affinity/nodeAffinity/{REQUIRED}"), self.node_terms()),
-                2 => (format!("affinity/nodeAffinity/{PREFERRED}"), json!([{"weight": weight, "preference": {"matchExpressions": [self.node_test()]}}])),
+                2 => (
+                    format!("affinity/nodeAffinity/{PREFERRED}"),
+                    json!([{"weight": weight, "preference": {"matchExpressions": [self.node_test()]}}]),
+                ),
                 3 | 4 => (format!("affinity/podAffinity/{REQUIRED}"), self.up_to(2, |dice| dice.pod_term(app)).into()),
                 5 | 6 => (format!("affinity/podAntiAffinity/{REQUIRED}"), json!([self.pod_term(app)])),
-                7 => (format!("affinity/{}/{PREFERRED}", self.pick(&["podAffinity", "podAntiAffinity"])), json!([{"weight": weight, "podAffinityTerm": self.pod_term(app)}])),
+                7 => (
+                    format!("affinity/{}/{PREFERRED}", self.pick(&["podAffinity", "podAntiAffinity"])),
+                    json!([{"weight": weight, "podAffinityTerm": self.pod_term(app)}]),
+                ),
                 8..11 => {
-                    let keys: std::collections::BTreeSet<&str> = (0..self.0.usize(1..3)).map(|_| self.topology_key()).collect();
+                    let keys: std::collections::BTreeSet<&str> =
+                        (0..self.0.usize(1..3)).map(|_| self.topology_key()).collect();
                     ("topologySpreadConstraints".into(), keys.into_iter().map(|key| self.spread(app, key)).collect())
                 }
-                11 => ("containers/0/ports".into(), json!([{"containerPort": 80, "hostPort": self.pick(&[80, 443]), "hostIP": self.pick(&["", "10.0.0.1", "10.0.0.2"])}])),
+                11 => (
+                    "containers/0/ports".into(),
+                    json!([{"containerPort": 80, "hostPort": self.pick(&[80, 443]), "hostIP": self.pick(&["", "10.0.0.1", "10.0.0.2"])}]),
+                ),
                 12 => ("containers/0/resources/limits".into(), json!({"nvidia.com/gpu": 1})),
-                _ => ("initContainers".into(), json!([{"name": "init", "image": "pause", "restartPolicy": self.one_in(2).then_some("Always"), "resources": {"requests": {"cpu": "700m"}}}])),
+                _ => (
+                    "initContainers".into(),
+                    json!([{"name": "init", "image": "pause", "restartPolicy": self.one_in(2).then_some("Always"), "resources": {"requests": {"cpu": "700m"}}}]),
+                ),
             };
             workload = workload.pod(&field, value);
         }
-        if self.one_in(2) { workload.pod("tolerations", json!([{"key": "dedicated", "value": self.pick(&["x", "y"])}])) } else { workload }
+        if self.one_in(2) {
+            workload.pod("tolerations", json!([{"key": "dedicated", "value": self.pick(&["x", "y"])}]))
+        } else {
+            workload
+        }
     }
 
     fn workload(&mut self, app: &str) -> Value {
-        let plain = deployment(app, 1, self.pick(&["100m", "500m", "900m", "1500m", "3"]), self.pick(&["128Mi", "1Gi", "5Gi"]));
+        let plain =
+            deployment(app, 1, self.pick(&["100m", "500m", "900m", "1500m", "3"]), self.pick(&["128Mi", "1Gi", "5Gi"]));
         let labelled = plain.with("/spec/template/metadata/labels/revision", self.pick(&["1", "2"]));
-self.pod_rules(labelled, app)
+        self.pod_rules(labelled, app)
     }
 
     fn pool(&mut self, name: &str) -> Value {
         let mut requirements = vec![test(CAPACITY_TYPE, "In", &self.some_of(&["on-demand", "spot"]))];
         requirements.extend(self.one_in(3).then(|| test(ZONE, "In", &self.some_of(&ZONES))));
-        requirements.extend(self.one_in(2).then(|| self.pick(&[test(RACK, "In", &["1", "2"]), test(RACK, "In", &["2"]), test(RACK, "Exists", &[])])));
+        requirements.extend(
+            self.one_in(2).then(|| {
+                self.pick(&[test(RACK, "In", &["1", "2"]), test(RACK, "In", &["2"]), test(RACK, "Exists", &[])])
+            }),
+        );
         requirements.extend(self.one_in(8).then(|| test(INSTANCE_TYPE, "Exists", &[]).with("/minValues", 2)));
         let mut pool = pool(name, &requirements);
-        let extras = [("/spec/template/spec/taints", json!([self.taint()])), ("/spec/weight", json!(10)), ("/spec/limits", self.pick(&[json!({"cpu": 6}), json!({"nodes": 2})]))];
+        let extras = [
+            ("/spec/template/spec/taints", json!([self.taint()])),
+            ("/spec/weight", json!(10)),
+            ("/spec/limits", self.pick(&[json!({"cpu": 6}), json!({"nodes": 2})])),
+        ];
         for (pointer, value) in extras {
             pool = if self.one_in(4) { pool.with(pointer, value) } else { pool };
         }
@@ -138,10 +164,12 @@ self.pod_rules(labelled, app)
 
     /// A bound volume that only some nodes can reach, and its claim.
     fn volume(&mut self, name: &str) -> [Value; 2] {
-        let (modes, size) = (json!([self.pick(&["ReadWriteOnce", "ReadWriteOnce", "ReadWriteOncePod"])]), json!({"storage": "1Gi"}));
+        let (modes, size) =
+            (json!([self.pick(&["ReadWriteOnce", "ReadWriteOnce", "ReadWriteOncePod"])]), json!({"storage": "1Gi"}));
         let zones = self.up_to(2, |dice| json!({"matchExpressions": [test(ZONE, "In", &[dice.pick(&ZONES)])]}));
         let spec = json!({"accessModes": modes, "capacity": size, "csi": {"driver": "ebs.csi.aws.com", "volumeHandle": name}, "nodeAffinity": {"required": {"nodeSelectorTerms": zones}}});
-        let metadata = json!({"name": name, "namespace": "default", "annotations": {"pv.kubernetes.io/bind-completed": "yes"}});
+        let metadata =
+            json!({"name": name, "namespace": "default", "annotations": {"pv.kubernetes.io/bind-completed": "yes"}});
         [
             json!({"kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}),
             json!({"kind": "PersistentVolumeClaim", "metadata": metadata, "spec": {"accessModes": modes, "resources": {"requests": size}, "volumeName": name}}),
@@ -150,7 +178,11 @@ self.pod_rules(labelled, app)
 }
 
 fn pod_of(workload: &Value, name: &str, namespace: &str) -> Value {
-    workload["spec"]["template"].clone().with("/kind", "Pod").with("/metadata/name", name).with("/metadata/namespace", namespace)
+    workload["spec"]["template"]
+        .clone()
+        .with("/kind", "Pod")
+        .with("/metadata/name", name)
+        .with("/metadata/namespace", namespace)
 }
 
 /// NodePools, DaemonSets, Nodes with Pods on them, volumes, and bare Pods that are pending.
@@ -171,15 +203,23 @@ pub fn random_case(seed: u64) -> Vec<Value> {
         all.push(json!({"kind": "CSINode", "metadata": {"name": node}, "spec": {"drivers": [{"name": "ebs.csi.aws.com", "nodeID": node, "allocatable": {"count": 1}}]}}));
         for index in 0..dice.0.usize(..3) {
             let app = dice.pick(&APPS);
-            all.push(pod_of(&dice.workload(app), &format!("{node}-{index}"), dice.pick(&["default", "default", "other"])).with("/spec/nodeName", node.as_str()));
+            all.push(
+                pod_of(&dice.workload(app), &format!("{node}-{index}"), dice.pick(&["default", "default", "other"]))
+                    .with("/spec/nodeName", node.as_str()),
+            );
         }
     }
     for app in &APPS[..dice.0.usize(1..=3)] {
-        let (workload, has_volumes, namespace) = (dice.workload(app), dice.one_in(6), if dice.one_in(8) { "other" } else { "default" });
+        let (workload, has_volumes, namespace) =
+            (dice.workload(app), dice.one_in(6), if dice.one_in(8) { "other" } else { "default" });
         for name in (0..dice.0.usize(1..=5)).map(|index| format!("{app}-{index}")) {
             let pod = pod_of(&workload, &name, if has_volumes { "default" } else { namespace });
             all.extend(has_volumes.then(|| dice.volume(&name)).into_iter().flatten());
-            all.push(if has_volumes { pod.with("/spec/volumes", json!([{"name": "data", "persistentVolumeClaim": {"claimName": name}}])) } else { pod });
+            all.push(if has_volumes {
+                pod.with("/spec/volumes", json!([{"name": "data", "persistentVolumeClaim": {"claimName": name}}]))
+            } else {
+                pod
+            });
         }
     }
     all

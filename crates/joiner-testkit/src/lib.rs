@@ -21,7 +21,13 @@ pub static REGION: LazyLock<Arc<Region>> = LazyLock::new(|| {
 
 pub fn catalog(keep: impl Fn(&str) -> bool) -> Arc<Catalog> {
     let types = REGION.types.iter().filter(|facts| keep(&facts.name)).cloned().collect();
-    let region = Region { types, zones: REGION.zones.clone(), region: REGION.region.clone(), prices_dated: String::new(), format: REGION.format };
+    let region = Region {
+        types,
+        zones: REGION.zones.clone(),
+        region: REGION.region.clone(),
+        prices_dated: String::new(),
+        format: REGION.format,
+    };
     Arc::new(joiner_ec2::catalog(&region, &Ec2NodeClass::plain("default").spec, None, Overheads::default()))
 }
 
@@ -70,7 +76,10 @@ pub fn types(names: &[&str]) -> Value {
 
 /// On demand, unless a requirement names the capacity type.
 pub fn pool(name: &str, requirements: &[Value]) -> Value {
-    let market = requirements.iter().all(|each| each["key"] != keys::CAPACITY_TYPE).then(|| test(keys::CAPACITY_TYPE, "In", &["on-demand"]));
+    let market = requirements
+        .iter()
+        .all(|each| each["key"] != keys::CAPACITY_TYPE)
+        .then(|| test(keys::CAPACITY_TYPE, "In", &["on-demand"]));
     let requirements: Vec<Value> = requirements.iter().cloned().chain(market).collect();
     let spec = json!({"nodeClassRef": {"group": keys::CLASS_GROUP, "kind": keys::CLASS_KIND, "name": "default"}, "requirements": requirements});
     json!({"apiVersion": keys::API_VERSION, "kind": "NodePool", "metadata": {"name": name}, "spec": {"template": {"spec": spec}}})
@@ -101,14 +110,18 @@ pub fn selector(app: &str) -> Value {
 }
 
 pub fn deployment(app: &str, replicas: usize, cpu: &str, memory: &str) -> Value {
-    let container = json!({"name": "main", "image": "pause", "resources": {"requests": {"cpu": cpu, "memory": memory}}});
+    let container =
+        json!({"name": "main", "image": "pause", "resources": {"requests": {"cpu": cpu, "memory": memory}}});
     let template = json!({"metadata": {"labels": {"app": app}}, "spec": {"containers": [container]}});
     let spec = json!({"replicas": replicas, "selector": selector(app), "template": template});
     json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": app, "namespace": "default"}, "spec": spec})
 }
 
 pub fn daemon_set(app: &str, cpu: &str, memory: &str) -> Value {
-    deployment(app, 0, cpu, memory).with("/kind", "DaemonSet").with("/spec/replicas", Value::Null).pod("tolerations", json!([{"operator": "Exists"}]))
+    deployment(app, 0, cpu, memory)
+        .with("/kind", "DaemonSet")
+        .with("/spec/replicas", Value::Null)
+        .pod("tolerations", json!([{"operator": "Exists"}]))
 }
 
 pub fn spread(app: &str, key: &str, max_skew: usize) -> Value {

@@ -7,7 +7,10 @@ use serde_json::{Value, json};
 use crate::{With, affinity, daemon_set, deployment, spread};
 
 fn with_daemons(workloads: impl IntoIterator<Item = Value>) -> Vec<Value> {
-    [daemon_set("cni", "50m", "64Mi"), daemon_set("proxy", "100m", "64Mi"), daemon_set("logs", "100m", "256Mi")].into_iter().chain(workloads).collect()
+    [daemon_set("cni", "50m", "64Mi"), daemon_set("proxy", "100m", "64Mi"), daemon_set("logs", "100m", "256Mi")]
+        .into_iter()
+        .chain(workloads)
+        .collect()
 }
 
 fn pick<T: Copy>(dice: &mut Rng, options: &[T]) -> T {
@@ -16,12 +19,15 @@ fn pick<T: Copy>(dice: &mut Rng, options: &[T]) -> T {
 
 /// A few large services and many small ones. A quarter spread over zones, and some keep to one pod a node.
 pub fn services(pods: usize) -> Vec<Value> {
-    const MILLICORES: [usize; 20] = [100, 100, 100, 250, 250, 250, 250, 250, 500, 500, 500, 500, 500, 1000, 1000, 1000, 1000, 2000, 2000, 4000];
+    const MILLICORES: [usize; 20] =
+        [100, 100, 100, 250, 250, 250, 250, 250, 500, 500, 500, 500, 500, 1000, 1000, 1000, 1000, 2000, 2000, 4000];
     let (dice, mut left, mut all) = (&mut Rng::with_seed(1), pods, Vec::new());
     while left > 0 {
-        let (app, replicas) = (format!("svc-{}", all.len()), ((2.0 / (1.0 - dice.f64()).powf(1.11)) as usize).min(200).min(left));
+        let (app, replicas) =
+            (format!("svc-{}", all.len()), ((2.0 / (1.0 - dice.f64()).powf(1.11)) as usize).min(200).min(left));
         let cpu = pick(dice, &MILLICORES);
-        let plain = deployment(&app, replicas, &format!("{cpu}m"), &format!("{}Mi", (cpu * 512 / 1000) << dice.u32(..5)));
+        let plain =
+            deployment(&app, replicas, &format!("{cpu}m"), &format!("{}Mi", (cpu * 512 / 1000) << dice.u32(..5)));
         all.push(match dice.u8(..20) {
             0..5 => plain.pod("topologySpreadConstraints", json!([spread(&app, ZONE, 1)])),
             5..7 if replicas <= 12 => plain.pod("affinity", affinity("podAntiAffinity", &app, HOSTNAME)),
@@ -37,7 +43,12 @@ pub fn topology(pods: usize) -> Vec<Value> {
     let dice = &mut Rng::with_seed(1);
     with_daemons((0..pods / 20).map(|index| {
         let app = format!("svc-{index}");
-        let plain = deployment(&app, 20, pick(dice, &["100m", "250m", "500m", "1", "1500m"]), pick(dice, &["100Mi", "256Mi", "512Mi", "1Gi", "2Gi", "4Gi"]));
+        let plain = deployment(
+            &app,
+            20,
+            pick(dice, &["100m", "250m", "500m", "1", "1500m"]),
+            pick(dice, &["100Mi", "256Mi", "512Mi", "1Gi", "2Gi", "4Gi"]),
+        );
         match index % 5 {
             0 => plain,
             1 => plain.pod("topologySpreadConstraints", json!([spread(&app, ZONE, 1)])),
@@ -51,5 +62,12 @@ pub fn topology(pods: usize) -> Vec<Value> {
 /// No two pods request the same.
 pub fn unique(pods: usize) -> Vec<Value> {
     let dice = &mut Rng::with_seed(1);
-    with_daemons((0..pods).map(|index| deployment(&format!("job-{index}"), 1, &format!("{}m", dice.usize(50..4000)), &format!("{}Ki", dice.usize(64..16_384) * 1024 + index % 1024))))
+    with_daemons((0..pods).map(|index| {
+        deployment(
+            &format!("job-{index}"),
+            1,
+            &format!("{}m", dice.usize(50..4000)),
+            &format!("{}Ki", dice.usize(64..16_384) * 1024 + index % 1024),
+        )
+    }))
 }

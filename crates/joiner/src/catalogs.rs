@@ -27,10 +27,15 @@ pub struct Prices {
 impl CatalogFlag {
     pub fn load(&self) -> anyhow::Result<(Region, Prices)> {
         let mut region = match self.catalog.as_deref().map(Source::read).transpose()? {
-            Some(source) => Region::parse(&source.text).map_err(|problem| anyhow!("{}: {problem}; write it again with `joiner-aws catalog`", source.name))?,
+            Some(source) => Region::parse(&source.text)
+                .map_err(|problem| anyhow!("{}: {problem}; write it again with `joiner-aws catalog`", source.name))?,
             None => Region::built_in(),
         };
-        let prices = Prices { region: region.region.clone(), dated: region.prices_dated.clone(), spot_is_estimate: !region.has_spot_prices() };
+        let prices = Prices {
+            region: region.region.clone(),
+            dated: region.prices_dated.clone(),
+            spot_is_estimate: !region.has_spot_prices(),
+        };
         if prices.spot_is_estimate {
             region.estimate_spot_prices();
         }
@@ -40,7 +45,11 @@ impl CatalogFlag {
 
 impl Prices {
     pub fn note(&self, uses_spot: bool) -> String {
-        let caveat = if uses_spot && self.spot_is_estimate { " Spot is an estimate, 40% of list; --catalog takes real prices." } else { "" };
+        let caveat = if uses_spot && self.spot_is_estimate {
+            " Spot is an estimate, 40% of list; --catalog takes real prices."
+        } else {
+            ""
+        };
         format!("Prices: {} on {}.{caveat}", self.region, self.dated)
     }
 }

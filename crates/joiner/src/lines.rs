@@ -26,7 +26,15 @@ impl<'de> Visitor<'de> for Outline {
         f.write_str("any YAML")
     }
 
-    leaves!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str), visit_unit(), visit_none());
+    leaves!(
+        visit_bool(bool),
+        visit_i64(i64),
+        visit_u64(u64),
+        visit_f64(f64),
+        visit_str(&str),
+        visit_unit(),
+        visit_none()
+    );
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
         while let Some(item) = items.next_element::<Spanned<Outline>>()? {
@@ -46,7 +54,9 @@ impl<'de> Visitor<'de> for Outline {
 impl Outline {
     /// Keys may hold dots themselves, so the longest that the path starts with is taken.
     fn line(&self, path: &str) -> Option<u64> {
-        let follows = |(key, ..): &&(String, u64, Outline)| path.strip_prefix(key.as_str()).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']));
+        let follows = |(key, ..): &&(String, u64, Outline)| {
+            path.strip_prefix(key.as_str()).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
+        };
         let (key, line, child) = self.0.iter().filter(follows).max_by_key(|(key, ..)| key.len())?;
         child.line(path[key.len()..].trim_start_matches('.')).or(Some(*line))
     }

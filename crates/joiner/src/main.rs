@@ -37,7 +37,9 @@ fn main() -> ExitCode {
         Command::Plan(arguments) => plan::run(&arguments),
         Command::Simulate(arguments) => simulate::run(&arguments),
         Command::Run(arguments) => run::run(*arguments),
-        Command::Crds => output::print_json(&serde_json::json!({"apiVersion": "v1", "kind": "List", "items": joiner_api::crd::all()})),
+        Command::Crds => output::print_json(
+            &serde_json::json!({"apiVersion": "v1", "kind": "List", "items": joiner_api::crd::all()}),
+        ),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     format!("{error:#}").lines().for_each(|line| eprintln!("error: {}", output::printable(line)));

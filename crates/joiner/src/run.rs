@@ -40,25 +40,39 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let region = Arc::new(arguments.catalog.load()?.0);
     joiner_runtime::logging::start(&arguments.common)?;
     joiner_runtime::block_on(Box::pin(async move {
-        let (api, aws) = (Api::connect().await?, Arc::new(FakeAws::new(region.clone(), ID_PREFIX, Time::now().0.unsigned_abs())));
+        let (api, aws) =
+            (Api::connect().await?, Arc::new(FakeAws::new(region.clone(), ID_PREFIX, Time::now().0.unsigned_abs())));
         let booted = take_over(&api, &aws).await?;
         tokio::spawn(run_machines(api.clone(), aws.clone(), region.clone(), booted));
         tokio::spawn(run_pods(api.clone()));
-        let settings = ProviderSettings { region: region.region.clone(), cluster_name: CLUSTER.into(), ..ProviderSettings::default() };
+        let settings = ProviderSettings {
+            region: region.region.clone(),
+            cluster_name: CLUSTER.into(),
+            ..ProviderSettings::default()
+        };
         joiner_runtime::run(&arguments.common, api, Arc::new(Provider::new(aws, settings))).await
     }))
 }
 
 async fn list(api: &Api, kind: Kind) -> anyhow::Result<Vec<Value>> {
     let listed = api.json("GET", &Api::path(kind, None), None).await;
-    let listed = listed.with_context(|| format!("cannot list {} (CRDs are installed with `joiner crds | kubectl apply --server-side -f -`)", kind.plural()))?;
+    let listed = listed.with_context(|| {
+        format!(
+            "cannot list {} (CRDs are installed with `joiner crds | kubectl apply --server-side -f -`)",
+            kind.plural()
+        )
+    })?;
     Ok(listed["items"].as_array().cloned().unwrap_or_default())
 }
 
 /// Refuses a cluster with real machines, which would all look lost to a make-believe cloud. Brings back the machines of
 /// an earlier run, and returns their nodes by instance ID.
 async fn take_over(api: &Api, aws: &FakeAws) -> anyhow::Result<BTreeMap<String, String>> {
-    let refuse = |what: &str, name: &str| anyhow::anyhow!("this cluster has the {what} {name}, which --simulated-cloud did not make; use a test cluster with no real autoscaler");
+    let refuse = |what: &str, name: &str| {
+        anyhow::anyhow!(
+            "this cluster has the {what} {name}, which --simulated-cloud did not make; use a test cluster with no real autoscaler"
+        )
+    };
     for node in list(api, Kind::Node).await?.iter().filter(|node| !node["metadata"]["labels"][keys::POOL].is_null()) {
         if !node["spec"]["providerID"].as_str().unwrap_or_default().contains(ID_PREFIX) {
             bail!(refuse("managed node", node["metadata"]["name"].as_str().unwrap_or_default()));
@@ -68,13 +82,35 @@ async fn take_over(api: &Api, aws: &FakeAws) -> anyhow::Result<BTreeMap<String, 
     for claim in list(api, Kind::NodeClaim).await? {
         let claim: NodeClaim = serde_json::from_value(claim)?;
         let id = claim.status.provider_id.rsplit('/').next().unwrap_or_default();
-        let is_own_launch = !claim.is_launched() && claim.metadata.annotation(joiner_engine::names::LAUNCH).is_some_and(|stamp| stamp.contains("cluster/simulated"));
+        let is_own_launch = !claim.is_launched()
+            && claim
+                .metadata
+                .annotation(joiner_engine::names::LAUNCH)
+                .is_some_and(|stamp| stamp.contains("cluster/simulated"));
         if !id.starts_with(ID_PREFIX) && !is_own_launch {
             bail!(refuse("NodeClaim", &claim.metadata.name));
         }
-        let Some(Machine { instance_type, zone, market }) = Machine::from_labels(&claim.metadata.labels).filter(|_| claim.is_launched()) else { continue };
-        let tags = [("eks:eks-cluster-name", CLUSTER), (keys::POOL, claim.pool()), (keys::CLASS, &claim.spec.node_class_ref.name)].map(|(key, value)| (key.into(), value.into())).into();
-        aws.restore(InstanceFacts { id: id.into(), instance_type, zone, is_spot: market == Market::Spot, image: claim.status.image_id.clone(), tags, ..InstanceFacts::default() });
+        let Some(Machine { instance_type, zone, market }) =
+            Machine::from_labels(&claim.metadata.labels).filter(|_| claim.is_launched())
+        else {
+            continue;
+        };
+        let tags = [
+            ("eks:eks-cluster-name", CLUSTER),
+            (keys::POOL, claim.pool()),
+            (keys::CLASS, &claim.spec.node_class_ref.name),
+        ]
+        .map(|(key, value)| (key.into(), value.into()))
+        .into();
+        aws.restore(InstanceFacts {
+            id: id.into(),
+            instance_type,
+            zone,
+            is_spot: market == Market::Spot,
+            image: claim.status.image_id.clone(),
+            tags,
+            ..InstanceFacts::default()
+        });
         booted.extend(claim.is_registered().then(|| (id.to_owned(), claim.status.node_name.clone())));
     }
     Ok(booted)
@@ -91,8 +127,11 @@ async fn run_machines(api: Api, aws: Arc<FakeAws>, region: Arc<Region>, mut boot
         tokio::time::sleep(Duration::from_millis(250)).await;
         let (running, now) = (aws.running(), Time::now());
         for (instance, user_data) in &running {
-            let is_due = !booted.contains_key(&instance.id) && instance.launched.is_none_or(|launched| now > launched + Duration::from_secs(1));
-            let Some(node) = node_manifest(&region, instance, user_data, &Quirks::default()).filter(|_| is_due) else { continue };
+            let is_due = !booted.contains_key(&instance.id)
+                && instance.launched.is_none_or(|launched| now > launched + Duration::from_secs(1));
+            let Some(node) = node_manifest(&region, instance, user_data, &Quirks::default()).filter(|_| is_due) else {
+                continue;
+            };
             let name = node["metadata"]["name"].as_str().unwrap_or_default().to_owned();
             if write(&api, "POST", &Api::path(Kind::Node, None), node).await {
                 booted.insert(instance.id.clone(), name);
@@ -104,7 +143,13 @@ async fn run_machines(api: Api, aws: Arc<FakeAws>, region: Arc<Region>, mut boot
                 booted.retain(|other, _| *other != id);
                 write(&api, "DELETE", &path, json!({})).await;
             } else if now >= next_heartbeat {
-                write(&api, "PATCH", &format!("{path}/status"), json!({"status": {"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": now}]}})).await;
+                write(
+                    &api,
+                    "PATCH",
+                    &format!("{path}/status"),
+                    json!({"status": {"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": now}]}}),
+                )
+                .await;
             }
         }
         if now >= next_heartbeat {
@@ -138,7 +183,16 @@ async fn act_as_kubelet(api: &Api, pod: &Pod) {
     if pod.deleted.is_some() {
         write(api, "DELETE", &path, json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}})).await;
     } else if pod.phase == Phase::Pending {
+        // Services list only pods that have an address. This range is reserved for tests.
+        let [.., high, low] = pod.resource_version.parse::<u64>().unwrap_or(0).to_be_bytes();
+        let address = format!("198.18.{high}.{low}");
         let conditions = ["PodScheduled", "Ready"].map(|kind| json!({"type": kind, "status": "True"}));
-        write(api, "PATCH", &format!("{path}/status"), json!({"status": {"phase": "Running", "startTime": Time::now(), "conditions": conditions}})).await;
+        write(
+            api,
+            "PATCH",
+            &format!("{path}/status"),
+            json!({"status": {"phase": "Running", "startTime": Time::now(), "conditions": conditions, "podIP": address}}),
+        )
+        .await;
     }
 }

@@ -50,7 +50,8 @@ fn the_example_is_planned_whole_and_spot_is_labelled_an_estimate() {
 #[test]
 fn files_from_windows_and_lists_read_the_same() {
     let bill = |input: Vec<u8>| json(&format!("plan {POOLS} -"), input)["usdPerHour"].clone();
-    let wide: Vec<u8> = format!("\u{feff}{}", WEB.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let wide: Vec<u8> =
+        format!("\u{feff}{}", WEB.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect();
     let list = format!("kind: List\nitems:\n- {}", WEB.replace('\n', "\n  "));
     assert_eq!([bill(wide), bill(list.into())], [0.153, 0.153]);
 }
@@ -72,7 +73,8 @@ fn a_mistake_is_named_by_file_line_field_and_fix() {
 
 #[test]
 fn names_cannot_drive_the_terminal() {
-    let output = joiner(&format!("plan {POOLS} -"), WEB.replace("web", "\"\\e[2Jweb\"").replace("cpu: 1", "cpu: 900")).unwrap();
+    let output =
+        joiner(&format!("plan {POOLS} -"), WEB.replace("web", "\"\\e[2Jweb\"").replace("cpu: 1", "cpu: 900")).unwrap();
     assert!(output.contains("web-0") && !output.contains('\u{1b}'));
 }
 
@@ -88,7 +90,11 @@ kind: Pod
 metadata: {name: small}
 spec: {nodeName: big, containers: [{resources: {requests: {cpu: 1, memory: 2Gi}}}]}
 ";
-    assert!(joiner(&format!("plan {POOLS} -"), cluster).unwrap().contains("replace big with c6a.large: $0.6915 an hour, 1 eviction"));
+    assert!(
+        joiner(&format!("plan {POOLS} -"), cluster)
+            .unwrap()
+            .contains("replace big with c6a.large: $0.6915 an hour, 1 eviction")
+    );
 }
 
 #[test]
@@ -101,6 +107,13 @@ fn a_seed_repeats_a_simulation() {
 
 #[test]
 fn a_mistake_in_a_timeline_is_named() {
-    let timelines = ["- at: 1m\n  scale: {storefrnt: 3}", "- at: 1m\n- at: 5 minutes", "- at: 1m\n  soldout: []", "- at: 1m\n  editPool:\n    batch: {spec: {weight: 0}}"];
-    insta::assert_snapshot!(timelines.map(|timeline| joiner("simulate examples/shop --timeline -", timeline).unwrap_err()).concat());
+    let timelines = [
+        "- at: 1m\n  scale: {storefrnt: 3}",
+        "- at: 1m\n- at: 5 minutes",
+        "- at: 1m\n  soldout: []",
+        "- at: 1m\n  editPool:\n    batch: {spec: {weight: 0}}",
+    ];
+    insta::assert_snapshot!(
+        timelines.map(|timeline| joiner("simulate examples/shop --timeline -", timeline).unwrap_err()).concat()
+    );
 }

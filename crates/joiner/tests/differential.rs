@@ -68,19 +68,37 @@ impl Case<'_> {
         let room = json!(host.allocatable.quantities()).with(&format!("/pin.test~1{}", self.own(&host.name)), 100);
         self.create(json!({"kind": "Node", "metadata": {"name": host.name, "labels": labels}, "spec": {"taints": host.taints}, "status": {"capacity": room, "allocatable": room}})).await;
         for daemon in host.pods.iter().filter(|pod| pod.is_daemon()) {
-            let pod = self.document("DaemonSet", daemon.key.name())["spec"]["template"].clone().with("/kind", "Pod").with("/spec/nodeName", host.name.as_str());
-            self.create(pod.with("/metadata/name", format!("{}-{}", daemon.key.name(), host.name)).with("/metadata/namespace", "default")).await;
+            let pod = self.document("DaemonSet", daemon.key.name())["spec"]["template"]
+                .clone()
+                .with("/kind", "Pod")
+                .with("/spec/nodeName", host.name.as_str());
+            self.create(
+                pod.with("/metadata/name", format!("{}-{}", daemon.key.name(), host.name))
+                    .with("/metadata/namespace", "default"),
+            )
+            .await;
         }
     }
 
     /// Whether the scheduler binds the pod. With `is_patient`, a refusal may just come from a stale cache.
     async fn binds(&self, pod: Value, host: &str, is_patient: bool) -> Result<(), String> {
-        let pod = self.create(pod.with(&format!("/spec/containers/0/resources/limits/pin.test~1{}", self.own(host)), 1)).await;
-        let (path, began) = (format!("{}/{}", ControlPlane::path(&pod), pod["metadata"]["name"].as_str().unwrap()), std::time::Instant::now());
+        let pod = self
+            .create(pod.with(&format!("/spec/containers/0/resources/limits/pin.test~1{}", self.own(host)), 1))
+            .await;
+        let (path, began) = (
+            format!("{}/{}", ControlPlane::path(&pod), pod["metadata"]["name"].as_str().unwrap()),
+            std::time::Instant::now(),
+        );
         let verdict = eventually("the scheduler has tried the pod", async || {
             let pod = self.plane.api.json("GET", &path, None).await.unwrap();
-            let refusal = pod["status"]["conditions"][0]["message"].as_str().filter(|_| !is_patient || began.elapsed().as_secs() > 30);
-            if pod["spec"]["nodeName"].is_string() { Some(Ok(())) } else { refusal.map(|message| Err(message.to_owned())) }
+            let refusal = pod["status"]["conditions"][0]["message"]
+                .as_str()
+                .filter(|_| !is_patient || began.elapsed().as_secs() > 30);
+            if pod["spec"]["nodeName"].is_string() {
+                Some(Ok(()))
+            } else {
+                refusal.map(|message| Err(message.to_owned()))
+            }
         })
         .await;
         if verdict.is_err() || !is_patient {
@@ -99,7 +117,10 @@ impl Case<'_> {
         for host in &hosts {
             self.add_node(host).await;
         }
-        let is_given = |each: &&Value| ["CSINode", "PersistentVolume", "PersistentVolumeClaim"].contains(&each["kind"].as_str().unwrap()) || each["spec"]["nodeName"].is_string();
+        let is_given = |each: &&Value| {
+            ["CSINode", "PersistentVolume", "PersistentVolumeClaim"].contains(&each["kind"].as_str().unwrap())
+                || each["spec"]["nodeName"].is_string()
+        };
         for document in self.documents.iter().filter(is_given) {
             self.create(document.clone()).await;
         }
@@ -109,10 +130,15 @@ impl Case<'_> {
                 Placement::New(node) => (snapshot.pods[index].key.name(), &hosts[snapshot.hosts.len() + node].name),
                 Placement::Refused(_) => unreachable!(),
             };
-            self.binds(self.document("Pod", name), host, true).await.map_err(|why| format!("{name} was not bound to {host}: {why}"))?;
+            self.binds(self.document("Pod", name), host, true)
+                .await
+                .map_err(|why| format!("{name} was not bound to {host}: {why}"))?;
         }
-        let Some(refused) = plan.placements.iter().position(|place| matches!(place, Placement::Refused(_))) else { return Ok((plan.order.len(), 0)) };
-        let candidates = fastrand::Rng::with_seed(self.seed).choose_multiple(joiner_check::candidates(snapshot, &plan), 3);
+        let Some(refused) = plan.placements.iter().position(|place| matches!(place, Placement::Refused(_))) else {
+            return Ok((plan.order.len(), 0));
+        };
+        let candidates =
+            fastrand::Rng::with_seed(self.seed).choose_multiple(joiner_check::candidates(snapshot, &plan), 3);
         for (index, candidate) in candidates.iter().enumerate() {
             let mut host = Host { name: format!("candidate-{index}"), ..candidate.clone() };
             host.labels.insert("kubernetes.io/hostname".into(), host.name.clone());
@@ -139,9 +165,16 @@ async fn kube_scheduler_agrees_with_every_plan() {
         let Some(plane) = ControlPlane::start(false).await else { return };
         let run = async |seed| {
             let case = Case { plane: &plane, seed, documents: random_case(seed) };
-            case.run(&manifests(&case.documents).snapshot(|_| catalog.clone())).await.map_err(|why| format!("seed {seed}: {why}"))
+            case.run(&manifests(&case.documents).snapshot(|_| catalog.clone()))
+                .await
+                .map_err(|why| format!("seed {seed}: {why}"))
         };
-        for result in futures::stream::iter(first..count.min(first + CASES_PER_CONTROL_PLANE)).map(run).buffer_unordered(8).collect::<Vec<_>>().await {
+        for result in futures::stream::iter(first..count.min(first + CASES_PER_CONTROL_PLANE))
+            .map(run)
+            .buffer_unordered(8)
+            .collect::<Vec<_>>()
+            .await
+        {
             match result {
                 Ok((bindings, refusals)) => (bound, refused) = (bound + bindings, refused + refusals),
                 Err(why) => disagreements.push(why),

@@ -29,7 +29,10 @@ fn http_get(port: u16, path: &str) -> String {
 }
 
 fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    object["status"]["conditions"].as_array().and_then(|all| all.iter().find(|each| each["type"] == kind)).unwrap_or(&Value::Null)
+    object["status"]["conditions"]
+        .as_array()
+        .and_then(|all| all.iter().find(|each| each["type"] == kind))
+        .unwrap_or(&Value::Null)
 }
 
 impl ControlPlane {
@@ -48,9 +51,15 @@ impl ControlPlane {
         let (probes, metrics) = (free_port(), free_port());
         let log = File::options().create(true).append(true).open(self.folder.path().join("joiner.log")).unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_joiner"));
-        command.args(["run", "--simulated-cloud", "--bind-address=127.0.0.1"]).env("KUBECONFIG", self.folder.path().join("kubeconfig"));
+        command
+            .args(["run", "--simulated-cloud", "--bind-address=127.0.0.1"])
+            .env("KUBECONFIG", self.folder.path().join("kubeconfig"));
         command.env("HEALTH_PROBE_PORT", probes.to_string()).env("METRICS_PORT", metrics.to_string());
-        Joiner { process: Process(command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap()), probes, metrics }
+        Joiner {
+            process: Process(command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap()),
+            probes,
+            metrics,
+        }
     }
 
     fn log(&self) -> String {
@@ -62,7 +71,8 @@ impl ControlPlane {
     }
 
     async fn running(&self, count: usize) -> Vec<Value> {
-        let are_running = |pods: &Vec<Value>| pods.len() == count && pods.iter().all(|pod| pod["status"]["phase"] == "Running");
+        let are_running =
+            |pods: &Vec<Value>| pods.len() == count && pods.iter().all(|pod| pod["status"]["phase"] == "Running");
         eventually("every pod runs", async || Some(self.list("/api/v1/pods").await).filter(are_running)).await
     }
 
@@ -76,10 +86,27 @@ async fn pending_pods_run_and_a_teardown_leaves_nothing() {
     let Some(plane) = ControlPlane::with_crds().await else { return };
     let twice = json!([{"key": "k", "effect": "NoSchedule"}, {"key": "k", "value": "v", "effect": "NoSchedule"}]);
     let pool = general_pool(&[up_to(8)]).with("/spec/disruption/consolidateAfter", "Never");
-    for object in [class(), pool, general_pool(&[]).with("/metadata/name", "broken").pod("taints", twice), deployment("hungry", 6, "3", "2Gi"), deployment("roomy", 6, "500m", "14Gi"), one_per_node("apart", 3)] {
+    for object in [
+        class(),
+        pool,
+        general_pool(&[]).with("/metadata/name", "broken").pod("taints", twice),
+        deployment("hungry", 6, "3", "2Gi"),
+        deployment("roomy", 6, "500m", "14Gi"),
+        one_per_node("apart", 3),
+    ] {
         plane.create(&object).await;
     }
-    eventually("the pods are pending", async || (plane.list("/api/v1/pods").await.iter().filter(|pod| condition(pod, "PodScheduled")["status"] == "False").count() == 15).then_some(())).await;
+    eventually("the pods are pending", async || {
+        (plane
+            .list("/api/v1/pods")
+            .await
+            .iter()
+            .filter(|pod| condition(pod, "PodScheduled")["status"] == "False")
+            .count()
+            == 15)
+            .then_some(())
+    })
+    .await;
     let joiner = plane.start_joiner();
     plane.running(15).await;
     let claims = plane.list(CLAIMS).await;
@@ -89,7 +116,10 @@ async fn pending_pods_run_and_a_teardown_leaves_nothing() {
     let broken = plane.api.json("GET", &format!("{POOLS}/broken"), None).await.unwrap();
     assert!(condition(&broken, "ValidationSucceeded")["message"].as_str().unwrap().contains("taints[1]"));
     assert!(http_get(joiner.probes, "/readyz").contains("200 OK"));
-    assert!(http_get(joiner.metrics, "/metrics").contains("karpenter_nodeclaims_created_total{reason=\"provisioned\",nodepool=\"default\""));
+    assert!(
+        http_get(joiner.metrics, "/metrics")
+            .contains("karpenter_nodeclaims_created_total{reason=\"provisioned\",nodepool=\"default\"")
+    );
 
     // A second process takes the lease and the machines over, and removes them.
     drop(joiner);
@@ -111,14 +141,24 @@ async fn a_protected_pod_that_lands_as_the_node_is_tainted_survives() {
     }
     let _joiner = plane.start_joiner();
     let node = plane.running(1).await[0]["spec"]["nodeName"].as_str().unwrap().to_owned();
-    let is_tainted = async || plane.api.json("GET", &format!("/api/v1/nodes/{node}"), None).await.unwrap()["spec"].to_string().contains("karpenter.sh/disrupted");
-    plane.patch(&format!("{POOLS}/default"), json!({"spec": {"template": {"metadata": {"labels": {"revision": "2"}}}}})).await;
+    let is_tainted = async || {
+        plane.api.json("GET", &format!("/api/v1/nodes/{node}"), None).await.unwrap()["spec"]
+            .to_string()
+            .contains("karpenter.sh/disrupted")
+    };
+    plane
+        .patch(&format!("{POOLS}/default"), json!({"spec": {"template": {"metadata": {"labels": {"revision": "2"}}}}}))
+        .await;
     eventually("the drifted node is tainted", async || is_tainted().await.then_some(())).await;
     // As by a scheduler that has not seen the taint yet.
-    let metadata = json!({"name": "job", "namespace": "default", "annotations": {"karpenter.sh/do-not-disrupt": "true"}});
+    let metadata =
+        json!({"name": "job", "namespace": "default", "annotations": {"karpenter.sh/do-not-disrupt": "true"}});
     plane.create(&json!({"kind": "Pod", "apiVersion": "v1", "metadata": metadata, "spec": {"nodeName": node, "containers": [{"name": "main", "image": "pause"}]}})).await;
     eventually("the taint is lifted", async || (!is_tainted().await).then_some(())).await;
-    assert!(plane.running(2).await.iter().all(|pod| pod["spec"]["nodeName"] == *node) && plane.log().contains("abandoned disruption"));
+    assert!(
+        plane.running(2).await.iter().all(|pod| pod["spec"]["nodeName"] == *node)
+            && plane.log().contains("abandoned disruption")
+    );
 }
 
 #[tokio::test]
@@ -144,7 +184,10 @@ async fn the_crds_and_the_offline_check_refuse_the_same_mistakes() {
         pool().with("/spec/weight", 1).with("/spec/replicas", 1),
         pool().pod("expireAfter", "30d"),
         pool().with("/spec/disruption", json!({"consolidateAfter": "0s", "budgets": [{"nodes": "101%"}]})),
-        pool().with("/spec/disruption", json!({"consolidateAfter": "0s", "budgets": [{"nodes": "1", "schedule": "@daily"}]})),
+        pool().with(
+            "/spec/disruption",
+            json!({"consolidateAfter": "0s", "budgets": [{"nodes": "1", "schedule": "@daily"}]}),
+        ),
         class().with("/spec/instanceProfile", "both"),
         class().with("/spec/tags", json!({"karpenter.sh/nodepool": "x"})),
         class().with("/spec/amiSelectorTerms", json!([{"id": "ami-1"}])),
@@ -154,4 +197,43 @@ async fn the_crds_and_the_offline_check_refuse_the_same_mistakes() {
         assert!(joiner_model::Manifests::read(std::slice::from_ref(&object), None).is_err(), "{object}");
     }
     assert_eq!(plane.create(&pool()).await["spec"]["disruption"]["budgets"], json!([{"nodes": "10%"}]));
+}
+
+#[tokio::test]
+async fn a_single_replica_with_surge_always_has_a_ready_endpoint_through_a_drift() {
+    let Some(plane) = ControlPlane::with_crds().await else { return };
+    let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web", "namespace": "default"}, "spec": {"selector": {"app": "web"}, "ports": [{"port": 80}]}});
+    let web =
+        deployment("web", 1, "500m", "512Mi").with("/spec/template/metadata/annotations/joiner.dev~1surge", "true");
+    for object in [class(), general_pool(&[]), service, web] {
+        plane.create(&object).await;
+    }
+    let _joiner = plane.start_joiner();
+    let old = plane.running(1).await.remove(0);
+    let slices =
+        "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io/service-name%3Dweb";
+    let is_served = |slice: &Value| {
+        slice["endpoints"].as_array().is_some_and(|all| all.iter().any(|each| each["conditions"]["ready"] == true))
+    };
+    let before =
+        eventually("the Service has an endpoint", async || plane.list(slices).await.into_iter().find(is_served)).await;
+    plane
+        .patch(&format!("{POOLS}/default"), json!({"spec": {"template": {"metadata": {"labels": {"revision": "2"}}}}}))
+        .await;
+    eventually("the old node is gone", async || plane.log().contains("deleted nodeclaim").then_some(())).await;
+    assert_ne!(plane.running(1).await[0]["spec"]["nodeName"], old["spec"]["nodeName"]);
+
+    // A watch from before the drift replays every state that the endpoints were in.
+    let replay = format!(
+        "{slices}&watch=true&timeoutSeconds=1&resourceVersion={}",
+        before["metadata"]["resourceVersion"].as_str().unwrap()
+    );
+    let bytes = plane.api.send(http::Method::GET, &replay, None).await.unwrap();
+    let states: Vec<Value> = serde_json::Deserializer::from_slice(&bytes)
+        .into_iter::<Value>()
+        .map(|event| event.unwrap()["object"].take())
+        .collect();
+    assert!(states.len() >= 2 && states.iter().all(is_served), "{states:#?}");
+    let deployment = plane.api.json("GET", "/apis/apps/v1/namespaces/default/deployments/web", None).await.unwrap();
+    assert_eq!(deployment["metadata"]["generation"], 1);
 }

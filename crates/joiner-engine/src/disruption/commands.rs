@@ -77,6 +77,7 @@ impl Engine {
         let claims: Vec<Key> = nodes.iter().map(|each| (&each.claim.metadata).into()).collect();
         claims.iter().for_each(|claim| self.touch(Kind::NodeClaim, claim));
         self.provisioning.commits += 1;
+        self.disruption.last_command = self.now;
         self.disruption.commands.push(Command {
             id: self.dice.u64(..),
             reason,
@@ -86,7 +87,7 @@ impl Engine {
             workloads: pods().map(|pod| workload(pod)).collect(),
             saving,
             began: self.now,
- room_changes: self.disruption.room_changes,
+            room_changes: self.disruption.room_changes,
             stage: Stage::Preparing { not_before: self.now },
         });
         self.cluster_changed();
@@ -187,9 +188,17 @@ impl Engine {
 
     /// Other pods may have taken the room since the command was planned.
     fn confirm_room(&mut self, id: u64) {
-        let Some((claims, room_changes)) = self.command(id).map(|command| (command.claims.clone(), command.room_changes)) else { return };
-        let nodes = claims.iter().filter_map(|key| self.cluster.claims.get(key)).flat_map(|claim| self.cluster.pods_on(&claim.status.node_name));
-        let pods: Vec<Arc<Pod>> = nodes.filter(|pod| self.will_move(pod) && !self.provisioning.promises.has(&pod.key)).cloned().collect();
+        let Some((claims, room_changes)) =
+            self.command(id).map(|command| (command.claims.clone(), command.room_changes))
+        else {
+            return;
+        };
+        let nodes = claims
+            .iter()
+            .filter_map(|key| self.cluster.claims.get(key))
+            .flat_map(|claim| self.cluster.pods_on(&claim.status.node_name));
+        let pods: Vec<Arc<Pod>> =
+            nodes.filter(|pod| self.will_move(pod) && !self.provisioning.promises.has(&pod.key)).cloned().collect();
         if pods.is_empty() || room_changes == self.disruption.room_changes {
             return self.proceed(id);
         }
@@ -206,7 +215,13 @@ impl Engine {
         let Some(command) = self.command(id) else { return };
         command.stage = Stage::Deleting { since: now };
         if command.reason == DisruptionReason::Underutilized {
-            let past = Past { at: now, workloads: command.workloads.clone(), pools: command.pools.clone(), predicted: command.saving, achieved: command.saving };
+            let past = Past {
+                at: now,
+                workloads: command.workloads.clone(),
+                pools: command.pools.clone(),
+                predicted: command.saving,
+                achieved: command.saving,
+            };
             self.disruption.history.push(past);
         }
     }

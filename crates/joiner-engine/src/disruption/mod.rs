@@ -44,6 +44,7 @@ pub struct Disruption {
     pub room_changes: u64,
     /// What the last search was given, if it found nothing to do.
     fruitless: Option<u64>,
+    last_command: Time,
     is_searching: bool,
     next_round: Time,
     not_before: Time,

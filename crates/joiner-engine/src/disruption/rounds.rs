@@ -280,7 +280,9 @@ impl Engine {
         state.next_round = ripening.fold(state.next_round, Ord::min);
         self.agenda.at(state.next_round, Task::Disrupt);
         // Pods that are evicted now must not land on empty nodes either.
-        let due = if due.is_empty() { due } else { &due | &empty };
+        // And where a budget stays used up, no node is left marked for a move that is not coming.
+        let active = state.wanted.values().copied().fold(state.last_command, Ord::max);
+        let due = if due.is_empty() || self.now > active + minutes(10) { BTreeSet::new() } else { &due | &empty };
         let changed: Vec<Key> = state.due.symmetric_difference(&due).cloned().collect();
         state.due = due;
         changed.iter().for_each(|claim| self.touch(Kind::NodeClaim, claim));

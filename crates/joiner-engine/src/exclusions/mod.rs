@@ -312,9 +312,14 @@ impl Engine {
             );
             exclusions.denials.clear();
             exclusions.add(now, Scope::Pool, (minutes(2), minutes(30)), "Unauthorized", &message);
-if let Some(pool) = self.cluster.pools.get(&pool.name.as_str().into()) {
-self.emit(Report::error("not authorised to launch").about(Kind::NodePool, &pool.metadata).event("Unauthorized").detail(message));
-}
+            if let Some(pool) = self.cluster.pools.get(&pool.name.as_str().into()) {
+                self.emit(
+                    Report::error("not authorised to launch")
+                        .about(Kind::NodePool, &pool.metadata)
+                        .event("Unauthorized")
+                        .detail(message),
+                );
+            }
             self.exclusions_changed(&pool.name);
         }
     }

@@ -94,7 +94,8 @@ impl Engine {
         let basis = self.plan_basis();
         self.provisioning.is_solving = true;
         let began = self.now;
-        self.compute(Work::Solve(Arc::new(snapshot), self.settings.solver), move |engine, product| {
+        let options = joiner_solver::Options { is_steered: self.can_nominate(), ..self.settings.solver };
+        self.compute(Work::Solve(Arc::new(snapshot), options), move |engine, product| {
             engine.provisioning.is_solving = false;
             engine.agenda.now(Task::Provision);
             let took = engine.now.since(began);

@@ -70,6 +70,10 @@ fn spreads_widely(pod: &Pod) -> bool {
 }
 
 impl Engine {
+    pub(super) fn can_nominate(&self) -> bool {
+        self.provisioning.steering.is_allowed == Some(true)
+    }
+
     pub(super) fn steer_soon(&mut self) {
         self.agenda.at(self.now + seconds(1) / 10, Task::Steer);
     }
@@ -164,16 +168,22 @@ impl Engine {
         if ready > 0 {
             gate.first_ready.get_or_insert(self.now);
         }
-        let is_nominating =
-            ready > 0 && self.provisioning.steering.is_allowed == Some(true) && self.nominate_members(gate, &members);
+        let is_nominating = ready > 0 && self.can_nominate() && self.nominate_members(gate, &members);
         let is_late = gate.first_ready.is_some_and(|since| self.is_due(since + HOLD_LIMIT, Task::Steer));
         if is_late || ready == members.len() && !is_nominating {
             gate.opened = Some(self.now);
+            self.emit(
+                Report::info("opened nodes")
+                    .field("ready", ready)
+                    .field("planned", members.len())
+                    .field("nominated-pods", gate.nominations.len()),
+            );
             gate.claims.iter().for_each(|claim| self.touch(Kind::NodeClaim, claim));
         }
     }
 
-    /// Returns whether any nomination is still to be made.
+    /// Returns whether some pod still awaits its first nomination. Repeats are not waited for: they mean that the
+    /// scheduler is going through its queue, which it had better do with the nodes open.
     fn nominate_members(&mut self, gate: &mut Gate, members: &[Arc<NodeClaim>]) -> bool {
         let mut wanted: Vec<(Arc<Pod>, &NodeClaim)> = Vec::new();
         for claim in members {
@@ -197,10 +207,10 @@ impl Engine {
         {
             let tries = gate.nominations.entry(pod.key.clone()).or_default();
             if self.writes.is_busy(Kind::Pod, &pod.key) {
-                is_unfinished |= pod.nominated.is_none();
+                is_unfinished |= pod.nominated.is_none() && *tries == 1;
             } else if pod.nominated.is_none() && *tries < MOST_NOMINATIONS {
                 *tries += 1;
-                is_unfinished = true;
+                is_unfinished |= *tries == 1;
                 self.nominate(pod, Some(&claim.status.node_name));
             }
         }

@@ -70,6 +70,9 @@ impl Engine {
             Err(value) => self.report_invalid_protection(pod, value),
             Ok(_) => {}
         }
+        if let Some(blocker) = self.surge_blocker(pod, task) {
+            return Some(blocker);
+        }
         let (evicted, reason) = (pod.clone(), reason.to_owned());
         self.write_then(
             Kind::Pod,
@@ -77,7 +80,7 @@ impl Engine {
             KubeCall::Evict { key: pod.key.clone(), uid: pod.uid.to_string() },
             move |engine, reply| {
                 let code = match reply {
-                    KubeReply::Done(_) => 200,
+                    KubeReply::Done(_) | KubeReply::Document(_) => 200,
                     KubeReply::Rejected { code, .. } => *code,
                     KubeReply::Unknown(_) => 500,
                 };

@@ -2,6 +2,7 @@
 
 mod drain;
 mod instances;
+mod surge;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,6 +25,9 @@ pub struct Terminations {
     /// By provider ID.
     watched: BTreeMap<String, Watched>,
     is_inspecting: bool,
+    /// By path.
+    lookups: BTreeMap<String, surge::Lookup>,
+    may_not_surge: bool,
     /// For each claim whose instance lacks its name tags: when to try again, or `None` once it has them.
     pub tagging: BTreeMap<Key, Option<Time>>,
 }

@@ -5,7 +5,7 @@ use serde::de::IgnoredAny;
 use super::requests::{PodResources, Requirements, Role};
 use super::terms::{WireNodeAffinity, WirePodAffinity, WireSpread};
 use super::{Decoder, WireCondition, condition};
-use crate::{DaemonSet, HostPort, Key, LimitRange, Owner, Phase, Pod, Spec, Toleration};
+use crate::{DaemonSet, HostPort, Key, LimitRange, Owner, Phase, Pod, Spec, Surge, Toleration};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -203,6 +203,12 @@ impl WirePod {
                 .annotation("controller.kubernetes.io/pod-deletion-cost")
                 .and_then(|text| text.parse().ok())
                 .unwrap_or(0),
+            surge: match (meta.annotation(Surge::RELEASED), meta.annotation(Surge::WANTED)) {
+                (Some(set), _) => Surge::Released(set.into()),
+                // Whoever mistyped the value still wanted no outage.
+                (_, Some(value)) if value != "false" => Surge::Wanted,
+                _ => Surge::Off,
+            },
             uid: meta.uid.into(),
             resource_version: meta.resource_version.into(),
             labels: decoder.labels.share(meta.labels),
@@ -215,6 +221,7 @@ fn owner(meta: &Meta) -> Owner {
         meta.owner_references.iter().find_map(|owner| match (owner.api_version.as_str(), owner.kind.as_str()) {
             ("apps/v1", "DaemonSet") => Some(Owner::DaemonSet(owner.name.as_str().into())),
             ("apps/v1", "StatefulSet") => Some(Owner::StatefulSet),
+            ("apps/v1", "ReplicaSet") => Some(Owner::ReplicaSet(owner.name.as_str().into())),
             ("v1", "Node") => Some(Owner::Node),
             _ => None,
         });

@@ -49,14 +49,19 @@ fn each_guard_keeps_the_node() {
     let pinned = shrinking(pool(), &[disruption_budget("web", 0)], vec![]);
     assert!(pinned.0.figures.launches == 1 && pinned.said("PodDisruptionBudget default/web allows no eviction"));
     for value in ["true", "soon"] {
-        let protected = deployment("job", 1, "100m", "128Mi").with("/spec/template/metadata/annotations/karpenter.sh~1do-not-disrupt", value);
+        let protected = deployment("job", 1, "100m", "128Mi")
+            .with("/spec/template/metadata/annotations/karpenter.sh~1do-not-disrupt", value);
         assert_eq!(shrinking(pool(), &[protected], vec![]).0.figures.evictions, 0);
     }
 }
 
 #[test]
 fn spot_replaces_spot_only_behind_its_gate() {
-    let mut gated = scenario(&[eager(general_pool(&[test(CAPACITY_TYPE, "In", &["spot"])])), deployment("web", 15, "1", "1Gi")], vec![(120, scale("web", 3))], 600);
+    let mut gated = scenario(
+        &[eager(general_pool(&[test(CAPACITY_TYPE, "In", &["spot"])])), deployment("web", 15, "1", "1Gi")],
+        vec![(120, scale("web", 3))],
+        600,
+    );
     gated.settings.spot_to_spot = true;
     assert_eq!(play(gated).0.figures.evictions, 3);
 }
@@ -74,7 +79,11 @@ fn a_merge_is_found_behind_nodes_that_cannot_move() {
     let fixed = deployment("fixed", 3, "14", "1Gi").pod("nodeSelector", json!({"karpenter.sh/nodepool": "other"}));
     let other = pool(&["m5.4xlarge"]).with("/metadata/name", "other");
     let pair = deployment("pair", 2, "3", "25Gi").pod("nodeSelector", json!({"karpenter.sh/nodepool": "default"}));
-    let run = settles(&[pool(&["m7g.2xlarge"]), other, fixed, pair], vec![(120, apply(&pool(&["m7g.2xlarge", "r7g.2xlarge"])))], 600);
+    let run = settles(
+        &[pool(&["m7g.2xlarge"]), other, fixed, pair],
+        vec![(120, apply(&pool(&["m7g.2xlarge", "r7g.2xlarge"])))],
+        600,
+    );
     assert_eq!((run.at(100).nodes, run.end().nodes, run.0.figures.evictions), (5, 4, 2));
 }
 
@@ -88,23 +97,36 @@ fn a_dear_node_is_split_into_cheaper_ones() {
 
 #[test]
 fn a_new_image_moves_each_pod_once_within_its_budget() {
-    let run = settles(&[general_pool(&[]), one_per_node("web", 10), disruption_budget("web", 1)], vec![(120, Action::NewImage)], 1500);
+    let run = settles(
+        &[general_pool(&[]), one_per_node("web", 10), disruption_budget("web", 1)],
+        vec![(120, Action::NewImage)],
+        1500,
+    );
     assert_eq!((run.0.figures.launches, run.0.figures.evictions, run.end().nodes), (20, 10, 10));
 }
 
 #[test]
 fn a_command_is_rolled_back_when_its_replacement_fails_or_the_controller_dies() {
     let sold_out = Action::Cloud(Troubles { sold_out: vec!["*".into()], ..Troubles::default() });
-    let run = play(scenario(&[general_pool(&[]), one_per_node("web", 2)], vec![(100, sold_out), (120, Action::NewImage)], 600));
+    let run = play(scenario(
+        &[general_pool(&[]), one_per_node("web", 2)],
+        vec![(100, sold_out), (120, Action::NewImage)],
+        600,
+    ));
     assert!(run.said("a replacement could not be launched") && run.0.figures.evictions == 0);
-    let timeline = vec![(120, Action::NewImage), (130, Action::Crash { down_for: Duration::from_secs(5) }), (131, Action::Pause(true))];
+    let timeline = vec![
+        (120, Action::NewImage),
+        (130, Action::Crash { down_for: Duration::from_secs(5) }),
+        (131, Action::Pause(true)),
+    ];
     assert_eq!(settles(&[general_pool(&[]), one_per_node("web", 2)], timeline, 600).0.figures.evictions, 0);
 }
 
 #[test]
 fn expiry_is_on_time_and_a_deadline_overrides_protection() {
     let pool = general_pool(&[]).pod("expireAfter", "10m").pod("terminationGracePeriod", "5m");
-    let job = deployment("job", 1, "1", "1Gi").with("/spec/template/metadata/annotations/karpenter.sh~1do-not-disrupt", "true");
+    let job = deployment("job", 1, "1", "1Gi")
+        .with("/spec/template/metadata/annotations/karpenter.sh~1do-not-disrupt", "true");
     let run = play(scenario(&[pool, job], vec![], 1100));
     let deleted = run.0.journal.iter().find(|(_, report)| report.headline.starts_with("deleted pod")).unwrap().0;
     assert!((869..873).contains(&deleted.as_secs()) && run.said("blocked by do-not-disrupt on pod default/job"));
@@ -114,12 +136,17 @@ fn expiry_is_on_time_and_a_deadline_overrides_protection() {
 fn gentle_expiry_replaces_nodes_one_by_one_with_no_wait() {
     let pool = annotated(general_pool(&[]).pod("expireAfter", "4h"), "expire-ahead", "1h");
     let run = settles(&[pool, one_per_node("web", 5)], vec![], 5 * 3600);
-    assert!(run.0.figures.evictions == 5 && !run.said("expired") && run.0.evicted_at.iter().all(|at| at.as_secs() > 3 * 3600));
+    assert!(
+        run.0.figures.evictions == 5
+            && !run.said("expired")
+            && run.0.evicted_at.iter().all(|at| at.as_secs() > 3 * 3600)
+    );
 }
 
 #[test]
 fn a_week_of_steady_load_has_no_eviction_once_settled() {
     let documents = [workloads::services(150), vec![general_pool(&[up_to(8)])]].concat();
-    let run = play(Scenario { rests_for: Some(Duration::from_secs(167 * 3600)), ..scenario(&documents, vec![], 168 * 3600) });
+    let run =
+        play(Scenario { rests_for: Some(Duration::from_secs(167 * 3600)), ..scenario(&documents, vec![], 168 * 3600) });
     assert_eq!(run.end().running_pods, 150);
 }

@@ -23,7 +23,11 @@ fn family(name: &str) -> serde_json::Value {
 #[test]
 fn an_instance_that_ec2_does_not_list_yet_is_not_forgotten() {
     let slow = Action::Cloud(Troubles { invisible_for: Duration::from_secs(150), ..Troubles::default() });
-    let run = settles(&[general_pool(&[]), one_per_node("web", 3)], vec![(0, slow), (5, Action::DeletePool("default".into())), (6, scale("web", 0))], 900);
+    let run = settles(
+        &[general_pool(&[]), one_per_node("web", 3)],
+        vec![(0, slow), (5, Action::DeletePool("default".into())), (6, scale("web", 0))],
+        900,
+    );
     assert_eq!((run.0.figures.launches, run.end().nodes), (3, 0));
 }
 
@@ -31,7 +35,11 @@ fn an_instance_that_ec2_does_not_list_yet_is_not_forgotten() {
 fn a_node_that_joins_without_labels_is_managed_and_removed() {
     let pool = general_pool(&[]).with("/spec/template/metadata/labels/only", "db");
     let db = deployment("db", 1, "1", "1Gi").pod("nodeSelector", json!({"only": "db"}));
-    let run = settles(&[pool, db], vec![(0, Action::Nodes(Quirks { is_bare: true, ..Quirks::default() })), (120, scale("db", 0))], 400);
+    let run = settles(
+        &[pool, db],
+        vec![(0, Action::Nodes(Quirks { is_bare: true, ..Quirks::default() })), (120, scale("db", 0))],
+        400,
+    );
     assert_eq!((run.at(100).running_pods, run.end().nodes), (1, 0));
     assert!(run.said("without the unregistered taint"));
 }
@@ -39,21 +47,38 @@ fn a_node_that_joins_without_labels_is_managed_and_removed() {
 #[test]
 fn a_denied_type_is_given_up_and_correcting_the_pool_works_at_once() {
     let corrected = family("m6g").with("/metadata/name", "t4g");
-    let run = settles(&[family("t4g"), deployment("web", 1, "500m", "512Mi")], vec![(0, denying(&["t4g.*"])), (60, apply(&corrected))], 400);
-    assert!(run.longest_wait() < 110.0 && run.launched("instance-type") == ["m6g.medium"] && run.said("no instance type is authorised"));
+    let run = settles(
+        &[family("t4g"), deployment("web", 1, "500m", "512Mi")],
+        vec![(0, denying(&["t4g.*"])), (60, apply(&corrected))],
+        400,
+    );
+    assert!(
+        run.longest_wait() < 110.0
+            && run.launched("instance-type") == ["m6g.medium"]
+            && run.said("no instance type is authorised")
+    );
 }
 
 #[test]
 fn a_teardown_finishes_once_the_service_account_is_back() {
-    let timeline = vec![(100, Action::Revoke { lasts: Duration::from_secs(200) }), (101, Action::DeletePool("default".into())), (101, scale("web", 0))];
+    let timeline = vec![
+        (100, Action::Revoke { lasts: Duration::from_secs(200) }),
+        (101, Action::DeletePool("default".into())),
+        (101, scale("web", 0)),
+    ];
     let run = settles(&[general_pool(&[]), one_per_node("web", 3)], timeline, 600);
     assert_eq!((run.at(290).nodes, run.at(340).nodes), (3, 0));
 }
 
 #[test]
 fn a_claim_that_cannot_launch_holds_up_no_other() {
-    let of_pool = |name: &str, replicas| deployment(name, replicas, "500m", "512Mi").pod("nodeSelector", json!({FAMILY: name}));
-    let run = play(scenario(&[family("t4g"), family("m6g"), of_pool("t4g", 1), of_pool("m6g", 0)], vec![(0, denying(&["t4g.*"])), (10, scale("m6g", 1))], 120));
+    let of_pool =
+        |name: &str, replicas| deployment(name, replicas, "500m", "512Mi").pod("nodeSelector", json!({FAMILY: name}));
+    let run = play(scenario(
+        &[family("t4g"), family("m6g"), of_pool("t4g", 1), of_pool("m6g", 0)],
+        vec![(0, denying(&["t4g.*"])), (10, scale("m6g", 1))],
+        120,
+    ));
     assert_eq!((run.at(60).running_pods, run.end().pending_pods), (1, 1));
 }
 
@@ -62,23 +87,43 @@ fn a_policy_of_any_shape_is_narrowed_down_quickly() {
     for denies_vaguely in [false, true] {
         for (allowed, cheapest) in [(&["m6i.*", "r5.*", "m7a.*"][..], "m6i."), (&["*.large", "*.xlarge"], "c6a.")] {
             let policy = Action::Cloud(Troubles { allowed: patterns(allowed), denies_vaguely, ..Troubles::default() });
-            let run = settles(&[general_pool(&[]).with("/spec/disruption/consolidateAfter", "Never"), deployment("web", 30, "1", "1Gi")], vec![(0, policy)], 300);
-            assert!(run.longest_wait() < 70.0 && run.launched("instance-type").iter().any(|name| name.starts_with(cheapest)), "{allowed:?}");
+            let run = settles(
+                &[
+                    general_pool(&[]).with("/spec/disruption/consolidateAfter", "Never"),
+                    deployment("web", 30, "1", "1Gi"),
+                ],
+                vec![(0, policy)],
+                300,
+            );
+            assert!(
+                run.longest_wait() < 70.0
+                    && run.launched("instance-type").iter().any(|name| name.starts_with(cheapest)),
+                "{allowed:?}"
+            );
         }
     }
 }
 
 #[test]
 fn a_quota_is_used_up_and_the_rest_go_to_the_next_pool_at_once() {
-    let spot = general_pool(&[test(CAPACITY_TYPE, "In", &["spot"])]).with("/metadata/name", "spot").with("/spec/weight", 100);
-    let run = settles(&[spot, general_pool(&[]), one_per_node("web", 20)], vec![(0, Action::Cloud(Troubles { spot_quota: Some(5), ..Troubles::default() }))], 170);
+    let spot =
+        general_pool(&[test(CAPACITY_TYPE, "In", &["spot"])]).with("/metadata/name", "spot").with("/spec/weight", 100);
+    let run = settles(
+        &[spot, general_pool(&[]), one_per_node("web", 20)],
+        vec![(0, Action::Cloud(Troubles { spot_quota: Some(5), ..Troubles::default() }))],
+        170,
+    );
     assert_eq!(run.launched("capacity-type").iter().filter(|market| **market == "spot").count(), 5);
     assert!(run.longest_wait() < 50.0);
 }
 
 #[test]
 fn an_outage_of_ec2_is_waited_out() {
-    let timeline = vec![(20, Action::Cloud(Troubles { is_down: true, ..Troubles::default() })), (30, scale("web", 2)), (200, Action::Cloud(Troubles::default()))];
+    let timeline = vec![
+        (20, Action::Cloud(Troubles { is_down: true, ..Troubles::default() })),
+        (30, scale("web", 2)),
+        (200, Action::Cloud(Troubles::default())),
+    ];
     assert_eq!(settles(&[general_pool(&[]), one_per_node("web", 0)], timeline, 500).0.figures.launches, 2);
 }
 
@@ -94,23 +139,40 @@ fn less_memory_than_predicted_is_learned_and_kept_over_a_restart() {
 
 #[test]
 fn an_undeclared_taint_stops_further_launches_and_is_named() {
-    let tainted = Action::Nodes(Quirks { extra_taint: Some(Taint::new("surprise", TaintEffect::NoSchedule)), ..Quirks::default() });
-    let run = play(scenario(&[general_pool(&[]), deployment("web", 1, "1", "1Gi")], vec![(0, tainted), (900, Action::Crash { down_for: Duration::from_secs(5) })], 3600));
+    let tainted = Action::Nodes(Quirks {
+        extra_taint: Some(Taint::new("surprise", TaintEffect::NoSchedule)),
+        ..Quirks::default()
+    });
+    let run = play(scenario(
+        &[general_pool(&[]), deployment("web", 1, "1", "1Gi")],
+        vec![(0, tainted), (900, Action::Crash { down_for: Duration::from_secs(5) })],
+        3600,
+    ));
     assert_eq!((run.0.figures.launches, run.end().nodes), (1, 0));
     assert!(run.said("does not tolerate the taint surprise:NoSchedule"));
 }
 
 #[test]
 fn nodes_that_never_become_usable_are_removed_with_growing_pauses() {
-    for quirks in [Quirks { never_ready: true, ..Quirks::default() }, Quirks { never_join: true, ..Quirks::default() }] {
-        let run = play(scenario(&[general_pool(&[]), deployment("web", 1, "1", "1Gi")], vec![(0, Action::Nodes(quirks))], 4 * 3600));
-        assert!((4..=8).contains(&run.0.figures.launches) && run.0.figures.moments.iter().all(|moment| moment.nodes <= 1) && run.said("within 15 minutes"));
+    for quirks in [Quirks { never_ready: true, ..Quirks::default() }, Quirks { never_join: true, ..Quirks::default() }]
+    {
+        let run = play(scenario(
+            &[general_pool(&[]), deployment("web", 1, "1", "1Gi")],
+            vec![(0, Action::Nodes(quirks))],
+            4 * 3600,
+        ));
+        assert!(
+            (4..=8).contains(&run.0.figures.launches)
+                && run.0.figures.moments.iter().all(|moment| moment.nodes <= 1)
+                && run.said("within 15 minutes")
+        );
     }
 }
 
 #[test]
 fn a_few_orphans_are_drained_and_many_raise_the_alarm() {
-    let after_restore = |nodes| play(scenario(&[general_pool(&[]), one_per_node("web", nodes)], vec![(200, Action::LoseClaims)], 1200));
+    let after_restore =
+        |nodes| play(scenario(&[general_pool(&[]), one_per_node("web", nodes)], vec![(200, Action::LoseClaims)], 1200));
     let (few, many) = (after_restore(2), after_restore(8));
     assert_eq!((few.0.figures.evictions, few.end().nodes, few.end().running_pods), (2, 2, 2));
     assert_eq!((many.0.figures.evictions, many.end().nodes), (0, 8));
@@ -119,5 +181,11 @@ fn a_few_orphans_are_drained_and_many_raise_the_alarm() {
 
 #[test]
 fn a_lost_instance_is_replaced() {
-    assert_eq!(settles(&[general_pool(&[]), one_per_node("web", 2)], vec![(100, Action::LoseInstance)], 400).0.figures.launches, 3);
+    assert_eq!(
+        settles(&[general_pool(&[]), one_per_node("web", 2)], vec![(100, Action::LoseInstance)], 400)
+            .0
+            .figures
+            .launches,
+        3
+    );
 }

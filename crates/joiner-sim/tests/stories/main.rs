@@ -20,7 +20,11 @@ fn scenario(documents: &[Value], timeline: Vec<(u64, Action)>, seconds: u64) -> 
 fn play(scenario: Scenario) -> Run {
     let outcome = simulate(scenario, &mut |_| {});
     // Shown only if the test fails.
-    outcome.journal.iter().take(300).for_each(|(at, report)| println!("{at:.1?} {} {} {:?}", report.headline, report.detail, report.fields));
+    outcome
+        .journal
+        .iter()
+        .take(300)
+        .for_each(|(at, report)| println!("{at:.1?} {} {} {:?}", report.headline, report.detail, report.fields));
     assert_eq!(outcome.figures.violations, Vec::<String>::new());
     Run(outcome)
 }
@@ -54,7 +58,11 @@ impl Run {
     /// One field of each launch.
     fn launched(&self, field: &str) -> Vec<&str> {
         let launches = self.0.journal.iter().filter(|(_, report)| report.headline == "launched nodeclaim");
-        launches.flat_map(|(_, report)| &report.fields).filter(|(name, _)| *name == field).map(|(_, value)| value.as_str()).collect()
+        launches
+            .flat_map(|(_, report)| &report.fields)
+            .filter(|(name, _)| *name == field)
+            .map(|(_, value)| value.as_str())
+            .collect()
     }
 
     fn longest_wait(&self) -> f64 {

@@ -85,7 +85,9 @@ impl Node {
             node_pool: pool.name.clone(),
             machine: catalog.machine(node.offering),
             usd_per_hour: rounded(node.price),
-            max_usd_per_hour: rounded(node.alternatives.iter().map(|id| catalog.offerings[*id].price).fold(0.0, f64::max)),
+            max_usd_per_hour: rounded(
+                node.alternatives.iter().map(|id| catalog.offerings[*id].price).fold(0.0, f64::max),
+            ),
             instance_types,
             requests: node.requests.quantities(),
             allocatable: catalog.instance_type(node.offering).allocatable.quantities(),
@@ -100,7 +102,12 @@ fn rounded(dollars: f64) -> f64 {
 
 fn catalog_of(manifests: &Manifests, region: &Region, pool: &NodePool) -> Catalog {
     let name = &pool.class_ref().name;
-    let class = manifests.classes.iter().find(|class| class.metadata.name == *name).cloned().unwrap_or_else(|| Ec2NodeClass::plain(name));
+    let class = manifests
+        .classes
+        .iter()
+        .find(|class| class.metadata.name == *name)
+        .cloned()
+        .unwrap_or_else(|| Ec2NodeClass::plain(name));
     joiner_ec2::catalog(region, &class.spec, None, Overheads::default())
 }
 
@@ -116,7 +123,10 @@ fn notes(manifests: &Manifests) -> Vec<String> {
         notes.extend(pool.spec.replicas.map(|_| format!("NodePool {name} is static, and launches nothing for pods.")));
     }
     let idle = manifests.workloads.iter().filter(|workload| workload.replicas == 0).count();
-    notes.extend((idle > 0).then(|| format!("With no replicas: {}. --replicas sets a number for all.", counted(idle, "workload"))));
+    notes.extend(
+        (idle > 0)
+            .then(|| format!("With no replicas: {}. --replicas sets a number for all.", counted(idle, "workload"))),
+    );
     let ignored: Vec<String> = manifests.ignored.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
     notes.extend((!ignored.is_empty()).then(|| format!("Not read: {}.", ignored.join(", "))));
     notes
@@ -138,7 +148,11 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     for (pod, placement) in snapshot.pods.iter().zip(&plan.placements) {
         if let Placement::Refused(index) = *placement {
             let group = *group_of.entry(&reasons[index]).or_insert_with(|| {
-                unplaced.push(Unplaced { code: plan.refusals[index].code(), reason: reasons[index].clone(), pods: Vec::new() });
+                unplaced.push(Unplaced {
+                    code: plan.refusals[index].code(),
+                    reason: reasons[index].clone(),
+                    pods: Vec::new(),
+                });
                 unplaced.len() - 1
             });
             unplaced[group].pods.push(pod.key.to_string());
@@ -149,7 +163,11 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         usd_per_hour: rounded(plan.price()),
         usd_per_month: rounded(plan.price() * HOURS_PER_MONTH),
         lower_bound_usd_per_hour: rounded(joiner_solver::lower_bound(&snapshot, options, &plan)),
-        pods_on_existing_nodes: plan.placements.iter().filter(|placement| matches!(placement, Placement::Host(_))).count(),
+        pods_on_existing_nodes: plan
+            .placements
+            .iter()
+            .filter(|placement| matches!(placement, Placement::Host(_)))
+            .count(),
         unplaced,
         consolidation: (!snapshot.hosts.is_empty()).then(|| savings::find(&manifests, snapshot, options)),
         prices,

@@ -31,10 +31,21 @@ pub struct Move {
 fn candidate(manifests: &Manifests, snapshot: &Snapshot, host: usize) -> Result<Candidate, String> {
     let (node, pods) = (&manifests.nodes[host], &snapshot.hosts[host].pods);
     let name = node.metadata.label(keys::POOL).ok_or("no NodePool manages it")?;
-    let pool = snapshot.pools.iter().position(|pool| pool.name == name).ok_or(format!("its NodePool {name} is static, or not among the manifests"))?;
-    let settings = &manifests.pools.iter().find(|pool| pool.metadata.name == name).ok_or("its NodePool is missing")?.spec.disruption;
+    let pool = snapshot
+        .pools
+        .iter()
+        .position(|pool| pool.name == name)
+        .ok_or(format!("its NodePool {name} is static, or not among the manifests"))?;
+    let settings = &manifests
+        .pools
+        .iter()
+        .find(|pool| pool.metadata.name == name)
+        .ok_or("its NodePool is missing")?
+        .spec
+        .disruption;
     let is_empty = !pods.iter().any(|pod| pod.is_reschedulable());
-    if settings.quiet_period().is_none() || settings.consolidation_policy == ConsolidationPolicy::WhenEmpty && !is_empty {
+    if settings.quiet_period().is_none() || settings.consolidation_policy == ConsolidationPolicy::WhenEmpty && !is_empty
+    {
         return Err("its NodePool's disruption settings rule it out".into());
     }
     if node.metadata.annotation(keys::DO_NOT_DISRUPT) == Some("true") {
@@ -42,14 +53,26 @@ fn candidate(manifests: &Manifests, snapshot: &Snapshot, host: usize) -> Result<
     }
     for pod in pods {
         let pinning = manifests.surroundings.budgets_of(pod).find(|(_, budget)| budget.never_allows);
-        if let Some(blocker) = pod.is_protected(Time::now()).then(|| "do-not-disrupt".to_owned()).or(pinning.map(|(key, _)| format!("PodDisruptionBudget {key}"))) {
+        if let Some(blocker) = pod
+            .is_protected(Time::now())
+            .then(|| "do-not-disrupt".to_owned())
+            .or(pinning.map(|(key, _)| format!("PodDisruptionBudget {key}")))
+        {
             return Err(format!("pod {} is pinned by {blocker}", pod.key));
         }
     }
     let catalog = &snapshot.pools[pool].catalog;
     let offering = Machine::from_labels(&node.metadata.labels).and_then(|machine| catalog.find(&machine));
-    let offering = catalog.offerings[offering.ok_or("its instance type, zone and capacity type have no price in the catalogue")?];
-    Ok(Candidate { host, pool: Some(pool), capacity: node.capacity.clone(), price: offering.price, is_spot: offering.market == Market::Spot, ..Candidate::default() })
+    let offering = catalog.offerings
+        [offering.ok_or("its instance type, zone and capacity type have no price in the catalogue")?];
+    Ok(Candidate {
+        host,
+        pool: Some(pool),
+        capacity: node.capacity.clone(),
+        price: offering.price,
+        is_spot: offering.market == Market::Spot,
+        ..Candidate::default()
+    })
 }
 
 pub fn find(manifests: &Manifests, snapshot: Snapshot, options: Options) -> Savings {
@@ -60,7 +83,8 @@ pub fn find(manifests: &Manifests, snapshot: Snapshot, options: Options) -> Savi
         match candidate(manifests, &survey.snapshot, host) {
             Ok(candidate) => {
                 let snapshot = &mut survey.snapshot;
-                let moving: Vec<Arc<Pod>> = snapshot.hosts[host].pods.extract_if(.., |pod| pod.is_reschedulable()).collect();
+                let moving: Vec<Arc<Pod>> =
+                    snapshot.hosts[host].pods.extract_if(.., |pod| pod.is_reschedulable()).collect();
                 let pods = (snapshot.pods.len()..snapshot.pods.len() + moving.len()).collect();
                 snapshot.pods.extend(moving);
                 survey.candidates.push(Candidate { pods, allowance: candidate.pool.unwrap_or(0), ..candidate });

@@ -53,15 +53,19 @@ pub struct Arguments {
 }
 
 fn entry((at, report): &(Duration, Report)) -> Value {
-    let fields: Map<String, Value> = report.fields.iter().map(|(name, value)| (name.to_string(), json!(value))).collect();
+    let fields: Map<String, Value> =
+        report.fields.iter().map(|(name, value)| (name.to_string(), json!(value))).collect();
     let subject = report.subject.as_ref().map(|subject| format!("{} {}", subject.kind, subject.key));
     json!({"seconds": at.as_secs_f64(), "message": report.headline, "subject": subject, "detail": report.detail, "fields": fields})
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let manifests = crate::input::manifests(&arguments.paths, arguments.replicas.map(Into::into))?;
-    let mut steps = arguments.timeline.as_deref().map(|path| timeline::read(path, &manifests)).transpose()?.unwrap_or_default();
-    let duration = arguments.duration.unwrap_or((steps.last().map(|step| step.at).unwrap_or_default() + Duration::from_secs(1800)).min(LONGEST));
+    let mut steps =
+        arguments.timeline.as_deref().map(|path| timeline::read(path, &manifests)).transpose()?.unwrap_or_default();
+    let duration = arguments
+        .duration
+        .unwrap_or((steps.last().map(|step| step.at).unwrap_or_default() + Duration::from_secs(1800)).min(LONGEST));
     if duration < Duration::from_secs(1) || duration.max(arguments.boot_time) > LONGEST {
         bail!("--duration must be from a second to a year, and --boot-time no more than that");
     }
@@ -78,20 +82,32 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         settings: Settings { solver: arguments.policies.options(), ..Settings::default() },
         ..Scenario::new(manifests, Arc::new(region), duration)
     };
-    let bar = ProgressBar::new(duration.as_secs()).with_style(ProgressStyle::with_template("simulating {wide_bar} {percent}%")?);
+    let bar = ProgressBar::new(duration.as_secs())
+        .with_style(ProgressStyle::with_template("simulating {wide_bar} {percent}%")?);
     let outcome = joiner_sim::simulate(scenario, &mut |passed| bar.set_position(passed.as_secs()));
     bar.finish_and_clear();
 
     if arguments.output == Format::Json {
         let mut figures = json!(outcome.figures);
-        (figures["seed"], figures["prices"], figures["journal"]) = (json!(arguments.seed), json!(prices), outcome.journal.iter().map(entry).collect());
+        (figures["seed"], figures["prices"], figures["journal"]) =
+            (json!(arguments.seed), json!(prices), outcome.journal.iter().map(entry).collect());
         output::print_json(&figures)?;
     } else {
-        let uses_spot = outcome.journal.iter().any(|(_, report)| report.fields.iter().any(|(name, value)| *name == "capacity-type" && value == "spot"));
-        output::print(&output::printable(&format!("{}\n{}", story::render(&outcome, &steps, duration), prices.note(uses_spot))))?;
+        let uses_spot = outcome
+            .journal
+            .iter()
+            .any(|(_, report)| report.fields.iter().any(|(name, value)| *name == "capacity-type" && value == "spot"));
+        output::print(&output::printable(&format!(
+            "{}\n{}",
+            story::render(&outcome, &steps, duration),
+            prices.note(uses_spot)
+        )))?;
     }
     match outcome.figures.violations.first() {
-        Some(first) => bail!("Joiner broke one of its own rules, {first}. Please report this, with the manifests and --seed {}", arguments.seed),
+        Some(first) => bail!(
+            "Joiner broke one of its own rules, {first}. Please report this, with the manifests and --seed {}",
+            arguments.seed
+        ),
         None => Ok(()),
     }
 }

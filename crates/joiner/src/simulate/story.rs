@@ -29,20 +29,39 @@ fn total(reports: &[&Report], name: &str) -> f64 {
 fn tell(reports: &[&Report]) -> Option<String> {
     let (first, count) = (reports[0], |name: &str, noun: &str| counted(total(reports, name) as usize, noun));
     Some(match first.headline {
-        "computed new nodeclaim(s) to fit pod(s)" => format!("plans nodes for {}", counted(reports.iter().filter_map(|each| field(each, "pods").parse().ok()).max()?, "pending pod")),
+        "computed new nodeclaim(s) to fit pod(s)" => format!(
+            "plans nodes for {}",
+            counted(reports.iter().filter_map(|each| field(each, "pods").parse().ok()).max()?, "pending pod")
+        ),
         "launched nodeclaim" => {
             let mut machines: BTreeMap<String, usize> = BTreeMap::new();
-            reports.iter().for_each(|each| *machines.entry(format!("{} {}", field(each, "capacity-type"), field(each, "instance-type"))).or_default() += 1);
-            format!("launches {}", machines.iter().map(|(machine, count)| format!("{count} {machine}")).collect::<Vec<_>>().join(", "))
+            reports.iter().for_each(|each| {
+                *machines
+                    .entry(format!("{} {}", field(each, "capacity-type"), field(each, "instance-type")))
+                    .or_default() += 1
+            });
+            format!(
+                "launches {}",
+                machines.iter().map(|(machine, count)| format!("{count} {machine}")).collect::<Vec<_>>().join(", ")
+            )
         }
         "disrupting node(s)" => {
-            let (removed, saving) = (count("disrupted-node-count", &format!("{} node", field(first, "reason"))), total(reports, "saving-usd-per-hour"));
-            let action = if total(reports, "replacement-node-count") > 0.0 { format!("replaces {removed} with {}", count("replacement-node-count", "new node")) } else { format!("removes {removed}") };
+            let (removed, saving) = (
+                count("disrupted-node-count", &format!("{} node", field(first, "reason"))),
+                total(reports, "saving-usd-per-hour"),
+            );
+            let action = if total(reports, "replacement-node-count") > 0.0 {
+                format!("replaces {removed} with {}", count("replacement-node-count", "new node"))
+            } else {
+                format!("removes {removed}")
+            };
             format!("{action}, moving {}; the bill changes by {:+.4} $/h", count("pod-count", "pod"), 0.0 - saving)
         }
         _ if first.level == Level::Error || !first.detail.is_empty() => {
-            let subject = first.subject.as_ref().map_or(String::new(), |subject| format!(" ({} {})", subject.kind, subject.key));
-            let more = if reports.len() > 1 { format!(", and {} more like it", reports.len() - 1) } else { String::new() };
+            let subject =
+                first.subject.as_ref().map_or(String::new(), |subject| format!(" ({} {})", subject.kind, subject.key));
+            let more =
+                if reports.len() > 1 { format!(", and {} more like it", reports.len() - 1) } else { String::new() };
             format!("{}{subject}{more}: {}", first.headline, first.detail.chars().take(200).collect::<String>())
         }
         _ => return None,
@@ -54,27 +73,37 @@ fn chronicle(outcome: &Outcome, steps: &[Step]) -> String {
     for (at, report) in &outcome.journal {
         let last_step = steps.iter().map(|step| step.at).rfind(|step| step <= at).unwrap_or_default();
         let recent = bursts.iter_mut().rev().take_while(|(began, _)| *at < *began + BURST && *began >= last_step);
-        match recent.into_iter().find(|(_, reports)| reports[0].headline == report.headline && field(reports[0], "reason") == field(report, "reason")) {
+        match recent.into_iter().find(|(_, reports)| {
+            reports[0].headline == report.headline && field(reports[0], "reason") == field(report, "reason")
+        }) {
             Some((_, reports)) => reports.push(report),
             None => bursts.push((*at, vec![report])),
         }
     }
-    let mut lines: Vec<(Duration, String)> = steps.iter().map(|step| (step.at, format!("* {}", step.description))).collect();
+    let mut lines: Vec<(Duration, String)> =
+        steps.iter().map(|step| (step.at, format!("* {}", step.description))).collect();
     let mut told = std::collections::BTreeSet::new();
     // A lasting state is reported again and again; once is enough here.
-    let is_news = |(_, reports): &&(Duration, Vec<&Report>)| reports[0].detail.is_empty() || told.insert((reports[0].headline, reports[0].detail.clone()));
-    lines.extend(bursts.iter().filter(is_news).filter_map(|(at, reports)| Some((*at, format!("  {}", tell(reports)?)))));
+    let is_news = |(_, reports): &&(Duration, Vec<&Report>)| {
+        reports[0].detail.is_empty() || told.insert((reports[0].headline, reports[0].detail.clone()))
+    };
+    lines
+        .extend(bursts.iter().filter(is_news).filter_map(|(at, reports)| Some((*at, format!("  {}", tell(reports)?)))));
     lines.sort_by_key(|(at, _)| *at);
     lines.iter().map(|(at, line)| format!("{}  {line}", clock(*at))).collect::<Vec<_>>().join("\n")
 }
 
 fn bill_over_time(figures: &Figures) -> String {
     let peak = figures.moments.iter().map(|moment| moment.usd_per_hour).fold(1e-9, f64::max);
-    let rows = figures.moments.chunks(figures.moments.len().div_ceil(ROWS).max(1)).filter_map(<[_]>::last).map(|moment| {
-        let counts = [moment.nodes, moment.running_pods, moment.pending_pods].map(|count| count.to_string());
-        let bill = [format!("{:.2}", moment.usd_per_hour), "#".repeat((30.0 * moment.usd_per_hour / peak).round() as usize)];
-        [clock(Duration::from_secs(moment.seconds))].into_iter().chain(counts).chain(bill).collect()
-    });
+    let rows =
+        figures.moments.chunks(figures.moments.len().div_ceil(ROWS).max(1)).filter_map(<[_]>::last).map(|moment| {
+            let counts = [moment.nodes, moment.running_pods, moment.pending_pods].map(|count| count.to_string());
+            let bill = [
+                format!("{:.2}", moment.usd_per_hour),
+                "#".repeat((30.0 * moment.usd_per_hour / peak).round() as usize),
+            ];
+            [clock(Duration::from_secs(moment.seconds))].into_iter().chain(counts).chain(bill).collect()
+        });
     table(&["TIME", "NODES", "RUNNING", "PENDING", "$/HOUR", ""], rows)
 }
 
@@ -82,8 +111,15 @@ pub fn render(outcome: &Outcome, steps: &[Step], duration: Duration) -> String {
     let figures = &outcome.figures;
     let rate = figures.usd_total / duration.as_secs_f64() * 3600.0;
     let summary = [
-        format!("Bill: ${:.2} in all; on average ${rate:.2} an hour, or ${:.0} a month.", figures.usd_total, rate * HOURS_PER_MONTH),
-        format!("Pods waited {:.0} s for a node at the median, and {:.0} s at most.", figures.median_wait_seconds, figures.longest_wait_seconds),
+        format!(
+            "Bill: ${:.2} in all; on average ${rate:.2} an hour, or ${:.0} a month.",
+            figures.usd_total,
+            rate * HOURS_PER_MONTH
+        ),
+        format!(
+            "Pods waited {:.0} s for a node at the median, and {:.0} s at most.",
+            figures.median_wait_seconds, figures.longest_wait_seconds
+        ),
         format!("{} launched, {} evicted.", counted(figures.launches, "instance"), counted(figures.evictions, "pod")),
     ];
     [chronicle(outcome, steps), bill_over_time(figures), summary.join("\n")].join("\n\n")

@@ -44,7 +44,9 @@ pub struct Step {
 }
 
 fn span(field: &str, text: &str) -> Result<Duration, Problem> {
-    parse_duration(text).filter(|span| *span <= super::LONGEST).ok_or(Problem::new(field, format!("{text:?} is no duration of up to a year; write it like 90s, 5m or 1h30m")))
+    parse_duration(text)
+        .filter(|span| *span <= super::LONGEST)
+        .ok_or(Problem::new(field, format!("{text:?} is no duration of up to a year; write it like 90s, 5m or 1h30m")))
 }
 
 /// What the entries so far have made of the pools and the cloud.
@@ -58,14 +60,23 @@ struct State<'a> {
 impl State<'_> {
     fn pool(&mut self, field: &str, name: &str) -> Result<&mut NodePool, Problem> {
         let known: Vec<String> = self.pools.iter().map(|pool| pool.metadata.name.clone()).collect();
-        self.pools.iter_mut().find(|pool| pool.metadata.name == name).ok_or(Problem::new(field, format!("there is no NodePool {name}; name one of {}", known.join(", "))))
+        self.pools
+            .iter_mut()
+            .find(|pool| pool.metadata.name == name)
+            .ok_or(Problem::new(field, format!("there is no NodePool {name}; name one of {}", known.join(", "))))
     }
 
     fn scale(&self, name: &str, replicas: u16) -> Result<(Action, String), Problem> {
         let keys = || self.manifests.workloads.iter().map(|workload| &workload.template.key);
         let hint = match keys().filter(|key| key.name() == name || key.to_string() == name).collect::<Vec<_>>()[..] {
-            [key] => return Ok((Action::Scale { workload: key.clone(), replicas: replicas.into() }, format!("{key} is scaled to {replicas}"))),
-            [] => admission::nearest(name, keys().map(|key| key.name())).map_or("name a Deployment, StatefulSet or Job".into(), |near| format!("did you mean {near}?")),
+            [key] => {
+                return Ok((
+                    Action::Scale { workload: key.clone(), replicas: replicas.into() },
+                    format!("{key} is scaled to {replicas}"),
+                ));
+            }
+            [] => admission::nearest(name, keys().map(|key| key.name()))
+                .map_or("name a Deployment, StatefulSet or Job".into(), |near| format!("did you mean {near}?")),
             _ => "write it as namespace/name".into(),
         };
         Err(Problem::new(format!("scale.{name}"), format!("no single workload has this name; {hint}")))
@@ -75,20 +86,26 @@ impl State<'_> {
         let field = format!("editPool.{name}");
         let pool = self.pool(&field, name)?;
         let mut document = json!({});
-        merge(&mut document, &json!({"apiVersion": joiner_api::keys::API_VERSION, "kind": "NodePool", "metadata": pool.metadata, "spec": pool.spec}));
+        merge(
+            &mut document,
+            &json!({"apiVersion": joiner_api::keys::API_VERSION, "kind": "NodePool", "metadata": pool.metadata, "spec": pool.spec}),
+        );
         merge(&mut document, patch);
-        let first = |problems: Vec<Problem>| Problem::new(format!("{field}.{}", problems[0].field), &problems[0].message);
+        let first =
+            |problems: Vec<Problem>| Problem::new(format!("{field}.{}", problems[0].field), &problems[0].message);
         *pool = admission::node_pool(&document).map_err(first)?;
         Ok((Action::ApplyPool(Box::new(pool.clone())), format!("NodePool {name} is edited")))
     }
 
     fn steps(&mut self, value: &Value) -> Result<Vec<Step>, Problem> {
-        let entry: Entry = serde_path_to_error::deserialize(value).map_err(|error| Problem::new(error.path().to_string().trim_matches('.'), error.inner().to_string()))?;
+        let entry: Entry = serde_path_to_error::deserialize(value)
+            .map_err(|error| Problem::new(error.path().to_string().trim_matches('.'), error.inner().to_string()))?;
         let at = span("at", &entry.at)?;
         if at < std::mem::replace(&mut self.last, at) {
             return Err(Problem::new("at", "this is earlier than the entry before it; put the entries in order"));
         }
-        let mut found: Vec<(Action, String)> = entry.scale.iter().map(|(name, replicas)| self.scale(name, *replicas)).collect::<Result<_, _>>()?;
+        let mut found: Vec<(Action, String)> =
+            entry.scale.iter().map(|(name, replicas)| self.scale(name, *replicas)).collect::<Result<_, _>>()?;
         for (name, patch) in &entry.edit_pool {
             found.push(self.edit(name, patch)?);
         }
@@ -98,9 +115,16 @@ impl State<'_> {
         }
         let troubles = &mut self.troubles;
         let mut news = Vec::new();
-        for (patterns, slot, verb) in [(entry.sold_out, &mut troubles.sold_out, "sold out"), (entry.deny, &mut troubles.denied, "denied by a policy"), (entry.allow_only, &mut troubles.allowed, "on a policy's allow-list")] {
+        for (patterns, slot, verb) in [
+            (entry.sold_out, &mut troubles.sold_out, "sold out"),
+            (entry.deny, &mut troubles.denied, "denied by a policy"),
+            (entry.allow_only, &mut troubles.allowed, "on a policy's allow-list"),
+        ] {
             if let Some(patterns) = patterns {
-                news.push(format!("{verb}: {}", if patterns.is_empty() { "nothing".into() } else { patterns.join(", ") }));
+                news.push(format!(
+                    "{verb}: {}",
+                    if patterns.is_empty() { "nothing".into() } else { patterns.join(", ") }
+                ));
                 *slot = patterns;
             }
         }
@@ -108,10 +132,16 @@ impl State<'_> {
         news.extend(entry.spot_quota.map(|most| format!("the spot quota is {most} instances")));
         found.extend(news.into_iter().map(|description| (Action::Cloud(troubles.clone()), description)));
         found.extend((entry.new_image == Some(true)).then(|| (Action::NewImage, "a new image is rolled out".into())));
-        found.extend((entry.lose_instance == Some(true)).then(|| (Action::LoseInstance, "an instance vanishes".into())));
-        found.extend(entry.pause.map(|is_on| (Action::Pause(is_on), format!("disruption is {}", if is_on { "paused" } else { "resumed" }))));
+        found
+            .extend((entry.lose_instance == Some(true)).then(|| (Action::LoseInstance, "an instance vanishes".into())));
+        found.extend(entry.pause.map(|is_on| {
+            (Action::Pause(is_on), format!("disruption is {}", if is_on { "paused" } else { "resumed" }))
+        }));
         if let Some(text) = entry.crash {
-            found.push((Action::Crash { down_for: span("crash", &text)? }, format!("the controller crashes, and is down for {text}")));
+            found.push((
+                Action::Crash { down_for: span("crash", &text)? },
+                format!("the controller crashes, and is down for {text}"),
+            ));
         }
         Ok(found.into_iter().map(|(action, description)| Step { at, action, description }).collect())
     }
@@ -120,11 +150,16 @@ impl State<'_> {
 pub fn read(path: &Path, manifests: &Manifests) -> anyhow::Result<Vec<Step>> {
     let source = Source::read(path)?;
     let documents = source.documents()?;
-    let [Value::Array(entries)] = &documents[..] else { bail!("{}: a timeline is one list, of entries such as `- {{at: 5m, scale: {{web: 20}}}}`", source.name) };
-    let mut state = State { manifests, pools: manifests.pools.clone(), troubles: Troubles::default(), last: Duration::ZERO };
+    let [Value::Array(entries)] = &documents[..] else {
+        bail!("{}: a timeline is one list, of entries such as `- {{at: 5m, scale: {{web: 20}}}}`", source.name)
+    };
+    let mut state =
+        State { manifests, pools: manifests.pools.clone(), troubles: Troubles::default(), last: Duration::ZERO };
     let mut steps = Vec::new();
     for (index, entry) in entries.iter().enumerate() {
-        steps.extend(state.steps(entry).map_err(|problem| anyhow!(source.complaint(0, &format!("[{index}]."), "", &problem)))?);
+        steps.extend(
+            state.steps(entry).map_err(|problem| anyhow!(source.complaint(0, &format!("[{index}]."), "", &problem)))?,
+        );
     }
     Ok(steps)
 }

@@ -31,7 +31,15 @@ pub fn free_port() -> u16 {
 fn spawn(programs: &Path, folder: &Path, line: &str) -> Process {
     let (name, arguments) = line.split_once(' ').unwrap();
     let log = File::create(folder.join(format!("{name}.log"))).unwrap();
-    Process(Command::new(programs.join(name)).args(arguments.split_whitespace()).current_dir(folder).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap())
+    Process(
+        Command::new(programs.join(name))
+            .args(arguments.split_whitespace())
+            .current_dir(folder)
+            .stdout(log.try_clone().unwrap())
+            .stderr(log)
+            .spawn()
+            .unwrap(),
+    )
 }
 
 /// Waits generously: the limit is there to end a hang, not to measure.
@@ -52,7 +60,10 @@ impl ControlPlane {
     pub async fn start(has_controllers: bool) -> Option<Self> {
         let Some(programs) = std::env::var_os("JOINER_CONTROL_PLANE").map(PathBuf::from) else {
             // Written past the test harness, which would hide it.
-            let _ = std::io::Write::write_all(&mut std::io::stderr(), b"NOT RUN: this test needs a control plane; use scripts/test\n");
+            let _ = std::io::Write::write_all(
+                &mut std::io::stderr(),
+                b"NOT RUN: this test needs a control plane; use scripts/test\n",
+            );
             return None;
         };
         let folder = TempDir::new().unwrap();
@@ -61,15 +72,22 @@ impl ControlPlane {
         write("api.crt", identity.cert.pem());
         write("api.key", identity.signing_key.serialize_pem());
         write("tokens.csv", "admin,admin,1,\"system:masters\"\n".into());
-        let (port, etcd, peer) = (free_port(), format!("http://127.0.0.1:{}", free_port()), format!("http://127.0.0.1:{}", free_port()));
+        let (port, etcd, peer) =
+            (free_port(), format!("http://127.0.0.1:{}", free_port()), format!("http://127.0.0.1:{}", free_port()));
         let cluster = json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": folder.path().join("api.crt")});
         let named = |field: &str, value: Value| json!([{"name": "test", field: value}]);
-        let (clusters, users, contexts) = (named("cluster", cluster), named("user", json!({"token": "admin"})), named("context", json!({"cluster": "test", "user": "test"})));
+        let (clusters, users, contexts) = (
+            named("cluster", cluster),
+            named("user", json!({"token": "admin"})),
+            named("context", json!({"cluster": "test", "user": "test"})),
+        );
         write("kubeconfig", json!({"apiVersion": "v1", "kind": "Config", "current-context": "test", "clusters": clusters, "users": users, "contexts": contexts}).to_string());
 
         let start = |line: String| spawn(&programs, folder.path(), &line);
         let mut processes = vec![
-            start(format!("etcd --unsafe-no-fsync --listen-client-urls {etcd} --advertise-client-urls {etcd} --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --initial-cluster default={peer}")),
+            start(format!(
+                "etcd --unsafe-no-fsync --listen-client-urls {etcd} --advertise-client-urls {etcd} --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
+            )),
             start(format!(
                 "kube-apiserver --etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port} \
                  --endpoint-reconciler-type=none --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=tokens.csv \
@@ -79,18 +97,28 @@ impl ControlPlane {
             )),
         ];
         let api = Api::from_kubeconfig(&folder.path().join("kubeconfig")).await.unwrap();
-        eventually("the API server answers", async || api.json("GET", "/api/v1/namespaces/default", None).await.ok()).await;
-        let client = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=1000 --kube-api-burst=2000";
+        eventually("the API server answers", async || api.json("GET", "/api/v1/namespaces/default", None).await.ok())
+            .await;
+        let client =
+            "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=1000 --kube-api-burst=2000";
         processes.push(start(format!("kube-scheduler {client}")));
-        processes.extend(has_controllers.then(|| start(format!("kube-controller-manager {client} --node-monitor-period=1s"))));
+        processes.extend(
+            has_controllers.then(|| start(format!("kube-controller-manager {client} --node-monitor-period=1s"))),
+        );
         Some(Self { api, processes, folder })
     }
 
     /// The collection that an object belongs in.
     pub fn path(object: &Value) -> String {
-        let (version, kind) = (object["apiVersion"].as_str().unwrap_or("v1"), object["kind"].as_str().unwrap().to_lowercase());
-        let namespace = object["metadata"]["namespace"].as_str().map_or(String::new(), |name| format!("/namespaces/{name}"));
-        format!("/{}/{version}{namespace}/{kind}{}", if version == "v1" { "api" } else { "apis" }, if kind.ends_with('s') { "es" } else { "s" })
+        let (version, kind) =
+            (object["apiVersion"].as_str().unwrap_or("v1"), object["kind"].as_str().unwrap().to_lowercase());
+        let namespace =
+            object["metadata"]["namespace"].as_str().map_or(String::new(), |name| format!("/namespaces/{name}"));
+        format!(
+            "/{}/{version}{namespace}/{kind}{}",
+            if version == "v1" { "api" } else { "apis" },
+            if kind.ends_with('s') { "es" } else { "s" }
+        )
     }
 
     pub async fn try_create(&self, object: &Value) -> Result<Value, ApiError> {
