@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::{NodeClaim, Time, keys};
-use joiner_model::{Key, Kind, Node, Object};
+use joiner_api::{NodeClaim, Time};
+use joiner_model::{Key, Kind, Object};
 
 use crate::agenda::{Task, minutes, seconds};
 use crate::cloud::{CloudCall, CloudReply, Instance};
@@ -139,18 +139,12 @@ impl Engine {
             self.is_gone(provider_id, None, true);
             return;
         };
-        let mut next = Node::clone(&node);
-        if !node.metadata.is_deleting() && !node.metadata.has_finalizer(keys::FINALIZER) {
-            next.metadata.finalizers.push(keys::FINALIZER.into());
-        }
-        next.metadata.labels.entry(keys::CLASS.into()).or_default();
-        if self.save_node(&node, &next, Vec::new()) {
-            return self.collect_soon();
+        if !node.metadata.is_deleting() {
+            self.collect_soon();
         }
         let report = Report::error("draining orphaned node").about(Kind::Node, &node.metadata).event("Orphaned");
-        self.delete(
-            Kind::Node,
-            &node.metadata,
+        self.delete_with_drain(
+            &node,
             vec![report.detail(format!("no NodeClaim records its instance {provider_id}")).into()],
         );
     }

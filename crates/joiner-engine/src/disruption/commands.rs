@@ -170,9 +170,10 @@ impl Engine {
             .collect();
         let pair =
             self.cluster.nodes.get(node).and_then(|node| Some((self.cluster.claim_of(node)?.clone(), node.clone())));
+        let is_unseen = |pod: &Pod| self.cluster.pods.get(&pod.key).is_none_or(|known| known.node != pod.node);
         let newcomer = pods
             .iter()
-            .find(|pod| reason == DisruptionReason::Empty && pod.is_reschedulable())
+            .find(|pod| pod.is_reschedulable() && (reason == DisruptionReason::Empty || is_unseen(pod)))
             .map(|pod| format!("pod {} has arrived", pod.key));
         if let Some(blocker) =
             newcomer.or_else(|| pair.and_then(|(claim, node)| self.protection(&claim, &node, &pods, reason)))
@@ -294,7 +295,7 @@ impl Engine {
         for pool in pools {
             let (failures, until) = self.disruption.rests.entry(pool.clone()).or_default();
             *failures = if self.now > *until + minutes(60) { 1 } else { *failures + 1 };
-            *until = self.now + backoff(*failures, seconds(30), minutes(60));
+            *until = self.now + backoff(*failures, seconds(30), minutes(15));
         }
     }
 

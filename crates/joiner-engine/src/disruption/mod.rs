@@ -1,7 +1,7 @@
 //! Voluntary disruption: removing nodes that are empty, outdated or wasteful.
 //!
 //! Each *round* lists the candidates and the budgets, removes empty nodes itself and leaves the rest to the solver.
-//! A node must be *wanted* gone by every round for 15 seconds before a *command* may take it. Commands live only in
+//! A node must have been *wanted* gone for 15 seconds, and still be, before a *command* may take it. Commands live only in
 //! memory: the taints and conditions that show them are derived from it, so a new process clears them by itself.
 
 mod budgets;
@@ -28,7 +28,7 @@ const ROUND_GAP: Duration = seconds(10);
 #[derive(Default)]
 pub struct Disruption {
     commands: Vec<Command>,
-    /// By claim: since when every round has wanted it gone.
+    /// By claim: since when it has been wanted gone.
     wanted: BTreeMap<Key, Time>,
     /// Claims whose nodes carry the soft taint, so that evicted pods do not land where they must leave again.
     due: BTreeSet<Key>,

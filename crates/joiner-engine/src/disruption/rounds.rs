@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::DisruptionReason::{Drifted, Empty, Underutilized};
-use joiner_api::{ConsolidationPolicy, NodePool, keys};
+use joiner_api::{ConsolidationPolicy, NodePool, Time, keys};
 use joiner_model::{Key, Kind, Pod};
 use joiner_solver::{Allowance, Candidate, Proposal, Survey};
 use rustc_hash::FxBuildHasher;
@@ -249,7 +249,12 @@ impl Engine {
                 Report::debug("node stays").about(Kind::NodeClaim, &claim.metadata).event(event).detail(detail),
             );
         }
+        // Two equally good end states may take turns. A node keeps its standing meanwhile, or neither would ever start.
+        let passed_over =
+            self.disruption.wanted.iter().filter(|(key, _)| !proposal.due.is_empty() && claims.contains(key));
+        let passed_over: Vec<(Key, Time)> = passed_over.map(|(key, since)| (key.clone(), *since)).collect();
         self.set_wanted(empty, proposal.due.iter().map(|index| claims[*index].clone()).collect());
+        self.disruption.wanted.extend(passed_over);
     }
 
     /// The candidate, if it is as eligible as when the search began and has gained no pod.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{NodeClaim, Time};
-use joiner_model::{Key, Kind, Node, Owner, Pod, tolerates};
+use joiner_model::{Key, Kind, Node, Object, Owner, Phase, Pod, tolerates};
 
 use crate::agenda::{Task, minutes, seconds};
 use crate::report::{count, some_of};
@@ -19,7 +19,33 @@ pub fn is_evicted_by_drain(pod: &Pod) -> bool {
     pod.owner != Owner::Node && !tolerates(&pod.spec.tolerations, &names::disrupted_taint())
 }
 
+/// The read of a node's pods that ends its drain.
+#[derive(Clone, Copy)]
+pub(super) enum LastLook {
+    Asked,
+    Again(Time),
+    Clear,
+}
+
 impl Engine {
+    /// Whether the API server itself shows nothing left to wait for. The watch may be behind.
+    pub(super) fn is_surely_drained(&mut self, node: &Key) -> bool {
+        match self.terminations.last_looks.get(node).copied() {
+            Some(LastLook::Clear) => return true,
+            Some(LastLook::Asked) => return false,
+            Some(LastLook::Again(when)) if !self.is_due(when, Task::Node(node.clone())) => return false,
+            _ => self.terminations.last_looks.insert(node.clone(), LastLook::Asked),
+        };
+        let node = node.clone();
+        self.ask_kube(KubeCall::List { kind: Kind::Pod, node: Some(node.clone()) }, move |engine, reply| {
+            let lingers = |(_, object): &(Key, Object)| matches!(object, Object::Pod(pod) if pod.phase != Phase::Finished && engine.is_waited_for(pod));
+            let is_clear = matches!(reply, KubeReply::Done(pods) if !pods.iter().any(lingers));
+            engine.terminations.last_looks.insert(node.clone(), if is_clear { LastLook::Clear } else { LastLook::Again(engine.now + seconds(2)) });
+            engine.agenda.now(Task::Node(node));
+        });
+        false
+    }
+
     fn is_waited_for(&self, pod: &Pod) -> bool {
         is_evicted_by_drain(pod) && pod.deleted.is_none_or(|deleted| self.now <= deleted + STUCK_AFTER)
     }

@@ -15,7 +15,7 @@ pub use self::drain::is_evicted_by_drain;
 use self::instances::Watched;
 use crate::agenda::{Task, seconds};
 use crate::report::{claim_label, count, some_of, timing};
-use crate::{Engine, Report, names};
+use crate::{Effect, Engine, Report, names};
 
 /// Long enough to see a pod that was bound just before the taint.
 const MINIMUM_DRAIN: Duration = seconds(5);
@@ -28,6 +28,8 @@ pub struct Terminations {
     /// By path.
     lookups: BTreeMap<String, surge::Lookup>,
     may_not_surge: bool,
+    /// By node.
+    last_looks: BTreeMap<Key, drain::LastLook>,
     /// For each claim whose instance lacks its name tags: when to try again, or `None` once it has them.
     pub tagging: BTreeMap<Key, Option<Time>>,
 }
@@ -61,11 +63,11 @@ impl Engine {
             );
             return;
         }
-        // A node that was opened for pods is drained, even if a crash kept that from being noted on the claim.
-        let is_open = |node: &&Arc<Node>| claim.is_registered() || node.metadata.has_finalizer(keys::FINALIZER);
+        // A node that pods could land on is drained, even if it was never registered.
+        let is_open = |node: &&Arc<Node>| !node.taints.iter().any(|taint| taint.key == keys::UNREGISTERED_TAINT);
         let nodes: Vec<Arc<Node>> =
             self.cluster.nodes_with(&claim.status.provider_id).filter(is_open).cloned().collect();
-        nodes.iter().for_each(|node| self.delete(Kind::Node, &node.metadata, Vec::new()));
+        nodes.iter().for_each(|node| self.delete_with_drain(node, Vec::new()));
         if nodes.iter().any(|node| !node.metadata.is_deleting() || node.metadata.has_finalizer(keys::FINALIZER)) {
             return;
         }
@@ -89,8 +91,23 @@ impl Engine {
         self.terminations.tagging.remove(key);
     }
 
+    /// Takes two writes if the node lacks the finalizer.
+    pub(crate) fn delete_with_drain(&mut self, node: &Node, on_success: Vec<Effect>) {
+        let mut next = node.clone();
+        if !node.metadata.is_deleting() && !node.metadata.has_finalizer(keys::FINALIZER) {
+            next.metadata.finalizers.push(keys::FINALIZER.into());
+        }
+        next.metadata.labels.entry(keys::CLASS.into()).or_default();
+        if !self.save_node(node, &next, Vec::new()) {
+            self.delete(Kind::Node, &node.metadata, on_success);
+        }
+    }
+
     pub(crate) fn tend_node(&mut self, key: &Key) {
-        let Some(node) = self.cluster.nodes.get(key).cloned() else { return };
+        let Some(node) = self.cluster.nodes.get(key).cloned() else {
+            self.terminations.last_looks.remove(key);
+            return;
+        };
         let claim = self.cluster.claim_of(&node).cloned();
         if !node.metadata.is_deleting() {
             return self.sync_taints(&node, claim.as_deref());
@@ -142,6 +159,7 @@ impl Engine {
             let began = node.metadata.deletion_timestamp.unwrap_or(self.now);
             return drain_blocker.is_none()
                 && self.is_due(began + MINIMUM_DRAIN, Task::Node(key.clone()))
+                && self.is_surely_drained(key)
                 && self.attached_volumes(node).is_empty();
         };
         let mut next = NodeClaim::clone(claim);
@@ -158,7 +176,8 @@ impl Engine {
         let conditions = &mut claim.status.conditions;
         let since = conditions.get("Drained").map_or(self.now, |drained| drained.last_transition_time.min(self.now));
         let is_drained = blocker.is_none()
-            && (conditions.is_true("Drained") || self.is_due(since + MINIMUM_DRAIN, Task::Node(node.clone())));
+            && (conditions.is_true("Drained")
+                || self.is_due(since + MINIMUM_DRAIN, Task::Node(node.clone())) && self.is_surely_drained(node));
         match is_drained {
             true => conditions.set_true(&claim.metadata, self.now, "Drained"),
             false => conditions.set(
