@@ -132,11 +132,7 @@ pub fn manifests(paths: &[PathBuf], replicas: Option<usize>) -> anyhow::Result<M
         anyhow!("{}", problems.iter().take(SHOWN).map(describe).chain(more).collect::<Vec<_>>().join("\n"))
     })?;
     if manifests.pools.is_empty() {
-        let names: Vec<String> = paths.iter().map(|path| path.display().to_string()).collect();
-        bail!(
-            "there is no NodePool in {}; add a file that has one, such as examples/shop/nodepools.yaml",
-            names.join(", ")
-        );
+        bail!("the manifests have no NodePool; add a file with one, such as examples/shop/nodepools.yaml");
     }
     Ok(manifests)
 }

@@ -12,6 +12,9 @@ use crate::{Engine, Measure, Sample, names};
 /// What Karpenter's metrics show for no limit.
 const UNLIMITED: usize = i32::MAX as usize;
 
+/// As a share of a node's price. For less, its pods would be moved again and again for pennies.
+const LEAST_WORTHWHILE: f64 = 0.05;
+
 /// The opt-in settings in a pool's annotations.
 pub struct Tuning {
     time_zone: TimeZone,
@@ -41,7 +44,8 @@ impl Tuning {
         Ok(Self {
             time_zone: read(pool, names::TIME_ZONE, "\"Europe/Berlin\"", |name| TimeZone::get(name).ok())?
                 .unwrap_or(TimeZone::UTC),
-            min_saving: read(pool, names::MIN_SAVING, "\"10%\" or \"0.05\"", saving)?.unwrap_or_default(),
+            min_saving: read(pool, names::MIN_SAVING, "\"10%\" or \"0.05\"", saving)?
+                .unwrap_or((LEAST_WORTHWHILE, 0.0)),
             moves_per_hour: read(pool, names::MOVES_PER_HOUR, "\"2\"", |text| text.parse().ok())?.unwrap_or(usize::MAX),
             expire_ahead: read(pool, names::EXPIRE_AHEAD, "\"24h\"", parse_duration)?,
         })

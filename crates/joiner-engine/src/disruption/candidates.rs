@@ -56,7 +56,7 @@ impl Engine {
         let key = Key::from(&claim.metadata);
         let is_awaited = self.provisioning.promises.pods_of(&key).next().is_some()
             || self.provisioning.expecting.get(&(&node.metadata).into()).is_some_and(|until| self.now < *until)
-            || self.disruption.commands.iter().any(|command| command.replacements.contains(&key));
+            || self.disruption.awaits(&key);
         let is_quiet = self.quiet_from(claim).is_some_and(|from| from <= self.now);
         let outdated = claim
             .status
@@ -91,7 +91,17 @@ impl Engine {
                 pod.key, tuning.moves_per_hour
             ))
         };
+        let keeps_missing = || {
+            let stranded = Some(&self.disruption.stranded)
+                .filter(|all| reason == DisruptionReason::Underutilized && !all.is_empty())?;
+            let pod = pods.iter().find(|pod| stranded.get(&workload(pod)).is_some_and(|(times, _)| *times >= 2))?;
+            Some(format!(
+                "moving the workload of pod {} has twice cost an extra node, so it stays for six hours",
+                pod.key
+            ))
+        };
         if let Some(blocker) = moved_too_often()
+            .or_else(keeps_missing)
             .or_else(|| self.protection(claim, &node, &all, reason))
             .or_else(|| self.exhausted_budget(claim, &all, reason))
         {

@@ -189,24 +189,23 @@ impl Engine {
 
     /// Other pods may have taken the room since the command was planned.
     fn confirm_room(&mut self, id: u64) {
-        let Some((claims, room_changes)) =
-            self.command(id).map(|command| (command.claims.clone(), command.room_changes))
-        else {
-            return;
-        };
+        let Some(command) = self.command(id) else { return };
+        let (claims, replacements, room_changes) =
+            (command.claims.clone(), command.replacements.clone(), command.room_changes);
+        let overbooked = replacements.iter().filter(|claim| self.withdraw_if_overbooked(claim)).count();
         let nodes = claims
             .iter()
             .filter_map(|key| self.cluster.claims.get(key))
             .flat_map(|claim| self.cluster.pods_on(&claim.status.node_name));
         let pods: Vec<Arc<Pod>> =
             nodes.filter(|pod| self.will_move(pod) && !self.provisioning.promises.has(&pod.key)).cloned().collect();
-        if pods.is_empty() || room_changes == self.disruption.room_changes {
+        if pods.is_empty() || overbooked == 0 && room_changes == self.disruption.room_changes {
             return self.proceed(id);
         }
         let snapshot = Snapshot { pools: Vec::new(), ..self.snapshot(pods) };
         self.compute(Work::Solve(Arc::new(snapshot), self.settings.solver), move |engine, product| match product {
             Product::Plan(_, plan) if plan.refusals.is_empty() => engine.proceed(id),
-            _ => engine.back_out(id, "the room for its pods has been taken", false),
+            _ => engine.back_out(id, "the room for its pods has been taken", !replacements.is_empty()),
         });
     }
 
@@ -248,6 +247,7 @@ impl Engine {
             && (!claims.iter().any(is_draining) || self.is_due(since + TRUST, Task::Disrupt))
         {
             self.disruption.commands.retain(|command| command.id != id);
+            self.agenda.now(Task::Steer);
             self.provision_at_once();
             self.cluster_changed();
         }
@@ -306,6 +306,11 @@ impl Engine {
         let workloads: BTreeSet<u64> =
             if recent.peek().is_some() { pods.map(|pod| workload(pod)).collect() } else { return };
         let Some(past) = recent.find(|past| !past.workloads.is_disjoint(&workloads)) else { return };
+        for workload in past.workloads.intersection(&workloads) {
+            let (times, last) = self.disruption.stranded.entry(*workload).or_default();
+            // The pods that one move strands count once.
+            (*times, *last) = (*times + u32::from(*last < past.at), self.now);
+        }
         let was_good = past.achieved >= past.predicted / 2.0;
         past.achieved -= price;
         if was_good && past.achieved < past.predicted / 2.0 {

@@ -38,6 +38,8 @@ pub struct Disruption {
     rests: BTreeMap<String, (u32, Time)>,
     /// Commands that have evicted their pods, kept for an hour.
     history: Vec<commands::Past>,
+    /// By workload: how many moves have left one of its pods without a node, and when the last did.
+    stranded: BTreeMap<u64, (u32, Time)>,
     /// Counts changes to the cluster that could change a search's result.
     revision: u64,
     /// Counts the times that a pod was bound or a node stopped taking pods.
@@ -53,6 +55,11 @@ pub struct Disruption {
 impl Disruption {
     pub fn is_removing(&self, claim: &str) -> bool {
         self.commands.iter().any(|command| command.claims.iter().any(|key| key.name() == claim))
+    }
+
+    /// Whether the claim is a replacement in a command that is under way.
+    pub fn awaits(&self, claim: &Key) -> bool {
+        self.commands.iter().any(|command| command.replacements.contains(claim))
     }
 
     pub fn forget(&mut self, claim: &Key) {

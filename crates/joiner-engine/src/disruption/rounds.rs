@@ -35,6 +35,7 @@ impl Engine {
         self.agenda.at(self.disruption.next_round, Task::Disrupt);
         let (nodes, now) = (&self.cluster.nodes, self.now);
         self.disruption.pod_events.retain(|node, _| nodes.contains_key(node));
+        self.disruption.stranded.retain(|_, (_, last)| now < *last + minutes(360));
         self.disruption.history.retain(|past| now < past.at + minutes(60));
         let pools: Vec<Arc<NodePool>> = self.cluster.pools.values().filter(|_| !self.is_paused()).cloned().collect();
         let mut rounds: Vec<PoolRound> = pools.into_iter().filter_map(|pool| self.pool_round(pool)).collect();
@@ -156,11 +157,7 @@ impl Engine {
         for host in &mut snapshot.hosts {
             let claim = self.claim_of_host(&host.name);
             let is_unsettled = |claim: &Arc<joiner_api::NodeClaim>| {
-                let is_replacement = self
-                    .disruption
-                    .commands
-                    .iter()
-                    .any(|command| command.replacements.contains(&(&claim.metadata).into()));
+                let is_replacement = self.disruption.awaits(&(&claim.metadata).into());
                 !self.is_open(claim) || is_replacement || claim.status.conditions.is_true("Drifted")
             };
             host.closed |= claim.is_some_and(is_unsettled);

@@ -110,7 +110,7 @@ impl Engine {
         Some(host)
     }
 
-    fn host_of_claim(&self, claim: &NodeClaim) -> Option<Host> {
+    pub(super) fn host_of_claim(&self, claim: &NodeClaim) -> Option<Host> {
         let mut host = self.bare_host_of_claim(claim)?;
         let promised = self.provisioning.promises.pods_of(&Key::from(&claim.metadata));
         host.pods.extend(promised.filter_map(|key| self.cluster.pods.get(key)).cloned());

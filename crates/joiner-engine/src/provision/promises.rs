@@ -122,6 +122,17 @@ impl Engine {
         promises.futile.retain(|_, futile| self.now < futile.last + minutes(120));
     }
 
+    /// Withdraws a claim's promises if its node turns out smaller than planned, or other pods have taken the room.
+    pub(crate) fn withdraw_if_overbooked(&mut self, key: &Key) -> bool {
+        let host = self.cluster.claims.get(key).and_then(|claim| self.host_of_claim(claim)).unwrap_or_default();
+        let is_overbooked =
+            !host.pods.iter().map(|pod| &pod.spec.requests).sum::<Resources>().fits_in(&host.allocatable);
+        if is_overbooked {
+            self.release_promises(key);
+        }
+        is_overbooked
+    }
+
     /// After a restart, gives pods the places that the claims of an earlier process recorded for their like.
     pub(super) fn adopt_promises(&mut self, pods: &mut Vec<Arc<Pod>>) {
         let is_unread = |(key, claim): &(&Key, &Arc<NodeClaim>)| {

@@ -238,7 +238,11 @@ impl Engine {
         let promised: Vec<Key> = self.provisioning.promises.pods_by_claim.keys().cloned().collect();
         self.provisioning.steering.releases.retain(|claim, _| promised.binary_search(claim).is_ok());
         for key in promised {
-            let Some(claim) = self.cluster.claims.get(&key).filter(|claim| self.is_open(claim)) else { continue };
+            let Some(claim) =
+                self.cluster.claims.get(&key).filter(|claim| self.is_open(claim) && !self.disruption.awaits(&key))
+            else {
+                continue;
+            };
             let is_repelled = |node: &Arc<Node>| undeclared_taints(claim, node).next().is_some();
             let patience = self
                 .cluster

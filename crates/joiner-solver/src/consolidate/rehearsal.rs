@@ -9,8 +9,11 @@ use crate::space::{CPU, MEMORY, dot, fits_beside};
 
 pub type Arrival = (BinId, Item);
 
-/// A drain evicts the largest pods first, and they come back in roughly that order. These are how roughly.
-const DISORDERS: [f64; 3] = [4.0, 2.0, 0.5];
+/// A drain evicts the largest pods first, but they come back in any order. Each rehearsal strays this many doublings of
+/// size from the order of eviction.
+const DISORDERS: [f64; 12] = [30.0, 30.0, 30.0, 30.0, 30.0, 30.0, 8.0, 8.0, 8.0, 4.0, 2.0, 1.0];
+/// Stands for the scores that are not modelled, and for the pods of other moves that arrive in between.
+const SCORE_NOISE: f64 = 0.3;
 
 pub fn take_back(layout: &mut Layout, arrivals: &mut Vec<Arrival>) {
     arrivals.drain(..).rev().for_each(|(bin, item)| layout.undo_place(bin, item.count));
@@ -35,7 +38,9 @@ pub fn holds(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId)
         // The scheduler comes back to a pod that had to wait for another.
         loop {
             let before = order.len();
-            order.retain(|(_, shape)| bind(layout, *shape, &bins).map(|arrival| arrivals.push(arrival)).is_none());
+            order.retain(|(_, shape)| {
+                bind(layout, *shape, &bins, &mut dice).map(|arrival| arrivals.push(arrival)).is_none()
+            });
             if order.is_empty() || order.len() == before {
                 return order.is_empty();
             }
@@ -49,11 +54,13 @@ pub fn holds(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId)
     holds
 }
 
-fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId]) -> Option<Arrival> {
+fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId], dice: &mut Rng) -> Option<Arrival> {
     let need = &layout.problem.shapes[shape].need;
     let has_room = |bin: &&BinId| fits_beside(need, &layout.bins[**bin].used, &layout.size(**bin).room);
     let feasible = bins.iter().filter(has_room).filter(|bin| layout.suits(shape, REQUIRED_ONLY, **bin));
-    let (_, best) = feasible.map(|bin| (score(layout, *bin, shape), *bin)).max_by(|a, b| a.0.total_cmp(&b.0))?;
+    let (_, best) = feasible
+        .map(|bin| (score(layout, *bin, shape) + SCORE_NOISE * dice.f64(), *bin))
+        .max_by(|a, b| a.0.total_cmp(&b.0))?;
     let item = Item { shape, level: REQUIRED_ONLY, count: 1 };
     layout.work += bins.len() / 4;
     layout.place(best, item);

@@ -85,15 +85,16 @@ impl State<'_> {
     fn edit(&mut self, name: &str, patch: &Value) -> Result<(Action, String), Problem> {
         let field = format!("editPool.{name}");
         let pool = self.pool(&field, name)?;
-        let mut document = json!({});
-        merge(
-            &mut document,
-            &json!({"apiVersion": joiner_api::keys::API_VERSION, "kind": "NodePool", "metadata": pool.metadata, "spec": pool.spec}),
-        );
+        let mut document = json!({"apiVersion": joiner_api::keys::API_VERSION, "kind": "NodePool", "metadata": pool.metadata, "spec": pool.spec});
         merge(&mut document, patch);
-        let first =
-            |problems: Vec<Problem>| Problem::new(format!("{field}.{}", problems[0].field), &problems[0].message);
-        *pool = admission::node_pool(&document).map_err(first)?;
+        let first = |problems: Vec<(usize, Problem)>| {
+            Problem::new(format!("{field}.{}", problems[0].1.field), &problems[0].1.message)
+        };
+        *pool = Manifests::read(&[document], None)
+            .map_err(first)?
+            .pools
+            .pop()
+            .ok_or(Problem::new(&field, "the patch changes the kind; leave that out"))?;
         Ok((Action::ApplyPool(Box::new(pool.clone())), format!("NodePool {name} is edited")))
     }
 

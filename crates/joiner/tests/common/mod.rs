@@ -91,7 +91,7 @@ impl ControlPlane {
             start(format!(
                 "kube-apiserver --etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port} \
                  --endpoint-reconciler-type=none --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=tokens.csv \
-                 --service-account-key-file=api.key --service-account-signing-key-file=api.key --service-account-issuer=https://test \
+                 --service-account-key-file=api.crt --service-account-signing-key-file=api.key --service-account-issuer=https://test \
                  --authorization-mode=RBAC --service-cluster-ip-range=10.100.0.0/16 --disable-admission-plugins=ServiceAccount{}",
                 if has_controllers { "" } else { ",TaintNodesByCondition" }
             )),
