@@ -208,7 +208,8 @@ impl World {
         let recorded = |claim: &NodeClaim| claim.status.provider_id.rsplit('/').next().unwrap_or_default().to_owned();
         let leaked = live.iter().filter(|id| claims.iter().filter(|claim| recorded(claim) == **id).count() != 1);
         found.extend(leaked.map(|id| format!("leaked: {id} is not recorded by exactly one claim")));
-        let has_protected_pod = |node: &str| {
+        let has_protected_pod = |claim: &NodeClaim| {
+            let node = self.node_of_instance.get(&recorded(claim)).map_or("", Key::name);
             self.scheduler
                 .hosts
                 .get(node)
@@ -217,7 +218,7 @@ impl World {
         let is_stuck = |claim: &&&Arc<NodeClaim>| {
             !claim.is_initialized()
                 || !live.contains(&recorded(claim))
-                || claim.metadata.is_deleting() && !has_protected_pod(&claim.status.node_name)
+                || claim.metadata.is_deleting() && !has_protected_pod(claim)
         };
         found.extend(claims.iter().filter(is_stuck).map(|claim| format!("stuck: {}", claim.metadata.name)));
         let is_joiners = |key: &str| key.starts_with("karpenter.sh/") || key.starts_with("joiner.dev/");

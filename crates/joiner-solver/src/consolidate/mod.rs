@@ -68,8 +68,6 @@ pub struct Proposal {
     pub moves: Vec<Move>,
     /// The candidates that the end state does without.
     pub due: Vec<usize>,
-    /// Dollars an hour that the end state saves.
-    pub final_saving: f64,
 }
 
 pub fn consolidate(survey: &Survey, options: Options) -> Proposal {
@@ -77,7 +75,6 @@ pub fn consolidate(survey: &Survey, options: Options) -> Proposal {
     let mut end_state = Search::new(&problem, survey, None);
     end_state.explore();
     let mut planned = end_state.moves;
-    let final_saving = planned.iter().fold(0.0, |sum, each| sum + each.saving);
     if planned.is_empty() {
         return Proposal::default();
     }
@@ -93,5 +90,5 @@ pub fn consolidate(survey: &Survey, options: Options) -> Proposal {
     planned.iter().for_each(|each| first_steps.try_planned(&each.removes));
     first_steps.explore();
     let due = (0..survey.candidates.len()).filter(|index| first_steps.is_due(*index)).collect();
-    Proposal { moves: first_steps.moves, due, final_saving }
+    Proposal { moves: first_steps.moves, due }
 }

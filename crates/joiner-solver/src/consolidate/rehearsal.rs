@@ -12,11 +12,39 @@ pub type Arrival = (BinId, Item);
 /// A drain evicts the largest pods first, but they come back in any order. Each rehearsal strays this many doublings of
 /// size from the order of eviction.
 const DISORDERS: [f64; 12] = [30.0, 30.0, 30.0, 30.0, 30.0, 30.0, 8.0, 8.0, 8.0, 4.0, 2.0, 1.0];
+const MOST_ENLARGEMENTS: usize = 4;
 /// Stands for the scores that are not modelled, and for the pods of other moves that arrive in between.
 const SCORE_NOISE: f64 = 0.3;
 
 pub fn take_back(layout: &mut Layout, arrivals: &mut Vec<Arrival>) {
     arrivals.drain(..).rev().for_each(|(bin, item)| layout.undo_place(bin, item.count));
+}
+
+/// Makes new nodes larger, while all of them cost less than `budget`, until the move holds. The pods stay as planned.
+pub fn make_hold(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId, budget: f64) -> bool {
+    let (problem, planned, new_bins) = (layout.problem, arrivals.clone(), first_new..layout.bins.len());
+    for _ in 0..MOST_ENLARGEMENTS {
+        if holds(layout, arrivals, first_new) {
+            take_back(layout, arrivals);
+            planned.iter().for_each(|(bin, item)| layout.place(*bin, *item));
+            *arrivals = planned;
+            return true;
+        }
+        let enlargement = |bin: BinId| {
+            let mut more = problem.space.zero();
+            (0..=MEMORY)
+                .for_each(|index| more[index] = layout.size(bin).room[index] * 9 / 8 - layout.bins[bin].used[index]);
+            let size = layout.cheapest_size(bin, &more)?;
+            Some((problem.sites[layout.bins[bin].site].sizes[size].cost - layout.size(bin).cost, bin, size))
+        };
+        let cost: f64 = new_bins.clone().map(|bin| layout.size(bin).cost).sum();
+        match new_bins.clone().filter_map(enlargement).min_by(|a, b| a.0.total_cmp(&b.0)) {
+            Some((extra, bin, size)) if cost + extra < budget => layout.resize(bin, size),
+            _ => break,
+        }
+    }
+    new_bins.for_each(|bin| layout.shrink(bin));
+    false
 }
 
 /// If the move holds, the pods are left where the last rehearsal put them; if not, where they were planned.

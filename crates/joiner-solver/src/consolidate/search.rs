@@ -11,7 +11,7 @@ use crate::layout::{BinId, Item, Layout, REQUIRED_ONLY};
 use crate::pack::{self, Appraiser};
 use crate::problem::Problem;
 use crate::shapes::ShapeId;
-use crate::space::{Vector, add};
+use crate::space::{MEMORY, Vector, add};
 use crate::tally::Reach;
 use crate::{absorb, report};
 
@@ -157,9 +157,9 @@ impl<'a> Search<'a> {
         }
         wasteful.iter().for_each(|index| _ = self.try_undecided(&[*index], true));
         let mut dice = Rng::with_seed(1);
-        for _ in 0..(wasteful.len() * wasteful.len()).min(200) {
+        for _ in 0..(wasteful.len() * wasteful.len()).min(1000) {
             wasteful.retain(|index| self.states[*index] == State::Undecided);
-            let size = dice.usize(2..=3);
+            let size = dice.usize(2..=4);
             let set = dice.choose_multiple(wasteful.iter().copied(), size);
             if set.len() > 1 {
                 self.try_undecided(&set, true);
@@ -266,6 +266,13 @@ impl<'a> Search<'a> {
         if is_dear || shapes.iter().any(|shape| layout.left[*shape] > 0) {
             return None;
         }
+        layout.tally.promises = false;
+        let budget = if is_outdated { 1.2 * new_cost } else { old_cost - toll.max(1e-9) };
+        let is_rehearsed = self.allowances.is_some() && rehearsal::make_hold(layout, arrivals, first_new, budget);
+        if self.allowances.is_some() && !is_rehearsed && !(is_outdated && rehearsal::can_follow(layout, arrivals)) {
+            return None;
+        }
+        let new_cost: f64 = (first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
         // Whichever alternatives EC2 picks, the move must still save.
         let markup = if is_outdated { f64::INFINITY } else { (old_cost - toll.max(1e-9)) / new_cost.max(1e-9) };
         let mut waiting: BTreeMap<ShapeId, Vec<usize>> = BTreeMap::new();
@@ -275,7 +282,14 @@ impl<'a> Search<'a> {
         let mut spare = layout.headroom.clone();
         let mut launches = Vec::new();
         for bin in first_new..layout.bins.len() {
-            let mut node = report::node(layout, bin, &mut spare, markup).filter(|node| !node.min_values_relaxed)?;
+            // A smaller type might hold the planned pods, but it was not rehearsed.
+            let free = layout.size(bin).room.iter().zip(&layout.bins[bin].used).enumerate();
+            let kept_free: Vector =
+                free.map(|(index, (room, used))| if index <= MEMORY { (room - used) * 3 / 4 } else { 0 }).collect();
+            layout.set_spare(bin, kept_free);
+            let roomy = report::node(layout, bin, &mut spare, markup);
+            layout.set_spare(bin, layout.problem.space.zero());
+            let mut node = roomy.filter(|node| !node.min_values_relaxed)?;
             for item in &layout.bins[bin].items {
                 let pods = waiting.entry(item.shape).or_default();
                 node.pods.extend(pods.drain(pods.len().saturating_sub(item.count)..));
@@ -288,12 +302,11 @@ impl<'a> Search<'a> {
             return None;
         }
         let layout = &mut self.layout;
-        layout.tally.promises = false;
-        let holds = self.allowances.is_none()
-            || rehearsal::holds(layout, arrivals, first_new)
-            || is_outdated && rehearsal::can_follow(layout, arrivals);
+        if is_rehearsed {
+            rehearsal::holds(layout, arrivals, first_new);
+        }
         let saving = old_cost - launches.iter().map(|node| node.price).sum::<f64>();
-        (holds && layout.joins_hold(shapes)).then(|| {
+        layout.joins_hold(shapes).then(|| {
             layout.headroom = spare;
             Move { removes: set.to_vec(), launches, saving }
         })
