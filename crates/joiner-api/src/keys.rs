@@ -13,7 +13,6 @@ pub const ZONE_ID: &str = "topology.k8s.aws/zone-id";
 pub const REGION: &str = "topology.kubernetes.io/region";
 pub const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 pub const FAMILY: &str = "karpenter.k8s.aws/instance-family";
-pub const SIZE: &str = "karpenter.k8s.aws/instance-size";
 pub const ARCH: &str = "kubernetes.io/arch";
 pub const OS: &str = "kubernetes.io/os";
 pub const WINDOWS_BUILD: &str = "node.kubernetes.io/windows-build";

@@ -21,11 +21,13 @@ use crate::termination::Terminations;
 use crate::writes::Writes;
 use crate::{Effect, Input, Job, KubeCall, KubeReply, Reply, Settings, Ticket};
 
+type Handler<T> = Box<dyn FnOnce(&mut Engine, T) + Send>;
+
 /// What to do with the reply to a request.
 pub(crate) enum Sequel {
-    Kube(Box<dyn FnOnce(&mut Engine, KubeReply) + Send>),
-    Cloud(Box<dyn FnOnce(&mut Engine, CloudResult) + Send>),
-    Computed(Box<dyn FnOnce(&mut Engine, Product) + Send>),
+    Kube(Handler<KubeReply>),
+    Cloud(Handler<CloudResult>),
+    Computed(Handler<Product>),
 }
 
 pub struct Engine {

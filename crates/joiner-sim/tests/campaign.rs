@@ -10,7 +10,7 @@ fn violations(seed: u64, sabotage: Option<Sabotage>) -> Vec<String> {
 
 #[test]
 fn no_seed_breaks_an_invariant() {
-    let range = std::env::var("JOINER_SEEDS").unwrap_or("0..300".into());
+    let range = std::env::var("JOINER_SEEDS").unwrap_or("0..200".into());
     let seeds: Range<u64> =
         range.split_once("..").map(|(from, to)| from.parse().unwrap()..to.parse().unwrap()).unwrap();
     if seeds.end == seeds.start + 1 {

@@ -49,7 +49,7 @@ impl Engine {
             .collect();
         taints.extend(node.cordoned.then(|| Taint::new("node.kubernetes.io/unschedulable", TaintEffect::NoSchedule)));
         // A pod with a promise counts where it is going.
-        let stays = |pod: &&Arc<Pod>| !self.provisioning.promises.has(&pod.key) && !(is_leaving && self.will_move(pod));
+        let stays = |pod: &&Arc<Pod>| !(self.provisioning.promises.has(&pod.key) || is_leaving && self.will_move(pod));
         let preempting = self.provisioning.steering.preempting(name).filter_map(|key| self.cluster.pods.get(key));
         Host {
             name: name.clone(),
