@@ -87,11 +87,22 @@ impl World {
 
     fn relist(&mut self, id: u64, kind: Kind) {
         let objects = self.store.all(kind).map(|(key, object)| (key.clone(), object.clone())).collect();
-        match self.scenario.sabotage {
-            Some(Sabotage::WriteOverlay) => self.send_on_watch(id, kind, Input::Listing(kind)),
-            _ => self.after(Duration::ZERO, Event::Deliver(id, Input::Listing(kind))),
+        if self.scenario.sabotage == Some(Sabotage::WriteOverlay) && kind == Kind::NodeClaim {
+            // The list is old when it arrives, yet claims to have begun just then; the watch takes a while to correct it.
+            self.stall_watch(id, kind);
+            self.send_on_watch(id, kind, Input::Listing(kind));
+            self.send_on_watch(id, kind, Input::Listed(kind, objects));
+            return self.stall_watch(id, kind);
         }
+        self.after(Duration::ZERO, Event::Deliver(id, Input::Listing(kind)));
         self.send_on_watch(id, kind, Input::Listed(kind, objects));
+    }
+
+    fn stall_watch(&mut self, id: u64, kind: Kind) {
+        if let Some(controller) = self.controllers.get_mut(&id) {
+            let last = controller.watches.entry(kind).or_default();
+            *last = (*last).max(self.store.now) + Duration::from_secs(10);
+        }
     }
 
     pub fn notify_controllers(&mut self, change: &Change) {

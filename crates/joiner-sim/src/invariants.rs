@@ -216,9 +216,10 @@ impl World {
                 .is_some_and(|host| host.pods.iter().any(|pod| pod.is_protected(self.store.now)))
         };
         let is_stuck = |claim: &&&Arc<NodeClaim>| {
-            !claim.is_initialized()
-                || !live.contains(&recorded(claim))
-                || claim.metadata.is_deleting() && !has_protected_pod(claim)
+            // A drain may wait for ever for a protected pod.
+            let is_at_rest =
+                if claim.metadata.is_deleting() { has_protected_pod(claim) } else { claim.is_initialized() };
+            !is_at_rest || !live.contains(&recorded(claim))
         };
         found.extend(claims.iter().filter(is_stuck).map(|claim| format!("stuck: {}", claim.metadata.name)));
         let is_joiners = |key: &str| key.starts_with("karpenter.sh/") || key.starts_with("joiner.dev/");

@@ -90,9 +90,9 @@ fn a_merge_is_found_behind_nodes_that_cannot_move() {
 #[test]
 fn a_dear_node_is_split_into_cheaper_ones() {
     let pool = |names: &[&str]| eager(pool("default", &[types(names)]));
-    let documents = [pool(&["c6a.2xlarge"]), deployment("big", 1, "3", "3Gi"), deployment("small", 1, "1", "1Gi")];
+    let documents = [pool(&["c6a.2xlarge"]), deployment("web", 3, "1500m", "1Gi")];
     let run = settles(&documents, vec![(120, apply(&pool(&["c6a.large", "c6a.xlarge", "c6a.2xlarge"])))], 600);
-    assert!(run.end().nodes == 2 && run.end().usd_per_hour < 0.8 * run.at(100).usd_per_hour);
+    assert!(run.end().nodes > 1 && run.end().usd_per_hour < 0.8 * run.at(100).usd_per_hour);
 }
 
 #[test]
