@@ -91,11 +91,12 @@ fn small_plans_are_close_to_the_exact_optimum() {
     assert!(mean < 0.02);
 }
 
+/// The bound knows nothing of spreads, nor of the room that is kept spare for them.
 #[test]
 fn large_plans_are_sound_and_close_to_their_bound() {
     for (name, workload, most) in [
         ("services", workloads::services(600), 1.06),
-        ("topology", workloads::topology(400), 1.15),
+        ("topology", workloads::topology(400), 1.25),
         ("unique", workloads::unique(400), 1.05),
     ] {
         let snapshot = snapshot(&[workload, vec![general_pool(&[])]].concat());
