@@ -6,7 +6,8 @@ use crate::nodeclass::{BlockDevice, BlockDeviceMapping, ClassSpec, Kubelet};
 use crate::{Labels, Quantity, Taint, Template, parse_duration};
 
 /// FNV-1 (not FNV-1a), 64 bits.
-fn fnv(bytes: &[u8]) -> u64 {
+/// 64-bit FNV-1.
+pub fn fnv(bytes: &[u8]) -> u64 {
     bytes.iter().fold(14_695_981_039_346_656_037, |hash, byte| hash.wrapping_mul(1_099_511_628_211) ^ u64::from(*byte))
 }
 

@@ -13,6 +13,12 @@ pub const ZONE_ID: &str = "topology.k8s.aws/zone-id";
 pub const REGION: &str = "topology.kubernetes.io/region";
 pub const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 pub const FAMILY: &str = "karpenter.k8s.aws/instance-family";
+pub const TENANCY: &str = "karpenter.k8s.aws/instance-tenancy";
+pub const RESERVATION: &str = "karpenter.k8s.aws/capacity-reservation-id";
+pub const RESERVATION_TYPE: &str = "karpenter.k8s.aws/capacity-reservation-type";
+pub const RESERVATION_INTERRUPTIBLE: &str = "karpenter.k8s.aws/capacity-reservation-interruptible";
+pub const PLACEMENT_GROUP: &str = "karpenter.k8s.aws/placement-group-id";
+pub const PARTITION: &str = "karpenter.k8s.aws/placement-group-partition";
 pub const ARCH: &str = "kubernetes.io/arch";
 pub const OS: &str = "kubernetes.io/os";
 pub const WINDOWS_BUILD: &str = "node.kubernetes.io/windows-build";
@@ -27,11 +33,16 @@ pub const POOL_HASH: &str = "karpenter.sh/nodepool-hash";
 pub const POOL_HASH_VERSION: &str = "karpenter.sh/nodepool-hash-version";
 pub const CLASS_HASH: &str = "karpenter.k8s.aws/ec2nodeclass-hash";
 pub const CLASS_HASH_VERSION: &str = "karpenter.k8s.aws/ec2nodeclass-hash-version";
+pub const PROFILE: &str = "karpenter.k8s.aws/instance-profile-name";
 pub const TERMINATION_DEADLINE: &str = "karpenter.sh/nodeclaim-termination-timestamp";
 pub const MIN_VALUES_RELAXED: &str = "karpenter.sh/nodeclaim-min-values-relaxed";
 
 pub const DISRUPTED_TAINT: &str = "karpenter.sh/disrupted";
 pub const UNREGISTERED_TAINT: &str = "karpenter.sh/unregistered";
+
+/// A resource that a node has only if it was launched with such interfaces.
+pub const EFA: &str = "vpc.amazonaws.com/efa";
+pub const ENCLAVE_SLOTS: &str = "eks.amazonaws.com/nip-slots";
 
 pub const FINALIZER: &str = "karpenter.sh/termination";
 pub const CLASS_FINALIZER: &str = "karpenter.k8s.aws/termination";

@@ -21,6 +21,7 @@ mod time;
 
 pub use condition::{Condition, Conditions, Status};
 pub use duration::{format_duration, parse_duration};
+pub use hash::fnv;
 pub use meta::{Labels, Meta, OwnerReference};
 pub use nodeclaim::{ClaimResources, ClaimSpec, ClaimStatus, ClassRef, NodeClaim};
 pub use nodeclass::Ec2NodeClass;

@@ -12,6 +12,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 pub struct Time(pub i64);
 
 impl Time {
+    pub const NEVER: Time = Time(i64::MAX);
+
     pub fn now() -> Self {
         Self(Timestamp::now().as_millisecond())
     }

@@ -3,7 +3,8 @@
 use aws_sdk_ec2::error::{DisplayErrorContext, ProvideErrorMetadata, SdkError};
 use aws_sdk_ec2::types::{self, InstanceTypeInfo};
 use joiner_api::Time;
-use joiner_ec2::api::{AwsError, InstanceFacts, Override};
+use joiner_api::nodeclass::ReservationStatus;
+use joiner_ec2::api::{AwsError, InstanceFacts, InstanceStatus, Override, Reservation};
 use joiner_ec2::{Accelerator, TypeFacts};
 
 type Response = aws_sdk_ec2::config::http::HttpResponse;
@@ -91,7 +92,17 @@ pub fn type_facts(info: &InstanceTypeInfo) -> Option<TypeFacts> {
                 .collect()
         }
     };
+    let is_sold = |market: &str| info.supported_usage_classes().iter().any(|class| class.as_str() == market);
+    let strategies = info.placement_group_info().map_or(&[][..], |placement| placement.supported_strategies());
+    let is_unsupported = |name: &&str| strategies.iter().all(|strategy| strategy.as_str() != *name);
+    let mut cards: Vec<_> = network.network_cards().iter().filter(|_| network.network_cards().len() > 1).collect();
+    cards.sort_by_key(|card| card.network_card_index());
     Some(TypeFacts {
+        cards: cards.into_iter().map(|card| number(card.maximum_network_interfaces())).collect(),
+        efas: number(network.efa_info().and_then(|efa| efa.maximum_efa_interfaces())),
+        no_ena: network.ena_support().is_some_and(|support| support.as_str() == "unsupported"),
+        nests: processor.supported_features().iter().any(|feature| feature.as_str() == "nested-virtualization"),
+        no_placement: ["cluster", "partition", "spread"].into_iter().filter(is_unsupported).map(Into::into).collect(),
         name: info.instance_type()?.as_str().into(),
         cpus: info.v_cpu_info()?.default_v_cpus()?.into(),
         mib: info.memory_info()?.size_in_mib()?,
@@ -116,13 +127,19 @@ pub fn type_facts(info: &InstanceTypeInfo) -> Option<TypeFacts> {
             .map_or(0, |storage| storage.disks().iter().map(|disk| number(disk.count())).sum()),
         gpus: gpus.collect(),
         accelerators,
-        no_spot: !info.supported_usage_classes().iter().any(|class| class.as_str() == "spot"),
+        no_spot: !is_sold("spot"),
+        no_on_demand: !is_sold("on-demand"),
         ..TypeFacts::default()
     })
 }
 
 pub fn instance_facts(instance: &types::Instance) -> InstanceFacts {
+    let preference =
+        instance.capacity_reservation_specification().and_then(|each| each.capacity_reservation_preference());
+    let is_reserved = preference.is_some_and(|preference| preference.as_str() == "capacity-reservations-only");
     InstanceFacts {
+        reservation: instance.capacity_reservation_id().filter(|_| is_reserved).map(Into::into),
+        partition: instance.placement().and_then(|placement| placement.partition_number()),
         id: text(instance.instance_id()),
         instance_type: text(instance.instance_type().map(|name| name.as_str())),
         zone: text(instance.placement().and_then(|placement| placement.availability_zone())),
@@ -139,4 +156,35 @@ pub fn instance_facts(instance: &types::Instance) -> InstanceFacts {
 pub fn choice(echoed: Option<&types::LaunchTemplateAndOverridesResponse>) -> Option<Override> {
     let overrides = echoed?.overrides()?;
     Some(Override { instance_type: overrides.instance_type()?.as_str().into(), subnet: text(overrides.subnet_id()) })
+}
+
+pub fn reservation(found: &types::CapacityReservation) -> Reservation {
+    let status = ReservationStatus {
+        id: text(found.capacity_reservation_id()),
+        availability_zone: text(found.availability_zone()),
+        instance_type: text(found.instance_type()),
+        owner_id: text(found.owner_id()),
+        instance_match_criteria: text(found.instance_match_criteria().map(|name| name.as_str())),
+        end_time: time(found.end_date()),
+        reservation_type: found.reservation_type().map(|name| name.as_str().into()),
+        interruptible: found.interruptible().filter(|is_interruptible| *is_interruptible),
+        state: None,
+    };
+    Reservation { status, free: number(found.available_instance_count()), total: number(found.total_instance_count()) }
+}
+
+pub fn instance_status(found: &types::InstanceStatus) -> InstanceStatus {
+    let failed_since = |summary: Option<&types::InstanceStatusSummary>| {
+        let failed =
+            summary?.details().iter().filter(|check| check.status().is_some_and(|status| status.as_str() == "failed"));
+        failed.filter_map(|check| time(check.impaired_since())).min()
+    };
+    let event =
+        |event: &types::InstanceStatusEvent| (text(event.code().map(|code| code.as_str())), text(event.description()));
+    InstanceStatus {
+        id: text(found.instance_id()),
+        instance_failed: failed_since(found.instance_status()),
+        system_failed: failed_since(found.system_status()),
+        events: found.events().iter().map(event).collect(),
+    }
 }

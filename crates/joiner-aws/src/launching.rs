@@ -3,8 +3,10 @@
 use aws_sdk_ec2::operation::create_fleet::builders::CreateFleetFluentBuilder;
 use aws_sdk_ec2::types::*;
 use joiner_api::Labels;
-use joiner_ec2::api::{Disk, Fleet, LaunchTemplate};
-use joiner_model::Market;
+use joiner_ec2::api::{Disk, Fleet, Interface, LaunchTemplate};
+use joiner_model::{Market, Reservation};
+
+const INTERRUPTIBLE: &str = "interruptible-capacity-reservation";
 
 pub fn tags(labels: &Labels) -> Option<Vec<Tag>> {
     Some(labels.iter().map(|(key, value)| Tag::builder().key(key).value(value).build()).collect())
@@ -43,7 +45,19 @@ fn block_device(disk: &Disk) -> LaunchTemplateBlockDeviceMappingRequest {
         .build()
 }
 
-fn network_interface(template: &LaunchTemplate) -> LaunchTemplateInstanceNetworkInterfaceSpecificationRequest {
+fn network_interface(
+    template: &LaunchTemplate,
+    slot: &Interface,
+) -> LaunchTemplateInstanceNetworkInterfaceSpecificationRequest {
+    let interface = LaunchTemplateInstanceNetworkInterfaceSpecificationRequest::builder()
+        .set_network_card_index(slot.card)
+        .device_index(slot.device)
+        .set_interface_type(slot.kind.clone())
+        .set_groups(Some(template.security_groups.clone()));
+    // Such an interface has no addresses.
+    if slot.kind.as_deref() == Some("efa-only") {
+        return interface.build();
+    }
     let tracking = template.connection_tracking.as_ref().map(|timeouts| {
         ConnectionTrackingSpecificationRequest::builder()
             .set_tcp_established_timeout(timeouts.tcp_established_timeout)
@@ -51,9 +65,7 @@ fn network_interface(template: &LaunchTemplate) -> LaunchTemplateInstanceNetwork
             .set_udp_timeout(timeouts.udp_timeout)
             .build()
     });
-    let interface = LaunchTemplateInstanceNetworkInterfaceSpecificationRequest::builder()
-        .device_index(0)
-        .set_groups(Some(template.security_groups.clone()))
+    let interface = interface
         .set_associate_public_ip_address(template.public_address)
         .set_connection_tracking_specification(tracking);
     match template.is_ipv6 {
@@ -62,11 +74,38 @@ fn network_interface(template: &LaunchTemplate) -> LaunchTemplateInstanceNetwork
     }
 }
 
+/// An ordinary reservation is launched into as if on demand.
+fn special_market(reservation: &Reservation) -> Option<&'static str> {
+    match reservation {
+        Reservation { is_block: true, .. } => Some("capacity-block"),
+        Reservation { is_interruptible: true, .. } => Some(INTERRUPTIBLE),
+        _ => None,
+    }
+}
+
+fn reservation_specification(
+    template: &LaunchTemplate,
+) -> Option<LaunchTemplateCapacityReservationSpecificationRequest> {
+    let specification = LaunchTemplateCapacityReservationSpecificationRequest::builder();
+    let Some(reservation) = &template.reservation else {
+        return template
+            .shuns_reservations
+            .then(|| specification.capacity_reservation_preference("none".into()).build());
+    };
+    let target = CapacityReservationTarget::builder().capacity_reservation_id(&reservation.id).build();
+    Some(
+        specification
+            .capacity_reservation_preference("capacity-reservations-only".into())
+            .capacity_reservation_target(target)
+            .build(),
+    )
+}
+
 pub fn template_data(template: &LaunchTemplate) -> RequestLaunchTemplateData {
     let options = &template.metadata_options;
     let metadata = LaunchTemplateInstanceMetadataOptionsRequest::builder()
         .http_endpoint(options.http_endpoint.as_str().into())
-        .http_protocol_ipv6(options.http_protocol_ipv6.as_str().into())
+        .set_http_protocol_ipv6((!template.omits_metadata_ipv6).then(|| options.http_protocol_ipv6.as_str().into()))
         .set_http_put_response_hop_limit(i32::try_from(options.http_put_response_hop_limit).ok())
         .http_tokens(options.http_tokens.as_str().into())
         .instance_metadata_tags("disabled".into());
@@ -77,7 +116,20 @@ pub fn template_data(template: &LaunchTemplate) -> RequestLaunchTemplateData {
             .set_tags(tags(&template.tags))
             .build()
     };
+    let placement = LaunchTemplatePlacementRequest::builder()
+        .tenancy(template.tenancy.as_str().into())
+        .set_group_id(template.placement_group.clone())
+        .set_partition_number(template.partition);
+    let nesting = |value: &str| LaunchTemplateCpuOptionsRequest::builder().nested_virtualization(value.into()).build();
+    let market = template.reservation.as_ref().and_then(special_market);
     RequestLaunchTemplateData::builder()
+        .placement(placement.build())
+        .set_cpu_options(template.nested_virtualization.as_deref().map(nesting))
+        .enclave_options(LaunchTemplateEnclaveOptionsRequest::builder().enabled(template.has_enclaves).build())
+        .set_capacity_reservation_specification(reservation_specification(template))
+        .set_instance_market_options(
+            market.map(|name| LaunchTemplateInstanceMarketOptionsRequest::builder().market_type(name.into()).build()),
+        )
         .image_id(&template.image)
         .user_data(&template.user_data)
         .iam_instance_profile(
@@ -88,7 +140,9 @@ pub fn template_data(template: &LaunchTemplate) -> RequestLaunchTemplateData {
         )
         .monitoring(LaunchTemplatesMonitoringRequest::builder().enabled(template.detailed_monitoring).build())
         .metadata_options(metadata.build())
-        .network_interfaces(network_interface(template))
+        .set_network_interfaces(Some(
+            template.interfaces.iter().map(|slot| network_interface(template, slot)).collect(),
+        ))
         .set_tag_specifications(Some(tagged.map(specification).collect()))
         .build()
 }
@@ -111,9 +165,15 @@ pub fn fleet_request(request: CreateFleetFluentBuilder, fleet: &Fleet) -> Create
             .set_overrides(Some(overrides.collect()))
             .build()
     });
+    let capacity_type = match fleet.reservation.as_ref().and_then(special_market) {
+        Some(INTERRUPTIBLE) => "reserved-capacity",
+        Some(block) => block,
+        None if fleet.market == Market::Spot => "spot",
+        None => "on-demand",
+    };
     let target = TargetCapacitySpecificationRequest::builder()
         .total_target_capacity(fleet.count as i32)
-        .default_target_capacity_type(fleet.market.label().into());
+        .default_target_capacity_type(capacity_type.into());
     let request = request
         .r#type(FleetType::Instant)
         .client_token(&fleet.token)
@@ -121,11 +181,15 @@ pub fn fleet_request(request: CreateFleetFluentBuilder, fleet: &Fleet) -> Create
         .target_capacity_specification(target.build())
         .set_launch_template_configs(Some(configurations.collect()))
         .set_tag_specifications(tag_specifications(&["instance", "volume", "fleet"], &fleet.tags));
-    match fleet.market {
-        Market::Spot => request.spot_options(
+    match capacity_type {
+        "capacity-block" => request,
+        "reserved-capacity" => request.reserved_capacity_options(
+            ReservedCapacityOptionsRequest::builder().reservation_types(INTERRUPTIBLE.into()).build(),
+        ),
+        "spot" => request.spot_options(
             SpotOptionsRequest::builder().allocation_strategy(SpotAllocationStrategy::PriceCapacityOptimized).build(),
         ),
-        Market::OnDemand => request.on_demand_options(
+        _ => request.on_demand_options(
             OnDemandOptionsRequest::builder().allocation_strategy(FleetOnDemandAllocationStrategy::LowestPrice).build(),
         ),
     }

@@ -1,20 +1,23 @@
 //! The controller for AWS. This crate only translates between Joiner and the official SDK.
 
+mod clients;
 mod convert;
 mod launching;
+mod measuring;
 mod sdk;
 
 use std::io::Write;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, bail};
-use clap::{ArgAction, Args, Parser, Subcommand};
+use clap::{ArgAction, Args, CommandFactory, Parser, Subcommand};
 use joiner_ec2::api::Aws;
 use joiner_ec2::{Overheads, Provider, ProviderSettings, Region};
 use joiner_runtime::Api;
 use joiner_runtime::flags::{self, Flags, switch};
 
-use crate::sdk::Sdk;
+use crate::clients::Sdk;
 
 /// Joiner's node autoscaler for AWS. It takes Karpenter's flags and environment variables.
 #[derive(Parser)]
@@ -64,16 +67,25 @@ struct AwsFlags {
     /// Network interfaces that hold no pods
     #[arg(long, env, default_value_t = 0)]
     reserved_enis: u16,
-    #[arg(long, env, hide = true)]
+    /// The name of the SQS queue that gets EC2's warnings
+    #[arg(long, env)]
     interruption_queue: Option<String>,
-    #[arg(long, env, hide = true, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    /// Stay out of zones that an ARC zonal shift has closed
+    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     enable_zonal_shift: bool,
-    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
-    disable_dry_run: Option<Option<String>>,
-    #[arg(long, hide = true)]
-    ami_refresh_interval: Option<String>,
-    #[arg(long, hide = true)]
-    subnet_refresh_interval: Option<String>,
+    /// Do not check a class's permissions by dry runs
+    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    disable_dry_run: bool,
+    /// How often a class's images are looked up
+    #[arg(long, env, default_value = "1m", value_parser = interval)]
+    ami_refresh_interval: Duration,
+    /// How often a class's subnets are looked up
+    #[arg(long, env, default_value = "1m", value_parser = interval)]
+    subnet_refresh_interval: Duration,
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    Some(flags::duration(text)?).filter(|span| span.as_secs() >= 60).ok_or("write 1m or more".into())
 }
 
 fn main() -> anyhow::Result<()> {
@@ -92,13 +104,10 @@ async fn control(aws: AwsFlags, common: Flags) -> anyhow::Result<()> {
         bail!("--vm-memory-overhead-percent is {}; write a fraction such as 0.075", aws.vm_memory_overhead_percent);
     }
     joiner_runtime::logging::start(&common)?;
-    for (is_set, feature) in [
-        (given(aws.interruption_queue).is_some(), "--interruption-queue"),
-        (aws.enable_zonal_shift, "--enable-zonal-shift"),
-    ] {
-        if is_set {
-            tracing::error!(setting = feature, "this setting is not supported yet, and has no effect");
-        }
+    flags::report_near_misses(&Arguments::command());
+    let is_url = |text: &str| text.split_once("://").is_some_and(|(_, host)| !host.is_empty());
+    if let Some(endpoint) = given(aws.cluster_endpoint.clone()).filter(|text| !is_url(text)) {
+        bail!("--cluster-endpoint is {endpoint:?}; write a whole URL, starting with https://");
     }
     let (api, sdk) = (Api::connect().await?, Sdk::load().await?);
     let settings = ProviderSettings {
@@ -111,6 +120,13 @@ async fn control(aws: AwsFlags, common: Flags) -> anyhow::Result<()> {
         isolated_vpc: aws.isolated_vpc,
         eks_control_plane: aws.eks_control_plane,
         overheads: Overheads { vm_memory: aws.vm_memory_overhead_percent, reserved_enis: aws.reserved_enis.into() },
+        queue: given(aws.interruption_queue),
+        follows_zonal_shift: aws.enable_zonal_shift,
+        ignores_reservations: !common.feature_gates.is_on("ReservedCapacity"),
+        skips_dry_runs: aws.disable_dry_run,
+        is_read_only: common.shadow,
+        subnet_interval: aws.subnet_refresh_interval,
+        image_interval: aws.ami_refresh_interval,
     };
     joiner_runtime::run(&common, api, Arc::new(Provider::new(Arc::new(sdk), settings))).await
 }

@@ -1,80 +1,20 @@
 //! The [`Aws`] trait on the official SDK, kept within EC2's request limits.
 
-use std::time::Duration;
-
-use anyhow::Context;
 use async_trait::async_trait;
-use aws_config::retry::RetryConfig;
-use aws_config::timeout::TimeoutConfig;
-use aws_config::{BehaviorVersion, Region};
 use aws_sdk_ec2::primitives::DateTime;
 use aws_sdk_ec2::types as ec2;
-use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
+use joiner_api::nodeclass::PlacementGroupSelector;
 use joiner_api::{Labels, Time};
 use joiner_ec2::TypeFacts;
 use joiner_ec2::api::*;
-use joiner_runtime::Pacer;
 
-use crate::convert::{choice, failed, instance_facts, text, time, type_facts};
+use crate::clients::Sdk;
+use crate::convert::{choice, failed, instance_facts, instance_status, reservation, text, time, type_facts};
 use crate::launching::{fleet_request, tag_specifications, tags, template_data};
 
-pub struct Sdk {
-    pub region: String,
-    ec2: aws_sdk_ec2::Client,
-    /// For requests whose outcome must be known try by try.
-    ec2_once: aws_sdk_ec2::Client,
-    eks: aws_sdk_eks::Client,
-    iam: aws_sdk_iam::Client,
-    pricing: aws_sdk_pricing::Client,
-    ssm: aws_sdk_ssm::Client,
-    // A little under what EC2 grants a new account for each action.
-    fleets: Pacer,
-    new_templates: Pacer,
-    old_templates: Pacer,
-    dry_runs: Pacer,
-    reads: Pacer,
-    terminations: Pacer,
-    taggings: Pacer,
-}
-
-impl Sdk {
-    pub async fn load() -> anyhow::Result<Self> {
-        let http = aws_smithy_http_client::Builder::new().build_with_connector_fn(|settings, components| {
-            let mut connector =
-                aws_smithy_http_client::ConnectorBuilder::default().tls_provider(Provider::Rustls(CryptoMode::Ring));
-            connector.set_connector_settings(settings.cloned());
-            connector.set_sleep_impl(components.and_then(|components| components.sleep_impl()));
-            connector.proxy_config(aws_smithy_http_client::proxy::ProxyConfig::from_env()).build()
-        });
-        let timeouts = TimeoutConfig::builder()
-            .connect_timeout(Duration::from_secs(5))
-            .operation_attempt_timeout(Duration::from_secs(90))
-            .build();
-        let config =
-            aws_config::defaults(BehaviorVersion::latest()).http_client(http).timeout_config(timeouts).load().await;
-        let region = config.region().context("the AWS region is unknown; set AWS_REGION")?.to_string();
-        let pricing_regions = [("ap-", "ap-south-1"), ("cn-", "cn-northwest-1"), ("eu-", "eu-central-1")];
-        let pricing_region = pricing_regions
-            .into_iter()
-            .find(|(prefix, _)| region.starts_with(prefix))
-            .map_or("us-east-1", |(_, name)| name);
-        Ok(Self {
-            region,
-            ec2: aws_sdk_ec2::Client::new(&config),
-            ec2_once: aws_sdk_ec2::Client::new(&config.to_builder().retry_config(RetryConfig::disabled()).build()),
-            eks: aws_sdk_eks::Client::new(&config),
-            iam: aws_sdk_iam::Client::new(&config),
-            pricing: aws_sdk_pricing::Client::new(&config.to_builder().region(Region::new(pricing_region)).build()),
-            ssm: aws_sdk_ssm::Client::new(&config),
-            fleets: Pacer::new(45, 5),
-            new_templates: Pacer::new(45, 5),
-            old_templates: Pacer::new(45, 5),
-            dry_runs: Pacer::new(4, 2),
-            reads: Pacer::new(50, 10),
-            terminations: Pacer::new(50, 5),
-            taggings: Pacer::new(50, 5),
-        })
-    }
+/// A dry run that would have worked is answered with an error.
+fn permitted<T>(result: AwsResult<T>) -> AwsResult<()> {
+    result.map(drop).or_else(|error| if error.code == "DryRunOperation" { Ok(()) } else { Err(error) })
 }
 
 fn filters(filters: &[Filter]) -> Option<Vec<ec2::Filter>> {
@@ -136,16 +76,17 @@ impl Aws for Sdk {
         all_pages!("GetProducts", request, |page| page.price_list.unwrap_or_default())
     }
 
-    async fn spot_prices(&self) -> AwsResult<Vec<(String, String, f64)>> {
+    async fn spot_prices(&self) -> AwsResult<Vec<SpotPrice>> {
         let request =
             self.ec2.describe_spot_price_history().max_results(1000).start_time(DateTime::from_millis(Time::now().0));
         let request = request.product_descriptions("Linux/UNIX").product_descriptions("Linux/UNIX (Amazon VPC)");
         let row = |row: &ec2::SpotPrice| {
-            Some((
-                row.instance_type()?.as_str().to_owned(),
-                row.availability_zone()?.to_owned(),
-                row.spot_price()?.parse().ok()?,
-            ))
+            Some(SpotPrice {
+                instance_type: row.instance_type()?.as_str().into(),
+                zone: row.availability_zone()?.into(),
+                price: row.spot_price()?.parse().ok()?,
+                since: time(row.timestamp())?,
+            })
         };
         all_pages!("DescribeSpotPriceHistory", request, |page| page.spot_price_history().iter().filter_map(row))
     }
@@ -195,6 +136,7 @@ impl Aws for Sdk {
     async fn cluster(&self, name: &str) -> AwsResult<ClusterFacts> {
         let reply = self.eks.describe_cluster().name(name).send().await.map_err(failed("DescribeCluster"))?;
         Ok(reply.cluster().map_or_else(ClusterFacts::default, |cluster| ClusterFacts {
+            arn: text(cluster.arn()),
             endpoint: text(cluster.endpoint()),
             version: text(cluster.version()),
             service_cidr: text(
@@ -203,6 +145,38 @@ impl Aws for Sdk {
                     .and_then(|network| network.service_ipv4_cidr().or(network.service_ipv6_cidr())),
             ),
         }))
+    }
+
+    async fn reservations(&self, id: Option<&str>, tests: &[Filter]) -> AwsResult<Vec<Reservation>> {
+        let request = self.ec2.describe_capacity_reservations().set_filters(filters(tests));
+        // EC2 refuses a page size beside IDs.
+        let request = if let Some(id) = id { request.capacity_reservation_ids(id) } else { request.max_results(1000) };
+        all_pages!("DescribeCapacityReservations", request, |page| page.capacity_reservations().iter().map(reservation))
+    }
+
+    async fn placement_groups(
+        &self,
+        selector: &PlacementGroupSelector,
+        tests: &[Filter],
+    ) -> AwsResult<Vec<PlacementGroup>> {
+        let request = self.ec2.describe_placement_groups().set_filters(filters(tests));
+        let request = match &selector.id {
+            Some(id) => request.group_ids(id),
+            None => request.group_names(text(selector.name.as_deref())),
+        };
+        let group = |group: &ec2::PlacementGroup| PlacementGroup {
+            id: text(group.group_id()),
+            strategy: text(group.strategy().map(|name| name.as_str())),
+            partitions: group.partition_count().unwrap_or(0),
+        };
+        Ok(request
+            .send()
+            .await
+            .map_err(failed("DescribePlacementGroups"))?
+            .placement_groups()
+            .iter()
+            .map(group)
+            .collect())
     }
 
     async fn profile(&self, name: &str) -> AwsResult<Profile> {
@@ -302,6 +276,17 @@ impl Aws for Sdk {
         Ok(FleetReply { instances: launched.collect(), errors: errors.collect() })
     }
 
+    async fn dry_run_fleet(&self, fleet: &Fleet) -> AwsResult<()> {
+        self.fleets.wait().await;
+        permitted(
+            fleet_request(self.ec2_once.create_fleet(), fleet)
+                .dry_run(true)
+                .send()
+                .await
+                .map_err(failed("CreateFleet")),
+        )
+    }
+
     async fn dry_run(&self, template: &str, choice: &Override, labels: &Labels) -> AwsResult<()> {
         self.dry_runs.wait().await;
         let request = self
@@ -319,10 +304,7 @@ impl Aws for Sdk {
                 ec2::InstanceNetworkInterfaceSpecification::builder().device_index(0).subnet_id(&choice.subnet).build(),
             )
             .set_tag_specifications(tag_specifications(&["instance", "volume", "network-interface"], labels));
-        match request.send().await.map_err(failed("RunInstances")) {
-            Err(error) if error.code != "DryRunOperation" => Err(error),
-            _ => Ok(()),
-        }
+        permitted(request.send().await.map_err(failed("RunInstances")))
     }
 
     async fn instances(&self, tests: &[Filter]) -> AwsResult<Vec<InstanceFacts>> {
@@ -349,5 +331,49 @@ impl Aws for Sdk {
     async fn tag(&self, id: &str, labels: &Labels) -> AwsResult<()> {
         self.taggings.wait().await;
         self.ec2.create_tags().resources(id).set_tags(tags(labels)).send().await.map(drop).map_err(failed("CreateTags"))
+    }
+
+    async fn instance_statuses(&self, tests: &[Filter]) -> AwsResult<Vec<InstanceStatus>> {
+        let request = self.ec2.describe_instance_status().max_results(1000).set_filters(filters(tests));
+        all_pages!("DescribeInstanceStatus", request, |page| page.instance_statuses().iter().map(instance_status))
+    }
+
+    async fn zonal_shifts(&self, cluster_arn: &str) -> AwsResult<Vec<ZonalShift>> {
+        let request = self.shifts.get_managed_resource().resource_identifier(cluster_arn);
+        let reply = request.send().await.map_err(failed("GetManagedResource"))?;
+        let shift = |zone: &str, status: &str, expires| ZonalShift {
+            zone_id: zone.into(),
+            is_applied: status == "APPLIED",
+            expires,
+        };
+        let by_hand = reply
+            .zonal_shifts()
+            .iter()
+            .map(|each| shift(each.away_from(), each.applied_status().as_str(), time(Some(each.expiry_time()))));
+        Ok(by_hand
+            .chain(reply.autoshifts().iter().map(|each| shift(each.away_from(), each.applied_status().as_str(), None)))
+            .collect())
+    }
+
+    async fn queue_url(&self, name: &str) -> AwsResult<String> {
+        Ok(text(self.sqs.get_queue_url().queue_name(name).send().await.map_err(failed("GetQueueUrl"))?.queue_url()))
+    }
+
+    async fn receive(&self, url: &str) -> AwsResult<Vec<(String, String)>> {
+        let request = self.sqs.receive_message().queue_url(url).max_number_of_messages(10);
+        let reply =
+            request.wait_time_seconds(20).visibility_timeout(20).send().await.map_err(failed("ReceiveMessage"))?;
+        Ok(reply.messages().iter().map(|message| (text(message.receipt_handle()), text(message.body()))).collect())
+    }
+
+    async fn delete_message(&self, url: &str, receipt: &str) -> AwsResult<()> {
+        self.sqs
+            .delete_message()
+            .queue_url(url)
+            .receipt_handle(receipt)
+            .send()
+            .await
+            .map(drop)
+            .map_err(failed("DeleteMessage"))
     }
 }

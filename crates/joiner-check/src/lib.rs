@@ -13,7 +13,7 @@ pub use crate::filters::Filters;
 /// A node as it will be once launched as this offering, with its DaemonSet pods.
 pub fn new_host(snapshot: &Snapshot, pool: &Pool, labels: &Labels, offering: OfferingId, name: &str) -> Host {
     let machine = pool.catalog.instance_type(offering);
-    let mut labels: Labels = labels.clone().into_iter().chain(pool.catalog.labels(offering)).collect();
+    let mut labels: Labels = pool.catalog.labels(offering).into_iter().chain(labels.clone()).collect();
     labels.extend(
         [(keys::HOSTNAME, name), (keys::REGISTERED, "true"), (keys::INITIALIZED, "true")]
             .map(|(key, value)| (key.into(), value.into())),
@@ -65,9 +65,11 @@ pub fn candidates(snapshot: &Snapshot, plan: &Plan) -> Vec<Host> {
         }
         let is_affordable = |id: &OfferingId| {
             let planned = || plan.nodes.iter().filter(|node| node.pool == index).map(|node| node.offering).chain([*id]);
-            pool.headroom
-                .iter()
-                .all(|(resource, left)| planned().map(|id| charge(pool, id, resource)).sum::<i64>() <= *left)
+            pool.catalog.reservation(*id).is_none_or(|reservation| reserved_room(snapshot, plan, &reservation.id) > 0)
+                && pool
+                    .headroom
+                    .iter()
+                    .all(|(resource, left)| planned().map(|id| charge(pool, id, resource)).sum::<i64>() <= *left)
         };
         for offering in pool.available.ones().filter(is_affordable) {
             found.extend(labelings.iter().map(|labels| new_host(snapshot, pool, labels, offering, "candidate")));
@@ -120,7 +122,17 @@ pub fn judge(snapshot: &Snapshot, plan: &Plan) -> Result<Vec<Host>, String> {
             }
         }
     }
-    Ok(hosts)
+    let mut held = plan.nodes.iter().filter_map(|node| snapshot.pools[node.pool].catalog.reservation(node.offering));
+    match held.find(|reservation| reserved_room(snapshot, plan, &reservation.id) < 0) {
+        Some(reservation) => Err(format!("{} is over-committed", reservation.id)),
+        None => Ok(hosts),
+    }
+}
+
+/// What the plan leaves of a reservation.
+fn reserved_room(snapshot: &Snapshot, plan: &Plan, id: &str) -> i64 {
+    let held = plan.nodes.iter().filter_map(|node| snapshot.pools[node.pool].catalog.reservation(node.offering));
+    snapshot.reservations.get(id).unwrap_or(&0) - held.filter(|reservation| reservation.id == id).count() as i64
 }
 
 /// Whatever the claim's requirements let EC2 launch must hold its pods.
@@ -143,7 +155,8 @@ fn judge_claim(snapshot: &Snapshot, node: &PlannedNode) -> Result<(), String> {
             return Err(format!("{} would not do", pool.catalog.machine(offering)));
         }
     }
-    for test in pool.requirements.iter().filter(|test| pool.catalog.defines(&test.key) && !node.min_values_relaxed) {
+    let is_exempt = node.min_values_relaxed || pool.catalog.reservation(node.offering).is_some();
+    for test in pool.requirements.iter().filter(|test| pool.catalog.defines(&test.key) && !is_exempt) {
         let values: BTreeSet<_> = node.alternatives.iter().map(|id| pool.catalog.label(*id, &test.key)).collect();
         if values.len() < test.min_values.unwrap_or(0) {
             return Err(format!("too few values of {}", test.key));

@@ -2,7 +2,9 @@
 //! they decide nothing.
 
 use async_trait::async_trait;
-use joiner_api::nodeclass::{BlockDeviceMapping, ConnectionTracking, MetadataOptions};
+use joiner_api::nodeclass::{
+    BlockDeviceMapping, ConnectionTracking, MetadataOptions, PlacementGroupSelector, ReservationStatus,
+};
 use joiner_api::{Labels, Time};
 use joiner_model::Market;
 use serde::Serialize;
@@ -26,6 +28,14 @@ pub type AwsResult<T> = Result<T, AwsError>;
 pub type Filter = (String, Vec<String>);
 
 #[derive(Clone, Debug)]
+pub struct SpotPrice {
+    pub instance_type: String,
+    pub zone: String,
+    pub price: f64,
+    pub since: Time,
+}
+
+#[derive(Clone, Debug)]
 pub struct Subnet {
     pub id: String,
     pub zone: String,
@@ -45,9 +55,44 @@ pub struct Image {
 
 #[derive(Clone, Debug, Default)]
 pub struct ClusterFacts {
+    pub arn: String,
     pub endpoint: String,
     pub version: String,
     pub service_cidr: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Reservation {
+    /// Without a state.
+    pub status: ReservationStatus,
+    pub free: i64,
+    pub total: i64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct PlacementGroup {
+    pub id: String,
+    /// As EC2 spells it.
+    pub strategy: String,
+    pub partitions: i32,
+}
+
+#[derive(Clone, Debug)]
+pub struct InstanceStatus {
+    pub id: String,
+    /// Since when each check has been failing.
+    pub instance_failed: Option<Time>,
+    pub system_failed: Option<Time>,
+    /// Pairs of code and description.
+    pub events: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ZonalShift {
+    pub zone_id: String,
+    pub is_applied: bool,
+    /// `None` for one that AWS began by itself.
+    pub expires: Option<Time>,
 }
 
 #[derive(Clone, Debug)]
@@ -71,8 +116,28 @@ pub struct LaunchTemplate {
     pub prefix_count: Option<i32>,
     pub is_ipv6: bool,
     pub connection_tracking: Option<ConnectionTracking>,
+    /// Some partitions refuse the metadata service's IPv6 setting.
+    pub omits_metadata_ipv6: bool,
+    pub interfaces: Vec<Interface>,
+    pub nested_virtualization: Option<String>,
+    pub has_enclaves: bool,
+    pub tenancy: String,
+    /// Its ID.
+    pub placement_group: Option<String>,
+    pub partition: Option<i32>,
+    /// Whether an instance that names no reservation must stay out of open ones.
+    pub shuns_reservations: bool,
+    pub reservation: Option<joiner_model::Reservation>,
     pub is_spot: bool,
     pub tags: Labels,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Interface {
+    pub card: Option<i32>,
+    pub device: i32,
+    /// As EC2 spells it.
+    pub kind: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -92,6 +157,7 @@ pub struct Fleet {
     pub token: String,
     pub count: usize,
     pub market: Market,
+    pub reservation: Option<joiner_model::Reservation>,
     /// By template name.
     pub overrides: Vec<(String, Vec<Override>)>,
     pub tags: Labels,
@@ -114,6 +180,9 @@ pub struct InstanceFacts {
     pub image: String,
     pub security_groups: Vec<String>,
     pub is_spot: bool,
+    /// Only one that it was launched into on purpose.
+    pub reservation: Option<String>,
+    pub partition: Option<i32>,
     /// As EC2 spells it.
     pub state: String,
     pub launched: Option<Time>,
@@ -128,8 +197,8 @@ pub trait Aws: Send + Sync {
     async fn offerings(&self) -> AwsResult<Vec<(String, String)>>;
     /// The Pricing API's JSON documents for products that match these attributes.
     async fn products(&self, attributes: &[(&str, &str)]) -> AwsResult<Vec<String>>;
-    /// Type, zone and current price.
-    async fn spot_prices(&self) -> AwsResult<Vec<(String, String, f64)>>;
+    /// An offering may be listed more than once.
+    async fn spot_prices(&self) -> AwsResult<Vec<SpotPrice>>;
 
     async fn subnets(&self, filters: &[Filter]) -> AwsResult<Vec<Subnet>>;
     /// Pairs of ID and name.
@@ -137,6 +206,12 @@ pub trait Aws: Send + Sync {
     async fn images(&self, filters: &[Filter], owners: &[String]) -> AwsResult<Vec<Image>>;
     async fn parameter(&self, name: &str) -> AwsResult<String>;
     async fn cluster(&self, name: &str) -> AwsResult<ClusterFacts>;
+    async fn reservations(&self, id: Option<&str>, filters: &[Filter]) -> AwsResult<Vec<Reservation>>;
+    async fn placement_groups(
+        &self,
+        selector: &PlacementGroupSelector,
+        filters: &[Filter],
+    ) -> AwsResult<Vec<PlacementGroup>>;
 
     async fn profile(&self, name: &str) -> AwsResult<Profile>;
     async fn profiles(&self, path: &str) -> AwsResult<Vec<Profile>>;
@@ -152,11 +227,20 @@ pub trait Aws: Send + Sync {
 
     /// An instant fleet. It must be sent once, with no retry: the caller needs to know of a lost answer.
     async fn create_fleet(&self, fleet: &Fleet) -> AwsResult<FleetReply>;
+    /// `Ok` if CreateFleet would be authorised.
+    async fn dry_run_fleet(&self, fleet: &Fleet) -> AwsResult<()>;
     /// `Ok` if RunInstances would be authorised.
     async fn dry_run(&self, template: &str, choice: &Override, tags: &Labels) -> AwsResult<()>;
     async fn instances(&self, filters: &[Filter]) -> AwsResult<Vec<InstanceFacts>>;
     async fn terminate(&self, ids: &[String]) -> AwsResult<()>;
     async fn tag(&self, id: &str, tags: &Labels) -> AwsResult<()>;
+
+    async fn instance_statuses(&self, filters: &[Filter]) -> AwsResult<Vec<InstanceStatus>>;
+    async fn zonal_shifts(&self, cluster_arn: &str) -> AwsResult<Vec<ZonalShift>>;
+    async fn queue_url(&self, name: &str) -> AwsResult<String>;
+    /// Pairs of receipt and body. It waits up to 20 seconds for the first.
+    async fn receive(&self, url: &str) -> AwsResult<Vec<(String, String)>>;
+    async fn delete_message(&self, url: &str, receipt: &str) -> AwsResult<()>;
 }
 
 pub(crate) fn filter(name: &str, value: &str) -> Filter {

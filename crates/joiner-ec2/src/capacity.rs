@@ -1,14 +1,20 @@
 //! What a node of each type will have, and what will be left of that for pods.
 
-use joiner_api::nodeclass::{ClassSpec, ClassStatus, Family, Kubelet};
-use joiner_api::{Labels, Quantity};
-use joiner_model::{Catalog, InstanceType, Market, Resources, Zone};
+use joiner_api::nodeclass::{ClassSpec, ClassStatus, Family, Kubelet, NetworkInterface, ReservationStatus};
+use joiner_api::{Labels, Quantity, keys};
+use joiner_model::{Catalog, InstanceType, Market, Reservation, Resources, Zone};
 
+use crate::api::PlacementGroup;
+use crate::branches::branch_interfaces;
+use crate::family::{default_disks, disks};
 use crate::labels::labels;
 use crate::{Region, TypeFacts};
 
 const MIB: i64 = 1 << 20;
 const GIB: i64 = 1 << 30;
+/// A reservation is paid for whether it is used or not. Its share of the list price only keeps sizes in order.
+const RESERVED_SHARE: f64 = 1e-7;
+const WINDOWS_PODS: i64 = 110;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Overheads {
@@ -31,22 +37,32 @@ fn storage(facts: &TypeFacts, spec: &ClassSpec) -> i64 {
     if spec.instance_store_policy.is_some() && facts.disk_gb > 0 {
         return facts.disk_gb * 1_000_000_000;
     }
-    let disks = spec.block_device_mappings.as_deref().unwrap_or_default();
-    let usual = match spec.family() {
-        Family::Custom => disks.last(),
-        _ => disks.iter().find(|disk| disk.device_name.as_deref() == Some("/dev/xvda")),
-    };
-    let size = disks
-        .iter()
-        .find(|disk| disk.root_volume)
-        .or(usual)
-        .and_then(|disk| Quantity::parse(disk.ebs.as_ref()?.volume_size.as_ref()?));
-    size.map_or(20 * GIB, Quantity::units)
+    let (disks, usual) = (disks(spec), default_disks(spec.family()).last());
+    let on_device = |(device, _): &(&str, &str)| disks.iter().find(|disk| disk.device_name.as_deref() == Some(device));
+    let candidates =
+        disks.iter().find(|disk| disk.root_volume).into_iter().chain(usual.map_or(disks.last(), on_device));
+    let sizes =
+        candidates.filter_map(|disk| disk.ebs.as_ref()?.volume_size.as_deref()).chain(usual.map(|(_, size)| *size));
+    sizes.filter_map(Quantity::parse).next().map_or(20 * GIB, Quantity::units)
+}
+
+fn pod_limit(facts: &TypeFacts, spec: &ClassSpec, kubelet: &Kubelet, reserved_enis: i64) -> i64 {
+    let efas = spec.interfaces().iter().filter(|each| each.is_efa_only() && each.network_card_index == 0).count();
+    let usual = if spec.family().is_windows() { WINDOWS_PODS } else { eni_pods(facts, reserved_enis + efas as i64) };
+    let per_core = kubelet.pods_per_core.filter(|count| *count > 0 && spec.family() != Family::Bottlerocket);
+    kubelet.max_pods.map_or(usual, i64::from).min(per_core.map_or(i64::MAX, |count| i64::from(count) * facts.cpus))
+}
+
+fn efas(facts: &TypeFacts, spec: &ClassSpec) -> i64 {
+    match spec.interfaces() {
+        [] => facts.efas,
+        listed => listed.iter().filter(|each| each.is_efa_only()).count() as i64,
+    }
 }
 
 /// Nitro shares 28 slots among the root volume, interfaces and devices. Half the interfaces are assumed attached.
 fn attach_limit(facts: &TypeFacts, spec: &ClassSpec) -> i64 {
-    let own = spec.block_device_mappings.as_ref().map_or(1, |disks| disks.len().max(1)) as i64;
+    let own = spec.block_device_mappings.as_ref().map_or(default_disks(spec.family()).len(), Vec::len).max(1) as i64;
     let devices: i64 = facts.gpus.iter().chain(&facts.accelerators).map(|each| each.count).sum();
     let slots = match facts.hypervisor.as_str() {
         _ if facts.volumes > 0 => facts.volumes,
@@ -60,12 +76,10 @@ pub fn predict(facts: &TypeFacts, spec: &ClassSpec, overheads: Overheads) -> Ins
     let default_kubelet = Kubelet::default();
     let kubelet = spec.kubelet.as_ref().unwrap_or(&default_kubelet);
     let nominal = facts.mib - if facts.arm { 64 } else { 0 };
-    let per_core =
-        kubelet.pods_per_core.filter(|count| *count > 0).map_or(i64::MAX, |count| i64::from(count) * facts.cpus);
     let mut capacity = Resources::default();
     capacity.cpu = facts.cpus * 1000;
     capacity.memory = (nominal - (nominal as f64 * overheads.vm_memory).ceil() as i64).max(0) * MIB;
-    capacity.pods = kubelet.max_pods.map_or(eni_pods(facts, overheads.reserved_enis), i64::from).min(per_core);
+    capacity.pods = pod_limit(facts, spec, kubelet, overheads.reserved_enis);
     capacity.storage = storage(facts, spec);
     for (maker, resource) in [("NVIDIA", "nvidia.com/gpu"), ("AMD", "amd.com/gpu"), ("Habana", "habana.ai/gaudi")] {
         // A fraction of a GPU is listed with a count of 0, and shows on the node as one.
@@ -74,11 +88,20 @@ pub fn predict(facts: &TypeFacts, spec: &ClassSpec, overheads: Overheads) -> Ins
     let neurons = || facts.accelerators.iter().filter(|device| device.cores > 0);
     capacity.set("aws.amazon.com/neuron", neurons().map(|device| device.count).sum());
     capacity.set("aws.amazon.com/neuroncore", neurons().map(|device| device.count * device.cores).sum());
+    capacity.set(keys::EFA, efas(facts, spec));
+    capacity.set("vpc.amazonaws.com/pod-eni", branch_interfaces(facts));
+    capacity.set(
+        "vpc.amazonaws.com/PrivateIPv4Address",
+        if spec.family().is_windows() { (facts.ips - 1).max(0) } else { 0 },
+    );
 
+    // Only these images size the kubelet's share by the pod limit that they are given.
+    let heeds_limit = spec.family() == Family::Bottlerocket || spec.family().is_windows();
+    let pods = if heeds_limit { capacity.pods } else { eni_pods(facts, 0) };
     let band = |from: i64, to: i64, per_10k: i64| (capacity.cpu.min(to) - from).max(0) * per_10k / 10_000;
     let defaults = [
         ("cpu", band(0, 1000, 600) + band(1000, 2000, 100) + band(2000, 4000, 50) + band(4000, i64::MAX, 25), "", 0),
-        ("memory", (255 + 11 * eni_pods(facts, 0)) * MIB, "memory.available", 100 * MIB),
+        ("memory", (255 + 11 * pods) * MIB, "memory.available", 100 * MIB),
         ("ephemeral-storage", GIB, "nodefs.available", (capacity.storage + 9) / 10),
     ];
     let mut allocatable = capacity.clone();
@@ -103,8 +126,42 @@ pub fn predict(facts: &TypeFacts, spec: &ClassSpec, overheads: Overheads) -> Ins
     InstanceType { name: facts.name.clone(), capacity, allocatable, attach_limit: attach_limit(facts, spec), exotic }
 }
 
-/// What a class can launch. With its `status`, only in the zones of its subnets and on types that it has an image for.
-pub fn catalog(region: &Region, spec: &ClassSpec, status: Option<&ClassStatus>, overheads: Overheads) -> Catalog {
+/// What a class's selectors have found.
+#[derive(Clone, Copy)]
+pub struct Findings<'a> {
+    pub status: &'a ClassStatus,
+    pub group: Option<&'a PlacementGroup>,
+}
+
+fn suits(facts: &TypeFacts, spec: &ClassSpec, group: Option<&PlacementGroup>) -> bool {
+    let has_slot = |interface: &NetworkInterface| {
+        let cards = if facts.cards.is_empty() { std::slice::from_ref(&facts.enis) } else { &facts.cards };
+        let card = usize::try_from(interface.network_card_index).ok().and_then(|index| cards.get(index));
+        !facts.no_ena && card.is_some_and(|slots| i64::from(interface.device_index) < *slots)
+    };
+    let wants_nesting =
+        spec.cpu_options.as_ref().is_some_and(|each| each.nested_virtualization.as_deref() == Some("enabled"));
+    let is_unbootable =
+        spec.family() == Family::AL2023 && facts.name.starts_with("a1.") || spec.family().is_windows() && facts.arm;
+    !is_unbootable
+        && (spec.connection_tracking.is_none() || facts.hypervisor == "nitro")
+        && (!wants_nesting || facts.nests)
+        && group.is_none_or(|group| !facts.no_placement.contains(&group.strategy))
+        && spec.interfaces().iter().all(has_slot)
+        && efas(facts, spec) <= facts.efas
+}
+
+pub fn reservation(status: &ReservationStatus) -> Reservation {
+    Reservation {
+        id: status.id.clone(),
+        is_block: status.reservation_type.as_deref() == Some("capacity-block"),
+        is_interruptible: status.interruptible == Some(true),
+    }
+}
+
+/// What a class can launch. With `findings`, only in the zones of its subnets and on types that it has an image for.
+pub fn catalog(region: &Region, spec: &ClassSpec, findings: Option<Findings>, overheads: Overheads) -> Catalog {
+    let (status, group) = (findings.map(|found| found.status), findings.and_then(|found| found.group));
     let usable = |zone: &Zone| match status {
         Some(status) => status
             .subnets
@@ -116,19 +173,28 @@ pub fn catalog(region: &Region, spec: &ClassSpec, status: Option<&ClassStatus>, 
     let zones: Vec<(usize, Zone)> =
         region.zones.iter().enumerate().filter_map(|(index, zone)| Some((index, usable(zone)?))).collect();
     let mut catalog = Catalog::new(zones.iter().map(|(_, zone)| zone.clone()).collect());
+    catalog.options.insert(keys::TENANCY, vec!["default".into(), "dedicated".into()]);
+    if let Some(group) = group.filter(|group| group.strategy == "partition") {
+        catalog.options.insert(keys::PARTITION, (1..=group.partitions).map(|number| number.to_string()).collect());
+    }
     for facts in &region.types {
-        let labels = labels(facts, &region.region);
-        let suits = !(spec.family() == Family::AL2023 && facts.name.starts_with("a1."))
-            && (spec.connection_tracking.is_none() || facts.hypervisor == "nitro")
-            && status.is_none_or(|status| status.image_for(&labels).is_some());
-        let offered = zones.iter().enumerate().filter(|(_, (zone, _))| suits && facts.zones.contains(zone));
-        let prices = offered.flat_map(|(index, (zone, _))| {
+        let mut labels = labels(facts, spec.family(), &region.region);
+        labels.extend(group.map(|group| (keys::PLACEMENT_GROUP.into(), group.id.clone())));
+        let suits = suits(facts, spec, group) && status.is_none_or(|status| status.image_for(&labels).is_some());
+        let offered = || zones.iter().enumerate().filter(|(_, (zone, _))| suits && facts.zones.contains(zone));
+        let prices = offered().flat_map(|(index, (zone, _))| {
             let spot = facts.spot.get(zone).copied().filter(|_| !facts.no_spot);
-            [(Market::OnDemand, facts.price), (Market::Spot, spot)]
+            [(Market::OnDemand, facts.price.filter(|_| !facts.no_on_demand)), (Market::Spot, spot)]
                 .into_iter()
                 .filter_map(move |(market, price)| Some((index, market, price?)))
         });
         catalog.push(predict(facts, spec, overheads), labels, prices);
+        let reservations = status.iter().flat_map(|status| &status.capacity_reservations);
+        for reserved in reservations.filter(|each| each.instance_type == facts.name && !each.is_expiring()) {
+            if let Some((index, _)) = offered().find(|(_, (_, zone))| zone.name == reserved.availability_zone) {
+                catalog.push_reserved(reservation(reserved), index, facts.price.unwrap_or(1.0) * RESERVED_SHARE);
+            }
+        }
     }
     catalog
 }

@@ -16,9 +16,14 @@ fn denial(message: &str) -> Cause {
 
 pub fn failure(code: &str, message: &str, machine: Option<Machine>, subnet: Option<&str>) -> Failure {
     let (cause, reason) = match code {
-        "InsufficientInstanceCapacity" | "UnfulfillableCapacity" | "InsufficientCapacity" | "SpotMaxPriceTooLow" => {
-            (Cause::SoldOut, "InsufficientCapacity")
+        _ if message.contains("limit of instances in this spread placement group") => {
+            (Cause::ZoneFull, "InsufficientCapacity")
         }
+        "ReservationCapacityExceeded"
+        | "InsufficientInstanceCapacity"
+        | "UnfulfillableCapacity"
+        | "InsufficientCapacity"
+        | "SpotMaxPriceTooLow" => (Cause::SoldOut, "InsufficientCapacity"),
         "Unsupported" => (Cause::NotOffered, "Unsupported"),
         "MaxSpotInstanceCountExceeded" => (Cause::Quota, "SpotQuotaExceeded"),
         "VcpuLimitExceeded" | "InstanceLimitExceeded" => (Cause::Quota, "VCPULimitExceeded"),
@@ -32,10 +37,16 @@ pub fn failure(code: &str, message: &str, machine: Option<Machine>, subnet: Opti
         "UnauthorizedOperation" => (denial(message), "Unauthorized"),
         _ if message.contains("Not authorized for images") => (Cause::Other, "AMIAuthorizationFailure"),
         "AccessDenied" | "AccessDeniedException" => (Cause::Forbidden, "Unauthorized"),
-        "AuthFailure" | "ExpiredToken" | "RequestExpired" | "InvalidClientTokenId" | "NoCredentials" => {
-            (Cause::Passing, "Unauthorized")
+        "AuthFailure"
+        | "ExpiredToken"
+        | "RequestExpired"
+        | "InvalidClientTokenId"
+        | "NoCredentials"
+        | "ExpiredTokenException"
+        | "UnrecognizedClientException" => (Cause::Passing, "Unauthorized"),
+        "RequestLimitExceeded" | "Throttling" | "ThrottlingException" | "RequestThrottled" => {
+            (Cause::Passing, "RequestLimitExceeded")
         }
-        "RequestLimitExceeded" | "Throttling" | "ThrottlingException" => (Cause::Passing, "RequestLimitExceeded"),
         "InternalError" | "Unavailable" | "ServiceUnavailable" | "NoAnswer" => (Cause::Passing, "InternalError"),
         "InvalidLaunchTemplateName.NotFoundException" | "InvalidLaunchTemplateId.NotFound" => {
             (Cause::Stale, "LaunchTemplateNotFound")

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use joiner_api::{Labels, Time};
+use joiner_api::{Labels, Time, keys};
 use joiner_engine::cloud::{Cause, CloudReply, Instance, LaunchNeeds};
-use joiner_model::{Machine, Market};
+use joiner_model::{Machine, Market, Reservation};
 use serde::{Deserialize, Serialize};
 
 use crate::api::{AwsResult, Fleet, Override};
 use crate::errors::{failure, invalid};
 use crate::instances::{TOKEN_TAG, provider_id};
 use crate::labels::labels;
+use crate::templates::{Variation, reservation};
 use crate::{Provider, predict};
 
 /// EC2's limit for one fleet.
@@ -24,6 +25,8 @@ pub(crate) struct Order {
     tags: Labels,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     context: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    reservation: Option<Reservation>,
     /// Pairs of zone and subnet.
     subnets: Vec<(String, String)>,
     templates: Vec<Group>,
@@ -55,26 +58,46 @@ impl Order {
 
     fn machine(&self, choice: &Override) -> Option<Machine> {
         let (zone, _) = self.subnets.iter().find(|(_, subnet)| *subnet == choice.subnet)?;
-        Some(Machine { instance_type: choice.instance_type.clone(), zone: zone.clone(), market: self.market })
+        let reservation = self.reservation.as_ref().map(|reservation| reservation.id.clone());
+        Some(Machine {
+            instance_type: choice.instance_type.clone(),
+            zone: zone.clone(),
+            market: self.market,
+            reservation,
+        })
+    }
+
+    fn fleet(&self, token: &str, count: usize) -> Fleet {
+        Fleet {
+            token: token.into(),
+            count,
+            market: self.market,
+            reservation: self.reservation.clone(),
+            overrides: self.overrides(),
+            tags: self.tags.clone().into_iter().chain([(TOKEN_TAG.into(), token.into())]).collect(),
+            context: self.context.clone(),
+        }
     }
 }
 
 impl Provider {
     pub(crate) async fn prepare(&self, needs: &LaunchNeeds, now: Time) -> AwsResult<Order> {
-        let (region, class) = (self.region(now).await?, &needs.class);
+        let (region, class) = (self.priced_region(now).await?.region, &needs.class);
         let mut subnets: Vec<(String, String)> = Vec::new();
         for subnet in class.status.subnets.iter().filter(|subnet| !needs.full_subnets.contains(&subnet.id)) {
             if subnets.iter().all(|(zone, _)| *zone != subnet.zone) {
                 subnets.push((subnet.zone.clone(), subnet.id.clone()));
             }
         }
-        // The kubelet's pod limit is part of the user data, so each limit needs a template of its own.
-        let mut groups: BTreeMap<(&str, i64), BTreeMap<String, Vec<usize>>> = BTreeMap::new();
+        let mut groups: BTreeMap<Variation, BTreeMap<String, Vec<usize>>> = BTreeMap::new();
         for machine in &needs.machines {
             let Some(facts) = region.types.iter().find(|facts| facts.name == machine.instance_type) else { continue };
-            let Some(image) = class.status.image_for(&labels(facts, &region.region)) else { continue };
+            let Some(image) = class.status.image_for(&labels(facts, class.spec.family(), &region.region)) else {
+                continue;
+            };
             let Some(subnet) = subnets.iter().position(|(zone, _)| *zone == machine.zone) else { continue };
-            let key = (image.id.as_str(), predict(facts, &class.spec, self.settings.overheads).capacity.pods);
+            let max_pods = predict(facts, &class.spec, self.settings.overheads).capacity.pods;
+            let key = Variation { image: &image.id, max_pods, efas: facts.efas * needs.devices.get(keys::EFA) };
             if groups.len() < MOST_TEMPLATES || groups.contains_key(&key) {
                 groups.entry(key).or_default().entry(facts.name.clone()).or_default().push(subnet);
             }
@@ -86,14 +109,32 @@ impl Provider {
             .ok_or_else(|| invalid("CreateFleet", "no type has both an image and a subnet"))?
             .market;
         let names =
-            futures::future::try_join_all(groups.keys().map(|key| self.ensure_template(needs, market, *key, now)))
-                .await?;
+            futures::future::try_join_all(groups.keys().map(|key| self.ensure_template(needs, *key, now))).await?;
         let templates = names
             .into_iter()
             .zip(groups)
-            .map(|(name, ((image, _), types))| Group { name, image: image.into(), types })
+            .map(|(name, (variation, types))| Group { name, image: variation.image.into(), types })
             .collect();
-        Ok(Order { market, tags: self.launch_tags(needs), context: class.spec.context.clone(), subnets, templates })
+        let context = class.spec.context.clone().filter(|_| !needs.min_values_relaxed);
+        Ok(Order {
+            market,
+            tags: self.launch_tags(needs),
+            context,
+            reservation: reservation(needs),
+            subnets,
+            templates,
+        })
+    }
+
+    /// Dry runs of both actions that a launch is authorised by.
+    pub(crate) async fn rehearse(&self, needs: &LaunchNeeds, now: Time) -> AwsResult<()> {
+        let order = self.prepare(needs, now).await?;
+        let outcome = self.aws.dry_run_fleet(&order.fleet(&format!("joiner-dry-run-{}", now.0), 1)).await;
+        if outcome.as_ref().is_err_and(|error| failure(&error.code, "", None, None).cause == Cause::Stale) {
+            self.templates.clear().await;
+        }
+        outcome?;
+        self.probe(needs, now).await
     }
 
     pub(crate) async fn probe(&self, needs: &LaunchNeeds, now: Time) -> AwsResult<()> {
@@ -107,16 +148,7 @@ impl Provider {
     pub(crate) async fn launch(&self, token: String, order: &str, count: usize) -> AwsResult<CloudReply> {
         let order: Order = serde_json::from_str(order)
             .map_err(|error| invalid("CreateFleet", format!("the stored request cannot be read: {error}")))?;
-        let tags = order.tags.clone().into_iter().chain([(TOKEN_TAG.into(), token.clone())]).collect();
-        let fleet = Fleet {
-            token: token.clone(),
-            count,
-            market: order.market,
-            overrides: order.overrides(),
-            tags,
-            context: order.context.clone(),
-        };
-        let reply = self.aws.create_fleet(&fleet).await;
+        let reply = self.aws.create_fleet(&order.fleet(&token, count)).await;
         if reply.as_ref().is_err_and(|error| failure(&error.code, "", None, None).cause == Cause::Stale) {
             self.templates.clear().await;
         }
@@ -135,6 +167,7 @@ impl Provider {
                 token,
                 launched: None,
                 is_live: true,
+                partition: None,
             })
         };
         let Some(instances) = reply.instances.iter().map(instance).collect() else {

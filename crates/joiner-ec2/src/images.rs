@@ -2,48 +2,67 @@
 
 use std::cmp::Reverse;
 
-use joiner_api::nodeclass::{ClassSpec, Family, ImageRequirement, ImageStatus, ImageTerm};
+use joiner_api::nodeclass::{ClassSpec, ImageRequirement, ImageStatus, ImageTerm};
 use joiner_api::{Time, keys};
 
 use crate::Provider;
 use crate::api::{AwsResult, Filter, Image, filter};
+use crate::family::{Variant, parameters, unpublished};
 use crate::provider::hours;
 use crate::resolve::tag_filters;
+use crate::validate::Flaw;
 
-const AL2023_VARIANTS: [(&str, &str); 5] =
-    [("x86_64", "standard"), ("x86_64", "nvidia"), ("x86_64", "neuron"), ("arm64", "standard"), ("arm64", "nvidia")];
-
-fn requirements(image: &Image, variant: &str) -> Option<Vec<ImageRequirement>> {
+fn requirements(image: &Image, variant: Variant) -> Option<Vec<ImageRequirement>> {
+    const GPUS: &str = "karpenter.k8s.aws/instance-gpu-count";
+    const ACCELERATORS: &str = "karpenter.k8s.aws/instance-accelerator-count";
     let architecture =
         [("x86_64", "amd64"), ("arm64", "arm64")].into_iter().find(|(ec2, _)| *ec2 == image.architecture)?.1;
-    let devices: &[(&str, &str)] = match variant {
-        "standard" => &[("gpu", "DoesNotExist"), ("accelerator", "DoesNotExist")],
-        "nvidia" => &[("gpu", "Exists")],
-        "neuron" => &[("accelerator", "Exists")],
-        _ => &[],
+    let mut tests = match variant {
+        Variant::Standard => vec![(GPUS, "DoesNotExist", None), (ACCELERATORS, "DoesNotExist", None)],
+        Variant::Nvidia => vec![(GPUS, "Exists", None)],
+        Variant::Neuron => vec![(ACCELERATORS, "Exists", None)],
+        Variant::Windows(build) => vec![(keys::OS, "In", Some("windows")), (keys::WINDOWS_BUILD, "In", Some(build))],
+        Variant::Unknown => Vec::new(),
     };
-    let on_devices = devices.iter().map(|(device, operator)| ImageRequirement {
-        key: format!("karpenter.k8s.aws/instance-{device}-count"),
-        operator: operator.to_string(),
-        values: Vec::new(),
-    });
-    Some(
-        [ImageRequirement { key: keys::ARCH.into(), operator: "In".into(), values: vec![architecture.into()] }]
-            .into_iter()
-            .chain(on_devices)
-            .collect(),
-    )
+    tests.push((keys::ARCH, "In", Some(architecture)));
+    tests.sort_by_key(|(key, ..)| key.len());
+    let requirement = |(key, operator, value): (&str, &str, Option<&str>)| ImageRequirement {
+        key: key.into(),
+        operator: operator.into(),
+        values: value.map(Into::into).into_iter().collect(),
+    };
+    Some(tests.into_iter().map(requirement).collect())
 }
 
 impl Provider {
     /// Newest first, and one for each set of requirements.
-    pub(crate) async fn images(&self, spec: &ClassSpec, now: Time) -> AwsResult<Vec<ImageStatus>> {
-        let mut found: Vec<(Image, &str)> = Vec::new();
-        if let Some((Family::AL2023, version)) = spec.alias() {
-            found = self.al2023_images(version, now).await?;
+    pub(crate) async fn images(
+        &self,
+        spec: &ClassSpec,
+        edition: &str,
+        now: Time,
+    ) -> AwsResult<Result<Vec<ImageStatus>, Flaw>> {
+        if let Some(known) = self.images.get(edition, now).await {
+            return Ok(Ok(known));
+        }
+        let mut found: Vec<(Image, Variant)> = Vec::new();
+        if let Some((family, version)) = spec.alias() {
+            let kubernetes = match self.settings.eks_control_plane {
+                true => self.cluster(now).await?.version,
+                false => self.control_plane.lock().await.version.clone(),
+            };
+            if let Some(message) = unpublished(family, &kubernetes) {
+                return Ok(Err(("UnsupportedAlias", message)));
+            }
+            found = self.aliased_images(parameters(family, version, &kubernetes), now).await?;
+            if found.is_empty() {
+                let message =
+                    format!("{family:?} has no release {version:?} for Kubernetes {kubernetes}; correct the alias");
+                return Ok(Err(("AMINotFound", message)));
+            }
         }
         for term in spec.ami_selector_terms.iter().filter(|term| term.alias.is_none()) {
-            found.extend(self.selected_images(term, now).await?.into_iter().map(|image| (image, "")));
+            found.extend(self.selected_images(term, now).await?.into_iter().map(|image| (image, Variant::Unknown)));
         }
         let is_deprecated = |image: &Image| image.deprecated.is_some_and(|since| since <= now);
         found.sort_by_key(|(image, _)| (is_deprecated(image), Reverse((image.created, image.name.clone()))));
@@ -59,37 +78,32 @@ impl Provider {
             }
         }
         kept.sort_by(|a, b| b.0.cmp(&a.0).then(a.1.id.cmp(&b.1.id)));
-        Ok(kept.into_iter().map(|(_, image)| image).collect())
+        if kept.is_empty() {
+            return Ok(Err(("AMINotFound", "spec.amiSelectorTerms matches nothing".into())));
+        }
+        let kept = kept.into_iter().map(|(_, image)| image).collect();
+        Ok(Ok(self.images.put(edition, kept, now, self.settings.image_interval).await))
     }
 
-    async fn al2023_images(&self, version: &str, now: Time) -> AwsResult<Vec<(Image, &'static str)>> {
-        let kubernetes = if self.settings.eks_control_plane {
-            self.cluster(now).await?.version
-        } else {
-            self.control_plane.lock().await.version.clone()
-        };
-        let mut variants: Vec<(String, &'static str)> = Vec::new();
-        for (architecture, variant) in AL2023_VARIANTS {
-            let release = if version == "latest" {
-                "recommended".into()
-            } else {
-                format!("amazon-eks-node-al2023-{architecture}-{variant}-{kubernetes}-{version}")
-            };
-            let name = format!(
-                "/aws/service/eks/optimized-ami/{kubernetes}/amazon-linux-2023/{architecture}/{variant}/{release}/image_id"
-            );
-            variants.extend(self.image_parameter(&name, now, hours(24)).await?.map(|id| (id, variant)));
+    async fn aliased_images(&self, parameters: Vec<(String, Variant)>, now: Time) -> AwsResult<Vec<(Image, Variant)>> {
+        let mut named: Vec<(String, String, Variant)> = Vec::new();
+        for (name, variant) in parameters {
+            named.extend(self.image_parameter(&name, now, hours(24)).await?.map(|id| (name, id, variant)));
         }
-        if variants.is_empty() {
+        if named.is_empty() {
             return Ok(Vec::new());
         }
-        let images = self
-            .available_images(vec![("image-id".into(), variants.iter().map(|(id, _)| id.clone()).collect())], &[])
-            .await?;
-        Ok(variants
-            .into_iter()
-            .filter_map(|(id, variant)| Some((images.iter().find(|image| image.id == id)?.clone(), variant)))
-            .collect())
+        let ids = named.iter().map(|(_, id, _)| id.clone()).collect();
+        let (images, mut found) = (self.available_images(vec![("image-id".into(), ids)], &[]).await?, Vec::new());
+        for (name, id, variant) in named {
+            let image = images.iter().find(|image| image.id == id);
+            // AWS withdraws a bad release by deprecating it, and points the parameter back at an earlier one.
+            if image.is_none_or(|image| image.deprecated.is_some_and(|since| since <= now)) {
+                self.parameters.shorten(&name, now + hours(1) / 2).await;
+            }
+            found.extend(image.map(|image| (image.clone(), variant)));
+        }
+        Ok(found)
     }
 
     async fn selected_images(&self, term: &ImageTerm, now: Time) -> AwsResult<Vec<Image>> {

@@ -43,8 +43,14 @@ impl Provider {
             machine: Machine {
                 instance_type: facts.instance_type,
                 zone: facts.zone,
-                market: if facts.is_spot { Market::Spot } else { Market::OnDemand },
+                market: match facts.reservation {
+                    _ if facts.is_spot => Market::Spot,
+                    Some(_) => Market::Reserved,
+                    None => Market::OnDemand,
+                },
+                reservation: facts.reservation,
             },
+            partition: facts.partition,
             image: facts.image,
             subnet: facts.subnet,
             security_groups: facts.security_groups,

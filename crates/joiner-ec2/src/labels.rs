@@ -1,8 +1,10 @@
 //! The labels that an instance type gives its node.
 
+use joiner_api::nodeclass::Family;
 use joiner_api::{Labels, keys};
 
 use crate::TypeFacts;
+use crate::family::windows_build;
 
 fn kebab(text: &str) -> String {
     text.to_lowercase().replace(' ', "-")
@@ -16,7 +18,7 @@ fn category_and_generation(family: &str) -> Option<(&str, &str)> {
     Some((category, generation))
 }
 
-pub fn labels(facts: &TypeFacts, region: &str) -> Labels {
+pub fn labels(facts: &TypeFacts, image_family: Family, region: &str) -> Labels {
     let (family, size) = facts.name.split_once('.').unwrap_or((&facts.name, ""));
     let mut aws: Vec<(&str, String)> = vec![
         ("family", family.into()),
@@ -28,7 +30,6 @@ pub fn labels(facts: &TypeFacts, region: &str) -> Labels {
         ("cpu-sustained-clock-speed-mhz", facts.mhz.to_string()),
         ("hypervisor", facts.hypervisor.clone()),
         ("encryption-in-transit-supported", facts.encrypts.to_string()),
-        ("tenancy", "default".into()),
     ];
     aws.extend(
         category_and_generation(family)
@@ -56,13 +57,14 @@ pub fn labels(facts: &TypeFacts, region: &str) -> Labels {
     let common = [
         (keys::INSTANCE_TYPE, facts.name.as_str()),
         (keys::ARCH, if facts.arm { "arm64" } else { "amd64" }),
-        (keys::OS, "linux"),
+        (keys::OS, if image_family.is_windows() { "windows" } else { "linux" }),
         (keys::REGION, region),
     ];
     let aws = aws
         .into_iter()
         .filter(|(_, value)| keys::is_label_value(value))
         .map(|(name, value)| (format!("karpenter.k8s.aws/instance-{name}"), value));
+    let common = common.into_iter().chain(windows_build(image_family).map(|build| (keys::WINDOWS_BUILD, build)));
     aws.chain(common.map(|(key, value)| (key.into(), value.into()))).collect()
 }
 

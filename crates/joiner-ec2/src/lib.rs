@@ -2,20 +2,26 @@
 //! the narrow [`api::Aws`] trait, which the real SDK and the simulator both implement.
 
 pub mod api;
+mod branches;
 mod capacity;
 mod errors;
+mod family;
 mod fleet;
 mod images;
 mod instances;
 mod labels;
+mod notices;
+mod placement;
+mod prices;
 mod profiles;
 mod provider;
 mod region;
 mod resolve;
 mod templates;
 mod user_data;
+mod validate;
 
 pub use capacity::{Overheads, catalog, predict};
 pub use provider::{Provider, ProviderSettings};
 pub use region::{Accelerator, Region, TypeFacts};
-pub use resolve::unsupported;
+pub use validate::idle_settings;

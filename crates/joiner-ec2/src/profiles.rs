@@ -1,15 +1,28 @@
 //! Instance profiles for classes that name a role.
 
+use std::collections::BTreeSet;
+
 use joiner_api::{Ec2NodeClass, Time, keys};
+use joiner_engine::cloud::CloudReply;
 
 use crate::Provider;
 use crate::api::{AwsResult, Profile};
 use crate::errors::unless;
 use crate::provider::{digest, hours};
+use crate::validate::Flaw;
+
+/// What Karpenter's early releases put after the cluster's name: FNV-1 of the region and the class's name.
+fn legacy_suffix(region: &str, class: &str) -> u64 {
+    joiner_api::fnv(format!("{region}{class}").as_bytes())
+}
 
 impl Provider {
+    pub(crate) fn cluster_path(&self) -> String {
+        format!("/karpenter/{}/{}/", self.settings.region, self.settings.cluster_name)
+    }
+
     fn profile_path(&self, class: &Ec2NodeClass) -> String {
-        format!("/karpenter/{}/{}/{}/", self.settings.region, self.settings.cluster_name, class.metadata.uid)
+        format!("{}{}/", self.cluster_path(), class.metadata.uid)
     }
 
     async fn find_profile(&self, name: &str) -> AwsResult<Option<Profile>> {
@@ -20,10 +33,13 @@ impl Provider {
     }
 
     /// The profile's name, or why there can be none.
-    pub(crate) async fn ensure_profile(&self, class: &Ec2NodeClass, now: Time) -> AwsResult<Result<String, String>> {
+    pub(crate) async fn ensure_profile(&self, class: &Ec2NodeClass, now: Time) -> AwsResult<Result<String, Flaw>> {
         let Some(role) = class.spec.role.as_deref().and_then(|role| role.rsplit('/').next()) else {
             return Ok(Ok(class.spec.instance_profile.clone().unwrap_or_default()));
         };
+        if self.settings.is_read_only {
+            return Ok(Ok(class.status.instance_profile.clone()));
+        }
         // The name follows from the class and the role, so a repeat after a crash makes no second profile.
         let own_name = format!("{}_{}", self.settings.cluster_name, digest(&(&class.metadata.uid, role)));
         if let Some(name) = self.profiles.get(&own_name, now).await {
@@ -38,7 +54,7 @@ impl Provider {
         unless(&["EntityAlreadyExists"], self.aws.create_profile(&own_name, &self.profile_path(class), &tags).await)?;
         match self.aws.add_role(&own_name, role).await {
             Err(error) if error.code == "NoSuchEntity" && error.message.to_lowercase().contains("role") => {
-                Ok(Err(format!("spec.role names {role}, which IAM does not have")))
+                Ok(Err(("RoleNotFound", format!("spec.role names {role}, which IAM does not have"))))
             }
             Err(error) => Err(error),
             Ok(()) => Ok(Ok(self.profiles.put(&own_name, own_name.clone(), now, hours(1) / 4).await)),
@@ -49,12 +65,52 @@ impl Provider {
         if self.settings.isolated_vpc {
             return Ok(());
         }
-        for profile in self.aws.profiles(&self.profile_path(class)).await? {
-            for role in &profile.roles {
-                unless(&["NoSuchEntity"], self.aws.remove_role(&profile.name, role).await)?;
-            }
-            unless(&["NoSuchEntity"], self.aws.delete_profile(&profile.name).await)?;
+        let legacy =
+            format!("{}_{}", self.settings.cluster_name, legacy_suffix(&self.settings.region, &class.metadata.name));
+        let mut own = match self.aws.profiles(&self.profile_path(class)).await {
+            // Whoever brings their own profile may have given the controller no rights in IAM.
+            Err(error) if error.code == "AccessDenied" && class.spec.role.is_none() => return Ok(()),
+            listed => listed?,
+        };
+        if class.spec.instance_profile.as_ref() != Some(&legacy) {
+            own.extend(self.find_profile(&legacy).await?);
+        }
+        for profile in &own {
+            self.delete_profile(profile).await?;
         }
         Ok(())
+    }
+
+    pub(crate) async fn delete_profile(&self, profile: &Profile) -> AwsResult<()> {
+        for role in &profile.roles {
+            unless(&["NoSuchEntity"], self.aws.remove_role(&profile.name, role).await)?;
+        }
+        unless(&["NoSuchEntity"], self.aws.delete_profile(&profile.name).await)
+    }
+
+    /// A profile goes once this process has seen it unused for an hour, so a restart only delays that.
+    pub(crate) async fn tidy_profiles(&self, in_use: &BTreeSet<String>, now: Time) -> AwsResult<CloudReply> {
+        if self.settings.isolated_vpc {
+            return Ok(CloudReply::Off);
+        }
+        let mut unused = self.aws.profiles(&self.cluster_path()).await?;
+        unused.retain(|profile| !in_use.contains(&profile.name));
+        let mut idle = self.idle_profiles.lock().await;
+        idle.retain(|name, _| unused.iter().any(|profile| profile.name == *name));
+        for profile in &unused {
+            if now >= *idle.entry(profile.name.clone()).or_insert(now) + hours(1) {
+                self.delete_profile(profile).await?;
+                self.profiles.clear().await;
+            }
+        }
+        Ok(CloudReply::Done)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_old_name_is_karpenters() {
+        assert_eq!(super::legacy_suffix("us-west-2", "default"), 4_067_990_795_380_418_201);
     }
 }

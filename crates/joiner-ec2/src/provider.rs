@@ -3,12 +3,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::lock::Mutex;
+use joiner_api::nodeclass::{ClassSpec, ClassStatus, Family, ImageStatus};
 use joiner_api::{Ec2NodeClass, Labels, Time, keys};
 use joiner_engine::cloud::{CloudCall, CloudReply, CloudResult};
 use joiner_model::Catalog;
 
-use crate::api::{Aws, AwsResult, ClusterFacts, Filter, tag_filter};
-use crate::errors::cloud_error;
+use crate::api::{Aws, AwsResult, ClusterFacts, Filter, PlacementGroup, Subnet, tag_filter};
+use crate::errors::{cloud_error, invalid};
+use crate::prices::Priced;
+use crate::validate::Flaw;
 use crate::{Overheads, Region};
 
 pub(crate) const CLUSTER_TAG: &str = "eks:eks-cluster-name";
@@ -24,6 +27,16 @@ pub struct ProviderSettings {
     pub isolated_vpc: bool,
     pub eks_control_plane: bool,
     pub overheads: Overheads,
+    /// The interruption queue's name.
+    pub queue: Option<String>,
+    pub follows_zonal_shift: bool,
+    pub ignores_reservations: bool,
+    pub skips_dry_runs: bool,
+    /// Whether to do nothing but look things up.
+    pub is_read_only: bool,
+    /// For how long a class's subnets and images are not looked up again.
+    pub subnet_interval: Duration,
+    pub image_interval: Duration,
 }
 
 /// What only the API server can tell.
@@ -54,6 +67,11 @@ impl<T: Clone> Cache<T> {
         value
     }
 
+    /// Makes an entry expire no later than this.
+    pub async fn shorten(&self, key: &str, latest: Time) {
+        self.0.lock().await.get_mut(key).into_iter().for_each(|(until, _)| *until = latest.min(*until));
+    }
+
     pub async fn clear(&self) {
         self.0.lock().await.clear();
     }
@@ -67,9 +85,18 @@ pub struct Provider {
     pub(crate) aws: Arc<dyn Aws>,
     pub(crate) settings: ProviderSettings,
     pub(crate) control_plane: Mutex<ControlPlane>,
+    pub(crate) priced: Mutex<Option<Priced>>,
     /// With the time of its next refresh.
-    region: Mutex<Option<(Time, Arc<Region>)>>,
-    cluster: Cache<ClusterFacts>,
+    cluster: Mutex<Option<(Time, ClusterFacts)>>,
+    pub(crate) queue_url: Cache<String>,
+    /// These three by class and generation.
+    pub(crate) subnets: Cache<Vec<Subnet>>,
+    pub(crate) images: Cache<Vec<ImageStatus>>,
+    pub(crate) findings: Cache<(ClassStatus, Option<PlacementGroup>)>,
+    /// Of dry runs, by their inputs.
+    pub(crate) verdicts: Cache<Option<Flaw>>,
+    /// By name: since when each has been seen to be unused.
+    pub(crate) idle_profiles: Mutex<BTreeMap<String, Time>>,
     pub(crate) parameters: Cache<String>,
     pub(crate) profiles: Cache<String>,
     /// By their inputs.
@@ -86,8 +113,14 @@ impl Provider {
             aws,
             settings,
             control_plane: Mutex::default(),
-            region: Mutex::default(),
-            cluster: Cache::default(),
+            priced: Mutex::default(),
+            cluster: Mutex::default(),
+            queue_url: Cache::default(),
+            subnets: Cache::default(),
+            images: Cache::default(),
+            findings: Cache::default(),
+            verdicts: Cache::default(),
+            idle_profiles: Mutex::default(),
             parameters: Cache::default(),
             profiles: Cache::default(),
             catalogs: Cache::default(),
@@ -104,9 +137,18 @@ impl Provider {
     pub async fn execute(&self, call: CloudCall, now: Time) -> CloudResult {
         let done = |()| CloudReply::Done;
         let result = match call {
-            CloudCall::Resolve(class) => {
-                self.resolve(&class, now).await.map(|resolved| CloudReply::Resolved(Box::new(resolved)))
+            _ if self.settings.is_read_only && !matches!(call, CloudCall::Resolve(..)) => {
+                Err(invalid("shadow mode", "nothing is written"))
             }
+            CloudCall::Tidy(in_use) => self.tidy_profiles(&in_use, now).await,
+            CloudCall::Receive => self.receive(now).await,
+            CloudCall::Acknowledge(receipts) => self.acknowledge(&receipts, now).await.map(done),
+            CloudCall::CheckHealth => self.check_health(now).await,
+            CloudCall::Shifts => self.shifts(now).await,
+            CloudCall::Resolve(class, pool) => self
+                .resolve(&class, pool.as_deref(), now)
+                .await
+                .map(|resolved| CloudReply::Resolved(Box::new(resolved))),
             CloudCall::Release(class) => self.release(&class, now).await.map(done),
             CloudCall::Prepare(needs) => {
                 self.prepare(&needs, now).await.map(|order| CloudReply::Prepared(serde_json::json!(order).to_string()))
@@ -125,43 +167,27 @@ impl Provider {
         self.delete_templates(class, None, now).await
     }
 
-    /// Prices that cannot be had are kept from before, or taken from the built-in list, and asked for again soon.
-    pub(crate) async fn region(&self, now: Time) -> AwsResult<Arc<Region>> {
-        let mut slot = self.region.lock().await;
-        let known = slot.as_ref().map(|(_, region)| region.clone());
-        if let Some((_, region)) = slot.as_ref().filter(|(refresh, _)| now < *refresh) {
-            return Ok(region.clone());
-        }
-        let (aws, settings) = (self.aws.as_ref(), &self.settings);
-        let mut region = match Region::discover(aws, &settings.region, String::new()).await {
-            Ok(region) => region,
-            Err(error) => return known.ok_or(error),
+    /// The last answer stands while there is no new one.
+    pub(crate) async fn cluster(&self, now: Time) -> AwsResult<ClusterFacts> {
+        let mut slot = self.cluster.lock().await;
+        let facts = match slot.clone() {
+            Some((refresh, known)) if now < refresh => return Ok(known),
+            Some((_, known)) => self.aws.cluster(&self.settings.cluster_name).await.unwrap_or(known),
+            None => self.aws.cluster(&self.settings.cluster_name).await?,
         };
-        let has_pricing_api = !settings.isolated_vpc && !settings.region.starts_with("us-gov");
-        let listed = if has_pricing_api { region.load_list_prices(aws).await } else { Ok(()) };
-        let errors: Vec<_> = [listed.err(), region.load_spot_prices(aws).await.err()].into_iter().flatten().collect();
-        errors.iter().for_each(
-            |error| tracing::error!(%error, "could not refresh prices; using the last known or the built-in ones"),
-        );
-        known.iter().for_each(|known| region.inherit_prices(known));
-        if region.types.iter().all(|facts| facts.price.is_none()) {
-            region.inherit_prices(&Region::built_in());
-        }
-        if !region.has_spot_prices() {
-            region.estimate_spot_prices();
-        }
-        let region = known.filter(|known| **known == region).unwrap_or_else(|| Arc::new(region));
-        *slot = Some((now + if errors.is_empty() { hours(12) } else { hours(1) / 6 }, region.clone()));
-        Ok(region)
+        Ok(slot.insert((now + hours(1) / 12, facts)).1.clone())
     }
 
-    pub(crate) async fn cluster(&self, now: Time) -> AwsResult<ClusterFacts> {
-        match self.cluster.get("", now).await {
-            Some(facts) => Ok(facts),
-            None => {
-                Ok(self.cluster.put("", self.aws.cluster(&self.settings.cluster_name).await?, now, hours(1) / 12).await)
-            }
-        }
+    /// What the family's user data needs. EKS is asked only if the settings do not say it all.
+    pub(crate) async fn cluster_for(&self, spec: &ClassSpec, now: Time) -> AwsResult<ClusterFacts> {
+        let endpoint = self.settings.cluster_endpoint.clone();
+        let must_ask = spec.family() == Family::AL2023 || spec.family() != Family::Custom && endpoint.is_none();
+        let facts = if must_ask { self.cluster(now).await? } else { ClusterFacts::default() };
+        Ok(ClusterFacts { endpoint: endpoint.unwrap_or(facts.endpoint), ..facts })
+    }
+
+    pub(crate) async fn is_ipv6(&self) -> bool {
+        self.control_plane.lock().await.dns.as_ref().is_some_and(|address| address.contains(':'))
     }
 
     /// The tags that the stock IAM policy asks for, over the class's own.

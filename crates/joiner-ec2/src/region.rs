@@ -6,7 +6,7 @@ use joiner_model::Zone;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::{Aws, AwsResult};
+use crate::api::{Aws, AwsResult, SpotPrice};
 
 /// Stands in for spot prices where there are none, as a share of the list price.
 const SPOT_ESTIMATE: f64 = 0.4;
@@ -44,6 +44,20 @@ pub struct TypeFacts {
     pub enis: i64,
     /// IPv4 addresses on each interface.
     pub ips: i64,
+    /// The most interfaces on each network card, if it has several.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cards: Vec<i64>,
+    /// The most Elastic Fabric Adapters.
+    #[serde(skip_serializing_if = "is_default")]
+    pub efas: i64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub no_ena: bool,
+    /// Whether it supports nested virtualisation.
+    #[serde(skip_serializing_if = "is_default")]
+    pub nests: bool,
+    /// The placement strategies that it does not support.
+    #[serde(skip_serializing_if = "is_default")]
+    pub no_placement: Vec<String>,
     /// Baseline network bandwidth.
     #[serde(skip_serializing_if = "is_default")]
     pub mbps: i64,
@@ -65,6 +79,9 @@ pub struct TypeFacts {
     pub accelerators: Vec<Accelerator>,
     #[serde(skip_serializing_if = "is_default")]
     pub no_spot: bool,
+    /// It is sold only in capacity blocks.
+    #[serde(skip_serializing_if = "is_default")]
+    pub no_on_demand: bool,
     /// Indices into the region's zones, here and in `spot`.
     pub zones: Vec<usize>,
     /// Dollars an hour on demand.
@@ -97,7 +114,8 @@ impl Region {
             return Err(format!("format is {}, and this release reads only {}", region.format, Self::FORMAT));
         }
         let is_sane = |facts: &TypeFacts| {
-            let amounts = [facts.cpus, facts.mib, facts.enis, facts.ips, facts.volumes, facts.disk_gb, facts.nvme];
+            let amounts =
+                [facts.cpus, facts.mib, facts.enis, facts.ips, facts.volumes, facts.disk_gb, facts.nvme, facts.efas];
             let devices = facts.gpus.iter().chain(&facts.accelerators).flat_map(|each| [each.count, each.cores]);
             amounts.into_iter().chain(devices).all(|amount| (0..1 << 28).contains(&amount))
                 && facts.zones.iter().all(|zone| *zone < region.zones.len())
@@ -153,12 +171,12 @@ impl Region {
         Some(&mut self.types[index])
     }
 
-    /// Fills the gaps in this region's prices from another's.
-    pub(crate) fn inherit_prices(&mut self, other: &Region) {
-        let has_same_zones = self.zones == other.zones;
+    /// Fills the gaps in this region's prices from another's: list prices times `scale`, if there is one.
+    pub(crate) fn inherit_prices(&mut self, other: &Region, scale: Option<f64>, with_spot: bool) {
+        let has_same_zones = with_spot && self.zones == other.zones;
         for known in &other.types {
             let Some(facts) = self.find(&known.name) else { continue };
-            facts.price = facts.price.or(known.price);
+            facts.price = facts.price.or(known.price.zip(scale).map(|(price, scale)| price * scale));
             if facts.spot.is_empty() && has_same_zones {
                 facts.spot.clone_from(&known.spot);
             }
@@ -195,7 +213,9 @@ impl Region {
     }
 
     pub async fn load_spot_prices(&mut self, aws: &dyn Aws) -> AwsResult<()> {
-        for (name, zone, price) in aws.spot_prices().await?.into_iter().filter(|(.., price)| *price > 0.0) {
+        let mut rows = aws.spot_prices().await?;
+        rows.sort_by_key(|row| row.since);
+        for SpotPrice { instance_type: name, zone, price, .. } in rows.into_iter().filter(|row| row.price > 0.0) {
             let zone = self.zones.iter().position(|known| known.name == zone);
             self.find(&name).zip(zone).into_iter().for_each(|(facts, zone)| _ = facts.spot.insert(zone, price));
         }

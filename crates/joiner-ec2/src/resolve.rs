@@ -3,123 +3,202 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_api::nodeclass::{ClassSpec, ClassStatus, Family, GroupStatus, SubnetStatus, TagSelector};
+use joiner_api::nodeclass::{ClassSpec, ClassStatus, GroupStatus, SubnetStatus, TagSelector};
 use joiner_api::{Ec2NodeClass, Time};
-use joiner_engine::cloud::Resolved;
+use joiner_engine::cloud::{Cause, Resolved};
 use joiner_model::Catalog;
 
-use crate::api::{AwsResult, Filter, Subnet, filter, tag_filter};
+use crate::api::{AwsResult, Filter, PlacementGroup, Subnet, tag_filter};
+use crate::capacity::Findings;
+use crate::errors::cloud_error;
 use crate::provider::{digest, hours};
-use crate::{Provider, catalog, user_data};
+use crate::validate::{Flaw, idle_settings, tag_flaw};
+use crate::{Provider, Region, catalog};
 
 pub fn tag_filters(tags: Option<&TagSelector>) -> Vec<Filter> {
     tags.iter().flat_map(|tags| &tags.0).map(|(key, value)| tag_filter(key, value)).collect()
 }
 
-/// A field that would change the machine, and that Joiner cannot honour. Ignoring it would launch the wrong thing.
-pub fn unsupported(spec: &ClassSpec) -> Option<String> {
-    let fields = [
-        (!matches!(spec.family(), Family::AL2023 | Family::Custom), format!("the image family {:?}", spec.family())),
-        (spec.capacity_reservation_selector_terms.is_some(), "spec.capacityReservationSelectorTerms".into()),
-        (spec.placement_group_selector.is_some(), "spec.placementGroupSelector".into()),
-        (spec.network_interfaces.as_ref().is_some_and(|list| !list.is_empty()), "spec.networkInterfaces".into()),
-        (
-            spec.cpu_options
-                .as_ref()
-                .is_some_and(|options| options.nested_virtualization.as_deref() == Some("enabled")),
-            "spec.cpuOptions.nestedVirtualization".into(),
-        ),
-    ];
-    fields
-        .into_iter()
-        .find(|(is_used, _)| *is_used)
-        .map(|(_, field)| format!("Joiner does not support {field} yet; remove it, or leave this class to Karpenter"))
+/// The same for as long as the class's spec is.
+fn edition(class: &Ec2NodeClass) -> String {
+    format!("{}/{}", class.metadata.uid, class.metadata.generation)
+}
+
+/// The lookups that were refused. One that may pass is an error instead, and is tried again within seconds.
+#[derive(Default)]
+struct Refusals(Vec<String>);
+
+impl Refusals {
+    fn take<T>(&mut self, result: AwsResult<T>) -> AwsResult<Result<T, String>> {
+        match result {
+            Err(error) if cloud_error(error.clone()).failure.cause == Cause::Passing => Err(error),
+            Err(error) => {
+                self.0.push(format!("{} failed with {}, so what was last found is used", error.action, error.code));
+                Ok(Err(error.to_string()))
+            }
+            Ok(found) => Ok(Ok(found)),
+        }
+    }
 }
 
 impl Provider {
-    pub(crate) async fn resolve(&self, class: &Ec2NodeClass, now: Time) -> AwsResult<Resolved> {
+    pub(crate) async fn resolve(&self, class: &Ec2NodeClass, pool: Option<&str>, now: Time) -> AwsResult<Resolved> {
         let spec = &class.spec;
-        let (region, subnets, security_groups, amis, profile) = futures::future::try_join5(
-            self.region(now),
-            self.subnets(spec),
-            self.security_groups(spec),
-            self.images(spec, now),
+        let essentials =
+            futures::future::try_join3(self.priced_region(now), self.subnets(class, now), self.security_groups(spec));
+        let (essentials, images, profile, reservations, group) = futures::future::join5(
+            essentials,
+            self.images(spec, &edition(class), now),
             self.ensure_profile(class, now),
+            self.reservations(spec, now),
+            self.placement_group(spec),
         )
-        .await?;
+        .await;
+        let ((priced, subnets, security_groups), mut refusals) = (essentials?, Refusals::default());
+        let (last, last_group) = self.last_findings(class, now).await;
+        let images = refusals
+            .take(images)?
+            .unwrap_or_else(|error| Some(last.amis).filter(|all| !all.is_empty()).ok_or(("AMINotFound", error)));
+        let profile = refusals.take(profile)?.unwrap_or_else(|error| {
+            Some(last.instance_profile).filter(|name| !name.is_empty()).ok_or(("InstanceProfileCreationFailed", error))
+        });
+        let (capacity_reservations, stocks): (Vec<_>, Vec<_>) = refusals
+            .take(reservations)?
+            .map_or((last.capacity_reservations, Vec::new()), |found| found.into_iter().unzip());
+        let group: Result<Option<PlacementGroup>, Flaw> = match refusals.take(group)? {
+            Ok(None) if spec.placement_group_selector.is_some() => {
+                Err(("PlacementGroupNotFound", "spec.placementGroupSelector matches nothing".into()))
+            }
+            Ok(found) => Ok(found),
+            Err(error) => last_group.map(Some).ok_or(("PlacementGroupResolutionFailed", error)),
+        };
+        let listed = |subnet: &Subnet| SubnetStatus {
+            id: subnet.id.clone(),
+            zone: subnet.zone.clone(),
+            zone_id: subnet.zone_id.clone(),
+        };
         let status = ClassStatus {
-            subnets,
+            subnets: subnets.iter().map(listed).collect(),
             security_groups,
-            amis,
+            amis: images.clone().unwrap_or_default(),
+            capacity_reservations,
             instance_profile: profile.clone().unwrap_or_default(),
             ..ClassStatus::default()
         };
         let none = |is_empty: bool, reason, field: &str| is_empty.then(|| (reason, format!("{field} matches nothing")));
-        let invalid = match (unsupported(spec), spec.reserved_tag(), user_data::check(spec)) {
-            (Some(message), ..) => Some(("NotSupported", message)),
-            (_, Some(key), _) => {
-                Some(("TagValidationFailed", format!("the tag {key:?} in spec.tags is reserved; remove it")))
-            }
-            (.., Err(problem)) => Some(problem),
-            _ => None,
-        };
-        if spec.family() == Family::AL2023 {
-            self.cluster(now).await?;
-        }
-        let checks = vec![
-            ("ValidationSucceeded", invalid),
-            ("AMIsReady", none(status.amis.is_empty(), "AMINotFound", "spec.amiSelectorTerms")),
+        let mut checks = vec![
+            ("AMIsReady", images.err()),
             ("SubnetsReady", none(status.subnets.is_empty(), "SubnetsNotFound", "spec.subnetSelectorTerms")),
             (
                 "SecurityGroupsReady",
                 none(status.security_groups.is_empty(), "SecurityGroupsNotFound", "spec.securityGroupSelectorTerms"),
             ),
-            ("InstanceProfileReady", profile.err().map(|message| ("RoleNotFound", message))),
+            ("InstanceProfileReady", profile.err()),
+            ("PlacementGroupReady", group.clone().err()),
         ];
+        checks.extend((!self.settings.ignores_reservations).then_some(("CapacityReservationsReady", None)));
+        let group = group.unwrap_or_default();
+        self.findings.put(&edition(class), (status.clone(), group.clone()), now, hours(24)).await;
+        let catalog = self.catalog(priced.region, spec, Findings { status: &status, group: group.as_ref() }, now).await;
 
+        let unready = checks
+            .iter()
+            .find(|(_, flaw)| flaw.is_some())
+            .map(|(kind, _)| ("DependenciesNotReady", format!("{kind} is False")));
+        let no_cluster = Refusals::default()
+            .take(self.cluster_for(spec, now).await)?
+            .err()
+            .map(|error| ("ClusterCIDRResolutionFailed", error));
+        let (user_data_bytes, flaw) = match no_cluster.or(unready).or(tag_flaw(spec)) {
+            Some(flaw) => (0, Some(flaw)),
+            None => self.validate(&Ec2NodeClass { status: status.clone(), ..class.clone() }, &catalog, pool, now).await,
+        };
+        checks.push(("ValidationSucceeded", flaw));
+        self.sweep_templates(class, now).await;
+        // In an IPv6 cluster only the node itself needs an IPv4 address.
+        let is_ipv6 = self.is_ipv6().await;
+        let room = |subnet: Subnet| {
+            (subnet.id, if is_ipv6 { subnet.free_addresses.saturating_mul(1000) } else { subnet.free_addresses })
+        };
+        Ok(Resolved {
+            checks,
+            hash: spec.drift_hash(&self.settings.ca_bundle),
+            catalog,
+            addresses: subnets.into_iter().map(room).collect(),
+            reservations: status.capacity_reservations.iter().map(|each| each.id.clone()).zip(stocks).collect(),
+            placement_group: group.map(|group| group.id),
+            is_stale: !refusals.0.is_empty(),
+            notes: [refusals.0, idle_settings(spec)].concat(),
+            price_problem: priced.problem,
+            user_data_bytes,
+            status,
+        })
+    }
+
+    /// What this process last found for this spec; or else what the class's status says, if that is for this spec.
+    pub(crate) async fn last_findings(&self, class: &Ec2NodeClass, now: Time) -> (ClassStatus, Option<PlacementGroup>) {
+        let images_ready = class.status.conditions.get("AMIsReady");
+        let is_current = images_ready.is_some_and(|ready| ready.observed_generation == class.metadata.generation);
+        let stored = || (if is_current { class.status.clone() } else { ClassStatus::default() }, None);
+        self.findings.get(&edition(class), now).await.unwrap_or_else(stored)
+    }
+
+    /// Classes that launch alike share one.
+    async fn catalog(&self, region: Arc<Region>, spec: &ClassSpec, findings: Findings<'_>, now: Time) -> Arc<Catalog> {
+        let status = findings.status;
         let zones: BTreeMap<&String, &String> =
             status.subnets.iter().map(|subnet| (&subnet.zone, &subnet.zone_id)).collect();
         let needs: Vec<_> = status.amis.iter().map(|image| &image.requirements).collect();
-        let inputs = digest(&(spec.drift_hash(""), zones, needs)).to_string();
-        let catalog: Arc<Catalog> =
-            match self.catalogs.get(&inputs, now).await.filter(|(basis, _)| Arc::ptr_eq(basis, &region)) {
-                Some((_, known)) => known,
-                None => Arc::new(catalog(&region, spec, Some(&status), self.settings.overheads)),
-            };
-        self.catalogs.put(&inputs, (region, catalog.clone()), now, hours(1) / 6).await;
-        self.sweep_templates(class, now).await;
-        Ok(Resolved { status, checks, hash: spec.drift_hash(&self.settings.ca_bundle), catalog })
+        let machine = ClassSpec { user_data: None, tags: None, role: None, instance_profile: None, ..spec.clone() };
+        let inputs =
+            digest(&(machine.drift_hash(""), zones, needs, &status.capacity_reservations, findings.group)).to_string();
+        let catalog = match self.catalogs.get(&inputs, now).await.filter(|(basis, _)| Arc::ptr_eq(basis, &region)) {
+            Some((_, known)) => known,
+            None => Arc::new(catalog(&region, spec, Some(findings), self.settings.overheads)),
+        };
+        self.catalogs.put(&inputs, (region, catalog), now, hours(1) / 6).await.1
     }
 
-    async fn subnets(&self, spec: &ClassSpec) -> AwsResult<Vec<SubnetStatus>> {
+    /// Those with the most free addresses come first.
+    async fn subnets(&self, class: &Ec2NodeClass, now: Time) -> AwsResult<Vec<Subnet>> {
+        if let Some(known) = self.subnets.get(&edition(class), now).await {
+            return Ok(known);
+        }
+        let terms = &class.spec.subnet_selector_terms;
+        let by_tags = terms.iter().filter(|term| term.id.is_none()).map(|term| tag_filters(term.tags.as_ref()));
         let mut found: BTreeMap<String, Subnet> = BTreeMap::new();
-        for term in &spec.subnet_selector_terms {
-            let filters =
-                term.id.as_ref().map_or_else(|| tag_filters(term.tags.as_ref()), |id| vec![filter("subnet-id", id)]);
-            if !filters.is_empty() {
-                found.extend(self.aws.subnets(&filters).await?.into_iter().map(|subnet| (subnet.id.clone(), subnet)));
-            }
+        for filters in queries([("subnet-id", terms.iter().filter_map(|term| term.id.clone()).collect())], by_tags) {
+            found.extend(self.aws.subnets(&filters).await?.into_iter().map(|subnet| (subnet.id.clone(), subnet)));
         }
         let mut found: Vec<Subnet> = found.into_values().collect();
         found.sort_by_key(|subnet| -subnet.free_addresses);
-        Ok(found
-            .into_iter()
-            .map(|subnet| SubnetStatus { id: subnet.id, zone: subnet.zone, zone_id: subnet.zone_id })
-            .collect())
+        Ok(self.subnets.put(&edition(class), found, now, self.settings.subnet_interval).await)
     }
 
     async fn security_groups(&self, spec: &ClassSpec) -> AwsResult<Vec<GroupStatus>> {
+        let (terms, unnamed) = (&spec.security_group_selector_terms, || {
+            spec.security_group_selector_terms.iter().filter(|term| term.id.is_none())
+        });
+        let lists = [
+            ("group-id", terms.iter().filter_map(|term| term.id.clone()).collect()),
+            ("group-name", unnamed().filter_map(|term| term.name.clone()).collect()),
+        ];
         let mut found: BTreeMap<String, String> = BTreeMap::new();
-        for term in &spec.security_group_selector_terms {
-            let filters = match (&term.id, &term.name) {
-                (Some(id), _) => vec![filter("group-id", id)],
-                (_, Some(name)) => vec![filter("group-name", name)],
-                _ => tag_filters(term.tags.as_ref()),
-            };
-            if !filters.is_empty() {
-                found.extend(self.aws.security_groups(&filters).await?);
-            }
+        for filters in
+            queries(lists, unnamed().filter(|term| term.name.is_none()).map(|term| tag_filters(term.tags.as_ref())))
+        {
+            found.extend(self.aws.security_groups(&filters).await?);
         }
         Ok(found.into_iter().map(|(id, name)| GroupStatus { id, name }).collect())
     }
+}
+
+/// One request for each list and each set of tags. One with no filter would match everything, and is left out.
+fn queries<const N: usize>(
+    lists: [(&str, Vec<String>); N],
+    by_tags: impl Iterator<Item = Vec<Filter>>,
+) -> Vec<Vec<Filter>> {
+    let lists =
+        lists.into_iter().filter(|(_, values)| !values.is_empty()).map(|(name, values)| vec![(name.into(), values)]);
+    lists.chain(by_tags).filter(|filters| !filters.is_empty()).collect()
 }

@@ -1,33 +1,51 @@
 //! Launch templates, named after their contents.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use joiner_api::nodeclass::{BlockDevice, BlockDeviceMapping, ClassSpec, Family};
+use joiner_api::nodeclass::{BlockDeviceMapping, ClassSpec, NetworkInterface};
 use joiner_api::{Ec2NodeClass, Labels, Quantity, Time, keys};
 use joiner_engine::cloud::LaunchNeeds;
-use joiner_model::Market;
+use joiner_model::{Market, Reservation};
 
-use crate::Provider;
-use crate::api::{AwsResult, ClusterFacts, Disk, LaunchTemplate, tag_filter};
+use crate::api::{AwsResult, Disk, Interface, LaunchTemplate, tag_filter};
 use crate::errors::{invalid, unless};
 use crate::provider::{digest, hours};
 use crate::user_data::{self, Bootstrap};
+use crate::{Provider, capacity, family};
+
+/// What the instance types of one launch may differ in. Each needs a template of its own.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Variation<'a> {
+    pub image: &'a str,
+    pub max_pods: i64,
+    pub efas: i64,
+}
 
 fn disks(spec: &ClassSpec) -> Vec<Disk> {
-    let mut mappings = spec.block_device_mappings.clone().unwrap_or_default();
-    if mappings.is_empty() && spec.family() != Family::Custom {
-        let ebs = BlockDevice {
-            encrypted: Some(true),
-            volume_type: Some("gp3".into()),
-            volume_size: Some("20Gi".into()),
-            ..BlockDevice::default()
-        };
-        mappings.push(BlockDeviceMapping { device_name: Some("/dev/xvda".into()), ebs: Some(ebs), root_volume: false });
-    }
     let size = |mapping: &BlockDeviceMapping| {
         let bytes = Quantity::parse(mapping.ebs.as_ref()?.volume_size.as_ref()?)?.units();
         i32::try_from(bytes.unsigned_abs().div_ceil(1 << 30)).ok()
     };
-    mappings.into_iter().map(|mapping| Disk { gibibytes: size(&mapping), mapping }).collect()
+    family::disks(spec).into_iter().map(|mapping| Disk { gibibytes: size(&mapping), mapping }).collect()
+}
+
+fn interfaces(spec: &ClassSpec, efas: i64) -> Vec<Interface> {
+    let listed = |each: &NetworkInterface| Interface {
+        card: Some(each.network_card_index),
+        device: each.device_index,
+        kind: Some(each.interface_type.clone()),
+    };
+    match spec.interfaces() {
+        [] if efas == 0 => vec![Interface { card: None, device: 0, kind: None }],
+        [] => (0..efas as i32)
+            .map(|card| Interface { card: Some(card), device: card.min(1), kind: Some("efa".into()) })
+            .collect(),
+        own => own.iter().map(listed).collect(),
+    }
+}
+
+pub fn reservation(needs: &LaunchNeeds) -> Option<Reservation> {
+    let id = needs.machines.first()?.reservation.as_ref()?;
+    needs.class.status.capacity_reservations.iter().find(|each| each.id == *id).map(capacity::reservation)
 }
 
 impl Provider {
@@ -35,42 +53,63 @@ impl Provider {
         self.tags(&needs.class, (keys::POOL, needs.labels.get(keys::POOL).map_or("", String::as_str)))
     }
 
-    /// Returns its name.
-    pub(crate) async fn ensure_template(
+    pub(crate) async fn user_data(
         &self,
         needs: &LaunchNeeds,
-        market: Market,
-        (image, max_pods): (&str, i64),
+        variation: Variation<'_>,
         now: Time,
     ) -> AwsResult<String> {
-        let (spec, status, settings) = (&needs.class.spec, &needs.class.status, &self.settings);
-        let cluster = if spec.family() == Family::Custom { ClusterFacts::default() } else { self.cluster(now).await? };
-        let dns = self.control_plane.lock().await.dns.clone();
+        let (spec, images) = (&needs.class.spec, &needs.class.status.amis);
+        let (cluster, dns) = (self.cluster_for(spec, now).await?, self.control_plane.lock().await.dns.clone());
         let node = Bootstrap {
-            cluster_name: &settings.cluster_name,
-            endpoint: settings.cluster_endpoint.as_ref().unwrap_or(&cluster.endpoint),
-            ca_bundle: &settings.ca_bundle,
+            cluster_name: &self.settings.cluster_name,
+            endpoint: &cluster.endpoint,
+            ca_bundle: &self.settings.ca_bundle,
             service_cidr: &cluster.service_cidr,
             dns: dns.as_deref(),
             labels: &needs.labels,
             taints: &needs.taints,
-            max_pods,
+            max_pods: variation.max_pods,
+            image_name: images.iter().find(|image| image.id == variation.image).map_or("", |image| &image.name),
         };
+        user_data::render(spec, &node).map_err(|message| invalid("CreateLaunchTemplate", message))
+    }
+
+    /// Returns its name.
+    pub(crate) async fn ensure_template(
+        &self,
+        needs: &LaunchNeeds,
+        variation: Variation<'_>,
+        now: Time,
+    ) -> AwsResult<String> {
+        let (spec, status, (_, group)) =
+            (&needs.class.spec, &needs.class.status, self.last_findings(&needs.class, now).await);
+        if spec.placement_group_selector.is_some() && group.is_none() {
+            return Err(invalid("CreateLaunchTemplate", "the placement group has not been found"));
+        }
         let mut template = LaunchTemplate {
             name: String::new(),
-            image: image.into(),
-            user_data: BASE64_STANDARD
-                .encode(user_data::render(spec, &node).map_err(|message| invalid("CreateLaunchTemplate", message))?),
+            image: variation.image.into(),
+            user_data: BASE64_STANDARD.encode(self.user_data(needs, variation, now).await?),
             instance_profile: status.instance_profile.clone(),
             security_groups: status.security_groups.iter().map(|group| group.id.clone()).collect(),
             disks: disks(spec),
             metadata_options: spec.metadata_options.clone(),
+            omits_metadata_ipv6: self.settings.region.starts_with("us-iso"),
             detailed_monitoring: spec.detailed_monitoring.unwrap_or(false),
             public_address: spec.associate_public_ip_address,
             prefix_count: spec.ip_prefix_count,
-            is_ipv6: dns.is_some_and(|address| address.contains(':')),
+            is_ipv6: self.is_ipv6().await,
             connection_tracking: spec.connection_tracking.clone(),
-            is_spot: market == Market::Spot,
+            interfaces: interfaces(spec, variation.efas),
+            nested_virtualization: spec.cpu_options.as_ref().and_then(|options| options.nested_virtualization.clone()),
+            has_enclaves: needs.devices.get(keys::ENCLAVE_SLOTS) > 0,
+            tenancy: needs.labels.get(keys::TENANCY).map_or("default", String::as_str).into(),
+            placement_group: group.map(|group| group.id),
+            partition: needs.labels.get(keys::PARTITION).and_then(|number| number.parse().ok()),
+            shuns_reservations: !self.settings.ignores_reservations,
+            reservation: reservation(needs),
+            is_spot: needs.machines.first().is_some_and(|machine| machine.market == Market::Spot),
             tags: self.launch_tags(needs),
         };
         template.name = format!("karpenter.k8s.aws/{}", digest(&template));
@@ -83,7 +122,7 @@ impl Provider {
 
     /// Removes the class's templates that have not been used for an hour, so that an account's quota is never reached.
     pub(crate) async fn sweep_templates(&self, class: &Ec2NodeClass, now: Time) {
-        if self.swept.get(&class.metadata.uid, now).await.is_none() {
+        if !self.settings.is_read_only && self.swept.get(&class.metadata.uid, now).await.is_none() {
             self.swept.put(&class.metadata.uid, (), now, hours(1) / 2).await;
             if let Err(error) = self.delete_templates(class, Some(now - hours(1)), now).await {
                 tracing::error!(%error, "could not remove old launch templates");

@@ -15,13 +15,34 @@ pub enum Task {
     Claim(Key),
     Node(Key),
     Pool(Key),
+    Poll(crate::polls::Topic),
+    Acknowledge,
     Exclusions,
     Launch,
     Steer,
     Provision,
     Inspect,
     Collect,
+    /// The lease of a node that is gone.
+    Lease(Key),
     Disrupt,
+}
+
+impl Task {
+    /// The name of Karpenter's controller for the same work, for logs and metrics.
+    pub fn controller(&self) -> &'static str {
+        match self {
+            Self::Retry(..) => "retry",
+            Self::Class(_) => "nodeclass",
+            Self::Claim(_) | Self::Launch => "nodeclaim.lifecycle",
+            Self::Node(_) | Self::Inspect => "node.termination",
+            Self::Pool(_) | Self::Exclusions => "nodepool.readiness",
+            Self::Poll(_) | Self::Acknowledge => "interruption",
+            Self::Steer | Self::Provision => "provisioner",
+            Self::Collect | Self::Lease(_) => "instance.garbagecollection",
+            Self::Disrupt => "disruption",
+        }
+    }
 }
 
 #[derive(Default)]

@@ -1,5 +1,6 @@
 //! EC2NodeClasses: what they resolve to, their status and their finalizer.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_api::nodeclass::{ClassSpec, ClassStatus};
@@ -12,11 +13,20 @@ use crate::learning::ClassLessons;
 use crate::report::some_of;
 use crate::{Engine, Report};
 
+/// Present only while it is false. `Ready` does not depend on it.
+const PRICES: &str = "PricesCurrent";
+
 #[derive(Default)]
 pub struct ClassState {
     uid: String,
     /// With the generation that it is for.
     resolved: Option<(i64, Resolved)>,
+    /// When it was asked for.
+    pub read_at: Time,
+    /// When the list of reservations last changed.
+    pub reservations_changed: Time,
+    /// By subnet: the addresses that launches have taken since EC2's count last changed.
+    taken: BTreeMap<String, i64>,
     /// The resolved catalogue, corrected by what was learned.
     catalog: Arc<Catalog>,
     pub lessons: ClassLessons,
@@ -29,6 +39,18 @@ pub struct ClassState {
 }
 
 impl ClassState {
+    pub fn resolved(&self) -> Option<&Resolved> {
+        self.resolved.as_ref().map(|(_, resolved)| resolved)
+    }
+
+    pub fn take_addresses(&mut self, subnet: &str, count: i64) {
+        *self.taken.entry(subnet.into()).or_default() += count;
+    }
+
+    pub fn refresh_by(&mut self, when: Time) {
+        self.next_try = self.next_try.min(when);
+    }
+
     pub fn relearn(&mut self) {
         if let Some((_, resolved)) = &self.resolved {
             self.catalog = self.lessons.apply(&resolved.catalog);
@@ -41,6 +63,19 @@ pub struct Usable<'a> {
     pub class: &'a Arc<Ec2NodeClass>,
     pub resolved: &'a Resolved,
     pub catalog: &'a Arc<Catalog>,
+    taken: &'a BTreeMap<String, i64>,
+}
+
+impl Usable<'_> {
+    pub fn free_addresses(&self, subnet: &str) -> i64 {
+        self.resolved.addresses.get(subnet).unwrap_or(&0) - self.taken.get(subnet).unwrap_or(&0)
+    }
+
+    /// Those of the zone's best subnet.
+    pub fn addresses_in(&self, zone: &str) -> i64 {
+        let subnets = self.resolved.status.subnets.iter().filter(|subnet| subnet.zone == zone);
+        subnets.map(|subnet| self.free_addresses(&subnet.id)).max().unwrap_or(0)
+    }
 }
 
 /// Why a class cannot launch.
@@ -69,7 +104,8 @@ impl Engine {
             Some((state, state.resolved.as_ref().filter(|(at, _)| *at == class.metadata.generation)?))
         });
         // Nothing is launched before the finalizer protects what the launch depends on.
-        let Some((state, (_, resolved))) = current.filter(|_| class.metadata.has_finalizer(keys::CLASS_FINALIZER))
+        let Some((state, (_, resolved))) =
+            current.filter(|_| class.metadata.has_finalizer(keys::CLASS_FINALIZER) || self.settings.is_shadow)
         else {
             let cause =
                 state.and_then(|state| state.error.as_ref()).map_or(String::new(), |error| format!(": {error}"));
@@ -77,7 +113,7 @@ impl Engine {
         };
         match resolved.checks.iter().find_map(|(_, failure)| failure.as_ref()) {
             Some((_, message)) => Err(unusable("UnhealthyDependents", &format!("is not ready: {message}"), false)),
-            None => Ok(Usable { class, resolved, catalog: &state.catalog }),
+            None => Ok(Usable { class, resolved, catalog: &state.catalog, taken: &state.taken }),
         }
     }
 
@@ -116,7 +152,7 @@ impl Engine {
             return self.finalize_class(key, &class);
         }
         let mut next = Ec2NodeClass::clone(&class);
-        if !class.metadata.has_finalizer(keys::CLASS_FINALIZER) {
+        if !class.metadata.has_finalizer(keys::CLASS_FINALIZER) && !self.settings.is_shadow {
             next.metadata.finalizers.push(keys::CLASS_FINALIZER.into());
             self.save_class(&class, &next);
             return;
@@ -125,8 +161,9 @@ impl Engine {
             (state.asked_for, state.next_try, state.failures) = (class.metadata.generation, self.now, 0);
             self.class_changed(key);
         }
-        self.ask_about_class(key, CloudCall::Resolve(class.clone()), class.metadata.generation);
-        if self.describe_class(key, &mut next) {
+        let pool = self.pools_of_class(key).first().map(ToString::to_string);
+        self.ask_about_class(key, CloudCall::Resolve(class.clone(), pool), class.metadata.generation);
+        if !self.settings.is_shadow && self.describe_class(key, &mut next) {
             self.save_class(&class, &next);
         }
     }
@@ -137,11 +174,11 @@ impl Engine {
             return self.agenda.at(state.next_try, Task::Class(key.clone()));
         }
         state.is_asking = true;
-        let (key, uid) = (key.clone(), state.uid.clone());
-        self.ask_cloud(call, move |engine, result| engine.class_answered(&key, &uid, generation, result));
+        let (key, uid, asked) = (key.clone(), state.uid.clone(), self.now);
+        self.ask_cloud(call, move |engine, result| engine.class_answered(&key, &uid, (generation, asked), result));
     }
 
-    fn class_answered(&mut self, key: &Key, uid: &str, generation: i64, result: CloudResult) {
+    fn class_answered(&mut self, key: &Key, uid: &str, (generation, asked): (i64, Time), result: CloudResult) {
         let Some(state) = self.classes.get_mut(key).filter(|state| state.uid == uid) else { return };
         state.is_asking = false;
         self.agenda.now(Task::Class(key.clone()));
@@ -152,18 +189,40 @@ impl Engine {
                         resolved.checks.clone(),
                         resolved.status.amis.clone(),
                         resolved.status.security_groups.clone(),
-                        resolved.status.subnets.len(),
+                        resolved.status.subnets.iter().map(|subnet| subnet.id.clone()).collect::<BTreeSet<_>>(),
+                        (resolved.status.capacity_reservations.clone(), resolved.reservations.clone()),
+                        resolved.is_stale,
                     )
                 };
                 let is_news = state.resolved.as_ref().is_none_or(|(at, old)| {
                     *at != generation || !Arc::ptr_eq(&old.catalog, &resolved.catalog) || gist(old) != gist(&resolved)
                 });
+                let old = state.resolved.as_ref().map(|(_, old)| old);
+                let news: Vec<String> = resolved
+                    .notes
+                    .iter()
+                    .chain(&resolved.price_problem)
+                    .filter(|note| {
+                        old.is_none_or(|old| !old.notes.iter().chain(&old.price_problem).any(|said| said == *note))
+                    })
+                    .cloned()
+                    .collect();
+                state.taken.retain(|id, _| old.is_some_and(|old| old.addresses.get(id) == resolved.addresses.get(id)));
+                if old.is_none_or(|old| old.status.capacity_reservations != resolved.status.capacity_reservations) {
+                    state.reservations_changed = self.now;
+                }
+                state.read_at = asked;
                 state.lessons.keep_for(&resolved);
                 (state.resolved, state.next_try, state.failures, state.error) =
                     (Some((generation, *resolved)), self.now + minutes(1), 0, None);
                 if is_news {
                     state.relearn();
                     self.class_changed(key);
+                }
+                let Some(class) = self.cluster.classes.get(key).cloned() else { return };
+                for note in news {
+                    let report = Report::error("class is impaired").about(Kind::EC2NodeClass, &class.metadata);
+                    self.emit(report.event("Impaired").detail(note));
                 }
             }
             Ok(_) => state.is_released = true,
@@ -200,6 +259,13 @@ impl Engine {
                 None => conditions.set_true(&next.metadata, self.now, kind),
             }
         }
+        match &resolved.price_problem {
+            Some(problem) => conditions.set(&next.metadata, self.now, PRICES, Status::False, "Estimated", problem),
+            None => conditions.remove(PRICES),
+        }
+        if resolved.checks.iter().all(|(kind, _)| *kind != "CapacityReservationsReady") {
+            conditions.remove("CapacityReservationsReady");
+        }
         conditions.derive_ready(
             &next.metadata,
             self.now,
@@ -221,7 +287,7 @@ impl Engine {
         self.cluster.claims.values().filter(|claim| claim.spec.node_class_ref.name == key.name()).cloned().collect()
     }
 
-    fn pools_of_class(&self, key: &Key) -> Vec<Key> {
+    pub(crate) fn pools_of_class(&self, key: &Key) -> Vec<Key> {
         self.cluster
             .pools
             .iter()
@@ -239,7 +305,7 @@ impl Engine {
     }
 
     fn finalize_class(&mut self, key: &Key, class: &Arc<Ec2NodeClass>) {
-        if !class.metadata.has_finalizer(keys::CLASS_FINALIZER) {
+        if !class.metadata.has_finalizer(keys::CLASS_FINALIZER) || self.settings.is_shadow {
             return;
         }
         let claims = self.claims_of_class(key);

@@ -1,15 +1,26 @@
 //! What the engine asks of a cloud provider.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_api::nodeclass::ClassStatus;
 use joiner_api::{Ec2NodeClass, Labels, Taint, Time};
-use joiner_model::{Catalog, Machine, Market};
+use joiner_model::{Catalog, Machine, Market, Resources};
 
 #[derive(Clone, Debug)]
 pub enum CloudCall {
-    /// Answered by [`CloudReply::Resolved`].
-    Resolve(Arc<Ec2NodeClass>),
+    /// With the name of a pool that uses the class, if any does. Answered by [`CloudReply::Resolved`].
+    Resolve(Arc<Ec2NodeClass>, Option<String>),
+    /// Removes the cluster's instance profiles other than these, once they have been out of use for a while.
+    Tidy(BTreeSet<String>),
+    /// Waits a while for [`CloudReply::Messages`].
+    Receive,
+    /// Removes the messages with these receipts from the queue.
+    Acknowledge(Vec<String>),
+    /// Answered by [`CloudReply::Notices`], about any instance of the account.
+    CheckHealth,
+    /// Answered by [`CloudReply::ShiftedZones`].
+    Shifts,
     /// Removes all that was created for a class.
     Release(Arc<Ec2NodeClass>),
     /// Gets everything ready for a launch, and launches nothing. Answered by [`CloudReply::Prepared`].
@@ -43,6 +54,9 @@ pub struct LaunchNeeds {
     /// All of one market.
     pub machines: Vec<Machine>,
     pub full_subnets: Vec<String>,
+    /// Of the claim's requests, those that change how a machine is launched.
+    pub devices: Resources,
+    pub min_values_relaxed: bool,
 }
 
 pub type CloudResult = Result<CloudReply, CloudError>;
@@ -60,6 +74,44 @@ pub enum CloudReply {
     },
     Instances(Vec<Instance>),
     Fates(Vec<(String, Fate)>),
+    Messages(Vec<Message>),
+    /// With instance IDs.
+    Notices(Vec<(String, Notice)>),
+    /// Their IDs.
+    ShiftedZones(BTreeSet<String>),
+    /// The feature is not switched on, so there is no need to ask again.
+    Off,
+}
+
+/// News of an instance.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Notice {
+    SpotInterrupted,
+    Rebalance,
+    Stopped,
+    Terminated,
+    ReservationInterrupted,
+    ScheduledChange,
+    InstanceImpaired,
+    SystemImpaired,
+    EventScheduled,
+    Irrelevant,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Message {
+    pub receipt: String,
+    /// `None` if it cannot be read.
+    pub notice: Option<Notice>,
+    /// Their IDs.
+    pub instances: Vec<String>,
+    pub sent: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stock {
+    pub free: i64,
+    pub total: i64,
 }
 
 #[derive(Clone, Debug)]
@@ -70,6 +122,18 @@ pub struct Resolved {
     pub checks: Vec<(&'static str, Option<(&'static str, String)>)>,
     pub hash: String,
     pub catalog: Arc<Catalog>,
+    /// By subnet: for how many nodes and pods it has addresses.
+    pub addresses: BTreeMap<String, i64>,
+    /// By ID.
+    pub reservations: BTreeMap<String, Stock>,
+    pub placement_group: Option<String>,
+    /// What works less well than it should, and why.
+    pub notes: Vec<String>,
+    /// Whether a lookup failed, so that part of the status is from before.
+    pub is_stale: bool,
+    /// Why prices are not the region's current ones.
+    pub price_problem: Option<String>,
+    pub user_data_bytes: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -83,6 +147,8 @@ pub struct Instance {
     pub token: Option<String>,
     pub launched: Option<Time>,
     pub is_live: bool,
+    /// Of its placement group. Missing in the reply to a launch.
+    pub partition: Option<i32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,6 +189,8 @@ pub enum Cause {
     NotOffered,
     Quota,
     SubnetFull(String),
+    /// A spread placement group has all the instances that it may have in the zone.
+    ZoneFull,
     MarketClosed(Market),
     /// Not authorised, perhaps because of the instance type.
     Denied,

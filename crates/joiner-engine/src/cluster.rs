@@ -130,6 +130,17 @@ impl Cluster {
         }
     }
 
+    /// Of the kinds that Joiner writes as a whole.
+    pub fn whole(&self, kind: Kind, key: &Key) -> Option<Object> {
+        match kind {
+            Kind::Node => self.nodes.get(key).cloned().map(Object::Node),
+            Kind::NodeClaim => self.claims.get(key).cloned().map(Object::Claim),
+            Kind::NodePool => self.pools.get(key).cloned().map(Object::Pool),
+            Kind::EC2NodeClass => self.classes.get(key).cloned().map(Object::Class),
+            _ => None,
+        }
+    }
+
     pub fn version(&self, kind: Kind, key: &Key) -> Option<u64> {
         let text: &str = match kind {
             Kind::Pod => &self.pods.get(key)?.resource_version,

@@ -26,6 +26,8 @@ pub struct Collector {
     pub orphans: usize,
     /// The live instances of the last list.
     pub instances: BTreeMap<String, Instance>,
+    /// When that was asked for.
+    pub listed_at: Time,
 }
 
 impl Engine {
@@ -53,13 +55,19 @@ impl Engine {
     }
 
     fn compare(&mut self, asked: Time, instances: Vec<Instance>) {
+        self.collector.listed_at = asked;
         let (live, dead): (Vec<Instance>, Vec<Instance>) = instances.into_iter().partition(|instance| instance.is_live);
         let known = std::mem::replace(
             &mut self.collector.instances,
             live.into_iter().map(|instance| (instance.provider_id.clone(), instance)).collect(),
         );
         // Its subnet or groups may show that a node has drifted.
-        for (id, _) in self.collector.instances.iter().filter(|(id, instance)| known.get(*id) != Some(instance)) {
+        for (id, _) in self
+            .collector
+            .instances
+            .iter()
+            .filter(|(id, instance)| known.get(*id) != Some(instance) || instance.machine.reservation.is_some())
+        {
             self.cluster.claims_with(id).for_each(|claim| self.agenda.now(Task::Claim((&claim.metadata).into())));
         }
         let dead: BTreeSet<String> = dead.into_iter().map(|instance| instance.provider_id).collect();
@@ -68,7 +76,10 @@ impl Engine {
             let should_show =
                 claim.status.conditions.true_since("Launched").is_some_and(|since| asked >= since + 2 * VISIBILITY_LAG);
             let is_missing = dead.contains(id) || should_show && !self.collector.instances.contains_key(id);
-            is_missing && !claim.metadata.is_deleting() && !self.cluster.nodes_with(id).any(|node| node.ready)
+            is_missing
+                && !claim.metadata.is_deleting()
+                && !self.is_shifted(claim)
+                && !self.cluster.nodes_with(id).any(|node| node.ready)
         };
         let lost: Vec<Arc<NodeClaim>> = self.cluster.claims.values().filter(is_lost).cloned().collect();
         let mut orphans = unclaimed(self.collector.instances.values(), self.cluster.claims.values());

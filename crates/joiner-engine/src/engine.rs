@@ -7,16 +7,20 @@ use joiner_api::Time;
 use joiner_model::{Key, Kind, Object};
 use rustc_hash::FxHashMap;
 
-use crate::agenda::{Agenda, Task};
+use crate::agenda::{Agenda, Task, minutes};
 use crate::classes::ClassState;
 use crate::cloud::{CloudCall, CloudResult};
 use crate::cluster::Cluster;
 use crate::collect::Collector;
 use crate::disruption::Disruption;
+use crate::interruption::Interruptions;
 use crate::launch::Launches;
+use crate::metrics::PodClocks;
+use crate::polls::{Poll, Topic};
 use crate::pools::PoolState;
 use crate::protocol::{Product, Work};
 use crate::provision::Provisioning;
+use crate::shadow::Shadow;
 use crate::termination::Terminations;
 use crate::writes::Writes;
 use crate::{Effect, Input, Job, KubeCall, KubeReply, Reply, Settings, Ticket};
@@ -47,6 +51,14 @@ pub struct Engine {
     pub(crate) terminations: Terminations,
     pub(crate) collector: Collector,
     pub(crate) disruption: Disruption,
+    pub(crate) interruptions: Interruptions,
+    pub(crate) polls: BTreeMap<Topic, Poll>,
+    /// The IDs of the zones that a zonal shift has closed.
+    pub(crate) shifted: BTreeSet<String>,
+    pub(crate) pod_clocks: PodClocks,
+    pub(crate) shadow: Shadow,
+    /// How often each controller's tasks have run since this was last taken.
+    runs: BTreeMap<&'static str, u64>,
     unlisted: BTreeSet<Kind>,
     sequels: FxHashMap<Ticket, Sequel>,
     tickets: u64,
@@ -72,11 +84,20 @@ impl Engine {
             terminations: Terminations::default(),
             collector: Collector::default(),
             disruption: Disruption::default(),
+            interruptions: Interruptions::default(),
+            polls: BTreeMap::new(),
+            shifted: BTreeSet::new(),
+            pod_clocks: PodClocks::default(),
+            shadow: Shadow::default(),
+            runs: BTreeMap::new(),
             unlisted: Kind::ALL.into(),
             sequels: FxHashMap::default(),
             tickets: 0,
         };
-        [Task::Steer, Task::Collect, Task::Disrupt].into_iter().for_each(|task| engine.agenda.now(task));
+        [Task::Steer, Task::Collect, Task::Disrupt]
+            .into_iter()
+            .chain(Topic::ALL.map(Task::Poll))
+            .for_each(|task| engine.agenda.now(task));
         engine
     }
 
@@ -109,12 +130,18 @@ impl Engine {
         }
         self.agenda.ring(self.now);
         while let Some(task) = self.agenda.pop() {
+            let (controller, first_effect) = (task.controller(), self.effects.len());
+            *self.runs.entry(controller).or_default() += 1;
             match task {
+                _ if self.settings.is_shadow && !task.runs_in_shadow() => {}
+                Task::Lease(node) => self.collect_lease(&node),
                 Task::Retry(kind, key) => self.retry_write(kind, &key),
                 Task::Class(key) => self.tend_class(&key),
                 Task::Claim(key) => self.tend_claim(&key),
                 Task::Node(key) => self.tend_node(&key),
                 Task::Pool(key) => self.tend_pool(&key),
+                Task::Poll(topic) => self.ask_about(topic),
+                Task::Acknowledge => self.acknowledge_messages(),
                 Task::Exclusions => self.tend_exclusions(),
                 Task::Launch => self.launch(),
                 Task::Steer => self.steer(),
@@ -123,8 +150,18 @@ impl Engine {
                 Task::Collect => self.collect(),
                 Task::Disrupt => self.disrupt(),
             }
+            for effect in &mut self.effects[first_effect..] {
+                if let Effect::Report(report) = effect {
+                    report.controller = Some(controller);
+                }
+            }
         }
         (std::mem::take(&mut self.effects), self.agenda.next_timer())
+    }
+
+    /// How often the tasks of each of Karpenter's controllers have run since the last call.
+    pub fn take_runs(&mut self) -> BTreeMap<&'static str, u64> {
+        std::mem::take(&mut self.runs)
     }
 
     fn ticket(&mut self, sequel: Sequel) -> Ticket {
@@ -181,6 +218,7 @@ impl Engine {
 
     pub(crate) fn store(&mut self, kind: Kind, key: &Key, object: Option<Object>) {
         self.touch(kind, key);
+        self.note_transitions(kind, self.cluster.whole(kind, key).as_ref(), object.as_ref());
         match (kind, object) {
             (_, Some(Object::Pod(pod))) => self.store_pod(key, Some(pod)),
             (Kind::Pod, None) => self.store_pod(key, None),
@@ -202,6 +240,7 @@ impl Engine {
 
     fn store_pod(&mut self, key: &Key, pod: Option<Arc<joiner_model::Pod>>) {
         let old = self.cluster.set_pod(key, pod.clone());
+        self.time_pod(key, old.as_deref(), pod.as_deref());
         self.provisioning_sees_pod(old.as_deref(), pod.as_deref());
         self.disruption_sees_pod(old.as_deref(), pod.as_deref());
     }
@@ -214,6 +253,9 @@ impl Engine {
         if old.as_ref().map(bearing) != node.as_ref().map(bearing) {
             self.agenda.now(Task::Steer);
             self.cluster_changed();
+        }
+        if node.is_none() && self.settings.collects_node_leases && old.as_ref().is_some_and(|old| old.is_managed()) {
+            self.agenda.at(self.now + minutes(1), Task::Lease(key.clone()));
         }
         let takes_pods = |node: &Arc<joiner_model::Node>| node.ready && !node.cordoned && !node.metadata.is_deleting();
         self.disruption.room_changes +=

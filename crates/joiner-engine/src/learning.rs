@@ -32,11 +32,16 @@ fn write(meta: &mut Meta, lessons: Option<&impl Serialize>) {
     };
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-struct Room {
-    cpu: i64,
-    memory: i64,
-    pods: i64,
+/// Allocatable amounts by resource, in the units of [`Resources`].
+type Room = BTreeMap<String, i64>;
+
+/// A resource that a node does not report may only be waiting for its device plugin, so nothing is learned from that.
+fn least_room(known: Option<&Room>, predicted: &Resources, seen: &Resources) -> Room {
+    let mut room = known.cloned().unwrap_or_default();
+    for (name, amount) in seen.iter().filter(|(name, _)| predicted.get(name) > 0 && *name != keys::EFA) {
+        room.entry(name.into()).and_modify(|least| *least = amount.min(*least)).or_insert(amount);
+    }
+    room
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -72,14 +77,14 @@ impl ClassLessons {
         let mut shortfalls: BTreeMap<(i64, i64), (i64, i64)> = BTreeMap::new();
         for (known, seen) in predicted.types.iter().filter_map(|each| Some((each, self.types.get(&each.name)?))) {
             let worst = shortfalls.entry((known.capacity.cpu, known.capacity.memory)).or_default();
-            *worst =
-                (worst.0.max(known.allocatable.cpu - seen.cpu), worst.1.max(known.allocatable.memory - seen.memory));
+            let lack = |name: &str| seen.get(name).map_or(0, |amount| known.allocatable.get(name) - amount.max(&0));
+            *worst = (worst.0.max(lack("cpu")), worst.1.max(lack("memory")));
         }
         let mut catalog = Catalog::clone(predicted);
         for each in &mut catalog.types {
             let room = &mut each.allocatable;
             if let Some(seen) = self.types.get(&each.name) {
-                (room.cpu, room.memory, room.pods) = (seen.cpu, seen.memory, seen.pods);
+                seen.iter().for_each(|(name, amount)| room.set(name, *amount.clamp(&0, &Resources::MOST)));
             } else if let Some((cpu, memory)) = shortfalls.get(&(each.capacity.cpu, each.capacity.memory)) {
                 (room.cpu, room.memory) = (room.cpu - cpu, room.memory - memory);
             }
@@ -150,14 +155,10 @@ impl Engine {
         else {
             return;
         };
-        let seen = Room { cpu: node.allocatable.cpu, memory: node.allocatable.memory, pods: node.allocatable.pods };
-        let known = state.lessons.types.get(name).copied();
-        let least = known.map_or(seen, |known| Room {
-            cpu: known.cpu.min(seen.cpu),
-            memory: known.memory.min(seen.memory),
-            pods: known.pods.min(seen.pods),
-        });
-        if known != Some(least) && seen.cpu.min(seen.memory).min(seen.pods) > 0 {
+        let known = state.lessons.types.get(name);
+        let predicted = state.resolved().and_then(|resolved| resolved.catalog.named(name));
+        let least = predicted.map(|predicted| least_room(known, &predicted.allocatable, &node.allocatable));
+        if let Some(least) = least.filter(|least| known != Some(least) && !least.is_empty()) {
             state.lessons.types.insert(name.into(), least);
             state.relearn();
             self.agenda.at(self.now + Duration::from_secs(1), Task::Class(class));

@@ -16,6 +16,8 @@ use crate::{Engine, names};
 const HEALTH: &str = "NodeRegistrationHealthy";
 const DISRUPTABLE: &str = "DisruptionSettingsValid";
 const LAUNCHABLE: &str = "AllOfferingsUsable";
+/// Addresses enough for a node with a usual number of pods.
+pub const ROOMY_SUBNET: i64 = 64;
 
 #[derive(Default)]
 pub struct PoolState {
@@ -146,6 +148,16 @@ impl Engine {
             usable.taints.extend(learned_taints);
             if let Some(state) = self.pools.get(&name.as_str().into()) {
                 state.exclusions.apply(class.catalog, &class.resolved.status.subnets, &mut usable.available);
+            }
+            self.avoid_shifted_zones(class.catalog, &mut usable.available);
+            let zones = class.catalog.zones.iter().enumerate();
+            usable.crowded_zones = zones
+                .filter(|(_, zone)| class.addresses_in(&zone.name) < ROOMY_SUBNET)
+                .map(|(index, _)| index)
+                .collect();
+            // Where all are alike there is nothing to steer, and consolidation must see true prices.
+            if usable.crowded_zones.len() == class.catalog.zones.len() {
+                usable.crowded_zones.clear();
             }
             found.push(usable);
         }

@@ -76,8 +76,16 @@ pub enum KubeCall {
     },
     /// Any object by its path, answered with [`KubeReply::Document`].
     Read(String),
+    /// Deletes any object by its path.
+    Remove(String),
     /// Done if the role may patch `pods/status`, and rejected with 403 if not.
     MaySteer,
+}
+
+impl KubeCall {
+    pub fn is_read(&self) -> bool {
+        matches!(self, Self::Get { .. } | Self::List { .. } | Self::Read(_))
+    }
 }
 
 #[derive(Debug)]

@@ -1,5 +1,6 @@
 //! Log lines, Events and measurements.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use joiner_api::{Meta, NodeClaim, keys};
@@ -32,36 +33,50 @@ pub struct Report {
     pub detail: String,
     pub fields: Vec<(&'static str, String)>,
     /// The reason of the Event to record, if any.
-    pub event: Option<&'static str>,
+    pub event: Option<Cow<'static, str>>,
+    /// Another object that gets the same Event.
+    pub twin: Option<Subject>,
+    /// Karpenter's name for the loop that it comes from, if it comes from one.
+    pub controller: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Measure {
     Counter,
-    Gauge,
-    Seconds,
+    Histogram,
+    Summary,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sample {
     pub measure: Measure,
-    pub name: &'static str,
+    pub name: Cow<'static, str>,
     pub labels: Vec<(&'static str, String)>,
     pub value: f64,
 }
 
 impl Sample {
-    pub fn new(measure: Measure, name: &'static str, labels: &[(&'static str, &str)], value: f64) -> Self {
-        Self { measure, name, labels: labels.iter().map(|(key, value)| (*key, value.to_string())).collect(), value }
+    pub fn new(
+        measure: Measure,
+        name: impl Into<Cow<'static, str>>,
+        labels: &[(&'static str, &str)],
+        value: f64,
+    ) -> Self {
+        Self {
+            measure,
+            name: name.into(),
+            labels: labels.iter().map(|(key, value)| (*key, value.to_string())).collect(),
+            value,
+        }
     }
 }
 
-pub(crate) fn count(name: &'static str, labels: &[(&'static str, &str)]) -> Effect {
+pub(crate) fn count(name: impl Into<Cow<'static, str>>, labels: &[(&'static str, &str)]) -> Effect {
     Effect::Record(Sample::new(Measure::Counter, name, labels, 1.0))
 }
 
-pub(crate) fn timing(name: &'static str, labels: &[(&'static str, &str)], span: Duration) -> Effect {
-    Effect::Record(Sample::new(Measure::Seconds, name, labels, span.as_secs_f64()))
+pub(crate) fn timing(name: impl Into<Cow<'static, str>>, labels: &[(&'static str, &str)], span: Duration) -> Effect {
+    Effect::Record(Sample::new(Measure::Histogram, name, labels, span.as_secs_f64()))
 }
 
 pub(crate) fn claim_label<'a>(claim: &'a NodeClaim, key: &str) -> &'a str {
@@ -85,8 +100,20 @@ pub(crate) fn some_of<T: ToString>(names: impl IntoIterator<Item = T>) -> String
 }
 
 impl Report {
+    /// The headline of the routine reports of a changed condition or a removed finalizer.
+    pub const TRANSITION: &str = "object changed state";
+
     pub fn new(level: Level, headline: &'static str) -> Self {
-        Self { level, headline, subject: None, detail: String::new(), fields: Vec::new(), event: None }
+        Self {
+            level,
+            headline,
+            subject: None,
+            detail: String::new(),
+            fields: Vec::new(),
+            event: None,
+            twin: None,
+            controller: None,
+        }
     }
 
     pub(crate) fn debug(headline: &'static str) -> Self {
@@ -118,8 +145,8 @@ impl Report {
         self
     }
 
-    pub(crate) fn event(self, reason: &'static str) -> Self {
-        Self { event: Some(reason), ..self }
+    pub(crate) fn event(self, reason: impl Into<Cow<'static, str>>) -> Self {
+        Self { event: Some(reason.into()), ..self }
     }
 }
 
@@ -134,9 +161,16 @@ impl Engine {
         self.effects.push(effect.into());
     }
 
+    /// Makes a report about a claim, with an Event on its node too.
+    pub(crate) fn about_node_of(&self, claim: &NodeClaim, report: Report) -> Report {
+        let twin =
+            self.cluster.node_of(claim).and_then(|node| report.clone().about(Kind::Node, &node.metadata).subject);
+        Report { twin, ..report.about(Kind::NodeClaim, &claim.metadata) }
+    }
+
     /// Reports a lasting state, at most every few minutes for one subject and headline.
     pub(crate) fn remind(&mut self, report: Report) {
-        let quiet = Duration::from_secs(match report.event {
+        let quiet = Duration::from_secs(match report.event.as_deref() {
             Some("Unconsolidatable") => 900,
             Some("FailedScheduling") => 300,
             _ => 120,

@@ -12,6 +12,13 @@ pub struct Settings {
     /// How long an instance type is avoided after a policy denied it.
     pub denied_for: Duration,
     pub spot_to_spot: bool,
+    /// Whether to report what would be done, and write nothing.
+    pub is_shadow: bool,
+    pub collects_node_leases: bool,
+    /// Whether there are metrics and Events for each object's state.
+    pub observes_cluster_state: bool,
+    /// Whether to leave out the series that name a pod.
+    pub lean_metrics: bool,
 }
 
 impl Default for Settings {
@@ -24,6 +31,10 @@ impl Default for Settings {
             max_orphans: 5,
             denied_for: Duration::from_secs(3600),
             spot_to_spot: false,
+            is_shadow: false,
+            collects_node_leases: false,
+            observes_cluster_state: false,
+            lean_metrics: false,
         }
     }
 }

@@ -117,6 +117,16 @@ impl Engine {
             KubeReply::Document(_) | KubeReply::Rejected { code: 404 | 409, .. } => {}
             KubeReply::Rejected { .. } if is_eviction => {}
             KubeReply::Rejected { message, .. } | KubeReply::Unknown(message) => {
+                let task = match kind {
+                    Kind::NodeClaim => Task::Claim(key.clone()),
+                    Kind::NodePool => Task::Pool(key.clone()),
+                    Kind::EC2NodeClass => Task::Class(key.clone()),
+                    _ => Task::Node(key.clone()),
+                };
+                self.emit(crate::report::count(
+                    "controller_runtime_reconcile_errors_total",
+                    &[("controller", task.controller())],
+                ));
                 self.remind(Report::error("a write to the cluster failed").detail(format!("{kind} {key}: {message}")));
             }
         }

@@ -16,16 +16,18 @@ pub type OfferingId = usize;
 pub enum Market {
     OnDemand,
     Spot,
+    Reserved,
 }
 
 impl Market {
-    pub const ALL: [Market; 2] = [Market::OnDemand, Market::Spot];
+    pub const ALL: [Market; 3] = [Market::OnDemand, Market::Spot, Market::Reserved];
 
     /// The value of `karpenter.sh/capacity-type`.
     pub fn label(self) -> &'static str {
         match self {
             Self::OnDemand => "on-demand",
             Self::Spot => "spot",
+            Self::Reserved => "reserved",
         }
     }
 }
@@ -47,6 +49,28 @@ pub struct Zone {
     pub id: String,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reservation {
+    pub id: String,
+    /// A capacity block, which ends at a set time.
+    pub is_block: bool,
+    pub is_interruptible: bool,
+}
+
+impl Reservation {
+    fn label(&self, key: &str) -> &str {
+        match key {
+            keys::RESERVATION => &self.id,
+            keys::RESERVATION_TYPE if self.is_block => "capacity-block",
+            keys::RESERVATION_TYPE => "default",
+            _ if self.is_interruptible => "true",
+            _ => "false",
+        }
+    }
+}
+
+pub const RESERVATION_LABELS: [&str; 3] = [keys::RESERVATION, keys::RESERVATION_TYPE, keys::RESERVATION_INTERRUPTIBLE];
+
 /// An instance type in one zone and market.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Offering {
@@ -55,6 +79,8 @@ pub struct Offering {
     /// An index into the catalogue's zones.
     pub zone: usize,
     pub market: Market,
+    /// An index into the catalogue's reservations.
+    pub reservation: Option<u16>,
     /// Dollars an hour.
     pub price: f64,
 }
@@ -67,6 +93,9 @@ pub struct Machine {
     pub zone: String,
     #[serde(rename = "capacityType")]
     pub market: Market,
+    /// Its ID.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reservation: Option<String>,
 }
 
 impl Machine {
@@ -76,6 +105,7 @@ impl Machine {
             instance_type: labels.get(keys::INSTANCE_TYPE)?.clone(),
             zone: labels.get(keys::ZONE)?.clone(),
             market: Market::ALL.into_iter().find(|known| known.label() == market)?,
+            reservation: labels.get(keys::RESERVATION).filter(|_| market == Market::Reserved.label()).cloned(),
         })
     }
 }
@@ -100,7 +130,11 @@ pub struct Catalog {
     pub zones: Vec<Zone>,
     /// In the order of their types.
     pub offerings: Vec<Offering>,
+    pub reservations: Vec<Reservation>,
+    /// Labels whose value is asked for at launch, with any offering, and the values that each can take.
+    pub options: BTreeMap<&'static str, Vec<String>>,
     columns: BTreeMap<String, Column>,
+    type_indices: BTreeMap<String, usize>,
 }
 
 impl Catalog {
@@ -116,10 +150,11 @@ impl Catalog {
         offers: impl IntoIterator<Item = (usize, Market, f64)>,
     ) {
         let index = self.types.len();
+        self.type_indices.insert(instance_type.name.clone(), index);
         self.types.push(instance_type);
-        let offerings =
-            offers.into_iter().map(|(zone, market, price)| Offering { instance_type: index, zone, market, price });
-        self.offerings.extend(offerings);
+        let offering =
+            |(zone, market, price)| Offering { instance_type: index, zone, market, reservation: None, price };
+        self.offerings.extend(offers.into_iter().map(offering));
         for (key, value) in labels {
             let column = self.columns.entry(key).or_default();
             let known = column.values.iter().position(|known| *known == value);
@@ -127,6 +162,30 @@ impl Catalog {
             column.cells.push(u16::try_from(known.unwrap_or(column.values.len())).ok());
             column.values.extend(known.is_none().then_some(value));
         }
+    }
+
+    /// Adds an offering to the type that was pushed last.
+    pub fn push_reserved(&mut self, reservation: Reservation, zone: usize, price: f64) {
+        let (Some(instance_type), Ok(index)) = (self.types.len().checked_sub(1), self.reservations.len().try_into())
+        else {
+            return;
+        };
+        self.reservations.push(reservation);
+        self.offerings.push(Offering {
+            instance_type,
+            zone,
+            market: Market::Reserved,
+            reservation: Some(index),
+            price,
+        });
+    }
+
+    pub fn reservation(&self, offering: OfferingId) -> Option<&Reservation> {
+        Some(&self.reservations[usize::from(self.offerings[offering].reservation?)])
+    }
+
+    pub fn named(&self, instance_type: &str) -> Option<&InstanceType> {
+        Some(&self.types[*self.type_indices.get(instance_type)?])
     }
 
     pub fn instance_type(&self, offering: OfferingId) -> &InstanceType {
@@ -139,13 +198,15 @@ impl Catalog {
             instance_type: self.instance_type(offering).name.clone(),
             zone: self.zones[zone].name.clone(),
             market,
+            reservation: self.reservation(offering).map(|reservation| reservation.id.clone()),
         }
     }
 
     pub fn find(&self, machine: &Machine) -> Option<OfferingId> {
-        let index = self.types.iter().position(|each| each.name == machine.instance_type)?;
-        self.offerings_of(index).find(|id| {
-            self.offerings[*id].market == machine.market && self.zones[self.offerings[*id].zone].name == machine.zone
+        self.offerings_of(*self.type_indices.get(&machine.instance_type)?).find(|id| {
+            self.reservation(*id).map(|reservation| &reservation.id) == machine.reservation.as_ref()
+                && self.offerings[*id].market == machine.market
+                && self.zones[self.offerings[*id].zone].name == machine.zone
         })
     }
 
@@ -156,12 +217,20 @@ impl Catalog {
 
     /// Whether offerings decide this label.
     pub fn defines(&self, key: &str) -> bool {
-        [keys::ZONE, keys::ZONE_ID, keys::CAPACITY_TYPE].contains(&key) || self.columns.contains_key(key)
+        [keys::ZONE, keys::ZONE_ID, keys::CAPACITY_TYPE].contains(&key)
+            || self.columns.contains_key(key)
+            || !self.reservations.is_empty() && RESERVATION_LABELS.contains(&key)
     }
 
-    pub fn label(&self, offering: OfferingId, key: &str) -> Option<&str> {
-        let offering = &self.offerings[offering];
+    /// The value of an option that nobody asks for, if that is known before the launch.
+    pub fn usual(&self, key: &str) -> Option<&str> {
+        (key == keys::TENANCY && self.options.contains_key(key)).then_some("default")
+    }
+
+    pub fn label(&self, id: OfferingId, key: &str) -> Option<&str> {
+        let offering = &self.offerings[id];
         match key {
+            _ if RESERVATION_LABELS.contains(&key) => Some(self.reservation(id)?.label(key)),
             keys::ZONE => Some(&self.zones[offering.zone].name),
             keys::ZONE_ID => Some(&self.zones[offering.zone].id),
             keys::CAPACITY_TYPE => Some(offering.market.label()),
@@ -174,7 +243,9 @@ impl Catalog {
 
     pub fn labels(&self, offering: OfferingId) -> Labels {
         let all = self.columns.keys().map(String::as_str).chain([keys::ZONE, keys::ZONE_ID, keys::CAPACITY_TYPE]);
-        all.filter_map(|key| Some((key.to_owned(), self.label(offering, key)?.to_owned()))).collect()
+        let all = all.chain(RESERVATION_LABELS).chain(self.options.keys().copied());
+        all.filter_map(|key| Some((key.to_owned(), self.label(offering, key).or(self.usual(key))?.to_owned())))
+            .collect()
     }
 
     pub fn all(&self) -> FixedBitSet {
@@ -187,15 +258,22 @@ impl Catalog {
     pub fn passing(&self, test: &Requirement) -> FixedBitSet {
         let mut found = FixedBitSet::with_capacity(self.offerings.len());
         let Some(column) = self.columns.get(&test.key) else {
-            found.extend((0..self.offerings.len()).filter(|id| test.admits(self.label(*id, &test.key))));
+            // Any other label is the same for all types in one zone and market, reservations aside.
+            let mut verdicts = vec![[None; Market::ALL.len()]; self.zones.len()];
+            for (id, offering) in self.offerings.iter().enumerate() {
+                let verdict = &mut verdicts[offering.zone][offering.market as usize];
+                verdict.take_if(|_| offering.reservation.is_some());
+                found.set(id, *verdict.get_or_insert_with(|| test.admits(self.label(id, &test.key))));
+            }
             return found;
         };
         let verdicts: Vec<bool> = column.values.iter().map(|value| test.admits(Some(value))).collect();
         let when_missing = test.admits(None);
-        for (id, offering) in self.offerings.iter().enumerate() {
+        let passes = |(_, offering): &(OfferingId, &Offering)| {
             let cell = column.cells.get(offering.instance_type).copied().flatten();
-            found.set(id, cell.map_or(when_missing, |cell| verdicts[usize::from(cell)]));
-        }
+            cell.map_or(when_missing, |cell| verdicts[usize::from(cell)])
+        };
+        self.offerings.iter().enumerate().filter(passes).for_each(|(id, _)| found.insert(id));
         found
     }
 
@@ -210,6 +288,7 @@ impl Catalog {
 
     /// Whether a label comes from the machine, if at all, and never from its NodePool.
     pub fn decides(&self, key: &str) -> bool {
-        self.defines(key) || keys::is_well_known(key) && key != keys::POOL && key != keys::CLASS
+        self.defines(key)
+            || keys::is_well_known(key) && key != keys::POOL && key != keys::CLASS && !self.options.contains_key(key)
     }
 }

@@ -19,14 +19,16 @@ mod snapshot;
 mod storage;
 mod surroundings;
 
-pub use catalog::{Catalog, InstanceType, Machine, Market, Offering, OfferingId, Zone};
+pub use catalog::{
+    Catalog, InstanceType, Machine, Market, Offering, OfferingId, RESERVATION_LABELS, Reservation, Zone,
+};
 pub use daemon::{DaemonSet, LimitRange};
 pub use decode::Decoder;
 pub use manifests::{Manifests, Workload};
 pub use node::{Node, is_ephemeral};
 pub use object::{Key, Kind, Object};
 pub use plan::{Placement, Plan, PlannedNode};
-pub use pod::{Owner, Phase, Pod, Spec, Surge};
+pub use pod::{Owner, Phase, Pod, Spec, Surge, Trivia};
 pub use refusal::{Obstacle, Refusal, VolumeProblem};
 pub use resources::Resources;
 pub use rules::{HostPort, NODE_NAME, NodeRule, PodTerm, Selector, Spread, Toleration, tolerates};

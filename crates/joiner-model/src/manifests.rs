@@ -21,6 +21,8 @@ pub struct Workload {
     pub replicas: usize,
     /// Under the workload's own name.
     pub template: Pod,
+    /// A Deployment whose old pods must be gone before new ones start.
+    pub is_recreated: bool,
     /// The names of a StatefulSet's volume claim templates.
     claim_templates: Vec<String>,
 }
@@ -142,6 +144,7 @@ impl Manifests {
             hosts: self.nodes.iter().map(host).collect(),
             pools: self.pools.iter().filter(|pool| pool.spec.replicas.is_none()).map(pool).collect(),
             daemons: self.surroundings.daemons(),
+            reservations: BTreeMap::new(),
             storage: self.surroundings.storage.clone(),
             namespaces: self.surroundings.namespaces.clone(),
         }
@@ -254,7 +257,8 @@ impl Reader {
         }
         let claims = document["spec"]["volumeClaimTemplates"].as_array().map_or(&[][..], Vec::as_slice);
         let claim_templates = claims.iter().map(|claim| text(claim, "/metadata/name").to_owned()).collect();
-        let workload = Workload { kind, replicas: count, template: pod, claim_templates };
+        let is_recreated = text(document, "/spec/strategy/type") == "Recreate";
+        let workload = Workload { kind, replicas: count, template: pod, is_recreated, claim_templates };
         for claim in claims {
             self.add_volume_claims(&workload, claim)?;
         }

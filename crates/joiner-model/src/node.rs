@@ -1,4 +1,4 @@
-use joiner_api::{Meta, Taint, TaintEffect, keys};
+use joiner_api::{Conditions, Meta, Taint, TaintEffect, keys};
 
 use crate::Resources;
 
@@ -11,6 +11,8 @@ pub struct Node {
     pub capacity: Resources,
     pub allocatable: Resources,
     pub ready: bool,
+    /// Without their messages.
+    pub conditions: Conditions,
 }
 
 impl Node {

@@ -95,6 +95,17 @@ pub struct Pod {
     pub do_not_disrupt: Option<Box<str>>,
     pub deletion_cost: i32,
     pub surge: Surge,
+    pub trivia: Arc<Trivia>,
+}
+
+/// What only metrics show of a pod. Replicas share one copy.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Trivia {
+    pub limits: Resources,
+    /// The API path of its first owner.
+    pub owner_path: String,
+    /// As Kubernetes spells it.
+    pub phase: String,
 }
 
 impl Pod {
@@ -124,12 +135,11 @@ impl Pod {
 
     /// When `do-not-disrupt` stops protecting it. `Err` holds a value that cannot be understood.
     pub fn protected_until(&self) -> Result<Option<Time>, &str> {
-        let for_ever = Time(i64::MAX);
         match self.do_not_disrupt.as_deref() {
             None => Ok(None),
-            Some("true") => Ok(Some(for_ever)),
+            Some("true") => Ok(Some(Time::NEVER)),
             Some(text) => match parse_duration(text).filter(|span| !span.is_zero()) {
-                Some(span) => Ok(Some(self.started.map_or(for_ever, |started| started + span))),
+                Some(span) => Ok(Some(self.started.map_or(Time::NEVER, |started| started + span))),
                 None => Err(text),
             },
         }

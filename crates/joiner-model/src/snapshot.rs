@@ -15,6 +15,8 @@ pub struct Snapshot {
     pub pools: Vec<Pool>,
     /// One pod for each DaemonSet.
     pub daemons: Vec<Arc<Pod>>,
+    /// How many more instances each capacity reservation takes, by its ID. All pools share them.
+    pub reservations: BTreeMap<String, i64>,
     pub storage: Arc<Storage>,
     pub namespaces: Arc<BTreeMap<Key, Labels>>,
 }
@@ -47,6 +49,8 @@ pub struct Pool {
     pub catalog: Arc<Catalog>,
     /// Offerings that meet the requirements and are not known to fail.
     pub available: FixedBitSet,
+    /// Indices into the catalogue's zones: those whose subnets are short of addresses, and are used only if need be.
+    pub crowded_zones: Vec<usize>,
     /// What is left of each limit, `nodes` included.
     pub headroom: Vec<(String, i64)>,
 }
@@ -75,6 +79,7 @@ impl Pool {
             labels,
             taints: template.taints().to_vec(),
             available: catalog.meeting(&requirements),
+            crowded_zones: Vec::new(),
             headroom: limits
                 .map(|(name, limit)| (name.clone(), Resources::amount(name, *limit) - usage.get(name)))
                 .collect(),

@@ -1,17 +1,21 @@
 //! Plain requests to the API server. kube supplies the connection and the credentials; retries are the engine's.
 
 use std::sync::{Arc, RwLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{CONTENT_TYPE, USER_AGENT};
 use http::{HeaderValue, Method, Request, Response};
 use http_body_util::BodyExt;
+use joiner_engine::{Measure, Sample};
 use joiner_model::{Key, Kind};
 use kube::client::Body;
+use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use serde_json::Value;
+
+use crate::record;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -49,10 +53,26 @@ impl Api {
         Self::new(Config::infer().await.context("cannot find a cluster; set KUBECONFIG, or run in a pod")?)
     }
 
-    pub async fn from_kubeconfig(path: &std::path::Path) -> anyhow::Result<Self> {
-        Self::new(
-            Config::from_custom_kubeconfig(kube::config::Kubeconfig::read_from(path)?, &Default::default()).await?,
-        )
+    /// As kubectl would with these two flags.
+    pub async fn from_kubeconfig(path: Option<&std::path::Path>, context: Option<&str>) -> anyhow::Result<Self> {
+        let file = match (path, context) {
+            (None, None) => return Self::connect().await,
+            (None, _) => Kubeconfig::read()?,
+            (Some(path), _) => {
+                Kubeconfig::read_from(path).with_context(|| format!("cannot read {}", path.display()))?
+            }
+        };
+        let options = KubeConfigOptions { context: context.map(Into::into), ..KubeConfigOptions::default() };
+        Self::new(Config::from_custom_kubeconfig(file, &options).await?)
+    }
+
+    pub fn server(&self) -> String {
+        self.config.cluster_url.to_string()
+    }
+
+    /// All the objects of a collection, for those that are few.
+    pub async fn items(&self, path: &str) -> Result<Vec<Value>, ApiError> {
+        Ok(serde_json::from_value(self.json("GET", path, None).await?["items"].take()).unwrap_or_default())
     }
 
     fn new(mut config: Config) -> anyhow::Result<Self> {
@@ -70,7 +90,7 @@ impl Api {
     /// The authority that Joiner itself trusts, in base64, byte for byte as it was given: it is part of the class hash.
     pub fn ca_bundle(&self) -> Option<String> {
         let from_kubeconfig = || {
-            let config = kube::config::Kubeconfig::read().ok()?;
+            let config = Kubeconfig::read().ok()?;
             let context = config
                 .contexts
                 .iter()
@@ -109,11 +129,22 @@ impl Api {
     ) -> Result<Response<Body>, ApiError> {
         let content_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
         let bytes = body.map_or_else(Vec::new, |body| body.to_string().into_bytes());
+        let (verb, began) = (method.to_string(), Instant::now());
         let request =
             Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type).body(Body::from(bytes));
         let request = request.map_err(|error| ApiError { code: Some(400), message: error.to_string() })?;
         let client = self.client.read().unwrap_or_else(|poisoned| poisoned.into_inner()).clone();
-        let response = match tokio::time::timeout(TIMEOUT, client.send(request)).await {
+        let outcome = tokio::time::timeout(TIMEOUT, client.send(request)).await;
+        let code =
+            outcome.iter().flatten().next().map_or("<error>".into(), |response| response.status().as_u16().to_string());
+        record(Sample::new(Measure::Counter, "client_go_request_total", &[("code", &code), ("method", &verb)], 1.0));
+        record(Sample::new(
+            Measure::Histogram,
+            "client_go_request_duration_seconds",
+            &[("verb", &verb)],
+            began.elapsed().as_secs_f64(),
+        ));
+        let response = match outcome {
             Ok(response) => response.map_err(|error| ApiError::unanswered(&error))?,
             Err(elapsed) => return Err(ApiError::unanswered(&elapsed)),
         };

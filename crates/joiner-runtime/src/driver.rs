@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use joiner_api::Time;
 use joiner_ec2::Provider;
-use joiner_engine::{Effect, Engine, Input, Measure, Outcome, Reply, Sample, Settings};
+use joiner_engine::cloud::{Cause, CloudCall, CloudReply, CloudResult};
+use joiner_engine::{Effect, Engine, Input, KubeReply, Measure, Outcome, Reply, Sample, Settings};
 use joiner_model::Kind;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::{Sender, channel};
@@ -16,13 +17,14 @@ use crate::events::Events;
 use crate::flags::Flags;
 use crate::health::Health;
 use crate::lease::Lease;
+use crate::metrics::{Page, record};
 use crate::requests::Requests;
 use crate::watch::{SharedDecoder, follow};
 use crate::{Api, ApiError, Change, logging};
 
 pub type Cloud = Arc<Provider>;
 
-/// How often gauges and readiness are brought up to date.
+/// How often the loop shows that it is alive.
 const TICK: Duration = Duration::from_secs(5);
 
 fn random() -> u64 {
@@ -34,7 +36,7 @@ pub async fn run(flags: &Flags, api: Api, cloud: Cloud) -> anyhow::Result<()> {
     let (health, settings) = (Health::default(), flags.settings());
     health.serve(flags).await?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut lease = (!flags.disable_leader_election).then(|| Lease::new(api.clone(), flags, random()));
+    let mut lease = (!flags.disable_leader_election && !flags.shadow).then(|| Lease::new(api.clone(), flags, random()));
     let lead = || lead(flags, settings.clone(), &api, &cloud, &health);
     let serve = async {
         let Some(lease) = &mut lease else { return lead().await };
@@ -79,6 +81,9 @@ async fn lead(flags: &Flags, settings: Settings, api: &Api, cloud: &Cloud, healt
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     health.set_problem("version", None);
+    for problem in crate::crd_problems(api).await.unwrap_or_default() {
+        tracing::error!(error = format!("{problem}; install the joiner-crd chart"), "found a missing or stale CRD");
+    }
     let (changes, mut inbox) = channel(1024);
     let (decoder, mut tasks) = (SharedDecoder::default(), JoinSet::new());
     for kind in Kind::ALL {
@@ -93,8 +98,18 @@ async fn lead(flags: &Flags, settings: Settings, api: &Api, cloud: &Cloud, healt
         }
     });
     let requests = Arc::new(Requests::new(api.clone(), decoder, flags.kube_client_burst, flags.kube_client_qps));
-    let mut executor =
-        Executor { requests, cloud: cloud.clone(), events: Events::start(api), health: health.clone(), changes, tasks };
+    health.vitals().engine = Some(changes.clone());
+    let events = (!flags.shadow).then(|| Events::start(api));
+    let mut executor = Executor { requests, cloud: cloud.clone(), events, is_shadow: flags.shadow, changes, tasks };
+    // The search is bounded in steps and never times out, but alerts expect the series.
+    for kind in ["single", "multi"] {
+        record(Sample::new(
+            Measure::Counter,
+            "karpenter_voluntary_disruption_consolidation_timeouts_total",
+            &[("consolidation_type", kind)],
+            0.0,
+        ));
+    }
 
     // Wall time as of the start, advanced by a clock that cannot jump.
     let (epoch, origin) = (Time::now(), Instant::now());
@@ -102,7 +117,14 @@ async fn lead(flags: &Flags, settings: Settings, api: &Api, cloud: &Cloud, healt
     let mut engine = Engine::new(settings, now(), random());
     let (mut batch, mut next_tick) = (Vec::new(), now());
     loop {
+        let began = Instant::now();
         let (effects, wake) = engine.poll(now());
+        record(Sample::new(
+            Measure::Histogram,
+            "controller_runtime_reconcile_time_seconds",
+            &[("controller", "engine")],
+            began.elapsed().as_secs_f64(),
+        ));
         effects.into_iter().for_each(|effect| executor.start(effect, now()));
         while executor.tasks.try_join_next().is_some() {}
         health.set_problem("aws", engine.cloud_problem().map(|problem| format!("cannot use AWS: {problem}")));
@@ -110,14 +132,11 @@ async fn lead(flags: &Flags, settings: Settings, api: &Api, cloud: &Cloud, healt
             health.set_problem("loading", None);
         }
         if now() >= next_tick {
-            let build = Sample::new(
-                Measure::Gauge,
-                "karpenter_build_info",
-                &[("version", concat!("joiner-", env!("CARGO_PKG_VERSION")))],
-                1.0,
-            );
-            health.vitals().metrics.replace_gauges(engine.gauges().into_iter().chain([build]));
-            health.vitals().last_turn = Some(Instant::now());
+            for (controller, runs) in engine.take_runs() {
+                let labels = [("controller", controller), ("result", "success")];
+                record(Sample::new(Measure::Counter, "controller_runtime_reconcile_total", &labels, runs as f64));
+            }
+            health.vitals().last_turn = Some(tokio::time::Instant::now());
             next_tick = now() + TICK;
         }
         let idle = wake.unwrap_or(next_tick).min(next_tick).since(now());
@@ -126,17 +145,71 @@ async fn lead(flags: &Flags, settings: Settings, api: &Api, cloud: &Cloud, healt
         for change in batch.drain(..) {
             match change {
                 Change::Input(input) => engine.handle(now(), input),
+                Change::Scrape(reply) => {
+                    let mut page = Page::default();
+                    engine.gauges(&mut |name, labels, value| page.gauge(name, labels, value));
+                    page.gauge("workqueue_depth", &[("name", "engine"), ("controller", "engine")], inbox.len() as f64);
+                    // The scraper may have given up.
+                    let _ = reply.send(page);
+                }
                 Change::Trouble(kind, problem) => health.set_problem(&kind.plural(), problem),
             }
         }
     }
 }
 
+/// Under the names of the methods of Karpenter's cloud provider.
+async fn measured(cloud: &Cloud, call: CloudCall, now: Time) -> CloudResult {
+    let (controller, method, batch) = match &call {
+        CloudCall::Launch { count, .. } => ("nodeclaim.lifecycle", "Create", Some(("create_fleet", *count))),
+        CloudCall::Inspect(all) if all.iter().any(|(_, terminate)| *terminate) => {
+            ("node.termination", "Delete", Some(("terminate_instances", all.len())))
+        }
+        CloudCall::Inspect(all) => ("node.termination", "Get", Some(("describe_instances", all.len()))),
+        CloudCall::List { .. } => ("instance.garbagecollection", "List", None),
+        CloudCall::Resolve(..) => ("nodeclass", "GetInstanceTypes", None),
+        _ => return cloud.execute(call, now).await,
+    };
+    if let Some((batcher, size)) = batch {
+        record(Sample::new(
+            Measure::Histogram,
+            "karpenter_cloudprovider_batcher_batch_size",
+            &[("batcher", batcher)],
+            size as f64,
+        ));
+    }
+    let began = Instant::now();
+    let result = cloud.execute(call, now).await;
+    let error = match &result {
+        Ok(CloudReply::Launched { instances, failures }) if instances.is_empty() => {
+            Some(if failures.iter().all(|each| matches!(each.cause, Cause::SoldOut | Cause::Quota)) {
+                "InsufficientCapacityError"
+            } else {
+                ""
+            })
+        }
+        Ok(_) => None,
+        Err(_) => Some(""),
+    };
+    let labels =
+        [("controller", controller), ("method", method), ("provider", "aws"), ("error", error.unwrap_or_default())];
+    record(Sample::new(
+        Measure::Histogram,
+        "karpenter_cloudprovider_duration_seconds",
+        &labels[..3],
+        began.elapsed().as_secs_f64(),
+    ));
+    error
+        .into_iter()
+        .for_each(|_| record(Sample::new(Measure::Counter, "karpenter_cloudprovider_errors_total", &labels, 1.0)));
+    result
+}
+
 struct Executor {
     requests: Arc<Requests>,
     cloud: Cloud,
-    events: Events,
-    health: Health,
+    events: Option<Events>,
+    is_shadow: bool,
     changes: Sender<Change>,
     tasks: JoinSet<()>,
 }
@@ -145,25 +218,24 @@ impl Executor {
     fn start(&mut self, effect: Effect, now: Time) {
         let (requests, cloud) = (self.requests.clone(), self.cloud.clone());
         match effect {
+            Effect::Kube(ticket, call) if self.is_shadow && !call.is_read() => {
+                let refusal = KubeReply::Rejected { code: 403, message: "shadow mode writes nothing".into() };
+                self.spawn(ticket, std::future::ready(Reply::Kube(refusal)));
+            }
             Effect::Kube(ticket, call) => self.spawn(ticket, async move { Reply::Kube(requests.execute(call).await) }),
             Effect::Cloud(ticket, call) => {
-                self.spawn(ticket, async move { Reply::Cloud(cloud.execute(call, now).await) })
+                self.spawn(ticket, async move { Reply::Cloud(measured(&cloud, call, now).await) })
             }
             Effect::Compute(ticket, job) => {
                 self.spawn(ticket, async move {
                     Reply::Computed(tokio::task::spawn_blocking(|| job.run()).await.unwrap_or_else(|_| Outcome::lost()))
                 });
             }
-            Effect::Record(sample) => self.health.vitals().metrics.record(sample),
+            Effect::Record(sample) => record(sample),
             Effect::Report(report) => {
                 logging::report(&report);
-                if report.event.is_some() && !self.events.record(report) {
-                    self.health.vitals().metrics.record(Sample::new(
-                        Measure::Counter,
-                        "joiner_events_dropped_total",
-                        &[],
-                        1.0,
-                    ));
+                if report.event.is_some() && self.events.as_ref().is_some_and(|events| !events.record(report)) {
+                    record(Sample::new(Measure::Counter, "joiner_events_dropped_total", &[], 1.0));
                 }
             }
         }

@@ -11,6 +11,8 @@ pub struct Events {
     ordinary: Sender<Report>,
     /// One comes for every pod, so they must not crowd out the rest.
     nominations: Sender<Report>,
+    /// Several come for every node.
+    transitions: Sender<Report>,
 }
 
 impl Events {
@@ -18,12 +20,19 @@ impl Events {
         Self {
             ordinary: start_queue(api.clone(), 1000, Pacer::new(50, 20)),
             nominations: start_queue(api.clone(), 10, Pacer::new(10, 5)),
+            transitions: start_queue(api.clone(), 1000, Pacer::new(10, 5)),
         }
     }
 
     /// Returns false if the Event was dropped.
     pub fn record(&self, report: Report) -> bool {
-        if report.event == Some("Nominated") { &self.nominations } else { &self.ordinary }.try_send(report).is_ok()
+        let queue = match report.event.as_deref() {
+            _ if report.headline == Report::TRANSITION => &self.transitions,
+            Some("Nominated") => &self.nominations,
+            _ => &self.ordinary,
+        };
+        let twin = report.twin.clone().map(|twin| Report { subject: Some(twin), ..report.clone() });
+        [report].into_iter().chain(twin).all(|report| queue.try_send(report).is_ok())
     }
 }
 

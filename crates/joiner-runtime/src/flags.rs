@@ -1,5 +1,6 @@
 //! Karpenter's flags and variables, and Joiner's few additions.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::time::Duration;
 
@@ -93,6 +94,18 @@ pub struct Flags {
     /// How long an instance type is avoided after a policy denied it
     #[arg(long, env, default_value = "1h", value_parser = duration)]
     pub denied_type_duration: Duration,
+    /// Write nothing, and report what would be launched and removed
+    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub shadow: bool,
+    /// Delete the leases of deleted nodes in kube-node-lease
+    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub collect_node_leases: bool,
+    /// Leave out the metrics that name a pod
+    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub lean_metrics: bool,
+    /// Leave out the metrics and Events of each pod's, node's, claim's and pool's state
+    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub disable_cluster_state_observability: bool,
     #[command(flatten)]
     idle: IdleFlags,
 }
@@ -108,19 +121,49 @@ struct IdleFlags {
     cpu_requests: Option<String>,
     #[arg(long, hide = true)]
     log_error_output_paths: Option<String>,
-    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
-    enable_profiling: Option<Option<String>>,
+    #[arg(long, env, hide = true, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    enable_profiling: bool,
     #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
     disable_controller_warmup: Option<Option<String>>,
-    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
-    disable_cluster_state_observability: Option<Option<String>>,
-    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
-    ignore_dra_requests: Option<Option<String>>,
+    #[arg(long, env, hide = true, default_value = "true", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    ignore_dra_requests: bool,
 }
 
-/// The gates that are switched on.
+/// The gates that are named.
 #[derive(Clone, Debug)]
-pub struct Gates(Vec<String>);
+pub struct Gates(BTreeMap<String, bool>);
+
+impl Gates {
+    const SUPPORTED: [&str; 2] = ["ReservedCapacity", "SpotToSpotConsolidation"];
+    const UNSUPPORTED: [&str; 4] = ["NodeRepair", "NodeOverlay", "StaticCapacity", "CapacityBuffer"];
+
+    pub fn is_on(&self, name: &str) -> bool {
+        self.0.get(name).copied().unwrap_or(name == "ReservedCapacity")
+    }
+
+    fn report(&self) {
+        for (gate, is_on) in self.0.iter().filter(|(gate, _)| !Self::SUPPORTED.contains(&gate.as_str())) {
+            if !Self::UNSUPPORTED.contains(&gate.as_str()) {
+                let nearest =
+                    joiner_api::admission::nearest(gate, Self::SUPPORTED.into_iter().chain(Self::UNSUPPORTED));
+                tracing::error!(gate, nearest, "this feature gate is unknown, and has no effect");
+            } else if *is_on {
+                tracing::error!(gate, "this feature gate is not supported, and has no effect");
+            }
+        }
+    }
+}
+
+/// Logs each environment variable whose name is a slip away from a setting's.
+pub fn report_near_misses(command: &clap::Command) {
+    let known: Vec<&str> = command.get_arguments().filter_map(|argument| argument.get_env()?.to_str()).collect();
+    for variable in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+        let is_near = |name: &&&str| name.len() > 8 && strsim::damerau_levenshtein(name, &variable.to_uppercase()) <= 2;
+        if let Some(nearest) = known.iter().find(is_near).filter(|_| !known.contains(&variable.as_str())) {
+            tracing::error!(variable, nearest, "this variable is no setting, and has no effect");
+        }
+    }
+}
 
 pub fn switch(text: &str) -> Result<bool, String> {
     match text.to_lowercase().as_str() {
@@ -135,12 +178,12 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 }
 
 fn gates(text: &str) -> Result<Gates, String> {
-    let mut on = Vec::new();
+    let mut named = BTreeMap::new();
     for entry in text.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
         let (name, value) = entry.split_once('=').ok_or(format!("write {entry}=true or {entry}=false"))?;
-        on.extend(switch(value.trim())?.then(|| name.trim().to_owned()));
+        named.insert(name.trim().to_owned(), switch(value.trim())?);
     }
-    Ok(Gates(on))
+    Ok(Gates(named))
 }
 
 /// The process's arguments, with Go's one-dash long flags given their second dash.
@@ -155,13 +198,13 @@ pub fn arguments() -> impl Iterator<Item = OsString> {
 
 impl Flags {
     pub(crate) fn settings(&self) -> Settings {
-        for gate in self
-            .feature_gates
-            .0
-            .iter()
-            .filter(|gate| !["SpotToSpotConsolidation", "ReservedCapacity"].contains(&gate.as_str()))
-        {
-            tracing::error!(gate, "this feature gate is unknown or not supported, and has no effect");
+        self.feature_gates.report();
+        let idle = [
+            (self.idle.enable_profiling, "--enable-profiling"),
+            (!self.idle.ignore_dra_requests, "--ignore-dra-requests=false"),
+        ];
+        for (_, setting) in idle.into_iter().filter(|(is_set, _)| *is_set) {
+            tracing::error!(setting, "this setting is not supported, and has no effect");
         }
         Settings {
             batch_idle: self.batch_idle_duration,
@@ -170,7 +213,11 @@ impl Flags {
             steering: self.steering,
             max_orphans: self.max_orphans,
             denied_for: self.denied_type_duration,
-            spot_to_spot: self.feature_gates.0.iter().any(|gate| gate == "SpotToSpotConsolidation"),
+            spot_to_spot: self.feature_gates.is_on("SpotToSpotConsolidation"),
+            is_shadow: self.shadow,
+            collects_node_leases: self.collect_node_leases,
+            observes_cluster_state: !self.disable_cluster_state_observability,
+            lean_metrics: self.lean_metrics,
         }
     }
 }

@@ -2,23 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Context;
 use axum::Router;
 use axum::routing::get;
 use http::StatusCode;
 use tokio::net::TcpListener;
+use tokio::time::Instant;
 
+use tokio::sync::mpsc::Sender;
+
+use crate::Change;
 use crate::flags::Flags;
-use crate::metrics::Metrics;
+use crate::metrics::Page;
 
 /// The loop turns every few seconds even when idle.
 const STALLED_AFTER: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Vitals {
-    pub metrics: Metrics,
+    /// The way to the engine; `None` on a standby.
+    pub engine: Option<Sender<Change>>,
     /// `None` on a standby.
     pub last_turn: Option<Instant>,
     /// Why Joiner is not ready, by source.
@@ -48,9 +53,26 @@ impl Health {
 
     /// Forgets all that only a leader knows.
     pub fn stand_by(&self) {
-        let mut vitals = self.vitals();
-        (vitals.last_turn, vitals.problems) = (None, BTreeMap::new());
-        vitals.metrics.replace_gauges([]);
+        *self.vitals() = Vitals::default();
+    }
+
+    /// A loop that has stalled must not take the other metrics with it.
+    async fn scrape(self, lease: String) -> String {
+        let (engine, (reply, answer)) = (self.vitals().engine.clone(), tokio::sync::oneshot::channel());
+        let is_leader = engine.is_some();
+        let gauges = async {
+            engine?.send(Change::Scrape(reply)).await.ok()?;
+            answer.await.ok()
+        };
+        let mut page: Page =
+            tokio::time::timeout(Duration::from_secs(5), gauges).await.ok().flatten().unwrap_or_default();
+        page.gauge("leader_election_master_status", &[("name", &lease)], f64::from(is_leader));
+        page.gauge("joiner_ready", &[], f64::from(self.vitals().problems.is_empty()));
+        page.text()
+    }
+
+    fn stall(&self) -> Option<String> {
+        self.vitals().last_turn.filter(|turn| turn.elapsed() > STALLED_AFTER).map(|_| "the loop has stalled".into())
     }
 
     pub fn set_loading(&self) {
@@ -63,23 +85,15 @@ impl Health {
             true => (StatusCode::OK, "ok\n".to_owned()),
             false => (StatusCode::INTERNAL_SERVER_ERROR, problems.join("\n") + "\n"),
         };
-        let stalled = move || {
-            live.vitals()
-                .last_turn
-                .filter(|turn| turn.elapsed() > STALLED_AFTER)
-                .map(|_| "the loop has stalled".to_owned())
-        };
         let probes = Router::new()
-            .route("/healthz", get(move || std::future::ready(verdict(stalled().into_iter().collect()))))
+            .route("/healthz", get(move || std::future::ready(verdict(live.stall().into_iter().collect()))))
             .route(
                 "/readyz",
                 get(move || std::future::ready(verdict(ready.vitals().problems.values().cloned().collect()))),
             );
-        let content_type = [(http::header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")];
-        let scrapes = Router::new().route(
-            "/metrics",
-            get(move || std::future::ready((content_type.clone(), metrics.vitals().metrics.text()))),
-        );
+        let content_type = [(http::header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
+        let lease = flags.leader_election_name.clone();
+        let scrapes = Router::new().route("/metrics", get(async move || (content_type, metrics.scrape(lease).await)));
         for (flag, port, routes) in
             [("--health-probe-port", flags.health_probe_port, probes), ("--metrics-port", flags.metrics_port, scrapes)]
         {
@@ -89,5 +103,21 @@ impl Health {
             tokio::spawn(async move { axum::serve(listener, routes).await });
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_leader_whose_loop_stops_turning_is_not_live() {
+        let health = Health::default();
+        health.vitals().last_turn = Some(Instant::now());
+        assert_eq!(health.stall(), None);
+        health.vitals().last_turn = Some(Instant::now() - STALLED_AFTER - Duration::from_secs(1));
+        assert!(health.stall().is_some());
+        health.stand_by();
+        assert_eq!(health.stall(), None);
     }
 }

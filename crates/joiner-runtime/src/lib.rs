@@ -11,12 +11,21 @@ pub mod logging;
 mod metrics;
 mod pacer;
 mod requests;
+mod schemas;
 mod watch;
 
 pub use client::{Api, ApiError};
 pub use driver::{Cloud, run};
+pub use metrics::record;
 pub use pacer::Pacer;
+pub use schemas::crd_problems;
 pub use watch::{Change, watch};
+
+/// The revision that a release was built from.
+const COMMIT: &str = match option_env!("JOINER_COMMIT") {
+    Some(commit) => commit,
+    None => "unknown",
+};
 
 /// Runs the controller's future on a small pool of threads.
 pub fn block_on(work: std::pin::Pin<Box<dyn Future<Output = anyhow::Result<()>>>>) -> anyhow::Result<()> {

@@ -1,5 +1,6 @@
 //! One JSON object to a line, with Karpenter's keys.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::io::Write;
 use std::sync::{Mutex, OnceLock};
@@ -16,6 +17,21 @@ use crate::flags::Flags;
 struct Log {
     least: Level,
     outputs: Mutex<Vec<Box<dyn Write + Send>>>,
+    /// The current second, and how often each message has come in it.
+    recent: Mutex<(i64, BTreeMap<String, u32>)>,
+}
+
+impl Log {
+    /// In each second, the first hundred lines of a message are kept, and then every hundredth.
+    fn keeps(&self, message: &str, second: i64) -> bool {
+        let mut recent = self.recent.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        if recent.0 != second {
+            *recent = (second, BTreeMap::new());
+        }
+        let count = recent.1.entry(message.into()).or_default();
+        *count += 1;
+        *count <= 100 || count.is_multiple_of(100)
+    }
 }
 
 static LOG: OnceLock<Log> = OnceLock::new();
@@ -40,13 +56,17 @@ pub fn start(flags: &Flags) -> anyhow::Result<()> {
         _ => Level::Info,
     };
     let outputs = Mutex::new(flags.log_output_paths.iter().map(open).collect::<Result<_, _>>()?);
-    LOG.get_or_init(|| Log { least, outputs });
+    LOG.get_or_init(|| Log { least, outputs, recent: Mutex::default() });
     Ok(tracing_subscriber::registry().with(OwnEvents).try_init()?)
 }
 
 fn write(level: Level, mut fields: Map<String, Value>) {
     let Some(log) = LOG.get().filter(|log| level >= log.least) else { return };
     let (level, message) = (format!("{level:?}").to_uppercase(), fields.remove("message").unwrap_or_default());
+    if !log.keeps(message.as_str().unwrap_or_default(), jiff::Timestamp::now().as_second()) {
+        return;
+    }
+    fields.insert("commit".into(), crate::COMMIT.into());
     let rest: String = fields.iter().map(|(key, value)| format!(",{}:{value}", json!(key))).collect();
     let line = format!(
         "{{\"level\":\"{level}\",\"time\":\"{:.3}\",\"logger\":\"controller\",\"message\":{message}{rest}}}\n",
@@ -65,6 +85,7 @@ pub(crate) fn report(report: &Report) {
     let mut fields: Map<String, Value> =
         report.fields.iter().map(|(key, value)| (key.to_string(), json!(value))).collect();
     fields.insert("message".into(), json!(report.headline));
+    fields.extend(report.controller.map(|name| ("controller".into(), name.into())));
     if let Some(subject) = &report.subject {
         let (name, namespace) = (subject.key.name(), subject.key.namespace());
         fields.insert(

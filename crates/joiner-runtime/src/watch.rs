@@ -21,6 +21,8 @@ pub enum Change {
     Input(Input),
     /// Why a kind cannot be followed, or `None` once it can.
     Trouble(Kind, Option<String>),
+    /// A request for the engine's gauges.
+    Scrape(tokio::sync::oneshot::Sender<crate::metrics::Page>),
 }
 
 /// One decoder for watches and replies alike, so that the pods of a workload share their spec wherever they came from.
@@ -73,15 +75,21 @@ pub async fn watch(api: Api, kind: Kind, changes: Sender<Change>) {
 
 pub(crate) async fn follow(api: Api, decoder: SharedDecoder, kind: Kind, changes: Sender<Change>) {
     let mut watcher = Watcher { api, decoder, kind, changes, version: None };
-    let mut failures = 0;
+    let (mut failures, mut is_forbidden) = (0, false);
     while !watcher.changes.is_closed() {
         let Err(error) = watcher.list_and_watch().await else {
             failures = 0;
             continue;
         };
         watcher.version = watcher.version.filter(|_| error.code.is_none());
-        // Karpenter's role does not cover LimitRanges; their effect is learned from DaemonSets' pods instead.
+        // Karpenter's role does not cover LimitRanges.
         if kind == Kind::LimitRange && error.code == Some(403) {
+            if !std::mem::replace(&mut is_forbidden, true) {
+                tracing::info!(
+                    detail = "the role may not list them, so their defaults are learned from DaemonSets' pods",
+                    "not reading limit ranges"
+                );
+            }
             watcher.send(Change::Input(Input::Listed(kind, Vec::new()))).await;
             watcher.send(Change::Trouble(kind, None)).await;
             tokio::time::sleep(Duration::from_secs(600)).await;

@@ -9,7 +9,7 @@ use joiner_ec2::Region;
 use joiner_model::{Key, Manifests};
 use serde_json::{Value, json};
 
-use crate::{Action, Faults, Quirks, Scenario, Troubles};
+use crate::{Action, Faults, Quirks, Reserved, Scenario, Troubles};
 
 const FAULTY_SECONDS: u64 = 900;
 
@@ -24,7 +24,8 @@ static REGION: LazyLock<Arc<Region>> = LazyLock::new(|| {
 });
 
 fn pool(name: &str, dice: &mut Rng) -> Value {
-    let markets = dice.choice([json!(["on-demand"]), json!(["spot", "on-demand"])]);
+    let markets =
+        dice.choice([json!(["on-demand"]), json!(["spot", "on-demand"]), json!(["reserved", "spot", "on-demand"])]);
     let policy = dice.choice(["WhenEmpty", "WhenEmptyOrUnderutilized", "WhenEmptyOrUnderutilized", "Balanced"]);
     let mut spec = json!({
         "nodeClassRef": {"group": keys::CLASS_GROUP, "kind": keys::CLASS_KIND, "name": "default"},
@@ -49,6 +50,7 @@ fn workload(name: &str, dice: &mut Rng) -> Vec<Value> {
             template["spec"]["topologySpreadConstraints"] = json!([{"topologyKey": keys::ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector}])
         }
         3 => template["metadata"]["annotations"] = json!({keys::DO_NOT_DISRUPT: "true"}),
+        4 => template["metadata"]["annotations"] = json!({joiner_model::Surge::WANTED: "true"}),
         _ => {}
     }
     let kind = if dice.u8(..4) == 0 { "StatefulSet" } else { "Deployment" };
@@ -94,7 +96,12 @@ pub fn random_scenario(seed: u64) -> Scenario {
     documents.extend((0..workloads).flat_map(|index| workload(&format!("app{index}"), dice)));
     let manifests = Manifests::read(&documents, None).expect("the campaign's own manifests are valid");
 
-    let mut timeline = vec![(Duration::ZERO, Action::Cloud(troubles(dice)))];
+    let selects_reservations =
+        json!({"spec": {"capacityReservationSelectorTerms": [{"instanceMatchCriteria": "open"}]}});
+    let mut timeline = vec![
+        (Duration::ZERO, Action::Cloud(troubles(dice))),
+        (Duration::ZERO, Action::EditClasses(selects_reservations)),
+    ];
     for _ in 0..dice.usize(4..16) {
         let (at, lasts) =
             (Duration::from_millis(dice.u64(..FAULTY_SECONDS * 900)), Duration::from_secs(dice.u64(15..90)));
@@ -102,7 +109,7 @@ pub fn random_scenario(seed: u64) -> Scenario {
             workload: Key::new("default", &format!("app{}", dice.usize(..workloads))),
             replicas: dice.usize(..10),
         };
-        let action = match dice.u8(..20) {
+        let action = match dice.u8(..23) {
             0 | 1 => Action::Cloud(troubles(dice)),
             2 => Action::Crash { down_for: lasts },
             3 => Action::Freeze { lasts },
@@ -120,6 +127,24 @@ pub fn random_scenario(seed: u64) -> Scenario {
             10 | 11 => {
                 timeline.push((at + Duration::from_millis(dice.u64(..2500)), Action::Overlap { lasts: lasts / 6 }));
                 scale
+            }
+            12 => Action::SpotWarnings(dice.usize(1..3)),
+            13 => {
+                let reserved = |(index, instance_type): (usize, &str)| Reserved {
+                    id: format!("cr-{index}"),
+                    instance_type: instance_type.into(),
+                    zone: "us-east-1a".into(),
+                    count: dice.i64(0..3),
+                    ..Reserved::default()
+                };
+                Action::Reserve(
+                    ["m6i.large", "c6a.2xlarge"]
+                        .into_iter()
+                        .enumerate()
+                        .map(reserved)
+                        .filter(|each| each.count > 0)
+                        .collect(),
+                )
             }
             _ => scale,
         };

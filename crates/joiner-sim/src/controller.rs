@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::executor::block_on;
 use joiner_api::Time;
+use joiner_api::nodeclass::Family;
 use joiner_ec2::{Provider, ProviderSettings};
 use joiner_engine::cloud::CloudCall;
 use joiner_engine::{Effect, Engine, Input, KubeCall, KubeReply, Level, Reply, Ticket};
@@ -13,7 +14,7 @@ use joiner_model::{Key, Kind, Object, Pod};
 
 use crate::store::Change;
 use crate::world::{Event, World};
-use crate::{Faults, Sabotage};
+use crate::{Action, Faults, Sabotage};
 
 pub const CLUSTER: &str = "simulated";
 const LATENCY: Duration = Duration::from_millis(10);
@@ -54,16 +55,28 @@ impl World {
         let settings = ProviderSettings {
             region: self.scenario.region.region.clone(),
             cluster_name: CLUSTER.into(),
+            queue: Some(CLUSTER.into()),
+            follows_zonal_shift: self
+                .scenario
+                .timeline
+                .iter()
+                .any(|(_, action)| matches!(action, Action::Cloud(troubles) if !troubles.shifted.is_empty())),
             ..ProviderSettings::default()
         };
         let provider = Arc::new(Provider::new(self.aws.clone(), settings));
-        block_on(provider.set_control_plane("1.34".into(), None));
+        block_on(provider.set_control_plane(self.kubernetes_version().into(), None));
         let engine = Engine::new(self.scenario.settings.clone(), Time(self.store.now.0 + skew), id);
         self.controllers.insert(
             id,
             Controller { engine, provider, skew, wake: None, frozen_until: Time(0), watches: BTreeMap::new() },
         );
         Kind::ALL.into_iter().for_each(|kind| self.relist(id, kind));
+    }
+
+    /// One for which the classes' images are published.
+    fn kubernetes_version(&self) -> &'static str {
+        let mut aliases = self.scenario.manifests.classes.iter().filter_map(|class| class.spec.alias());
+        if aliases.any(|(family, _)| family == Family::AL2) { "1.32" } else { "1.35" }
     }
 
     pub fn crash(&mut self, down_for: Duration) {
@@ -169,7 +182,9 @@ impl World {
                     self.after(transit, Event::Deliver(id, Input::Replied(ticket, Reply::Computed(job.run()))));
                     continue;
                 }
-                Effect::Report(report) if report.level > Level::Debug || report.event == Some("DisruptionBlocked") => {
+                Effect::Report(report)
+                    if report.level > Level::Debug || report.event.as_deref() == Some("DisruptionBlocked") =>
+                {
                     self.outcome.journal.push((self.elapsed(), report));
                     continue;
                 }
@@ -186,6 +201,9 @@ impl World {
     }
 
     pub fn serve(&mut self, id: u64, ticket: Ticket, request: Request) {
+        if matches!(request, Request::Cloud(_, CloudCall::Receive)) && self.aws.account().queue.is_empty() {
+            return self.long_polls.push(Event::Serve(id, ticket, Box::new(request)));
+        }
         let is_repeated = self.strikes(|faults| faults.repeat);
         let reply = match request {
             Request::Kube(_) if self.store.now < self.revoked_until => {
@@ -246,7 +264,8 @@ impl World {
                         .collect(),
                 );
             }
-            KubeCall::Read(_) => return rejected(404),
+            KubeCall::Remove(_) => return rejected(404),
+            KubeCall::Read(path) => return self.read_owner(path).map_or(rejected(404), KubeReply::Document),
             KubeCall::Evict { key, .. } => (Kind::Pod, key.clone()),
             KubeCall::Get { kind, key }
             | KubeCall::Create { kind, key, .. }
@@ -275,6 +294,9 @@ impl World {
             }
             (KubeCall::Evict { .. }, Object::Pod(pod)) => self.evict(pod),
             (KubeCall::Patch { .. }, Object::Pod(_)) if !self.scenario.may_steer => rejected(403),
+            (KubeCall::Patch { body, status: false, .. }, Object::Pod(pod)) => {
+                done(key, Some(Object::Pod(self.store.put_pod(crate::surge::patched(pod, &body)))))
+            }
             (KubeCall::Patch { body, .. }, Object::Pod(pod)) => {
                 let nominated = body["status"]["nominatedNodeName"].as_str().map(Into::into);
                 done(key, Some(Object::Pod(self.store.put_pod(Pod { nominated, ..Pod::clone(pod) }))))

@@ -10,6 +10,7 @@ use joiner_model::{Host, Key, Object, Phase, Pod, Resources, tolerates};
 use serde_json::Value;
 
 use crate::controller::CLUSTER;
+use crate::store::Store;
 use crate::world::World;
 
 #[derive(Default)]
@@ -19,6 +20,8 @@ pub struct Ledger {
     /// Claims that were deleted by choice.
     disrupted: BTreeSet<String>,
     strangers: BTreeSet<String>,
+    /// Instances that AWS has doomed. No budget or protection holds for them.
+    pub interrupted: BTreeSet<String>,
     last_activity: Time,
     /// Budgets and limits are kept by one process. Two that do not know of each other can each use them up.
     pub had_two_leaders: bool,
@@ -30,7 +33,7 @@ fn stamp(claim: &NodeClaim) -> Option<(String, u64)> {
 }
 
 impl World {
-    fn violate(&mut self, what: String) {
+    pub fn violate(&mut self, what: String) {
         self.outcome.figures.violations.push(format!("at {} s: {what}", self.elapsed().as_secs()));
     }
 
@@ -135,7 +138,8 @@ impl World {
 
     pub fn check_pod_deletion(&mut self, pod: &Pod) {
         let has_deadline = |claim: &Arc<NodeClaim>| {
-            pod.node.as_deref() == Some(&claim.status.node_name) && claim.spec.termination_grace_period.is_some()
+            pod.node.as_deref() == Some(&claim.status.node_name)
+                && claim.metadata.annotation(keys::TERMINATION_DEADLINE).is_some()
         };
         if !self.store.claims().any(has_deadline) {
             self.violate(format!("budget: {} was deleted, past its PodDisruptionBudget, with no deadline", pod.key));
@@ -145,6 +149,9 @@ impl World {
     /// A claim that is deleted under the disruption taint goes by choice.
     pub fn check_deletion(&mut self, object: &Object) {
         let Object::Claim(claim) = object else { return };
+        if claim.status.provider_id.rsplit('/').next().is_some_and(|id| self.ledger.interrupted.contains(id)) {
+            return;
+        }
         let node = self
             .store
             .node(&claim.status.node_name.as_str().into())
@@ -228,6 +235,8 @@ impl World {
             .nodes()
             .filter(|node| !node.metadata.is_deleting() && node.taints.iter().any(|taint| is_joiners(&taint.key)));
         found.extend(tainted.map(|node| format!("tainted: {} has {:?}", node.metadata.name, node.taints)));
+        let is_left_behind = |pod: &&Arc<Pod>| crate::surge::is_released(pod) && !is_draining(&self.store, pod);
+        found.extend(self.store.pods().filter(is_left_behind).map(|pod| format!("surge: {} has no owner", pod.key)));
         let has_free_pool = self.store.pools().any(|pool| pool.spec.limits.is_empty());
         let waiting: Vec<&Key> = self
             .store
@@ -244,6 +253,10 @@ impl World {
         );
         found.into_iter().for_each(|what| self.violate(what));
     }
+}
+
+fn is_draining(store: &Store, pod: &Pod) -> bool {
+    pod.node.as_deref().and_then(|node| store.node(&node.into())).is_some_and(|node| node.metadata.is_deleting())
 }
 
 /// Pods that were bound in the last moments are left out: no controller could have seen them.

@@ -2,20 +2,23 @@
 //!
 //! The cluster model has an API server (versions, finalizers, eviction), kube-scheduler's filters, nominations and
 //! default scores, ReplicaSets, StatefulSets, DaemonSets, PodDisruptionBudgets and kubelets. It leaves out preemption,
-//! the binding and attaching of volumes, admission, surge, and the scores for preferred pod affinity and for images.
+//! the binding and attaching of volumes, admission, and the scores for preferred pod affinity and for images.
 
 mod aws;
+mod boot;
 mod campaign;
 mod controller;
 mod invariants;
 mod machines;
+mod notices;
 mod scenario;
 mod scheduler;
 mod store;
+mod surge;
 mod workloads;
 mod world;
 
-pub use aws::{FakeAws, Troubles};
+pub use aws::{FakeAws, Reserved, Troubles};
 pub use campaign::random_scenario;
 pub use machines::{Quirks, node_manifest};
 pub use scenario::{Action, Faults, Figures, Moment, Outcome, Sabotage, Scenario};

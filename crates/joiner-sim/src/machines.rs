@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use joiner_api::nodeclass::ClassSpec;
-use joiner_api::{Labels, Taint, TaintEffect, keys};
+use joiner_api::{Taint, TaintEffect, keys};
 use joiner_ec2::api::InstanceFacts;
 use joiner_ec2::{Overheads, Region, predict};
-use joiner_model::{Key, Kind};
+use joiner_model::{Key, Kind, Object};
 use serde_json::{Value, json};
 
+use crate::boot::Boot;
 use crate::world::{Event, World};
 
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
@@ -26,37 +26,28 @@ pub struct Quirks {
     pub never_ready: bool,
 }
 
-/// The Node that an instance registers, already Ready.
-pub fn node_manifest(region: &Region, instance: &InstanceFacts, user_data: &str, quirks: &Quirks) -> Option<Value> {
+/// The Node that an instance registers, already Ready. Without its class, only its user data says what it is like.
+pub fn node_manifest(
+    region: &Region,
+    instance: &InstanceFacts,
+    user_data: &str,
+    class: Option<&ClassSpec>,
+    quirks: &Quirks,
+) -> Option<Value> {
     let facts = region.types.iter().find(|facts| facts.name == instance.instance_type)?;
-    let text = String::from_utf8(BASE64_STANDARD.decode(user_data).ok()?).ok()?;
-    let config: Value = text
-        .lines()
-        .rev()
-        .find_map(|line| serde_json::from_str(line).ok())
-        .filter(|_| !quirks.is_bare)
-        .unwrap_or_default();
-    let kubelet = &config["spec"]["kubelet"];
-    let flag = kubelet["flags"][0].as_str().unwrap_or_default().trim_start_matches("--node-labels=").trim_matches('"');
-    let mut labels: Labels = flag
-        .split(',')
-        .filter_map(|pair| pair.split_once('='))
-        .map(|(key, value)| (key.into(), value.into()))
-        .collect();
+    let Boot { mut labels, mut taints, spec } = if quirks.is_bare { Boot::default() } else { Boot::read(user_data)? };
+    let spec = class.filter(|_| !quirks.is_bare).unwrap_or(&spec);
     let name = format!("node-{}", instance.id.trim_start_matches("i-"));
     let own = [
         (keys::HOSTNAME, name.as_str()),
-        (keys::OS, "linux"),
+        (keys::OS, if spec.family().is_windows() { "windows" } else { "linux" }),
         (keys::ARCH, if facts.arm { "arm64" } else { "amd64" }),
         (keys::ZONE, &instance.zone),
         (keys::INSTANCE_TYPE, &facts.name),
     ];
     labels.extend(own.map(|(key, value)| (key.into(), value.into())));
-    let mut taints: Vec<Taint> =
-        serde_json::from_value(kubelet["config"]["registerWithTaints"].clone()).unwrap_or_default();
     taints.extend(quirks.extra_taint.clone());
-    let spec = ClassSpec { kubelet: serde_json::from_value(kubelet["config"].clone()).ok(), ..ClassSpec::default() };
-    let machine = predict(facts, &spec, Overheads { vm_memory: 0.06 + quirks.lost_memory, reserved_enis: 0 });
+    let machine = predict(facts, spec, Overheads { vm_memory: 0.06 + quirks.lost_memory, reserved_enis: 0 });
     Some(json!({
         "apiVersion": "v1",
         "kind": "Node",
@@ -97,7 +88,14 @@ impl World {
         else {
             return;
         };
-        let Some(mut node) = node_manifest(&self.scenario.region, &instance.facts, &instance.user_data, &self.quirks)
+        let class = instance
+            .facts
+            .tags
+            .get(keys::CLASS)
+            .and_then(|name| self.store.get(Kind::EC2NodeClass, &name.as_str().into()));
+        let class = if let Some(Object::Class(class)) = class { Some(&class.spec) } else { None };
+        let Some(mut node) =
+            node_manifest(&self.scenario.region, &instance.facts, &instance.user_data, class, &self.quirks)
         else {
             return;
         };

@@ -9,7 +9,7 @@ use joiner_engine::{Report, Settings};
 use joiner_model::{Key, Manifests};
 use serde::Serialize;
 
-use crate::{Quirks, Troubles};
+use crate::{Quirks, Reserved, Troubles};
 
 #[derive(Clone, Debug)]
 pub enum Action {
@@ -28,6 +28,15 @@ pub enum Action {
     NewImage,
     /// One of the running instances vanishes without warning.
     LoseInstance,
+    /// So many spot instances get their warning, and are taken back two minutes later.
+    SpotWarnings(usize),
+    FailStatusChecks(usize),
+    /// Any text arrives on the interruption queue.
+    Message(String),
+    /// Replaces the account's capacity reservations. Any class with a selector finds them all.
+    Reserve(Vec<Reserved>),
+    /// A merge patch for every class.
+    EditClasses(serde_json::Value),
     /// Every NodeClaim vanishes, as after a restore of etcd from an old backup.
     LoseClaims,
     Pause(bool),
@@ -143,4 +152,10 @@ pub struct Outcome {
     /// What the engine reported, and when.
     pub journal: Vec<(Duration, Report)>,
     pub evicted_at: Vec<Duration>,
+    /// The launch templates and the instance profiles that are left.
+    pub templates: Vec<joiner_ec2::api::LaunchTemplate>,
+    pub profiles: Vec<String>,
+    /// The messages that are left on the queue.
+    pub messages: usize,
+    pub nodes: Vec<Arc<joiner_model::Node>>,
 }

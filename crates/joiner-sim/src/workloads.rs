@@ -9,6 +9,7 @@ use joiner_engine::KubeReply;
 use joiner_model::{DisruptionBudget, Key, Kind, Object, Owner, Phase, Pod, Workload};
 use serde_json::Value;
 
+use crate::surge::is_released;
 use crate::world::{Event, World};
 
 pub struct Replicas {
@@ -41,7 +42,7 @@ impl World {
     fn keep_replicas(&mut self, index: usize) {
         let (store, replicas) = (&mut self.store, &mut self.replicas[index]);
         let is_stateful = replicas.workload.template.owner == Owner::StatefulSet || replicas.workload.kind == "Pod";
-        replicas.pods.retain(|key| store.pod(key).is_some_and(|pod| pod.deleted.is_none()));
+        replicas.pods.retain(|key| store.pod(key).is_some_and(|pod| pod.deleted.is_none() && !is_released(pod)));
         for ordinal in 0..replicas.workload.replicas {
             if replicas.pods.len() >= replicas.workload.replicas {
                 break;
@@ -124,6 +125,7 @@ impl World {
                 };
             }
             self.check_eviction(pod);
+            self.check_surge(pod);
             self.outcome.evicted_at.extend((!pod.is_daemon()).then(|| self.elapsed()));
             self.stop_pod(pod, None);
         }

@@ -30,6 +30,8 @@ pub enum Event {
     Join(String),
     BecomeReady(Key),
     Vanish(String),
+    /// EC2 takes an instance back.
+    Reclaim(String),
     PodStarts(Key, Box<str>),
     PodStops(Key, Box<str>),
     /// The built-in controllers and the scheduler take a turn.
@@ -44,6 +46,8 @@ pub struct World {
     pub scheduler: Scheduler,
     pub controllers: BTreeMap<u64, Controller>,
     pub listing: BTreeSet<(u64, Kind)>,
+    /// Reads of the queue that wait for a message.
+    pub long_polls: Vec<Event>,
     pub replicas: Vec<Replicas>,
     pub daemons: Vec<Arc<Pod>>,
     pub node_of_instance: BTreeMap<String, Key>,
@@ -68,7 +72,7 @@ pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outco
     let end = EPOCH + world.scenario.duration;
     while let Some(((now, _), event)) = world.events.pop_first().filter(|((when, _), _)| *when <= end) {
         world.store.now = now;
-        let moves_money = matches!(event, Event::Act(_) | Event::Measure)
+        let moves_money = matches!(event, Event::Act(_) | Event::Measure | Event::Reclaim(_))
             || matches!(&event, Event::Serve(.., request) if matches!(**request, Request::Cloud(..)));
         if matches!(event, Event::Measure) {
             progress(world.elapsed());
@@ -80,6 +84,12 @@ pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outco
         }
     }
     world.check_end();
+    let account = world.aws.account();
+    world.outcome.templates = account.templates.values().map(|(template, _)| template.clone()).collect();
+    (world.outcome.profiles, world.outcome.messages) =
+        (account.profiles.keys().cloned().collect(), account.queue.len());
+    world.outcome.nodes = world.store.nodes().cloned().collect();
+    drop(account);
     world.waits.sort();
     let (figures, waits) = (&mut world.outcome.figures, &world.waits);
     figures.evictions = world.outcome.evicted_at.len();
@@ -98,10 +108,15 @@ impl World {
             scheduler: Scheduler::default(),
             controllers: BTreeMap::new(),
             listing: BTreeSet::new(),
+            long_polls: Vec::new(),
             replicas: manifests
                 .workloads
                 .into_iter()
-                .map(|workload| Replicas { workload, pods: BTreeSet::new(), next_ordinal: 0 })
+                .map(|workload| Replicas {
+                    workload: crate::surge::with_replica_set(workload),
+                    pods: BTreeSet::new(),
+                    next_ordinal: 0,
+                })
                 .collect(),
             daemons: manifests.surroundings.daemons(),
             node_of_instance: BTreeMap::new(),
@@ -198,6 +213,7 @@ impl World {
             Event::Serve(id, ticket, request) => self.serve(id, ticket, *request),
             Event::Join(id) => self.join(&id),
             Event::BecomeReady(node) => self.become_ready(&node),
+            Event::Reclaim(id) => self.reclaim(&id),
             Event::Vanish(id) => self.vanish(&id),
             Event::PodStarts(key, uid) => self
                 .live_pod(&key, &uid)
@@ -231,17 +247,23 @@ impl World {
             Action::Cloud(troubles) => self.aws.account().troubles = troubles,
             Action::Nodes(quirks) => self.quirks = quirks,
             Action::NewImage => {
-                let patch =
-                    json!({"spec": {"amiSelectorTerms": [{"alias": format!("al2023@v{}", self.elapsed().as_secs())}]}});
-                self.keys(Kind::EC2NodeClass)
-                    .iter()
-                    .for_each(|key| drop(self.store.edit(Kind::EC2NodeClass, key, &patch)));
+                for key in self.keys(Kind::EC2NodeClass) {
+                    let Some(Object::Class(class)) = self.store.get(Kind::EC2NodeClass, &key) else { continue };
+                    let ids = ["x86_64", "arm64"]
+                        .map(|arch| json!({"id": format!("ami-{arch}-{}", self.elapsed().as_secs())}));
+                    let patch = json!({"spec": {"amiFamily": class.spec.family(), "amiSelectorTerms": ids}});
+                    self.store.edit(Kind::EC2NodeClass, &key, &patch);
+                }
             }
             Action::LoseInstance => {
                 let Some(id) = self.dice.choice(self.node_of_instance.keys()).cloned() else { return };
-                self.aws.account().instances.get_mut(&id).into_iter().for_each(|instance| instance.stopped = Some(now));
-                self.vanish(&id);
+                self.reclaim(&id);
             }
+            Action::SpotWarnings(count) => self.warn_spot_instances(count),
+            Action::FailStatusChecks(count) => self.fail_status_checks(count),
+            Action::Message(body) => self.send_message(body),
+            Action::Reserve(all) => self.aws.account().reserve(all),
+            Action::EditClasses(patch) => self.edit_classes(&patch),
             Action::LoseClaims => {
                 self.keys(Kind::NodeClaim).iter().for_each(|key| self.store.set(Kind::NodeClaim, key, None))
             }
@@ -266,6 +288,10 @@ impl World {
             }
             Action::Revoke { lasts } => self.revoked_until = now + lasts,
         }
+    }
+
+    fn edit_classes(&mut self, patch: &serde_json::Value) {
+        self.keys(Kind::EC2NodeClass).iter().for_each(|key| drop(self.store.edit(Kind::EC2NodeClass, key, patch)));
     }
 
     fn keys(&self, kind: Kind) -> Vec<Key> {

@@ -49,7 +49,7 @@ fn consolidation(bencher: Bencher) {
         snapshot: full.clone(),
         candidates,
         allowances: vec![Allowance { at_most: 100, to_save: 100, to_update: 100 }],
-        spot_to_spot: false,
+        ..Survey::default()
     };
     survey.snapshot.hosts = joiner_check::hosts_of(&full, &plan);
     survey.snapshot.pods = kept[..30_000].iter().map(|(_, pod)| full.pods[*pod].clone()).collect();

@@ -72,10 +72,10 @@ fn minimums<'a>(template: &'a Template) -> impl Iterator<Item = (&'a Requirement
     on_machines.filter_map(|test| Some((test, test.min_values?)))
 }
 
-/// The first `minValues` that the bin's alternatives would miss.
+/// The first `minValues` that the bin's alternatives would miss. Reserved capacity is sure, and needs no alternative.
 pub fn shortfall(layout: &Layout, bin: BinId) -> Option<(String, usize)> {
     let template = layout.problem.template(layout.bins[bin].site)?;
-    minimums(template).next()?;
+    minimums(template).next().filter(|_| layout.size(bin).reservation.is_none())?;
     let found = alternatives(layout, bin, template, None);
     let missed = minimums(template).find(|(test, wanted)| distinct_values(template, &found, &test.key) < *wanted);
     missed.map(|(test, wanted)| (test.key.clone(), wanted))
@@ -119,9 +119,14 @@ pub fn thin_out(layout: &mut Layout, bin: BinId) -> bool {
 pub fn alternatives(layout: &Layout, bin: BinId, template: &Template, spare: Option<&Vector>) -> Vec<OfferingId> {
     let (pool, catalog, own_id) = (template.pool, &template.pool.catalog, layout.size(bin).offering);
     let own = catalog.offerings[own_id];
+    if own.market == Market::Reserved {
+        return vec![own_id];
+    }
     let suitable = suitable(layout, bin, template);
     let any_market = minimums(template).any(|(test, wanted)| test.key == keys::CAPACITY_TYPE && wanted > 1);
-    let in_markets = |id: &OfferingId| any_market || catalog.offerings[*id].market == own.market;
+    let in_markets = |id: &OfferingId| {
+        catalog.offerings[*id].market == own.market || any_market && catalog.reservation(*id).is_none()
+    };
     let offered = |instance_type: usize| catalog.offerings_of(instance_type).filter(in_markets);
     let suits = |id: OfferingId| suitable.binary_search(&id).is_ok();
     let zones: Vec<bool> = (0..catalog.zones.len())
@@ -162,7 +167,7 @@ fn within_tolerance(template: &Template, own_id: OfferingId, others: Vec<Offerin
     for id in others {
         let offering = catalog.offerings[id];
         let tolerance = match own.market {
-            Market::OnDemand => ON_DEMAND_TOLERANCE,
+            Market::OnDemand | Market::Reserved => ON_DEMAND_TOLERANCE,
             Market::Spot if types.len() < ENOUGH_SPOT_TYPES => 2.0,
             Market::Spot => SPOT_TOLERANCE,
         };

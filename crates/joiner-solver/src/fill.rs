@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use crate::layout::{BinId, Layout};
 use crate::shapes::{ShapeId, Tier};
-use crate::space::{CPU, MEMORY, Weights, add, fits_beside, times_beside};
+use crate::space::{CPU, MEMORY, Weights, add, extended_mask, fits_beside, times_beside};
 
 /// How many pods of a queue may be turned away from one bin. This keeps a fill from scanning every waiting pod.
 const MOST_MISSES: usize = 48;
@@ -47,8 +47,7 @@ impl Queues {
             let shape = &layout.problem.shapes[id];
             let (cpu, sites) = (shape.need[CPU].max(1) as f64, shape.variant(level).sites);
             let ratio = shape.need[MEMORY] as f64 / cpu;
-            let others =
-                shape.need.iter().skip(3).fold(0u64, |mask, amount| mask.rotate_left(1) | u64::from(*amount > 0));
+            let others = extended_mask(&shape.need);
             let key = (shape.tier, sites, others, (ratio.max(1.0).log2() * 1.5) as i32, (cpu.log2() / 2.0) as i32);
             let at = *index.entry(key).or_insert_with(|| {
                 queues.push(Queue { tier: shape.tier, sites, shapes: Vec::new(), least_ratio: ratio });

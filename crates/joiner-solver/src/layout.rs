@@ -46,6 +46,8 @@ pub struct Layout<'a> {
     pub left: Vec<usize>,
     /// By pool and limit.
     pub headroom: Vec<Vector>,
+    /// What is left of each of the snapshot's reservations.
+    pub reserved: Vec<i64>,
     pub tally: Tally<'a>,
     /// Steps taken so far. The search is bounded in these, not in time, so that it repeats exactly.
     pub work: usize,
@@ -63,6 +65,7 @@ impl<'a> Layout<'a> {
                 .iter()
                 .map(|pool| pool.headroom.iter().map(|(_, left)| *left).collect())
                 .collect(),
+            reserved: problem.snapshot.reservations.values().copied().collect(),
             tally: Tally::new(problem),
             work: 0,
         };
@@ -114,6 +117,7 @@ impl<'a> Layout<'a> {
         if let Some(template) = self.problem.template(self.bins[bin].site) {
             let size = self.size(bin);
             add(&mut self.headroom[template.pool_index], &size.charge, -times);
+            size.reservation.into_iter().for_each(|index| self.reserved[index] -= times);
         }
     }
 
@@ -140,7 +144,11 @@ impl<'a> Layout<'a> {
     }
 
     pub fn can_afford(&self, site: SiteId, size: &Size) -> bool {
-        self.problem.template(site).is_none_or(|template| fits(&size.charge, &self.headroom[template.pool_index]))
+        size.reservation.is_none_or(|index| self.reserved[index] > 0)
+            && self
+                .problem
+                .template(site)
+                .is_none_or(|template| fits(&size.charge, &self.headroom[template.pool_index]))
     }
 
     /// The cheapest size within the pool's limits that holds the bin's pods and `more`.
@@ -148,10 +156,10 @@ impl<'a> Layout<'a> {
         let Bin { site, used, .. } = &self.bins[bin];
         let mut headroom = self.headroom[self.problem.template(*site)?.pool_index].clone();
         add(&mut headroom, &self.size(bin).charge, 1);
-        self.problem.sites[*site]
-            .sizes
-            .iter()
-            .position(|size| fits_beside(more, used, &size.room) && fits(&size.charge, &headroom))
+        let is_left = |index: usize| self.reserved[index] > 0 || self.size(bin).reservation == Some(index);
+        self.problem.sites[*site].sizes.iter().position(|size| {
+            fits_beside(more, used, &size.room) && fits(&size.charge, &headroom) && size.reservation.is_none_or(is_left)
+        })
     }
 
     pub fn shrink(&mut self, bin: BinId) {

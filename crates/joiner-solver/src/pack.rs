@@ -11,7 +11,7 @@ use crate::prices::marginal_prices;
 use crate::problem::Problem;
 use crate::shapes::{ShapeId, Tier};
 use crate::sites::SiteId;
-use crate::space::{Vector, Weights, add, dot, fits};
+use crate::space::{Vector, Weights, add, dot, extended_mask, fits};
 use crate::{absorb, breadth};
 
 /// How many sizes each estimate puts forward for a trial fill.
@@ -47,10 +47,7 @@ type Class = (usize, u64);
 
 fn class_of(problem: &Problem, shape: ShapeId, level: usize) -> Class {
     let shape = &problem.shapes[shape];
-    (
-        shape.variant(level).sites,
-        shape.need.iter().skip(3).fold(0, |mask: u64, amount| mask.rotate_left(1) | u64::from(*amount > 0)),
-    )
+    (shape.variant(level).sites, extended_mask(&shape.need))
 }
 
 #[derive(Default)]

@@ -88,7 +88,9 @@ fn requirements(template: &Template, alternatives: &[OfferingId]) -> (Vec<Requir
         .iter()
         .filter(|(key, _)| !catalog.defines(key))
         .map(|(key, value)| Requirement::equals(key, value));
-    let mut all: Vec<Requirement> = listed.into_iter().chain(chosen).collect();
+    let reservation = alternatives.first().and_then(|id| catalog.reservation(*id));
+    let held = reservation.map(|reservation| Requirement::equals(keys::RESERVATION, &reservation.id));
+    let mut all: Vec<Requirement> = listed.into_iter().chain(chosen).chain(held).collect();
     let settled = all.len();
     let mut is_relaxed = false;
     for test in &pool.requirements {
@@ -96,7 +98,7 @@ fn requirements(template: &Template, alternatives: &[OfferingId]) -> (Vec<Requir
             all.push(Requirement { min_values: None, ..test.clone() });
             all.len() - 1
         });
-        if let Some(wanted) = test.min_values.filter(|_| catalog.decides(&test.key)) {
+        if let Some(wanted) = test.min_values.filter(|_| catalog.decides(&test.key) && reservation.is_none()) {
             let reached = breadth::distinct_values(template, alternatives, &test.key).clamp(1, wanted);
             all[at].min_values = all[at].min_values.max(Some(reached));
             is_relaxed |= reached < wanted;

@@ -1,7 +1,7 @@
 //! A site is an existing host, or the offerings of one template that no rule tells apart.
 
 use fixedbitset::FixedBitSet;
-use joiner_api::{Requirement, Taint};
+use joiner_api::{Requirement, Taint, keys};
 use joiner_model::{Host, NodeRule, OfferingId, Pod, Resources, Snapshot};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
@@ -12,8 +12,10 @@ use crate::templates::Template;
 
 pub type SiteId = usize;
 
-/// Bare metal boots slowly and accelerators are scarce, so they must be this much cheaper to be chosen.
+/// Bare metal boots slowly, accelerators are scarce and dedicated tenancy has a surcharge, so they must be this much
+/// cheaper to be chosen.
 const EXOTIC_HANDICAP: f64 = 1.02;
+const CROWDED_ZONE_HANDICAP: f64 = 3.0;
 
 /// An offering worth packing for.
 pub struct Size {
@@ -23,6 +25,8 @@ pub struct Size {
     pub room: Vector,
     /// What it takes of each of the pool's limits.
     pub charge: Vector,
+    /// Its place among the snapshot's reservations.
+    pub reservation: Option<usize>,
 }
 
 pub struct Site<'a> {
@@ -89,7 +93,7 @@ impl<'a> SiteBuilder<'a, '_> {
             daemon_requests: Resources::default(),
             overhead: self.space.zero(),
             offerings: Vec::new(),
-            sizes: vec![Size { offering: 0, cost: 0.0, room, charge: Vector::new() }],
+            sizes: vec![Size { offering: 0, cost: 0.0, room, charge: Vector::new(), reservation: None }],
         }
     }
 
@@ -130,7 +134,7 @@ impl<'a> SiteBuilder<'a, '_> {
                 passes: (0..matching.len()).filter(|rule| matching[*rule].contains(sample)).collect(),
                 domains: self.domains(|key| catalog.label(sample, key).or(template.label(key))),
                 residents: running.iter().flat_map(|daemon| self.daemons_counted_by[*daemon].iter().copied()).collect(),
-                sizes: sizes(template, &offerings, allocatable, &overhead, &daemon_requests),
+                sizes: sizes(self.snapshot, template, &offerings, allocatable, &overhead, &daemon_requests),
                 daemon_requests,
                 overhead,
                 offerings,
@@ -157,6 +161,7 @@ pub fn charge(template: &Template, offering: OfferingId) -> Vector {
 }
 
 fn sizes(
+    snapshot: &Snapshot,
     template: &Template,
     offerings: &[OfferingId],
     allocatable: &[Vector],
@@ -164,23 +169,38 @@ fn sizes(
     daemons: &Resources,
 ) -> Vec<Size> {
     let (pool, catalog) = (template.pool, &template.pool.catalog);
-    let price = |id: &OfferingId| catalog.offerings[*id].price;
+    let is_dedicated = template.label(keys::TENANCY) == Some("dedicated");
+    let cost = |id: &OfferingId| {
+        let offering = &catalog.offerings[*id];
+        let exotic = if is_dedicated || catalog.instance_type(*id).exotic { EXOTIC_HANDICAP } else { 1.0 };
+        offering.price * exotic * if pool.crowded_zones.contains(&offering.zone) { CROWDED_ZONE_HANDICAP } else { 1.0 }
+    };
+    let place = |id: &OfferingId| {
+        let wanted = &catalog.reservation(*id)?.id;
+        snapshot.reservations.keys().position(|known| known == wanted)
+    };
     let by_type = offerings.chunk_by(|a, b| catalog.offerings[*a].instance_type == catalog.offerings[*b].instance_type);
-    let cheapest = by_type.filter_map(|ids| {
-        ids.iter().filter(|id| pool.available.contains(**id)).min_by(|a, b| price(a).total_cmp(&price(b)))
+    // A reservation runs out, so it stands beside the type's cheapest other offering, not in its place.
+    let best = by_type.flat_map(|ids| {
+        let available = move || ids.iter().filter(|id| pool.available.contains(**id));
+        let unlimited = available().filter(|id| catalog.reservation(**id).is_none());
+        unlimited
+            .min_by(|a, b| cost(a).total_cmp(&cost(b)))
+            .into_iter()
+            .chain(available().filter(|id| place(id).is_some()))
     });
     let size = |id: &OfferingId| {
         let mut room = allocatable[catalog.offerings[*id].instance_type].clone();
         add(&mut room, overhead, -1);
-        let handicap = if catalog.instance_type(*id).exotic { EXOTIC_HANDICAP } else { 1.0 };
-        Size { offering: *id, cost: price(id) * handicap, room, charge: charge(template, *id) }
+        Size { offering: *id, cost: cost(id), room, charge: charge(template, *id), reservation: place(id) }
     };
     let mut all: Vec<Size> =
-        cheapest.filter(|id| daemons.fits_in(&catalog.instance_type(**id).allocatable)).map(size).collect();
+        best.filter(|id| daemons.fits_in(&catalog.instance_type(**id).allocatable)).map(size).collect();
     all.sort_by(|a, b| a.cost.total_cmp(&b.cost).then_with(|| b.room.cmp(&a.room)));
     let mut kept: Vec<Size> = Vec::new();
     for size in all {
-        if !kept.iter().rev().any(|other| fits(&size.room, &other.room) && fits(&other.charge, &size.charge)) {
+        let beats = |other: &Size| fits(&size.room, &other.room) && fits(&other.charge, &size.charge);
+        if !kept.iter().rev().any(|other| other.reservation.is_none() && beats(other)) {
             kept.push(size);
         }
     }

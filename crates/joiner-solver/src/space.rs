@@ -49,6 +49,11 @@ impl<'a> Space<'a> {
     }
 }
 
+/// Which resources are needed besides processors, memory and a place for the pod.
+pub fn extended_mask(need: &[i64]) -> u64 {
+    need.iter().skip(3).fold(0, |mask: u64, amount| mask.rotate_left(1) | u64::from(*amount > 0))
+}
+
 pub fn fits(need: &[i64], room: &[i64]) -> bool {
     need.iter().zip(room).all(|(need, room)| need <= room)
 }

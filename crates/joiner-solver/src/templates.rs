@@ -22,6 +22,15 @@ impl<'a> Template<'a> {
         for test in pool.requirements.iter().filter(|test| !pool.catalog.decides(&test.key)) {
             open.entry(&test.key).or_default().push(test);
         }
+        let is_asked_about = |key: &str| {
+            open.contains_key(key)
+                || topology_keys.contains(&key)
+                || terms.iter().copied().flatten().any(|test| test.key == key)
+        };
+        let options = pool.catalog.options.iter().filter(|(key, _)| is_asked_about(key));
+        let on_offer: Vec<Requirement> =
+            options.map(|(key, values)| Requirement::new(key, Operator::In, values)).collect();
+        on_offer.iter().for_each(|test| open.entry(&test.key).or_default().insert(0, test));
         let mut distinct: BTreeSet<Vec<&Requirement>> = BTreeSet::from([Vec::new()]);
         let is_open =
             |test: &&Requirement| open.contains_key(test.key.as_str()) && !pool.labels.contains_key(&test.key);
@@ -52,7 +61,7 @@ impl<'a> Template<'a> {
             // No rule can name a node that does not exist yet.
             keys::HOSTNAME | NODE_NAME => Some("(new node)"),
             keys::REGISTERED | keys::INITIALIZED => Some("true"),
-            _ => self.labels.get(key).map(String::as_str),
+            _ => self.labels.get(key).map(String::as_str).or(self.pool.catalog.usual(key)),
         }
     }
 

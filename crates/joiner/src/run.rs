@@ -42,12 +42,15 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     joiner_runtime::block_on(Box::pin(async move {
         let (api, aws) =
             (Api::connect().await?, Arc::new(FakeAws::new(region.clone(), ID_PREFIX, Time::now().0.unsigned_abs())));
-        let booted = take_over(&api, &aws).await?;
-        tokio::spawn(run_machines(api.clone(), aws.clone(), region.clone(), booted));
-        tokio::spawn(run_pods(api.clone()));
+        if !arguments.common.shadow {
+            let booted = take_over(&api, &aws).await?;
+            tokio::spawn(run_machines(api.clone(), aws.clone(), region.clone(), booted));
+            tokio::spawn(run_pods(api.clone()));
+        }
         let settings = ProviderSettings {
             region: region.region.clone(),
             cluster_name: CLUSTER.into(),
+            is_read_only: arguments.common.shadow,
             ..ProviderSettings::default()
         };
         joiner_runtime::run(&arguments.common, api, Arc::new(Provider::new(aws, settings))).await
@@ -55,14 +58,12 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 }
 
 async fn list(api: &Api, kind: Kind) -> anyhow::Result<Vec<Value>> {
-    let listed = api.json("GET", &Api::path(kind, None), None).await;
-    let listed = listed.with_context(|| {
+    api.items(&Api::path(kind, None)).await.with_context(|| {
         format!(
             "cannot list {} (CRDs are installed with `joiner crds | kubectl apply --server-side -f -`)",
             kind.plural()
         )
-    })?;
-    Ok(listed["items"].as_array().cloned().unwrap_or_default())
+    })
 }
 
 /// Refuses a cluster with real machines, which would all look lost to a make-believe cloud. Brings back the machines of
@@ -90,7 +91,7 @@ async fn take_over(api: &Api, aws: &FakeAws) -> anyhow::Result<BTreeMap<String, 
         if !id.starts_with(ID_PREFIX) && !is_own_launch {
             bail!(refuse("NodeClaim", &claim.metadata.name));
         }
-        let Some(Machine { instance_type, zone, market }) =
+        let Some(Machine { instance_type, zone, market, reservation }) =
             Machine::from_labels(&claim.metadata.labels).filter(|_| claim.is_launched())
         else {
             continue;
@@ -106,6 +107,7 @@ async fn take_over(api: &Api, aws: &FakeAws) -> anyhow::Result<BTreeMap<String, 
             id: id.into(),
             instance_type,
             zone,
+            reservation,
             is_spot: market == Market::Spot,
             image: claim.status.image_id.clone(),
             tags,
@@ -129,7 +131,8 @@ async fn run_machines(api: Api, aws: Arc<FakeAws>, region: Arc<Region>, mut boot
         for (instance, user_data) in &running {
             let is_due = !booted.contains_key(&instance.id)
                 && instance.launched.is_none_or(|launched| now > launched + Duration::from_secs(1));
-            let Some(node) = node_manifest(&region, instance, user_data, &Quirks::default()).filter(|_| is_due) else {
+            let Some(node) = node_manifest(&region, instance, user_data, None, &Quirks::default()).filter(|_| is_due)
+            else {
                 continue;
             };
             let name = node["metadata"]["name"].as_str().unwrap_or_default().to_owned();

@@ -144,6 +144,12 @@ pub struct NetworkInterface {
     pub interface_type: String,
 }
 
+impl NetworkInterface {
+    pub fn is_efa_only(&self) -> bool {
+        self.interface_type == "efa-only"
+    }
+}
+
 pub(super) fn interface_rules() -> Value {
     rules(&[
         (

@@ -160,6 +160,11 @@ impl ClassSpec {
         self.ami_family.or(self.alias().map(|(family, _)| family)).unwrap_or(Family::Custom)
     }
 
+    /// Those that it lists in place of the single default one.
+    pub fn interfaces(&self) -> &[NetworkInterface] {
+        self.network_interfaces.as_deref().unwrap_or_default()
+    }
+
     pub fn reserved_tag(&self) -> Option<&str> {
         let mut keys = self.tags.iter().flat_map(|tags| tags.keys().map(String::as_str));
         keys.find(|key| RESERVED_TAGS.contains(key) || key.starts_with(CLUSTER_TAG_PREFIX))

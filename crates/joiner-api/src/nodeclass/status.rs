@@ -83,3 +83,10 @@ pub struct ReservationStatus {
     #[schemars(extend("enum" = ["active", "expiring"], "x-default" = "active"))]
     pub state: Option<String>,
 }
+
+impl ReservationStatus {
+    /// Whether EC2 is about to take its instances back.
+    pub fn is_expiring(&self) -> bool {
+        self.state.as_deref() == Some("expiring")
+    }
+}

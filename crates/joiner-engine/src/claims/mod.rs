@@ -43,7 +43,9 @@ impl Engine {
         {
             self.provision_at_once();
         }
+        self.agenda.now(Task::Acknowledge);
         if claim.is_none() {
+            self.release_reservation(either);
             self.agenda.now(Task::Class(either.spec.node_class_ref.name.as_str().into()));
         }
     }
@@ -67,7 +69,11 @@ impl Engine {
             next.metadata.finalizers.push(keys::FINALIZER.into());
         }
         next.metadata.labels.insert(keys::CLASS.into(), claim.spec.node_class_ref.name.clone());
-        if self.save_claim(&claim, &next, Vec::new()) || self.expire(key, &claim) {
+        if self.interrupt(&claim)
+            || self.save_claim(&claim, &next, Vec::new())
+            || self.expire(key, &claim)
+            || self.follow_reservation(&claim)
+        {
             return;
         }
         let mut news = Vec::new();

@@ -57,6 +57,9 @@ impl Engine {
             }
             return;
         };
+        if claim.metadata.label(keys::PARTITION) == Some("") {
+            return self.await_partition(key, claim);
+        }
         let (synced, had_label) = (self.synced(key, claim, node), node.metadata.labels.contains_key(keys::REGISTERED));
         let was_unguarded = !had_label && !node.taints.iter().any(|taint| taint.key == keys::UNREGISTERED_TAINT);
         let warning = Report::error("node joined without the unregistered taint")
@@ -76,6 +79,20 @@ impl Engine {
             "karpenter_nodes_created_total",
             &[("nodepool", claim.pool()), ("zone", claim_label(claim, keys::ZONE))],
         ));
+    }
+
+    /// Pods that spread over partitions must not see the node before it has that label.
+    fn await_partition(&mut self, key: &Key, claim: &mut NodeClaim) {
+        match self.collector.instances.get(&claim.status.provider_id).and_then(|instance| instance.partition) {
+            Some(partition) => drop(claim.metadata.labels.insert(keys::PARTITION.into(), partition.to_string())),
+            None if self.now >= claim.metadata.created() + REGISTRATION_TIMEOUT => {
+                self.fail(claim, "registration_timeout", "EC2 did not say in which partition its instance is".into());
+            }
+            None => {
+                self.collect_soon();
+                self.agenda.at(self.now + seconds(5), Task::Claim(key.clone()));
+            }
+        }
     }
 
     /// The node with all that its claim says it should have.

@@ -5,21 +5,28 @@ use std::time::Duration;
 
 use croner::Cron;
 use jiff::tz::TimeZone;
-use joiner_api::{Budget, DisruptionReason, NodePool, Time, parse_duration};
+use joiner_api::{Budget, ConsolidationPolicy, DisruptionReason, NodePool, Time, parse_duration};
 
-use crate::{Engine, Measure, Sample, names};
+use crate::metrics::Gauges;
+use crate::{Engine, names};
 
 /// What Karpenter's metrics show for no limit.
 const UNLIMITED: usize = i32::MAX as usize;
 
 /// As a share of a node's price. For less, its pods would be moved again and again for pennies.
 const LEAST_WORTHWHILE: f64 = 0.05;
+/// A hair under one half, so that a score of exactly that passes.
+const BALANCED_RATE: f64 = 0.499_999;
+/// Without it, the last few percent of a bill would take as many evictions as all the rest.
+const USUAL_RATE: f64 = 0.1;
 
 /// The opt-in settings in a pool's annotations.
 pub struct Tuning {
     time_zone: TimeZone,
     /// As a share of a node's price, and in dollars an hour.
     pub min_saving: (f64, f64),
+    /// The least share of the pool's cost that a move must save, for each share of its pods that it evicts.
+    pub eviction_rate: f64,
     pub moves_per_hour: usize,
     pub expire_ahead: Option<Duration>,
 }
@@ -41,11 +48,16 @@ impl Tuning {
                 .map_or_else(|| Some((0.0, amount(text)?)), |share| Some((amount(share)? / 100.0, 0.0)))
         };
         read(pool, names::VOLUME_WAIT, "\"10m\"", parse_duration)?;
+        let min_saving = read(pool, names::MIN_SAVING, "\"10%\" or \"0.05\"", saving)?;
         Ok(Self {
             time_zone: read(pool, names::TIME_ZONE, "\"Europe/Berlin\"", |name| TimeZone::get(name).ok())?
                 .unwrap_or(TimeZone::UTC),
-            min_saving: read(pool, names::MIN_SAVING, "\"10%\" or \"0.05\"", saving)?
-                .unwrap_or((LEAST_WORTHWHILE, 0.0)),
+            min_saving: min_saving.unwrap_or((LEAST_WORTHWHILE, 0.0)),
+            eviction_rate: match pool.spec.disruption.consolidation_policy {
+                ConsolidationPolicy::Balanced => BALANCED_RATE,
+                _ if min_saving.is_some() => 0.0,
+                _ => USUAL_RATE,
+            },
             moves_per_hour: read(pool, names::MOVES_PER_HOUR, "\"2\"", |text| text.parse().ok())?.unwrap_or(usize::MAX),
             expire_ahead: read(pool, names::EXPIRE_AHEAD, "\"24h\"", parse_duration)?,
         })
@@ -97,7 +109,7 @@ pub struct Standing {
     allowances: [usize; 3],
 }
 
-const REASONS: [DisruptionReason; 3] =
+pub const REASONS: [DisruptionReason; 3] =
     [DisruptionReason::Underutilized, DisruptionReason::Empty, DisruptionReason::Drifted];
 
 impl Standing {
@@ -125,27 +137,23 @@ impl Engine {
         }
     }
 
-    pub(crate) fn disruption_gauges(&self) -> Vec<Sample> {
-        let mut all = vec![Sample::new(Measure::Gauge, "joiner_disruption_paused", &[], f64::from(self.is_paused()))];
+    pub(crate) fn disruption_gauges(&self, gauge: Gauges) {
+        gauge("joiner_disruption_paused", &[], f64::from(self.is_paused()));
+        for (reason, nodes) in REASONS.into_iter().zip(self.disruption.eligible) {
+            gauge(
+                "karpenter_voluntary_disruption_eligible_nodes",
+                &[("reason", &format!("{reason:?}").to_lowercase())],
+                nodes as f64,
+            );
+        }
         for pool in self.cluster.pools.values() {
             let standing = self.standing(pool);
             for reason in REASONS {
                 let labels = [("nodepool", pool.metadata.name.as_str()), ("reason", &format!("{reason:?}"))];
-                all.push(Sample::new(
-                    Measure::Gauge,
-                    "karpenter_nodepools_allowed_disruptions",
-                    &labels,
-                    standing.allowance(reason) as f64,
-                ));
-                all.push(Sample::new(
-                    Measure::Gauge,
-                    "karpenter_nodepools_nodes_consuming_budgets",
-                    &labels,
-                    standing.in_use as f64,
-                ));
+                gauge("karpenter_nodepools_allowed_disruptions", &labels, standing.allowance(reason) as f64);
+                gauge("karpenter_nodepools_nodes_consuming_budgets", &labels, standing.in_use as f64);
             }
         }
-        all
     }
 }
 

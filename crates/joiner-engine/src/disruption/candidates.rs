@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use joiner_api::{ConsolidationPolicy, DisruptionReason, NodeClaim, NodePool, Time, keys, parse_duration};
-use joiner_model::{Key, Kind, Machine, Node, Pod};
+use joiner_model::{Key, Machine, Node, Pod};
 use rustc_hash::FxBuildHasher;
 
 use super::budgets::Tuning;
@@ -63,7 +63,7 @@ impl Engine {
             .conditions
             .true_since("Drifted")
             .or(Self::retirement(claim, tuning).filter(|due| *due <= self.now));
-        if is_awaited || !is_quiet && outdated.is_none() {
+        if is_awaited || self.is_shifted(claim) || !is_quiet && outdated.is_none() {
             return None;
         }
         let all: Vec<Arc<Pod>> = self.cluster.pods_on(&node.metadata.name).cloned().collect();
@@ -105,14 +105,10 @@ impl Engine {
             .or_else(|| self.protection(claim, &node, &all, reason))
             .or_else(|| self.exhausted_budget(claim, &all, reason))
         {
-            for (kind, meta) in [(Kind::Node, &node.metadata), (Kind::NodeClaim, &claim.metadata)] {
-                self.remind(
-                    Report::debug("disruption is blocked")
-                        .about(kind, meta)
-                        .event("DisruptionBlocked")
-                        .detail(&blocker),
-                );
-            }
+            self.remind(self.about_node_of(
+                claim,
+                Report::debug("disruption is blocked").event("DisruptionBlocked").detail(blocker),
+            ));
             return None;
         }
         let pods = pods.into_iter().filter(|pod| self.will_move(pod)).collect();
@@ -133,6 +129,7 @@ impl Engine {
         for pod in pods.iter().filter(|pod| pod.is_active() && !has_deadline(claim, reason)) {
             let garbled = pod.protected_until().err().filter(|value| *value != "false");
             garbled.into_iter().for_each(|value| self.report_invalid_protection(pod, value));
+            self.report_timed_protection(pod);
             if garbled.is_some() || pod.is_protected(self.now) {
                 return Some(format!("pod {} has the annotation {}", pod.key, keys::DO_NOT_DISRUPT));
             }

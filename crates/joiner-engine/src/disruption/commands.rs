@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::{DisruptionReason, NodeClaim, Time};
+use joiner_api::{ConsolidationPolicy, DisruptionReason, NodeClaim, Time};
 use joiner_model::{Key, Kind, Object, Pod, Snapshot};
 
-use super::candidates::{Eligible, workload};
+use super::candidates::{Eligible, disruption_cost, workload};
 use crate::agenda::{Task, backoff, minutes, seconds};
 use crate::protocol::{Product, Work};
 use crate::report::{count, count_disruption, some_of};
-use crate::{Engine, KubeCall, KubeReply, Report, names};
+use crate::{Effect, Engine, KubeCall, KubeReply, Measure, Report, Sample, names};
 
 /// Longer than a replacement may take to register and to initialise.
 const TIMEOUT: Duration = minutes(35);
@@ -46,6 +46,21 @@ pub struct Past {
     achieved: f64,
 }
 
+impl Command {
+    pub fn draining_since(&self) -> Option<Time> {
+        if let Stage::Deleting { since } = self.stage { Some(since) } else { None }
+    }
+}
+
+fn consolidation_type(reason: DisruptionReason, nodes: usize) -> &'static str {
+    match (reason, nodes) {
+        (DisruptionReason::Drifted, _) => "",
+        (DisruptionReason::Empty, _) => "empty",
+        (_, 1) => "single",
+        _ => "multi",
+    }
+}
+
 fn decision(replacements: &[Key]) -> &'static str {
     if replacements.is_empty() { "delete" } else { "replace" }
 }
@@ -54,8 +69,11 @@ impl Engine {
     pub(super) fn start_command(&mut self, nodes: &[Eligible], replacements: Vec<Key>, saving: f64) {
         let (reason, pods) = (nodes[0].reason, || nodes.iter().flat_map(|each| &each.pods));
         let name = format!("{reason:?}").to_lowercase();
-        let report =
-            Report::info("disrupting node(s)").field("reason", &name).field("decision", decision(&replacements));
+        let id = self.dice.u64(..);
+        let report = Report::info("disrupting node(s)")
+            .field("command", format!("{id:x}"))
+            .field("reason", &name)
+            .field("decision", decision(&replacements));
         let report = report
             .field("disrupted-node-count", nodes.len())
             .field("replacement-node-count", replacements.len())
@@ -64,26 +82,32 @@ impl Engine {
             .field("disrupted-nodes", some_of(nodes.iter().map(|each| &each.node.metadata.name)))
             .field("replacement-nodes", some_of(&replacements));
         self.emit(report.field("saving-usd-per-hour", format!("{saving:.4}")));
-        let kind = match (reason, nodes.len()) {
-            (DisruptionReason::Drifted, _) => "",
-            (DisruptionReason::Empty, _) => "empty",
-            (_, 1) => "single",
-            _ => "multi",
-        };
-        self.emit(count(
-            "karpenter_voluntary_disruption_decisions_total",
-            &[("decision", decision(&replacements)), ("reason", &name), ("consolidation_type", kind)],
-        ));
+        let labels = [
+            ("decision", decision(&replacements)),
+            ("reason", &name),
+            ("consolidation_type", consolidation_type(reason, nodes.len())),
+        ];
+        self.emit(count("karpenter_voluntary_disruption_decisions_total", &labels));
+        let pools: BTreeSet<String> = nodes.iter().map(|each| each.claim.pool().to_owned()).collect();
+        for pool in &pools {
+            self.emit(count(
+                "karpenter_voluntary_disruption_decisions_by_nodepool_total",
+                &[&labels[..], &[("nodepool", pool)]].concat(),
+            ));
+        }
+        if reason == DisruptionReason::Underutilized {
+            self.report_merit(nodes, saving);
+        }
         let claims: Vec<Key> = nodes.iter().map(|each| (&each.claim.metadata).into()).collect();
         claims.iter().for_each(|claim| self.touch(Kind::NodeClaim, claim));
         self.provisioning.commits += 1;
         self.disruption.last_command = self.now;
         self.disruption.commands.push(Command {
-            id: self.dice.u64(..),
+            id,
             reason,
             claims,
             replacements,
-            pools: nodes.iter().map(|each| each.claim.pool().to_owned()).collect(),
+            pools,
             workloads: pods().map(|pod| workload(pod)).collect(),
             saving,
             began: self.now,
@@ -91,6 +115,27 @@ impl Engine {
             stage: Stage::Preparing { not_before: self.now },
         });
         self.cluster_changed();
+    }
+
+    /// A move's score is its share of its pool's cost, over its share of the pool's disruption cost.
+    fn report_merit(&mut self, nodes: &[Eligible], saving: f64) {
+        let Some(pool) = self.cluster.pool_of(&nodes[0].claim).cloned() else { return };
+        let disruption: f64 = nodes.iter().map(|each| disruption_cost(each.pods.iter())).sum();
+        let (score, policy) =
+            (saving / disruption / self.cost_per_pod(&pool).max(1e-9), pool.spec.disruption.consolidation_policy);
+        let labels = [("decision", "approved"), ("nodepool", &pool.metadata.name), ("policy", &format!("{policy:?}"))];
+        self.emit(count("karpenter_consolidation_moves_total", &labels));
+        self.emit(Effect::Record(Sample::new(Measure::Histogram, "karpenter_consolidation_score", &labels, score)));
+        let found = (
+            "ConsolidationCandidate",
+            format!("it is one of {} node(s) whose removal saves {saving:.4} USD an hour", nodes.len()),
+        );
+        let approved = (policy == ConsolidationPolicy::Balanced)
+            .then(|| ("ConsolidationApproved", format!("the move scores {score:.2}, and needs 0.5")));
+        for (event, detail) in [found].into_iter().chain(approved) {
+            let report = Report::debug("consolidating node").event(event).detail(detail);
+            nodes.iter().for_each(|each| self.emit(self.about_node_of(&each.claim, report.clone())));
+        }
     }
 
     pub(super) fn advance_commands(&mut self) {
@@ -111,7 +156,8 @@ impl Engine {
     }
 
     fn prepare(&mut self, id: u64, claims: &[Arc<NodeClaim>], not_before: Time) {
-        let Some((replacements, began)) = self.command(id).map(|command| (command.replacements.clone(), command.began))
+        let Some((replacements, began, reason)) =
+            self.command(id).map(|command| (command.replacements.clone(), command.began, command.reason))
         else {
             return;
         };
@@ -127,6 +173,15 @@ impl Engine {
             claims.iter().filter_map(|claim| self.cluster.node_of(claim)).map(|node| (&node.metadata).into()).collect();
         let is_tainted = |node: &Key| self.cluster.nodes[node].taints.contains(&names::disrupted_taint());
         let is_ready = alive.iter().all(|claim| self.is_open(claim)) && nodes.iter().all(is_tainted);
+        let starting = alive.into_iter().filter(|claim| !claim.is_initialized() && !crate::cluster::is_draft(claim));
+        for claim in starting.cloned().collect::<Vec<_>>() {
+            let (event, detail) = match claim.is_launched() {
+                false => ("DisruptionLaunching", format!("it replaces nodes that are {reason:?}")),
+                true => ("DisruptionWaitingReadiness", "no node is drained until it is initialized".into()),
+            };
+            let report = Report::debug("waiting for a replacement").about(Kind::NodeClaim, &claim.metadata);
+            self.remind(report.event(event).detail(detail));
+        }
         if self.is_paused() {
             return self.back_out(id, "disruption was paused", false);
         }
@@ -202,7 +257,10 @@ impl Engine {
         if pods.is_empty() || overbooked == 0 && room_changes == self.disruption.room_changes {
             return self.proceed(id);
         }
-        let snapshot = Snapshot { pools: Vec::new(), ..self.snapshot(pods) };
+        let mut snapshot = Snapshot { pools: Vec::new(), ..self.snapshot(pods) };
+        for host in &mut snapshot.hosts {
+            host.closed |= self.claim_of_host(&host.name).is_some_and(|claim| !self.is_open(claim));
+        }
         self.compute(Work::Solve(Arc::new(snapshot), self.settings.solver), move |engine, product| match product {
             Product::Plan(_, plan) if plan.refusals.is_empty() => engine.proceed(id),
             _ => engine.back_out(id, "the room for its pods has been taken", !replacements.is_empty()),
@@ -229,9 +287,8 @@ impl Engine {
     fn delete_claims(&mut self, id: u64, claims: &[Arc<NodeClaim>], since: Time) {
         let Some(reason) = self.command(id).map(|command| format!("{:?}", command.reason)) else { return };
         for claim in claims.iter().filter(|claim| !claim.metadata.is_deleting()) {
-            let report = Report::debug("deleting disrupted nodeclaim")
-                .about(Kind::NodeClaim, &claim.metadata)
-                .event("DisruptionTerminating");
+            let report =
+                self.about_node_of(claim, Report::debug("deleting disrupted nodeclaim").event("DisruptionTerminating"));
             self.delete(
                 Kind::NodeClaim,
                 &claim.metadata,
@@ -249,7 +306,7 @@ impl Engine {
             self.disruption.commands.retain(|command| command.id != id);
             self.agenda.now(Task::Steer);
             self.provision_at_once();
-            self.cluster_changed();
+            self.look_again_after(Duration::ZERO);
         }
     }
 
@@ -259,12 +316,10 @@ impl Engine {
             self.disruption.forget(key);
             self.touch(Kind::NodeClaim, key);
             if let Some(claim) = self.cluster.claims.get(key) {
-                self.emit(
-                    Report::info("abandoned disruption")
-                        .about(Kind::NodeClaim, &claim.metadata)
-                        .event("ConsolidationRejected")
-                        .detail(why),
-                );
+                self.emit(self.about_node_of(
+                    claim,
+                    Report::info("abandoned disruption").event("ConsolidationRejected").detail(why),
+                ));
             }
         }
         self.review_promises();
@@ -280,15 +335,22 @@ impl Engine {
         {
             self.delete(Kind::NodeClaim, &claim.metadata, Vec::new());
         }
+        let kind = ("consolidation_type", consolidation_type(command.reason, command.claims.len()));
         if is_failure {
             let labels = [
+                kind,
                 ("decision", decision(&command.replacements)),
                 ("reason", &format!("{:?}", command.reason).to_lowercase()),
             ];
             self.emit(count("karpenter_voluntary_disruption_queue_failures_total", &labels));
             self.rest_pools(&command.pools);
+        } else {
+            command
+                .claims
+                .iter()
+                .for_each(|_| self.emit(count("karpenter_voluntary_disruption_failed_validations_total", &[kind])));
         }
-        self.cluster_changed();
+        self.look_again_after(Duration::ZERO);
     }
 
     fn rest_pools(&mut self, pools: &BTreeSet<String>) {

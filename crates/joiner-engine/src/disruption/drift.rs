@@ -25,7 +25,7 @@ impl Engine {
         let class = self.usable_class(&pool.class_ref().name).ok()?;
         let status = &class.resolved.status;
         let is_unknown = Machine::from_labels(&meta.labels)
-            .is_some_and(|machine| !class.catalog.types.iter().any(|each| each.name == machine.instance_type));
+            .is_some_and(|machine| class.catalog.named(&machine.instance_type).is_none());
         let instance = self.collector.instances.get(&claim.status.provider_id);
         let reason = if hash_differs(
             meta,
@@ -33,6 +33,12 @@ impl Engine {
             (keys::CLASS_HASH_VERSION, ClassSpec::HASH_VERSION),
         ) {
             "NodeClassDrift"
+        } else if class.resolved.is_stale {
+            return None;
+        } else if meta.label(keys::PLACEMENT_GROUP).filter(|id| !id.is_empty())
+            != class.resolved.placement_group.as_deref()
+        {
+            "PlacementGroupDrift"
         } else if !claim.status.image_id.is_empty()
             && status.image_for(&meta.labels).is_none_or(|image| image.id != claim.status.image_id)
         {
@@ -47,13 +53,16 @@ impl Engine {
                 "SecurityGroupDrift"
             } else if !instance.subnet.is_empty() && !status.subnets.iter().any(|subnet| subnet.id == instance.subnet) {
                 "SubnetDrift"
+            } else if self.is_in_foreign_reservation(instance, &pool.class_ref().name)? {
+                "CapacityReservationDrift"
             } else {
                 return Some(None);
             }
         } else {
-            // Only a listed instance can confirm or clear these two.
+            // Only a listed instance can confirm or clear these.
             let stored = claim.status.conditions.get("Drifted").map(|drifted| drifted.reason.as_str());
-            return (!matches!(stored, Some("SecurityGroupDrift" | "SubnetDrift"))).then_some(None);
+            return (!matches!(stored, Some("SecurityGroupDrift" | "SubnetDrift" | "CapacityReservationDrift")))
+                .then_some(None);
         };
         Some(Some(reason))
     }

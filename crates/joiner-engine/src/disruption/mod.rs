@@ -22,7 +22,7 @@ use self::commands::Command;
 use crate::agenda::{Task, seconds};
 use crate::{Engine, names};
 
-/// The least time between two rounds, unless commands are under way.
+/// The least time between two rounds, unless a budget has been freed or a wait has ended.
 const ROUND_GAP: Duration = seconds(10);
 
 #[derive(Default)]
@@ -32,6 +32,8 @@ pub struct Disruption {
     wanted: BTreeMap<Key, Time>,
     /// Claims whose nodes carry the soft taint, so that evicted pods do not land where they must leave again.
     due: BTreeSet<Key>,
+    /// The sets of claims that the last search meant to remove together.
+    course: Vec<Vec<Key>>,
     /// By node: the last pod event, which is stored on the claim only every few seconds.
     pod_events: BTreeMap<Key, Time>,
     /// By pool: failures in a row, and until when it is left alone.
@@ -46,6 +48,8 @@ pub struct Disruption {
     pub room_changes: u64,
     /// What the last search was given, if it found nothing to do.
     fruitless: Option<u64>,
+    /// How many nodes the last round could have disrupted, for each reason.
+    eligible: [usize; 3],
     last_command: Time,
     is_searching: bool,
     next_round: Time,
@@ -55,6 +59,10 @@ pub struct Disruption {
 impl Disruption {
     pub fn is_removing(&self, claim: &str) -> bool {
         self.commands.iter().any(|command| command.claims.iter().any(|key| key.name() == claim))
+    }
+
+    pub fn draining_since(&self, claim: &str) -> Option<Time> {
+        self.commands.iter().find(|command| command.claims.iter().any(|key| key.name() == claim))?.draining_since()
     }
 
     /// Whether the claim is a replacement in a command that is under way.
@@ -76,9 +84,11 @@ impl Engine {
     }
 
     pub(crate) fn cluster_changed(&mut self) {
+        self.look_again_after(ROUND_GAP);
+    }
+
+    fn look_again_after(&mut self, gap: Duration) {
         let state = &mut self.disruption;
-        let is_active = !state.commands.is_empty() || !state.due.is_empty();
-        let gap = if is_active { Duration::ZERO } else { ROUND_GAP };
         state.revision += 1;
         state.next_round = state.next_round.min((state.not_before + gap).max(self.now + seconds(1) / 2));
         self.agenda.at(state.next_round, Task::Disrupt);

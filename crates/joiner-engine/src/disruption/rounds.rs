@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::DisruptionReason::{Drifted, Empty, Underutilized};
-use joiner_api::{ConsolidationPolicy, NodePool, Time, keys};
+use joiner_api::{NodePool, Time, keys};
 use joiner_model::{Key, Kind, Pod};
 use joiner_solver::{Allowance, Candidate, Proposal, Survey};
 use rustc_hash::FxBuildHasher;
 
-use super::budgets::{Standing, Tuning};
+use super::budgets::{REASONS, Standing, Tuning};
 use super::candidates::{Eligible, disruption_cost};
 use crate::agenda::{Task, minutes, seconds};
 use crate::protocol::{Product, Work};
@@ -20,6 +20,8 @@ use crate::{Engine, Report};
 
 /// A passing lull in a workload is no reason to remove its node.
 const SECOND_THOUGHTS: Duration = seconds(15);
+/// More than a reserved node costs. It is paid for anyway, so giving it up saves nothing.
+const PAID_FOR_TOLL: f64 = 0.001;
 
 struct PoolRound {
     pool: Arc<NodePool>,
@@ -40,6 +42,12 @@ impl Engine {
         let pools: Vec<Arc<NodePool>> = self.cluster.pools.values().filter(|_| !self.is_paused()).cloned().collect();
         let mut rounds: Vec<PoolRound> = pools.into_iter().filter_map(|pool| self.pool_round(pool)).collect();
         let mut empty: BTreeSet<Key> = BTreeSet::new();
+        let eligible =
+            |reason| rounds.iter().flat_map(|round| &round.eligible).filter(|each| each.reason == reason).count();
+        self.disruption.eligible = REASONS.map(eligible);
+        if self.settings.is_shadow {
+            return self.search_in_shadow(&rounds);
+        }
         rounds.iter_mut().for_each(|round| empty.extend(self.remove_empty(round)));
 
         let listed = |round: &PoolRound| {
@@ -67,9 +75,11 @@ impl Engine {
                 &[("controller", "disruption")],
                 took,
             ));
+            let labels = [("reason", "underutilized"), ("consolidation_type", "multi")];
+            engine.emit(timing("karpenter_voluntary_disruption_decision_evaluation_duration_seconds", &labels, took));
             engine.agenda.now(Task::Disrupt);
             match product {
-                Product::Proposal(..) if engine.plan_basis() != basis => engine.cluster_changed(),
+                Product::Proposal(..) if engine.plan_basis() != basis => engine.look_again_after(Duration::ZERO),
                 Product::Proposal(survey, proposal) => {
                     engine.disruption.fruitless = proposal.due.is_empty().then_some(digest);
                     engine.conclude_round(&survey, &claims, &proposal, empty);
@@ -78,6 +88,20 @@ impl Engine {
                     Report::error("a disruption search failed")
                         .detail("this is a bug in Joiner; the search will be repeated"),
                 ),
+            }
+        });
+    }
+
+    /// As if the budgets allowed all at once.
+    fn search_in_shadow(&mut self, rounds: &[PoolRound]) {
+        let (mut survey, _) = self.survey(rounds);
+        survey.allowances.fill(Allowance { at_most: usize::MAX, to_save: usize::MAX, to_update: usize::MAX });
+        self.disruption.is_searching = true;
+        self.compute(Work::Consolidate(Arc::new(survey), self.settings.solver), |engine, product| {
+            (engine.disruption.is_searching, engine.disruption.not_before) = (false, engine.now);
+            engine.agenda.now(Task::Disrupt);
+            if let Product::Proposal(survey, proposal) = product {
+                engine.report_removals(&survey, &proposal);
             }
         });
     }
@@ -168,7 +192,7 @@ impl Engine {
         let mut claims = Vec::new();
         for round in rounds {
             let (name, standing) = (&round.pool.metadata.name, round.standing);
-            let rate = self.balanced_rate(&round.pool);
+            let rate = round.tuning.eviction_rate * self.cost_per_pod(&round.pool);
             for each in &round.eligible {
                 let Some(&host) = hosts.get(&each.node.metadata.name) else { continue };
                 let (key, price, pods) = (
@@ -187,6 +211,11 @@ impl Engine {
                     price,
                     toll: (round.tuning.min_saving.0 * price)
                         .max(round.tuning.min_saving.1)
+                        .max(if each.claim.metadata.labels.contains_key(keys::RESERVATION) {
+                            PAID_FOR_TOLL
+                        } else {
+                            0.0
+                        })
                         .max(rate * disruption_cost(each.pods.iter())),
                     is_spot: each.claim.metadata.label(keys::CAPACITY_TYPE) == Some("spot"),
                     is_outdated: each.reason == Drifted,
@@ -200,22 +229,22 @@ impl Engine {
                 to_update: standing.available(Drifted),
             });
         }
+        let indices: BTreeMap<&Key, usize> = claims.iter().zip(0..).collect();
+        let set = |keys: &Vec<Key>| keys.iter().map(|key| indices.get(key).copied()).collect();
+        survey.course = self.disruption.course.iter().filter_map(set).collect();
         (survey, claims)
     }
 
-    /// Under `Balanced`, a move's share of the pool's cost must be half its share of the pool's disruption cost.
-    fn balanced_rate(&self, pool: &NodePool) -> f64 {
-        if pool.spec.disruption.consolidation_policy != ConsolidationPolicy::Balanced {
-            return 0.0;
-        }
+    pub(super) fn cost_per_pod(&self, pool: &NodePool) -> f64 {
         let claims = || self.cluster.claims_in(&pool.metadata.name);
         let disruption: f64 =
             claims().map(|claim| disruption_cost(self.cluster.pods_on(&claim.status.node_name))).sum();
-        // A hair under, so that a score of exactly one half passes.
-        0.499_999 * claims().filter_map(|claim| self.price_of(claim)).sum::<f64>() / disruption.max(1.0)
+        claims().filter_map(|claim| self.price_of(claim)).sum::<f64>() / disruption.max(1.0)
     }
 
     fn conclude_round(&mut self, survey: &Survey, claims: &[Key], proposal: &Proposal, empty: BTreeSet<Key>) {
+        let keys = |set: &Vec<usize>| set.iter().map(|index| claims[*index].clone()).collect();
+        self.disruption.course = proposal.course.iter().map(keys).collect();
         for found in &proposal.moves {
             let still: Option<Vec<Eligible>> =
                 found.removes.iter().map(|index| self.recheck(survey, *index, &claims[*index])).collect();
@@ -242,9 +271,7 @@ impl Engine {
                 true => ("DisruptionBlocked", "it is outdated, but some of its pods would find no other node"),
                 false => ("Unconsolidatable", "its pods fit on no other nodes that would save enough"),
             };
-            self.remind(
-                Report::debug("node stays").about(Kind::NodeClaim, &claim.metadata).event(event).detail(detail),
-            );
+            self.remind(self.about_node_of(claim, Report::debug("node stays").event(event).detail(detail)));
         }
         // Two equally good end states may take turns. A node keeps its standing meanwhile, or neither would ever start.
         let passed_over =

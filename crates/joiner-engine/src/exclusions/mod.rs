@@ -29,6 +29,7 @@ pub enum Scope {
         from_cpu: i64,
     },
     Subnet(String),
+    Zone(String),
     Offering(Machine),
 }
 
@@ -102,6 +103,16 @@ impl Exclusions {
         self.add(now, Scope::Pool, (minutes(5), minutes(60)), "RegistrationFailed", message);
     }
 
+    pub fn avoid_interrupted(&mut self, now: Time, machine: Machine) {
+        self.add(
+            now,
+            Scope::Offering(machine),
+            (minutes(3), minutes(15)),
+            "Interrupted",
+            "EC2 is taking such instances back",
+        );
+    }
+
     /// Learns from one request for `asked`.
     pub fn learn(
         &mut self,
@@ -131,6 +142,7 @@ impl Exclusions {
                 Cause::NotOffered => (offerings(), (minutes(60), minutes(360))),
                 Cause::Quota => (blamed.iter().filter_map(|machine| quota_scope(catalog, machine)).collect(), capacity),
                 Cause::SubnetFull(subnet) => (vec![Scope::Subnet(subnet.clone())], capacity),
+                Cause::ZoneFull => (blamed.iter().map(|machine| Scope::Zone(machine.zone.clone())).collect(), capacity),
                 Cause::MarketClosed(market) => (vec![Scope::Market(*market)], capacity),
                 Cause::Other if self.mysteries < 3 && !odd.is_empty() && odd.len() < asked_types.len() => {
                     (offerings(), capacity)
@@ -207,6 +219,7 @@ impl Exclusions {
                         && quota_group(&machine.name) == *group
                 }
                 Scope::Subnet(_) => is_full(&catalog.zones[offering.zone].name),
+                Scope::Zone(zone) => *zone == catalog.zones[offering.zone].name,
                 Scope::Offering(_) => false,
             };
             if wide.iter().any(covers)
@@ -262,7 +275,7 @@ impl fmt::Display for Scope {
             Self::Quota { market, group, from_cpu } => {
                 write!(f, "{} {group} types of {} or more vCPUs", market.label(), from_cpu / 1000)
             }
-            Self::Subnet(id) => f.write_str(id),
+            Self::Subnet(name) | Self::Zone(name) => f.write_str(name),
             Self::Offering(machine) => machine.fmt(f),
         }
     }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use joiner_api::{NodeClaim, Requirement, Template, keys};
-use joiner_model::{Catalog, Kind, Market, OfferingId, Resources};
+use joiner_api::{Labels, NodeClaim, Requirement, Template, keys};
+use joiner_model::{Catalog, Kind, Market, Offering, OfferingId, Resources, Zone};
 
 use crate::cloud::{Cause, LaunchNeeds};
-use crate::pools::pool_hash;
+use crate::pools::{ROOMY_SUBNET, pool_hash};
+use crate::reservations::reservation_of;
 use crate::{Engine, Report, names};
 
 const MOST_TYPES: usize = 60;
@@ -15,6 +16,7 @@ pub fn are_alike(a: &LaunchNeeds, b: &LaunchNeeds) -> bool {
     a.machines == b.machines
         && a.labels == b.labels
         && a.taints == b.taints
+        && (&a.devices, a.min_values_relaxed) == (&b.devices, b.min_values_relaxed)
         && a.class.metadata.uid == b.class.metadata.uid
 }
 
@@ -29,10 +31,17 @@ impl Engine {
             .collect();
         let of_claim: Vec<Requirement> = claim.spec.requirements.iter().cloned().map(Requirement::canonical).collect();
         let mut allowed = catalog.meeting(of_claim.iter().chain(&of_pool));
-        if let (Some(state), Ok(class)) =
-            (self.pools.get(&claim.pool().into()), self.usable_class(&claim.spec.node_class_ref.name))
-        {
+        let class = self.usable_class(&claim.spec.node_class_ref.name).ok();
+        if let (Some(state), Some(class)) = (self.pools.get(&claim.pool().into()), &class) {
             state.exclusions.apply(catalog, &class.resolved.status.subnets, &mut allowed);
+        }
+        self.avoid_shifted_zones(catalog, &mut allowed);
+        // A claim that holds a reservation has been counted against it already.
+        if !catalog.reservations.is_empty() && reservation_of(claim).is_none() {
+            let free = self.free_reservations();
+            let is_spent =
+                |id: &OfferingId| catalog.reservation(*id).is_some_and(|each| free.get(&each.id) <= Some(&0));
+            allowed.clone().ones().filter(is_spent).for_each(|id| allowed.remove(id));
         }
         let requests = Resources::from(&claim.spec.resources.requests);
         let max_price: Option<f64> = claim.metadata.annotation(names::MAX_PRICE).and_then(|text| text.parse().ok());
@@ -42,6 +51,11 @@ impl Engine {
         };
         let mut found: Vec<OfferingId> = allowed.ones().filter(suits).collect();
         found.sort_by(|a, b| catalog.offerings[*a].price.total_cmp(&catalog.offerings[*b].price));
+        // One request can name only one reservation.
+        if let Some(reserved) = found.iter().find(|id| catalog.reservation(**id).is_some()) {
+            return vec![*reserved];
+        }
+        let on_demand = found.iter().map(|id| catalog.offerings[*id]).find(|each| each.market == Market::OnDemand);
         let mut prefer = |test: &dyn Fn(&OfferingId) -> bool| {
             if found.iter().any(test) {
                 found.retain(test);
@@ -50,6 +64,14 @@ impl Engine {
         // A claim that Joiner planned lists only what it wants. Any other is read as Karpenter would read it.
         if max_price.is_none() && claim.spec.requirements.iter().all(|test| test.min_values.is_none()) {
             prefer(&|id| !catalog.instance_type(*id).exotic);
+            let is_overpriced = |spot: Offering| on_demand.is_some_and(|cheapest| spot.price > cheapest.price);
+            prefer(&|id| catalog.offerings[*id].market != Market::Spot || !is_overpriced(catalog.offerings[*id]));
+        }
+        // Pods may get their addresses elsewhere, so a low count never blocks a launch.
+        let addresses = |zone: &Zone| class.as_ref().map_or(0, |class| class.addresses_in(&zone.name));
+        let addresses: Vec<i64> = catalog.zones.iter().map(addresses).collect();
+        for wanted in [requests.pods + 1, ROOMY_SUBNET] {
+            prefer(&|id| addresses[catalog.offerings[*id].zone] >= wanted);
         }
         prefer(&|id| catalog.offerings[*id].market == Market::Spot);
         let mut types = BTreeSet::new();
@@ -129,10 +151,45 @@ impl Engine {
             });
         }
         let mut labels = claim.metadata.labels.clone();
+        labels.extend(chosen_options(claim, class.catalog));
         labels.insert(keys::CAPACITY_TYPE.into(), cheapest.market.label().into());
         let taints = [&claim.spec.taints[..], &claim.spec.startup_taints].concat();
         let mut resolved = joiner_api::Ec2NodeClass::clone(class.class);
         resolved.status = class.resolved.status.clone();
-        Some(LaunchNeeds { class: resolved.into(), labels, taints, machines, full_subnets: exclusions.full_subnets() })
+        resolved.status.subnets.sort_by_key(|subnet| -class.free_addresses(&subnet.id));
+        let (requests, mut devices) = (Resources::from(&claim.spec.resources.requests), Resources::default());
+        [keys::EFA, keys::ENCLAVE_SLOTS].into_iter().for_each(|name| devices.set(name, requests.get(name).min(1)));
+        Some(LaunchNeeds {
+            class: resolved.into(),
+            labels,
+            taints,
+            machines,
+            full_subnets: exclusions.full_subnets(),
+            devices,
+            min_values_relaxed: claim.metadata.annotation(keys::MIN_VALUES_RELAXED) == Some("true"),
+        })
     }
+
+    /// What a machine will have for this claim: EFA interfaces are there only if someone asked for them.
+    pub(crate) fn as_launched(&self, claim: &NodeClaim, amounts: &Resources) -> Resources {
+        let (mut amounts, class) =
+            (amounts.clone(), self.cluster.classes.get(&claim.spec.node_class_ref.name.as_str().into()));
+        if !claim.spec.resources.requests.contains_key(keys::EFA)
+            && class.is_none_or(|class| class.spec.interfaces().is_empty())
+        {
+            amounts.set(keys::EFA, 0);
+        }
+        amounts
+    }
+}
+
+/// The tenancy and partition that the claim's requirements ask for.
+pub(super) fn chosen_options(claim: &NodeClaim, catalog: &Catalog) -> Labels {
+    let chosen = |(key, values): (&&str, &Vec<String>)| {
+        let tests: Vec<&Requirement> = claim.spec.requirements.iter().filter(|test| test.key == *key).collect();
+        let value =
+            values.iter().find(|value| !tests.is_empty() && tests.iter().all(|test| test.admits(Some(value))))?;
+        Some((key.to_string(), value.clone()))
+    };
+    catalog.options.iter().filter_map(chosen).collect()
 }

@@ -2,7 +2,7 @@
 
 use joiner_api::nodeclass::ClassSpec;
 use joiner_api::{NodeClaim, keys};
-use joiner_model::{Key, Kind, Machine};
+use joiner_model::{Key, Kind, Machine, Resources};
 
 use super::Stamp;
 use crate::agenda::{Task, backoff, seconds};
@@ -30,9 +30,10 @@ impl Engine {
         for failure in &failures {
             let (zone, market) =
                 failure.machine.as_ref().map_or(("", ""), |machine| (&machine.zone, machine.market.label()));
+            let zone_id = self.zone_id(zone).to_owned();
             self.emit(count(
                 "karpenter_cloudprovider_instance_launch_failures_total",
-                &[("zone", zone), ("capacity_type", market), ("reason", failure.reason)],
+                &[("zone", zone), ("zone_id", &zone_id), ("capacity_type", market), ("reason", failure.reason)],
             ));
         }
         if !failures.is_empty() {
@@ -46,6 +47,11 @@ impl Engine {
                 .get(&key)
                 .and_then(|claim| Stamp::of(claim))
                 .is_some_and(|stamp| stamp.token == token);
+            if let Some((claim, instance)) = self.cluster.claims.get(&key).zip(instances.get(ordinal))
+                && let Some(class) = self.classes.get_mut(&claim.spec.node_class_ref.name.as_str().into())
+            {
+                class.take_addresses(&instance.subnet, 1 + Resources::from(&claim.spec.resources.requests).pods);
+            }
             let progress = self.launches.progress.entry(key.clone()).or_default();
             progress.attempt = None;
             progress.instance = instances.get(ordinal).map(|instance| (token.to_owned(), instance.clone()));
@@ -100,23 +106,28 @@ impl Engine {
             let annotations = [
                 (keys::CLASS_HASH, class.resolved.hash.as_str()),
                 (keys::CLASS_HASH_VERSION, ClassSpec::HASH_VERSION),
-                ("karpenter.k8s.aws/instance-profile-name", &class.resolved.status.instance_profile),
+                (keys::PROFILE, &class.resolved.status.instance_profile),
             ];
             for (key, value) in annotations {
                 next.metadata.annotations.entry(key.into()).or_insert_with(|| value.into());
             }
         }
-        let Machine { instance_type, zone, market } = &instance.machine;
+        let Machine { instance_type, zone, market, reservation } = &instance.machine;
         let mut labels: joiner_api::Labels =
             [(keys::INSTANCE_TYPE, instance_type.as_str()), (keys::ZONE, zone), (keys::CAPACITY_TYPE, market.label())]
                 .map(|(key, value)| (key.into(), value.into()))
                 .into();
+        labels.extend(reservation.clone().map(|id| (keys::RESERVATION.into(), id)));
         if let Some((catalog, id)) =
             self.catalog_of(&claim).and_then(|catalog| Some((catalog, catalog.find(&instance.machine)?)))
         {
             labels = catalog.labels(id);
-            next.status.capacity = catalog.instance_type(id).capacity.quantities();
-            next.status.allocatable = catalog.instance_type(id).allocatable.quantities();
+            // An empty partition is filled in once EC2 has said which it chose.
+            labels
+                .extend(catalog.options.contains_key(keys::PARTITION).then(|| (keys::PARTITION.into(), String::new())));
+            labels.extend(super::choices::chosen_options(&claim, catalog));
+            next.status.capacity = self.as_launched(&claim, &catalog.instance_type(id).capacity).quantities();
+            next.status.allocatable = self.as_launched(&claim, &catalog.instance_type(id).allocatable).quantities();
         }
         next.metadata.labels = labels.into_iter().chain(claim.metadata.labels.clone()).collect();
         next.status.provider_id.clone_from(&instance.provider_id);
@@ -128,6 +139,7 @@ impl Engine {
             .field("provider-id", &instance.provider_id);
         let report =
             report.field("instance-type", instance_type).field("zone", zone).field("capacity-type", market.label());
+        let report = report.field("allocatable", Resources::from(&next.status.allocatable));
         let is_last_step = next.metadata == claim.metadata;
         self.save_claim(&claim, &next, is_last_step.then(|| report.into()).into_iter().collect())
     }

@@ -28,8 +28,9 @@ impl Engine {
         if for_new_nodes().filter(|pod| !self.still_waits(pod)).count() * 20 > for_new_nodes().count() {
             return self.provision_at_once();
         }
-        self.provisioning.unschedulable = 0;
+        (self.provisioning.unschedulable, self.provisioning.ignored) = (0, 0);
         for (pod, placement) in snapshot.pods.iter().zip(&plan.placements) {
+            self.time_decision(pod, !matches!(placement, Placement::Refused(_)));
             match placement {
                 Placement::Host(host) if self.still_waits(pod) => self.expect_on_host(pod, &snapshot.hosts[*host].name),
                 Placement::Refused(refusal) => self.report_refusal(pod, &plan.refusals[*refusal]),
@@ -81,7 +82,10 @@ impl Engine {
     }
 
     fn report_refusal(&mut self, pod: &Pod, refusal: &Refusal) {
-        self.provisioning.unschedulable += 1;
+        match refusal {
+            Refusal::Unsupported(_) | Refusal::Volume(..) => self.provisioning.ignored += 1,
+            _ => self.provisioning.unschedulable += 1,
+        }
         let pools = if let Refusal::Pools(pools) = refusal { pools.as_slice() } else { &[] };
         for (name, _) in pools.iter().filter(|(_, obstacle)| *obstacle == Obstacle::NoInstanceType) {
             if let Some(pool) = self.cluster.pools.get(&name.as_str().into()) {

@@ -89,7 +89,7 @@ impl Engine {
             None => None,
         };
         if let Some((catalog, id)) = catalog.zip(offering) {
-            expected = catalog.instance_type(id).allocatable.clone();
+            expected = self.as_launched(claim, &catalog.instance_type(id).allocatable);
             host.labels.extend(catalog.labels(id).into_iter().filter(|_| !claim.is_launched()));
             if host.attach_limits.is_empty() {
                 host.attach_limits.push((EBS_DRIVER.into(), catalog.instance_type(id).attach_limit));

@@ -27,14 +27,17 @@ pub struct Provisioning {
     /// When the open batch got its first trigger, and when it closes.
     window: Option<(Time, Time)>,
     next_repeat: Option<Time>,
-    pub(crate) is_solving: bool,
+    /// How many pods the solver is working on, and since when.
+    pub(crate) solving: Option<(usize, Time)>,
     /// Counts the times that room or limits were handed out; a plan from before one may hand them out again.
     pub(crate) commits: u64,
     pub(crate) promises: Promises,
     steering: Steering,
     /// Nodes that a pending pod is expected to land on, and until when that keeps them from disruption.
     pub(crate) expecting: BTreeMap<Key, Time>,
+    /// Of the last pass: the pods that no pool could take, and those that were tried on none.
     pub(crate) unschedulable: usize,
+    pub(crate) ignored: usize,
 }
 
 impl Engine {
@@ -49,7 +52,10 @@ impl Engine {
 
     /// For pods that have had their batch already.
     pub(crate) fn provision_at_once(&mut self) {
-        let soon = self.now + seconds(1) / 50;
+        self.provision_by(self.now + seconds(1) / 50);
+    }
+
+    pub(crate) fn provision_by(&mut self, soon: Time) {
         self.provisioning.next_repeat = Some(self.provisioning.next_repeat.map_or(soon, |next| next.min(soon)));
         self.agenda.at(soon, Task::Provision);
     }
@@ -65,7 +71,8 @@ impl Engine {
 
     pub(crate) fn provision(&mut self) {
         let state = &self.provisioning;
-        let Some(due) = state.window.map(|(_, closes)| closes).or(state.next_repeat).filter(|_| !state.is_solving)
+        let Some(due) =
+            state.window.map(|(_, closes)| closes).or(state.next_repeat).filter(|_| state.solving.is_none())
         else {
             return;
         };
@@ -79,6 +86,9 @@ impl Engine {
             return self.agenda.at(self.now + seconds(1) / 4, Task::Provision);
         }
         (self.provisioning.window, self.provisioning.next_repeat) = (None, None);
+        if self.settings.is_shadow {
+            return self.provision_in_shadow();
+        }
         self.review_promises();
         let (pods, is_anyone_waiting) = self.pods_to_place();
         if is_anyone_waiting {
@@ -86,17 +96,17 @@ impl Engine {
             self.agenda.at(self.now + REPEAT, Task::Provision);
         }
         if pods.is_empty() {
-            self.provisioning.unschedulable = 0;
+            (self.provisioning.unschedulable, self.provisioning.ignored) = (0, 0);
             return;
         }
         let snapshot = self.snapshot(pods);
         snapshot.pools.iter().for_each(|pool| self.check_for_blanket_denial(pool));
         let basis = self.plan_basis();
-        self.provisioning.is_solving = true;
+        self.provisioning.solving = Some((snapshot.pods.len(), self.now));
         let began = self.now;
         let options = joiner_solver::Options { is_steered: self.can_nominate(), ..self.settings.solver };
         self.compute(Work::Solve(Arc::new(snapshot), options), move |engine, product| {
-            engine.provisioning.is_solving = false;
+            engine.provisioning.solving = None;
             engine.agenda.now(Task::Provision);
             let took = engine.now.since(began);
             engine.emit(timing(
@@ -128,7 +138,8 @@ impl Engine {
     pub(crate) fn snapshot(&mut self, pods: Vec<Arc<Pod>>) -> Snapshot {
         let (pools, surroundings) = (self.solver_pools(), &self.cluster.surroundings);
         let (storage, namespaces) = (surroundings.storage.clone(), surroundings.namespaces.clone());
-        Snapshot { pods, hosts: self.hosts(), pools, daemons: self.daemons(), storage, namespaces }
+        let (daemons, reservations) = (self.daemons(), self.free_reservations());
+        Snapshot { pods, hosts: self.hosts(), pools, daemons, reservations, storage, namespaces }
     }
 
     /// The pods that have no place yet, and whether any pod at all is waiting for one.
@@ -156,6 +167,6 @@ impl Engine {
         let budgets: Vec<_> = self.cluster.surroundings.budgets_of(pod).collect();
         let is_pinned =
             pod.is_protected(self.now) || budgets.len() > 1 || budgets.iter().any(|(_, budget)| budget.never_allows);
-        pod.is_reschedulable() && (pod.deleted.is_some() || !is_pinned)
+        pod.is_reschedulable() && (pod.deleted.is_some() || !is_pinned || self.is_on_doomed_node(pod))
     }
 }

@@ -19,6 +19,14 @@ pub fn is_evicted_by_drain(pod: &Pod) -> bool {
     pod.owner != Owner::Node && !tolerates(&pod.spec.tolerations, &names::disrupted_taint())
 }
 
+/// The largest pods must come back first, while there is still room for them in one piece. So a planned drain waits
+/// half a second for each halving of size, which is long enough for a successor to be bound.
+fn head_start_of_larger_pods(pod: &Pod) -> Duration {
+    let size = pod.spec.requests.cpu + pod.spec.requests.memory / (1 << 22);
+    let halvings = (32_000.0 / size.clamp(125, 32_000) as f64).log2();
+    Duration::from_millis(125) * (4.0 * halvings) as u32
+}
+
 /// The read of a node's pods that ends its drain.
 #[derive(Clone, Copy)]
 pub(super) enum LastLook {
@@ -55,19 +63,22 @@ impl Engine {
         let task = Task::Node((&node.metadata).into());
         let mut pods: Vec<Arc<Pod>> =
             self.cluster.pods_on(&node.metadata.name).filter(|pod| self.is_waited_for(pod)).cloned().collect();
-        // The largest come back first, while there is still room for them in one piece.
-        pods.sort_by_key(|pod| std::cmp::Reverse(pod.spec.requests.cpu + pod.spec.requests.memory / (1 << 22)));
+        pods.sort_by_key(|pod| head_start_of_larger_pods(pod));
         let tier = |pod: &Pod| (pod.spec.critical, pod.is_daemon());
         let first_tier = pods.iter().map(|pod| tier(pod)).min()?;
         let reason = claim
             .and_then(|claim| claim.status.conditions.get("DisruptionReason"))
             .map_or("Forceful Termination", |found| &found.reason);
+        let began = claim.and_then(|claim| self.disruption.draining_since(&claim.metadata.name));
         let mut blockers = BTreeSet::new();
         for pod in &pods {
             let grace = seconds(pod.spec.grace_seconds.max(0).unsigned_abs());
             if let Some(deadline) = deadline.filter(|deadline| self.is_due(*deadline - grace, task.clone())) {
                 self.delete_for_deadline(pod, deadline);
-            } else if pod.deleted.is_none() && tier(pod) == first_tier {
+            } else if pod.deleted.is_none()
+                && tier(pod) == first_tier
+                && began.is_none_or(|began| self.is_due(began + head_start_of_larger_pods(pod), task.clone()))
+            {
                 blockers.extend(self.evict_unless_protected(pod, reason, &task));
             }
             pod.deleted
@@ -89,6 +100,7 @@ impl Engine {
 
     /// Returns what keeps the pod where it is.
     fn evict_unless_protected(&mut self, pod: &Arc<Pod>, reason: &str, task: &Task) -> Option<String> {
+        self.report_timed_protection(pod);
         match pod.protected_until() {
             Ok(Some(until)) if !self.is_due(until, task.clone()) => {
                 return Some(format!("do-not-disrupt on pod {}", pod.key));
@@ -131,6 +143,15 @@ impl Engine {
         let budgets: Vec<_> = self.cluster.surroundings.budgets_of(pod).collect();
         let is_refused = budgets.len() > 1 || budgets.iter().any(|(_, budget)| budget.allowed <= 0);
         is_refused.then(|| format!("PodDisruptionBudget {}", some_of(budgets.iter().map(|(key, _)| key))))
+    }
+
+    pub(crate) fn report_timed_protection(&mut self, pod: &Pod) {
+        let Some(until) = pod.protected_until().ok().flatten().filter(|until| *until != Time::NEVER) else { return };
+        let (event, detail) = match self.now < until {
+            true => ("DoNotDisruptUntil", format!("it is protected until {until}")),
+            false => ("DoNotDisruptGracePeriodElapsed", format!("its protection ended at {until}")),
+        };
+        self.remind(Report::debug("pod has a timed protection").about_pod(pod).event(event).detail(detail));
     }
 
     pub(crate) fn report_invalid_protection(&mut self, pod: &Pod, value: &str) {

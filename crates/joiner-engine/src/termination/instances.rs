@@ -6,6 +6,7 @@ use joiner_model::Kind;
 use crate::agenda::{Task, backoff, minutes, seconds};
 use crate::cloud::{CloudCall, CloudReply, Fate};
 use crate::launch::VISIBILITY_LAG;
+use crate::report::count;
 use crate::{Engine, Report};
 
 pub(super) struct Watched {
@@ -90,7 +91,18 @@ impl Engine {
                     engine.remind(Report::error("could not terminate instances").detail(error.failure.message))
                 }
             }
-            for (id, _) in due {
+            for (id, terminate) in due {
+                let has_failed = terminate
+                    && engine
+                        .terminations
+                        .watched
+                        .get(&id)
+                        .is_some_and(|watched| watched.read_at != now || watched.fate == Some(Fate::Alive));
+                if has_failed {
+                    let zone = id.rsplit('/').nth(1).unwrap_or_default();
+                    let labels = [("zone", zone), ("zone_id", engine.zone_id(zone))];
+                    engine.emit(count("karpenter_cloudprovider_instance_termination_failures_total", &labels));
+                }
                 engine.terminations.watched.get_mut(&id).into_iter().for_each(|watched| watched.reads += 1);
                 engine
                     .cluster

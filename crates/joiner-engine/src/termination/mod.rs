@@ -15,7 +15,7 @@ pub use self::drain::is_evicted_by_drain;
 use self::instances::Watched;
 use crate::agenda::{Task, seconds};
 use crate::report::{claim_label, count, some_of, timing};
-use crate::{Effect, Engine, Report, names};
+use crate::{Effect, Engine, Measure, Report, Sample, names};
 
 /// Long enough to see a pod that was bound just before the taint.
 const MINIMUM_DRAIN: Duration = seconds(5);
@@ -42,6 +42,7 @@ impl Engine {
     pub(crate) fn forget_claim(&mut self, key: &Key) {
         self.terminations.tagging.remove(key);
         self.disruption.forget(key);
+        self.interruptions.forget(key);
     }
 
     pub(crate) fn finalize_claim(&mut self, key: &Key, claim: &Arc<NodeClaim>) {
@@ -49,13 +50,17 @@ impl Engine {
             return;
         }
         let (mut next, deleted) = (NodeClaim::clone(claim), claim.metadata.deletion_timestamp.unwrap_or(self.now));
+        if self.force_if_impaired(claim) {
+            return;
+        }
         if let Some(period) =
             claim.termination_grace_period().filter(|_| deadline(claim).is_none() && claim.is_registered())
         {
             next.metadata.annotations.insert(keys::TERMINATION_DEADLINE.into(), (deleted + period).to_string());
-            let report = Report::error("node has a termination deadline")
-                .about(Kind::NodeClaim, &claim.metadata)
-                .event("TerminationGracePeriodExpiring");
+            let report = self.about_node_of(
+                claim,
+                Report::error("node has a termination deadline").event("TerminationGracePeriodExpiring"),
+            );
             self.save_claim(
                 claim,
                 &next,
@@ -82,10 +87,16 @@ impl Engine {
             ("capacity_type", claim_label(claim, keys::CAPACITY_TYPE)),
             ("zone", claim_label(claim, keys::ZONE)),
         ];
+        let stopping = claim.status.conditions.true_since("InstanceTerminating").unwrap_or(self.now);
         let news = vec![
             Report::info("deleted nodeclaim").about(Kind::NodeClaim, &claim.metadata).into(),
             count("karpenter_nodeclaims_terminated_total", &labels),
             timing("karpenter_nodeclaims_termination_duration_seconds", &labels[..1], self.now.since(deleted)),
+            timing(
+                "karpenter_nodeclaims_instance_termination_duration_seconds",
+                &labels[..1],
+                self.now.since(stopping),
+            ),
         ];
         self.save_claim(claim, &next, news);
         self.terminations.tagging.remove(key);
@@ -126,9 +137,16 @@ impl Engine {
                 ("nodepool", node.metadata.label(keys::POOL).unwrap_or_default()),
                 ("zone", node.metadata.label(keys::ZONE).unwrap_or_default()),
             ];
+            let took = self.now.since(node.metadata.deletion_timestamp.unwrap_or(self.now)).as_secs_f64();
             let news = vec![
                 Report::info("deleted node").about(Kind::Node, &node.metadata).into(),
                 count("karpenter_nodes_terminated_total", &labels),
+                Effect::Record(Sample::new(
+                    Measure::Summary,
+                    "karpenter_nodes_termination_duration_seconds",
+                    &labels[..1],
+                    took,
+                )),
                 timing(
                     "karpenter_nodes_lifetime_duration_seconds",
                     &labels[..1],
@@ -167,7 +185,9 @@ impl Engine {
             && self.are_volumes_detached(node, &mut next, deadline)
             && self.is_terminated(claim, &mut next);
         if !is_done {
-            self.save_claim(claim, &next, Vec::new());
+            let has_drained = next.status.conditions.is_true("Drained") && !claim.status.conditions.is_true("Drained");
+            let news = has_drained.then(|| count("karpenter_nodes_drained_total", &[("nodepool", claim.pool())]));
+            self.save_claim(claim, &next, news.into_iter().collect());
         }
         is_done
     }
@@ -233,7 +253,7 @@ impl Engine {
         if self.cluster.claims_with(&claim.status.provider_id).any(|other| !other.metadata.is_deleting()) {
             return true;
         }
-        let is_gone = self.is_gone(&claim.status.provider_id, Some(claim), true);
+        let is_gone = self.is_gone(&claim.status.provider_id, Some(claim), !self.is_shifted(claim));
         if self.is_stopping(&claim.status.provider_id) {
             next.status.conditions.set_true(&claim.metadata, self.now, "InstanceTerminating");
         }

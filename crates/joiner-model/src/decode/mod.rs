@@ -13,13 +13,14 @@ use rustc_hash::FxHashSet;
 use serde::{Deserialize, Deserializer};
 
 pub(crate) use self::requests::PodResources;
-use crate::{Key, Kind, LimitRange, Object, Pod, Spec};
+use crate::{Key, Kind, LimitRange, Object, Pod, Spec, Trivia};
 
 /// Decodes objects, and lets the pods of one workload share their spec and labels.
 #[derive(Default)]
 pub struct Decoder {
     specs: Shared<Spec>,
     labels: Shared<Labels>,
+    trivia: Shared<Trivia>,
 }
 
 impl Decoder {
@@ -106,6 +107,8 @@ struct WireCondition {
     kind: String,
     status: String,
     reason: String,
+    #[serde(rename = "lastTransitionTime")]
+    since: Option<joiner_api::Time>,
 }
 
 fn condition<'a>(conditions: &'a [WireCondition], kind: &str) -> Option<&'a WireCondition> {

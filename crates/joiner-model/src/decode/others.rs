@@ -40,7 +40,16 @@ pub(super) fn node<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
         conditions: Vec<WireCondition>,
     }
     let Wire::<Spec, Status> { metadata, spec, status } = Wire::deserialize(source)?;
+    let mut conditions = joiner_api::Conditions::default();
+    for each in &status.conditions {
+        let known = [joiner_api::Status::True, joiner_api::Status::False]
+            .into_iter()
+            .find(|known| format!("{known:?}") == each.status);
+        let since = each.since.unwrap_or(metadata.created());
+        conditions.set(&metadata, since, &each.kind, known.unwrap_or(joiner_api::Status::Unknown), &each.reason, "");
+    }
     let node = Node {
+        conditions,
         metadata,
         provider_id: spec.provider_id,
         taints: spec.taints,

@@ -5,7 +5,7 @@ use serde::de::IgnoredAny;
 use super::requests::{PodResources, Requirements, Role};
 use super::terms::{WireNodeAffinity, WirePodAffinity, WireSpread};
 use super::{Decoder, WireCondition, condition};
-use crate::{DaemonSet, HostPort, Key, LimitRange, Owner, Phase, Pod, Spec, Surge, Toleration};
+use crate::{DaemonSet, HostPort, Key, LimitRange, Owner, Phase, Pod, Resources, Spec, Surge, Toleration, Trivia};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -159,8 +159,25 @@ impl WirePod {
         (resources, ports)
     }
 
+    fn trivia(&self) -> Trivia {
+        let (meta, mut limits) = (&self.metadata, Resources::default());
+        let sidecars = self.spec.init_containers.iter().filter(|each| each.restart_policy == "Always");
+        self.spec.containers.iter().chain(sidecars).for_each(|each| limits += &Resources::from(&each.resources.limits));
+        let owner_path = meta.owner_references.first().map(|owner| {
+            format!(
+                "/apis/{}/namespaces/{}/{}s/{}",
+                owner.api_version,
+                meta.namespace,
+                owner.kind.to_lowercase(),
+                owner.name
+            )
+        });
+        Trivia { limits, owner_path: owner_path.unwrap_or_default(), phase: self.status.phase.clone() }
+    }
+
     pub fn into_model<'a>(self, decoder: &mut Decoder, ranges: impl Iterator<Item = &'a LimitRange>) -> Pod {
         let (resources, ports) = self.containers();
+        let trivia = decoder.trivia.share(self.trivia());
         let WirePod { metadata: mut meta, spec, status } = self;
         let (nodes, preferred_nodes) = spec.affinity.node_affinity.into_model(&spec.node_selector);
         let shared = Spec {
@@ -209,6 +226,7 @@ impl WirePod {
                 (_, Some(value)) if value != "false" => Surge::Wanted,
                 _ => Surge::Off,
             },
+            trivia,
             uid: meta.uid.into(),
             resource_version: meta.resource_version.into(),
             labels: decoder.labels.share(meta.labels),

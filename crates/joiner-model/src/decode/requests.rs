@@ -9,7 +9,7 @@ use crate::{LimitRange, Resources};
 #[serde(default)]
 pub(super) struct Requirements {
     pub requests: Quantities,
-    limits: Quantities,
+    pub limits: Quantities,
 }
 
 impl Requirements {

@@ -150,3 +150,19 @@ fn a_week_of_steady_load_has_no_eviction_once_settled() {
         play(Scenario { rests_for: Some(Duration::from_secs(167 * 3600)), ..scenario(&documents, vec![], 168 * 3600) });
     assert_eq!(run.end().running_pods, 150);
 }
+
+#[test]
+fn a_single_replica_with_surge_runs_throughout_a_drift_and_a_crash() {
+    let fewest_running = |annotation: &str, strategy: &str| {
+        let web = deployment("web", 1, "1", "1Gi")
+            .with("/spec/template/metadata/annotations/joiner.dev~1surge", annotation)
+            .with("/spec/strategy/type", strategy);
+        let timeline = vec![(60, Action::NewImage), (100, Action::Crash { down_for: Duration::from_secs(5) })];
+        let run = play(scenario(&[general_pool(&[]), web], timeline, 180));
+        assert_eq!((run.0.figures.evictions, run.end().running_pods), (1, 1));
+        run.0.figures.moments.iter().filter(|moment| moment.seconds > 55).map(|moment| moment.running_pods).min()
+    };
+    assert_eq!(fewest_running("true", "RollingUpdate"), Some(1));
+    assert_eq!(fewest_running("false", "RollingUpdate"), Some(0));
+    assert_eq!(fewest_running("true", "Recreate"), Some(0));
+}

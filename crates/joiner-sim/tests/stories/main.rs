@@ -1,5 +1,6 @@
 //! Named stories, each run through the whole engine with every invariant checked.
 
+mod aws;
 mod disruption;
 mod faults;
 

@@ -51,6 +51,8 @@ pub struct Survey {
     pub candidates: Vec<Candidate>,
     pub allowances: Vec<Allowance>,
     pub spot_to_spot: bool,
+    /// What is left of the last proposal's `course`. It is tried first, so that a search need not find it again.
+    pub course: Vec<Vec<usize>>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -68,6 +70,8 @@ pub struct Proposal {
     pub moves: Vec<Move>,
     /// The candidates that the end state does without.
     pub due: Vec<usize>,
+    /// The sets of candidates that go together, now or later.
+    pub course: Vec<Vec<usize>>,
 }
 
 pub fn consolidate(survey: &Survey, options: Options) -> Proposal {
@@ -90,5 +94,8 @@ pub fn consolidate(survey: &Survey, options: Options) -> Proposal {
     planned.iter().for_each(|each| first_steps.try_planned(&each.removes));
     first_steps.explore();
     let due = (0..survey.candidates.len()).filter(|index| first_steps.is_due(*index)).collect();
-    Proposal { moves: first_steps.moves, due }
+    let is_started = |index: &usize| first_steps.moves.iter().any(|each| each.removes.contains(index));
+    let later = planned.iter().filter(|each| each.removes.iter().all(|at| first_steps.is_due(*at) && !is_started(at)));
+    let course = first_steps.moves.iter().chain(later).map(|each| each.removes.clone()).collect();
+    Proposal { moves: first_steps.moves, due, course }
 }

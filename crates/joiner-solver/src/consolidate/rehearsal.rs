@@ -2,6 +2,7 @@
 //! only if all of them find room that way.
 
 use fastrand::Rng;
+use rustc_hash::FxHashMap;
 
 use crate::layout::{BinId, Item, Layout, REQUIRED_ONLY};
 use crate::shapes::ShapeId;
@@ -9,26 +10,40 @@ use crate::space::{CPU, MEMORY, dot, fits_beside};
 
 pub type Arrival = (BinId, Item);
 
-/// A drain evicts the largest pods first, but they come back in any order. Each rehearsal strays this many doublings of
-/// size from the order of eviction.
-const DISORDERS: [f64; 12] = [30.0, 30.0, 30.0, 30.0, 30.0, 30.0, 8.0, 8.0, 8.0, 4.0, 2.0, 1.0];
+const REHEARSALS: usize = 12;
+/// A drain evicts the largest pods first. They come back in an order that strays up to this many doublings of size.
+const DISORDER: f64 = 1.5;
+/// Where every pod has this many nodes to choose from, the order does not matter, and two rehearsals will do.
+const AMPLE_CHOICES: usize = 8;
 const MOST_ENLARGEMENTS: usize = 4;
 /// Stands for the scores that are not modelled, and for the pods of other moves that arrive in between.
-const SCORE_NOISE: f64 = 0.3;
+const SCORE_NOISE: f64 = 0.2;
 
 pub fn take_back(layout: &mut Layout, arrivals: &mut Vec<Arrival>) {
     arrivals.drain(..).rev().for_each(|(bin, item)| layout.undo_place(bin, item.count));
 }
 
-/// Makes new nodes larger, while all of them cost less than `budget`, until the move holds. The pods stay as planned.
-pub fn make_hold(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId, budget: f64) -> bool {
+/// Moves the pods to other places.
+pub fn replace(layout: &mut Layout, arrivals: &mut Vec<Arrival>, others: Vec<Arrival>) {
+    take_back(layout, arrivals);
+    others.iter().for_each(|(bin, item)| layout.place(*bin, *item));
+    *arrivals = others;
+}
+
+/// Makes new nodes larger, while all of them cost less than `budget`, until the move holds. The pods stay as planned;
+/// where the last rehearsal put them is returned.
+pub fn make_hold(
+    layout: &mut Layout,
+    arrivals: &mut Vec<Arrival>,
+    first_new: BinId,
+    budget: f64,
+) -> Option<Vec<Arrival>> {
     let (problem, planned, new_bins) = (layout.problem, arrivals.clone(), first_new..layout.bins.len());
     for _ in 0..MOST_ENLARGEMENTS {
-        if holds(layout, arrivals, first_new) {
-            take_back(layout, arrivals);
-            planned.iter().for_each(|(bin, item)| layout.place(*bin, *item));
-            *arrivals = planned;
-            return true;
+        let rehearsed = holds(layout, arrivals, first_new).then(|| arrivals.clone());
+        replace(layout, arrivals, planned.clone());
+        if rehearsed.is_some() {
+            return rehearsed;
         }
         let enlargement = |bin: BinId| {
             let mut more = problem.space.zero();
@@ -44,55 +59,70 @@ pub fn make_hold(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: Bi
         }
     }
     new_bins.for_each(|bin| layout.shrink(bin));
-    false
+    None
 }
 
-/// If the move holds, the pods are left where the last rehearsal put them; if not, where they were planned.
-pub fn holds(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId) -> bool {
-    let (problem, planned) = (layout.problem, arrivals.clone());
-    let pods: Vec<ShapeId> = planned.iter().flat_map(|(_, item)| std::iter::repeat_n(item.shape, item.count)).collect();
-    let bins: Vec<BinId> = (0..problem.host_count())
-        .chain(first_new..layout.bins.len())
-        .filter(|bin| !layout.bins[*bin].is_shut)
-        .collect();
+/// The pods are left where the last rehearsal put them.
+fn holds(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId) -> bool {
+    let problem = layout.problem;
+    let pods: Vec<ShapeId> =
+        arrivals.iter().flat_map(|(_, item)| std::iter::repeat_n(item.shape, item.count)).collect();
+    take_back(layout, arrivals);
+    let bins = (0..problem.host_count()).chain(first_new..layout.bins.len()).filter(|bin| !layout.bins[*bin].is_shut);
+    let bins: Vec<BinId> = bins.collect();
+    // Room only shrinks during a rehearsal, so a bin that is too small now need never be looked at again.
+    let mut roomy: FxHashMap<ShapeId, Vec<BinId>> = FxHashMap::default();
+    for &shape in &pods {
+        roomy
+            .entry(shape)
+            .or_insert_with(|| bins.iter().copied().filter(|bin| has_room(layout, shape, *bin)).collect());
+    }
     let mut dice = Rng::with_seed(1);
-    let holds = DISORDERS.into_iter().all(|disorder| {
+    for round in 0..REHEARSALS {
         take_back(layout, arrivals);
         let size =
             |shape: ShapeId| dot(&[1.0, 250.0 / f64::from(1 << 30)], &problem.shapes[shape].need).max(1.0).log2();
         let mut order: Vec<(f64, ShapeId)> =
-            pods.iter().map(|shape| (size(*shape) + disorder * dice.f64(), *shape)).collect();
+            pods.iter().map(|shape| (size(*shape) + DISORDER * dice.f64(), *shape)).collect();
         order.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let mut fewest_choices = usize::MAX;
         // The scheduler comes back to a pod that had to wait for another.
-        loop {
+        while !order.is_empty() {
             let before = order.len();
             order.retain(|(_, shape)| {
-                bind(layout, *shape, &bins, &mut dice).map(|arrival| arrivals.push(arrival)).is_none()
+                let (arrival, choices) = bind(layout, *shape, &roomy[shape], &mut dice);
+                fewest_choices = fewest_choices.min(choices);
+                arrivals.extend(arrival);
+                arrival.is_none()
             });
-            if order.is_empty() || order.len() == before {
-                return order.is_empty();
+            if order.len() == before {
+                return false;
             }
         }
-    });
-    if !holds {
-        take_back(layout, arrivals);
-        planned.iter().for_each(|(bin, item)| layout.place(*bin, *item));
-        *arrivals = planned;
+        if round > 0 && fewest_choices >= AMPLE_CHOICES {
+            break;
+        }
     }
-    holds
+    true
 }
 
-fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId], dice: &mut Rng) -> Option<Arrival> {
-    let need = &layout.problem.shapes[shape].need;
-    let has_room = |bin: &&BinId| fits_beside(need, &layout.bins[**bin].used, &layout.size(**bin).room);
-    let feasible = bins.iter().filter(has_room).filter(|bin| layout.suits(shape, REQUIRED_ONLY, **bin));
-    let (_, best) = feasible
+fn has_room(layout: &Layout, shape: ShapeId, bin: BinId) -> bool {
+    fits_beside(&layout.problem.shapes[shape].need, &layout.bins[bin].used, &layout.size(bin).room)
+}
+
+/// Also returns how many bins the pod could have had.
+fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId], dice: &mut Rng) -> (Option<Arrival>, usize) {
+    let feasible =
+        bins.iter().filter(|bin| has_room(layout, shape, **bin) && layout.suits(shape, REQUIRED_ONLY, **bin));
+    let mut choices = 0;
+    let best = feasible
+        .inspect(|_| choices += 1)
         .map(|bin| (score(layout, *bin, shape) + SCORE_NOISE * dice.f64(), *bin))
-        .max_by(|a, b| a.0.total_cmp(&b.0))?;
-    let item = Item { shape, level: REQUIRED_ONLY, count: 1 };
-    layout.work += bins.len() / 4;
-    layout.place(best, item);
-    Some((best, item))
+        .max_by(|a, b| a.0.total_cmp(&b.0));
+    let arrival = best.map(|(_, bin)| (bin, Item { shape, level: REQUIRED_ONLY, count: 1 }));
+    layout.work += bins.len() / 2;
+    arrival.into_iter().for_each(|(bin, item)| layout.place(bin, item));
+    (arrival, choices)
 }
 
 /// The default scores: LeastAllocated, BalancedAllocation, and roughly the spread of a workload over nodes.

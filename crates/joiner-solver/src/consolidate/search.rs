@@ -17,6 +17,7 @@ use crate::{absorb, report};
 
 /// Larger sets gain little, and one late arrival would void them whole.
 const LARGEST_SET: usize = 8;
+const RANDOM_SETS: usize = 150;
 const BASE_WORK: usize = 3_000_000;
 const WORK_PER_POD: usize = 300;
 /// Fewer cheaper types than this, and one spot node would be replaced again and again down the price list.
@@ -141,13 +142,18 @@ impl<'a> Search<'a> {
                 }
             }
         }
+        if self.allowances.is_none() {
+            let is_optional = |set: &&Vec<usize>| set.iter().all(|index| !candidates[*index].is_outdated);
+            self.survey.course.iter().filter(is_optional).for_each(|set| _ = self.try_undecided(set, true));
+        }
         let optional: Vec<(f64, usize)> =
             self.ranking.iter().copied().filter(|(_, index)| !candidates[*index].is_outdated).collect();
         optional.iter().for_each(|(_, index)| _ = self.try_undecided(&[*index], false));
 
-        // A node whose pods are worth its price cannot be improved on.
+        // A node whose pods are worth its price cannot be improved on, except by a reservation.
+        let limit = if self.has_reserved_room() { 1000.0 } else { 0.98 };
         let mut wasteful: Vec<usize> =
-            optional.iter().filter(|(worth, _)| *worth < 0.98).map(|(_, index)| *index).collect();
+            optional.iter().filter(|(worth, _)| *worth < limit).map(|(_, index)| *index).collect();
         wasteful.sort_by_key(|index| candidates[*index].allowance);
         for size in [LARGEST_SET, 4, 3, 2] {
             wasteful.retain(|index| self.states[*index] == State::Undecided);
@@ -156,8 +162,15 @@ impl<'a> Search<'a> {
             }
         }
         wasteful.iter().for_each(|index| _ = self.try_undecided(&[*index], true));
+        if self.moves.is_empty() {
+            self.try_at_random(wasteful);
+        }
+    }
+
+    /// The slow way to a merge, kept for when there is nothing else to do.
+    fn try_at_random(&mut self, mut wasteful: Vec<usize>) {
         let mut dice = Rng::with_seed(1);
-        for _ in 0..(wasteful.len() * wasteful.len()).min(1000) {
+        for _ in 0..(wasteful.len() * wasteful.len()).min(RANDOM_SETS) {
             wasteful.retain(|index| self.states[*index] == State::Undecided);
             let size = dice.usize(2..=4);
             let set = dice.choose_multiple(wasteful.iter().copied(), size);
@@ -165,6 +178,10 @@ impl<'a> Search<'a> {
                 self.try_undecided(&set, true);
             }
         }
+    }
+
+    fn has_reserved_room(&self) -> bool {
+        self.layout.reserved.iter().any(|left| *left > 0)
     }
 
     fn try_undecided(&mut self, set: &[usize], may_launch: bool) -> bool {
@@ -210,7 +227,10 @@ impl<'a> Search<'a> {
         shapes.dedup();
         self.refund(set, 1);
         let first_new = self.layout.bins.len();
-        let mut arrivals = self.rehouse(&shapes, may_launch);
+        let worthwhile =
+            |each: &super::Candidate| if each.is_outdated { f64::INFINITY } else { each.price - each.toll };
+        let budget = may_launch.then(|| set.iter().map(|index| worthwhile(&self.survey.candidates[*index])).sum());
+        let mut arrivals = self.rehouse(&shapes, budget);
         let found = self.judge(set, &shapes, first_new, &mut arrivals);
         if let Some(found) = found {
             self.accept(found, first_new, &arrivals);
@@ -229,12 +249,17 @@ impl<'a> Search<'a> {
     }
 
     /// A move must not cost a pod a preference that a node could meet, or provisioning's work would be undone.
-    fn rehouse(&mut self, shapes: &[ShapeId], may_launch: bool) -> Vec<Arrival> {
-        let (first_new, layout) = (self.layout.bins.len(), &mut self.layout);
+    /// Without a `budget`, no node is launched.
+    fn rehouse(&mut self, shapes: &[ShapeId], budget: Option<f64>) -> Vec<Arrival> {
+        let (first_new, has_reserved_room, layout) =
+            (self.layout.bins.len(), self.has_reserved_room(), &mut self.layout);
         let at = |level: usize| -> Vec<(ShapeId, usize)> { shapes.iter().map(|shape| (*shape, level)).collect() };
         layout.survey(shapes, Reach::Hoped);
         let mut arrivals = absorb::first_fit(layout, &at(0), &self.destinations);
-        if may_launch {
+        // Only reserved nodes cost less than their pods are worth.
+        let homeless = shapes.iter().map(|shape| Item { shape: *shape, level: 0, count: layout.left[*shape] });
+        let worth: f64 = homeless.map(|item| self.appraiser.worth(layout.problem, &item)).sum();
+        if budget.is_some_and(|budget| has_reserved_room || worth < budget) {
             pack::by_preference_and_weight(layout, shapes, Some(&mut self.appraiser));
             arrivals.extend(absorb::first_fit(layout, &at(REQUIRED_ONLY), &self.destinations));
             arrivals.extend(
@@ -268,8 +293,10 @@ impl<'a> Search<'a> {
         }
         layout.tally.promises = false;
         let budget = if is_outdated { 1.2 * new_cost } else { old_cost - toll.max(1e-9) };
-        let is_rehearsed = self.allowances.is_some() && rehearsal::make_hold(layout, arrivals, first_new, budget);
-        if self.allowances.is_some() && !is_rehearsed && !(is_outdated && rehearsal::can_follow(layout, arrivals)) {
+        let rehearsed =
+            self.allowances.as_ref().and_then(|_| rehearsal::make_hold(layout, arrivals, first_new, budget));
+        if self.allowances.is_some() && rehearsed.is_none() && !(is_outdated && rehearsal::can_follow(layout, arrivals))
+        {
             return None;
         }
         let new_cost: f64 = (first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
@@ -302,8 +329,8 @@ impl<'a> Search<'a> {
             return None;
         }
         let layout = &mut self.layout;
-        if is_rehearsed {
-            rehearsal::holds(layout, arrivals, first_new);
+        if let Some(rehearsed) = rehearsed {
+            rehearsal::replace(layout, arrivals, rehearsed);
         }
         let saving = old_cost - launches.iter().map(|node| node.price).sum::<f64>();
         layout.joins_hold(shapes).then(|| {

@@ -118,7 +118,11 @@ fn notes(manifests: &Manifests) -> Vec<String> {
         let (name, class_name) = (&pool.metadata.name, &pool.class_ref().name);
         match manifests.classes.iter().find(|class| class.metadata.name == *class_name) {
             None => notes.push(format!("EC2NodeClass {class_name} is not among the manifests; NodePool {name} is planned with AL2023's defaults.")),
-            Some(class) => notes.extend(joiner_ec2::unsupported(&class.spec).map(|why| format!("The controller would launch nothing for NodePool {name}: {why}."))),
+            Some(class) => {
+                notes.extend(joiner_ec2::idle_settings(&class.spec).iter().map(|note| format!("In EC2NodeClass {class_name}, {note}.")));
+                let needs_aws = class.spec.capacity_reservation_selector_terms.is_some() || class.spec.placement_group_selector.is_some();
+                notes.extend(needs_aws.then(|| format!("NodePool {name} is planned without the reservations and placement group of its class, which only AWS knows.")));
+            }
         }
         notes.extend(pool.spec.replicas.map(|_| format!("NodePool {name} is static, and launches nothing for pods.")));
     }

@@ -8,7 +8,7 @@ use anyhow::{anyhow, bail};
 use joiner_api::admission::{self, Problem};
 use joiner_api::{NodePool, parse_duration};
 use joiner_model::Manifests;
-use joiner_sim::{Action, Troubles, merge};
+use joiner_sim::{Action, Reserved, Troubles, merge};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -32,9 +32,25 @@ struct Entry {
     spot_quota: Option<usize>,
     new_image: Option<bool>,
     lose_instance: Option<bool>,
+    /// How many spot instances get their warning.
+    spot_warnings: Option<u16>,
+    /// How many instances start to fail their status checks.
+    fail_status_checks: Option<u16>,
+    /// The zones that are shifted away from.
+    shift_away: Option<Vec<String>>,
+    reservations: Option<Vec<Reservation>>,
     pause: Option<bool>,
     /// How long the controller stays down.
     crash: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Reservation {
+    id: String,
+    instance_type: String,
+    zone: String,
+    count: u16,
 }
 
 pub struct Step {
@@ -119,6 +135,7 @@ impl State<'_> {
         for (patterns, slot, verb) in [
             (entry.sold_out, &mut troubles.sold_out, "sold out"),
             (entry.deny, &mut troubles.denied, "denied by a policy"),
+            (entry.shift_away, &mut troubles.shifted, "closed by a zonal shift"),
             (entry.allow_only, &mut troubles.allowed, "on a policy's allow-list"),
         ] {
             if let Some(patterns) = patterns {
@@ -135,6 +152,26 @@ impl State<'_> {
         found.extend((entry.new_image == Some(true)).then(|| (Action::NewImage, "a new image is rolled out".into())));
         found
             .extend((entry.lose_instance == Some(true)).then(|| (Action::LoseInstance, "an instance vanishes".into())));
+        found.extend(
+            entry
+                .spot_warnings
+                .map(|count| (Action::SpotWarnings(count.into()), format!("EC2 warns up to {count} spot instances"))),
+        );
+        found.extend(entry.fail_status_checks.map(|count| {
+            (Action::FailStatusChecks(count.into()), format!("up to {count} instances fail their status checks"))
+        }));
+        if let Some(all) = entry.reservations {
+            let description =
+                format!("{} instances are reserved", all.iter().map(|each| u64::from(each.count)).sum::<u64>());
+            let reserved = |Reservation { id, instance_type, zone, count }| Reserved {
+                id,
+                instance_type,
+                zone,
+                count: count.into(),
+                lasts: None,
+            };
+            found.push((Action::Reserve(all.into_iter().map(reserved).collect()), description));
+        }
         found.extend(entry.pause.map(|is_on| {
             (Action::Pause(is_on), format!("disruption is {}", if is_on { "paused" } else { "resumed" }))
         }));

@@ -96,7 +96,7 @@ impl ControlPlane {
                 if has_controllers { "" } else { ",TaintNodesByCondition" }
             )),
         ];
-        let api = Api::from_kubeconfig(&folder.path().join("kubeconfig")).await.unwrap();
+        let api = Api::from_kubeconfig(Some(&folder.path().join("kubeconfig")), None).await.unwrap();
         eventually("the API server answers", async || api.json("GET", "/api/v1/namespaces/default", None).await.ok())
             .await;
         let client =

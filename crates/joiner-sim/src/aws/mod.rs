@@ -1,19 +1,17 @@
 //! Make-believe AWS: every selector finds something, and every launch works unless it is told not to.
 
+mod calls;
+
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use async_trait::async_trait;
-use joiner_api::{Labels, Time};
+use joiner_api::Time;
+use joiner_ec2::Region;
 use joiner_ec2::api::*;
-use joiner_ec2::{Region, TypeFacts};
 use joiner_model::Market;
-use serde_json::json;
 
-const SHUTDOWN: Duration = Duration::from_secs(3);
-/// How long EC2 goes on listing a terminated instance.
-const AFTERLIFE: Duration = Duration::from_secs(3600);
+const PARTITIONS: i32 = 3;
 
 /// In patterns, `*` stands for any text.
 #[derive(Clone, Debug, Default)]
@@ -31,6 +29,23 @@ pub struct Troubles {
     /// How long a new instance is missing from lists.
     pub invisible_for: Duration,
     pub is_down: bool,
+    /// The names of the zones that a zonal shift has closed.
+    pub shifted: Vec<String>,
+    /// Patterns of the actions that the controller's role lacks.
+    pub forbidden: Vec<String>,
+    /// The names of the zones whose subnet has only a few addresses left.
+    pub crowded: Vec<String>,
+}
+
+/// A capacity reservation.
+#[derive(Clone, Debug, Default)]
+pub struct Reserved {
+    pub id: String,
+    pub instance_type: String,
+    pub zone: String,
+    pub count: i64,
+    /// For a capacity block: how long after its creation it ends.
+    pub lasts: Option<Duration>,
 }
 
 fn matches(pattern: &str, text: &str) -> bool {
@@ -73,6 +88,12 @@ pub(crate) struct Account {
     pub forgets_tokens: bool,
     pub templates: BTreeMap<String, (LaunchTemplate, Time)>,
     pub profiles: BTreeMap<String, (String, Vec<String>)>,
+    /// By receipt: the body, and from when it is visible.
+    pub queue: BTreeMap<String, (String, Time)>,
+    /// By instance: since when its status check fails.
+    pub impaired: BTreeMap<String, Time>,
+    /// Each with its end.
+    reservations: Vec<(Reserved, Option<Time>)>,
     fleets: BTreeMap<String, (Fleet, FleetReply)>,
     id_prefix: &'static str,
     serial: u64,
@@ -91,13 +112,6 @@ fn refusal(action: &'static str, code: &str, message: &str) -> AwsError {
 }
 
 const DENIAL: &str = "not authorized to perform: ec2:RunInstances with an explicit deny in a service control policy";
-
-fn has_tags(tags: &Labels, filters: &[Filter]) -> bool {
-    filters.iter().all(|(name, values)| match name.strip_prefix("tag:") {
-        Some(key) => tags.get(key).is_some_and(|value| values.contains(value)),
-        None => name != "tag-key" || values.iter().any(|key| tags.contains_key(key)),
-    })
-}
 
 impl Account {
     fn now(&self) -> Time {
@@ -120,6 +134,25 @@ impl Account {
             },
         );
         id
+    }
+
+    pub fn send(&mut self, body: String) {
+        self.serial += 1;
+        self.queue.insert(format!("{:09}", self.serial), (body, Time(0)));
+    }
+
+    /// The instances of a reservation that ends run on, on demand.
+    pub fn reserve(&mut self, all: Vec<Reserved>) {
+        for instance in self.instances.values_mut() {
+            instance.facts.reservation.take_if(|id| all.iter().all(|each| each.id != *id));
+        }
+        let now = self.now();
+        self.reservations = all.into_iter().map(|each| (each.clone(), each.lasts.map(|lasts| now + lasts))).collect();
+    }
+
+    fn reserved_room(&self, id: &str) -> i64 {
+        let total = self.reservations.iter().find(|(each, _)| each.id == id).map_or(0, |(each, _)| each.count);
+        (total - self.live().filter(|each| each.facts.reservation.as_deref() == Some(id)).count() as i64).max(0)
     }
 
     pub fn live(&self) -> impl Iterator<Item = &FakeInstance> {
@@ -163,6 +196,9 @@ impl FakeAws {
             .map_or((false, false), |(dice, throttle, loss)| (dice.f64() < *throttle, dice.f64() < *loss));
         if account.troubles.is_down {
             return Err(refusal(action, "NoAnswer", "connection refused"));
+        }
+        if account.troubles.forbidden.iter().any(|pattern| matches(pattern, action)) {
+            return Err(refusal(action, "AccessDenied", "the role does not allow this"));
         }
         if is_throttled {
             return Err(refusal(action, "RequestLimitExceeded", "request limit exceeded"));
@@ -229,6 +265,12 @@ impl FakeAws {
                     break;
                 }
                 let template = account.templates[*template].0.clone();
+                let reservation = template.reservation.map(|reservation| reservation.id);
+                if reservation.as_ref().is_some_and(|id| account.reserved_room(id) == 0) {
+                    reply.errors.push(error(choice, "ReservationCapacityExceeded", "the reservation is used up"));
+                    break;
+                }
+                let is_partitioned = template.placement_group.is_some_and(|id| id.contains("partition"));
                 let facts = InstanceFacts {
                     instance_type: choice.instance_type.clone(),
                     zone: zone.to_string(),
@@ -236,6 +278,8 @@ impl FakeAws {
                     image: template.image,
                     security_groups: template.security_groups,
                     is_spot,
+                    reservation,
+                    partition: template.partition.or(is_partitioned.then_some(1 + account.serial as i32 % PARTITIONS)),
                     tags: fleet.tags.clone(),
                     ..InstanceFacts::default()
                 };
@@ -248,222 +292,5 @@ impl FakeAws {
             }
         }
         reply
-    }
-}
-
-#[async_trait]
-impl Aws for FakeAws {
-    async fn instance_types(&self) -> AwsResult<Vec<TypeFacts>> {
-        let bare =
-            |facts: &TypeFacts| TypeFacts { zones: Vec::new(), price: None, spot: BTreeMap::new(), ..facts.clone() };
-        self.call("DescribeInstanceTypes", |_| Ok(self.region.types.iter().map(bare).collect()))
-    }
-
-    async fn offerings(&self) -> AwsResult<Vec<(String, String)>> {
-        Ok(self
-            .region
-            .types
-            .iter()
-            .flat_map(|facts| {
-                facts.zones.iter().map(|zone| (facts.name.clone(), self.region.zones[*zone].name.clone()))
-            })
-            .collect())
-    }
-
-    async fn products(&self, attributes: &[(&str, &str)]) -> AwsResult<Vec<String>> {
-        let product = |facts: &TypeFacts| {
-            let terms = json!({"OnDemand": {"term": {"priceDimensions": {"rate": {"pricePerUnit": {"USD": facts.price?.to_string()}}}}}});
-            Some(json!({"product": {"attributes": {"instanceType": facts.name}}, "terms": terms}).to_string())
-        };
-        Ok(self
-            .region
-            .types
-            .iter()
-            .filter(|facts| facts.name.contains("metal") == attributes.contains(&("tenancy", "Dedicated")))
-            .filter_map(product)
-            .collect())
-    }
-
-    async fn spot_prices(&self) -> AwsResult<Vec<(String, String, f64)>> {
-        let rows =
-            self.region.types.iter().flat_map(|facts| facts.spot.iter().map(move |(zone, price)| (facts, zone, price)));
-        Ok(rows
-            .filter_map(|(facts, zone, price)| {
-                Some((facts.name.clone(), self.region.zones.get(*zone)?.name.clone(), *price))
-            })
-            .collect())
-    }
-
-    async fn subnets(&self, _: &[Filter]) -> AwsResult<Vec<Subnet>> {
-        let subnet = |zone: &joiner_model::Zone| Subnet {
-            id: format!("subnet-{}", zone.name),
-            zone: zone.name.clone(),
-            zone_id: zone.id.clone(),
-            free_addresses: 60_000,
-        };
-        self.call("DescribeSubnets", |_| Ok(self.region.zones.iter().map(subnet).collect()))
-    }
-
-    async fn security_groups(&self, _: &[Filter]) -> AwsResult<Vec<(String, String)>> {
-        Ok(vec![("sg-nodes".into(), "nodes".into())])
-    }
-
-    async fn images(&self, filters: &[Filter], _: &[String]) -> AwsResult<Vec<Image>> {
-        let ids = filters
-            .iter()
-            .find(|(name, _)| name == "image-id")
-            .map_or(vec!["ami-x86_64".into(), "ami-arm64".into()], |(_, ids)| ids.clone());
-        let architecture = |id: &str| if id.contains("arm64") { "arm64" } else { "x86_64" }.to_owned();
-        Ok(ids
-            .into_iter()
-            .map(|id| Image {
-                architecture: architecture(&id),
-                name: id.clone(),
-                id,
-                created: Time(0),
-                deprecated: None,
-            })
-            .collect())
-    }
-
-    async fn parameter(&self, name: &str) -> AwsResult<String> {
-        self.call("GetParameter", |_| {
-            Ok(format!("ami-{}", name.split('/').skip(7).take(3).collect::<Vec<_>>().join("-")))
-        })
-    }
-
-    async fn cluster(&self, _: &str) -> AwsResult<ClusterFacts> {
-        Ok(ClusterFacts {
-            endpoint: "https://cluster.invalid".into(),
-            version: "1.34".into(),
-            service_cidr: "10.100.0.0/16".into(),
-        })
-    }
-
-    async fn profile(&self, name: &str) -> AwsResult<Profile> {
-        let found =
-            self.account().profiles.get(name).map(|(_, roles)| Profile { name: name.into(), roles: roles.clone() });
-        found.ok_or(refusal("GetInstanceProfile", "NoSuchEntity", "no such profile"))
-    }
-
-    async fn profiles(&self, path: &str) -> AwsResult<Vec<Profile>> {
-        Ok(self
-            .account()
-            .profiles
-            .iter()
-            .filter(|(_, (own, _))| own == path)
-            .map(|(name, (_, roles))| Profile { name: name.clone(), roles: roles.clone() })
-            .collect())
-    }
-
-    async fn create_profile(&self, name: &str, path: &str, _: &Labels) -> AwsResult<()> {
-        self.call("CreateInstanceProfile", |account| {
-            Ok(_ = account.profiles.entry(name.into()).or_insert((path.into(), Vec::new())))
-        })
-    }
-
-    async fn add_role(&self, profile: &str, role: &str) -> AwsResult<()> {
-        self.call("AddRoleToInstanceProfile", |account| {
-            Ok(_ = account.profiles.get_mut(profile).map(|(_, roles)| *roles = vec![role.into()]))
-        })
-    }
-
-    async fn remove_role(&self, profile: &str, _: &str) -> AwsResult<()> {
-        self.call("RemoveRoleFromInstanceProfile", |account| {
-            Ok(_ = account.profiles.get_mut(profile).map(|(_, roles)| roles.clear()))
-        })
-    }
-
-    async fn delete_profile(&self, name: &str) -> AwsResult<()> {
-        self.call("DeleteInstanceProfile", |account| Ok(_ = account.profiles.remove(name)))
-    }
-
-    async fn templates(&self, filters: &[Filter]) -> AwsResult<Vec<(String, Time)>> {
-        Ok(self
-            .account()
-            .templates
-            .values()
-            .filter(|(template, _)| has_tags(&template.tags, filters))
-            .map(|(template, created)| (template.name.clone(), *created))
-            .collect())
-    }
-
-    async fn create_template(&self, template: &LaunchTemplate) -> AwsResult<()> {
-        self.call("CreateLaunchTemplate", |account| {
-            let now = account.now();
-            account.templates.entry(template.name.clone()).or_insert((template.clone(), now));
-            Ok(())
-        })
-    }
-
-    async fn delete_template(&self, name: &str) -> AwsResult<()> {
-        self.call("DeleteLaunchTemplate", |account| Ok(_ = account.templates.remove(name)))
-    }
-
-    async fn create_fleet(&self, fleet: &Fleet) -> AwsResult<FleetReply> {
-        self.call("CreateFleet", |account| {
-            if !fleet.overrides.iter().all(|(template, _)| account.templates.contains_key(template)) {
-                return Err(refusal("CreateFleet", "InvalidLaunchTemplateName.NotFoundException", "no such template"));
-            }
-            match account.fleets.get(&fleet.token).filter(|_| !account.forgets_tokens) {
-                Some((first, reply)) if first == fleet => Ok(reply.clone()),
-                Some(_) => Err(refusal(
-                    "CreateFleet",
-                    "IdempotentParameterMismatch",
-                    "the token was used with other parameters",
-                )),
-                None => {
-                    let reply = self.launch(account, fleet);
-                    account.fleets.insert(fleet.token.clone(), (fleet.clone(), reply.clone()));
-                    Ok(reply)
-                }
-            }
-        })
-    }
-
-    async fn dry_run(&self, _: &str, choice: &Override, _: &Labels) -> AwsResult<()> {
-        self.call("RunInstances", |account| {
-            if account.troubles.denies(&choice.instance_type) {
-                Err(refusal("RunInstances", "UnauthorizedOperation", DENIAL))
-            } else {
-                Ok(())
-            }
-        })
-    }
-
-    async fn instances(&self, filters: &[Filter]) -> AwsResult<Vec<InstanceFacts>> {
-        self.call("DescribeInstances", |account| {
-            let now = account.now();
-            account.instances.retain(|_, instance| instance.stopped.is_none_or(|stopped| now < stopped + AFTERLIFE));
-            let is_named =
-                |id: &String| filters.iter().all(|(name, values)| name != "instance-id" || values.contains(id));
-            let listed = account.instances.values().filter(|each| {
-                each.visible_from <= now && is_named(&each.facts.id) && has_tags(&each.facts.tags, filters)
-            });
-            let state = |stopped: Option<Time>| {
-                stopped
-                    .map_or("running", |stopped| if now < stopped + SHUTDOWN { "shutting-down" } else { "terminated" })
-            };
-            Ok(listed.map(|each| InstanceFacts { state: state(each.stopped).into(), ..each.facts.clone() }).collect())
-        })
-    }
-
-    async fn terminate(&self, ids: &[String]) -> AwsResult<()> {
-        self.call("TerminateInstances", |account| {
-            let now = account.now();
-            for instance in
-                account.instances.values_mut().filter(|each| each.stopped.is_none() && ids.contains(&each.facts.id))
-            {
-                instance.stopped = Some(now);
-                account.terminated.push(instance.facts.id.clone());
-            }
-            Ok(())
-        })
-    }
-
-    async fn tag(&self, id: &str, tags: &Labels) -> AwsResult<()> {
-        self.call("CreateTags", |account| {
-            Ok(_ = account.instances.get_mut(id).map(|instance| instance.facts.tags.extend(tags.clone())))
-        })
     }
 }

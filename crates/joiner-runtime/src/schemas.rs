@@ -1,0 +1,44 @@
+//! Compares the installed CRDs with Joiner's own. It reads the API server's OpenAPI documents, which every account may.
+
+use serde_json::Value;
+
+use crate::{Api, ApiError};
+
+fn missing_fields(own: &Value, installed: &Value, path: &str, found: &mut Vec<String>) {
+    if installed["x-kubernetes-preserve-unknown-fields"] == true {
+        return;
+    }
+    if own["items"].is_object() {
+        return missing_fields(&own["items"], &installed["items"], path, found);
+    }
+    for (name, schema) in own["properties"].as_object().into_iter().flatten() {
+        let path = if path.is_empty() { name.clone() } else { format!("{path}.{name}") };
+        match installed["properties"].get(name) {
+            Some(counterpart) => missing_fields(schema, counterpart, &path, found),
+            None => found.push(path),
+        }
+    }
+}
+
+/// Says of each CRD that is missing or stale what is wrong with it.
+pub async fn crd_problems(api: &Api) -> Result<Vec<String>, ApiError> {
+    let mut problems = Vec::new();
+    for crd in joiner_api::crd::all() {
+        let text = |pointer: &str| crd.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+        let document = match api.json("GET", &format!("/openapi/v3/apis/{}/v1", text("/spec/group")), None).await {
+            Err(ApiError { code: Some(404), .. }) => Value::Null,
+            other => other?,
+        };
+        let (name, suffix) = (text("/metadata/name"), format!(".v1.{}", text("/spec/names/kind")));
+        let mut schemas = document["components"]["schemas"].as_object().into_iter().flatten();
+        let Some((_, installed)) = schemas.find(|(key, _)| key.ends_with(&suffix)) else {
+            problems.push(format!("the CRD {name} is not installed at version v1"));
+            continue;
+        };
+        let mut missing = Vec::new();
+        missing_fields(&crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"], installed, "", &mut missing);
+        problems
+            .extend((!missing.is_empty()).then(|| format!("the CRD {name} is stale: it lacks {}", missing.join(", "))));
+    }
+    Ok(problems)
+}

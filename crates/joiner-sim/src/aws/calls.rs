@@ -1,0 +1,325 @@
+//! The make-believe account's API.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use joiner_api::nodeclass::{PlacementGroupSelector, ReservationStatus};
+use joiner_api::{Labels, Time};
+use joiner_ec2::TypeFacts;
+use joiner_ec2::api::*;
+use serde_json::json;
+
+use super::{DENIAL, FakeAws, PARTITIONS, Reserved, refusal};
+
+const SHUTDOWN: Duration = Duration::from_secs(3);
+/// How long EC2 goes on listing a terminated instance.
+const AFTERLIFE: Duration = Duration::from_secs(3600);
+
+fn has_tags(tags: &Labels, filters: &[Filter]) -> bool {
+    filters.iter().all(|(name, values)| match name.strip_prefix("tag:") {
+        Some(key) => tags.get(key).is_some_and(|value| values.contains(value)),
+        None => name != "tag-key" || values.iter().any(|key| tags.contains_key(key)),
+    })
+}
+
+#[async_trait]
+impl Aws for FakeAws {
+    async fn instance_types(&self) -> AwsResult<Vec<TypeFacts>> {
+        let bare =
+            |facts: &TypeFacts| TypeFacts { zones: Vec::new(), price: None, spot: BTreeMap::new(), ..facts.clone() };
+        self.call("DescribeInstanceTypes", |_| Ok(self.region.types.iter().map(bare).collect()))
+    }
+
+    async fn offerings(&self) -> AwsResult<Vec<(String, String)>> {
+        Ok(self
+            .region
+            .types
+            .iter()
+            .flat_map(|facts| {
+                facts.zones.iter().map(|zone| (facts.name.clone(), self.region.zones[*zone].name.clone()))
+            })
+            .collect())
+    }
+
+    async fn products(&self, attributes: &[(&str, &str)]) -> AwsResult<Vec<String>> {
+        self.call("GetProducts", |_| Ok(()))?;
+        let product = |facts: &TypeFacts| {
+            let terms = json!({"OnDemand": {"term": {"priceDimensions": {"rate": {"pricePerUnit": {"USD": facts.price?.to_string()}}}}}});
+            Some(json!({"product": {"attributes": {"instanceType": facts.name}}, "terms": terms}).to_string())
+        };
+        Ok(self
+            .region
+            .types
+            .iter()
+            .filter(|facts| facts.name.contains("metal") == attributes.contains(&("tenancy", "Dedicated")))
+            .filter_map(product)
+            .collect())
+    }
+
+    async fn spot_prices(&self) -> AwsResult<Vec<SpotPrice>> {
+        let rows =
+            self.region.types.iter().flat_map(|facts| facts.spot.iter().map(move |(zone, price)| (facts, zone, price)));
+        Ok(rows
+            .filter_map(|(facts, zone, price)| {
+                let (instance_type, zone) = (facts.name.clone(), self.region.zones.get(*zone)?.name.clone());
+                Some(SpotPrice { instance_type, zone, price: *price, since: Time(0) })
+            })
+            .collect())
+    }
+
+    async fn subnets(&self, _: &[Filter]) -> AwsResult<Vec<Subnet>> {
+        let crowded = self.account().troubles.crowded.clone();
+        let subnet = |zone: &joiner_model::Zone| Subnet {
+            id: format!("subnet-{}", zone.name),
+            zone: zone.name.clone(),
+            zone_id: zone.id.clone(),
+            free_addresses: if crowded.contains(&zone.name) { 3 } else { 60_000 },
+        };
+        self.call("DescribeSubnets", |_| Ok(self.region.zones.iter().map(subnet).collect()))
+    }
+
+    async fn security_groups(&self, _: &[Filter]) -> AwsResult<Vec<(String, String)>> {
+        Ok(vec![("sg-nodes".into(), "nodes".into())])
+    }
+
+    async fn images(&self, filters: &[Filter], _: &[String]) -> AwsResult<Vec<Image>> {
+        self.call("DescribeImages", |_| Ok(()))?;
+        let ids = filters
+            .iter()
+            .find(|(name, _)| name == "image-id")
+            .map_or(vec!["ami-x86_64".into(), "ami-arm64".into()], |(_, ids)| ids.clone());
+        let architecture = |id: &str| if id.contains("arm64") { "arm64" } else { "x86_64" }.to_owned();
+        Ok(ids
+            .into_iter()
+            .map(|id| Image {
+                architecture: architecture(&id),
+                name: id.clone(),
+                id,
+                created: Time(0),
+                deprecated: None,
+            })
+            .collect())
+    }
+
+    async fn parameter(&self, name: &str) -> AwsResult<String> {
+        self.call("GetParameter", |_| Ok(format!("ami-{}", name.trim_start_matches("/aws/service/").replace('/', "-"))))
+    }
+
+    async fn cluster(&self, _: &str) -> AwsResult<ClusterFacts> {
+        Ok(ClusterFacts {
+            arn: "arn:cluster".into(),
+            endpoint: "https://cluster.invalid".into(),
+            version: "1.34".into(),
+            service_cidr: "10.100.0.0/16".into(),
+        })
+    }
+
+    async fn reservations(&self, id: Option<&str>, _: &[Filter]) -> AwsResult<Vec<Reservation>> {
+        self.call("DescribeCapacityReservations", |account| {
+            let listed = |(each, end_time): &(Reserved, Option<Time>)| {
+                let status = ReservationStatus {
+                    id: each.id.clone(),
+                    availability_zone: each.zone.clone(),
+                    instance_type: each.instance_type.clone(),
+                    owner_id: "0".repeat(12),
+                    instance_match_criteria: "open".into(),
+                    end_time: *end_time,
+                    reservation_type: end_time.map(|_| "capacity-block".into()),
+                    interruptible: None,
+                    state: None,
+                };
+                Reservation { status, free: account.reserved_room(&each.id), total: each.count }
+            };
+            Ok(account.reservations.iter().filter(|(each, _)| id.is_none_or(|id| each.id == id)).map(listed).collect())
+        })
+    }
+
+    /// A group's name says its strategy.
+    async fn placement_groups(
+        &self,
+        selector: &PlacementGroupSelector,
+        _: &[Filter],
+    ) -> AwsResult<Vec<PlacementGroup>> {
+        let name = selector.name.as_deref().unwrap_or_default();
+        let strategy =
+            ["partition", "spread"].into_iter().find(|strategy| name.contains(strategy)).unwrap_or("cluster");
+        let id = selector.id.clone().unwrap_or(format!("pg-{strategy}"));
+        self.call("DescribePlacementGroups", |_| {
+            Ok(vec![PlacementGroup { id, strategy: strategy.into(), partitions: PARTITIONS }])
+        })
+    }
+
+    async fn profile(&self, name: &str) -> AwsResult<Profile> {
+        let found =
+            self.account().profiles.get(name).map(|(_, roles)| Profile { name: name.into(), roles: roles.clone() });
+        found.ok_or(refusal("GetInstanceProfile", "NoSuchEntity", "no such profile"))
+    }
+
+    async fn profiles(&self, path: &str) -> AwsResult<Vec<Profile>> {
+        Ok(self
+            .account()
+            .profiles
+            .iter()
+            .filter(|(_, (own, _))| own.starts_with(path))
+            .map(|(name, (_, roles))| Profile { name: name.clone(), roles: roles.clone() })
+            .collect())
+    }
+
+    async fn create_profile(&self, name: &str, path: &str, _: &Labels) -> AwsResult<()> {
+        self.call("CreateInstanceProfile", |account| {
+            Ok(_ = account.profiles.entry(name.into()).or_insert((path.into(), Vec::new())))
+        })
+    }
+
+    async fn add_role(&self, profile: &str, role: &str) -> AwsResult<()> {
+        self.call("AddRoleToInstanceProfile", |account| {
+            Ok(_ = account.profiles.get_mut(profile).map(|(_, roles)| *roles = vec![role.into()]))
+        })
+    }
+
+    async fn remove_role(&self, profile: &str, _: &str) -> AwsResult<()> {
+        self.call("RemoveRoleFromInstanceProfile", |account| {
+            Ok(_ = account.profiles.get_mut(profile).map(|(_, roles)| roles.clear()))
+        })
+    }
+
+    async fn delete_profile(&self, name: &str) -> AwsResult<()> {
+        self.call("DeleteInstanceProfile", |account| Ok(_ = account.profiles.remove(name)))
+    }
+
+    async fn templates(&self, filters: &[Filter]) -> AwsResult<Vec<(String, Time)>> {
+        Ok(self
+            .account()
+            .templates
+            .values()
+            .filter(|(template, _)| has_tags(&template.tags, filters))
+            .map(|(template, created)| (template.name.clone(), *created))
+            .collect())
+    }
+
+    async fn create_template(&self, template: &LaunchTemplate) -> AwsResult<()> {
+        self.call("CreateLaunchTemplate", |account| {
+            let now = account.now();
+            account.templates.entry(template.name.clone()).or_insert((template.clone(), now));
+            Ok(())
+        })
+    }
+
+    async fn delete_template(&self, name: &str) -> AwsResult<()> {
+        self.call("DeleteLaunchTemplate", |account| Ok(_ = account.templates.remove(name)))
+    }
+
+    async fn create_fleet(&self, fleet: &Fleet) -> AwsResult<FleetReply> {
+        self.call("CreateFleet", |account| {
+            if !fleet.overrides.iter().all(|(template, _)| account.templates.contains_key(template)) {
+                return Err(refusal("CreateFleet", "InvalidLaunchTemplateName.NotFoundException", "no such template"));
+            }
+            match account.fleets.get(&fleet.token).filter(|_| !account.forgets_tokens) {
+                Some((first, reply)) if first == fleet => Ok(reply.clone()),
+                Some(_) => Err(refusal(
+                    "CreateFleet",
+                    "IdempotentParameterMismatch",
+                    "the token was used with other parameters",
+                )),
+                None => {
+                    let reply = self.launch(account, fleet);
+                    account.fleets.insert(fleet.token.clone(), (fleet.clone(), reply.clone()));
+                    Ok(reply)
+                }
+            }
+        })
+    }
+
+    async fn dry_run_fleet(&self, _: &Fleet) -> AwsResult<()> {
+        self.call("CreateFleet", |_| Ok(()))
+    }
+
+    async fn dry_run(&self, _: &str, choice: &Override, _: &Labels) -> AwsResult<()> {
+        self.call("RunInstances", |account| {
+            if account.troubles.denies(&choice.instance_type) {
+                Err(refusal("RunInstances", "UnauthorizedOperation", DENIAL))
+            } else {
+                Ok(())
+            }
+        })
+    }
+
+    async fn instances(&self, filters: &[Filter]) -> AwsResult<Vec<InstanceFacts>> {
+        self.call("DescribeInstances", |account| {
+            let now = account.now();
+            account.instances.retain(|_, instance| instance.stopped.is_none_or(|stopped| now < stopped + AFTERLIFE));
+            let is_named =
+                |id: &String| filters.iter().all(|(name, values)| name != "instance-id" || values.contains(id));
+            let listed = account.instances.values().filter(|each| {
+                each.visible_from <= now && is_named(&each.facts.id) && has_tags(&each.facts.tags, filters)
+            });
+            let state = |stopped: Option<Time>| {
+                stopped
+                    .map_or("running", |stopped| if now < stopped + SHUTDOWN { "shutting-down" } else { "terminated" })
+            };
+            Ok(listed.map(|each| InstanceFacts { state: state(each.stopped).into(), ..each.facts.clone() }).collect())
+        })
+    }
+
+    async fn terminate(&self, ids: &[String]) -> AwsResult<()> {
+        self.call("TerminateInstances", |account| {
+            let now = account.now();
+            for instance in
+                account.instances.values_mut().filter(|each| each.stopped.is_none() && ids.contains(&each.facts.id))
+            {
+                instance.stopped = Some(now);
+                account.terminated.push(instance.facts.id.clone());
+            }
+            Ok(())
+        })
+    }
+
+    async fn tag(&self, id: &str, tags: &Labels) -> AwsResult<()> {
+        self.call("CreateTags", |account| {
+            Ok(_ = account.instances.get_mut(id).map(|instance| instance.facts.tags.extend(tags.clone())))
+        })
+    }
+
+    async fn instance_statuses(&self, _: &[Filter]) -> AwsResult<Vec<InstanceStatus>> {
+        let status = |(id, since): (&String, &Time)| InstanceStatus {
+            id: id.clone(),
+            instance_failed: None,
+            system_failed: Some(*since),
+            events: Vec::new(),
+        };
+        self.call("DescribeInstanceStatus", |account| Ok(account.impaired.iter().map(status).collect()))
+    }
+
+    async fn zonal_shifts(&self, _: &str) -> AwsResult<Vec<ZonalShift>> {
+        self.call("GetManagedResource", |account| {
+            let zones = self.region.zones.iter().filter(|zone| account.troubles.shifted.contains(&zone.name));
+            Ok(zones.map(|zone| ZonalShift { zone_id: zone.id.clone(), is_applied: true, expires: None }).collect())
+        })
+    }
+
+    async fn queue_url(&self, name: &str) -> AwsResult<String> {
+        self.call("GetQueueUrl", |_| Ok(name.into()))
+    }
+
+    async fn receive(&self, _: &str) -> AwsResult<Vec<(String, String)>> {
+        self.call("ReceiveMessage", |account| {
+            let now = account.now();
+            let take = |(receipt, (body, visible_from)): (&String, &mut (String, Time))| {
+                *visible_from = now + Duration::from_secs(20);
+                (receipt.clone(), body.clone())
+            };
+            Ok(account
+                .queue
+                .iter_mut()
+                .filter(|(_, (_, visible_from))| *visible_from <= now)
+                .take(10)
+                .map(take)
+                .collect())
+        })
+    }
+
+    async fn delete_message(&self, _: &str, receipt: &str) -> AwsResult<()> {
+        self.call("DeleteMessage", |account| Ok(_ = account.queue.remove(receipt)))
+    }
+}

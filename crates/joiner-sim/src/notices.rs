@@ -1,0 +1,51 @@
+//! What AWS does to instances of its own accord, and the queue through which it says so.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::world::{Event, World};
+
+const WARNING: Duration = Duration::from_secs(120);
+
+impl World {
+    pub fn send_message(&mut self, body: String) {
+        self.aws.account().send(body);
+        for event in std::mem::take(&mut self.long_polls) {
+            self.after(Duration::ZERO, event);
+        }
+    }
+
+    fn some_instances(&mut self, count: usize, only_spot: bool) -> Vec<String> {
+        let account = self.aws.account();
+        let joined = account.live().filter(|each| self.node_of_instance.contains_key(&each.facts.id));
+        self.dice.choose_multiple(
+            joined.filter(|each| each.facts.is_spot || !only_spot).map(|each| each.facts.id.clone()),
+            count,
+        )
+    }
+
+    pub fn warn_spot_instances(&mut self, count: usize) {
+        for id in self.some_instances(count, true) {
+            let (kind, detail) = ("EC2 Spot Instance Interruption Warning", json!({"instance-id": id}));
+            let event = json!({"version": "0", "source": "aws.ec2", "detail-type": kind, "time": self.store.now, "detail": detail});
+            self.send_message(event.to_string());
+            self.ledger.interrupted.insert(id.clone());
+            self.after(WARNING, Event::Reclaim(id));
+        }
+    }
+
+    pub fn fail_status_checks(&mut self, count: usize) {
+        for id in self.some_instances(count, false) {
+            self.ledger.interrupted.insert(id.clone());
+            self.aws.account().impaired.insert(id, self.store.now);
+        }
+    }
+
+    pub fn reclaim(&mut self, id: &str) {
+        if let Some(instance) = self.aws.account().instances.get_mut(id) {
+            instance.stopped.get_or_insert(self.store.now);
+        }
+        self.vanish(id);
+    }
+}
