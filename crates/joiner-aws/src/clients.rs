@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
-use aws_config::{AppName, BehaviorVersion, Region, SdkConfig};
+use aws_config::{AppName, BehaviorVersion, ConfigLoader, Region, SdkConfig};
 use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
 use aws_smithy_http_client::tls::{Provider, TlsContext, TrustStore};
@@ -49,7 +49,7 @@ fn trust() -> anyhow::Result<TlsContext> {
     Ok(TlsContext::builder().with_trust_store(store).build()?)
 }
 
-async fn config() -> anyhow::Result<SdkConfig> {
+async fn config(loader: ConfigLoader) -> anyhow::Result<SdkConfig> {
     let trust = trust()?;
     let http = aws_smithy_http_client::Builder::new().build_with_connector_fn(move |settings, components| {
         let mut connector =
@@ -63,7 +63,8 @@ async fn config() -> anyhow::Result<SdkConfig> {
         .operation_attempt_timeout(Duration::from_secs(90))
         .build();
     let name = AppName::new(concat!("karpenter.sh-joiner-", env!("CARGO_PKG_VERSION")))?;
-    Ok(aws_config::defaults(BehaviorVersion::latest())
+    Ok(loader
+        .behavior_version(BehaviorVersion::latest())
         .http_client(http)
         .timeout_config(timeouts)
         .app_name(name)
@@ -78,8 +79,8 @@ macro_rules! client {
 }
 
 impl Sdk {
-    pub async fn load() -> anyhow::Result<Self> {
-        let config = config().await?;
+    pub async fn load(loader: ConfigLoader) -> anyhow::Result<Self> {
+        let config = config(loader).await?;
         let region = config.region().context("the AWS region is unknown; set AWS_REGION")?.to_string();
         let pricing_regions = [("ap-", "ap-south-1"), ("cn-", "cn-northwest-1"), ("eu-", "eu-central-1")];
         let pricing_region = pricing_regions

@@ -167,7 +167,7 @@ pub fn reservation(found: &types::CapacityReservation) -> Reservation {
         instance_match_criteria: text(found.instance_match_criteria().map(|name| name.as_str())),
         end_time: time(found.end_date()),
         reservation_type: found.reservation_type().map(|name| name.as_str().into()),
-        interruptible: found.interruptible().filter(|is_interruptible| *is_interruptible),
+        interruptible: Some(found.interruptible() == Some(true)),
         state: None,
     };
     Reservation { status, free: number(found.available_instance_count()), total: number(found.total_instance_count()) }

@@ -5,8 +5,12 @@ mod convert;
 mod launching;
 mod measuring;
 mod sdk;
+#[cfg(test)]
+mod tests;
+mod upkeep;
 
 use std::io::Write;
+use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +19,9 @@ use clap::{ArgAction, Args, CommandFactory, Parser, Subcommand};
 use joiner_ec2::api::Aws;
 use joiner_ec2::{Overheads, Provider, ProviderSettings, Region};
 use joiner_runtime::Api;
+use joiner_runtime::doctor::DoctorFlags;
 use joiner_runtime::flags::{self, Flags, switch};
+use joiner_runtime::terminal::exit_code;
 
 use crate::clients::Sdk;
 
@@ -42,12 +48,23 @@ enum Command {
         #[arg(long, value_name = "YYYY-MM-DD")]
         prices_dated: Option<jiff::civil::Date>,
     },
+    /// Do the checks of `joiner doctor`, and try the IAM permissions of the credentials at hand
+    Doctor(DoctorFlags),
+    /// Remove the instances, launch templates and instance profiles of a cluster that is gone
+    Sweep {
+        /// Do not ask
+        #[arg(short, long)]
+        yes: bool,
+        /// Only show what would be removed
+        #[arg(long, conflicts_with = "yes")]
+        dry_run: bool,
+    },
 }
 
 #[derive(Args)]
 struct AwsFlags {
     /// The cluster's name (required)
-    #[arg(long, env)]
+    #[arg(long, env, global = true)]
     cluster_name: Option<String>,
     /// The API server's address for nodes; asked of EKS if missing
     #[arg(long, env)]
@@ -88,51 +105,83 @@ fn interval(text: &str) -> Result<Duration, String> {
     Some(flags::duration(text)?).filter(|span| span.as_secs() >= 60).ok_or("write 1m or more".into())
 }
 
-fn main() -> anyhow::Result<()> {
-    let arguments = Arguments::parse_from(flags::arguments());
-    joiner_runtime::block_on(match arguments.command {
-        Some(Command::Catalog { no_spot, prices_dated }) => Box::pin(print_catalog(no_spot, prices_dated)),
-        None => Box::pin(control(arguments.aws, arguments.common)),
-    })
+impl AwsFlags {
+    /// The region is left empty.
+    fn settings(self, common: &Flags) -> anyhow::Result<ProviderSettings> {
+        let given = |value: Option<String>| value.filter(|text| !text.is_empty());
+        let cluster_name =
+            given(self.cluster_name).context("the cluster has no name; set --cluster-name or CLUSTER_NAME")?;
+        if !(0.0..1.0).contains(&self.vm_memory_overhead_percent) {
+            bail!(
+                "--vm-memory-overhead-percent is {}; write a fraction such as 0.075",
+                self.vm_memory_overhead_percent
+            );
+        }
+        let (cluster_endpoint, is_url) = (given(self.cluster_endpoint), |text: &str| {
+            text.split_once("://").is_some_and(|(_, host)| !host.is_empty())
+        });
+        if let Some(endpoint) = cluster_endpoint.as_ref().filter(|text| !is_url(text)) {
+            bail!("--cluster-endpoint is {endpoint:?}; write a whole URL, starting with https://");
+        }
+        Ok(ProviderSettings {
+            region: String::new(),
+            cluster_name,
+            cluster_endpoint,
+            ca_bundle: self.cluster_ca_bundle.unwrap_or_default(),
+            isolated_vpc: self.isolated_vpc,
+            eks_control_plane: self.eks_control_plane,
+            overheads: Overheads {
+                vm_memory: self.vm_memory_overhead_percent,
+                reserved_enis: self.reserved_enis.into(),
+            },
+            queue: given(self.interruption_queue),
+            follows_zonal_shift: self.enable_zonal_shift,
+            ignores_reservations: !common.feature_gates.is_on("ReservedCapacity"),
+            skips_dry_runs: self.disable_dry_run,
+            is_read_only: common.shadow,
+            subnet_interval: self.subnet_refresh_interval,
+            image_interval: self.ami_refresh_interval,
+        })
+    }
 }
 
-async fn control(aws: AwsFlags, common: Flags) -> anyhow::Result<()> {
-    let given = |value: Option<String>| value.filter(|text| !text.is_empty());
-    let cluster_name =
-        given(aws.cluster_name).context("the cluster has no name; set --cluster-name or CLUSTER_NAME")?;
-    if !(0.0..1.0).contains(&aws.vm_memory_overhead_percent) {
-        bail!("--vm-memory-overhead-percent is {}; write a fraction such as 0.075", aws.vm_memory_overhead_percent);
+async fn provider(settings: ProviderSettings) -> anyhow::Result<Arc<Provider>> {
+    let sdk = Sdk::load(aws_config::ConfigLoader::default()).await?;
+    let region = sdk.region.clone();
+    Ok(Arc::new(Provider::new(Arc::new(sdk), ProviderSettings { region, ..settings })))
+}
+
+async fn run(Arguments { command, aws, common }: Arguments) -> anyhow::Result<()> {
+    match command {
+        Some(Command::Catalog { no_spot, prices_dated }) => print_catalog(no_spot, prices_dated).await,
+        Some(Command::Doctor(flags)) => {
+            let (settings, api) =
+                (ProviderSettings { is_read_only: true, ..aws.settings(&common)? }, flags.cluster.connect().await?);
+            upkeep::doctor(&api, &provider(settings).await?, &flags).await
+        }
+        Some(Command::Sweep { yes, dry_run }) => {
+            let settings = aws.settings(&common)?;
+            upkeep::sweep(&*provider(settings.clone()).await?, &settings.cluster_name, yes, dry_run).await
+        }
+        None => {
+            let mut settings = aws.settings(&common)?;
+            joiner_runtime::logging::start(&common)?;
+            flags::report_near_misses(&Arguments::command());
+            let api = Api::connect().await?;
+            if settings.ca_bundle.is_empty() {
+                settings.ca_bundle = api.ca_bundle().context("the cluster's CA is unknown; set --cluster-ca-bundle")?;
+            }
+            joiner_runtime::run(&common, api, provider(settings).await?).await
+        }
     }
-    joiner_runtime::logging::start(&common)?;
-    flags::report_near_misses(&Arguments::command());
-    let is_url = |text: &str| text.split_once("://").is_some_and(|(_, host)| !host.is_empty());
-    if let Some(endpoint) = given(aws.cluster_endpoint.clone()).filter(|text| !is_url(text)) {
-        bail!("--cluster-endpoint is {endpoint:?}; write a whole URL, starting with https://");
-    }
-    let (api, sdk) = (Api::connect().await?, Sdk::load().await?);
-    let settings = ProviderSettings {
-        region: sdk.region.clone(),
-        cluster_name,
-        cluster_endpoint: given(aws.cluster_endpoint),
-        ca_bundle: given(aws.cluster_ca_bundle)
-            .or_else(|| api.ca_bundle())
-            .context("the cluster's CA is unknown; set --cluster-ca-bundle")?,
-        isolated_vpc: aws.isolated_vpc,
-        eks_control_plane: aws.eks_control_plane,
-        overheads: Overheads { vm_memory: aws.vm_memory_overhead_percent, reserved_enis: aws.reserved_enis.into() },
-        queue: given(aws.interruption_queue),
-        follows_zonal_shift: aws.enable_zonal_shift,
-        ignores_reservations: !common.feature_gates.is_on("ReservedCapacity"),
-        skips_dry_runs: aws.disable_dry_run,
-        is_read_only: common.shadow,
-        subnet_interval: aws.subnet_refresh_interval,
-        image_interval: aws.ami_refresh_interval,
-    };
-    joiner_runtime::run(&common, api, Arc::new(Provider::new(Arc::new(sdk), settings))).await
+}
+
+fn main() -> ExitCode {
+    exit_code(joiner_runtime::block_on(Box::pin(run(Arguments::parse_from(flags::arguments())))))
 }
 
 async fn print_catalog(no_spot: bool, prices_dated: Option<jiff::civil::Date>) -> anyhow::Result<()> {
-    let sdk = Sdk::load().await?;
+    let sdk = Sdk::load(aws_config::ConfigLoader::default()).await?;
     let day = prices_dated.unwrap_or(jiff::ZonedDateTime::new(jiff::Timestamp::now(), jiff::tz::TimeZone::UTC).date());
     let mut region = Region::discover(&sdk, &sdk.region, day.to_string()).await?;
     region.load_list_prices(&sdk).await?;

@@ -29,8 +29,10 @@ impl Default for Overheads {
     }
 }
 
-fn eni_pods(facts: &TypeFacts, reserved: i64) -> i64 {
-    if facts.enis > reserved { (facts.enis - reserved) * (facts.ips - 1) + 2 } else { 0 }
+fn eni_pods(facts: &TypeFacts, spec: &ClassSpec, reserved: i64) -> i64 {
+    let efas = spec.interfaces().iter().filter(|each| each.is_efa_only() && each.network_card_index == 0).count();
+    let interfaces = facts.enis - reserved - efas as i64;
+    if interfaces > 0 { interfaces * (facts.ips - 1) + 2 } else { 0 }
 }
 
 fn storage(facts: &TypeFacts, spec: &ClassSpec) -> i64 {
@@ -47,8 +49,7 @@ fn storage(facts: &TypeFacts, spec: &ClassSpec) -> i64 {
 }
 
 fn pod_limit(facts: &TypeFacts, spec: &ClassSpec, kubelet: &Kubelet, reserved_enis: i64) -> i64 {
-    let efas = spec.interfaces().iter().filter(|each| each.is_efa_only() && each.network_card_index == 0).count();
-    let usual = if spec.family().is_windows() { WINDOWS_PODS } else { eni_pods(facts, reserved_enis + efas as i64) };
+    let usual = if spec.family().is_windows() { WINDOWS_PODS } else { eni_pods(facts, spec, reserved_enis) };
     let per_core = kubelet.pods_per_core.filter(|count| *count > 0 && spec.family() != Family::Bottlerocket);
     kubelet.max_pods.map_or(usual, i64::from).min(per_core.map_or(i64::MAX, |count| i64::from(count) * facts.cpus))
 }
@@ -97,7 +98,7 @@ pub fn predict(facts: &TypeFacts, spec: &ClassSpec, overheads: Overheads) -> Ins
 
     // Only these images size the kubelet's share by the pod limit that they are given.
     let heeds_limit = spec.family() == Family::Bottlerocket || spec.family().is_windows();
-    let pods = if heeds_limit { capacity.pods } else { eni_pods(facts, 0) };
+    let pods = if heeds_limit { capacity.pods } else { eni_pods(facts, spec, 0) };
     let band = |from: i64, to: i64, per_10k: i64| (capacity.cpu.min(to) - from).max(0) * per_10k / 10_000;
     let defaults = [
         ("cpu", band(0, 1000, 600) + band(1000, 2000, 100) + band(2000, 4000, 50) + band(4000, i64::MAX, 25), "", 0),

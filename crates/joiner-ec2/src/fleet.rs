@@ -96,7 +96,9 @@ impl Provider {
                 continue;
             };
             let Some(subnet) = subnets.iter().position(|(zone, _)| *zone == machine.zone) else { continue };
-            let max_pods = predict(facts, &class.spec, self.settings.overheads).capacity.pods;
+            let own_limit = class.spec.kubelet.as_ref().and_then(|kubelet| kubelet.max_pods);
+            let max_pods =
+                own_limit.map_or_else(|| predict(facts, &class.spec, self.settings.overheads).capacity.pods, i64::from);
             let key = Variation { image: &image.id, max_pods, efas: facts.efas * needs.devices.get(keys::EFA) };
             if groups.len() < MOST_TEMPLATES || groups.contains_key(&key) {
                 groups.entry(key).or_default().entry(facts.name.clone()).or_default().push(subnet);

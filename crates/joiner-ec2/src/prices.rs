@@ -27,6 +27,10 @@ fn price_level(region: &str) -> f64 {
 }
 
 impl Provider {
+    pub(crate) fn has_pricing_api(&self) -> bool {
+        !self.settings.isolated_vpc && !self.settings.region.starts_with("us-gov")
+    }
+
     pub(crate) async fn priced_region(&self, now: Time) -> AwsResult<Priced> {
         let mut slot = self.priced.lock().await;
         if let Some(known) = slot.as_ref().filter(|known| now < known.refresh) {
@@ -41,8 +45,7 @@ impl Provider {
                 return Ok(known.clone());
             }
         };
-        let has_pricing_api = !settings.isolated_vpc && !settings.region.starts_with("us-gov");
-        let list_error = if has_pricing_api { region.load_list_prices(aws).await.err() } else { None };
+        let list_error = if self.has_pricing_api() { region.load_list_prices(aws).await.err() } else { None };
         let spot_error = region.load_spot_prices(aws).await.err();
         let known = slot.as_ref();
         if let Some(known) = known {

@@ -72,6 +72,10 @@ impl<T: Clone> Cache<T> {
         self.0.lock().await.get_mut(key).into_iter().for_each(|(until, _)| *until = latest.min(*until));
     }
 
+    pub async fn take_keys(&self) -> Vec<String> {
+        std::mem::take(&mut *self.0.lock().await).into_keys().collect()
+    }
+
     pub async fn clear(&self) {
         self.0.lock().await.clear();
     }

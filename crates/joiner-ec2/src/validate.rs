@@ -69,7 +69,7 @@ fn verdict(error: AwsError) -> Result<Option<Flaw>, ()> {
 
 impl Provider {
     /// A launch of the cheapest plain type. `class` has its resolved status.
-    fn sample(class: &Ec2NodeClass, catalog: &Catalog, pool: Option<&str>) -> LaunchNeeds {
+    pub(crate) fn sample(class: &Ec2NodeClass, catalog: &Catalog, pool: Option<&str>) -> LaunchNeeds {
         let on_demand = (0..catalog.offerings.len()).filter(|id| catalog.offerings[*id].market == Market::OnDemand);
         let rank = |id: &usize| (catalog.instance_type(*id).exotic, catalog.offerings[*id].price.to_bits());
         LaunchNeeds {

@@ -62,7 +62,8 @@ pub async fn run(flags: &Flags, api: Api, cloud: Cloud) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn read_control_plane(api: &Api, cloud: &Cloud) -> Result<(), ApiError> {
+/// Tells the provider what only the API server knows.
+pub async fn read_control_plane(api: &Api, cloud: &Cloud) -> Result<(), ApiError> {
     let version = api.json("GET", "/version", None).await?;
     let number = |part: &str| version[part].as_str().unwrap_or_default().trim_end_matches('+').to_owned();
     let dns = match api.json("GET", "/api/v1/namespaces/kube-system/services/kube-dns", None).await {

@@ -7,6 +7,8 @@ use std::time::Duration;
 use clap::{ArgAction, Args, ValueEnum};
 use joiner_engine::Settings;
 
+pub(crate) const LEASE_NAME: &str = "karpenter-leader-election";
+
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 #[value(rename_all = "PascalCase")]
 pub enum PreferencePolicy {
@@ -65,7 +67,7 @@ pub struct Flags {
     #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub disable_leader_election: bool,
     /// The lease's name
-    #[arg(long, env, default_value = "karpenter-leader-election")]
+    #[arg(long, env, default_value = LEASE_NAME)]
     pub leader_election_name: String,
     /// The lease's namespace; the pod's own if empty
     #[arg(long, env, default_value = "")]

@@ -89,7 +89,7 @@ impl Lease {
             if result.is_ok_and(|is_held| is_held) && began.elapsed() < RENEW_DEADLINE {
                 return began;
             }
-            sleep(RETRY).await;
+            sleep(RETRY / 4).await;
         }
     }
 

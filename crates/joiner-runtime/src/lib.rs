@@ -1,24 +1,28 @@
 //! Runs the engine against a real cluster: watches in, effects out, with a lease, logs, metrics and probes.
-//! It makes no decisions.
+//! It makes no decisions. The checks and prompts that both binaries offer a person are here too.
 
 mod client;
+pub mod doctor;
 mod driver;
 mod events;
 pub mod flags;
 mod health;
 mod lease;
 pub mod logging;
+mod managed;
 mod metrics;
 mod pacer;
 mod requests;
 mod schemas;
+pub mod terminal;
 mod watch;
 
 pub use client::{Api, ApiError};
-pub use driver::{Cloud, run};
+pub use driver::{Cloud, read_control_plane, run};
+pub use managed::Managed;
 pub use metrics::record;
 pub use pacer::Pacer;
-pub use schemas::crd_problems;
+use schemas::crd_problems;
 pub use watch::{Change, watch};
 
 /// The revision that a release was built from.

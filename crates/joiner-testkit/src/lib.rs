@@ -1,6 +1,7 @@
 //! Manifests for tests and benchmarks, as the JSON that a user's YAML would give.
 
 mod cases;
+mod programs;
 pub mod workloads;
 
 use std::sync::{Arc, LazyLock};
@@ -11,6 +12,7 @@ use joiner_model::{Catalog, Manifests, Snapshot};
 use serde_json::{Value, json};
 
 pub use crate::cases::{CASE_TYPES, random_case};
+pub use crate::programs::{Process, free_port, installed, moto};
 
 /// The built-in catalogue, with estimated spot prices.
 pub static REGION: LazyLock<Arc<Region>> = LazyLock::new(|| {

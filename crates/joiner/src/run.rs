@@ -30,6 +30,9 @@ pub struct Arguments {
     /// Launch make-believe machines. For real ones, run `joiner-aws`
     #[arg(long, required = true)]
     simulated_cloud: bool,
+    /// The credentials of the make-believe machines, so that the controller's own need cover nothing more
+    #[arg(long, value_name = "FILE")]
+    machines_kubeconfig: Option<std::path::PathBuf>,
     #[command(flatten)]
     catalog: CatalogFlag,
     #[command(flatten)]
@@ -43,9 +46,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         let (api, aws) =
             (Api::connect().await?, Arc::new(FakeAws::new(region.clone(), ID_PREFIX, Time::now().0.unsigned_abs())));
         if !arguments.common.shadow {
-            let booted = take_over(&api, &aws).await?;
-            tokio::spawn(run_machines(api.clone(), aws.clone(), region.clone(), booted));
-            tokio::spawn(run_pods(api.clone()));
+            let machines = Api::from_kubeconfig(arguments.machines_kubeconfig.as_deref(), None).await?;
+            let booted = take_over(&machines, &aws).await?;
+            tokio::spawn(run_machines(machines.clone(), aws.clone(), region.clone(), booted));
+            tokio::spawn(run_pods(machines));
         }
         let settings = ProviderSettings {
             region: region.region.clone(),

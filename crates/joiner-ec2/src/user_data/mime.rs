@@ -32,8 +32,13 @@ pub fn own_parts(text: &str, plain_type: &str, decode: bool) -> Result<Vec<Strin
         let content_type = leaf.content_type();
         let kind = content_type
             .map_or("text/plain".into(), |kind| format!("{}/{}", kind.ctype(), kind.subtype().unwrap_or("plain")));
+        // Any other character set has been decoded.
+        let charset = content_type
+            .and_then(|kind| kind.attribute("charset"))
+            .filter(|name| ["us-ascii", "utf-8"].contains(&&*name.to_lowercase()));
+        let full_type = charset.map_or(kind.clone(), |name| format!("{kind}; charset=\"{name}\""));
         let text = match decode {
-            true => str::from_utf8(leaf.contents()).ok().map(|body| part(&kind, body)),
+            true => str::from_utf8(leaf.contents()).ok().map(|body| part(&full_type, body)),
             false => start.get(leaf.raw_header_offset() as usize..leaf.raw_end_offset() as usize).map(str::to_owned),
         };
         text.ok_or(format!("the {kind} part of spec.userData is not text"))

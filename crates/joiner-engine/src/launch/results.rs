@@ -129,6 +129,8 @@ impl Engine {
             next.status.capacity = self.as_launched(&claim, &catalog.instance_type(id).capacity).quantities();
             next.status.allocatable = self.as_launched(&claim, &catalog.instance_type(id).allocatable).quantities();
         }
+        // Pods that shun the autoscaler's nodes go by this label, so a claim with no pool has it too.
+        labels.insert(keys::POOL.into(), String::new());
         next.metadata.labels = labels.into_iter().chain(claim.metadata.labels.clone()).collect();
         next.status.provider_id.clone_from(&instance.provider_id);
         next.status.image_id = instance.image;

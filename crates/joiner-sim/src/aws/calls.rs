@@ -211,7 +211,7 @@ impl Aws for FakeAws {
     }
 
     async fn create_fleet(&self, fleet: &Fleet) -> AwsResult<FleetReply> {
-        self.call("CreateFleet", |account| {
+        let reply = self.call("CreateFleet", |account| {
             if !fleet.overrides.iter().all(|(template, _)| account.templates.contains_key(template)) {
                 return Err(refusal("CreateFleet", "InvalidLaunchTemplateName.NotFoundException", "no such template"));
             }
@@ -228,7 +228,9 @@ impl Aws for FakeAws {
                     Ok(reply)
                 }
             }
-        })
+        });
+        let is_withheld = self.account().withholds_answers;
+        if is_withheld { std::future::pending().await } else { reply }
     }
 
     async fn dry_run_fleet(&self, _: &Fleet) -> AwsResult<()> {
@@ -243,6 +245,10 @@ impl Aws for FakeAws {
                 Ok(())
             }
         })
+    }
+
+    async fn dry_run_upkeep(&self, upkeep: Upkeep, _: &str) -> AwsResult<()> {
+        self.call(if let Upkeep::Tag = upkeep { "CreateTags" } else { "TerminateInstances" }, |_| Ok(()))
     }
 
     async fn instances(&self, filters: &[Filter]) -> AwsResult<Vec<InstanceFacts>> {

@@ -86,6 +86,7 @@ pub(crate) struct Account {
     /// The chances of throttling and of a lost answer.
     pub flakiness: Option<(fastrand::Rng, f64, f64)>,
     pub forgets_tokens: bool,
+    withholds_answers: bool,
     pub templates: BTreeMap<String, (LaunchTemplate, Time)>,
     pub profiles: BTreeMap<String, (String, Vec<String>)>,
     /// By receipt: the body, and from when it is visible.
@@ -173,6 +174,11 @@ impl FakeAws {
     /// The instances that are running, each with its user data in base64.
     pub fn running(&self) -> Vec<(InstanceFacts, String)> {
         self.account().live().map(|instance| (instance.facts.clone(), instance.user_data.clone())).collect()
+    }
+
+    /// While this is on, fleets launch and their requests are never answered.
+    pub fn withhold_answers(&self, is_on: bool) {
+        self.account().withholds_answers = is_on;
     }
 
     /// Brings back an instance of an earlier process.

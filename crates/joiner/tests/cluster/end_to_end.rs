@@ -1,85 +1,10 @@
 //! `joiner run --simulated-cloud` on a real control plane.
 
-mod common;
-
-use std::fs::File;
-use std::io::{Read, Write};
-use std::process::Command;
-
-use common::{ControlPlane, Process, eventually, free_port};
 use joiner_testkit::*;
 use serde_json::{Value, json};
 
-const CLAIMS: &str = "/apis/karpenter.sh/v1/nodeclaims";
-const POOLS: &str = "/apis/karpenter.sh/v1/nodepools";
-
-struct Joiner {
-    process: Process,
-    probes: u16,
-    metrics: u16,
-}
-
-fn http_get(port: u16, path: &str) -> String {
-    let mut reply = String::new();
-    if let Ok(mut stream) = std::net::TcpStream::connect(("127.0.0.1", port)) {
-        write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
-        stream.read_to_string(&mut reply).unwrap();
-    }
-    reply
-}
-
-fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    object["status"]["conditions"]
-        .as_array()
-        .and_then(|all| all.iter().find(|each| each["type"] == kind))
-        .unwrap_or(&Value::Null)
-}
-
-impl ControlPlane {
-    async fn with_crds() -> Option<Self> {
-        let plane = Self::start(true).await?;
-        for crd in joiner_api::crd::all() {
-            plane.create(&crd).await;
-        }
-        for path in [CLAIMS, POOLS, "/apis/karpenter.k8s.aws/v1/ec2nodeclasses"] {
-            eventually("the CRDs are served", async || plane.api.json("GET", path, None).await.ok()).await;
-        }
-        Some(plane)
-    }
-
-    fn start_joiner(&self) -> Joiner {
-        let (probes, metrics) = (free_port(), free_port());
-        let log = File::options().create(true).append(true).open(self.folder.path().join("joiner.log")).unwrap();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_joiner"));
-        command
-            .args(["run", "--simulated-cloud", "--bind-address=127.0.0.1"])
-            .env("KUBECONFIG", self.folder.path().join("kubeconfig"));
-        command.env("HEALTH_PROBE_PORT", probes.to_string()).env("METRICS_PORT", metrics.to_string());
-        Joiner {
-            process: Process(command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap()),
-            probes,
-            metrics,
-        }
-    }
-
-    fn log(&self) -> String {
-        std::fs::read_to_string(self.folder.path().join("joiner.log")).unwrap()
-    }
-
-    async fn list(&self, path: &str) -> Vec<Value> {
-        self.api.json("GET", path, None).await.unwrap()["items"].as_array().unwrap().clone()
-    }
-
-    async fn running(&self, count: usize) -> Vec<Value> {
-        let are_running =
-            |pods: &Vec<Value>| pods.len() == count && pods.iter().all(|pod| pod["status"]["phase"] == "Running");
-        eventually("every pod runs", async || Some(self.list("/api/v1/pods").await).filter(are_running)).await
-    }
-
-    async fn patch(&self, path: &str, patch: Value) {
-        self.api.json("PATCH", path, Some(&patch)).await.unwrap();
-    }
-}
+use crate::controller::{CLAIMS, POOLS, condition, http_get};
+use crate::plane::{ControlPlane, eventually};
 
 #[tokio::test]
 async fn pending_pods_run_and_a_teardown_leaves_nothing() {
@@ -116,10 +41,18 @@ async fn pending_pods_run_and_a_teardown_leaves_nothing() {
     let broken = plane.api.json("GET", &format!("{POOLS}/broken"), None).await.unwrap();
     assert!(condition(&broken, "ValidationSucceeded")["message"].as_str().unwrap().contains("taints[1]"));
     assert!(http_get(joiner.probes, "/readyz").contains("200 OK"));
-    assert!(
-        http_get(joiner.metrics, "/metrics")
-            .contains("karpenter_nodeclaims_created_total{reason=\"provisioned\",nodepool=\"default\"")
-    );
+    let metrics = http_get(joiner.metrics, "/metrics");
+    for series in [
+        "karpenter_nodeclaims_created_total{reason=\"provisioned\",nodepool=\"default\"",
+        "karpenter_nodes_total_pod_requests{node_name=\"node-simulated",
+        "karpenter_pods_state{name=\"apart-",
+        "karpenter_pods_bound_duration_seconds_count 15",
+        "karpenter_cloudprovider_instance_type_offering_price_estimate{instance_type=\"m5.large\",capacity_type=\"on-demand\",zone=\"us-east-1a\"} 0.096",
+        "operator_nodeclaim_status_condition_transitions_total{",
+        "leader_election_master_status{name=\"karpenter-leader-election\"} 1",
+    ] {
+        assert!(metrics.contains(series), "{series} is missing");
+    }
 
     // A second process takes the lease and the machines over, and removes them.
     drop(joiner);

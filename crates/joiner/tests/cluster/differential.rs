@@ -4,9 +4,7 @@
 //! that only that node has. It must bind. A refused pod is then offered nodes that could have been launched, and must
 //! not. Cases share a control plane, each with its own names and topology keys.
 
-mod common;
-
-use common::{ControlPlane, eventually};
+use crate::plane::{ControlPlane, eventually};
 use futures::StreamExt;
 use joiner_model::{Host, Placement, Snapshot};
 use joiner_solver::{Options, solve};

@@ -1,31 +1,19 @@
 //! A real control plane on loopback. `scripts/test` installs its programs and names their folder.
 
 use std::fs::File;
-use std::net::TcpListener;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::path::Path;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use joiner_runtime::{Api, ApiError};
+use joiner_testkit::{Process, free_port, installed};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-
-pub struct Process(pub Child);
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
-    }
-}
 
 pub struct ControlPlane {
     pub api: Api,
     pub processes: Vec<Process>,
     pub folder: TempDir,
-}
-
-pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 fn spawn(programs: &Path, folder: &Path, line: &str) -> Process {
@@ -58,19 +46,15 @@ impl ControlPlane {
     /// `None`, with a warning, where the programs are not installed. Without its controller manager, nodes and pods
     /// stay exactly as a test makes them.
     pub async fn start(has_controllers: bool) -> Option<Self> {
-        let Some(programs) = std::env::var_os("JOINER_CONTROL_PLANE").map(PathBuf::from) else {
-            // Written past the test harness, which would hide it.
-            let _ = std::io::Write::write_all(
-                &mut std::io::stderr(),
-                b"NOT RUN: this test needs a control plane; use scripts/test\n",
-            );
-            return None;
-        };
+        let programs = installed("JOINER_CONTROL_PLANE")?;
         let folder = TempDir::new().unwrap();
         let write = |name: &str, text: String| std::fs::write(folder.path().join(name), text).unwrap();
         let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
         write("api.crt", identity.cert.pem());
         write("api.key", identity.signing_key.serialize_pem());
+        let audited =
+            json!([{"level": "Metadata", "userGroups": ["system:serviceaccounts"], "omitStages": ["RequestReceived"]}]);
+        write("audit.json", json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": audited}).to_string());
         write("tokens.csv", "admin,admin,1,\"system:masters\"\n".into());
         let (port, etcd, peer) =
             (free_port(), format!("http://127.0.0.1:{}", free_port()), format!("http://127.0.0.1:{}", free_port()));
@@ -92,6 +76,7 @@ impl ControlPlane {
                 "kube-apiserver --etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port} \
                  --endpoint-reconciler-type=none --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=tokens.csv \
                  --service-account-key-file=api.crt --service-account-signing-key-file=api.key --service-account-issuer=https://test \
+                 --audit-policy-file=audit.json --audit-log-path=audit.log \
                  --authorization-mode=RBAC --service-cluster-ip-range=10.100.0.0/16 --disable-admission-plugins=ServiceAccount{}",
                 if has_controllers { "" } else { ",TaintNodesByCondition" }
             )),

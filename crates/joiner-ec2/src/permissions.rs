@@ -1,0 +1,117 @@
+//! Tries each AWS action that the controller uses, by a read or a dry run.
+
+use joiner_api::nodeclass::PlacementGroupSelector;
+use joiner_api::{Ec2NodeClass, Time};
+
+use crate::Provider;
+use crate::api::{AwsError, AwsResult, Upkeep, filter};
+use crate::errors::{cloud_error, unless};
+
+pub struct Trial {
+    /// As a policy names it.
+    pub action: String,
+    /// What is lost without it, if the controller can do without.
+    pub loss: Option<&'static str>,
+    pub error: Option<AwsError>,
+}
+
+fn trial<T>(action: &str, loss: Option<&'static str>, result: AwsResult<T>) -> Trial {
+    Trial { action: action.into(), loss, error: result.err() }
+}
+
+impl Provider {
+    /// For each class that has a profile, one launch template is made and removed again.
+    pub async fn try_permissions(&self, classes: &[Ec2NodeClass], now: Time) -> Vec<Trial> {
+        let (aws, settings, own) = (&self.aws, &self.settings, [self.cluster_filter()]);
+        let (instances, no_group) =
+            (self.list(None).await, PlacementGroupSelector { name: Some("joiner-doctor".into()), id: None });
+        let parameter = aws.parameter("/aws/service/eks/optimized-ami/joiner-doctor").await.map(drop);
+        let mut all = vec![
+            trial("ec2:DescribeInstanceTypes", None, aws.instance_types().await),
+            trial("ec2:DescribeInstanceTypeOfferings", None, aws.offerings().await),
+            trial("ec2:DescribeSubnets", None, aws.subnets(&own).await),
+            trial("ec2:DescribeSecurityGroups", None, aws.security_groups(&own).await),
+            trial("ec2:DescribeImages", None, aws.images(&own, &["self".into()]).await),
+            trial("ec2:DescribeLaunchTemplates", None, aws.templates(&own).await),
+            trial("ec2:DescribeInstances", None, instances.clone()),
+            trial("ssm:GetParameter", None, unless(&["ParameterNotFound"], parameter)),
+            trial("eks:DescribeCluster", None, aws.cluster(&settings.cluster_name).await),
+            trial("ec2:DescribeSpotPriceHistory", Some("spot prices are estimates"), aws.spot_prices().await),
+            trial(
+                "ec2:DescribeInstanceStatus",
+                Some("failed status checks go unnoticed"),
+                aws.instance_statuses(&[filter("system-status.status", "impaired")]).await,
+            ),
+            trial(
+                "ec2:DescribeCapacityReservations",
+                Some("reservations are not used"),
+                aws.reservations(None, &[filter("state", "active")]).await,
+            ),
+            trial(
+                "ec2:DescribePlacementGroups",
+                Some("a class with a placement group is not ready"),
+                unless(&["InvalidPlacementGroup.Unknown"], aws.placement_groups(&no_group, &[]).await.map(drop)),
+            ),
+        ];
+        if !settings.isolated_vpc {
+            all.push(trial(
+                "iam:ListInstanceProfiles",
+                Some("a class with a role cannot be deleted"),
+                aws.profiles(&self.cluster_path()).await,
+            ));
+        }
+        if self.has_pricing_api() {
+            let few = [("instanceType", "m5.large"), ("regionCode", &settings.region), ("operatingSystem", "Linux")];
+            all.push(trial("pricing:GetProducts", Some("on-demand prices are estimates"), aws.products(&few).await));
+        }
+        if let Some(queue) = &settings.queue {
+            all.push(trial("sqs:GetQueueUrl", Some("interruptions go unnoticed"), aws.queue_url(queue).await));
+        }
+        if settings.follows_zonal_shift {
+            all.push(trial(
+                "arc-zonal-shift:GetManagedResource",
+                Some("zonal shifts go unnoticed"),
+                self.shifts(now).await,
+            ));
+        }
+        let live = instances.iter().flatten().find(|instance| instance.is_live);
+        if let Some(id) = live.and_then(|instance| instance.provider_id.rsplit('/').next()) {
+            all.push(trial("ec2:TerminateInstances", None, aws.dry_run_upkeep(Upkeep::Terminate, id).await));
+            all.push(trial(
+                "ec2:CreateTags",
+                Some("instances get no names"),
+                aws.dry_run_upkeep(Upkeep::Tag, id).await,
+            ));
+        }
+        for class in classes.iter().filter(|class| !class.status.instance_profile.is_empty()) {
+            all.push(self.try_launch(class, now).await);
+        }
+        all
+    }
+
+    async fn try_launch(&self, class: &Ec2NodeClass, now: Time) -> Trial {
+        let outcome = async {
+            let resolved = self.resolve(class, None, now).await?;
+            let needs =
+                Self::sample(&Ec2NodeClass { status: resolved.status, ..class.clone() }, &resolved.catalog, None);
+            let rehearsed = self.rehearse(&needs, now).await;
+            for name in self.templates.take_keys().await {
+                self.aws.delete_template(&name).await?;
+            }
+            rehearsed
+        };
+        let error = outcome.await.err();
+        let action = format!(
+            "ec2:{} for EC2NodeClass {}",
+            error.as_ref().map_or("CreateFleet", |error| error.action),
+            class.metadata.name
+        );
+        let may_be_the_type =
+            error.clone().is_some_and(|error| cloud_error(error).failure.cause == joiner_engine::cloud::Cause::Denied);
+        Trial {
+            action,
+            loss: may_be_the_type.then_some("at least the one instance type that was tried cannot launch"),
+            error,
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! The autoscalers in the cluster, and whether two could act at once.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use joiner_api::Time;
+use joiner_engine::names::PAUSED;
+use serde_json::Value;
+
+use super::{Check, Verdict, text};
+use crate::flags::{LEASE_NAME, switch};
+use crate::{Api, ApiError};
+
+pub struct Controller {
+    pub namespace: String,
+    pub name: String,
+    pub account: String,
+    pub is_joiner: bool,
+    pub is_shadow: bool,
+    /// Its namespace and name; `None` without leader election.
+    pub lease: Option<(String, String)>,
+}
+
+/// A flag, or else its variable.
+fn setting<'a>(container: &'a Value, flag: &str) -> Option<&'a str> {
+    let arguments: Vec<&str> = container["args"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+    let from_flag = arguments.iter().enumerate().find_map(|(index, argument)| {
+        match argument.trim_start_matches('-').strip_prefix(flag)? {
+            "" => Some(arguments.get(index + 1).copied().filter(|next| !next.starts_with('-')).unwrap_or("true")),
+            rest => rest.strip_prefix('='),
+        }
+    });
+    let variable = flag.to_uppercase().replace('-', "_");
+    let from_variable =
+        || container["env"].as_array()?.iter().rfind(|each| each["name"] == variable)?["value"].as_str();
+    from_flag.or_else(from_variable).filter(|value| !value.is_empty())
+}
+
+fn controller(deployment: &Value) -> Option<Controller> {
+    let (pod, namespace) = (&deployment["spec"]["template"]["spec"], text(deployment, "/metadata/namespace"));
+    let is_named = |word: &str, container: &Value| text(container, "/image").contains(word);
+    let is_autoscaler = |container: &&Value| {
+        let has_settings = setting(container, "cluster-name").is_some() || container["envFrom"].is_array();
+        has_settings && (is_named("karpenter", container) || is_named("joiner", container))
+            || setting(container, "karpenter-service").is_some()
+    };
+    let container =
+        pod["containers"].as_array()?.iter().find(is_autoscaler).filter(|_| deployment["spec"]["replicas"] != 0)?;
+    let is_on = |flag: &str| setting(container, flag).is_some_and(|value| switch(value) == Ok(true));
+    let lease = (
+        setting(container, "leader-election-namespace").unwrap_or(namespace),
+        setting(container, "leader-election-name").unwrap_or(LEASE_NAME),
+    );
+    Some(Controller {
+        namespace: namespace.into(),
+        name: text(deployment, "/metadata/name").into(),
+        account: pod["serviceAccountName"].as_str().unwrap_or("default").into(),
+        is_joiner: is_named("joiner", container)
+            || text(deployment, "/metadata/labels/helm.sh~1chart").starts_with("joiner-"),
+        is_shadow: is_on("shadow"),
+        lease: (!is_on("disable-leader-election")).then(|| (lease.0.into(), lease.1.into())),
+    })
+}
+
+pub async fn leases(api: &Api, found: &mut Vec<Controller>, check: &mut Check) -> Result<(), ApiError> {
+    found.extend(api.items("/apis/apps/v1/deployments").await?.iter().filter_map(controller));
+    let acting: Vec<&Controller> = found.iter().filter(|each| !each.is_shadow).collect();
+    let describe = |each: &Controller| match &each.lease {
+        Some((namespace, name)) => format!("{}/{} uses the lease {namespace}/{name}", each.namespace, each.name),
+        None => format!("{}/{} uses no lease", each.namespace, each.name),
+    };
+    let fix = "scale one of them to 0, or give Joiner the other's namespace as settings.leaderElectionNamespace";
+    for pair in acting.windows(2).filter(|pair| pair[0].lease != pair[1].lease || pair[0].lease.is_none()) {
+        check.add(Verdict::Error, format!("{}, and {}, so both act", describe(pair[0]), describe(pair[1])), fix);
+    }
+    let leases =
+        api.items("/apis/coordination.k8s.io/v1/leases?fieldSelector=metadata.namespace!%3Dkube-node-lease").await?;
+    let is_held = |lease: &&Value| {
+        let name = text(lease, "/metadata/name");
+        let is_ours = name == LEASE_NAME || acting.iter().flat_map(|each| &each.lease).any(|(_, own)| own == name);
+        let is_fresh = Time::parse(text(lease, "/spec/renewTime"))
+            .is_some_and(|renewed| Time::now() < renewed + Duration::from_secs(60));
+        is_ours && is_fresh && !text(lease, "/spec/holderIdentity").is_empty()
+    };
+    let named = |lease: &Value| {
+        format!(
+            "{}/{} ({})",
+            text(lease, "/metadata/namespace"),
+            text(lease, "/metadata/name"),
+            text(lease, "/spec/holderIdentity")
+        )
+    };
+    match &leases.iter().filter(is_held).map(named).collect::<Vec<_>>()[..] {
+        [] if acting.iter().all(|each| each.lease.is_some()) => check.add(
+            Verdict::Error,
+            "no controller holds the lease",
+            "install Joiner, or read its pods' Events and logs",
+        ),
+        [] | [_] => {}
+        several => check.add(Verdict::Error, format!("several controllers lead at once: {}", several.join(", ")), fix),
+    }
+    Ok(())
+}
+
+pub async fn namespaces(api: &Api, found: &[Controller], check: &mut Check) -> Result<(), ApiError> {
+    let all = api.items("/api/v1/namespaces").await?;
+    let find = |name: &str| all.iter().find(|each| each["metadata"]["name"] == name);
+    let leases = found.iter().flat_map(|each| &each.lease).map(|(namespace, _)| namespace);
+    for name in found.iter().map(|each| &each.namespace).chain(leases).collect::<BTreeSet<_>>() {
+        if find(name).is_none_or(|namespace| namespace["status"]["phase"] == "Terminating") {
+            check.add(
+                Verdict::Error,
+                format!("the namespace {name} is missing or being deleted"),
+                "install Joiner in another, since only a controller removes nodes",
+            );
+        }
+    }
+    for Controller { namespace, account, .. } in found {
+        match api.json("GET", &format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}"), None).await {
+            Err(ApiError { code: Some(404), .. }) => check.add(
+                Verdict::Error,
+                format!("the service account {namespace}/{account} is missing"),
+                "create it, and restart the controller's pods",
+            ),
+            other => drop(other?),
+        }
+    }
+    if find("kube-system").and_then(|each| each["metadata"]["labels"].get(PAUSED)).is_some_and(|value| value != "false")
+    {
+        check.add(
+            Verdict::Warning,
+            "disruption and collection are paused",
+            format!("when you are ready: kubectl label namespace kube-system {PAUSED}-"),
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! Pools, classes and claims that are not as they should be.
+
+use std::time::Duration;
+
+use joiner_api::{Conditions, Meta, Status, Time, keys};
+use joiner_engine::names;
+use joiner_model::Kind;
+
+use super::{Check, Verdict};
+use crate::{Api, ApiError, Managed};
+
+/// Longer than any step of starting a node may take.
+const STUCK_AFTER: Duration = Duration::from_secs(16 * 60);
+
+fn advise(check: &mut Check, kind: Kind, meta: &Meta, conditions: &Conditions) {
+    let describe = format!("kubectl describe {} {}", kind.to_string().to_lowercase(), meta.name);
+    let verdict = if conditions.is_true("Ready") { Verdict::Warning } else { Verdict::Error };
+    let is_own_failure = |each: &&joiner_api::Condition| {
+        each.status == Status::False && each.kind != "Ready" && each.reason != "DependenciesNotReady"
+    };
+    let failed: Vec<_> = conditions.iter().filter(is_own_failure).collect();
+    for each in &failed {
+        check.add(
+            verdict,
+            format!("{kind} {}: {}: {}", meta.name, each.kind, each.message),
+            format!("mend what that names; `{describe}` has its Events"),
+        );
+    }
+    if failed.is_empty() && verdict == Verdict::Error {
+        let cause = conditions.get("Ready").map_or("no controller has looked at it", |ready| &ready.message);
+        check.add(
+            verdict,
+            format!("{kind} {} is not ready: {cause}", meta.name),
+            "see that a controller runs, and read its log",
+        );
+    }
+}
+
+pub async fn pools_and_classes(api: &Api, check: &mut Check) -> Result<(), ApiError> {
+    let managed = Managed::read(api).await?;
+    if managed.pools.is_empty() {
+        check.add(Verdict::Warning, "there is no NodePool, so nothing is launched", "apply one, with its EC2NodeClass");
+    }
+    managed
+        .classes
+        .iter()
+        .for_each(|class| advise(check, Kind::EC2NodeClass, &class.metadata, &class.status.conditions));
+    managed.pools.iter().for_each(|pool| advise(check, Kind::NodePool, &pool.metadata, &pool.status.conditions));
+    Ok(())
+}
+
+pub async fn claims(api: &Api, check: &mut Check) -> Result<(), ApiError> {
+    let (managed, is_long_ago) = (Managed::read(api).await?, |since: Time| Time::now() > since + STUCK_AFTER);
+    for claim in &managed.claims {
+        let (name, cause) = (&claim.metadata.name, Managed::wait_of(claim));
+        let delete = format!("kubectl delete nodeclaim {name}");
+        if claim.metadata.deletion_timestamp.is_some_and(is_long_ago) {
+            check.add(
+                Verdict::Error,
+                format!("NodeClaim {name} is stuck in deletion: {cause}"),
+                "remove what blocks it; leave its finalizer, or its instance runs on",
+            );
+        } else if !claim.is_initialized() && is_long_ago(claim.metadata.created()) {
+            check.add(
+                Verdict::Error,
+                format!("NodeClaim {name} is stuck starting: {cause}"),
+                format!("mend that, or {delete}"),
+            );
+        } else if !claim.pool().is_empty()
+            && !claim.metadata.is_deleting()
+            && managed.pools.iter().all(|pool| pool.metadata.name != claim.pool())
+        {
+            check.add(
+                Verdict::Warning,
+                format!("NodeClaim {name} has lost its NodePool {}", claim.pool()),
+                format!("create the pool again, or {delete}"),
+            );
+        }
+    }
+    for node in managed.nodes.iter().filter(|node| is_long_ago(node.metadata.created())) {
+        let name = &node.metadata.name;
+        if managed.claims.iter().all(|claim| claim.status.provider_id != node.provider_id) {
+            check.add(
+                Verdict::Error,
+                format!("Node {name} has no NodeClaim"),
+                "restore the claim, or let the controller collect it: it must not be paused, nor over --max-orphans",
+            );
+        } else if node.taints.iter().any(names::is_hold) {
+            check.add(
+                Verdict::Error,
+                format!("Node {name} is still held shut"),
+                format!("start a controller, or kubectl taint node {name} {}-", keys::DISRUPTED_TAINT),
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! Asks the API server whether the controller's account has each right that it uses.
+
+use joiner_model::Kind;
+use serde_json::{Value, json};
+
+use super::controllers::Controller;
+use super::{Check, Verdict};
+use crate::flags::LEASE_NAME;
+use crate::{Api, ApiError};
+
+/// The group, resources and verbs; and, for a right that Joiner can do without, what is lost.
+const WRITES: [(&str, &str, &str, &str); 9] = [
+    ("karpenter.sh", "nodeclaims", "create patch delete", ""),
+    ("karpenter.sh", "nodeclaims/status nodepools nodepools/status", "patch", ""),
+    ("karpenter.k8s.aws", "ec2nodeclasses ec2nodeclasses/status", "patch", ""),
+    ("", "nodes", "patch delete", ""),
+    ("", "pods", "delete", ""),
+    ("", "pods/eviction", "create", ""),
+    ("", "events", "create", "no Event is recorded"),
+    ("", "pods/status", "patch", "pods are not steered to their nodes"),
+    ("", "pods", "patch", "surge is off"),
+];
+
+fn right(group: &str, resource: &str, verb: &str) -> Value {
+    let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
+    json!({"group": group, "resource": resource, "subresource": subresource, "verb": verb})
+}
+
+fn named(mut right: Value, namespace: &str, name: &str) -> Value {
+    (right["namespace"], right["name"]) = (namespace.into(), name.into());
+    right
+}
+
+fn rights(controller: &Controller) -> Vec<(Value, &'static str)> {
+    let mut all =
+        vec![(named(right("", "services", "get"), "kube-system", "kube-dns"), "nodes guess the cluster's DNS address")];
+    for kind in Kind::ALL {
+        let group = kind.api_version().split_once('/').map_or("", |(group, _)| group);
+        let loss = if kind == Kind::LimitRange { "their defaults are learned from DaemonSets' first pods" } else { "" };
+        all.extend(["list", "watch"].map(|verb| (right(group, &kind.plural(), verb), loss)));
+    }
+    if controller.is_shadow {
+        return all;
+    }
+    all.extend(["deployments", "replicasets"].map(|resource| (right("apps", resource, "get"), "")));
+    for (group, resources, verbs, loss) in WRITES {
+        all.extend(
+            resources
+                .split(' ')
+                .flat_map(|resource| verbs.split(' ').map(move |verb| (right(group, resource, verb), loss))),
+        );
+    }
+    if let Some((namespace, name)) = &controller.lease {
+        all.extend(
+            ["get", "patch"].map(|verb| (named(right("coordination.k8s.io", "leases", verb), namespace, name), "")),
+        );
+    }
+    all
+}
+
+pub async fn check(
+    api: &Api,
+    account: Option<(&str, &str)>,
+    found: &[Controller],
+    check: &mut Check,
+) -> Result<(), ApiError> {
+    let given = account.map(|(namespace, account)| Controller {
+        namespace: namespace.into(),
+        name: account.into(),
+        account: account.into(),
+        is_joiner: true,
+        is_shadow: false,
+        lease: Some((namespace.into(), LEASE_NAME.into())),
+    });
+    // Before a switch, Karpenter's account shows what Joiner would have under it.
+    let has_joiner = found.iter().any(|each| each.is_joiner);
+    let chosen: Vec<&Controller> =
+        given.iter().chain(found.iter().filter(|each| given.is_none() && each.is_joiner == has_joiner)).collect();
+    if chosen.is_empty() {
+        check.add(
+            Verdict::Warning,
+            "not checked: no controller's Deployment was found",
+            "name its account with --service-account",
+        );
+    }
+    for controller in chosen {
+        let (namespace, account) = (&controller.namespace, &controller.account);
+        let groups = [
+            "system:authenticated".into(),
+            "system:serviceaccounts".into(),
+            format!("system:serviceaccounts:{namespace}"),
+        ];
+        for (right, loss) in rights(controller) {
+            let spec = json!({"user": format!("system:serviceaccount:{namespace}:{account}"), "groups": groups, "resourceAttributes": right});
+            let answer = api
+                .json("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", Some(&json!({"spec": spec})))
+                .await?;
+            if answer["status"]["allowed"] != true {
+                let part = |name: &str| right[name].as_str().unwrap_or_default();
+                let resource = format!("{}/{}", part("resource"), part("subresource"));
+                let lack = format!("{namespace}/{account} may not {} {}", part("verb"), resource.trim_end_matches('/'));
+                let (verdict, message) = if loss.is_empty() {
+                    (Verdict::Error, lack)
+                } else {
+                    (Verdict::Warning, format!("{lack}, so {loss}"))
+                };
+                check.add(verdict, message, "grant it in the account's role, as Joiner's chart does");
+            }
+        }
+    }
+    Ok(())
+}

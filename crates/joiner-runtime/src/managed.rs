@@ -1,0 +1,53 @@
+//! One reading of all that an autoscaler for EC2NodeClasses looks after.
+
+use std::sync::Arc;
+
+use joiner_api::{Ec2NodeClass, NodeClaim, NodePool, Status};
+use joiner_model::{Kind, Node, Object};
+
+use crate::watch::SharedDecoder;
+use crate::{Api, ApiError};
+
+/// Without the pools and claims of other providers, such as EKS Auto Mode, which share the CRDs.
+#[derive(Default)]
+pub struct Managed {
+    pub pools: Vec<Arc<NodePool>>,
+    pub classes: Vec<Arc<Ec2NodeClass>>,
+    pub claims: Vec<Arc<NodeClaim>>,
+    pub nodes: Vec<Arc<Node>>,
+}
+
+impl Managed {
+    /// A kind whose CRD is missing has no objects.
+    pub async fn read(api: &Api) -> Result<Self, ApiError> {
+        let (mut managed, decoder) = (Self::default(), SharedDecoder::default());
+        for kind in [Kind::NodePool, Kind::EC2NodeClass, Kind::NodeClaim, Kind::Node] {
+            let objects = match decoder.list(api, kind, "").await {
+                Err(ApiError { code: Some(404), .. }) => continue,
+                listed => listed?.0,
+            };
+            for (_, object) in objects {
+                match object {
+                    Object::Pool(pool) if pool.class_ref().is_managed() => managed.pools.push(pool),
+                    Object::Class(class) => managed.classes.push(class),
+                    Object::Claim(claim) if claim.spec.node_class_ref.is_managed() => managed.claims.push(claim),
+                    Object::Node(node) if node.is_managed() => managed.nodes.push(node),
+                    _ => {}
+                }
+            }
+        }
+        Ok(managed)
+    }
+
+    /// What a claim that is starting or being deleted waits for.
+    pub fn wait_of(claim: &NodeClaim) -> &str {
+        let (conditions, is_deleting) = (&claim.status.conditions, claim.metadata.is_deleting());
+        let steps: &[&str] =
+            if is_deleting { &["Drained", "VolumesDetached"] } else { &["Launched", "Registered", "Initialized"] };
+        match steps.iter().filter_map(|kind| conditions.get(kind)).find(|each| each.status == Status::Unknown) {
+            Some(step) => &step.message,
+            None if conditions.is_true("InstanceTerminating") => "its instance is shutting down",
+            None => "waiting for the controller",
+        }
+    }
+}

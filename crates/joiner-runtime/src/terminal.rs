@@ -1,0 +1,56 @@
+//! Talking to a person.
+
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Args;
+
+use crate::Api;
+
+#[derive(Args)]
+pub struct ClusterFlags {
+    /// The kubeconfig file, in place of KUBECONFIG or ~/.kube/config
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context, in place of its current one
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+}
+
+impl ClusterFlags {
+    pub async fn connect(&self) -> anyhow::Result<Api> {
+        Api::from_kubeconfig(self.kubeconfig.as_deref(), self.context.as_deref()).await
+    }
+}
+
+/// Names come from users' files and objects, and must not be able to drive the terminal.
+pub fn printable(text: &str) -> String {
+    let is_unsafe =
+        |c: char| c.is_control() && c != '\n' || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// A closed pipe is no error.
+pub fn print(text: &str) -> anyhow::Result<()> {
+    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Fails unless the next line of standard input is `answer`.
+pub fn confirm(answer: &str) -> anyhow::Result<()> {
+    eprint!("This cannot be undone. Type {} to go on: ", printable(answer));
+    let mut line = String::new();
+    std::io::stdin().read_line(&mut line)?;
+    anyhow::ensure!(line.trim() == answer, "nothing was removed; --yes skips the question");
+    Ok(())
+}
+
+/// Prints an error, line by line.
+pub fn exit_code(result: anyhow::Result<()>) -> ExitCode {
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    format!("{error:#}").lines().for_each(|line| eprintln!("error: {}", printable(line)));
+    ExitCode::FAILURE
+}

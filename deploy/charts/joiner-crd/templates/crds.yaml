@@ -1,0 +1,6 @@
+{{- range (.Files.Get "files/crds.json" | fromJson).items }}
+{{- /* Deleting a CRD deletes its objects, and with them every node. */}}
+{{- $_ := set .metadata "annotations" (merge (dict "helm.sh/resource-policy" "keep") ($.Values.additionalAnnotations | default dict)) }}
+---
+{{ toYaml . }}
+{{- end }}

@@ -1,0 +1,142 @@
+# A values file for Karpenter's chart works here as it is, unless it names Karpenter's image.
+
+settings:
+  # Required, unless controller.envFrom supplies CLUSTER_NAME.
+  clusterName: ""
+  # The SQS queue that gets EC2's warnings.
+  interruptionQueue: ""
+  clusterEndpoint: ""
+  # Part of every class's hash: a change replaces all nodes.
+  clusterCABundle: ""
+  eksControlPlane: false
+  isolatedVPC: false
+  enableZonalShift: false
+  disableDryRun: false
+  vmMemoryOverheadPercent: 0.075
+  reservedENIs: "0"
+  amiRefreshInterval: 1m
+  subnetRefreshInterval: 1m
+  batchIdleDuration: 1s
+  batchMaxDuration: 10s
+  preferencePolicy: Respect
+  minValuesPolicy: Strict
+  ignoreDRARequests: true
+  disableClusterStateObservability: false
+  featureGates:
+    reservedCapacity: true
+    spotToSpotConsolidation: false
+    nodeRepair: false
+    nodeOverlay: false
+    staticCapacity: false
+    capacityBuffer: false
+
+  # The rest are Joiner's own.
+
+  # Write nothing, and report what would be done. The role is then read-only.
+  shadow: false
+  # Karpenter's namespace, while it runs in another than this release's.
+  leaderElectionNamespace: ""
+  steering: true
+  leanMetrics: false
+  # Grants the right to delete leases in every namespace, since no Role is put outside this release's.
+  collectNodeLeases: false
+  maxOrphans: 5
+  deniedTypeDuration: 1h
+
+# Before an uninstall, delete every NodePool, node and EC2NodeClass, while the controller still runs.
+teardown:
+  enabled: false
+  timeout: 30m
+
+controller:
+  containerName: controller
+  image:
+    repository: joiner
+    # Empty means the chart's appVersion.
+    tag: ""
+    digest: ""
+  resources: {}
+  env: []
+  envFrom: []
+  securityContext:
+    appArmorProfile: {}
+    seLinuxOptions: {}
+    seccompProfile: {}
+  # Sidecars get these too.
+  extraVolumeMounts: []
+  sidecarContainer: []
+  sidecarVolumeMounts: []
+  metrics:
+    port: 8080
+  healthProbe:
+    port: 8081
+
+logLevel: info
+logOutputPaths: [stdout]
+logErrorOutputPaths: [stderr]
+
+# Empty means joiner; or karpenter in a release with that word in its name, so that one can be upgraded in place.
+nameOverride: ""
+fullnameOverride: ""
+additionalLabels: {}
+additionalAnnotations: {}
+
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+additionalClusterRoleRules: []
+
+service:
+  annotations: {}
+serviceMonitor:
+  enabled: false
+  additionalLabels: {}
+  endpointConfig: {}
+  relabelings: []
+  metricRelabelings: []
+  sampleLimit: null
+
+replicas: 2
+revisionHistoryLimit: 10
+strategy:
+  rollingUpdate:
+    maxUnavailable: 1
+podDisruptionBudget:
+  # Empty means the release's full name.
+  name: ""
+  maxUnavailable: 1
+
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []
+podLabels: {}
+podAnnotations: {}
+podSecurityContext:
+  fsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+priorityClassName: system-cluster-critical
+terminationGracePeriodSeconds: null
+hostNetwork: false
+schedulerName: default-scheduler
+# Write Default if the cluster's DNS runs on nodes that Joiner launches.
+dnsPolicy: ClusterFirst
+dnsConfig: {}
+initContainers: []
+extraVolumes: []
+nodeSelector:
+  kubernetes.io/os: linux
+# A pod term or a spread with no labelSelector selects the controller's own pods.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: karpenter.sh/nodepool, operator: DoesNotExist}
+  podAntiAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      - topologyKey: kubernetes.io/hostname
+topologySpreadConstraints:
+  - {maxSkew: 1, topologyKey: topology.kubernetes.io/zone, whenUnsatisfiable: DoNotSchedule}
+tolerations:
+  - {key: CriticalAddonsOnly, operator: Exists}
