@@ -194,6 +194,8 @@ impl Aws for Sdk {
         all_pages!("ListInstanceProfiles", self.iam.list_instance_profiles().path_prefix(path), |page| page
             .instance_profiles()
             .iter()
+            // What is listed may be deleted, so the endpoint's filter is not relied on.
+            .filter(|each| each.path().starts_with(path))
             .map(profile))
     }
 
