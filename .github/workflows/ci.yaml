@@ -50,8 +50,23 @@ jobs:
           docker buildx build --push --build-arg "JOINER_COMMIT=${GITHUB_SHA:0:7}" \
             --tag "$REGISTRY/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}-$ARCH" .
 
+  archive:
+    if: github.ref_type == 'tag'
+    needs: test
+    strategy:
+      matrix:
+        runner: [ubuntu-22.04, ubuntu-22.04-arm, macos-latest]
+    runs-on: ${{ matrix.runner }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: scripts/package archives
+      - uses: actions/upload-artifact@v4
+        with:
+          name: archive-${{ matrix.runner }}
+          path: archives
+
   release:
-    needs: image
+    needs: [image, archive]
     runs-on: ubuntu-latest
     permissions:
       contents: write
@@ -62,6 +77,10 @@ jobs:
       GH_TOKEN: ${{ github.token }}
     steps:
       - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: archive-*
+          merge-multiple: true
       - uses: sigstore/cosign-installer@v3
       - uses: docker/login-action@v3
         with:
@@ -87,4 +106,6 @@ jobs:
             helm push "$chart-$version.tgz" "oci://$image/charts"
             cosign sign --yes "$image/charts/$chart:$version"
           done
-          gh release create "$GITHUB_REF_NAME" --generate-notes sbom.spdx.json ./*.tgz deploy/cloudformation.yaml
+          sha256sum ./*.tar.gz > SHA256SUMS
+          cosign sign-blob --yes --bundle SHA256SUMS.sigstore SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --generate-notes sbom.spdx.json SHA256SUMS* ./*.tar.gz ./*.tgz deploy/cloudformation.yaml

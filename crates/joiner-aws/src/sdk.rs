@@ -309,29 +309,11 @@ impl Aws for Sdk {
         permitted(request.send().await.map_err(failed("RunInstances")))
     }
 
-    async fn dry_run_upkeep(&self, upkeep: Upkeep, id: &str) -> AwsResult<()> {
+    async fn dry_run_tagging(&self, id: &str) -> AwsResult<()> {
         let name = ec2::Tag::builder().key("Name").value(id).build();
-        match upkeep {
-            Upkeep::Tag => permitted(
-                self.ec2
-                    .create_tags()
-                    .dry_run(true)
-                    .resources(id)
-                    .tags(name)
-                    .send()
-                    .await
-                    .map_err(failed("CreateTags")),
-            ),
-            Upkeep::Terminate => permitted(
-                self.ec2
-                    .terminate_instances()
-                    .dry_run(true)
-                    .instance_ids(id)
-                    .send()
-                    .await
-                    .map_err(failed("TerminateInstances")),
-            ),
-        }
+        permitted(
+            self.ec2.create_tags().dry_run(true).resources(id).tags(name).send().await.map_err(failed("CreateTags")),
+        )
     }
 
     async fn instances(&self, tests: &[Filter]) -> AwsResult<Vec<InstanceFacts>> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aws_sdk_ec2::config::{Credentials, Region};
 use joiner_api::{Ec2NodeClass, Labels, Time, keys};
-use joiner_ec2::api::{Aws, Upkeep};
+use joiner_ec2::api::Aws;
 use joiner_ec2::{Provider, ProviderSettings};
 use joiner_engine::cloud::*;
 use joiner_model::{Machine, Market};
@@ -121,8 +121,8 @@ async fn a_class_is_resolved_launched_from_and_released() {
         .await;
     let tags = sdk.instances(&[("instance-id".into(), vec![id.into()])]).await.unwrap().remove(0).tags;
     assert_eq!((&*tags["Name"], &*tags["team"]), ("node", "a \"b\" $(c)"));
-    sdk.dry_run_upkeep(Upkeep::Terminate, id).await.unwrap();
-    assert_eq!(live(&provider, None).await.len(), 2);
+    sdk.dry_run_tagging(id).await.unwrap();
+    assert_eq!(sdk.instances(&[("instance-id".into(), vec![id.into()])]).await.unwrap()[0].tags, tags);
 
     let wanted = vec![(provider_id, true), ("aws:///us-east-1a/i-0123456789abcdef0".into(), true)];
     let CloudReply::Fates(fates) = call(&provider, CloudCall::Inspect(wanted)).await else { panic!() };

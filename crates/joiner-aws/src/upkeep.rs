@@ -23,7 +23,7 @@ pub async fn doctor(api: &Api, cloud: &joiner_runtime::Cloud, flags: &DoctorFlag
             check.add(verdict, format!("{} failed{so}: {}: {}", trial.action, error.code, error.message), fix);
         }
         let passed = trials.iter().filter(|trial| trial.error.is_none()).count();
-        let untried = "IAM's writes and SQS's ReceiveMessage and DeleteMessage have no dry run; launches need a resolved class, and terminations an instance";
+        let untried = "IAM's writes and SQS's ReceiveMessage and DeleteMessage have no dry run; TerminateInstances is never tried, and a launch only for a resolved class";
         check.add(
             Verdict::Ok,
             format!("{passed} of {} trials passed with these credentials. {untried}", trials.len()),

@@ -189,13 +189,6 @@ pub struct InstanceFacts {
     pub tags: Labels,
 }
 
-/// What is done to an instance after its launch.
-#[derive(Clone, Copy)]
-pub enum Upkeep {
-    Tag,
-    Terminate,
-}
-
 #[async_trait]
 pub trait Aws: Send + Sync {
     /// Without zones or prices.
@@ -238,7 +231,7 @@ pub trait Aws: Send + Sync {
     async fn dry_run_fleet(&self, fleet: &Fleet) -> AwsResult<()>;
     /// `Ok` if RunInstances would be authorised.
     async fn dry_run(&self, template: &str, choice: &Override, tags: &Labels) -> AwsResult<()>;
-    async fn dry_run_upkeep(&self, upkeep: Upkeep, instance: &str) -> AwsResult<()>;
+    async fn dry_run_tagging(&self, instance: &str) -> AwsResult<()>;
     async fn instances(&self, filters: &[Filter]) -> AwsResult<Vec<InstanceFacts>>;
     async fn terminate(&self, ids: &[String]) -> AwsResult<()>;
     async fn tag(&self, id: &str, tags: &Labels) -> AwsResult<()>;

@@ -23,7 +23,7 @@ mod templates;
 mod user_data;
 mod validate;
 
-pub use capacity::{Overheads, catalog, predict};
+pub use capacity::{Findings, Overheads, catalog, predict};
 pub use provider::{Provider, ProviderSettings};
 pub use region::{Accelerator, Region, TypeFacts};
 pub use sweep::Leftovers;

@@ -150,6 +150,20 @@ mod tests {
     }
 
     #[test]
+    fn a_damaged_message_dooms_only_an_instance_that_it_names() {
+        let warning = json!({"version": "0", "source": "aws.ec2", "detail-type": "EC2 Spot Instance Interruption Warning", "time": "2026-01-05T00:00:00Z", "detail": {"instance-id": "i-1"}});
+        let mut doomed = 0;
+        for body in joiner_testkit::mutations(&[&warning.to_string()], 20_000) {
+            let message = read_message(String::new(), &body);
+            if message.notice == Some(Notice::SpotInterrupted) {
+                assert!(matches!(&message.instances[..], [id] if body.contains(&format!("\"{id}\""))), "{body}");
+                doomed += 1;
+            }
+        }
+        assert!(doomed > 100);
+    }
+
+    #[test]
     fn only_a_lasting_failure_or_an_event_ahead_counts() {
         let found = |failed: i64, description: &str| {
             let events = vec![("system-reboot".into(), description.into())];

@@ -4,7 +4,7 @@ use joiner_api::nodeclass::PlacementGroupSelector;
 use joiner_api::{Ec2NodeClass, Time};
 
 use crate::Provider;
-use crate::api::{AwsError, AwsResult, Upkeep, filter};
+use crate::api::{AwsError, AwsResult, filter};
 use crate::errors::{cloud_error, unless};
 
 pub struct Trial {
@@ -76,12 +76,8 @@ impl Provider {
         }
         let live = instances.iter().flatten().find(|instance| instance.is_live);
         if let Some(id) = live.and_then(|instance| instance.provider_id.rsplit('/').next()) {
-            all.push(trial("ec2:TerminateInstances", None, aws.dry_run_upkeep(Upkeep::Terminate, id).await));
-            all.push(trial(
-                "ec2:CreateTags",
-                Some("instances get no names"),
-                aws.dry_run_upkeep(Upkeep::Tag, id).await,
-            ));
+            // Termination is not tried: an endpoint that overlooked the dry run would end a working node.
+            all.push(trial("ec2:CreateTags", Some("instances get no names"), aws.dry_run_tagging(id).await));
         }
         for class in classes.iter().filter(|class| !class.status.instance_profile.is_empty()) {
             all.push(self.try_launch(class, now).await);

@@ -138,6 +138,15 @@ impl Region {
         )
     }
 
+    /// Takes the same types to be on offer, at the same list prices, in other zones.
+    pub fn move_to(&mut self, zones: Vec<Zone>) {
+        for facts in self.types.iter_mut().filter(|facts| !facts.zones.is_empty()) {
+            (facts.zones, facts.spot) = ((0..zones.len()).collect(), BTreeMap::new());
+        }
+        self.region = zones.first().map_or("", |zone| zone.name.trim_end_matches(char::is_alphabetic)).into();
+        self.zones = zones;
+    }
+
     pub fn has_spot_prices(&self) -> bool {
         self.types.iter().any(|facts| !facts.spot.is_empty())
     }

@@ -39,6 +39,25 @@ pub struct ClassState {
 }
 
 impl ClassState {
+    /// Without asking the cloud: the class is what its status says.
+    pub fn assumed(class: &Ec2NodeClass, catalog: Arc<Catalog>) -> Self {
+        let conditions = &class.status.conditions;
+        let failed = conditions.iter().filter(|each| each.status == Status::False && each.kind != PRICES);
+        let cause = failed.min_by_key(|each| (each.kind == "Ready", each.reason == "DependenciesNotReady"));
+        let failure = cause
+            .filter(|_| conditions.status("Ready") == Status::False)
+            .map(|each| ("NotReady", if each.message.is_empty() { each.reason.clone() } else { each.message.clone() }));
+        let resolved = Resolved { checks: vec![("Ready", failure)], catalog, is_stale: true, ..Resolved::default() };
+        let mut state = Self {
+            uid: class.metadata.uid.clone(),
+            resolved: Some((class.metadata.generation, resolved)),
+            lessons: ClassLessons::stored(class),
+            ..Self::default()
+        };
+        state.relearn();
+        state
+    }
+
     pub fn resolved(&self) -> Option<&Resolved> {
         self.resolved.as_ref().map(|(_, resolved)| resolved)
     }

@@ -114,7 +114,7 @@ pub struct Stock {
     pub total: i64,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Resolved {
     /// Without conditions.
     pub status: ClassStatus,

@@ -22,6 +22,7 @@ mod metrics;
 pub mod names;
 mod polls;
 mod pools;
+mod preview;
 mod protocol;
 mod provision;
 mod report;
@@ -32,7 +33,10 @@ mod shifts;
 mod termination;
 mod writes;
 
+pub use cluster::Cluster;
+pub use disruption::{Blocker, Outlook, Prospect, pool_drift};
 pub use engine::Engine;
+pub use preview::Preview;
 pub use protocol::{Effect, Input, Job, KubeCall, KubeReply, Outcome, Reply, Ticket};
 pub use report::{Level, Measure, Report, Sample, Subject};
 pub use settings::Settings;

@@ -28,6 +28,8 @@ pub const EXPIRE_AHEAD: &str = "joiner.dev/expire-ahead";
 pub const PAUSED: &str = "joiner.dev/paused";
 
 pub const DUE_TAINT: &str = "joiner.dev/due-to-go";
+/// A NodePool's condition, present while it avoids something.
+pub const LAUNCHABLE: &str = "AllOfferingsUsable";
 const HOLD_VALUE: &str = "joiner-hold";
 
 /// Keeps a new node shut until the others of its plan are ready. It borrows the key of a taint that both Joiner and

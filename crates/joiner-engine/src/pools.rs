@@ -15,7 +15,6 @@ use crate::{Engine, names};
 
 const HEALTH: &str = "NodeRegistrationHealthy";
 const DISRUPTABLE: &str = "DisruptionSettingsValid";
-const LAUNCHABLE: &str = "AllOfferingsUsable";
 /// Addresses enough for a node with a usual number of pods.
 pub const ROOMY_SUBNET: i64 = 64;
 
@@ -234,8 +233,8 @@ impl Engine {
             Some(Err(message)) => conditions.set(meta, now, HEALTH, Status::False, "RegistrationFailed", message),
         }
         match state.exclusions.summary() {
-            Some((reason, message)) => conditions.set(meta, now, LAUNCHABLE, Status::False, reason, &message),
-            None => conditions.remove(LAUNCHABLE),
+            Some((reason, message)) => conditions.set(meta, now, names::LAUNCHABLE, Status::False, reason, &message),
+            None => conditions.remove(names::LAUNCHABLE),
         }
         match disruption_problem {
             Some(problem) => conditions.set(

@@ -25,6 +25,8 @@ pub struct Shadow {
     episode: Option<Episode>,
     /// Pending pods that an episode has covered.
     reported: BTreeSet<Box<str>>,
+    /// The pools that could launch then, with their generations.
+    pools: Vec<(Key, i64)>,
     /// The nodes that Joiner would remove, and what that saves.
     removal: (Vec<String>, f64),
 }
@@ -52,6 +54,12 @@ impl Task {
 
 impl Engine {
     pub(crate) fn provision_in_shadow(&mut self) {
+        let usable = self.cluster.pools.iter().filter(|(_, pool)| self.usable_class(&pool.class_ref().name).is_ok());
+        let pools: Vec<(Key, i64)> = usable.map(|(key, pool)| (key.clone(), pool.metadata.generation)).collect();
+        // Pods that had no place may have one now.
+        if std::mem::replace(&mut self.shadow.pools, pools) != self.shadow.pools {
+            self.shadow.reported.clear();
+        }
         let pending: Vec<Arc<Pod>> =
             self.cluster.pending.iter().filter_map(|key| self.cluster.pods.get(key)).cloned().collect();
         let before = std::mem::replace(&mut self.shadow.reported, pending.iter().map(|pod| pod.uid.clone()).collect());
@@ -91,6 +99,9 @@ impl Engine {
     }
 
     fn report_plan(&mut self, snapshot: &Snapshot, plan: &Plan) {
+        let reasons: BTreeSet<String> = plan.refusals.iter().map(ToString::to_string).collect();
+        reasons.iter().for_each(|reason| self.emit(Report::info("would leave pods pending").detail(reason)));
+        self.shadow.episode.take_if(|_| plan.order.is_empty());
         let Some(episode) = &mut self.shadow.episode else { return };
         let placed =
             snapshot.pods.iter().zip(&plan.placements).filter(|(_, place)| !matches!(place, Placement::Refused(_)));
@@ -101,7 +112,6 @@ impl Engine {
                 .field("machines", machines(snapshot, plan.nodes.iter()))
                 .field("usd-per-hour", format!("{:.4}", plan.price())),
         );
-        plan.refusals.iter().for_each(|refusal| self.emit(Report::info("would leave pods pending").detail(refusal)));
     }
 
     fn compare_bills(&mut self) {

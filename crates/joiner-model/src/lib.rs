@@ -24,7 +24,7 @@ pub use catalog::{
 };
 pub use daemon::{DaemonSet, LimitRange};
 pub use decode::Decoder;
-pub use manifests::{Manifests, Workload};
+pub use manifests::{Manifests, Reader, Workload};
 pub use node::{Node, is_ephemeral};
 pub use object::{Key, Kind, Object};
 pub use plan::{Placement, Plan, PlannedNode};

@@ -1,6 +1,6 @@
 use joiner_api::{Conditions, Meta, Taint, TaintEffect, keys};
 
-use crate::Resources;
+use crate::{Machine, Resources};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
@@ -18,6 +18,14 @@ pub struct Node {
 impl Node {
     pub fn is_managed(&self) -> bool {
         self.metadata.labels.contains_key(keys::CLASS)
+    }
+
+    /// Also of a node in one of EKS's own groups.
+    pub fn machine(&self) -> Option<Machine> {
+        let (mut labels, is_spot) =
+            (self.metadata.labels.clone(), self.metadata.label("eks.amazonaws.com/capacityType") == Some("SPOT"));
+        labels.entry(keys::CAPACITY_TYPE.into()).or_insert(if is_spot { "spot" } else { "on-demand" }.into());
+        Machine::from_labels(&labels)
     }
 }
 

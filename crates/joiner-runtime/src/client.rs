@@ -17,6 +17,7 @@ use serde_json::Value;
 
 use crate::record;
 
+const PAGE: usize = 500;
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
@@ -75,6 +76,26 @@ impl Api {
         Ok(serde_json::from_value(self.json("GET", path, None).await?["items"].take()).unwrap_or_default())
     }
 
+    /// Gives `each` the JSON of every object of a collection, page by page. Returns the version to watch from.
+    pub async fn list(&self, path: &str, query: &str, mut each: impl FnMut(&str)) -> Result<String, ApiError> {
+        #[derive(serde::Deserialize)]
+        struct Page<'a> {
+            metadata: Value,
+            #[serde(borrow)]
+            items: Option<Vec<&'a serde_json::value::RawValue>>,
+        }
+        let mut next = String::new();
+        loop {
+            let bytes = self.send(Method::GET, &format!("{path}?limit={PAGE}&continue={next}{query}"), None).await?;
+            let page: Page = serde_json::from_slice(&bytes).map_err(|error| ApiError::unanswered(&error))?;
+            page.items.iter().flatten().for_each(|item| each(item.get()));
+            next = page.metadata["continue"].as_str().unwrap_or_default().into();
+            if next.is_empty() {
+                return Ok(page.metadata["resourceVersion"].as_str().unwrap_or_default().into());
+            }
+        }
+    }
+
     fn new(mut config: Config) -> anyhow::Result<Self> {
         // It would repeat a 429, which is also how a PodDisruptionBudget refuses an eviction.
         config.default_retry = false;
@@ -83,7 +104,7 @@ impl Api {
         Ok(Self { config: Arc::new(config), client: Arc::new(RwLock::new(client)) })
     }
 
-    pub(crate) fn namespace(&self) -> &str {
+    pub fn namespace(&self) -> &str {
         &self.config.default_namespace
     }
 

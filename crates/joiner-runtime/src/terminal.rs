@@ -3,6 +3,7 @@
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Args;
 
@@ -19,6 +20,11 @@ pub struct ClusterFlags {
 }
 
 impl ClusterFlags {
+    /// Whether the user has named a cluster.
+    pub fn are_given(&self) -> bool {
+        self.kubeconfig.is_some() || self.context.is_some()
+    }
+
     pub async fn connect(&self) -> anyhow::Result<Api> {
         Api::from_kubeconfig(self.kubeconfig.as_deref(), self.context.as_deref()).await
     }
@@ -31,12 +37,20 @@ pub fn printable(text: &str) -> String {
     text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
+static IS_CLOSED: AtomicBool = AtomicBool::new(false);
+
+/// Whether `print` has found that nobody reads any more.
+pub fn is_closed() -> bool {
+    IS_CLOSED.load(Ordering::Relaxed)
+}
+
 /// A closed pipe is no error.
 pub fn print(text: &str) -> anyhow::Result<()> {
     match writeln!(std::io::stdout(), "{}", text.trim_end()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => return Err(error.into()),
+        outcome => IS_CLOSED.store(outcome.is_err(), Ordering::Relaxed),
     }
+    Ok(())
 }
 
 /// Fails unless the next line of standard input is `answer`.

@@ -14,7 +14,6 @@ use tokio::sync::mpsc::Sender;
 
 use crate::{Api, ApiError};
 
-const PAGE: usize = 500;
 const WATCH_SECONDS: u64 = 280;
 
 pub enum Change {
@@ -47,24 +46,10 @@ impl SharedDecoder {
 
     /// Returns the objects, and the version to watch from.
     pub async fn list(&self, api: &Api, kind: Kind, query: &str) -> Result<(Vec<(Key, Object)>, String), ApiError> {
-        #[derive(Deserialize)]
-        struct Page<'a> {
-            metadata: serde_json::Value,
-            #[serde(borrow)]
-            items: Option<Vec<&'a RawValue>>,
-        }
-        let (mut objects, mut next) = (Vec::new(), String::new());
-        loop {
-            let bytes = api
-                .send(Method::GET, &format!("{}?limit={PAGE}&continue={next}{query}", Api::path(kind, None)), None)
-                .await?;
-            let page: Page = serde_json::from_slice(&bytes).map_err(|error| ApiError::unanswered(&error))?;
-            objects.extend(page.items.iter().flatten().filter_map(|item| self.decode(kind, item.get().as_bytes())));
-            next = page.metadata["continue"].as_str().unwrap_or_default().into();
-            if next.is_empty() {
-                return Ok((objects, page.metadata["resourceVersion"].as_str().unwrap_or_default().into()));
-            }
-        }
+        let mut objects = Vec::new();
+        let each = |item: &str| objects.extend(self.decode(kind, item.as_bytes()));
+        let version = api.list(&Api::path(kind, None), query, each).await?;
+        Ok((objects, version))
     }
 }
 

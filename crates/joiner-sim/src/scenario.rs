@@ -158,4 +158,6 @@ pub struct Outcome {
     /// The messages that are left on the queue.
     pub messages: usize,
     pub nodes: Vec<Arc<joiner_model::Node>>,
+    /// The last moment at which the most pods ran, and its nodes.
+    pub peak: (Moment, Vec<joiner_model::Host>),
 }

@@ -333,6 +333,9 @@ impl World {
             running_pods,
             pending_pods: pods().count() - running_pods,
         };
+        if running_pods >= self.outcome.peak.0.running_pods {
+            self.outcome.peak = (moment.clone(), self.scheduler.hosts.values().cloned().collect());
+        }
         self.outcome.figures.moments.push(moment);
     }
 }

@@ -18,6 +18,7 @@ mod layout;
 mod pack;
 mod prices;
 mod problem;
+mod remedy;
 mod report;
 mod settle;
 mod shapes;
@@ -31,6 +32,7 @@ use joiner_model::{Plan, Snapshot};
 pub use crate::consolidate::{Allowance, Candidate, Move, Proposal, Survey, consolidate};
 use crate::layout::Layout;
 use crate::problem::Problem;
+pub use crate::remedy::{Change, Remedy, remedy};
 use crate::shapes::ShapeId;
 use crate::tally::Reach;
 

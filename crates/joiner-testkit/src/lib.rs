@@ -1,7 +1,9 @@
 //! Manifests for tests and benchmarks, as the JSON that a user's YAML would give.
 
 mod cases;
+mod mutations;
 mod programs;
+mod stored;
 pub mod workloads;
 
 use std::sync::{Arc, LazyLock};
@@ -12,7 +14,9 @@ use joiner_model::{Catalog, Manifests, Snapshot};
 use serde_json::{Value, json};
 
 pub use crate::cases::{CASE_TYPES, random_case};
+pub use crate::mutations::mutations;
 pub use crate::programs::{Process, free_port, installed, moto};
+pub use crate::stored::{CREATED, Stored, StoredMachine, condition, stored_pod};
 
 /// The built-in catalogue, with estimated spot prices.
 pub static REGION: LazyLock<Arc<Region>> = LazyLock::new(|| {

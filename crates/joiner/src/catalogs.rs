@@ -1,10 +1,14 @@
 //! The instance types and prices to work with.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::anyhow;
 use clap::Args;
+use joiner_api::{Ec2NodeClass, keys};
 use joiner_ec2::Region;
+use joiner_model::{Node, Zone};
 use serde::Serialize;
 
 use crate::input::Source;
@@ -16,26 +20,49 @@ pub struct CatalogFlag {
     catalog: Option<PathBuf>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Prices {
     region: String,
     dated: String,
     pub spot_is_estimate: bool,
+    is_for_other_zones: bool,
 }
 
 impl CatalogFlag {
-    pub fn load(&self) -> anyhow::Result<(Region, Prices)> {
+    /// The built-in catalogue is moved to the zones that the classes and nodes are in.
+    pub fn load<'a>(
+        &self,
+        classes: impl IntoIterator<Item = &'a Ec2NodeClass>,
+        nodes: impl Iterator<Item = &'a Arc<Node>>,
+    ) -> anyhow::Result<(Region, Prices)> {
         let mut region = match self.catalog.as_deref().map(Source::read).transpose()? {
             Some(source) => Region::parse(&source.text)
                 .map_err(|problem| anyhow!("{}: {problem}; write it again with `joiner-aws catalog`", source.name))?,
             None => Region::built_in(),
         };
+        let subnets = classes.into_iter().flat_map(|class| &class.status.subnets);
+        let of_node = |node: &'a Arc<Node>| {
+            Some((node.metadata.label(keys::ZONE)?, node.metadata.label(keys::ZONE_ID).unwrap_or_default()))
+        };
+        let seen: BTreeMap<&str, &str> =
+            nodes.filter_map(of_node).chain(subnets.map(|subnet| (&*subnet.zone, &*subnet.zone_id))).collect();
+        let is_elsewhere = seen.keys().any(|name| region.zones.iter().all(|zone| zone.name != *name));
+        if is_elsewhere && self.catalog.is_some() {
+            crate::output::note(&format!(
+                "the catalogue is for {}, and lacks some of the cluster's zones",
+                region.region
+            ));
+        }
         let prices = Prices {
+            is_for_other_zones: is_elsewhere && self.catalog.is_none(),
             region: region.region.clone(),
             dated: region.prices_dated.clone(),
             spot_is_estimate: !region.has_spot_prices(),
         };
+        if prices.is_for_other_zones {
+            region.move_to(seen.into_iter().map(|(name, id)| Zone { name: name.into(), id: id.into() }).collect());
+        }
         if prices.spot_is_estimate {
             region.estimate_spot_prices();
         }
@@ -50,6 +77,7 @@ impl Prices {
         } else {
             ""
         };
-        format!("Prices: {} on {}.{caveat}", self.region, self.dated)
+        let moved = if self.is_for_other_zones { ", standing in for the cluster's own zones" } else { "" };
+        format!("Prices: {} on {}{moved}.{caveat}", self.region, self.dated)
     }
 }

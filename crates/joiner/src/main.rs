@@ -1,22 +1,36 @@
 //! What a person runs.
 
 mod catalogs;
+mod drift;
+mod examples;
+mod explain;
 mod input;
-mod lines;
 mod output;
 mod plan;
+mod report;
 mod run;
+mod scene;
 mod simulate;
+mod snapshot;
+mod status;
 mod teardown;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use joiner_runtime::doctor::{self, DoctorFlags};
 
-/// Plans, simulates and runs a Kubernetes node autoscaler that reads Karpenter's objects.
+/// Explains, plans and simulates what a Kubernetes node autoscaler does with Karpenter's objects.
 #[derive(Parser)]
-#[command(version)]
+#[command(
+    version,
+    after_help = "Examples:
+  joiner status                       The cluster's pools, nodes, pending pods and bill
+  joiner explain pod NAME             Why a pod is pending
+  joiner plan --live changed.yaml     What a change would do
+  joiner examples                     Manifests to try with no cluster"
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -24,10 +38,16 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show the nodes that manifests would get, and the bill. Needs no cluster and no AWS account
+    /// Show pools against their limits, nodes, pending pods, rollouts and the bill
+    Status(status::Arguments),
+    /// Say why a pod is pending, why a node stays, or what a pool or claim waits for
+    Explain(explain::Arguments),
+    /// Show the nodes that would be launched and removed, and the bill
     Plan(plan::Arguments),
-    /// Run the real engine on manifests in virtual time. Needs no cluster and no AWS account
+    /// Run the real engine in virtual time. Needs no cluster and no AWS account
     Simulate(simulate::Arguments),
+    /// Print one file of what decisions need, with no commands, environment values or user data
+    Snapshot(snapshot::Arguments),
     /// Run the controller on a test cluster, with make-believe machines
     Run(Box<run::Arguments>),
     /// Check the CRDs, the lease, the controller's rights, pools, classes and claims, and say how to mend each fault
@@ -36,12 +56,22 @@ enum Command {
     Teardown(teardown::Arguments),
     /// Print the CustomResourceDefinitions, for `kubectl apply --server-side -f -`
     Crds,
+    /// Write example manifests and a timeline
+    Examples {
+        #[arg(default_value = "examples")]
+        folder: PathBuf,
+    },
+    /// Print a shell's completion script, as in `source <(joiner completions bash)`
+    Completions { shell: clap_complete::Shell },
 }
 
-fn main() -> ExitCode {
-    let result = match Arguments::parse().command {
-        Command::Plan(arguments) => plan::run(&arguments),
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Plan(arguments) => return plan::run(&arguments),
+        Command::Status(arguments) => status::run(&arguments),
+        Command::Explain(arguments) => explain::run(&arguments),
         Command::Simulate(arguments) => simulate::run(&arguments),
+        Command::Snapshot(arguments) => snapshot::run(&arguments),
         Command::Run(arguments) => run::run(*arguments),
         Command::Doctor(flags) => joiner_runtime::block_on(Box::pin(async move {
             doctor::report(&doctor::examine(&flags.cluster.connect().await?, &flags).await?, &flags)
@@ -50,6 +80,20 @@ fn main() -> ExitCode {
         Command::Crds => output::print_json(
             &serde_json::json!({"apiVersion": "v1", "kind": "List", "items": joiner_api::crd::all()}),
         ),
-    };
-    joiner_runtime::terminal::exit_code(result)
+        Command::Examples { folder } => examples::write(&folder),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "joiner", &mut script);
+            output::print(&String::from_utf8(script)?)
+        }
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn main() -> ExitCode {
+    match Arguments::try_parse() {
+        Ok(arguments) => run(arguments.command).unwrap_or_else(|error| joiner_runtime::terminal::exit_code(Err(error))),
+        // clap's own code for a mistake is 2, which here means that a plan does something.
+        Err(mistake) => ExitCode::from(mistake.print().map_or(1, |()| mistake.use_stderr().into())),
+    }
 }

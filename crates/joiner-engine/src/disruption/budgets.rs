@@ -7,6 +7,7 @@ use croner::Cron;
 use jiff::tz::TimeZone;
 use joiner_api::{Budget, ConsolidationPolicy, DisruptionReason, NodePool, Time, parse_duration};
 
+use super::Blocker;
 use crate::metrics::Gauges;
 use crate::{Engine, names};
 
@@ -64,8 +65,9 @@ impl Tuning {
     }
 }
 
-fn is_active(budget: &Budget, zone: &TimeZone, now: Time) -> Result<bool, String> {
-    let Some(schedule) = &budget.schedule else { return Ok(true) };
+/// The end of the budget's latest window, which may have passed.
+fn window_end(budget: &Budget, zone: &TimeZone, now: Time) -> Result<Time, String> {
+    let Some(schedule) = &budget.schedule else { return Ok(Time::NEVER) };
     let duration = budget.duration.as_deref().and_then(parse_duration).ok_or("has a schedule but no duration")?;
     let cron = Cron::from_str(if schedule == "@midnight" { "@daily" } else { schedule });
     let cron = cron.map_err(|error| format!("has the schedule {schedule:?}, which is no cron expression ({error})"))?;
@@ -73,7 +75,29 @@ fn is_active(budget: &Budget, zone: &TimeZone, now: Time) -> Result<bool, String
     let fired = cron
         .find_previous_occurrence(&moment, true)
         .map_err(|_| format!("has the schedule {schedule:?}, which never fires"))?;
-    Ok(now < Time(fired.timestamp().as_millisecond()) + duration)
+    Ok(Time(fired.timestamp().as_millisecond()) + duration)
+}
+
+fn covers(budget: &Budget, reason: DisruptionReason) -> bool {
+    budget.reasons.as_ref().is_none_or(|reasons| reasons.contains(&reason))
+}
+
+/// The budget of no nodes that is in force, and when the last of those that follow it without a gap ends.
+pub fn closure(pool: &NodePool, reason: DisruptionReason, now: Time) -> Option<Blocker> {
+    /// So many windows in a row are taken to go on for ever.
+    const MOST_WINDOWS: usize = 50;
+    let zone = Tuning::of(pool).ok()?.time_zone;
+    let shut_at = |at: Time| {
+        let budgets = pool.spec.disruption.budgets.iter().enumerate();
+        let shut =
+            budgets.filter(|(_, each)| each.nodes.trim_end_matches('%').parse() == Ok(0) && covers(each, reason));
+        shut.filter_map(|(index, each)| Some((window_end(each, &zone, at).ok().filter(|end| at < *end)?, index))).max()
+    };
+    let (first, index) = shut_at(now)?;
+    let ends =
+        std::iter::successors(Some(first), |end| Some(shut_at(Some(*end).filter(|end| *end != Time::NEVER)?)?.0));
+    let (count, last) = ends.take(MOST_WINDOWS).enumerate().last()?;
+    Some(Blocker::PoolBudget { index, reason, until: if count + 1 == MOST_WINDOWS { Time::NEVER } else { last } })
 }
 
 /// The most nodes, of `size`, that the pool's budgets let go at once for a reason.
@@ -87,9 +111,7 @@ fn allowance(pool: &NodePool, reason: DisruptionReason, size: usize, now: Time) 
         };
         let nodes =
             nodes.map_err(|_| complaint(format!("has nodes {:?}; write a number or a percentage", budget.nodes)))?;
-        if is_active(budget, &tuning.time_zone, now).map_err(complaint)?
-            && budget.reasons.as_ref().is_none_or(|reasons| reasons.contains(&reason))
-        {
+        if now < window_end(budget, &tuning.time_zone, now).map_err(complaint)? && covers(budget, reason) {
             least = least.min(nodes);
         }
     }
@@ -135,6 +157,11 @@ impl Engine {
             in_use,
             allowances: REASONS.map(|reason| allowance(pool, reason, nodes.len(), self.now).unwrap_or(0)),
         }
+    }
+
+    pub(crate) fn available_disruptions(&self, pool: &NodePool) -> [(DisruptionReason, usize); 3] {
+        let standing = self.standing(pool);
+        REASONS.map(|reason| (reason, standing.available(reason).min(standing.size)))
     }
 
     pub(crate) fn disruption_gauges(&self, gauge: Gauges) {

@@ -7,6 +7,7 @@ use joiner_api::{ConsolidationPolicy, DisruptionReason, NodeClaim, NodePool, Tim
 use joiner_model::{Key, Machine, Node, Pod};
 use rustc_hash::FxBuildHasher;
 
+use super::Blocker;
 use super::budgets::Tuning;
 use crate::agenda::minutes;
 use crate::termination::is_evicted_by_drain;
@@ -50,113 +51,131 @@ impl Engine {
         Some(claim.metadata.created() + lifetime - tuning.expire_ahead?.min(lifetime / 2).mul_f64(share))
     }
 
-    /// `None` if there is no reason to disrupt the node, or something protects it.
+    /// `None` if there is no reason to disrupt the node, or something protects it; an Event then says what.
     pub(super) fn eligible(&mut self, claim: &Arc<NodeClaim>, pool: &NodePool, tuning: &Tuning) -> Option<Eligible> {
-        let node = self.cluster.node_of(claim).filter(|node| self.is_open(claim) && !self.is_leaving(node))?.clone();
+        let verdict = self.assess(claim, pool, tuning, true);
+        if verdict.as_ref().is_err_and(|blocker| !blocker.is_noteworthy()) {
+            return None;
+        }
+        let annotated = self.cluster.pods_on(&claim.status.node_name).filter(|pod| pod.do_not_disrupt.is_some());
+        for pod in annotated.filter(|pod| pod.is_active()).cloned().collect::<Vec<_>>() {
+            garbled_protection(&pod).into_iter().for_each(|value| self.report_invalid_protection(&pod, value));
+            self.report_timed_protection(&pod);
+        }
+        if let Err(blocker) = &verdict {
+            let report = Report::debug("disruption is blocked").event("DisruptionBlocked").detail(blocker);
+            self.remind(self.about_node_of(claim, report));
+        }
+        verdict.ok()
+    }
+
+    /// Without `heeds_timer`, as if `consolidateAfter` had passed.
+    pub(super) fn assess(
+        &self,
+        claim: &Arc<NodeClaim>,
+        pool: &NodePool,
+        tuning: &Tuning,
+        heeds_timer: bool,
+    ) -> Result<Eligible, Blocker> {
+        let node = self.cluster.node_of(claim).filter(|_| self.is_open(claim)).ok_or(Blocker::Starting)?.clone();
         let key = Key::from(&claim.metadata);
         let is_awaited = self.provisioning.promises.pods_of(&key).next().is_some()
             || self.provisioning.expecting.get(&(&node.metadata).into()).is_some_and(|until| self.now < *until)
             || self.disruption.awaits(&key);
-        let is_quiet = self.quiet_from(claim).is_some_and(|from| from <= self.now);
         let outdated = claim
             .status
             .conditions
             .true_since("Drifted")
             .or(Self::retirement(claim, tuning).filter(|due| *due <= self.now));
-        if is_awaited || self.is_shifted(claim) || !is_quiet && outdated.is_none() {
-            return None;
+        match self.quiet_from(claim) {
+            _ if self.is_leaving(&node) => return Err(Blocker::Leaving),
+            _ if is_awaited => return Err(Blocker::Awaited),
+            _ if self.is_shifted(claim) => return Err(Blocker::ZonalShift),
+            _ if outdated.is_some() => {}
+            None => return Err(Blocker::NeverConsolidated),
+            Some(until) if heeds_timer && self.now < until => return Err(Blocker::NotQuiet { until }),
+            Some(_) => {}
         }
         let all: Vec<Arc<Pod>> = self.cluster.pods_on(&node.metadata.name).cloned().collect();
-        let pods: Vec<Arc<Pod>> = all.iter().filter(|pod| pod.is_reschedulable()).cloned().collect();
-        let reason = match outdated {
-            Some(_) => DisruptionReason::Drifted,
-            None if pods.is_empty() => DisruptionReason::Empty,
-            None if pool.spec.disruption.consolidation_policy == ConsolidationPolicy::WhenEmpty => return None,
-            None => DisruptionReason::Underutilized,
+        let mut pods: Vec<Arc<Pod>> = all.iter().filter(|pod| pod.is_reschedulable()).cloned().collect();
+        let reason = match (outdated, pods.first()) {
+            (Some(_), _) => DisruptionReason::Drifted,
+            (None, None) => DisruptionReason::Empty,
+            (None, Some(pod)) if pool.spec.disruption.consolidation_policy == ConsolidationPolicy::WhenEmpty => {
+                return Err(Blocker::NotEmpty { pod: pod.key.clone() });
+            }
+            (None, Some(_)) => DisruptionReason::Underutilized,
         };
-        let moved_too_often = || {
-            let moves = |pod: &Arc<Pod>| {
-                self.disruption
-                    .history
-                    .iter()
-                    .filter(|past| self.now < past.at + minutes(60) && past.workloads.contains(&workload(pod)))
-                    .count()
-            };
-            let pod = pods
-                .iter()
-                .filter(|_| reason == DisruptionReason::Underutilized && tuning.moves_per_hour < usize::MAX)
-                .find(|pod| moves(pod) >= tuning.moves_per_hour)?;
-            Some(format!(
-                "the workload of pod {} has been moved {} times within the hour",
-                pod.key, tuning.moves_per_hour
-            ))
-        };
-        let keeps_missing = || {
-            let stranded = Some(&self.disruption.stranded)
-                .filter(|all| reason == DisruptionReason::Underutilized && !all.is_empty())?;
-            let pod = pods.iter().find(|pod| stranded.get(&workload(pod)).is_some_and(|(times, _)| *times >= 2))?;
-            Some(format!(
-                "moving the workload of pod {} has twice cost an extra node, so it stays for six hours",
-                pod.key
-            ))
-        };
-        if let Some(blocker) = moved_too_often()
-            .or_else(keeps_missing)
+        let churn = (reason == DisruptionReason::Underutilized).then(|| self.churn(&pods, tuning)).flatten();
+        if let Some(blocker) = churn
             .or_else(|| self.protection(claim, &node, &all, reason))
             .or_else(|| self.exhausted_budget(claim, &all, reason))
         {
-            self.remind(self.about_node_of(
-                claim,
-                Report::debug("disruption is blocked").event("DisruptionBlocked").detail(blocker),
-            ));
-            return None;
+            return Err(blocker);
         }
-        let pods = pods.into_iter().filter(|pod| self.will_move(pod)).collect();
-        Some(Eligible { claim: claim.clone(), node, reason, pods, since: outdated.unwrap_or_default() })
+        pods.retain(|pod| self.will_move(pod));
+        Ok(Eligible { claim: claim.clone(), node, reason, pods, since: outdated.unwrap_or_default() })
     }
 
-    /// A `do-not-disrupt` that keeps the node.
+    /// A workload that consolidation has troubled enough.
+    fn churn(&self, pods: &[Arc<Pod>], tuning: &Tuning) -> Option<Blocker> {
+        let (state, times) = (&self.disruption, tuning.moves_per_hour);
+        let recent = || state.history.iter().filter(|past| self.now < past.at + minutes(60));
+        pods.iter().find_map(|pod| {
+            if times < usize::MAX && recent().filter(|past| past.workloads.contains(&workload(pod))).count() >= times {
+                return Some(Blocker::MovedTooOften { pod: pod.key.clone(), times });
+            }
+            let misses = Some(&state.stranded).filter(|all| !all.is_empty())?.get(&workload(pod))?.0;
+            (misses >= 2).then(|| Blocker::KeepsMissing { pod: pod.key.clone() })
+        })
+    }
+
+    /// A `do-not-disrupt` that keeps the node: of several, the one that lasts longest.
     pub(super) fn protection(
-        &mut self,
+        &self,
         claim: &NodeClaim,
         node: &Node,
         pods: &[Arc<Pod>],
         reason: DisruptionReason,
-    ) -> Option<String> {
+    ) -> Option<Blocker> {
         if node.metadata.annotation(keys::DO_NOT_DISRUPT) == Some("true") {
-            return Some(format!("the node has the annotation {}", keys::DO_NOT_DISRUPT));
+            return Some(Blocker::NodeProtected);
         }
-        for pod in pods.iter().filter(|pod| pod.is_active() && !has_deadline(claim, reason)) {
-            let garbled = pod.protected_until().err().filter(|value| *value != "false");
-            garbled.into_iter().for_each(|value| self.report_invalid_protection(pod, value));
-            self.report_timed_protection(pod);
-            if garbled.is_some() || pod.is_protected(self.now) {
-                return Some(format!("pod {} has the annotation {}", pod.key, keys::DO_NOT_DISRUPT));
-            }
-        }
-        None
+        let end = |pod: &Pod| garbled_protection(pod).map(|_| Time::NEVER).or(pod.protected_until().ok().flatten());
+        let active = pods.iter().filter(|pod| pod.is_active() && !has_deadline(claim, reason));
+        let (until, pod) = active.filter_map(|pod| Some((end(pod)?, &pod.key))).max()?;
+        (self.now < until).then(|| Blocker::PodProtected { pod: pod.clone(), until })
     }
 
-    fn exhausted_budget(&self, claim: &NodeClaim, pods: &[Arc<Pod>], reason: DisruptionReason) -> Option<String> {
-        pods.iter().filter(|pod| pod.is_active() && is_evicted_by_drain(pod) && !has_deadline(claim, reason)).find_map(
-            |pod| {
-                let mut budgets = self.cluster.surroundings.budgets_of(pod);
-                let (name, budget) = budgets.next()?;
-                match budgets.next() {
-                    Some((other, _)) => Some(format!(
-                        "pod {} is under two PodDisruptionBudgets, {name} and {other}, and so cannot be evicted",
-                        pod.key
-                    )),
-                    None if budget.allowed > 0 || budget.evicts_unready && pod.unready => None,
-                    None => Some(format!(
-                        "PodDisruptionBudget {name} allows no eviction of pod {}{}",
-                        pod.key,
-                        if budget.never_allows { ", and never will" } else { " now" }
-                    )),
+    fn exhausted_budget(&self, claim: &NodeClaim, pods: &[Arc<Pod>], reason: DisruptionReason) -> Option<Blocker> {
+        let mut evicted =
+            pods.iter().filter(|pod| pod.is_active() && is_evicted_by_drain(pod) && !has_deadline(claim, reason));
+        evicted.find_map(|pod| {
+            let mut budgets = self.cluster.surroundings.budgets_of(pod);
+            let ((name, budget), key) = (budgets.next()?, pod.key.clone());
+            match budgets.next() {
+                Some((other, _)) => {
+                    Some(Blocker::TwoDisruptionBudgets { pod: key, names: [name.clone(), other.clone()] })
                 }
-            },
-        )
+                None if budget.allowed > 0 || budget.evicts_unready && pod.unready => None,
+                None => {
+                    Some(Blocker::DisruptionBudget { pod: key, name: name.clone(), is_for_good: budget.never_allows })
+                }
+            }
+        })
     }
+
+    pub(super) fn why_no_move(&self, candidate: &joiner_solver::Candidate) -> Blocker {
+        match candidate.is_outdated {
+            true => Blocker::NoRoom,
+            false => Blocker::NoSaving { is_held_to_spot: candidate.is_spot && !self.settings.spot_to_spot },
+        }
+    }
+}
+
+/// A `do-not-disrupt` value that cannot be understood.
+fn garbled_protection(pod: &Pod) -> Option<&str> {
+    pod.protected_until().err().filter(|value| *value != "false")
 }
 
 /// A claim with a `terminationGracePeriod` is replaced for drift whatever its pods say.

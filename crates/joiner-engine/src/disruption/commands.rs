@@ -230,8 +230,8 @@ impl Engine {
             .iter()
             .find(|pod| pod.is_reschedulable() && (reason == DisruptionReason::Empty || is_unseen(pod)))
             .map(|pod| format!("pod {} has arrived", pod.key));
-        if let Some(blocker) =
-            newcomer.or_else(|| pair.and_then(|(claim, node)| self.protection(&claim, &node, &pods, reason)))
+        if let Some(blocker) = newcomer
+            .or_else(|| pair.and_then(|(claim, node)| Some(self.protection(&claim, &node, &pods, reason)?.to_string())))
         {
             return self.back_out(id, &blocker, false);
         }

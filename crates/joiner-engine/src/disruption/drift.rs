@@ -1,6 +1,6 @@
 //! Whether a node is no longer what its pool and class would launch.
 
-use joiner_api::{Meta, NodeClaim, Template, keys, nodeclass::ClassSpec};
+use joiner_api::{Meta, NodeClaim, NodePool, Template, keys, nodeclass::ClassSpec};
 use joiner_model::Machine;
 
 use crate::Engine;
@@ -11,16 +11,22 @@ fn hash_differs(claim: &Meta, (hash_key, hash): (&str, &str), (version_key, vers
     claim.annotation(version_key) == Some(version) && claim.annotation(hash_key).is_some_and(|own| own != hash)
 }
 
+/// The reason, if the pool no longer makes claims like this one.
+pub fn pool_drift(pool: &NodePool, claim: &Meta) -> Option<&'static str> {
+    if hash_differs(claim, (keys::POOL_HASH, &pool_hash(pool)), (keys::POOL_HASH_VERSION, Template::HASH_VERSION)) {
+        return Some("NodePoolDrifted");
+    }
+    let requirements = &pool.spec.template.spec.requirements;
+    (!requirements.iter().all(|test| test.admits(claim.label(keys::canonical(&test.key)))))
+        .then_some("RequirementsDrifted")
+}
+
 impl Engine {
     /// The reason, if any; `None` if it cannot be told now.
     pub(super) fn drift_of(&self, claim: &NodeClaim) -> Option<Option<&'static str>> {
         let (pool, meta) = (self.cluster.pool_of(claim)?, &claim.metadata);
-        if hash_differs(meta, (keys::POOL_HASH, &pool_hash(pool)), (keys::POOL_HASH_VERSION, Template::HASH_VERSION)) {
-            return Some(Some("NodePoolDrifted"));
-        }
-        let requirements = &pool.spec.template.spec.requirements;
-        if !requirements.iter().all(|test| test.admits(meta.label(keys::canonical(&test.key)))) {
-            return Some(Some("RequirementsDrifted"));
+        if let Some(reason) = pool_drift(pool, meta) {
+            return Some(Some(reason));
         }
         let class = self.usable_class(&pool.class_ref().name).ok()?;
         let status = &class.resolved.status;

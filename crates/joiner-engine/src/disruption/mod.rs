@@ -4,11 +4,13 @@
 //! A node must have been *wanted* gone for 15 seconds, and still be, before a *command* may take it. Commands live only in
 //! memory: the taints and conditions that show them are derived from it, so a new process clears them by itself.
 
+mod blocker;
 mod budgets;
 mod candidates;
 mod commands;
 mod drift;
 mod marks;
+mod outlook;
 mod rounds;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,8 +19,11 @@ use std::time::Duration;
 use joiner_api::Time;
 use joiner_model::{Key, Pod};
 
+pub use self::blocker::Blocker;
 pub use self::budgets::pool_problem;
 use self::commands::Command;
+pub use self::drift::pool_drift;
+pub use self::outlook::{Outlook, Prospect};
 use crate::agenda::{Task, seconds};
 use crate::{Engine, names};
 

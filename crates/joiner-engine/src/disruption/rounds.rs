@@ -11,7 +11,7 @@ use joiner_model::{Key, Kind, Pod};
 use joiner_solver::{Allowance, Candidate, Proposal, Survey};
 use rustc_hash::FxBuildHasher;
 
-use super::budgets::{REASONS, Standing, Tuning};
+use super::budgets::{REASONS, Standing, Tuning, closure};
 use super::candidates::{Eligible, disruption_cost};
 use crate::agenda::{Task, minutes, seconds};
 use crate::protocol::{Product, Work};
@@ -23,11 +23,11 @@ const SECOND_THOUGHTS: Duration = seconds(15);
 /// More than a reserved node costs. It is paid for anyway, so giving it up saves nothing.
 const PAID_FOR_TOLL: f64 = 0.001;
 
-struct PoolRound {
-    pool: Arc<NodePool>,
-    tuning: Tuning,
-    standing: Standing,
-    eligible: Vec<Eligible>,
+pub struct PoolRound {
+    pub pool: Arc<NodePool>,
+    pub tuning: Tuning,
+    pub standing: Standing,
+    pub eligible: Vec<Eligible>,
 }
 
 impl Engine {
@@ -115,8 +115,8 @@ impl Engine {
         let claims: Vec<_> = self.cluster.claims_in(name).cloned().collect();
         let mut eligible: Vec<Eligible> =
             claims.iter().filter_map(|claim| self.eligible(claim, &pool, &tuning)).collect();
-        if let Some(blocked) = eligible.iter().find(|each| standing.allowance(each.reason) == 0) {
-            let detail = format!("its budgets allow no disruption for the reason {:?} now", blocked.reason);
+        let blocked = eligible.iter().find(|each| standing.allowance(each.reason) == 0);
+        if let Some(detail) = blocked.and_then(|each| closure(&pool, each.reason, self.now)) {
             self.remind(
                 Report::debug("disruption is blocked")
                     .about(Kind::NodePool, &pool.metadata)
@@ -166,7 +166,7 @@ impl Engine {
     }
 
     /// Also returns the claim of each candidate.
-    fn survey(&mut self, rounds: &[PoolRound]) -> (Survey, Vec<Key>) {
+    pub(super) fn survey(&mut self, rounds: &[PoolRound]) -> (Survey, Vec<Key>) {
         let leaving = self
             .cluster
             .nodes
@@ -267,10 +267,9 @@ impl Engine {
         }
         for (index, key) in claims.iter().enumerate().filter(|_| proposal.due.is_empty()) {
             let Some(claim) = self.cluster.claims.get(key) else { continue };
-            let (event, detail) = match survey.candidates[index].is_outdated {
-                true => ("DisruptionBlocked", "it is outdated, but some of its pods would find no other node"),
-                false => ("Unconsolidatable", "its pods fit on no other nodes that would save enough"),
-            };
+            let candidate = &survey.candidates[index];
+            let event = if candidate.is_outdated { "DisruptionBlocked" } else { "Unconsolidatable" };
+            let detail = self.why_no_move(candidate);
             self.remind(self.about_node_of(claim, Report::debug("node stays").event(event).detail(detail)));
         }
         // Two equally good end states may take turns. A node keeps its standing meanwhile, or neither would ever start.

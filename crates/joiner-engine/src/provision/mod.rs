@@ -143,7 +143,7 @@ impl Engine {
     }
 
     /// The pods that have no place yet, and whether any pod at all is waiting for one.
-    fn pods_to_place(&mut self) -> (Vec<Arc<Pod>>, bool) {
+    pub(crate) fn pods_to_place(&mut self) -> (Vec<Arc<Pod>>, bool) {
         let cluster = &self.cluster;
         // A command has planned for its own pods.
         let is_planned_for =

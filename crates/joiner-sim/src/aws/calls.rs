@@ -247,8 +247,8 @@ impl Aws for FakeAws {
         })
     }
 
-    async fn dry_run_upkeep(&self, upkeep: Upkeep, _: &str) -> AwsResult<()> {
-        self.call(if let Upkeep::Tag = upkeep { "CreateTags" } else { "TerminateInstances" }, |_| Ok(()))
+    async fn dry_run_tagging(&self, _: &str) -> AwsResult<()> {
+        self.call("CreateTags", |_| Ok(()))
     }
 
     async fn instances(&self, filters: &[Filter]) -> AwsResult<Vec<InstanceFacts>> {

@@ -1,122 +1,57 @@
-//! `joiner plan`. The structs here are its JSON output.
+//! `joiner plan`.
 
-mod savings;
+mod forecast;
+mod page;
 mod text;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::process::ExitCode;
 
 use clap::Args;
-use joiner_api::{Ec2NodeClass, NodePool, Quantities};
-use joiner_ec2::{Overheads, Region};
-use joiner_model::{Catalog, Machine, Manifests, Placement, PlannedNode, Snapshot};
-use joiner_runtime::flags::PolicyFlags;
-use serde::Serialize;
+use joiner_runtime::terminal::ClusterFlags;
 
-use crate::catalogs::{CatalogFlag, Prices};
-use crate::output::{self, Format, HOURS_PER_MONTH, counted};
+use self::forecast::Forecast;
+pub use self::forecast::Move;
+use crate::input::{self, Inputs};
+use crate::output::{Busy, OutputFlag, counted};
+use crate::scene::SceneFlags;
 
 #[derive(Args)]
+#[command(after_help = "Examples:
+  joiner plan nodepools.yaml workloads/          What these would get on an empty cluster
+  joiner plan --live                             What Joiner would do to the cluster now
+  joiner plan cluster.json changed-pool.yaml     What a change would do to a snapshot")]
 pub struct Arguments {
-    /// Files or folders with NodePools and workloads, or - for standard input
-    #[arg(required = true, value_name = "FILE|DIR|-")]
+    /// Manifests, an export or a snapshot: files, folders, or - for standard input
+    #[arg(value_name = "FILE|DIR|-", required_unless_present_any = ["live", "kubeconfig", "context"])]
     paths: Vec<PathBuf>,
+    /// Start from the cluster, and take the files as changes to it. Nothing is written
+    #[arg(long)]
+    live: bool,
+    #[command(flatten)]
+    cluster: ClusterFlags,
     /// Give every workload this many replicas
     #[arg(long, value_parser = clap::value_parser!(u32).range(..=200_000))]
     replicas: Option<u32>,
     #[command(flatten)]
-    catalog: CatalogFlag,
+    scene: SceneFlags,
+    /// Exit with 2 if the plan does something; with changes, if they make a difference
+    #[arg(long)]
+    detailed_exitcode: bool,
+    /// Also write a page with charts
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
     #[command(flatten)]
-    policies: PolicyFlags,
-    /// The form of the output
-    #[arg(short, long, value_enum, default_value = "text")]
-    output: Format,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Report {
-    nodes: Vec<Node>,
-    usd_per_hour: f64,
-    usd_per_month: f64,
-    /// No nodes for the same pods can cost less.
-    lower_bound_usd_per_hour: f64,
-    pods_on_existing_nodes: usize,
-    unplaced: Vec<Unplaced>,
-    /// Present if there are existing nodes.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    consolidation: Option<savings::Savings>,
-    prices: Prices,
-    notes: Vec<String>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Node {
-    node_pool: String,
-    #[serde(flatten)]
-    machine: Machine,
-    usd_per_hour: f64,
-    /// The dearest of the offerings that EC2 may pick instead.
-    max_usd_per_hour: f64,
-    instance_types: Vec<String>,
-    /// DaemonSets' pods included.
-    requests: Quantities,
-    allocatable: Quantities,
-    pods: Vec<String>,
-}
-
-#[derive(Serialize)]
-struct Unplaced {
-    code: &'static str,
-    reason: String,
-    pods: Vec<String>,
-}
-
-impl Node {
-    fn new(snapshot: &Snapshot, node: &PlannedNode) -> Self {
-        let (pool, catalog) = (&snapshot.pools[node.pool], &snapshot.pools[node.pool].catalog);
-        let mut instance_types: Vec<String> = Vec::new();
-        for name in node.alternatives.iter().map(|id| &catalog.instance_type(*id).name) {
-            instance_types.extend((!instance_types.contains(name)).then(|| name.clone()));
-        }
-        Self {
-            node_pool: pool.name.clone(),
-            machine: catalog.machine(node.offering),
-            usd_per_hour: rounded(node.price),
-            max_usd_per_hour: rounded(
-                node.alternatives.iter().map(|id| catalog.offerings[*id].price).fold(0.0, f64::max),
-            ),
-            instance_types,
-            requests: node.requests.quantities(),
-            allocatable: catalog.instance_type(node.offering).allocatable.quantities(),
-            pods: node.pods.iter().map(|pod| snapshot.pods[*pod].key.to_string()).collect(),
-        }
-    }
-}
-
-fn rounded(dollars: f64) -> f64 {
-    (dollars * 1e6).round() / 1e6
-}
-
-fn catalog_of(manifests: &Manifests, region: &Region, pool: &NodePool) -> Catalog {
-    let name = &pool.class_ref().name;
-    let class = manifests
-        .classes
-        .iter()
-        .find(|class| class.metadata.name == *name)
-        .cloned()
-        .unwrap_or_else(|| Ec2NodeClass::plain(name));
-    joiner_ec2::catalog(region, &class.spec, None, Overheads::default())
+    output: OutputFlag,
 }
 
 /// What the plan assumed or left out.
-fn notes(manifests: &Manifests) -> Vec<String> {
-    let mut notes = Vec::new();
+fn notes(inputs: &Inputs) -> Vec<String> {
+    let (manifests, mut notes) = (&inputs.manifests, Vec::new());
     for pool in &manifests.pools {
         let (name, class_name) = (&pool.metadata.name, &pool.class_ref().name);
         match manifests.classes.iter().find(|class| class.metadata.name == *class_name) {
+            None if inputs.is_whole => notes.push(format!("EC2NodeClass {class_name} does not exist, so NodePool {name} launches nothing.")),
             None => notes.push(format!("EC2NodeClass {class_name} is not among the manifests; NodePool {name} is planned with AL2023's defaults.")),
             Some(class) => {
                 notes.extend(joiner_ec2::idle_settings(&class.spec).iter().map(|note| format!("In EC2NodeClass {class_name}, {note}.")));
@@ -136,49 +71,22 @@ fn notes(manifests: &Manifests) -> Vec<String> {
     notes
 }
 
-pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let manifests = crate::input::manifests(&arguments.paths, arguments.replicas.map(|count| count as usize))?;
-    let ((region, prices), options) = (arguments.catalog.load()?, arguments.policies.options());
-    let mut catalogs: BTreeMap<&str, Arc<Catalog>> = BTreeMap::new();
-    for pool in &manifests.pools {
-        catalogs.entry(&pool.class_ref().name).or_insert_with(|| Arc::new(catalog_of(&manifests, &region, pool)));
+pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
+    let replicas = arguments.replicas.map(|count| count as usize);
+    let inputs = input::gather(&arguments.paths, &arguments.cluster, arguments.live, replicas)?;
+    let busy = Busy::with("planning");
+    let mut forecast = Forecast::of(&inputs, &arguments.scene)?;
+    forecast.notes = notes(&inputs);
+    let mut usual_actions = Vec::new();
+    if let Some(manifests) = inputs.before {
+        let unchanged = Forecast::of(&Inputs { manifests, before: None, ..inputs }, &arguments.scene)?;
+        (usual_actions, forecast.without_changes) = (unchanged.actions(), Some(unchanged.after));
     }
-    let snapshot = manifests.snapshot(|pool| catalogs[pool.class_ref().name.as_str()].clone());
-    let plan = joiner_solver::solve(&snapshot, options);
-
-    let mut unplaced: Vec<Unplaced> = Vec::new();
-    let reasons: Vec<String> = plan.refusals.iter().map(ToString::to_string).collect();
-    let mut group_of: BTreeMap<&str, usize> = BTreeMap::new();
-    for (pod, placement) in snapshot.pods.iter().zip(&plan.placements) {
-        if let Placement::Refused(index) = *placement {
-            let group = *group_of.entry(&reasons[index]).or_insert_with(|| {
-                unplaced.push(Unplaced {
-                    code: plan.refusals[index].code(),
-                    reason: reasons[index].clone(),
-                    pods: Vec::new(),
-                });
-                unplaced.len() - 1
-            });
-            unplaced[group].pods.push(pod.key.to_string());
-        }
+    drop(busy);
+    forecast.has_effect = forecast.actions() != usual_actions;
+    if let Some(path) = &arguments.report {
+        page::of(&forecast).write(path)?;
     }
-    let report = Report {
-        nodes: plan.nodes.iter().map(|node| Node::new(&snapshot, node)).collect(),
-        usd_per_hour: rounded(plan.price()),
-        usd_per_month: rounded(plan.price() * HOURS_PER_MONTH),
-        lower_bound_usd_per_hour: rounded(joiner_solver::lower_bound(&snapshot, options, &plan)),
-        pods_on_existing_nodes: plan
-            .placements
-            .iter()
-            .filter(|placement| matches!(placement, Placement::Host(_)))
-            .count(),
-        unplaced,
-        consolidation: (!snapshot.hosts.is_empty()).then(|| savings::find(&manifests, snapshot, options)),
-        prices,
-        notes: notes(&manifests),
-    };
-    match arguments.output {
-        Format::Json => output::print_json(&report),
-        Format::Text => output::print(&output::printable(&text::render(&report))),
-    }
+    arguments.output.print(&forecast, |is_wide| text::render(&forecast, is_wide))?;
+    Ok(ExitCode::from(if arguments.detailed_exitcode && forecast.has_effect { 2 } else { 0 }))
 }

@@ -2,9 +2,11 @@
 
 use joiner_model::Market;
 
-use super::savings::Savings;
-use super::{Node, Report};
-use crate::output::{HOURS_PER_MONTH, counted, table};
+use super::forecast::{Bill, Forecast, Node};
+use crate::output::{HOURS_PER_MONTH, counted, some_of, table};
+
+/// Of the nodes that stay, so many are listed unless the output is wide.
+const KEPT_SHOWN: usize = 10;
 
 fn fullness(node: &Node, resource: &str) -> String {
     let amount = |of: &joiner_api::Quantities| of.get(resource).map_or(0.0, |quantity| quantity.milli() as f64);
@@ -20,10 +22,10 @@ fn row(node: &Node) -> Vec<String> {
         fullness(node, "memory"),
         format!("{:.4}", node.usd_per_hour),
     ];
-    names.into_iter().chain(figures).chain([(node.instance_types.len() - 1).to_string()]).collect()
+    names.into_iter().chain(figures).chain([(node.instance_types.len() - 1).to_string(), some_of(&node.pods)]).collect()
 }
 
-fn bill(report: &Report) -> String {
+fn bill(report: &Forecast) -> String {
     let pods = counted(report.nodes.iter().map(|node| node.pods.len()).sum(), "pod");
     let excess = (100.0 * (report.usd_per_hour / report.lower_bound_usd_per_hour - 1.0) - 1e-3).max(0.0);
     let mut text = format!(
@@ -40,55 +42,106 @@ fn bill(report: &Report) -> String {
     text
 }
 
-fn consolidation(savings: &Savings) -> String {
-    let total: f64 = savings.moves.iter().map(|each| each.saves_usd_per_hour).sum();
-    let mut lines = vec![match savings.moves.len() {
-        0 => "Consolidation finds no saving on the existing nodes.".to_owned(),
-        _ => format!("Consolidation would save ${total:.4} an hour, ${:.2} a month:", total * HOURS_PER_MONTH),
-    }];
-    for each in &savings.moves {
-        let types: Vec<&str> = each.launches.iter().map(|node| node.machine.instance_type.as_str()).collect();
-        let action = if types.is_empty() {
-            format!("remove {}", each.removes.join(", "))
-        } else {
-            format!("replace {} with {}", each.removes.join(", "), types.join(", "))
-        };
-        lines.push(format!(
-            "  {action}: ${:.4} an hour, {}",
-            each.saves_usd_per_hour,
-            counted(each.evictions, "eviction")
-        ));
+/// The rows of the diff.
+pub fn changes(report: &Forecast) -> Vec<Vec<String>> {
+    let added = |node: &Node, why: &str| {
+        let (machine, price) = (node.machine.to_string(), format!("{:+.4}", node.usd_per_hour));
+        ["+", "(new)", &node.node_pool, &machine, &node.pods.len().to_string(), &price, why].map(String::from).to_vec()
+    };
+    let existing = |sign: &str, name: &str, why: &str| {
+        let node = report.existing.get(name)?;
+        let price = node.usd_per_hour.filter(|_| sign == "-").map_or(String::new(), |price| format!("{:+.4}", -price));
+        Some(
+            [sign, name, &node.node_pool, &node.machine_text(), &node.pods.to_string(), &price, why]
+                .map(String::from)
+                .to_vec(),
+        )
+    };
+    let mut rows: Vec<Vec<String>> = report.nodes.iter().map(|node| added(node, "for pending pods")).collect();
+    let mut drifted = report.drifted.clone();
+    for (number, step) in (1..).zip(report.consolidation.iter().flat_map(|each| &each.moves)) {
+        for name in &step.removes {
+            let usual = if step.evictions == 0 { "empty" } else { "underutilized" };
+            let why = drifted.remove(name).map_or(usual.into(), |reason| format!("drifted ({reason})"));
+            rows.extend(existing("-", name, &format!("move {number}: {why}")));
+        }
+        rows.extend(step.launches.iter().map(|node| added(node, &format!("move {number}: replacement"))));
     }
-    lines.extend(savings.kept.iter().map(|(node, reason)| format!("  {node} stays: {reason}")));
-    lines.join("\n")
+    rows.extend(
+        drifted
+            .iter()
+            .filter_map(|(name, reason)| existing("~", name, &format!("drifted ({reason}), and not replaced yet"))),
+    );
+    rows
 }
 
-pub fn render(report: &Report) -> String {
+pub const CHANGE_HEADER: [&str; 7] = ["", "NODE", "NODEPOOL", "MACHINE", "PODS", "$/HOUR", "WHY"];
+
+pub fn comparison(report: &Forecast) -> Vec<String> {
+    let (before, after) = (report.before, report.after);
+    let state = |bill: Bill| format!("${:.4} an hour for {}", bill.usd_per_hour, counted(bill.nodes, "node"));
+    let evictions = report.consolidation.iter().flat_map(|each| &each.moves).map(|each| each.evictions).sum();
+    let monthly = (after.usd_per_hour - before.usd_per_hour) * HOURS_PER_MONTH;
+    let sign = if monthly < 0.0 { '-' } else { '+' };
+    let change = format!("{sign}${:.2} a month, with {}", monthly.abs(), counted(evictions, "eviction"));
+    let baseline = report.without_changes.map(|bill| match report.has_effect {
+        true => format!("Without the changes it would come to {}.", state(bill)),
+        false => "The changes make no difference to this.".into(),
+    });
+    [format!("Bill: {} now, and {} after: {change}.", state(before), state(after))]
+        .into_iter()
+        .chain(baseline)
+        .collect()
+}
+
+pub fn refusals(report: &Forecast) -> impl Iterator<Item = String> {
+    report.unplaced.iter().map(|group| {
+        format!("Cannot place {}:\n  {}", some_of(&group.pods), group.reason.replace("; NodePool", "\n  NodePool"))
+    })
+}
+
+pub fn footnotes(report: &Forecast) -> Vec<String> {
+    let replacements = report.consolidation.iter().flat_map(|each| &each.moves).flat_map(|each| &each.launches);
+    let planned = report.nodes.iter().chain(replacements).map(|node| &node.machine);
+    let mut machines = planned.chain(report.existing.values().filter_map(|node| node.machine.as_ref()));
+    [&report.notes[..], &[report.prices.note(machines.any(|machine| machine.market == Market::Spot))]].concat()
+}
+
+pub fn render(report: &Forecast, is_wide: bool) -> String {
+    const HEADER: [&str; 10] =
+        ["NODEPOOL", "TYPE", "ZONE", "CAPACITY", "PODS", "CPU", "MEMORY", "$/HOUR", "FALLBACK TYPES", "FOR"];
     let mut parts = Vec::new();
-    if report.nodes.is_empty() {
+    if let Some(consolidation) = &report.consolidation {
+        let rows = changes(report);
+        parts.push(if rows.is_empty() {
+            "No node would be launched or removed.".into()
+        } else {
+            table(&CHANGE_HEADER, rows)
+        });
+        parts.push(comparison(report).join("\n"));
+        let shown = consolidation
+            .kept
+            .iter()
+            .filter(|kept| is_wide || !["NoSaving", "Unmanaged"].contains(&kept.code.as_str()));
+        let mut lines: Vec<String> = shown.map(|kept| format!("{} stays: {}", kept.node, kept.reason)).collect();
+        if !is_wide && lines.len() > KEPT_SHOWN {
+            let more = lines.split_off(KEPT_SHOWN).len();
+            lines.push(format!("Something holds {more} more; -o wide lists all."));
+        }
+        parts.extend((!lines.is_empty()).then(|| lines.join("\n")));
+    } else if report.nodes.is_empty() {
         parts.push("No new node would be launched.".to_owned());
     } else {
-        parts.push(table(
-            &["NODEPOOL", "TYPE", "ZONE", "CAPACITY", "PODS", "CPU", "MEMORY", "$/HOUR", "FALLBACK TYPES"],
-            report.nodes.iter().map(row),
-        ));
-        parts.push(bill(report));
+        parts.extend([
+            table(&HEADER[..HEADER.len() - usize::from(!is_wide)], report.nodes.iter().map(row)),
+            bill(report),
+        ]);
     }
     parts.extend(
         (report.pods_on_existing_nodes > 0)
             .then(|| format!("Existing nodes have room for {}.", counted(report.pods_on_existing_nodes, "pod"))),
     );
-    for group in &report.unplaced {
-        let more = if group.pods.len() > 3 { format!(" and {} more", group.pods.len() - 3) } else { String::new() };
-        parts.push(format!(
-            "Cannot place {}{more}:\n  {}",
-            group.pods[..group.pods.len().min(3)].join(", "),
-            group.reason.replace("; NodePool", "\n  NodePool")
-        ));
-    }
-    parts.extend(report.consolidation.as_ref().map(consolidation));
-    let uses_spot =
-        report.consolidation.is_some() || report.nodes.iter().any(|node| node.machine.market == Market::Spot);
-    parts.push([&report.notes[..], &[report.prices.note(uses_spot)]].concat().join("\n"));
+    parts.extend(refusals(report));
+    parts.push(footnotes(report).join("\n"));
     parts.join("\n\n")
 }

@@ -10,21 +10,32 @@ use std::time::Duration;
 use anyhow::bail;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
-use joiner_engine::{Report, Settings};
-use joiner_runtime::flags::{PolicyFlags, duration};
+use joiner_api::Ec2NodeClass;
+use joiner_api::nodeclass::ImageTerm;
+use joiner_engine::Report;
+use joiner_runtime::flags::duration;
+use joiner_runtime::terminal::ClusterFlags;
 use joiner_sim::Scenario;
 use serde_json::{Map, Value, json};
 
-use crate::catalogs::CatalogFlag;
-use crate::output::{self, Format};
+use crate::output::{self, OutputFlag};
+use crate::scene::SceneFlags;
 
 const LONGEST: Duration = Duration::from_secs(366 * 86_400);
 
 #[derive(Args)]
+#[command(after_help = "Examples:
+  joiner simulate examples/shop --timeline examples/sale-day.yaml --report day.html
+  joiner simulate cluster.json --duration 10m      What Joiner would build for a snapshot's pods")]
 pub struct Arguments {
-    /// Files or folders with NodePools and workloads, or - for standard input
-    #[arg(required = true, value_name = "FILE|DIR|-")]
+    /// Manifests, an export or a snapshot: files, folders, or - for standard input
+    #[arg(value_name = "FILE|DIR|-", required_unless_present_any = ["live", "kubeconfig", "context"])]
     paths: Vec<PathBuf>,
+    /// Take the cluster's pools and pods, and the files as changes to them. Nothing is written
+    #[arg(long)]
+    live: bool,
+    #[command(flatten)]
+    cluster: ClusterFlags,
     /// What happens, and when; see docs/simulate.md
     #[arg(long, value_name = "FILE")]
     timeline: Option<PathBuf>,
@@ -44,12 +55,12 @@ pub struct Arguments {
     #[arg(long)]
     stock_role: bool,
     #[command(flatten)]
-    catalog: CatalogFlag,
+    scene: SceneFlags,
+    /// Also write a page with charts
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
     #[command(flatten)]
-    policies: PolicyFlags,
-    /// The form of the output
-    #[arg(short, long, value_enum, default_value = "text")]
-    output: Format,
+    output: OutputFlag,
 }
 
 fn entry((at, report): &(Duration, Report)) -> Value {
@@ -59,8 +70,30 @@ fn entry((at, report): &(Duration, Report)) -> Value {
     json!({"seconds": at.as_secs_f64(), "message": report.headline, "subject": subject, "detail": report.detail, "fields": fields})
 }
 
+/// A snapshot keeps no selector terms and no role, so its classes get those of a plain one.
+fn select_something(class: &mut Ec2NodeClass) {
+    let (plain, spec) = (Ec2NodeClass::plain(&class.metadata.name).spec, &mut class.spec);
+    if spec.role.is_none() && spec.instance_profile.is_none() {
+        spec.role = plain.role;
+        spec.subnet_selector_terms = plain.subnet_selector_terms;
+        spec.security_group_selector_terms = plain.security_group_selector_terms;
+        if spec.alias().is_none() {
+            let image = |arch: &str| ImageTerm { id: Some(format!("ami-{arch}")), ..ImageTerm::default() };
+            spec.ami_selector_terms = vec![image("x86_64"), image("arm64")];
+        }
+    }
+}
+
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let manifests = crate::input::manifests(&arguments.paths, arguments.replicas.map(Into::into))?;
+    let found =
+        crate::input::gather(&arguments.paths, &arguments.cluster, arguments.live, arguments.replicas.map(Into::into))?
+            .manifests;
+    let (region, prices) = arguments.scene.catalog.load(&found.classes, found.nodes.iter())?;
+    if !found.nodes.is_empty() {
+        output::note("a simulation starts with no nodes: the pods of the pools' nodes start as pending");
+    }
+    let mut manifests = found.without_nodes();
+    manifests.classes.iter_mut().for_each(select_something);
     let mut steps =
         arguments.timeline.as_deref().map(|path| timeline::read(path, &manifests)).transpose()?.unwrap_or_default();
     let duration = arguments
@@ -69,17 +102,13 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if duration < Duration::from_secs(1) || duration.max(arguments.boot_time) > LONGEST {
         bail!("--duration must be from a second to a year, and --boot-time no more than that");
     }
-    if !manifests.nodes.is_empty() {
-        eprintln!("note: a simulation starts with no nodes, so the Nodes and their Pods in the manifests are left out");
-    }
     steps.retain(|step| step.at <= duration);
-    let (region, prices) = arguments.catalog.load()?;
     let scenario = Scenario {
         timeline: steps.iter().map(|step| (step.at, step.action.clone())).collect(),
         seed: arguments.seed,
         boot: (arguments.boot_time.mul_f64(0.85), arguments.boot_time.mul_f64(1.15)),
         may_steer: !arguments.stock_role,
-        settings: Settings { solver: arguments.policies.options(), ..Settings::default() },
+        settings: arguments.scene.settings(),
         ..Scenario::new(manifests, Arc::new(region), duration)
     };
     let bar = ProgressBar::new(duration.as_secs())
@@ -87,22 +116,15 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let outcome = joiner_sim::simulate(scenario, &mut |passed| bar.set_position(passed.as_secs()));
     bar.finish_and_clear();
 
-    if arguments.output == Format::Json {
-        let mut figures = json!(outcome.figures);
-        (figures["seed"], figures["prices"], figures["journal"]) =
-            (json!(arguments.seed), json!(prices), outcome.journal.iter().map(entry).collect());
-        output::print_json(&figures)?;
-    } else {
-        let uses_spot = outcome
-            .journal
-            .iter()
-            .any(|(_, report)| report.fields.iter().any(|(name, value)| *name == "capacity-type" && value == "spot"));
-        output::print(&output::printable(&format!(
-            "{}\n{}",
-            story::render(&outcome, &steps, duration),
-            prices.note(uses_spot)
-        )))?;
+    let mut figures = json!(outcome.figures);
+    (figures["seed"], figures["prices"], figures["journal"]) =
+        (json!(arguments.seed), json!(prices), outcome.journal.iter().map(entry).collect());
+    let is_spot = |(name, value): &(&str, String)| *name == "capacity-type" && value == "spot";
+    let note = prices.note(outcome.journal.iter().any(|(_, report)| report.fields.iter().any(is_spot)));
+    if let Some(path) = &arguments.report {
+        story::page(&outcome, &steps, duration, &note).write(path)?;
     }
+    arguments.output.print(&figures, |_| format!("{}\n{note}", story::render(&outcome, &steps, duration)))?;
     match outcome.figures.violations.first() {
         Some(first) => bail!(
             "Joiner broke one of its own rules, {first}. Please report this, with the manifests and --seed {}",

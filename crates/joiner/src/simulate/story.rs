@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use joiner_engine::{Level, Report};
-use joiner_sim::{Figures, Outcome};
+use joiner_sim::{Figures, Moment, Outcome};
 
 use super::timeline::Step;
 use crate::output::{HOURS_PER_MONTH, counted, table};
+use crate::report::{Page, Point, Tile};
 
 /// Lines of one kind that come this close together are told as one.
 const BURST: Duration = Duration::from_secs(45);
@@ -68,7 +69,7 @@ fn tell(reports: &[&Report]) -> Option<String> {
     })
 }
 
-fn chronicle(outcome: &Outcome, steps: &[Step]) -> String {
+fn chronicle(outcome: &Outcome, steps: &[Step]) -> Vec<(Duration, String)> {
     let mut bursts: Vec<(Duration, Vec<&Report>)> = Vec::new();
     for (at, report) in &outcome.journal {
         let last_step = steps.iter().map(|step| step.at).rfind(|step| step <= at).unwrap_or_default();
@@ -90,7 +91,7 @@ fn chronicle(outcome: &Outcome, steps: &[Step]) -> String {
     lines
         .extend(bursts.iter().filter(is_news).filter_map(|(at, reports)| Some((*at, format!("  {}", tell(reports)?)))));
     lines.sort_by_key(|(at, _)| *at);
-    lines.iter().map(|(at, line)| format!("{}  {line}", clock(*at))).collect::<Vec<_>>().join("\n")
+    lines
 }
 
 fn bill_over_time(figures: &Figures) -> String {
@@ -107,10 +108,9 @@ fn bill_over_time(figures: &Figures) -> String {
     table(&["TIME", "NODES", "RUNNING", "PENDING", "$/HOUR", ""], rows)
 }
 
-pub fn render(outcome: &Outcome, steps: &[Step], duration: Duration) -> String {
-    let figures = &outcome.figures;
+fn summary(figures: &Figures, duration: Duration) -> [String; 3] {
     let rate = figures.usd_total / duration.as_secs_f64() * 3600.0;
-    let summary = [
+    [
         format!(
             "Bill: ${:.2} in all; on average ${rate:.2} an hour, or ${:.0} a month.",
             figures.usd_total,
@@ -121,6 +121,31 @@ pub fn render(outcome: &Outcome, steps: &[Step], duration: Duration) -> String {
             figures.median_wait_seconds, figures.longest_wait_seconds
         ),
         format!("{} launched, {} evicted.", counted(figures.launches, "instance"), counted(figures.evictions, "pod")),
-    ];
-    [chronicle(outcome, steps), bill_over_time(figures), summary.join("\n")].join("\n\n")
+    ]
+}
+
+pub fn render(outcome: &Outcome, steps: &[Step], duration: Duration) -> String {
+    let lines: Vec<String> =
+        chronicle(outcome, steps).iter().map(|(at, line)| format!("{}  {line}", clock(*at))).collect();
+    [lines.join("\n"), bill_over_time(&outcome.figures), summary(&outcome.figures, duration).join("\n")].join("\n\n")
+}
+
+pub fn page(outcome: &Outcome, steps: &[Step], duration: Duration, note: &str) -> Page {
+    let (moment, hosts) = &outcome.peak;
+    let time = |seconds: u64| clock(Duration::from_secs(seconds));
+    let point =
+        |moment: &Moment| Point { label: time(moment.seconds), usd_per_hour: moment.usd_per_hour, nodes: moment.nodes };
+    Page {
+        title: "Simulation",
+        summary: summary(&outcome.figures, duration).into(),
+        points: outcome.figures.moments.iter().map(point).collect(),
+        packing_title: format!("Nodes at {}, when the most pods ran", time(moment.seconds)),
+        tiles: hosts.iter().map(Tile::of_host).collect(),
+        decision_header: &["TIME", "WHAT HAPPENED"],
+        decisions: chronicle(outcome, steps)
+            .into_iter()
+            .map(|(at, line)| vec![clock(at), line.trim_start().into()])
+            .collect(),
+        notes: vec![note.into()],
+    }
 }

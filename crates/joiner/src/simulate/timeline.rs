@@ -186,8 +186,13 @@ impl State<'_> {
 }
 
 pub fn read(path: &Path, manifests: &Manifests) -> anyhow::Result<Vec<Step>> {
-    let source = Source::read(path)?;
-    let documents = source.documents()?;
+    steps(Source::read(path)?, manifests)
+}
+
+fn steps(source: Source, manifests: &Manifests) -> anyhow::Result<Vec<Step>> {
+    let source = source.parsed()?;
+    let documents: Vec<Value> =
+        source.documents().map(|json| serde_json::from_str(json.get())).collect::<Result<_, _>>()?;
     let [Value::Array(entries)] = &documents[..] else {
         bail!("{}: a timeline is one list, of entries such as `- {{at: 5m, scale: {{web: 20}}}}`", source.name)
     };
@@ -200,4 +205,31 @@ pub fn read(path: &Path, manifests: &Manifests) -> anyhow::Result<Vec<Step>> {
         );
     }
     Ok(steps)
+}
+
+#[cfg(test)]
+mod tests {
+    use joiner_testkit::{deployment, manifests, mutations, pool};
+
+    use super::*;
+
+    #[test]
+    fn a_damaged_timeline_is_refused_by_name_or_read_in_order() {
+        let known = manifests(&[pool("batch", &[]), deployment("web", 1, "1", "1Gi")]);
+        let samples = [
+            "- {at: 1m, scale: {web: 3}, spotQuota: 5}\n- {at: 1h, crash: 30s, soldOut: ['*/spot']}",
+            "- at: 90s\n  editPool: {batch: {spec: {limits: {cpu: 64}}}}\n- at: 2m\n  deletePool: batch",
+        ];
+        let mut accepted = 0;
+        for text in mutations(&samples, 1500) {
+            match steps(Source::new("timeline".into(), text.clone()), &known) {
+                Ok(steps) => {
+                    assert!(steps.is_sorted_by_key(|step| step.at), "{text}");
+                    accepted += 1;
+                }
+                Err(error) => assert!(error.to_string().starts_with("timeline"), "{text}: {error}"),
+            }
+        }
+        assert!(accepted > 20);
+    }
 }

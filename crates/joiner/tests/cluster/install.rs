@@ -49,14 +49,14 @@ impl ControlPlane {
         self.try_tool(line).unwrap_or_else(|error| panic!("{line}: {error}"))
     }
 
-    fn write(&self, name: &str, content: impl ToString) {
+    pub fn write(&self, name: &str, content: impl ToString) {
         let path = self.folder.path().join(name);
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();
         std::fs::write(path, content.to_string()).unwrap();
     }
 
     /// Returns the name of a kubeconfig file.
-    async fn log_in(&self, namespace: &str, account: &str) -> String {
+    pub async fn log_in(&self, namespace: &str, account: &str) -> String {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
         let token = self.api.json("POST", &path, Some(&json!({"spec": {}}))).await.unwrap()["status"]["token"].take();
         let admin: Value =
@@ -82,7 +82,7 @@ impl ControlPlane {
     }
 
     /// The requests of the service accounts in one namespace.
-    fn audit(&self, namespace: &str) -> Vec<Value> {
+    pub fn audit(&self, namespace: &str) -> Vec<Value> {
         let is_theirs = |event: &Value| event["user"]["username"].as_str().unwrap().contains(&format!(":{namespace}:"));
         let events: Vec<Value> =
             self.log_of("audit").lines().filter_map(|line| serde_json::from_str(line).ok()).filter(is_theirs).collect();

@@ -1,5 +1,6 @@
 //! Tests on a real control plane.
 
+mod answers;
 mod controller;
 mod differential;
 mod end_to_end;

@@ -1,0 +1,309 @@
+//! Reads one manifest after another, as a cluster would admit them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use joiner_api::admission::{self, Problem};
+use joiner_api::{Meta, keys};
+use serde_json::{Value, json};
+
+use super::{Manifests, Workload};
+use crate::{Decoder, Key, Kind, Object, Owner, Phase};
+
+/// A slip in `replicas` should be an error, not an hour of swapping.
+const MOST_REPLICAS: u64 = 200_000;
+const WORKLOADS: [&str; 6] = ["Deployment", "StatefulSet", "ReplicaSet", "Job", "CronJob", "Pod"];
+/// Kinds from before Karpenter's v1 API, each with its successor.
+const RETIRED: [(&str, &str); 2] = [("Provisioner", "NodePool"), ("AWSNodeTemplate", "EC2NodeClass")];
+
+/// Reads with the path of the field that fails, under `prefix`.
+fn tracked<T>(
+    value: &Value,
+    prefix: &str,
+    read: impl FnOnce(serde_path_to_error::Deserializer<&Value>) -> serde_json::Result<T>,
+) -> Result<T, Vec<Problem>> {
+    let mut track = serde_path_to_error::Track::new();
+    let result = read(serde_path_to_error::Deserializer::new(value, &mut track));
+    result.map_err(|error| vec![Problem::new(format!("{prefix}{}", track.path()), error.to_string())])
+}
+
+fn text<'a>(value: &'a Value, pointer: &str) -> &'a str {
+    value.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+}
+
+/// An API server reads `null` as if the field were missing.
+fn remove_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(remove_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(remove_nulls),
+        _ => {}
+    }
+}
+
+fn wrong(field: impl Into<String>, message: impl Into<String>) -> Result<(), Vec<Problem>> {
+    Err(vec![Problem::new(field, message)])
+}
+
+/// Takes the object of this name out of a list.
+fn take<T>(list: &mut Vec<T>, key: &Key, meta: fn(&T) -> &Meta) -> Option<T> {
+    Some(list.remove(list.iter().position(|each| meta(each).name == key.name())?))
+}
+
+#[derive(Default)]
+pub struct Reader {
+    pub found: Manifests,
+    replicas: Option<usize>,
+    pending: usize,
+    decoder: Decoder,
+    priorities: BTreeMap<String, Value>,
+    /// Whether each object is a stored one.
+    seen: BTreeMap<(String, Key), bool>,
+}
+
+impl Reader {
+    /// `replicas` overrides that of every workload.
+    pub fn new(replicas: Option<usize>) -> Self {
+        let built_in = [("system-cluster-critical", 2_000_000_000), ("system-node-critical", 2_000_001_000)];
+        Self {
+            replicas,
+            priorities: built_in.map(|(name, value)| (name.into(), json!(value))).into(),
+            ..Self::default()
+        }
+    }
+
+    /// Admission gives pods defaults from other objects, so those must be added first.
+    pub fn goes_last(kind: &str) -> bool {
+        WORKLOADS.contains(&kind)
+    }
+
+    /// Whether `add` looks at more of such an object than its kind.
+    pub fn reads(kind: &str) -> bool {
+        Self::goes_last(kind) || Kind::named(kind).is_some() || kind == "PriorityClass"
+    }
+
+    /// An object that a cluster has stored is not checked again. One that it has not replaces its stored namesake.
+    pub fn add(&mut self, mut document: Value, is_stored: bool) -> Result<(), Vec<Problem>> {
+        remove_nulls(&mut document);
+        let (name, version) = (text(&document, "/kind").to_owned(), text(&document, "/apiVersion"));
+        if !Self::reads(&name) {
+            return self.ignore(name, version);
+        }
+        if name == "PriorityClass" {
+            let applies_to = [text(&document, "/metadata/name")]
+                .into_iter()
+                .chain((document["globalDefault"] == true).then_some(""));
+            self.priorities.extend(applies_to.map(|class| (class.to_owned(), document["value"].clone())));
+            return Ok(());
+        }
+        let kind = Kind::named(&name);
+        if let Some(current) = kind.map(Kind::api_version).filter(|current| current.starts_with("karpenter."))
+            && version.starts_with("karpenter.")
+            && version != current
+        {
+            return wrong("apiVersion", format!("{version} is no longer served; migrate the object to {current}"));
+        }
+        if text(&document, "/metadata/name").is_empty() {
+            return wrong("metadata.name", "the object has no name; give it one, as text");
+        }
+        match kind.is_none_or(Kind::is_namespaced) {
+            true if text(&document, "/metadata/namespace").is_empty() => {
+                document["metadata"]["namespace"] = json!("default")
+            }
+            true => {}
+            // An API server drops it too.
+            false => drop(document["metadata"].as_object_mut().map(|fields| fields.remove("namespace"))),
+        }
+        let key = Key::new(text(&document, "/metadata/namespace"), text(&document, "/metadata/name"));
+        match self.seen.insert((name.clone(), key.clone()), is_stored) {
+            Some(true) if !is_stored => self.forget(&name, &key),
+            Some(_) => return wrong("metadata.name", format!("another {name} has this name; rename or remove one")),
+            None => {}
+        }
+        match kind {
+            Some(Kind::NodePool) if !is_stored => {
+                let mut pool = admission::node_pool(&document)?;
+                if let Some(old) = take(&mut self.found.pools, &key, |pool| &pool.metadata) {
+                    pool.status = old.status;
+                    // Where the hash cannot be computed, the stored one stands.
+                    let hashes =
+                        old.metadata.annotations.into_iter().filter(|(name, _)| name.starts_with(keys::POOL_HASH));
+                    pool.metadata.annotations.extend(hashes.filter(|_| old.spec.template == pool.spec.template));
+                }
+                self.found.pools.push(pool);
+            }
+            Some(Kind::EC2NodeClass) if !is_stored => {
+                let mut class = admission::node_class(&document)?;
+                if let Some(old) = take(&mut self.found.classes, &key, |class| &class.metadata) {
+                    // The change may be what mends it.
+                    (class.status, class.status.conditions) = (old.status, Default::default());
+                }
+                self.found.classes.push(class);
+            }
+            Some(Kind::Pod) | None => self.add_workload(name, &key, document, is_stored)?,
+            Some(kind) => self.add_other(kind, document)?,
+        }
+        Ok(())
+    }
+
+    fn ignore(&mut self, kind: String, version: &str) -> Result<(), Vec<Problem>> {
+        if kind.is_empty() {
+            return wrong("kind", "this is no Kubernetes object; give it an apiVersion and a kind, or remove it");
+        }
+        if let Some((_, successor)) = RETIRED.iter().find(|(old, _)| *old == kind && version.starts_with("karpenter."))
+        {
+            return wrong("kind", format!("{kind} is from before Karpenter's v1 API; rewrite it as a v1 {successor}"));
+        }
+        let near = WORKLOADS.into_iter().chain(["DaemonSet", "NodePool", "EC2NodeClass"]).find(|known| {
+            strsim::damerau_levenshtein(&known.to_lowercase(), &kind.to_lowercase()) <= usize::from(known.len() > 3)
+        });
+        *self.found.ignored.entry(kind).or_default() += 1;
+        near.map_or(Ok(()), |near| wrong("kind", format!("no such kind; did you mean {near}?")))
+    }
+
+    /// Pools and classes are replaced where they are read, since they keep their status.
+    fn forget(&mut self, kind: &str, key: &Key) {
+        let found = &mut self.found;
+        found.workloads.retain(|each| each.kind != kind || each.template.key != *key);
+        match Kind::named(kind) {
+            Some(Kind::Pod) => found.pods.retain(|pod| pod.key != *key),
+            Some(Kind::Node) => drop(take(&mut found.nodes, key, |node| &node.metadata)),
+            Some(Kind::NodeClaim) => drop(take(&mut found.claims, key, |claim| &claim.metadata)),
+            Some(kind) => found.others.retain(|other| (other.0, &other.1) != (kind, key)),
+            None => {}
+        }
+    }
+
+    fn add_other(&mut self, kind: Kind, document: Value) -> Result<(), Vec<Problem>> {
+        let (key, mut object) = tracked(&document, "", |source| self.decoder.decode(kind, source))?;
+        let has_status = |field: &str| document["status"].get(field).is_some();
+        match &mut object {
+            Object::Node(node) => {
+                Arc::make_mut(node).ready |= !has_status("conditions");
+                self.found.nodes.push(node.clone());
+            }
+            Object::Claim(claim) => self.found.claims.push(claim.clone()),
+            Object::Pool(pool) => self.found.pools.push(Arc::unwrap_or_clone(pool.clone())),
+            Object::Class(class) => self.found.classes.push(Arc::unwrap_or_clone(class.clone())),
+            other => {
+                if let Object::Budget(budget) = other
+                    && !has_status("disruptionsAllowed")
+                {
+                    budget.allowed = i32::from(!budget.never_allows);
+                }
+                let manifest = if kind == Kind::PodDisruptionBudget { document } else { Value::Null };
+                self.found.surroundings.insert(key.clone(), object.clone());
+                self.found.others.push((kind, key, object, manifest));
+            }
+        }
+        Ok(())
+    }
+
+    fn add_workload(
+        &mut self,
+        kind: String,
+        key: &Key,
+        mut document: Value,
+        is_stored: bool,
+    ) -> Result<(), Vec<Problem>> {
+        // Whatever owns it speaks for it; and a stored CronJob's runs are Jobs or Pods of their own.
+        if kind != "Pod" && is_stored && (kind == "CronJob" || document["metadata"].get("ownerReferences").is_some()) {
+            return Ok(());
+        }
+        let is_suspended = document["spec"]["suspend"] == true;
+        let outer = if kind == "CronJob" { "spec.jobTemplate." } else { "" };
+        if kind == "CronJob" {
+            document = document.pointer_mut("/spec/jobTemplate").map(Value::take).unwrap_or_default();
+        }
+        let (prefix, mut template) = match kind.as_str() {
+            "Pod" => (String::new(), document.take()),
+            _ => (
+                format!("{outer}spec.template."),
+                document.pointer_mut("/spec/template").map(Value::take).unwrap_or_default(),
+            ),
+        };
+        if template.pointer("/spec/containers/0").is_none() || !template.get("metadata").is_none_or(Value::is_object) {
+            return wrong(format!("{prefix}spec.containers"), "the pod has no containers; list at least one here");
+        }
+        (template["metadata"]["name"], template["metadata"]["namespace"]) = (json!(key.name()), json!(key.namespace()));
+        if template["spec"]["priority"].is_null()
+            && let Some(priority) =
+                self.priorities.get(text(&template, "/spec/priorityClassName")).filter(|value| value.is_i64())
+        {
+            template["spec"]["priority"] = priority.clone();
+        }
+        if !self.found.surroundings.namespaces.contains_key(&key.namespace().into()) {
+            self.add_other(Kind::Namespace, json!({"metadata": {"name": key.namespace()}}))?;
+        }
+        let is_admitted = is_stored && kind == "Pod";
+        let ranges = self.found.surroundings.limit_ranges_in(key.namespace()).filter(|_| !is_admitted);
+        let mut pod = tracked(&template, &prefix, |source| self.decoder.pod(source, ranges))?;
+        if pod.phase == Phase::Finished || is_admitted || pod.node.is_some() && kind == "Pod" {
+            // With no status, it is yet to be tried by the scheduler.
+            if pod.node.is_none() && pod.trivia.phase.is_empty() {
+                pod.phase = Phase::Unschedulable;
+            }
+            self.found.pods.extend((pod.phase != Phase::Finished).then(|| Arc::new(pod)));
+            return Ok(());
+        }
+        let field = if kind.ends_with("Job") { "parallelism" } else { "replicas" };
+        let written = document["spec"].get(field);
+        let Some(count) = written.map_or(Some(1), Value::as_u64).filter(|count| *count <= MOST_REPLICAS) else {
+            return wrong(format!("{outer}spec.{field}"), format!("write a whole number from 0 to {MOST_REPLICAS}"));
+        };
+        let is_over = is_suspended || document["status"].get("completionTime").is_some();
+        let most = if is_over { 0 } else { document["spec"]["completions"].as_u64().unwrap_or(u64::MAX) };
+        let count = self.replicas.filter(|_| kind != "Pod").unwrap_or(count.min(most) as usize);
+        self.pending += count;
+        if self.pending as u64 > 2 * MOST_REPLICAS {
+            return wrong(
+                format!("{outer}spec.{field}"),
+                format!("the workloads have over {} pods in all; plan fewer", 2 * MOST_REPLICAS),
+            );
+        }
+        let keeps_its_size = written.is_none() && self.replicas.is_none() && field == "replicas";
+        if kind == "StatefulSet" {
+            pod.owner = Owner::StatefulSet;
+        }
+        let claims = document["spec"]["volumeClaimTemplates"].as_array().map_or(&[][..], Vec::as_slice);
+        let claim_templates = claims.iter().map(|claim| text(claim, "/metadata/name").to_owned()).collect();
+        let is_recreated = text(&document, "/spec/strategy/type") == "Recreate";
+        let workload =
+            Workload { kind, replicas: count, template: pod, is_recreated, claim_templates, keeps_its_size, is_stored };
+        for claim in claims {
+            self.add_volume_claims(&workload, claim)?;
+        }
+        self.found.workloads.extend(Some(workload).filter(|workload| !workload.template.belongs_to_node()));
+        Ok(())
+    }
+
+    /// A StorageClass that the manifests do not include is taken to be EBS, bound where its first pod lands.
+    fn add_volume_claims(&mut self, workload: &Workload, template: &Value) -> Result<(), Vec<Problem>> {
+        let class = Some(text(template, "/spec/storageClassName")).filter(|name| !name.is_empty());
+        let is_known = self
+            .found
+            .surroundings
+            .keys(Kind::StorageClass)
+            .iter()
+            .any(|key| class.is_none_or(|class| key.name() == class));
+        if !is_known {
+            let metadata = json!({"name": class.unwrap_or("default"), "annotations": {"storageclass.kubernetes.io/is-default-class": class.is_none().to_string()}});
+            self.add_other(Kind::StorageClass, json!({"metadata": metadata, "provisioner": crate::EBS_DRIVER, "volumeBindingMode": "WaitForFirstConsumer"}))?;
+        }
+        for pod in (0..workload.replicas).map(|ordinal| workload.pod(ordinal).key) {
+            let metadata = json!({"name": format!("{}-{}", text(template, "/metadata/name"), pod.name()), "namespace": pod.namespace()});
+            if !self
+                .seen
+                .contains_key(&("PersistentVolumeClaim".into(), Key::new(pod.namespace(), text(&metadata, "/name"))))
+            {
+                self.add_other(
+                    Kind::PersistentVolumeClaim,
+                    json!({"metadata": metadata, "spec": template.get("spec").unwrap_or(&json!({}))}),
+                )?;
+            }
+        }
+        Ok(())
+    }
+}

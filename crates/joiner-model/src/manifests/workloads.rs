@@ -1,0 +1,149 @@
+//! How workloads and the pods that already exist add up.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::Manifests;
+use crate::{Key, Owner, Phase, Pod, Spec};
+
+#[derive(Clone, Debug)]
+pub struct Workload {
+    pub kind: String,
+    pub replicas: usize,
+    /// Under the workload's own name.
+    pub template: Pod,
+    /// A Deployment whose old pods must be gone before new ones start.
+    pub is_recreated: bool,
+    /// The names of a StatefulSet's volume claim templates.
+    pub(super) claim_templates: Vec<String>,
+    /// Whether it leaves its size to something else, such as an autoscaler.
+    pub(super) keeps_its_size: bool,
+    pub(super) is_stored: bool,
+}
+
+impl Workload {
+    pub fn pod(&self, ordinal: usize) -> Pod {
+        let (mut pod, key) = (self.template.clone(), &self.template.key);
+        if self.kind != "Pod" {
+            pod.key = Key::new(key.namespace(), &format!("{}-{ordinal}", key.name()));
+        }
+        pod.volumes.extend(self.claim_templates.iter().map(|name| format!("{name}-{}", pod.key.name())));
+        pod
+    }
+
+    fn identity(&self) -> (String, Key) {
+        (self.kind.to_lowercase(), self.template.key.clone())
+    }
+
+    fn size(&self, existing: usize) -> usize {
+        if existing > 0 && (self.keeps_its_size || self.is_stored) { existing } else { self.replicas }
+    }
+
+    /// Whether the pod is what the template would make, but for what admission and controllers add.
+    fn made(&self, pod: &Pod) -> bool {
+        let (wanted, actual): (&Spec, &Spec) = (&self.template.spec, &pod.spec);
+        let rules = |spec: &Spec| {
+            let terms = spec.affinity.iter().chain(&spec.anti_affinity).map(|term| (term.key.clone(), term.weight));
+            let spreads = spec.spreads.iter().map(|each| (each.key.clone(), each.max_skew, each.required));
+            (terms.collect::<Vec<_>>(), spreads.collect::<Vec<_>>())
+        };
+        self.is_stored
+            || (&wanted.requests, &wanted.nodes, &wanted.ports) == (&actual.requests, &actual.nodes, &actual.ports)
+                && wanted.tolerations.iter().all(|each| actual.tolerations.contains(each))
+                && self.template.labels.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
+                && rules(wanted) == rules(actual)
+    }
+}
+
+impl Pod {
+    /// The kind, in lower case, and the name of what made it. A ReplicaSet is looked through to its Deployment.
+    pub fn workload(&self) -> Option<(&str, &str)> {
+        let mut path = self.trivia.owner_path.rsplit('/');
+        let (name, kind) = (path.next()?, path.next()?.strip_suffix('s')?);
+        let hash = self.labels.get("pod-template-hash").filter(|_| kind == "replicaset");
+        let deployment = hash.and_then(|hash| name.strip_suffix(hash.as_str())?.strip_suffix('-'));
+        Some(deployment.map_or((kind, name), |name| ("deployment", name)))
+    }
+}
+
+impl Manifests {
+    /// Active pods by their workload. A pod with none is its own.
+    fn pods_by_workload(&self) -> BTreeMap<(String, Key), Vec<&Arc<Pod>>> {
+        let mut groups: BTreeMap<(String, Key), Vec<&Arc<Pod>>> = BTreeMap::new();
+        for pod in self.pods.iter().filter(|pod| pod.is_active()) {
+            let (kind, name) = pod.workload().unwrap_or(("pod", pod.key.name()));
+            groups.entry((kind.into(), Key::new(pod.key.namespace(), name))).or_default().push(pod);
+        }
+        groups
+    }
+
+    /// The pods once each workload's controller has acted: it keeps those that match its template, up to its size, and
+    /// makes pending ones for the rest.
+    pub fn reconciled_pods(&self) -> Vec<Arc<Pod>> {
+        if self.workloads.is_empty() {
+            return self.pods.clone();
+        }
+        let mut groups = self.pods_by_workload();
+        let mut names: BTreeSet<Key> = self.pods.iter().map(|pod| pod.key.clone()).collect();
+        let mut all: Vec<Arc<Pod>> = Vec::new();
+        for workload in &self.workloads {
+            let mut own = groups.remove(&workload.identity()).unwrap_or_default();
+            let size = workload.size(own.len());
+            own.iter().for_each(|pod| _ = names.remove(&pod.key));
+            own.retain(|pod| workload.made(pod));
+            // Pending pods go first, and then the highest ordinals.
+            own.sort_by_key(|pod| {
+                (pod.node.is_none() && pod.owner != Owner::StatefulSet, pod.key.name().len(), &pod.key)
+            });
+            own.truncate(size);
+            names.extend(own.iter().map(|pod| pod.key.clone()));
+            let kept: BTreeSet<&Key> = own.iter().map(|pod| &pod.key).collect();
+            let fresh = (0..).map(|ordinal| workload.pod(ordinal)).filter(|pod| !kept.contains(&pod.key));
+            for mut pod in fresh.take(size - own.len()) {
+                while !names.insert(pod.key.clone()) {
+                    pod.key = format!("{}-{}", pod.key, workload.kind.to_lowercase()).as_str().into();
+                }
+                all.push(Arc::new(Pod { phase: Phase::Unschedulable, ..pod }));
+            }
+            all.extend(own.into_iter().cloned());
+        }
+        let terminating = self.pods.iter().filter(|pod| !pod.is_active());
+        terminating.chain(groups.into_values().flatten()).cloned().chain(all).collect()
+    }
+
+    /// Removes the nodes, and turns the pods that were on managed nodes or on none into workloads.
+    pub fn without_nodes(mut self) -> Self {
+        let foreign = self.nodes.iter().filter(|node| node.metadata.label(joiner_api::keys::POOL).is_none());
+        let foreign: BTreeSet<&str> = foreign.map(|node| node.metadata.name.as_str()).collect();
+        let (mut groups, mut workloads) = (self.pods_by_workload(), self.workloads.clone());
+        groups.values_mut().for_each(|pods| {
+            pods.retain(|pod| !pod.belongs_to_node() && pod.node.as_deref().is_none_or(|node| !foreign.contains(node)));
+        });
+        for workload in &mut workloads {
+            workload.replicas =
+                groups.remove(&workload.identity()).map_or(workload.replicas, |pods| match pods.len() {
+                    0 if workload.is_stored => 0,
+                    count => workload.size(count),
+                });
+        }
+        for ((kind, key), pods) in groups {
+            let from = |kind: &str, key: &Key, pod: &Pod, replicas: usize| Workload {
+                kind: kind.into(),
+                replicas,
+                template: Pod { key: key.clone(), node: None, nominated: None, unready: false, ..pod.clone() },
+                is_recreated: false,
+                claim_templates: Vec::new(),
+                keeps_its_size: false,
+                is_stored: true,
+            };
+            match pods.iter().max_by_key(|pod| pod.created) {
+                Some(newest) if kind != "pod" && pods.iter().all(|pod| pod.volumes == newest.volumes) => {
+                    workloads.push(from("Deployment", &key, newest, pods.len()));
+                }
+                _ => workloads.extend(pods.iter().map(|pod| from("Pod", &pod.key, pod, 1))),
+            }
+        }
+        (self.workloads, self.pods, self.nodes, self.claims) = (workloads, Vec::new(), Vec::new(), Vec::new());
+        self
+    }
+}

@@ -1,0 +1,315 @@
+//! The smallest change that gets a refused pod a node. Each idea is tried by solving again.
+
+use std::fmt;
+use std::sync::Arc;
+
+use joiner_api::{Operator, Requirement, Taint};
+use joiner_model::{Obstacle, Placement, Plan, Pool, Refusal, Resources, Snapshot, Spec, Toleration};
+
+use crate::{Options, solve};
+
+const MOST_CHANGES: usize = 3;
+const MOST_POOLS: usize = 4;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    Tolerate(Taint),
+    /// Of the pod's node selector or affinity; `None` for all of it.
+    DropNodeTest(Option<Requirement>),
+    LowerRequest {
+        resource: String,
+        amount: i64,
+    },
+    DropHostPorts,
+    SoftenSpread {
+        key: String,
+    },
+    SoftenAffinity {
+        key: String,
+        is_anti: bool,
+    },
+    DropResourceClaims,
+    AllowValue {
+        key: String,
+        value: String,
+    },
+    DropRequirement(Requirement),
+    AddLabel {
+        key: String,
+        value: String,
+    },
+    RaiseLimit {
+        resource: String,
+        by: i64,
+    },
+    LowerMinValues {
+        key: String,
+        to: usize,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Remedy {
+    /// An index into the snapshot's pools.
+    pub pool: usize,
+    pub changes: Vec<Change>,
+    /// The plan with the changes made, to the pool and to every replica of the pod.
+    pub plan: Plan,
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tolerate(taint) => write!(f, "give the pod a toleration for {taint}"),
+            Self::DropNodeTest(Some(test)) => write!(f, "remove {test} from the pod's node selector or affinity"),
+            Self::DropNodeTest(None) => f.write_str("remove the pod's required node affinity"),
+            Self::LowerRequest { resource, amount } => {
+                write!(f, "lower the pod's request for {resource} to {}", Resources::quantity(resource, *amount))
+            }
+            Self::DropHostPorts => f.write_str("give the pod other host ports, or none"),
+            Self::SoftenSpread { key } => write!(f, "make the pod's spread over {key} ScheduleAnyway"),
+            Self::SoftenAffinity { key, is_anti } => {
+                write!(f, "make the pod's {}affinity on {key} a preference", if *is_anti { "anti-" } else { "" })
+            }
+            Self::DropResourceClaims => f.write_str("remove the pod's resourceClaims"),
+            Self::AllowValue { key, value } => write!(f, "add {value} to the pool's requirement on {key}"),
+            Self::DropRequirement(test) => write!(f, "remove the pool's requirement {test}"),
+            Self::AddLabel { key, value } => write!(f, "give the pool the label {key}={value}"),
+            Self::RaiseLimit { resource, by } => {
+                write!(f, "raise the pool's limit on {resource} by {}", Resources::quantity(resource, *by))
+            }
+            Self::LowerMinValues { key, to } => write!(f, "lower the pool's minValues for {key} to {to}"),
+        }
+    }
+}
+
+impl Change {
+    fn edit_pod(&self, spec: &mut Spec) {
+        match self {
+            Self::Tolerate(taint) => {
+                spec.tolerations.push(Toleration {
+                    key: taint.key.clone(),
+                    operator: "Exists".into(),
+                    ..Default::default()
+                });
+            }
+            Self::DropNodeTest(Some(test)) => {
+                spec.nodes.terms.iter_mut().for_each(|term| term.retain(|each| each != test))
+            }
+            Self::DropNodeTest(None) => spec.nodes = Default::default(),
+            Self::LowerRequest { resource, amount } => spec.requests.set(resource, *amount),
+            Self::DropHostPorts => spec.ports.clear(),
+            Self::SoftenSpread { key } => {
+                spec.spreads.iter_mut().filter(|each| each.key == *key).for_each(|each| each.required = false);
+            }
+            Self::SoftenAffinity { key, is_anti } => {
+                let terms = if *is_anti { &mut spec.anti_affinity } else { &mut spec.affinity };
+                terms.iter_mut().filter(|term| term.key == *key).for_each(|term| _ = term.weight.get_or_insert(100));
+            }
+            Self::DropResourceClaims => spec.has_resource_claims = false,
+            _ => {}
+        }
+    }
+
+    fn edit_pool(&self, pool: &mut Pool) {
+        // What is being avoided stays so.
+        let mut avoided = pool.catalog.meeting(&pool.requirements);
+        avoided.difference_with(&pool.available);
+        match self {
+            Self::AllowValue { key, value } => {
+                let lists =
+                    pool.requirements.iter_mut().filter(|test| test.key == *key && test.operator == Operator::In);
+                lists.for_each(|test| test.values.push(value.clone()));
+            }
+            Self::DropRequirement(test) => pool.requirements.retain(|each| each != test),
+            Self::AddLabel { key, value } => {
+                pool.labels.insert(key.clone(), value.clone());
+                pool.requirements.push(Requirement::equals(key, value));
+            }
+            Self::RaiseLimit { resource, by } => {
+                pool.headroom.iter_mut().filter(|(name, _)| name == resource).for_each(|(_, left)| *left += by);
+            }
+            Self::LowerMinValues { key, to } => {
+                let tests = pool.requirements.iter_mut().filter(|test| test.key == *key);
+                tests.for_each(|test| test.min_values = test.min_values.map(|wanted| wanted.min(*to)));
+            }
+            _ => {}
+        }
+        pool.available = pool.catalog.meeting(&pool.requirements);
+        pool.available.difference_with(&avoided);
+    }
+}
+
+/// One pod and one pool.
+struct Case<'a> {
+    snapshot: &'a Snapshot,
+    options: Options,
+    pod: usize,
+    pool: usize,
+}
+
+/// The fewest changes, in the nearest pools. `None` if none of those that it knows will do.
+pub fn remedy(snapshot: &Snapshot, options: Options, pod: usize, refusal: &Refusal) -> Option<Remedy> {
+    let pools: Vec<usize> = match refusal {
+        Refusal::Pools(nearest_first) => nearest_first
+            .iter()
+            .filter_map(|(name, _)| snapshot.pools.iter().position(|pool| pool.name == *name))
+            .collect(),
+        _ => (0..snapshot.pools.len()).collect(),
+    };
+    (1..=MOST_CHANGES).find_map(|depth| {
+        pools
+            .iter()
+            .take(MOST_POOLS)
+            .find_map(|&pool| Case { snapshot, options, pod, pool }.search(&[], refusal, depth))
+    })
+}
+
+impl Case<'_> {
+    fn solve(&self, changes: &[Change]) -> Plan {
+        let (mut snapshot, before) = (self.snapshot.clone(), &self.snapshot.pods[self.pod].spec);
+        let mut spec = Spec::clone(before);
+        for change in changes {
+            change.edit_pod(&mut spec);
+            change.edit_pool(&mut snapshot.pools[self.pool]);
+        }
+        let spec = Arc::new(spec);
+        let replicas = snapshot.pods.iter_mut().filter(|pod| pod.spec == *before);
+        replicas.for_each(|pod| Arc::make_mut(pod).spec = spec.clone());
+        solve(&snapshot, self.options)
+    }
+
+    fn refusal<'a>(&self, plan: &'a Plan) -> Option<&'a Refusal> {
+        if let Placement::Refused(index) = plan.placements[self.pod] { Some(&plan.refusals[index]) } else { None }
+    }
+
+    fn works(&self, made: &[Change], more: Change) -> bool {
+        self.refusal(&self.solve(&[made, &[more]].concat())).is_none()
+    }
+
+    fn obstacle<'a>(&self, refusal: &'a Refusal) -> Option<&'a Obstacle> {
+        let Refusal::Pools(pools) = refusal else { return None };
+        pools.iter().find(|(name, _)| *name == self.snapshot.pools[self.pool].name).map(|(_, obstacle)| obstacle)
+    }
+
+    fn search(&self, made: &[Change], refusal: &Refusal, depth: usize) -> Option<Remedy> {
+        self.ideas(made, refusal).into_iter().filter(|idea| !made.contains(idea)).find_map(|idea| {
+            let changes = [made, &[idea]].concat();
+            let plan = self.solve(&changes);
+            let rank = |refusal: &Refusal| self.obstacle(refusal).map(Obstacle::nearness);
+            match self.refusal(&plan) {
+                None => Some(self.narrowed(Remedy { pool: self.pool, changes, plan })),
+                // Only a change that got the pod past its obstacle is worth building on.
+                Some(next)
+                    if depth > 1 && self.obstacle(next) != self.obstacle(refusal) && rank(next) >= rank(refusal) =>
+                {
+                    self.search(&changes, next, depth - 1)
+                }
+                Some(_) => None,
+            }
+        })
+    }
+
+    /// Adds one value to a requirement, in place of removing it, where that is enough.
+    fn narrowed(&self, mut remedy: Remedy) -> Remedy {
+        for index in 0..remedy.changes.len() {
+            let (Change::DropRequirement(test), Placement::New(node)) =
+                (&remedy.changes[index], remedy.plan.placements[self.pod])
+            else {
+                continue;
+            };
+            let node = &remedy.plan.nodes[node];
+            let value = self.snapshot.pools[node.pool].catalog.label(node.offering, &test.key);
+            let Some(value) = value.filter(|_| test.operator == Operator::In) else { continue };
+            let mut changes = remedy.changes.clone();
+            changes[index] = Change::AllowValue { key: test.key.clone(), value: value.into() };
+            let plan = self.solve(&changes);
+            if self.refusal(&plan).is_none() {
+                (remedy.changes, remedy.plan) = (changes, plan);
+            }
+        }
+        remedy
+    }
+
+    /// Those that keep the pod's meaning come first.
+    fn ideas(&self, made: &[Change], refusal: &Refusal) -> Vec<Change> {
+        let (pool, spec) = (&self.snapshot.pools[self.pool], &self.snapshot.pods[self.pod].spec);
+        let Some(obstacle) = self.obstacle(refusal) else {
+            return spec.has_resource_claims.then_some(Change::DropResourceClaims).into_iter().collect();
+        };
+        let written = || pool.requirements.iter().filter(|test| !pool.labels.contains_key(&test.key));
+        let wider = || written().filter(|test| pool.catalog.decides(&test.key)).cloned().map(Change::DropRequirement);
+        let on = |key: &str| {
+            written().filter(|test| test.key == key).cloned().map(Change::DropRequirement).collect::<Vec<_>>()
+        };
+        let (first, last) = match obstacle.clone() {
+            Obstacle::NoInstanceType | Obstacle::VolumeTopology | Obstacle::Unavailable => (wider().collect(), None),
+            Obstacle::Taint(taint) => (Vec::new(), Some(Change::Tolerate(taint))),
+            Obstacle::Selector(Some(test)) if !pool.catalog.decides(&test.key) => {
+                let value = test
+                    .values
+                    .first()
+                    .filter(|_| test.operator == Operator::In && !pool.labels.contains_key(&test.key));
+                let offer =
+                    value.filter(|_| test.key != joiner_model::NODE_NAME && test.key != joiner_api::keys::HOSTNAME);
+                let offer = offer.map(|value| match (test.key.clone(), value.clone()) {
+                    (key, value) if on(&key).is_empty() => Change::AddLabel { key, value },
+                    (key, value) => Change::AllowValue { key, value },
+                });
+                (offer.into_iter().collect(), Some(Change::DropNodeTest(Some(test))))
+            }
+            Obstacle::Selector(test) => (wider().collect(), Some(Change::DropNodeTest(test))),
+            Obstacle::TooLarge { resource, most, .. } => {
+                (wider().collect(), Some(Change::LowerRequest { resource, amount: most }))
+            }
+            Obstacle::NoTypeFitsAll => (wider().collect(), self.smaller_request(made, &spec.requests)),
+            Obstacle::HostPort => (Vec::new(), Some(Change::DropHostPorts)),
+            Obstacle::Spread { key } => (on(&key), Some(Change::SoftenSpread { key })),
+            Obstacle::Affinity { key } => (on(&key), Some(Change::SoftenAffinity { key, is_anti: false })),
+            Obstacle::AntiAffinity { key } => (on(&key), Some(Change::SoftenAffinity { key, is_anti: true })),
+            Obstacle::Limit { resource } => (Vec::new(), Some(self.higher_limit(made, resource))),
+            Obstacle::MinValues { key, wanted } => {
+                let lowered = |to: i64| Change::LowerMinValues { key: key.clone(), to: to as usize };
+                (Vec::new(), Some(lowered(greatest(1, wanted as i64 - 1, |to| self.works(made, lowered(to))))))
+            }
+        };
+        first.into_iter().chain(last).collect()
+    }
+
+    /// The request that need be lowered by the least share.
+    fn smaller_request(&self, made: &[Change], requests: &Resources) -> Option<Change> {
+        let options =
+            requests.iter().filter(|(name, amount)| *name != "pods" && *amount > 0).filter_map(|(name, amount)| {
+                let unit = if amount > 1 << 30 { 1 << 20 } else { 1 };
+                let lowered = |units: i64| Change::LowerRequest { resource: name.into(), amount: units * unit };
+                let kept = self
+                    .works(made, lowered(0))
+                    .then(|| greatest(0, amount / unit, |units| self.works(made, lowered(units))))?;
+                Some(((kept * unit) as f64 / amount as f64, lowered(kept)))
+            });
+        options.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, change)| change)
+    }
+
+    /// By what the pool would use if it had no such limit, so that the pod's replicas all fit.
+    fn higher_limit(&self, made: &[Change], resource: String) -> Change {
+        let pool = &self.snapshot.pools[self.pool];
+        let plan =
+            self.solve(&[made, &[Change::RaiseLimit { resource: resource.clone(), by: Resources::MOST }]].concat());
+        let charge = |node: &joiner_model::PlannedNode| match resource.as_str() {
+            "nodes" => 1,
+            name => pool.catalog.instance_type(node.offering).capacity.get(name),
+        };
+        let used: i64 = plan.nodes.iter().filter(|node| node.pool == self.pool).map(charge).sum();
+        let left = pool.headroom.iter().find(|(name, _)| *name == resource).map_or(0, |(_, left)| *left);
+        Change::RaiseLimit { by: (used - left).max(1), resource }
+    }
+}
+
+/// The greatest number in the range that passes a test which all smaller ones pass; `low` if none does.
+fn greatest(mut low: i64, mut high: i64, passes: impl Fn(i64) -> bool) -> i64 {
+    while low < high {
+        let middle = high - (high - low) / 2;
+        if passes(middle) { low = middle } else { high = middle - 1 }
+    }
+    low
+}

@@ -1,0 +1,124 @@
+//! `joiner explain`: one question about one object, answered in at most ten lines.
+
+mod node;
+mod pod;
+mod pool;
+
+use std::path::PathBuf;
+
+use anyhow::{anyhow, bail};
+use clap::{Args, ValueEnum};
+use joiner_model::Key;
+use joiner_runtime::terminal::ClusterFlags;
+use serde::Serialize;
+
+use crate::output::{Busy, OutputFlag};
+use crate::scene::SceneFlags;
+
+const MOST_LINES: usize = 10;
+
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "lower")]
+enum Subject {
+    /// Why it is pending, and what would change that
+    #[value(aliases = ["pods", "po"])]
+    Pod,
+    /// What keeps it, or what would replace it
+    #[value(aliases = ["nodes", "no"])]
+    Node,
+    /// What it can launch, and what limits it
+    #[value(alias = "nodepools")]
+    NodePool,
+    /// What it waits for
+    #[value(alias = "nodeclaims")]
+    NodeClaim,
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  joiner explain pod checkout-7d9f-x2x -n shop
+  joiner explain node ip-10-0-1-17.ec2.internal
+  joiner explain pod checkout -f nodepools.yaml -f workloads/")]
+pub struct Arguments {
+    #[arg(value_enum, ignore_case = true, value_name = "KIND")]
+    subject: Subject,
+    /// For a pod, a workload's name will do
+    name: String,
+    /// The pod's namespace [default: the context's]
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// Read manifests, an export or a snapshot, in place of the cluster
+    #[arg(short, long = "filename", value_name = "FILE|DIR|-")]
+    files: Vec<PathBuf>,
+    /// Read the cluster too, and take the files as changes to it
+    #[arg(long)]
+    live: bool,
+    #[command(flatten)]
+    cluster: ClusterFlags,
+    #[command(flatten)]
+    scene: SceneFlags,
+    #[command(flatten)]
+    output: OutputFlag,
+}
+
+/// The JSON output.
+#[derive(Default, Serialize)]
+struct Explanation {
+    /// A refusal's code, a blocker's, or what will happen.
+    code: String,
+    lines: Vec<String>,
+    /// Changes that were found to work by solving again.
+    fix: Vec<String>,
+}
+
+impl Explanation {
+    fn new(code: &str, lines: impl IntoIterator<Item = String>) -> Self {
+        Self { code: code.into(), lines: lines.into_iter().collect(), fix: Vec::new() }
+    }
+
+    fn text(&self, is_wide: bool) -> String {
+        let mut lines: Vec<String> = self.lines.iter().map(|line| line.replace('\n', "\\n")).collect();
+        if lines.len() > MOST_LINES && !is_wide {
+            let more = lines.split_off(MOST_LINES - 1).len();
+            lines.push(format!("  and {more} more, which -o wide shows"));
+        }
+        lines.join("\n")
+    }
+}
+
+fn missing<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a Key>) -> anyhow::Error {
+    let known: Vec<String> = known.map(ToString::to_string).collect();
+    let near = joiner_api::admission::nearest(name, known.iter().map(String::as_str));
+    anyhow!("there is no {kind} {name}{}", near.map_or(String::new(), |near| format!("; did you mean {near}?")))
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let inputs = crate::input::gather(&arguments.files, &arguments.cluster, arguments.live, None)?;
+    let busy = Busy::with("thinking");
+    let ((mut preview, _), name) = (arguments.scene.stage(&inputs)?, arguments.name.as_str());
+    let (cluster, key) = (preview.cluster(), Key::from(name));
+    let explanation = match arguments.subject {
+        Subject::Pod if name.contains('/') && arguments.namespace.is_some() => {
+            bail!("give the namespace in the name or with -n, not both")
+        }
+        Subject::Pod if name.contains('/') => pod::explain(&mut preview, &key)?,
+        Subject::Pod => {
+            pod::explain(&mut preview, &Key::new(arguments.namespace.as_ref().unwrap_or(&inputs.namespace), name))?
+        }
+        Subject::Node => {
+            let found = cluster.nodes.get(&key).ok_or_else(|| missing("node", name, cluster.nodes.keys()))?.clone();
+            node::explain(&mut preview, &found)
+        }
+        Subject::NodeClaim => {
+            let found =
+                cluster.claims.get(&key).ok_or_else(|| missing("NodeClaim", name, cluster.claims.keys()))?.clone();
+            node::explain_claim(&mut preview, &found)
+        }
+        Subject::NodePool => {
+            let found = cluster.pools.get(&key).ok_or_else(|| missing("NodePool", name, cluster.pools.keys()))?.clone();
+            pool::explain(&mut preview, &found)
+        }
+    };
+    drop(busy);
+    arguments.output.print(&explanation, |is_wide| explanation.text(is_wide))
+}

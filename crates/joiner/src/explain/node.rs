@@ -1,0 +1,99 @@
+//! Why a node is still there, and what a claim waits for.
+
+use joiner_api::{NodeClaim, keys, parse_duration};
+use joiner_engine::{Blocker, Preview, Prospect, names};
+use joiner_model::Node;
+
+use super::Explanation;
+use crate::output::{HOURS_PER_MONTH, counted, some_of};
+use crate::plan::Move;
+use crate::status::{NodeRow, awaited};
+
+fn advice(blocker: &Blocker, node: &str) -> Option<String> {
+    // These lines get pasted into shells, and a name from a file can hold anything.
+    let is_plain = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || "-./".contains(c));
+    Some(match blocker {
+        Blocker::NodeProtected if is_plain(node) => format!("kubectl annotate node {node} {}-", keys::DO_NOT_DISRUPT),
+        Blocker::PodProtected { pod, .. } if is_plain(&pod.to_string()) => {
+            format!("kubectl annotate pod -n {} {} {}-", pod.namespace(), pod.name(), keys::DO_NOT_DISRUPT)
+        }
+        Blocker::Paused => format!("kubectl label namespace kube-system {}-", names::PAUSED),
+        Blocker::DisruptionBudget { is_for_good: true, .. } => "let that budget allow one pod to be unavailable".into(),
+        Blocker::DisruptionBudget { .. } => "get more of the pods under that budget Ready, or add a replica".into(),
+        Blocker::TwoDisruptionBudgets { .. } => "narrow the selector of one of them".into(),
+        Blocker::NotEmpty { .. } => "set consolidationPolicy to WhenEmptyOrUnderutilized".into(),
+        Blocker::NoPrice => "pass the region's own catalogue with --catalog".into(),
+        _ => return None,
+    })
+}
+
+fn course(step: &Move, node: &str) -> [String; 2] {
+    let others: Vec<String> = step.removes.iter().filter(|name| *name != node).cloned().collect();
+    let company = if others.is_empty() { String::new() } else { format!(", together with {},", some_of(&others)) };
+    let machines: Vec<String> = step.launches.iter().map(|node| node.machine.to_string()).collect();
+    let action = if machines.is_empty() {
+        "removed, with no replacement".into()
+    } else {
+        format!("replaced by {}", some_of(&machines))
+    };
+    let (verb, hourly) = (if step.saves_usd_per_hour < 0.0 { "costs" } else { "saves" }, step.saves_usd_per_hour.abs());
+    [
+        format!("It would{company} be {action}."),
+        format!(
+            "That {verb} ${hourly:.4} an hour, ${:.2} a month, and takes {}.",
+            hourly * HOURS_PER_MONTH,
+            counted(step.evictions, "eviction")
+        ),
+    ]
+}
+
+pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
+    let (name, row) = (&node.metadata.name, NodeRow::new(preview, node));
+    let price = row.usd_per_hour.map_or(String::new(), |price| format!(", ${price:.4} an hour"));
+    let mut lines = vec![format!("Node {name} ({}{price}) runs {}.", row.machine_text(), counted(row.pods, "pod"))];
+    lines.extend(row.drift.as_ref().map(|reason| format!("It has drifted: {reason}.")));
+    // Pending pods take their room first.
+    let snapshot = preview.snapshot();
+    preview.carry_out(&snapshot, &joiner_solver::solve(&snapshot, preview.options()));
+    let outlook = preview.outlook();
+    let (code, blocker) = match &outlook.prospects[name] {
+        Prospect::Stays(blocker) => {
+            lines.push(format!("Held: {blocker}."));
+            (blocker.code(), Some(blocker))
+        }
+        Prospect::Goes { reason, step, delay } => {
+            match step {
+                Some(step) => lines.extend(course(&Move::new(&outlook, &outlook.moves[*step]), name)),
+                None => lines.push("It would go once other nodes have been moved.".into()),
+            }
+            lines.extend(delay.as_ref().map(|delay| format!("Waits: {delay}.")));
+            (delay.as_ref().map_or(format!("{reason:?}"), Blocker::code), delay.as_ref())
+        }
+    };
+    let claim = preview.cluster().claim_of(node);
+    lines.extend(claim.and_then(|claim| Some(format!("Waits: {}.", awaited(claim)?))));
+    lines.extend(blocker.and_then(|blocker| Some(format!("Fix: {}", advice(blocker, name)?))));
+    let expiry = claim.filter(|claim| !claim.metadata.is_deleting());
+    let expiry = expiry.and_then(|claim| {
+        Some(claim.metadata.creation_timestamp? + parse_duration(claim.spec.expire_after.as_deref()?)?)
+    });
+    lines.extend(expiry.map(|at| format!("It expires at {at}, and its drain then starts whatever the budgets say.")));
+    Explanation::new(&code, lines)
+}
+
+pub fn explain_claim(preview: &mut Preview, claim: &NodeClaim) -> Explanation {
+    let name = &claim.metadata.name;
+    let Some(node) = preview.cluster().node_of(claim).cloned() else {
+        let code = if claim.metadata.is_deleting() { "Leaving" } else { "Starting" };
+        let state = awaited(claim).unwrap_or("to be deleted, since its node is gone".into());
+        let age = preview.now().since(claim.metadata.created()).as_secs();
+        let age = joiner_api::format_duration(std::time::Duration::from_secs(age));
+        return Explanation::new(
+            code,
+            [format!("NodeClaim {name} is {age} old, and has no node."), format!("Waits: {state}.")],
+        );
+    };
+    let mut answer = explain(preview, &node);
+    answer.lines.insert(0, format!("NodeClaim {name} has the node {}.", node.metadata.name));
+    answer
+}

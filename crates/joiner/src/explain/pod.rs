@@ -1,0 +1,134 @@
+//! Why a pod is pending.
+
+use std::sync::Arc;
+
+use joiner_engine::Preview;
+use joiner_model::{Key, Obstacle, Placement, Plan, Pod, Refusal, Snapshot, VolumeProblem};
+use joiner_solver::Remedy;
+
+use super::{Explanation, missing};
+use crate::status::{awaited, exclusions};
+
+/// Whether the key names the pod's workload.
+fn belongs_to(pod: &Pod, key: &Key) -> bool {
+    let ordinal = pod.key.name().strip_prefix(key.name()).and_then(|rest| rest.strip_prefix('-'));
+    let is_numbered = ordinal.is_some_and(|ordinal| ordinal.parse::<u64>().is_ok());
+    pod.key.namespace() == key.namespace() && pod.workload().map_or(is_numbered, |(_, name)| name == key.name())
+}
+
+fn destination(snapshot: &Snapshot, plan: &Plan, pod: usize) -> String {
+    match plan.placements[pod] {
+        Placement::New(node) => {
+            let (node, pool) = (&plan.nodes[node], &snapshot.pools[plan.nodes[node].pool]);
+            format!(
+                "a new {} of NodePool {}, at ${:.4} an hour",
+                pool.catalog.machine(node.offering),
+                pool.name,
+                node.price
+            )
+        }
+        Placement::Host(host) => format!("room on {}", snapshot.hosts[host].name),
+        Placement::Refused(_) => "no node".into(),
+    }
+}
+
+pub fn explain(preview: &mut Preview, key: &Key) -> anyhow::Result<Explanation> {
+    let snapshot = preview.snapshot();
+    let (cluster, plan) = (preview.cluster(), joiner_solver::solve(&snapshot, preview.options()));
+    let is_meant = |pod: &Pod| if cluster.pods.contains_key(key) { pod.key == *key } else { belongs_to(pod, key) };
+    let waiting = (0..snapshot.pods.len()).filter(|index| is_meant(&snapshot.pods[*index]));
+    let Some(index) = waiting.min_by_key(|index| !matches!(plan.placements[*index], Placement::Refused(_))) else {
+        let pod = cluster.pods.values().filter(|pod| is_meant(pod)).min_by_key(|pod| (pod.node.is_some(), &pod.key));
+        let namesakes =
+            || cluster.pods.values().filter(|pod| pod.key.name().starts_with(key.name())).map(|pod| &pod.key).min();
+        return pod.map(not_waiting).ok_or_else(|| match namesakes() {
+            Some(other) => anyhow::anyhow!("there is no pod {key}; did you mean {other}?"),
+            None => missing("pod", &key.to_string(), cluster.pods.keys()),
+        });
+    };
+    let (pod, place) = (&snapshot.pods[index].key, destination(&snapshot, &plan, index));
+    Ok(match plan.placements[index] {
+        Placement::Refused(refusal) => refused(preview, &snapshot, index, &plan.refusals[refusal]),
+        Placement::New(_) => {
+            Explanation::new("NeedsNode", [format!("Pod {pod} fits no existing node, and gets {place}.")])
+        }
+        Placement::Host(host) => {
+            let name = Key::from(snapshot.hosts[host].name.as_str());
+            let claim = cluster.nodes.get(&name).map_or(cluster.claims.get(&name), |node| cluster.claim_of(node));
+            let wait = claim.and_then(|claim| awaited(claim)).map(|wait| format!("Waits: {wait}."));
+            Explanation::new(
+                "HasRoom",
+                [format!("Pod {pod} has {place}, so it needs no launch.")].into_iter().chain(wait),
+            )
+        }
+    })
+}
+
+fn not_waiting(pod: &Arc<Pod>) -> Explanation {
+    let (code, state) = match &pod.node {
+        Some(node) => ("Bound", format!("is on node {node}; `joiner explain node {node}` says what becomes of that")),
+        None if pod.deleted.is_some() => ("Ignored", "is being deleted".into()),
+        None if pod.belongs_to_node() => {
+            ("Ignored", "belongs to a DaemonSet, and no node is launched for such a pod".into())
+        }
+        None if pod.nominated.is_some() => {
+            ("Preempting", "has been nominated to a node, where the scheduler is making room".into())
+        }
+        None => (
+            "Ignored",
+            "has not been found unschedulable: it is new, has a scheduling gate, or its scheduler is not running"
+                .into(),
+        ),
+    };
+    Explanation::new(code, [format!("Pod {} {state}.", pod.key)])
+}
+
+/// For what no change to the pod or a pool can be tried on.
+fn advice(refusal: &Refusal) -> &'static str {
+    match refusal {
+        Refusal::NoPool => "apply a NodePool, or mend one",
+        Refusal::Volume(_, VolumeProblem::ClaimMissing) => "create the claim",
+        Refusal::Volume(_, VolumeProblem::VolumeMissing) => "restore the volume, or make the claim anew",
+        Refusal::Volume(_, VolumeProblem::ClassMissing) => "create the StorageClass, or name one that exists",
+        Refusal::Volume(_, VolumeProblem::NotBound) => {
+            "see why it is not bound, or use a class with WaitForFirstConsumer"
+        }
+        Refusal::Volume(_, VolumeProblem::NoProvisioner) => "use a StorageClass with a provisioner",
+        Refusal::Volume(_, VolumeProblem::AutoModeDriver) => "use a StorageClass of the driver ebs.csi.aws.com",
+        Refusal::Volume(_, VolumeProblem::InUse) => "remove the other pod, or give this one its own claim",
+        Refusal::Pools(pools) if pools.iter().any(|(_, obstacle)| *obstacle == Obstacle::VolumeTopology) => {
+            "give a pool's EC2NodeClass a subnet in the volume's zone"
+        }
+        Refusal::Pools(_) | Refusal::Unsupported(_) => "no small change to the pod or to a pool was found",
+    }
+}
+
+fn refused(preview: &Preview, snapshot: &Snapshot, pod: usize, refusal: &Refusal) -> Explanation {
+    let (key, remedy) = (&snapshot.pods[pod].key, joiner_solver::remedy(snapshot, preview.options(), pod, refusal));
+    let mut answer = Explanation::new(refusal.code(), []);
+    let mut others: Vec<(String, String)> = Vec::new();
+    if let Refusal::Pools(pools) = refusal {
+        let mut pools = pools.clone();
+        pools.sort_by_key(|(name, _)| remedy.as_ref().is_none_or(|remedy| snapshot.pools[remedy.pool].name != *name));
+        answer.code = Refusal::Pools(pools.clone()).code().into();
+        answer.lines.push(format!("Pod {key} gets no node."));
+        answer.lines.extend(pools.first().map(|(name, obstacle)| format!("Closest is NodePool {name}: {obstacle}.")));
+        others.extend(pools.iter().skip(1).map(|(name, obstacle)| (name.clone(), obstacle.to_string())));
+    } else {
+        answer.lines.push(format!("Pod {key} gets no node: {refusal}."));
+    }
+    match &remedy {
+        Some(Remedy { changes, plan, .. }) => {
+            answer.fix = changes.iter().map(ToString::to_string).collect();
+            answer.lines.push(format!("Fix: {}.", answer.fix.join(", and ")));
+            answer.lines.push(format!("Solved again with that, it gets {}.", destination(snapshot, plan, pod)));
+        }
+        None => answer.lines.push(format!("Fix: {}.", advice(refusal))),
+    }
+    for pool in preview.cluster().pools.values().filter(|_| matches!(refusal, Refusal::Pools(_) | Refusal::NoPool)) {
+        let avoided = exclusions(pool).map(|text| format!("it also has exclusions: {text}"));
+        others.extend(preview.launch_problem(pool).or(avoided).map(|problem| (pool.metadata.name.clone(), problem)));
+    }
+    answer.lines.extend(others.iter().map(|(name, reason)| format!("  NodePool {name}: {reason}")));
+    answer
+}

@@ -1,0 +1,54 @@
+//! Mistakes that a cluster would pass over in silence, or refuse in words that do not help.
+
+use joiner_api::Quantity;
+use joiner_api::admission::Problem;
+use serde_json::Value;
+
+use crate::snapshot::fields::{self, AMOUNTS};
+
+pub fn find(document: &Value) -> Vec<Problem> {
+    let mut found = Vec::new();
+    let kind = document["kind"].as_str().unwrap_or_default();
+    // Karpenter's kinds are checked against their whole schema.
+    let checks_names = !matches!(kind, "NodePool" | "EC2NodeClass" | "NodeClaim");
+    walk(document, fields::of(kind), "", checks_names, &mut found);
+    found
+}
+
+fn walk(value: &Value, known: &Value, path: &str, checks_names: bool, found: &mut Vec<Problem>) {
+    let below = |name: &str| if path.is_empty() { name.to_owned() } else { format!("{path}.{name}") };
+    match (value, known) {
+        (Value::Array(items), _) => {
+            for (index, item) in items.iter().enumerate() {
+                walk(item, known, &format!("{path}[{index}]"), checks_names, found);
+            }
+        }
+        (Value::Object(fields), _) if known == AMOUNTS => {
+            for name in ["memory", "ephemeral-storage"] {
+                let text = fields.get(name).and_then(Value::as_str).unwrap_or_default();
+                // A cluster itself writes 1.1Gi in thousandths, with twelve digits.
+                let is_tiny = Quantity::parse(text).is_some_and(|amount| (1..1 << 20).contains(&amount.milli()));
+                if let Some(number) = text.strip_suffix('m').filter(|_| is_tiny) {
+                    found.push(Problem::new(
+                        below(name),
+                        format!("{text} means thousandths of a byte; did you mean {number}Mi?"),
+                    ));
+                }
+            }
+        }
+        (Value::Object(fields), Value::Object(known)) if !path.ends_with("annotations") && path != "status" => {
+            for (name, field) in fields {
+                let most_edits = if name.len() < 10 { 1 } else { 2 };
+                let is_near = |near: &&String| {
+                    strsim::damerau_levenshtein(&near.to_lowercase(), &name.to_lowercase()) <= most_edits
+                };
+                if let Some(inner) = known.get(name) {
+                    walk(field, inner, &below(name), checks_names, found);
+                } else if let Some(near) = known.keys().find(is_near).filter(|_| checks_names) {
+                    found.push(Problem::new(below(name), format!("no such field; did you mean {near}?")));
+                }
+            }
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,199 @@
+//! What Joiner would do. These structs are the JSON output of `joiner plan`.
+
+use std::collections::BTreeMap;
+
+use joiner_api::Quantities;
+use joiner_engine::{Outlook, Prospect};
+use joiner_model::{Machine, Placement, PlannedNode, Snapshot};
+use serde::Serialize;
+
+use crate::catalogs::Prices;
+use crate::input::Inputs;
+use crate::output::{HOURS_PER_MONTH, rounded};
+use crate::report::Tile;
+use crate::scene::SceneFlags;
+use crate::status::{NodeRow, Unplaced, unplaced};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Forecast {
+    /// The new nodes for pending pods, and their bill.
+    pub nodes: Vec<Node>,
+    pub usd_per_hour: f64,
+    pub usd_per_month: f64,
+    /// No nodes for the same pods can cost less.
+    pub lower_bound_usd_per_hour: f64,
+    pub pods_on_existing_nodes: usize,
+    pub unplaced: Vec<Unplaced>,
+    /// Present if there are existing nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub consolidation: Option<Consolidation>,
+    /// Each node's reason.
+    pub drifted: BTreeMap<String, String>,
+    pub before: Bill,
+    pub after: Bill,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub without_changes: Option<Bill>,
+    pub has_effect: bool,
+    pub prices: Prices,
+    pub notes: Vec<String>,
+    #[serde(skip)]
+    pub existing: BTreeMap<String, NodeRow>,
+    /// The new nodes, and then the existing ones.
+    #[serde(skip)]
+    pub tiles: Vec<Tile>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Bill {
+    pub nodes: usize,
+    pub usd_per_hour: f64,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Node {
+    pub node_pool: String,
+    #[serde(flatten)]
+    pub machine: Machine,
+    pub usd_per_hour: f64,
+    /// The dearest of the offerings that EC2 may pick instead.
+    pub max_usd_per_hour: f64,
+    pub instance_types: Vec<String>,
+    /// DaemonSets' pods included.
+    pub requests: Quantities,
+    pub allocatable: Quantities,
+    pub pods: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Consolidation {
+    /// The first steps; later ones may save more.
+    pub moves: Vec<Move>,
+    pub kept: Vec<Kept>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Move {
+    pub removes: Vec<String>,
+    pub launches: Vec<Node>,
+    pub evictions: usize,
+    pub saves_usd_per_hour: f64,
+}
+
+#[derive(Serialize)]
+pub struct Kept {
+    pub node: String,
+    pub code: String,
+    pub reason: String,
+}
+
+impl Node {
+    fn new(snapshot: &Snapshot, node: &PlannedNode) -> Self {
+        let (pool, catalog) = (&snapshot.pools[node.pool], &snapshot.pools[node.pool].catalog);
+        let mut instance_types: Vec<String> = Vec::new();
+        for name in node.alternatives.iter().map(|id| &catalog.instance_type(*id).name) {
+            instance_types.extend((!instance_types.contains(name)).then(|| name.clone()));
+        }
+        Self {
+            node_pool: pool.name.clone(),
+            machine: catalog.machine(node.offering),
+            usd_per_hour: rounded(node.price),
+            max_usd_per_hour: rounded(
+                node.alternatives.iter().map(|id| catalog.offerings[*id].price).fold(0.0, f64::max),
+            ),
+            instance_types,
+            requests: node.requests.quantities(),
+            allocatable: catalog.instance_type(node.offering).allocatable.quantities(),
+            pods: node.pods.iter().map(|pod| snapshot.pods[*pod].key.to_string()).collect(),
+        }
+    }
+}
+
+impl Move {
+    pub fn new(outlook: &Outlook, found: &joiner_solver::Move) -> Self {
+        let (survey, snapshot) = (&outlook.survey, &outlook.survey.snapshot);
+        let removed = || found.removes.iter().map(|index| &survey.candidates[*index]);
+        let launched: f64 = found.launches.iter().map(|node| node.price).sum();
+        Self {
+            removes: removed().map(|candidate| snapshot.hosts[candidate.host].name.clone()).collect(),
+            launches: found.launches.iter().map(|node| Node::new(snapshot, node)).collect(),
+            evictions: removed().map(|candidate| candidate.pods.len()).sum(),
+            saves_usd_per_hour: rounded(removed().map(|candidate| candidate.price).sum::<f64>() - launched),
+        }
+    }
+}
+
+impl Bill {
+    pub fn with(self, launches: usize, removals: usize, change: f64) -> Self {
+        Self { nodes: self.nodes + launches - removals, usd_per_hour: rounded(self.usd_per_hour + change) }
+    }
+
+    pub fn after(self, step: &Move) -> Self {
+        self.with(step.launches.len(), step.removes.len(), -step.saves_usd_per_hour)
+    }
+}
+
+impl Forecast {
+    pub fn of(inputs: &Inputs, flags: &SceneFlags) -> anyhow::Result<Self> {
+        let (mut preview, prices) = flags.stage(inputs)?;
+        let (snapshot, options) = (preview.snapshot(), preview.options());
+        let plan = joiner_solver::solve(&snapshot, options);
+        preview.carry_out(&snapshot, &plan);
+        let existing: BTreeMap<String, NodeRow> =
+            NodeRow::all(&preview).into_iter().map(|row| (row.name.clone(), row)).collect();
+        let mut tiles: Vec<Tile> = plan.nodes.iter().map(|node| Tile::of_planned(&snapshot, node)).collect();
+        let consolidation = (!existing.is_empty()).then(|| {
+            let outlook = preview.outlook();
+            let moves: Vec<Move> = outlook.moves.iter().map(|found| Move::new(&outlook, found)).collect();
+            let replacements = outlook.moves.iter().flat_map(|each| &each.launches);
+            tiles.extend(replacements.map(|node| Tile::of_planned(&outlook.survey.snapshot, node)));
+            let is_removed =
+                |name: &String| matches!(outlook.prospects.get(name), Some(Prospect::Goes { step: Some(_), .. }));
+            let hosts = preview.snapshot().hosts;
+            tiles.extend(hosts.iter().map(|host| Tile { is_leaving: is_removed(&host.name), ..Tile::of_host(host) }));
+            let kept = outlook.prospects.into_iter().filter_map(|(node, prospect)| match prospect {
+                Prospect::Stays(blocker) => Some(Kept { node, code: blocker.code(), reason: blocker.to_string() }),
+                Prospect::Goes { .. } => None,
+            });
+            Consolidation { moves, kept: kept.collect() }
+        });
+        let before = Bill {
+            nodes: existing.len(),
+            usd_per_hour: rounded(existing.values().filter_map(|row| row.usd_per_hour).sum()),
+        };
+        let moves = consolidation.iter().flat_map(|each| &each.moves);
+        Ok(Self {
+            nodes: plan.nodes.iter().map(|node| Node::new(&snapshot, node)).collect(),
+            usd_per_hour: rounded(plan.price()),
+            usd_per_month: rounded(plan.price() * HOURS_PER_MONTH),
+            lower_bound_usd_per_hour: rounded(joiner_solver::lower_bound(&snapshot, options, &plan)),
+            pods_on_existing_nodes: plan.placements.iter().filter(|place| matches!(place, Placement::Host(_))).count(),
+            unplaced: unplaced(&snapshot, &plan),
+            drifted: existing.values().filter_map(|row| Some((row.name.clone(), row.drift.clone()?))).collect(),
+            after: moves.fold(before.with(plan.nodes.len(), 0, plan.price()), Bill::after),
+            before,
+            consolidation,
+            without_changes: None,
+            has_effect: false,
+            prices,
+            notes: Vec::new(),
+            existing,
+            tiles,
+        })
+    }
+
+    /// Equal for two forecasts that would do the same to the nodes, and leave as many pods without one.
+    pub fn actions(&self) -> Vec<String> {
+        let moves = || self.consolidation.iter().flat_map(|each| &each.moves);
+        let launches = self.nodes.iter().chain(moves().flat_map(|each| &each.launches));
+        let mut all: Vec<String> = launches.map(|node| format!("launch {} {}", node.node_pool, node.machine)).collect();
+        all.extend(moves().flat_map(|each| &each.removes).map(|node| format!("remove {node}")));
+        all.extend(self.drifted.keys().map(|node| format!("drift {node}")));
+        all.extend(self.unplaced.iter().map(|group| format!("refuse {} {}", group.pods.len(), group.code)));
+        all.sort();
+        all
+    }
+}

@@ -1,0 +1,104 @@
+//! One page that needs no other file and runs no script.
+
+mod tiles;
+
+use std::path::Path;
+
+use anyhow::Context;
+
+pub use self::tiles::Tile;
+use crate::output::printable;
+
+pub struct Point {
+    pub label: String,
+    pub usd_per_hour: f64,
+    pub nodes: usize,
+}
+
+pub struct Page {
+    pub title: &'static str,
+    pub summary: Vec<String>,
+    /// At even steps.
+    pub points: Vec<Point>,
+    pub packing_title: String,
+    pub tiles: Vec<Tile>,
+    pub decision_header: &'static [&'static str],
+    pub decisions: Vec<Vec<String>>,
+    pub notes: Vec<String>,
+}
+
+fn escaped(text: &str) -> String {
+    printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}
+
+fn each_in<T: AsRef<str>>(tag: &str, texts: &[T]) -> String {
+    texts.iter().map(|text| format!("<{tag}>{}</{tag}>", escaped(text.as_ref()))).collect()
+}
+
+/// The least of 1, 2, 4, 6, 8 or 10 times a power of ten that is no less.
+fn round_up(value: f64) -> f64 {
+    let power = 10f64.powf(value.max(1e-3).log10().floor());
+    [1.0, 2.0, 4.0, 6.0, 8.0].into_iter().map(|step| step * power).find(|top| *top >= value).unwrap_or(10.0 * power)
+}
+
+impl Page {
+    fn chart(&self, title: &str, value: fn(&Point) -> f64) -> String {
+        const LEFT: f64 = 44.0;
+        const WIDTH: f64 = 490.0;
+        const BOTTOM: f64 = 150.0;
+        const HEIGHT: f64 = 140.0;
+        const MOST_LABELS: usize = 6;
+        let top = round_up(self.points.iter().map(value).fold(0.0, f64::max));
+        let (step, y) = (WIDTH / self.points.len().max(1) as f64, |amount: f64| BOTTOM - HEIGHT * amount / top);
+        let mut svg = String::new();
+        for amount in [0.0, top / 2.0, top] {
+            let (level, label) = (y(amount), crate::output::rounded(amount));
+            svg += &format!(
+                "<path class=\"grid\" d=\"M{LEFT} {level}h{WIDTH}\"/><text x=\"38\" y=\"{}\" text-anchor=\"end\">{label}</text>",
+                level + 4.0
+            );
+        }
+        for (index, point) in self.points.iter().enumerate().step_by(self.points.len().div_ceil(MOST_LABELS).max(1)) {
+            let x = LEFT + step * (index as f64 + 0.5);
+            svg += &format!("<text x=\"{x:.1}\" y=\"168\" text-anchor=\"middle\">{}</text>", escaped(&point.label));
+        }
+        let outline: String = self.points.iter().map(|point| format!("V{:.1}h{step:.3}", y(value(point)))).collect();
+        format!(
+            "<section><h2>{title}</h2><svg viewBox=\"0 0 540 174\" role=\"img\" aria-label=\"{title}\">{svg}<path class=\"area\" d=\"M{LEFT} {BOTTOM}{outline}V{BOTTOM}\"/></svg></section>\n"
+        )
+    }
+
+    pub fn write(&self, path: &Path) -> anyhow::Result<()> {
+        let rows: String = self.decisions.iter().map(|row| format!("<tr>{}</tr>\n", each_in("td", row))).collect();
+        let html = format!(
+            r#"<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Joiner: {title}</title>
+<style>{style}</style>
+<h1>Joiner: {title}</h1>
+{summary}
+<div class="charts">{bill}{nodes}</div>
+<h2>{packing}</h2>
+{tiles}
+<h2>Decisions</h2>
+<table><tr>{header}</tr>
+{rows}</table>
+<footer>{notes}</footer>
+</html>
+"#,
+            title = self.title,
+            style = include_str!("style.css"),
+            summary = each_in("p", &self.summary),
+            bill = self.chart("Dollars an hour", |point| point.usd_per_hour),
+            nodes = self.chart("Nodes", |point| point.nodes as f64),
+            packing = escaped(&self.packing_title),
+            tiles = tiles::html(&self.tiles),
+            header = each_in("th", self.decision_header),
+            notes = each_in("p", &self.notes),
+        );
+        std::fs::write(path, html).with_context(|| format!("cannot write {}", path.display()))
+    }
+}

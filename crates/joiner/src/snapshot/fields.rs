@@ -1,0 +1,84 @@
+//! Cuts an object down to the fields that decisions read.
+
+use std::sync::LazyLock;
+
+use joiner_api::Ec2NodeClass;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::drift;
+
+pub const AMOUNTS: &str = "amounts";
+
+/// `Null` for a kind that is not read.
+pub fn of(kind: &str) -> &'static Value {
+    static TABLE: LazyLock<Value> =
+        LazyLock::new(|| serde_saphyr::from_str(include_str!("fields.yaml")).expect("the table is tested"));
+    &TABLE[kind]
+}
+
+fn retain(value: &mut Value, known: &Value) {
+    match (value, known) {
+        (Value::Array(items), _) => items.iter_mut().for_each(|item| retain(item, known)),
+        (Value::Object(fields), Value::Object(known)) => fields.retain(|name, field| {
+            known.get(name).inspect(|known| retain(field, known)).is_some()
+                && !field.is_null()
+                && (name != "annotations" || *field != json!({}))
+        }),
+        // Whatever is not of the shape that the table expects could hold anything.
+        (other, Value::Object(_)) => *other = Value::Null,
+        _ => {}
+    }
+}
+
+fn list<'a>(object: &'a mut Value, pointer: &str) -> Option<&'a mut Vec<Value>> {
+    object.pointer_mut(pointer)?.as_array_mut()
+}
+
+/// Leaves out what says nothing in most pods, which make up most of a snapshot.
+fn slim_pod(pod: &mut Value) {
+    let name = pod["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+    if let Some(volumes) = list(pod, "/spec/volumes") {
+        // An ephemeral volume's claim is named after its pod, which would not survive a renaming.
+        let claim = |volume: &Value| match volume.get("ephemeral") {
+            Some(_) => Some(json!(format!("{name}-{}", volume["name"].as_str()?))),
+            None => volume.pointer("/persistentVolumeClaim/claimName").cloned(),
+        };
+        *volumes = volumes
+            .iter()
+            .filter_map(claim)
+            .map(|name| json!({"persistentVolumeClaim": {"claimName": name}}))
+            .collect();
+    }
+    list(pod, "/status/conditions")
+        .into_iter()
+        .for_each(|all| all.retain(|each| each.get("reason").is_some() || each["status"] != "True"));
+    for (specs, statuses) in
+        [("containers", "/status/containerStatuses"), ("initContainers", "/status/initContainerStatuses")]
+    {
+        let specs = pod["spec"][specs].as_array().cloned().unwrap_or_default();
+        let is_resizing = |status: &Value| {
+            let wanted =
+                specs.iter().find(|spec| spec["name"] == status["name"]).map(|spec| &spec["resources"]["requests"]);
+            [&status["allocatedResources"], &status["resources"]["requests"]]
+                .into_iter()
+                .any(|held| !held.is_null() && Some(held) != wanted)
+        };
+        list(pod, statuses).into_iter().for_each(|all| all.retain(is_resizing));
+    }
+}
+
+pub fn trimmed(kind: &str, mut object: Value) -> Value {
+    if kind == "EC2NodeClass"
+        && let Ok(class) = Ec2NodeClass::deserialize(&object)
+    {
+        object["metadata"]["annotations"][drift::DIGEST] = json!(drift::digest(&class).join("/"));
+        object["spec"]["amiFamily"] = json!(class.spec.family());
+    }
+    retain(&mut object, of(kind));
+    if kind == "Pod" {
+        slim_pod(&mut object);
+    }
+    object["kind"] = json!(kind);
+    object
+}

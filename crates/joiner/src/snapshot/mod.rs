@@ -1,0 +1,124 @@
+//! `joiner snapshot`: one file of what decisions need. A live cluster is always read by way of one.
+
+mod anonymize;
+pub mod fields;
+
+use std::path::PathBuf;
+
+use anyhow::bail;
+use clap::Args;
+use joiner_api::Time;
+use joiner_model::{Kind, Reader};
+use joiner_runtime::Api;
+use joiner_runtime::terminal::ClusterFlags;
+use serde_json::Value;
+
+use self::anonymize::Aliases;
+use crate::input::{self, Source};
+use crate::output::{self, Busy, counted};
+
+pub const KIND: &str = "Snapshot";
+pub const FORMAT: &str = "joiner.dev/v1";
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  joiner snapshot > cluster.json
+  joiner snapshot --anonymize -f cluster.json > for-a-bug-report.json")]
+pub struct Arguments {
+    /// Read an export or another snapshot, in place of the cluster
+    #[arg(short, long = "filename", value_name = "FILE|DIR|-", conflicts_with_all = ["kubeconfig", "context"])]
+    files: Vec<PathBuf>,
+    /// Replace every name, and every label that is not a well-known one
+    #[arg(long)]
+    anonymize: bool,
+    #[command(flatten)]
+    cluster: ClusterFlags,
+}
+
+/// One object to a line.
+fn assemble(taken_at: Time, items: &[String]) -> String {
+    format!(
+        "{{\"apiVersion\":\"{FORMAT}\",\"kind\":\"{KIND}\",\"takenAt\":\"{taken_at}\",\"items\":[\n{}\n]}}",
+        items.join(",\n")
+    )
+}
+
+/// `None` for a pod that has finished.
+fn item(kind: &str, object: Value) -> Option<String> {
+    let is_over = kind == "Pod" && ["Succeeded", "Failed"].iter().any(|phase| object["status"]["phase"] == *phase);
+    (object.is_object() && !is_over).then(|| fields::trimmed(kind, object).to_string())
+}
+
+/// Whether no question can be answered without the kind.
+fn is_essential(kind: Kind) -> bool {
+    matches!(kind, Kind::Pod | Kind::Node | Kind::NodePool | Kind::NodeClaim | Kind::EC2NodeClass)
+}
+
+async fn list(api: &Api) -> anyhow::Result<Vec<String>> {
+    let kinds = Kind::ALL.into_iter().filter(|kind| *kind != Kind::VolumeAttachment);
+    let priorities = ("PriorityClass".into(), "/apis/scheduling.k8s.io/v1/priorityclasses".into(), false);
+    let (mut items, progress) = (Vec::new(), Busy::with("reading the cluster"));
+    for (kind, path, is_needed) in
+        kinds.map(|kind| (kind.to_string(), Api::path(kind, None), is_essential(kind))).chain([priorities])
+    {
+        let each = |json: &str| {
+            items.extend(serde_json::from_str(json).ok().and_then(|object| item(&kind, object)));
+            progress.count(items.len());
+        };
+        match api.list(&path, "", each).await {
+            Ok(_) => {}
+            Err(error) if error.code == Some(404) && is_needed => {
+                output::note(&format!("the cluster has no CRD for {kind}, so it has none of them"));
+            }
+            Err(error) if error.code == Some(403) && !is_needed => {
+                output::note(&format!("you may not list {kind} objects, so the answer leaves them out"));
+            }
+            Err(error) => bail!("cannot list {kind} objects at {}: {error}", api.server()),
+        }
+    }
+    Ok(items)
+}
+
+/// Also returns the namespace of the kubeconfig's context.
+pub fn capture(cluster: &ClusterFlags) -> anyhow::Result<(Source, String)> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let api = cluster.connect().await?;
+        let text = assemble(Time::now(), &list(&api).await?);
+        Ok((Source::new("the cluster".into(), text), api.namespace().into()))
+    })
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let sources = match arguments.files.is_empty() {
+        true => vec![capture(&arguments.cluster)?.0],
+        false => input::sources(&arguments.files)?,
+    };
+    let (documents, taken_at) = input::documents(&sources)?;
+    let (mut items, mut workloads) = (Vec::new(), 0);
+    for document in documents.iter().filter(|each| fields::of(&each.kind).is_object()) {
+        match document.kind.as_str() {
+            kind if kind != "Pod" && Reader::goes_last(kind) => workloads += 1,
+            kind => items.extend(item(kind, document.value()?)),
+        }
+    }
+    if workloads > 0 {
+        output::note(&format!(
+            "left out {}: a snapshot holds Pods, not what makes them",
+            counted(workloads, "workload")
+        ));
+    }
+    anyhow::ensure!(!items.is_empty(), "there is no pod, node or pool to put in a snapshot");
+    if arguments.anonymize {
+        let mut aliases = Aliases::default();
+        for line in &items {
+            aliases.apply(&mut serde_json::from_str(line)?);
+        }
+        aliases.assign();
+        for line in &mut items {
+            let mut object = serde_json::from_str(line)?;
+            aliases.apply(&mut object);
+            *line = object.to_string();
+        }
+    }
+    output::print_data(&assemble(taken_at.unwrap_or_else(Time::now), &items))
+}

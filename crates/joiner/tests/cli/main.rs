@@ -1,0 +1,80 @@
+//! The commands that need no cluster, run as a user runs them.
+
+mod explain;
+mod files;
+mod fuzz;
+mod plan;
+mod report;
+mod shell;
+mod simulate;
+mod snapshot;
+mod status;
+
+use std::io::Write;
+use std::process::{Command, Output, Stdio};
+
+use joiner_testkit::*;
+use serde_json::Value;
+
+const POOLS: &str = "examples/shop/nodepools.yaml";
+/// A Monday, ten hours after everything in a stored cluster was created.
+const NOW: &str = "2026-01-05T10:00:00Z";
+
+const WEB: &str = "kind: Deployment
+metadata: {name: web}
+spec:
+  replicas: 3
+  template:
+    spec:
+      containers:
+        - resources:
+            requests: {cpu: 1, memory: 1Gi}
+";
+
+fn command(line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_joiner"));
+    command
+        .args(line.split(' '))
+        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))
+        .env("KUBECONFIG", "no-such-file");
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+fn run(line: &str, input: impl AsRef<[u8]>) -> Output {
+    let mut child = command(line).spawn().unwrap();
+    // It may refuse its arguments before it reads.
+    let _ = child.stdin.take().unwrap().write_all(input.as_ref());
+    child.wait_with_output().unwrap()
+}
+
+/// The output if it succeeds, and the errors if not.
+fn joiner(line: &str, input: impl AsRef<[u8]>) -> Result<String, String> {
+    let (output, text) = (run(line, input), |bytes: Vec<u8>| String::from_utf8(bytes).unwrap());
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+fn json(line: &str, input: impl AsRef<[u8]>) -> Value {
+    serde_json::from_str(&joiner(&format!("{line} -o json"), input).unwrap()).unwrap()
+}
+
+/// What `joiner snapshot` makes of a cluster, at a fixed time.
+fn taken(cluster: &Stored) -> String {
+    let mut text = joiner("snapshot -f -", cluster.export().to_string()).unwrap();
+    let time = text.find("takenAt").unwrap() + "takenAt\":\"".len();
+    text.replace_range(time..time + NOW.len(), NOW);
+    text
+}
+
+fn web() -> Value {
+    deployment("web", 6, "1900m", "1Gi")
+}
+
+/// Three full nodes, which nothing cheaper could replace.
+fn settled() -> Stored {
+    let machine = |index: usize| {
+        StoredMachine::new(&format!("node-{index}"), &general_pool(&[]), "c6a.xlarge", "us-east-1a")
+            .running(&web(), 2 * index..2 * index + 2)
+    };
+    Stored { machines: (0..3).map(machine).collect(), others: vec![class(), general_pool(&[])] }
+}
