@@ -120,5 +120,7 @@ impl Surroundings {
 }
 
 fn in_namespace<'a, T>(map: &'a BTreeMap<Key, T>, namespace: &'a str) -> impl Iterator<Item = (&'a Key, &'a T)> {
-    map.range(Key::new(namespace, "")..).take_while(move |(key, _)| key.namespace() == namespace)
+    // This runs for each pod in every round, and the bound takes an allocation.
+    let from = (!map.is_empty()).then(|| map.range(Key::new(namespace, "")..));
+    from.into_iter().flatten().take_while(move |(key, _)| key.namespace() == namespace)
 }

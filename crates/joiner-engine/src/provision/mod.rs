@@ -164,9 +164,9 @@ impl Engine {
 
     /// Whether a pod on a node that is going away will need room elsewhere any time soon.
     pub(crate) fn will_move(&self, pod: &Pod) -> bool {
-        let budgets: Vec<_> = self.cluster.surroundings.budgets_of(pod).collect();
+        let mut budgets = self.cluster.surroundings.budgets_of(pod).enumerate();
         let is_pinned =
-            pod.is_protected(self.now) || budgets.len() > 1 || budgets.iter().any(|(_, budget)| budget.never_allows);
+            pod.is_protected(self.now) || budgets.any(|(index, (_, budget))| index > 0 || budget.never_allows);
         pod.is_reschedulable() && (pod.deleted.is_some() || !is_pinned || self.is_on_doomed_node(pod))
     }
 }

@@ -1,5 +1,7 @@
 //! Why a node is still there, and what a claim waits for.
 
+use std::collections::BTreeMap;
+
 use joiner_api::{NodeClaim, keys, parse_duration};
 use joiner_engine::{Blocker, Preview, Prospect, names};
 use joiner_model::Node;
@@ -30,7 +32,10 @@ fn advice(blocker: &Blocker, node: &str) -> Option<String> {
 fn course(step: &Move, node: &str) -> [String; 2] {
     let others: Vec<String> = step.removes.iter().filter(|name| *name != node).cloned().collect();
     let company = if others.is_empty() { String::new() } else { format!(", together with {},", some_of(&others)) };
-    let machines: Vec<String> = step.launches.iter().map(|node| node.machine.to_string()).collect();
+    let mut counts: BTreeMap<String, usize> = BTreeMap::new();
+    step.launches.iter().for_each(|node| *counts.entry(node.machine.to_string()).or_default() += 1);
+    let with_count = |(machine, count): (String, usize)| if count > 1 { format!("{count} {machine}") } else { machine };
+    let machines: Vec<String> = counts.into_iter().map(with_count).collect();
     let action = if machines.is_empty() {
         "removed, with no replacement".into()
     } else {

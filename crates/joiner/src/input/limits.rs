@@ -22,6 +22,10 @@ pub fn oversized_object() -> String {
     format!("an object is over {} MiB, which is more than a cluster stores; remove it", MOST_OBJECT_BYTES / MIB)
 }
 
+pub fn too_many_objects() -> String {
+    format!("it has over {MOST_OBJECTS} objects; leave out the kinds that bear on no plan")
+}
+
 impl Gauge {
     /// The error names the limit that was passed.
     pub fn measure(&mut self, json: &[u8]) -> Result<(), String> {
@@ -48,7 +52,7 @@ impl Gauge {
             } else if self.object_bytes > MOST_OBJECT_BYTES {
                 return Err(oversized_object());
             } else if self.objects > MOST_OBJECTS {
-                return Err(format!("it has over {MOST_OBJECTS} objects; leave out the kinds that bear on no plan"));
+                return Err(too_many_objects());
             }
         }
         Ok(())

@@ -68,6 +68,9 @@ impl Source {
             Some(line) => anyhow!("{name}:{line}: this is a Helm template; pipe in the output of `helm template`"),
             None => anyhow!("{name}: {problem}"),
         });
+        if json.as_ref().is_ok_and(String::is_empty) {
+            crate::output::note(&format!("{name} is empty"));
+        }
         self.json = Some(json?);
         Ok(self)
     }

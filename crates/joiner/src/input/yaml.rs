@@ -5,13 +5,13 @@ use std::io::Write;
 
 use serde::de::{Deserialize, Deserializer, Error};
 
-use super::limits::{Gauge, MIB, MOST_DEPTH, MOST_OBJECTS};
+use super::limits::{Gauge, MIB, MOST_DEPTH, MOST_OBJECT_BYTES, MOST_OBJECTS, oversized_object, too_many_objects};
 
 /// What aliases may add to a file, beyond its own size again.
 const MOST_ALIAS_BYTES: usize = 16 * MIB;
 const TOO_MANY_ALIASES: &str = "its anchors and aliases stand for over a million values; write it out, or split it";
-/// For the file and its JSON together.
-const MOST_MEMORY: usize = 440 * MIB;
+/// The parser can take four times a file's size.
+const MOST_BYTES: usize = 100 * MIB;
 
 pub fn options() -> serde_saphyr::Options {
     let (mut options, mut budget) = (serde_saphyr::Options::default(), serde_saphyr::Budget::default());
@@ -65,9 +65,27 @@ impl<'de> Deserialize<'de> for Transcoded {
     }
 }
 
+/// Refuses, from its lines alone, what the parser would take long to get through.
+fn glance(text: &str) -> Result<(), String> {
+    if text.len() > MOST_BYTES {
+        return Err(format!("it is YAML of over {} MiB; export JSON, or use `joiner snapshot`", MOST_BYTES / MIB));
+    }
+    let (mut documents, mut object_bytes) = (0, 0);
+    for line in text.lines() {
+        let is_item = ["- ", "  - ", "    - "].iter().any(|start| line.starts_with(start));
+        documents += usize::from(line.starts_with("---"));
+        object_bytes = line.trim_start().len() + if is_item || line.starts_with("---") { 0 } else { object_bytes };
+        if object_bytes > MOST_OBJECT_BYTES {
+            return Err(oversized_object());
+        }
+    }
+    if documents > MOST_OBJECTS { Err(too_many_objects()) } else { Ok(()) }
+}
+
 /// One line for each document that is not empty.
 pub fn to_json(text: &str) -> Result<String, String> {
-    let room = (2 * text.len() + MOST_ALIAS_BYTES).min(MOST_MEMORY.saturating_sub(text.len()));
+    glance(text)?;
+    let room = 2 * text.len() + MOST_ALIAS_BYTES;
     SINK.set(Sink { room, ..Sink::default() });
     let outcome = serde_saphyr::read_with_options::<_, Transcoded>(&mut text.as_bytes(), options())
         .try_for_each(|each| each.map(drop));

@@ -152,7 +152,12 @@ impl Forecast {
             tiles.extend(replacements.map(|node| Tile::of_planned(&outlook.survey.snapshot, node)));
             let is_removed =
                 |name: &String| matches!(outlook.prospects.get(name), Some(Prospect::Goes { step: Some(_), .. }));
-            let hosts = preview.snapshot().hosts;
+            let mut hosts = snapshot.hosts.clone();
+            for (pod, placement) in snapshot.pods.iter().zip(&plan.placements) {
+                if let Placement::Host(host) = placement {
+                    hosts[*host].pods.push(pod.clone());
+                }
+            }
             tiles.extend(hosts.iter().map(|host| Tile { is_leaving: is_removed(&host.name), ..Tile::of_host(host) }));
             let kept = outlook.prospects.into_iter().filter_map(|(node, prospect)| match prospect {
                 Prospect::Stays(blocker) => Some(Kept { node, code: blocker.code(), reason: blocker.to_string() }),

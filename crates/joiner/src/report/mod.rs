@@ -35,16 +35,20 @@ fn each_in<T: AsRef<str>>(tag: &str, texts: &[T]) -> String {
     texts.iter().map(|text| format!("<{tag}>{}</{tag}>", escaped(text.as_ref()))).collect()
 }
 
-/// The least of 1, 2, 4, 6, 8 or 10 times a power of ten that is no less.
+/// The least round number that is no less.
 fn round_up(value: f64) -> f64 {
     let power = 10f64.powf(value.max(1e-3).log10().floor());
-    [1.0, 2.0, 4.0, 6.0, 8.0].into_iter().map(|step| step * power).find(|top| *top >= value).unwrap_or(10.0 * power)
+    [1.0, 1.2, 1.6, 2.0, 3.0, 4.0, 6.0, 8.0]
+        .into_iter()
+        .map(|step| step * power)
+        .find(|top| *top >= value)
+        .unwrap_or(10.0 * power)
 }
 
 impl Page {
     fn chart(&self, title: &str, value: fn(&Point) -> f64) -> String {
         const LEFT: f64 = 44.0;
-        const WIDTH: f64 = 490.0;
+        const WIDTH: f64 = 470.0;
         const BOTTOM: f64 = 150.0;
         const HEIGHT: f64 = 140.0;
         const MOST_LABELS: usize = 6;
@@ -58,7 +62,8 @@ impl Page {
                 level + 4.0
             );
         }
-        for (index, point) in self.points.iter().enumerate().step_by(self.points.len().div_ceil(MOST_LABELS).max(1)) {
+        let stride = self.points.len().div_ceil(MOST_LABELS).max(1);
+        for (index, point) in self.points.iter().enumerate().skip(stride - 1).step_by(stride) {
             let x = LEFT + step * (index as f64 + 0.5);
             svg += &format!("<text x=\"{x:.1}\" y=\"168\" text-anchor=\"middle\">{}</text>", escaped(&point.label));
         }

@@ -91,6 +91,8 @@ fn a_file_past_a_limit_is_refused_by_name() {
         format!("{{\"a\":{}", "[".repeat(100_000)),
         format!("a: {}{}", "[".repeat(100), "]".repeat(100)),
         format!("l0: &l0 lol\n{}", levels.collect::<String>()),
+        format!("[{}]", "0,".repeat(2 << 20)),
+        "---\na: 1\n".repeat(1_000_001),
         format!("a: &a {long}\nitems:\n{}", "- *a\n".repeat(1000)),
         format!("{{\"kind\":\"Pod\",\"a\":\"{}\"}}", long.repeat(4)),
         format!("{{\"kind\":\"List\",\"items\":[{}0]}}", "0,".repeat(1_000_001)),
