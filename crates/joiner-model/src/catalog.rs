@@ -256,24 +256,30 @@ impl Catalog {
 
     /// The offerings that pass a test.
     pub fn passing(&self, test: &Requirement) -> FixedBitSet {
+        self.narrowed(&self.all(), test)
+    }
+
+    fn narrowed(&self, among: &FixedBitSet, test: &Requirement) -> FixedBitSet {
         let mut found = FixedBitSet::with_capacity(self.offerings.len());
         let Some(column) = self.columns.get(&test.key) else {
             // Any other label is the same for all types in one zone and market, reservations aside.
             let mut verdicts = vec![[None; Market::ALL.len()]; self.zones.len()];
-            for (id, offering) in self.offerings.iter().enumerate() {
+            for (id, offering) in among.ones().map(|id| (id, &self.offerings[id])) {
+                let admits = || test.admits(self.label(id, &test.key));
                 let verdict = &mut verdicts[offering.zone][offering.market as usize];
-                verdict.take_if(|_| offering.reservation.is_some());
-                found.set(id, *verdict.get_or_insert_with(|| test.admits(self.label(id, &test.key))));
+                found.set(
+                    id,
+                    if offering.reservation.is_some() { admits() } else { *verdict.get_or_insert_with(admits) },
+                );
             }
             return found;
         };
-        let verdicts: Vec<bool> = column.values.iter().map(|value| test.admits(Some(value))).collect();
-        let when_missing = test.admits(None);
-        let passes = |(_, offering): &(OfferingId, &Offering)| {
-            let cell = column.cells.get(offering.instance_type).copied().flatten();
-            cell.map_or(when_missing, |cell| verdicts[usize::from(cell)])
-        };
-        self.offerings.iter().enumerate().filter(passes).for_each(|(id, _)| found.insert(id));
+        let (mut verdicts, when_missing) = (vec![None; column.values.len()], test.admits(None));
+        for id in among.ones() {
+            let cell = column.cells.get(self.offerings[id].instance_type).copied().flatten().map(usize::from);
+            let verdict = |cell: usize| *verdicts[cell].get_or_insert_with(|| test.admits(Some(&column.values[cell])));
+            found.set(id, cell.map_or(when_missing, verdict));
+        }
         found
     }
 
@@ -281,7 +287,7 @@ impl Catalog {
     pub fn meeting<'a>(&self, tests: impl IntoIterator<Item = &'a Requirement>) -> FixedBitSet {
         let mut found = self.all();
         for test in tests.into_iter().filter(|test| self.decides(&test.key)) {
-            found.intersect_with(&self.passing(test));
+            found = self.narrowed(&found, test);
         }
         found
     }

@@ -18,6 +18,11 @@ pub struct Replicas {
     pub next_ordinal: usize,
 }
 
+/// Whether it counts towards its workload's size.
+pub fn is_replica(pod: &Pod) -> bool {
+    pod.deleted.is_none() && !is_released(pod)
+}
+
 /// A count, or a percentage of `total` rounded up.
 fn scaled(value: &Value, total: usize) -> Option<usize> {
     let percent = || value.as_str()?.strip_suffix('%')?.parse::<usize>().ok();
@@ -30,10 +35,16 @@ impl World {
         let homeless: Vec<Key> = self
             .store
             .pods()
+            .take(if std::mem::take(&mut self.has_lost_node) { usize::MAX } else { 0 })
             .filter(|pod| pod.node.as_deref().is_some_and(|node| !self.scheduler.hosts.contains_key(node)))
             .map(|pod| pod.key.clone())
             .collect();
         homeless.iter().for_each(|pod| self.store.set(Kind::Pod, pod, None));
+        for key in std::mem::take(&mut self.lost_pods).iter().chain(&homeless) {
+            if !self.store.pod(key).is_some_and(|pod| is_replica(pod)) {
+                self.replicas.iter_mut().for_each(|each| _ = each.pods.remove(key));
+            }
+        }
         (0..self.replicas.len()).for_each(|index| self.keep_replicas(index));
         self.run_daemon_sets();
         self.update_budgets();
@@ -42,7 +53,6 @@ impl World {
     fn keep_replicas(&mut self, index: usize) {
         let (store, replicas) = (&mut self.store, &mut self.replicas[index]);
         let is_stateful = replicas.workload.template.owner == Owner::StatefulSet || replicas.workload.kind == "Pod";
-        replicas.pods.retain(|key| store.pod(key).is_some_and(|pod| pod.deleted.is_none() && !is_released(pod)));
         for ordinal in 0..replicas.workload.replicas {
             if replicas.pods.len() >= replicas.workload.replicas {
                 break;

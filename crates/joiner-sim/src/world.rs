@@ -13,7 +13,7 @@ use crate::controller::{Controller, Request};
 use crate::invariants::Ledger;
 use crate::scheduler::Scheduler;
 use crate::store::Store;
-use crate::workloads::Replicas;
+use crate::workloads::{Replicas, is_replica};
 use crate::{Action, FakeAws, Moment, Outcome, Quirks, Sabotage, Scenario};
 
 /// Monday 5 January 2026, 00:00 UTC.
@@ -49,6 +49,9 @@ pub struct World {
     /// Reads of the queue that wait for a message.
     pub long_polls: Vec<Event>,
     pub replicas: Vec<Replicas>,
+    /// Since the built-in controllers' last turn: the pods that were deleted or released, and whether a node went.
+    pub lost_pods: Vec<Key>,
+    pub has_lost_node: bool,
     pub daemons: Vec<Arc<Pod>>,
     pub node_of_instance: BTreeMap<String, Key>,
     pub quirks: Quirks,
@@ -118,6 +121,8 @@ impl World {
                     next_ordinal: 0,
                 })
                 .collect(),
+            lost_pods: Vec::new(),
+            has_lost_node: false,
             daemons: manifests.surroundings.daemons(),
             node_of_instance: BTreeMap::new(),
             quirks: Quirks::default(),
@@ -184,14 +189,21 @@ impl World {
             let pod =
                 |object: &Option<Object>| if let Some(Object::Pod(pod)) = object { Some(pod.clone()) } else { None };
             match (change.kind, &change.new) {
-                (Kind::Pod, _) => self.scheduler.see_pod(pod(&change.old).as_ref(), pod(&change.new).as_ref()),
+                (Kind::Pod, _) => {
+                    let (old, new) = (pod(&change.old), pod(&change.new));
+                    self.lost_pods.extend((!new.as_deref().is_some_and(is_replica)).then(|| change.key.clone()));
+                    self.scheduler.see_pod(old.as_ref(), new.as_ref());
+                }
                 (Kind::Node, Some(Object::Node(node))) => {
                     self.scheduler.see_node(change.key.name(), Some(node));
                     if node.ready && node.taints.iter().any(|taint| self.is_startup_taint(taint)) {
                         self.after(Duration::from_secs(1), Event::BecomeReady(change.key.clone()));
                     }
                 }
-                (Kind::Node, _) => self.scheduler.see_node(change.key.name(), None),
+                (Kind::Node, _) => {
+                    self.has_lost_node = true;
+                    self.scheduler.see_node(change.key.name(), None);
+                }
                 _ => {}
             }
             if matches!(change.kind, Kind::Pod | Kind::Node) || change.old.is_none() || change.new.is_none() {
