@@ -17,6 +17,7 @@ use crate::world::{Event, World};
 use crate::{Action, Faults, Sabotage};
 
 pub const CLUSTER: &str = "simulated";
+pub const LONGEST_STALL: Duration = Duration::from_secs(25);
 const LATENCY: Duration = Duration::from_millis(10);
 
 pub struct Controller {
@@ -87,7 +88,7 @@ impl World {
 
     fn send_on_watch(&mut self, id: u64, kind: Kind, input: Input) {
         let delay = if self.strikes(|faults| faults.stall_watch) {
-            Duration::from_millis(self.fault_dice.u64(500..25_000))
+            Duration::from_millis(self.fault_dice.u64(500..LONGEST_STALL.as_millis() as u64))
         } else {
             LATENCY
         };

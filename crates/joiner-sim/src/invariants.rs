@@ -114,6 +114,13 @@ impl World {
         over.into_iter().for_each(|what| self.violate(what));
     }
 
+    /// Whether the faults have stopped, and the last stalled watch has caught up.
+    pub fn is_calm(&self) -> bool {
+        let faults = &self.scenario.faults;
+        let lag = if faults.stall_watch > 0.0 { crate::controller::LONGEST_STALL } else { Default::default() };
+        self.elapsed() > faults.until + lag
+    }
+
     pub fn check_termination(&mut self, id: &str) {
         if self.ledger.strangers.contains(id) {
             self.violate(format!("foreign: {id} is not ours, and was terminated"));
@@ -141,7 +148,7 @@ impl World {
             pod.node.as_deref() == Some(&claim.status.node_name)
                 && claim.metadata.annotation(keys::TERMINATION_DEADLINE).is_some()
         };
-        if !self.store.claims().any(has_deadline) {
+        if !self.store.claims().any(has_deadline) && !self.has_outlived_its_set(pod) {
             self.violate(format!("budget: {} was deleted, past its PodDisruptionBudget, with no deadline", pod.key));
         }
     }
@@ -193,7 +200,7 @@ impl World {
             if pod.is_protected(self.store.now) {
                 self.violate(format!("protected: the node of {} was disrupted", pod.key));
             } else if !self.scheduler.hosts.values().any(|other| could_hold(other, pod, self.store.now))
-                && self.elapsed() > self.scenario.faults.until
+                && self.is_calm()
                 && !self.ledger.had_two_leaders
             {
                 self.violate(format!("no place: {} has nowhere to go", pod.key));

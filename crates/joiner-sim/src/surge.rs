@@ -5,8 +5,9 @@ use std::sync::Arc;
 use joiner_model::{Owner, Phase, Pod, Surge, Workload};
 use serde_json::{Value, json};
 
+use crate::Action;
 use crate::workloads::Replicas;
-use crate::world::World;
+use crate::world::{EPOCH, World};
 
 const HASH_LABEL: &str = "pod-template-hash";
 const HASH: &str = "1";
@@ -56,6 +57,16 @@ impl World {
         Some(json!({"spec": {"replicas": workload.replicas, "strategy": {"type": strategy}}}))
     }
 
+    /// Whether it is a released pod whose workload has been scaled to nothing since it was made.
+    pub fn has_outlived_its_set(&self, pod: &Pod) -> bool {
+        let Surge::Released(set) = &pod.surge else { return false };
+        let own = self.replica_set(&pod.spec.namespace, set).map(|set| &set.workload.template.key);
+        self.scenario.timeline.iter().any(|(at, action)| {
+            matches!(action, Action::Scale { workload, replicas: 0 } if Some(workload) == own)
+                && (pod.created..=self.store.now).contains(&(EPOCH + *at))
+        })
+    }
+
     /// Called as a pod is evicted. While faults last, a successor may have died unseen.
     pub fn check_surge(&mut self, pod: &Pod) {
         let set = match (&pod.surge, &pod.owner) {
@@ -68,8 +79,7 @@ impl World {
             others.any(|other| other.phase == Phase::Running)
         };
         let is_promised = self.scenario.may_steer && !set.workload.is_recreated && pod.volumes.is_empty();
-        let is_calm = self.elapsed() > self.scenario.faults.until;
-        if is_promised && set.workload.replicas > 0 && (!is_released(pod) || is_calm && !has_successor()) {
+        if is_promised && set.workload.replicas > 0 && (!is_released(pod) || self.is_calm() && !has_successor()) {
             self.violate(format!("surge: {} was evicted before its successor ran", pod.key));
         }
     }

@@ -8,6 +8,14 @@ fn violations(seed: u64, sabotage: Option<Sabotage>) -> Vec<String> {
     simulate(Scenario { sabotage, ..random_scenario(seed) }, &mut |_| {}).figures.violations
 }
 
+/// Two commands that want the same room, a surged pod whose workload goes, and a node that the watch has not shown.
+#[test]
+fn seeds_that_hit_rare_races_pass() {
+    for seed in [226, 6893, 503, 3970] {
+        assert_eq!(violations(seed, None), Vec::<String>::new(), "seed {seed}");
+    }
+}
+
 #[test]
 fn no_seed_breaks_an_invariant() {
     let range = std::env::var("JOINER_SEEDS").unwrap_or("0..200".into());

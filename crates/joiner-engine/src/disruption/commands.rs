@@ -101,6 +101,8 @@ impl Engine {
         let claims: Vec<Key> = nodes.iter().map(|each| (&each.claim.metadata).into()).collect();
         claims.iter().for_each(|claim| self.touch(Kind::NodeClaim, claim));
         self.provisioning.commits += 1;
+        // Another command may have counted on room on these nodes.
+        self.disruption.room_changes += 1;
         self.disruption.last_command = self.now;
         self.disruption.commands.push(Command {
             id,

@@ -108,6 +108,9 @@ impl Engine {
             Err(value) => self.report_invalid_protection(pod, value),
             Ok(_) => {}
         }
+        if self.delete_if_unwanted(pod) {
+            return None;
+        }
         if let Some(blocker) = self.surge_blocker(pod, task) {
             return Some(blocker);
         }

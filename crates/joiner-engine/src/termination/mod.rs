@@ -2,6 +2,7 @@
 
 mod drain;
 mod instances;
+mod roll_call;
 mod surge;
 
 use std::collections::BTreeMap;
@@ -28,6 +29,7 @@ pub struct Terminations {
     /// By path.
     lookups: BTreeMap<String, surge::Lookup>,
     may_not_surge: bool,
+    roll_call: roll_call::RollCall,
     /// By node.
     last_looks: BTreeMap<Key, drain::LastLook>,
     /// For each claim whose instance lacks its name tags: when to try again, or `None` once it has them.
@@ -74,6 +76,11 @@ impl Engine {
             self.cluster.nodes_with(&claim.status.provider_id).filter(is_open).cloned().collect();
         nodes.iter().for_each(|node| self.delete_with_drain(node, Vec::new()));
         if nodes.iter().any(|node| !node.metadata.is_deleting() || node.metadata.has_finalizer(keys::FINALIZER)) {
+            return;
+        }
+        let is_unseen = claim.is_launched() && self.cluster.nodes_with(&claim.status.provider_id).next().is_none();
+        if is_unseen && !claim.status.conditions.is_true("InstanceTerminating") && !self.surely_has_no_node(key, claim)
+        {
             return;
         }
         if claim.is_launched() && !self.is_terminated(claim, &mut next) {

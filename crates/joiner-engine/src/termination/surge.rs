@@ -79,6 +79,26 @@ impl Engine {
         blocker
     }
 
+    /// Deletes a released pod whose ReplicaSet wants none any more, as that would have done. A PodDisruptionBudget with no
+    /// other pods would refuse its eviction for ever. Returns whether it is such a pod.
+    pub(super) fn delete_if_unwanted(&mut self, pod: &Pod) -> bool {
+        let Surge::Released(set) = &pod.surge else { return false };
+        let found = self.look_up("replicasets", &pod.spec.namespace, set);
+        let is_unwanted = found.is_some_and(|found| found.is_null() || found["spec"]["replicas"] == 0);
+        if is_unwanted {
+            let call = KubeCall::Delete {
+                kind: Kind::Pod,
+                key: pod.key.clone(),
+                uid: pod.uid.to_string(),
+                grace_seconds: None,
+            };
+            let report =
+                Report::info("deleted surged pod").about_pod(pod).detail(format!("ReplicaSet {set} wants no pods"));
+            self.write(Kind::Pod, &pod.key, call, vec![report.into()]);
+        }
+        is_unwanted
+    }
+
     fn missing_successor(&mut self, pod: &Pod, set: &str) -> Option<String> {
         let wanted = self
             .look_up("replicasets", &pod.spec.namespace, set)
