@@ -6,7 +6,7 @@ use regex_lite::Regex;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::{Ec2NodeClass, NodePool, crd, schema};
+use crate::{CapacityBuffer, Ec2NodeClass, NodeOverlay, NodePool, crd, schema};
 
 /// One mistake in an object.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +35,14 @@ pub fn node_pool(manifest: &Value) -> Result<NodePool, Vec<Problem>> {
 
 pub fn node_class(manifest: &Value) -> Result<Ec2NodeClass, Vec<Problem>> {
     admit(manifest, &crd::class_schema(), |class: &Ec2NodeClass| class.spec.problems())
+}
+
+pub fn node_overlay(manifest: &Value) -> Result<NodeOverlay, Vec<Problem>> {
+    admit(manifest, &crd::overlay_schema(), |overlay: &NodeOverlay| overlay.spec.problems())
+}
+
+pub fn capacity_buffer(manifest: &Value) -> Result<CapacityBuffer, Vec<Problem>> {
+    admit(manifest, &crd::buffer_schema(), |buffer: &CapacityBuffer| buffer.spec.problems())
 }
 
 /// The known name that `typed` most resembles, if any is close.
@@ -141,6 +149,8 @@ fn describe(pattern: &str) -> String {
         schema::DURATION => "a duration in s, m or h, such as 30m",
         schema::DURATION_OR_NEVER => "a duration in s, m or h, such as 720h, or Never",
         schema::BUDGET_DURATION => "hours and minutes, such as 8h or 1h30m",
+        schema::PRICE => "dollars an hour, such as \"0.25\"",
+        schema::PRICE_ADJUSTMENT => "an amount or a percentage with its sign, such as \"+0.5\" or \"-10%\"",
         schema::BUDGET_NODES => "a whole number, or a percentage up to 100%",
         schema::SCHEDULE => "five cron fields, such as \"0 9 * * mon-fri\", or a word such as @daily",
         schema::LABEL_KEY | schema::LABEL_VALUE => {

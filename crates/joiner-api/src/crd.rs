@@ -4,10 +4,10 @@ use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
-use crate::{Ec2NodeClass, NodeClaim, NodePool, keys, schema};
+use crate::{CapacityBuffer, Ec2NodeClass, NodeClaim, NodeOverlay, NodePool, keys, schema};
 
-/// The CRDs of NodePool, NodeClaim and EC2NodeClass.
-pub fn all() -> [Value; 3] {
+/// The CRDs of NodePool, NodeClaim, EC2NodeClass, NodeOverlay and CapacityBuffer.
+pub fn all() -> [Value; 5] {
     let ready = condition_path("Ready");
     let age = ("Age", ".metadata.creationTimestamp");
     let pool_columns = columns(
@@ -33,13 +33,51 @@ pub fn all() -> [Value; 3] {
     );
     let class_columns = columns(&[("Ready", &ready), age], &[("Role", ".spec.role")]);
 
-    let mut pool = definition("karpenter.sh", "NodePool", "nodepools", pool_schema(), pool_columns);
+    let mut pool = definition(keys::API_VERSION, "NodePool", "nodepools", pool_schema(), pool_columns);
     pool["spec"]["versions"][0]["subresources"]["scale"] =
         json!({"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.nodes"});
-    let claim = definition("karpenter.sh", "NodeClaim", "nodeclaims", claim_schema(), claim_columns);
-    let mut class = definition(keys::CLASS_GROUP, keys::CLASS_KIND, "ec2nodeclasses", class_schema(), class_columns);
+    let claim = definition(keys::API_VERSION, "NodeClaim", "nodeclaims", claim_schema(), claim_columns);
+    let mut class =
+        definition(keys::CLASS_API_VERSION, keys::CLASS_KIND, "ec2nodeclasses", class_schema(), class_columns);
     class["spec"]["names"]["shortNames"] = json!(["ec2nc", "ec2ncs"]);
-    [pool, claim, class]
+    let overlay_columns = columns(&[("Ready", &ready), age], &[("Weight", ".spec.weight")]);
+    let mut overlay =
+        definition(keys::OVERLAY_API_VERSION, "NodeOverlay", "nodeoverlays", overlay_schema(), overlay_columns);
+    overlay["spec"]["names"]["shortNames"] = json!(["overlays"]);
+    [pool, claim, class, overlay, buffer_definition()]
+}
+
+fn buffer_definition() -> Value {
+    let shown = [
+        ("Strategy", ".spec.provisioningStrategy"),
+        ("PodTemplate", ".status.podTemplateRef.name"),
+        ("Replicas", ".status.replicas"),
+        ("ConditionsType", ".status.conditions[*].type"),
+        ("ConditionsStatus", ".status.conditions[*].status"),
+        ("ConditionsReason", ".status.conditions[*].reason"),
+        ("Age", ".metadata.creationTimestamp"),
+    ];
+    let mut crd = definition(
+        keys::BUFFER_API_VERSION,
+        "CapacityBuffer",
+        "capacitybuffers",
+        buffer_schema(),
+        columns(&shown, &[]),
+    );
+    crd["spec"]["scope"] = json!("Namespaced");
+    (crd["spec"]["names"]["shortNames"], crd["spec"]["names"]["categories"]) = (json!(["cb"]), json!(["autoscaling"]));
+    crd
+}
+
+pub(crate) fn overlay_schema() -> Value {
+    let mut root = structural::<NodeOverlay>();
+    let test = &mut root["properties"]["spec"]["properties"]["requirements"]["items"]["properties"];
+    test.as_object_mut().map(|fields| fields.remove("minValues"));
+    root
+}
+
+pub(crate) fn buffer_schema() -> Value {
+    structural::<CapacityBuffer>()
 }
 
 pub(crate) fn pool_schema() -> Value {
@@ -105,7 +143,8 @@ fn tidy(schema: &mut Value) {
     }
 }
 
-fn definition(group: &str, kind: &str, plural: &str, schema: Value, columns: Value) -> Value {
+fn definition(api_version: &str, kind: &str, plural: &str, schema: Value, columns: Value) -> Value {
+    let (group, version) = api_version.split_once('/').unwrap_or_default();
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -121,7 +160,7 @@ fn definition(group: &str, kind: &str, plural: &str, schema: Value, columns: Val
                 "categories": ["karpenter"],
             },
             "versions": [{
-                "name": "v1",
+                "name": version,
                 "served": true,
                 "storage": true,
                 "subresources": {"status": {}},
@@ -137,7 +176,7 @@ fn columns(normal: &[(&str, &str)], wide: &[(&str, &str)]) -> Value {
     all.map(|((name, path), priority)| {
         let kind = match *name {
             "Age" => "date",
-            "Weight" => "integer",
+            "Weight" | "Replicas" => "integer",
             _ => "string",
         };
         json!({"name": name, "jsonPath": path, "type": kind, "priority": priority})

@@ -2,6 +2,8 @@
 
 pub const API_VERSION: &str = "karpenter.sh/v1";
 pub const CLASS_API_VERSION: &str = "karpenter.k8s.aws/v1";
+pub const OVERLAY_API_VERSION: &str = "karpenter.sh/v1alpha1";
+pub const BUFFER_API_VERSION: &str = "autoscaling.x-k8s.io/v1beta1";
 pub const CLASS_GROUP: &str = "karpenter.k8s.aws";
 pub const CLASS_KIND: &str = "EC2NodeClass";
 
@@ -37,6 +39,9 @@ pub const PROFILE: &str = "karpenter.k8s.aws/instance-profile-name";
 pub const TERMINATION_DEADLINE: &str = "karpenter.sh/nodeclaim-termination-timestamp";
 pub const MIN_VALUES_RELAXED: &str = "karpenter.sh/nodeclaim-min-values-relaxed";
 
+pub const PRICE_OVERLAID: &str = "karpenter.sh/price-overlay-applied";
+pub const CAPACITY_OVERLAID: &str = "karpenter.sh/capacity-overlay-applied";
+pub const DEVICE_DRIVERS: &str = "karpenter.sh/requested-dra-drivers";
 pub const DISRUPTED_TAINT: &str = "karpenter.sh/disrupted";
 pub const UNREGISTERED_TAINT: &str = "karpenter.sh/unregistered";
 

@@ -4,6 +4,7 @@
 //! server is at hand. Objects are only ever updated by merge patch, so fields missing here survive Joiner's writes.
 
 pub mod admission;
+mod buffer;
 mod condition;
 pub mod crd;
 mod duration;
@@ -13,12 +14,14 @@ mod meta;
 mod nodeclaim;
 pub mod nodeclass;
 mod nodepool;
+mod overlay;
 mod quantity;
 mod requirement;
 mod schema;
 mod taint;
 mod time;
 
+pub use buffer::{BufferSpec, CapacityBuffer, ScalableRef};
 pub use condition::{Condition, Conditions, Status};
 pub use duration::{format_duration, parse_duration};
 pub use hash::fnv;
@@ -29,6 +32,7 @@ pub use nodepool::{
     Budget, ConsolidationPolicy, Disruption, DisruptionReason, NodePool, PoolSpec, PoolStatus, Template, TemplateMeta,
     TemplateSpec,
 };
+pub use overlay::NodeOverlay;
 pub use quantity::{Quantities, Quantity};
 pub use requirement::{Operator, Requirement};
 pub use taint::{Taint, TaintEffect};

@@ -13,6 +13,9 @@ pub const DURATION: &str = r"^([0-9]+[smh])+$";
 pub const DURATION_OR_NEVER: &str = r"^(([0-9]+[smh])+|Never)$";
 pub const BUDGET_NODES: &str = r"^([0-9]+|(100|[0-9]{1,2})%)$";
 pub const BUDGET_DURATION: &str = r"^([0-9]+[hm]|[0-9]+h[0-9]+m)(0s)?$";
+pub const PRICE: &str = r"^[0-9]+(\.[0-9]+)?$";
+pub const PRICE_ADJUSTMENT: &str = r"^([+-][0-9]*\.?[0-9]+|\+[0-9]*\.?[0-9]+%|-([0-9]{1,2}(\.[0-9]+)?|100)%)$";
+pub const EMPTY_NOT_IN: &str = "operator NotIn needs at least one value";
 pub const SCHEDULE: &str = r"^@(annually|yearly|monthly|weekly|daily|midnight|hourly)|.+(\s.+){4}$";
 
 /// An `x-kubernetes-validations` list, from pairs of a CEL rule and what to say when it fails.
@@ -39,6 +42,13 @@ pub fn reserved_keys(template: &str, key: &str, allow_pool: bool) -> Value {
         (outside(keys::CLASS_GROUP, aws), "not a known karpenter.k8s.aws label; use a domain of your own"),
     ];
     tests.iter().map(|(test, message)| json!({"rule": template.replace("{}", test), "message": message})).collect()
+}
+
+/// An overlay's requirements have no `minValues`.
+pub fn overlay_rules() -> Value {
+    let mut all = requirement_rules();
+    all[2] = rules(&[("self.all(r, r.operator != 'NotIn' || size(r.values) > 0)", EMPTY_NOT_IN)])[0].take();
+    all
 }
 
 pub fn requirement_rules() -> Value {

@@ -151,6 +151,7 @@ pub fn fleet_request(request: CreateFleetFluentBuilder, fleet: &Fleet) -> Create
     let configurations = fleet.overrides.iter().map(|(template, choices)| {
         let overrides = choices.iter().map(|each| {
             FleetLaunchTemplateOverridesRequest::builder()
+                .set_priority(fleet.ranking.iter().position(|name| *name == each.instance_type).map(|rank| rank as f64))
                 .instance_type(each.instance_type.as_str().into())
                 .subnet_id(&each.subnet)
                 .build()
@@ -181,16 +182,16 @@ pub fn fleet_request(request: CreateFleetFluentBuilder, fleet: &Fleet) -> Create
         .target_capacity_specification(target.build())
         .set_launch_template_configs(Some(configurations.collect()))
         .set_tag_specifications(tag_specifications(&["instance", "volume", "fleet"], &fleet.tags));
+    let (spot, on_demand) = match fleet.ranking.is_empty() {
+        true => (SpotAllocationStrategy::PriceCapacityOptimized, FleetOnDemandAllocationStrategy::LowestPrice),
+        false => (SpotAllocationStrategy::CapacityOptimizedPrioritized, FleetOnDemandAllocationStrategy::Prioritized),
+    };
     match capacity_type {
         "capacity-block" => request,
         "reserved-capacity" => request.reserved_capacity_options(
             ReservedCapacityOptionsRequest::builder().reservation_types(INTERRUPTIBLE.into()).build(),
         ),
-        "spot" => request.spot_options(
-            SpotOptionsRequest::builder().allocation_strategy(SpotAllocationStrategy::PriceCapacityOptimized).build(),
-        ),
-        _ => request.on_demand_options(
-            OnDemandOptionsRequest::builder().allocation_strategy(FleetOnDemandAllocationStrategy::LowestPrice).build(),
-        ),
+        "spot" => request.spot_options(SpotOptionsRequest::builder().allocation_strategy(spot).build()),
+        _ => request.on_demand_options(OnDemandOptionsRequest::builder().allocation_strategy(on_demand).build()),
     }
 }

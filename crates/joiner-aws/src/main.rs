@@ -136,7 +136,7 @@ impl AwsFlags {
             },
             queue: given(self.interruption_queue),
             follows_zonal_shift: self.enable_zonal_shift,
-            ignores_reservations: !common.feature_gates.is_on("ReservedCapacity"),
+            ignores_reservations: !common.policies.feature_gates.is_on("ReservedCapacity"),
             skips_dry_runs: self.disable_dry_run,
             is_read_only: common.shadow,
             subnet_interval: self.subnet_refresh_interval,

@@ -79,6 +79,7 @@ impl Account {
                 market: Market::OnDemand,
                 reservation: None,
             }],
+            is_ranked: true,
             full_subnets: Vec::new(),
             devices: Default::default(),
             min_values_relaxed: false,

@@ -155,7 +155,8 @@ fn judge_claim(snapshot: &Snapshot, node: &PlannedNode) -> Result<(), String> {
             return Err(format!("{} would not do", pool.catalog.machine(offering)));
         }
     }
-    let is_exempt = node.min_values_relaxed || pool.catalog.reservation(node.offering).is_some();
+    let is_exempt =
+        node.min_values_relaxed || node.commitment.is_some() || pool.catalog.reservation(node.offering).is_some();
     for test in pool.requirements.iter().filter(|test| pool.catalog.defines(&test.key) && !is_exempt) {
         let values: BTreeSet<_> = node.alternatives.iter().map(|id| pool.catalog.label(*id, &test.key)).collect();
         if values.len() < test.min_values.unwrap_or(0) {

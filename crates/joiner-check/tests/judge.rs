@@ -12,6 +12,7 @@ fn verdict(workload: Value) -> Result<(), String> {
     let offering = pool.available.minimum().unwrap();
     let (labels, requirements) = (pool.labels.clone(), pool.requirements.clone());
     let node = PlannedNode {
+        commitment: None,
         pool: 0,
         offering,
         price: 0.0,

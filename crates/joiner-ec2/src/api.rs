@@ -160,6 +160,8 @@ pub struct Fleet {
     pub reservation: Option<joiner_model::Reservation>,
     /// By template name.
     pub overrides: Vec<(String, Vec<Override>)>,
+    /// If not empty, the types in the order in which they are wanted, whatever their prices.
+    pub ranking: Vec<String>,
     pub tags: Labels,
     pub context: Option<String>,
 }

@@ -30,6 +30,8 @@ pub(crate) struct Order {
     /// Pairs of zone and subnet.
     subnets: Vec<(String, String)>,
     templates: Vec<Group>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    ranking: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -74,6 +76,7 @@ impl Order {
             market: self.market,
             reservation: self.reservation.clone(),
             overrides: self.overrides(),
+            ranking: self.ranking.clone(),
             tags: self.tags.clone().into_iter().chain([(TOKEN_TAG.into(), token.into())]).collect(),
             context: self.context.clone(),
         }
@@ -118,7 +121,12 @@ impl Provider {
             .map(|(name, (variation, types))| Group { name, image: variation.image.into(), types })
             .collect();
         let context = class.spec.context.clone().filter(|_| !needs.min_values_relaxed);
+        let mut ranking: Vec<String> = Vec::new();
+        for machine in needs.machines.iter().filter(|_| needs.is_ranked) {
+            ranking.extend((!ranking.contains(&machine.instance_type)).then(|| machine.instance_type.clone()));
+        }
         Ok(Order {
+            ranking,
             market,
             tags: self.launch_tags(needs),
             context,

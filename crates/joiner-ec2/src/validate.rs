@@ -77,6 +77,7 @@ impl Provider {
             labels: Labels::from([(keys::POOL.into(), pool.unwrap_or(&class.metadata.name).into())]),
             taints: Vec::new(),
             machines: on_demand.min_by_key(rank).map(|id| catalog.machine(id)).into_iter().collect(),
+            is_ranked: false,
             full_subnets: Vec::new(),
             devices: Default::default(),
             min_values_relaxed: false,

@@ -12,6 +12,9 @@ pub enum Task {
     /// A failed write to this object may be tried again.
     Retry(Kind, Key),
     Class(Key),
+    Options,
+    Overlay(Key),
+    Buffer(Key),
     Claim(Key),
     Node(Key),
     Pool(Key),
@@ -21,6 +24,8 @@ pub enum Task {
     Launch,
     Steer,
     Provision,
+    /// The pass for buffers.
+    Units,
     Inspect,
     Collect,
     /// The lease of a node that is gone.
@@ -38,7 +43,9 @@ impl Task {
             Self::Node(_) | Self::Inspect => "node.termination",
             Self::Pool(_) | Self::Exclusions => "nodepool.readiness",
             Self::Poll(_) | Self::Acknowledge => "interruption",
-            Self::Steer | Self::Provision => "provisioner",
+            Self::Overlay(_) => "nodeoverlay.controller",
+            Self::Buffer(_) => "capacitybuffer",
+            Self::Steer | Self::Provision | Self::Units | Self::Options => "provisioner",
             Self::Collect | Self::Lease(_) => "instance.garbagecollection",
             Self::Disrupt => "disruption",
         }

@@ -136,10 +136,18 @@ impl Engine {
         }
     }
 
-    /// The last catalogue of a claim's class, even if the class cannot launch now.
-    pub(crate) fn catalog_of(&self, claim: &NodeClaim) -> Option<&Arc<Catalog>> {
-        let state = self.classes.get(&claim.spec.node_class_ref.name.as_str().into())?;
+    /// The last catalogue of a class, even if the class cannot launch now.
+    pub(crate) fn class_catalog(&self, class: &str) -> Option<&Arc<Catalog>> {
+        let state = self.classes.get(&class.into())?;
         state.resolved.as_ref().map(|_| &state.catalog)
+    }
+
+    /// With its pool's overlays.
+    pub(crate) fn catalog_of(&self, claim: &NodeClaim) -> Option<&Arc<Catalog>> {
+        let class = &claim.spec.node_class_ref.name;
+        let is_pools_own =
+            |_: &&Arc<Catalog>| self.cluster.pool_of(claim).is_some_and(|pool| pool.class_ref().name == *class);
+        self.overlays.catalog(claim.pool()).filter(is_pools_own).or_else(|| self.class_catalog(class))
     }
 
     /// Whether some class awaits its first answer, so that a pass now could pick a lesser pool.
@@ -247,6 +255,7 @@ impl Engine {
             Ok(_) => state.is_released = true,
             Err(error) => {
                 state.failures += 1;
+                self.overlays.is_stale = true;
                 state.next_try = self.now + backoff(state.failures, seconds(1), seconds(30));
                 state.error = Some(error.failure.message.clone());
                 if let Some(class) = self.cluster.classes.get(key) {
@@ -316,6 +325,7 @@ impl Engine {
     }
 
     pub(crate) fn class_changed(&mut self, key: &Key) {
+        self.overlays.is_stale = true;
         self.pools_of_class(key).into_iter().for_each(|pool| self.agenda.now(Task::Pool(pool)));
         self.claims_of_class(key).iter().for_each(|claim| self.touch(Kind::NodeClaim, &(&claim.metadata).into()));
         self.agenda.now(Task::Provision);

@@ -51,8 +51,10 @@ pub struct LaunchNeeds {
     pub class: Arc<Ec2NodeClass>,
     pub labels: Labels,
     pub taints: Vec<Taint>,
-    /// All of one market.
+    /// All of one market, cheapest first.
     pub machines: Vec<Machine>,
+    /// Whether their order comes from prices that the cloud does not know, and so must be passed on.
+    pub is_ranked: bool,
     pub full_subnets: Vec<String>,
     /// Of the claim's requests, those that change how a machine is launched.
     pub devices: Resources,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_api::{Ec2NodeClass, NodeClaim, NodePool};
+use joiner_api::{CapacityBuffer, Ec2NodeClass, NodeClaim, NodeOverlay, NodePool};
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Surroundings};
 use rustc_hash::FxHashMap;
 
@@ -42,6 +42,8 @@ pub struct Cluster {
     pub unlaunched: BTreeSet<Key>,
     pub pools: BTreeMap<Key, Arc<NodePool>>,
     pub classes: BTreeMap<Key, Arc<Ec2NodeClass>>,
+    pub overlays: BTreeMap<Key, Arc<NodeOverlay>>,
+    pub buffers: BTreeMap<Key, Arc<CapacityBuffer>>,
     pub surroundings: Surroundings,
     pods_by_node: Index,
     nodes_by_provider: Index,
@@ -126,6 +128,8 @@ impl Cluster {
             }
             Kind::NodePool => self.pools.keys().cloned().collect(),
             Kind::EC2NodeClass => self.classes.keys().cloned().collect(),
+            Kind::NodeOverlay => self.overlays.keys().cloned().collect(),
+            Kind::CapacityBuffer => self.buffers.keys().cloned().collect(),
             _ => self.surroundings.keys(kind),
         }
     }
@@ -137,20 +141,17 @@ impl Cluster {
             Kind::NodeClaim => self.claims.get(key).cloned().map(Object::Claim),
             Kind::NodePool => self.pools.get(key).cloned().map(Object::Pool),
             Kind::EC2NodeClass => self.classes.get(key).cloned().map(Object::Class),
+            Kind::NodeOverlay => self.overlays.get(key).cloned().map(Object::Overlay),
+            Kind::CapacityBuffer => self.buffers.get(key).cloned().map(Object::Buffer),
             _ => None,
         }
     }
 
     pub fn version(&self, kind: Kind, key: &Key) -> Option<u64> {
-        let text: &str = match kind {
-            Kind::Pod => &self.pods.get(key)?.resource_version,
-            Kind::Node => &self.nodes.get(key)?.metadata.resource_version,
-            Kind::NodeClaim => &self.claims.get(key)?.metadata.resource_version,
-            Kind::NodePool => &self.pools.get(key)?.metadata.resource_version,
-            Kind::EC2NodeClass => &self.classes.get(key)?.metadata.resource_version,
-            _ => return None,
-        };
-        text.parse().ok()
+        match kind {
+            Kind::Pod => self.pods.get(key)?.resource_version.parse().ok(),
+            _ => self.whole(kind, key)?.version(),
+        }
     }
 
     /// The pods that take room on a node.

@@ -8,6 +8,7 @@ use joiner_model::{Key, Kind, Object};
 use rustc_hash::FxHashMap;
 
 use crate::agenda::{Agenda, Task, minutes};
+use crate::buffers::Buffers;
 use crate::classes::ClassState;
 use crate::cloud::{CloudCall, CloudResult};
 use crate::cluster::Cluster;
@@ -16,6 +17,8 @@ use crate::disruption::Disruption;
 use crate::interruption::Interruptions;
 use crate::launch::Launches;
 use crate::metrics::PodClocks;
+use crate::options::ClusterOptions;
+use crate::overlays::Overlays;
 use crate::polls::{Poll, Topic};
 use crate::pools::PoolState;
 use crate::protocol::{Product, Work};
@@ -46,6 +49,9 @@ pub struct Engine {
     pub(crate) writes: Writes,
     pub(crate) classes: BTreeMap<Key, ClassState>,
     pub(crate) pools: BTreeMap<Key, PoolState>,
+    pub(crate) options: ClusterOptions,
+    pub(crate) overlays: Overlays,
+    pub(crate) buffers: Buffers,
     pub(crate) provisioning: Provisioning,
     pub(crate) launches: Launches,
     pub(crate) terminations: Terminations,
@@ -70,6 +76,7 @@ impl Engine {
         let mut engine = Self {
             now,
             started: now,
+            unlisted: settings.features.kinds().collect(),
             settings,
             dice: fastrand::Rng::with_seed(seed),
             agenda: Agenda::default(),
@@ -79,6 +86,9 @@ impl Engine {
             writes: Writes::default(),
             classes: BTreeMap::new(),
             pools: BTreeMap::new(),
+            options: ClusterOptions::default(),
+            overlays: Overlays::default(),
+            buffers: Buffers::default(),
             provisioning: Provisioning::default(),
             launches: Launches::default(),
             terminations: Terminations::default(),
@@ -90,7 +100,6 @@ impl Engine {
             pod_clocks: PodClocks::default(),
             shadow: Shadow::default(),
             runs: BTreeMap::new(),
-            unlisted: Kind::ALL.into(),
             sequels: FxHashMap::default(),
             tickets: 0,
         };
@@ -132,6 +141,9 @@ impl Engine {
         while let Some(task) = self.agenda.pop() {
             let (controller, first_effect) = (task.controller(), self.effects.len());
             *self.runs.entry(controller).or_default() += 1;
+            if self.overlays.is_stale {
+                self.apply_overlays();
+            }
             match task {
                 _ if self.settings.is_shadow && !task.runs_in_shadow() => {}
                 Task::Lease(node) => self.collect_lease(&node),
@@ -143,6 +155,10 @@ impl Engine {
                 Task::Poll(topic) => self.ask_about(topic),
                 Task::Acknowledge => self.acknowledge_messages(),
                 Task::Exclusions => self.tend_exclusions(),
+                Task::Options => self.report_options(),
+                Task::Overlay(key) => self.tend_overlay(&key),
+                Task::Buffer(key) => self.tend_buffer(&key),
+                Task::Units => self.place_units(),
                 Task::Launch => self.launch(),
                 Task::Steer => self.steer(),
                 Task::Provision => self.provision(),
@@ -211,7 +227,8 @@ impl Engine {
 
     fn observe(&mut self, kind: Kind, key: &Key, object: Option<Object>, removed_at: Option<u64>) {
         let version = removed_at.or(object.as_ref().and_then(Object::version));
-        if !self.writes.is_outdated(kind, key, version) {
+        let is_known = object.as_ref().is_some_and(|object| self.cluster.surroundings.has(key, object));
+        if !self.writes.is_outdated(kind, key, version) && !is_known {
             self.store(kind, key, object);
         }
     }
@@ -232,6 +249,18 @@ impl Engine {
             (Kind::NodePool, _) => self.store_pool(key, None),
             (_, Some(Object::Class(class))) => drop(self.cluster.set_class(key, Some(class))),
             (Kind::EC2NodeClass, None) => drop(self.cluster.set_class(key, None)),
+            (_, Some(Object::Overlay(overlay))) => {
+                let old = self.cluster.overlays.insert(key.clone(), overlay.clone());
+                if old.is_none_or(|old| old.spec != overlay.spec) {
+                    self.terms_changed();
+                }
+            }
+            (Kind::NodeOverlay, None) => {
+                self.cluster.overlays.remove(key);
+                self.terms_changed();
+            }
+            (_, Some(Object::Buffer(buffer))) => drop(self.cluster.buffers.insert(key.clone(), buffer)),
+            (Kind::CapacityBuffer, None) => drop(self.cluster.buffers.remove(key)),
             (_, Some(object)) => self.cluster.surroundings.insert(key.clone(), object),
             (_, None) => self.cluster.surroundings.remove(kind, key),
         }
@@ -300,7 +329,29 @@ impl Engine {
                     .into_iter()
                     .for_each(|each| agenda.now(Task::Node(each.node.as_str().into())));
             }
-            Kind::PodDisruptionBudget | Kind::DaemonSet | Kind::Namespace => self.cluster_changed(),
+            Kind::NodeOverlay => agenda.now(Task::Overlay(key.clone())),
+            Kind::CapacityBuffer => agenda.now(Task::Buffer(key.clone())),
+            Kind::PodTemplate => {
+                let neighbours = cluster.buffers.keys().filter(|buffer| buffer.namespace() == key.namespace());
+                neighbours.for_each(|buffer| agenda.now(Task::Buffer(buffer.clone())));
+            }
+            Kind::ResourceSlice => {
+                let starting = cluster.claims.iter().filter(|(_, claim)| !claim.is_initialized());
+                starting.for_each(|(claim, _)| agenda.now(Task::Claim(claim.clone())));
+                self.cluster_changed();
+            }
+            Kind::DaemonSet => {
+                let pools =
+                    cluster.pools.iter().filter(|(_, pool)| crate::options::PoolOptions::of(pool).replaces_for_daemons);
+                let claims = pools.flat_map(|(pool, _)| cluster.claims_in(pool.name()));
+                claims.for_each(|claim| agenda.now(Task::Claim((&claim.metadata).into())));
+                self.cluster_changed();
+            }
+            Kind::Namespace => {
+                self.read_options();
+                self.cluster_changed();
+            }
+            Kind::PodDisruptionBudget | Kind::ResourceClaim => self.cluster_changed(),
             _ => {}
         }
     }

@@ -11,15 +11,20 @@ use joiner_model::{Key, Kind, Machine, Pod};
 use crate::agenda::{Task, minutes, seconds};
 use crate::cloud::{CloudCall, Message, Notice};
 use crate::report::{count, count_disruption, timing};
-use crate::{Engine, Level, Report};
+use crate::{Engine, Level, Report, names};
 
 /// After this long the queue offers a message again.
 const VISIBILITY: Duration = seconds(20);
 /// Failed status checks force out at most one node in this many at a time, since the checks may be what is wrong.
 const FORCED_ONE_IN: usize = 5;
 
+/// Keeps a pool's annotation small.
+const MOST_REMEMBERED: usize = 200;
+
 #[derive(Default)]
 pub struct Interruptions {
+    /// Claims that are to be marked for a rebalance.
+    pub at_risk: BTreeSet<Key>,
     doomed: BTreeMap<Key, Notice>,
     /// By instance ID, while launches are under way: news that may be about one which no claim records yet.
     early: BTreeMap<String, (Notice, Time)>,
@@ -32,6 +37,7 @@ pub struct Interruptions {
 impl Interruptions {
     pub fn forget(&mut self, claim: &Key) {
         self.doomed.remove(claim);
+        self.at_risk.remove(claim);
     }
 }
 
@@ -138,7 +144,7 @@ impl Engine {
         }
     }
 
-    /// Returns the claim if it is to be deleted.
+    /// Returns the claim if it is to be deleted or marked.
     fn take_notice(&mut self, claim: &NodeClaim, notice: Notice) -> Option<Key> {
         let (key, known) =
             (Key::from(&claim.metadata), self.interruptions.doomed.get(&(&claim.metadata).into()).copied());
@@ -151,16 +157,19 @@ impl Engine {
             let report = Report::new(level, "received an interruption notice").event(notice.names().1);
             self.emit(self.about_node_of(claim, report.detail(notice.description())));
         }
-        if !notice.is_fatal() {
+        let is_at_risk = notice == Notice::Rebalance && self.pool_options(claim.pool()).replaces_on_rebalance;
+        if !notice.is_fatal() && !is_at_risk {
             return None;
         }
-        let is_reclaimed = matches!(notice, Notice::SpotInterrupted | Notice::ReservationInterrupted);
-        if let Some(machine) = Machine::from_labels(&claim.metadata.labels).filter(|_| is_reclaimed) {
-            for pool in self.cluster.pools.keys().cloned().collect::<Vec<_>>() {
-                let now = self.now;
-                self.pool_state(pool.name()).exclusions.avoid_interrupted(now, machine.clone());
-                self.exclusions_changed(pool.name());
-            }
+        if is_at_risk || matches!(notice, Notice::SpotInterrupted | Notice::ReservationInterrupted) {
+            Machine::from_labels(&claim.metadata.labels)
+                .into_iter()
+                .for_each(|machine| self.avoid_interrupted(&machine));
+        }
+        if is_at_risk {
+            self.interruptions.at_risk.insert(key.clone());
+            self.touch(Kind::NodeClaim, &key);
+            return Some(key);
         }
         if !known.is_some_and(Notice::forces_drain) {
             self.interruptions.doomed.insert(key.clone(), notice);
@@ -168,6 +177,20 @@ impl Engine {
         self.touch(Kind::NodeClaim, &key);
         self.provision_at_once();
         Some(key)
+    }
+
+    fn avoid_interrupted(&mut self, machine: &Machine) {
+        for pool in self.cluster.pools.keys().cloned().collect::<Vec<_>>() {
+            let (now, span) = (self.now, self.pool_options(pool.name()).avoids_interrupted_for);
+            let state = self.pool_state(pool.name());
+            state.exclusions.avoid_interrupted(now, machine.clone(), now + span.unwrap_or_default());
+            // Stored, so that a long memory outlives a restart.
+            let remembered = &mut state.lessons.interrupted;
+            remembered.retain(|(other, until)| other != machine && now < *until);
+            remembered.extend(span.map(|span| (machine.clone(), now + span)));
+            remembered.drain(..remembered.len().saturating_sub(MOST_REMEMBERED));
+            self.exclusions_changed(pool.name());
+        }
     }
 
     /// Deletes a claim whose instance is doomed. Returns whether it is one.
@@ -199,12 +222,18 @@ impl Engine {
     pub(crate) fn is_on_doomed_node(&self, pod: &Pod) -> bool {
         let claim = pod.node.as_deref().and_then(|node| self.claim_of_host(node));
         let notice = claim.and_then(|claim| self.interruptions.doomed.get(&(&claim.metadata).into()));
-        notice.is_some_and(|notice| !matches!(notice, Notice::ScheduledChange | Notice::EventScheduled))
+        let is_overdue =
+            claim.and_then(|claim| crate::termination::deadline(claim)).is_some_and(|deadline| deadline <= self.now);
+        is_overdue || notice.is_some_and(|notice| !matches!(notice, Notice::ScheduledChange | Notice::EventScheduled))
     }
 
     pub(crate) fn acknowledge_messages(&mut self) {
         let (claims, waiting) = (&self.cluster.claims, &mut self.interruptions.unacknowledged);
-        let is_handled = |key: &Key| claims.get(key).is_none_or(|claim| claim.metadata.is_deleting());
+        let is_marked = |key: &Key, claim: &NodeClaim| {
+            claim.metadata.annotation(names::AT_RISK).is_some() && !self.interruptions.doomed.contains_key(key)
+        };
+        let is_handled =
+            |key: &Key| claims.get(key).is_none_or(|claim| claim.metadata.is_deleting() || is_marked(key, claim));
         let receipts: Vec<String> =
             waiting.extract_if(.., |(_, keys, _)| keys.iter().all(is_handled)).map(|(receipt, ..)| receipt).collect();
         waiting.retain(|(.., until)| self.now < *until);

@@ -101,6 +101,9 @@ pub struct PoolLessons {
     taints: Vec<(Taint, Time)>,
     /// By DaemonSet: what its template requests, and what admission made of that.
     daemons: BTreeMap<String, (Quantities, Quantities)>,
+    /// Offerings that were interrupted, and until when the pool has asked to avoid them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub interrupted: Vec<(joiner_model::Machine, Time)>,
 }
 
 impl PoolLessons {
@@ -111,7 +114,12 @@ impl PoolLessons {
     }
 
     pub fn store(&self, meta: &mut Meta) {
-        write(meta, Some(self).filter(|lessons| !lessons.taints.is_empty() || !lessons.daemons.is_empty()));
+        write(
+            meta,
+            Some(self).filter(|lessons| {
+                !lessons.taints.is_empty() || !lessons.daemons.is_empty() || !lessons.interrupted.is_empty()
+            }),
+        );
     }
 
     pub fn taints(&mut self, now: Time) -> Vec<Taint> {
@@ -148,7 +156,9 @@ impl Engine {
     pub(crate) fn learn_from_node(&mut self, claim: &NodeClaim, node: &Node) {
         let class = Key::from(claim.spec.node_class_ref.name.as_str());
         let Ok(usable) = self.usable_class(class.name()) else { return };
-        let is_current = claim.metadata.annotation(keys::CLASS_HASH) == Some(&usable.resolved.hash)
+        // What an overlay adds, such as huge pages, holds only for its own pools.
+        let is_current = claim.metadata.annotation(keys::CAPACITY_OVERLAID).is_none()
+            && claim.metadata.annotation(keys::CLASS_HASH) == Some(&usable.resolved.hash)
             && usable.resolved.status.amis.iter().any(|image| image.id == claim.status.image_id);
         let (Some(name), Some(state)) =
             (claim.metadata.label(keys::INSTANCE_TYPE).filter(|_| is_current), self.classes.get_mut(&class))
@@ -161,6 +171,7 @@ impl Engine {
         if let Some(least) = least.filter(|least| known != Some(least) && !least.is_empty()) {
             state.lessons.types.insert(name.into(), least);
             state.relearn();
+            self.overlays.is_stale = true;
             self.agenda.at(self.now + Duration::from_secs(1), Task::Class(class));
         }
         let lessons = &mut self.pool_state(claim.pool()).lessons;

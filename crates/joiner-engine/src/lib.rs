@@ -6,6 +6,7 @@
 //! is an ordinary first list.
 
 mod agenda;
+mod buffers;
 mod claims;
 mod classes;
 pub mod cloud;
@@ -20,23 +21,31 @@ mod learning;
 mod leases;
 mod metrics;
 pub mod names;
+mod options;
+mod overlays;
 mod polls;
 mod pools;
 mod preview;
 mod protocol;
 mod provision;
+mod repair;
 mod report;
 mod reservations;
 mod settings;
 mod shadow;
 mod shifts;
+mod static_pools;
 mod termination;
+mod usage;
 mod writes;
 
 pub use cluster::Cluster;
 pub use disruption::{Blocker, Outlook, Prospect, pool_drift};
 pub use engine::Engine;
+pub use options::ClusterOptions;
 pub use preview::Preview;
 pub use protocol::{Effect, Input, Job, KubeCall, KubeReply, Outcome, Reply, Ticket};
+pub use repair::RepairPolicy;
 pub use report::{Level, Measure, Report, Sample, Subject};
 pub use settings::Settings;
+pub use static_pools::StaticPlan;

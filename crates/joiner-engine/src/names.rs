@@ -2,6 +2,7 @@
 
 use joiner_api::{Taint, TaintEffect, keys};
 
+pub(crate) const DOMAIN: &str = "joiner.dev/";
 /// On a claim: the launch that it takes part in.
 pub const LAUNCH: &str = "joiner.dev/launch";
 /// On a claim: how many pods of each fingerprint it was planned for.
@@ -24,6 +25,38 @@ pub const MIN_SAVING: &str = "joiner.dev/min-saving";
 pub const MOVES_PER_HOUR: &str = "joiner.dev/max-moves-per-hour";
 /// On a pool, set by users: how long before their expiry its nodes may be replaced within the budgets.
 pub const EXPIRE_AHEAD: &str = "joiner.dev/expire-ahead";
+/// On a pool, set by users: the least share of its processors that is not spot.
+pub const MIN_ON_DEMAND: &str = "joiner.dev/min-on-demand";
+/// On a pool, set by users: how long an offering is avoided after an interruption.
+pub const AVOID_INTERRUPTED: &str = "joiner.dev/avoid-interrupted-for";
+/// On a pool, set by users: three more reasons to replace a node.
+pub const REPLACE_ON_REBALANCE: &str = "joiner.dev/replace-on-rebalance";
+pub const RETURN_TO_PREFERRED: &str = "joiner.dev/return-to-preferred";
+pub const REPLACE_FOR_DAEMONS: &str = "joiner.dev/replace-for-daemon-sets";
+pub(crate) const ON_POOLS: [&str; 13] = [
+    LEARNED,
+    RETRY,
+    TEMPLATE_HASH,
+    VOLUME_WAIT,
+    TIME_ZONE,
+    MIN_SAVING,
+    MOVES_PER_HOUR,
+    EXPIRE_AHEAD,
+    MIN_ON_DEMAND,
+    AVOID_INTERRUPTED,
+    REPLACE_ON_REBALANCE,
+    RETURN_TO_PREFERRED,
+    REPLACE_FOR_DAEMONS,
+];
+/// On a claim: EC2 has recommended a rebalance.
+pub const AT_RISK: &str = "joiner.dev/at-risk";
+/// On the namespace `kube-system`, set by users.
+pub const MAX_NODES: &str = "joiner.dev/max-nodes";
+pub const MAX_CPU: &str = "joiner.dev/max-cpu";
+pub const MAX_BILL: &str = "joiner.dev/max-usd-per-hour";
+pub const MIN_PRIORITY: &str = "joiner.dev/min-priority";
+pub const NODE_COST: &str = "joiner.dev/node-usd-per-hour";
+pub const COMMITMENTS: &str = "joiner.dev/commitments";
 /// A label of the namespace `kube-system`, set by users.
 pub const PAUSED: &str = "joiner.dev/paused";
 

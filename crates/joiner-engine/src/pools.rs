@@ -7,13 +7,18 @@ use joiner_api::{Meta, NodeClaim, NodePool, Status, Template, keys};
 use joiner_model::{Key, Kind, Pool, Resources};
 
 use crate::agenda::{Task, seconds};
+use crate::classes::Usable;
 use crate::cluster::is_draft;
 use crate::disruption::pool_problem;
 use crate::exclusions::Exclusions;
 use crate::learning::PoolLessons;
+use crate::options::PoolOptions;
 use crate::{Engine, names};
+use joiner_model::limits::SPOT_CPU;
 
 const HEALTH: &str = "NodeRegistrationHealthy";
+pub const NO_STATIC_POOLS: &str = "spec.replicas needs the feature gate StaticCapacity";
+const APPLIED: &str = "SettingsApplied";
 const DISRUPTABLE: &str = "DisruptionSettingsValid";
 /// Addresses enough for a node with a usual number of pods.
 pub const ROOMY_SUBNET: i64 = 64;
@@ -38,6 +43,7 @@ impl Engine {
         if old.as_ref().map(gist) != pool.as_ref().map(gist) {
             let claims: Vec<Key> = self.cluster.claims_in(key.name()).map(|claim| (&claim.metadata).into()).collect();
             claims.iter().for_each(|claim| self.touch(Kind::NodeClaim, claim));
+            self.overlays.is_stale = true;
             self.provision_soon();
             self.cluster_changed();
         }
@@ -67,7 +73,12 @@ impl Engine {
                 pool,
                 format!("{}/{class_generation}/{}", pool.spec.template.drift_hash(), basis.3),
             );
-            *state = PoolState { exclusions: Exclusions::default(), lessons, basis, outcomes, health };
+            let mut exclusions = Exclusions::default();
+            for (machine, until) in lessons.interrupted.iter().filter(|(_, until)| self.now < *until) {
+                exclusions.avoid_interrupted(self.now, machine.clone(), *until);
+                self.agenda.now(Task::Exclusions);
+            }
+            *state = PoolState { exclusions, lessons, basis, outcomes, health };
         }
         state
     }
@@ -100,67 +111,47 @@ impl Engine {
         self.agenda.at(self.now + seconds(1), Task::Pool(pool.into()));
     }
 
-    /// The capacity of the pool's nodes that are staying, with their number as `nodes`. With `worst_case`, each
-    /// unlaunched claim counts as the largest machine that it allows.
-    pub(crate) fn usage(&self, pool: &str, worst_case: bool) -> Resources {
-        let (mut total, mut nodes) = (Resources::default(), 0);
-        for claim in self
-            .cluster
-            .claims_in(pool)
-            .filter(|claim| !claim.metadata.is_deleting() && !self.disruption.is_removing(&claim.metadata.name))
-        {
-            if claim.is_launched() {
-                let mut capacity = Resources::from(&claim.status.capacity);
-                let reported = self.cluster.node_of(claim).into_iter().flat_map(|node| node.capacity.iter());
-                reported.for_each(|(name, amount)| capacity.set(name, amount));
-                total += &capacity;
-            } else if !worst_case {
-                continue;
-            } else if let Some(catalog) = self.catalog_of(claim) {
-                let mut largest = Resources::default();
-                catalog
-                    .meeting(&claim.spec.requirements)
-                    .ones()
-                    .for_each(|id| largest.raise_to(&catalog.instance_type(id).capacity));
-                total += &largest;
-            }
-            nodes += 1;
-        }
-        total.set("nodes", nodes);
-        total
-    }
-
     /// The pools that may launch for pods.
     pub(crate) fn solver_pools(&mut self) -> Vec<Pool> {
-        let pools: Vec<Arc<NodePool>> = self.cluster.pools.values().cloned().collect();
-        let is_dynamic = |pool: &&Arc<NodePool>| {
-            !pool.metadata.is_deleting() && pool.spec.replicas.is_none() && pool.problems().is_empty()
-        };
-        let mut found = Vec::new();
-        for pool in pools.iter().filter(is_dynamic) {
-            let name = &pool.metadata.name;
-            let now = self.now;
-            let learned_taints = self.pool_state(name).lessons.taints(now);
-            let Ok(class) = self.usable_class(&pool.class_ref().name) else { continue };
-            let usage = if pool.spec.limits.is_empty() { Resources::default() } else { self.usage(name, true) };
-            let mut usable = Pool::new(pool, class.catalog.clone(), &usage);
-            usable.taints.extend(learned_taints);
-            if let Some(state) = self.pools.get(&name.as_str().into()) {
-                state.exclusions.apply(class.catalog, &class.resolved.status.subnets, &mut usable.available);
-            }
-            self.avoid_shifted_zones(class.catalog, &mut usable.available);
-            let zones = class.catalog.zones.iter().enumerate();
-            usable.crowded_zones = zones
-                .filter(|(_, zone)| class.addresses_in(&zone.name) < ROOMY_SUBNET)
-                .map(|(index, _)| index)
-                .collect();
-            // Where all are alike there is nothing to steer, and consolidation must see true prices.
-            if usable.crowded_zones.len() == class.catalog.zones.len() {
-                usable.crowded_zones.clear();
-            }
-            found.push(usable);
+        let pools: Vec<Arc<NodePool>> =
+            self.cluster.pools.values().filter(|pool| pool.spec.replicas.is_none()).cloned().collect();
+        let caps = self.cap_headroom();
+        pools.iter().filter_map(|pool| self.solver_pool(pool, &caps)).collect()
+    }
+
+    /// The pool's class, or why the pool launches nothing at all.
+    pub(crate) fn class_for_launch(&self, pool: &NodePool) -> Result<Usable<'_>, String> {
+        if pool.metadata.is_deleting() {
+            return Err("it is being deleted".into());
         }
-        found
+        pool.problems().first().map_or(Ok(()), |problem| Err(problem.to_string()))?;
+        self.usable_class(&pool.class_ref().name).map_err(|class| class.message)
+    }
+
+    /// `caps` is what is left of the cluster's.
+    pub(crate) fn solver_pool(&mut self, pool: &NodePool, caps: &[(String, i64)]) -> Option<Pool> {
+        let (name, now) = (&pool.metadata.name, self.now);
+        let learned_taints = self.pool_state(name).lessons.taints(now);
+        let class = self.class_for_launch(pool).ok()?;
+        let catalog = self.overlays.catalog(name).unwrap_or(class.catalog);
+        let usage = if pool.spec.limits.is_empty() { Resources::default() } else { self.usage(name, true) };
+        let mut usable = Pool::new(pool, catalog.clone(), &usage);
+        usable.taints.extend(learned_taints);
+        usable.mix = self.mix(name);
+        usable.headroom.splice(..0, caps.iter().cloned());
+        usable.headroom.extend(usable.mix.map(|mix| (SPOT_CPU.into(), mix.spot_room().max(0))));
+        if let Some(state) = self.pools.get(&name.as_str().into()) {
+            state.exclusions.apply(catalog, &class.resolved.status.subnets, &mut usable.available);
+        }
+        self.avoid_shifted_zones(catalog, &mut usable.available);
+        let zones = catalog.zones.iter().enumerate();
+        usable.crowded_zones =
+            zones.filter(|(_, zone)| class.addresses_in(&zone.name) < ROOMY_SUBNET).map(|(index, _)| index).collect();
+        // Where all are alike there is nothing to steer, and consolidation must see true prices.
+        if usable.crowded_zones.len() == catalog.zones.len() {
+            usable.crowded_zones.clear();
+        }
+        Some(usable)
     }
 
     pub(crate) fn tend_pool(&mut self, key: &Key) {
@@ -168,6 +159,7 @@ impl Engine {
             self.pools.retain(|name, _| name != key || name.name().is_empty());
             return;
         };
+        self.resize_static_pool(&pool);
         let mut next = NodePool::clone(&pool);
         let claims: Vec<Arc<NodeClaim>> = self.cluster.claims_in(key.name()).cloned().collect();
         let hash = pool_hash(&pool);
@@ -198,6 +190,10 @@ impl Engine {
         let problems: Vec<String> = pool.problems().iter().map(ToString::to_string).collect();
         let (class, disruption_problem) =
             (self.usable_class(&pool.class_ref().name).err(), pool_problem(pool, self.now));
+        let mut idle = PoolOptions::of(pool).problems;
+        idle.extend(
+            (pool.spec.replicas.is_some() && !self.settings.features.static_pools).then(|| NO_STATIC_POOLS.into()),
+        );
         let (now, state) = (self.now, self.pool_state(&pool.metadata.name));
         let (meta, conditions) = (&pool.metadata, &mut pool.status.conditions);
         match problems.is_empty() {
@@ -246,6 +242,10 @@ impl Engine {
                 &format!("no node is disrupted by choice: {problem}"),
             ),
             None => conditions.remove(DISRUPTABLE),
+        }
+        match idle.is_empty() {
+            true => conditions.remove(APPLIED),
+            false => conditions.set(meta, now, APPLIED, Status::False, "InvalidSetting", &idle.join("; ")),
         }
         conditions.derive_ready(meta, now, &["ValidationSucceeded", "NodeClassReady"]);
         pool.status.node_class_observed_generation = state.basis.2;

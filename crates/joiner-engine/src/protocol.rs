@@ -76,6 +76,11 @@ pub enum KubeCall {
     },
     /// Any object by its path, answered with [`KubeReply::Document`].
     Read(String),
+    /// The pod template and the size of a workload of the group `apps`.
+    ReadTemplate {
+        plural: String,
+        key: Key,
+    },
     /// Deletes any object by its path.
     Remove(String),
     /// Done if the role may patch `pods/status`, and rejected with 403 if not.
@@ -84,7 +89,7 @@ pub enum KubeCall {
 
 impl KubeCall {
     pub fn is_read(&self) -> bool {
-        matches!(self, Self::Get { .. } | Self::List { .. } | Self::Read(_))
+        matches!(self, Self::Get { .. } | Self::List { .. } | Self::Read(_) | Self::ReadTemplate { .. })
     }
 }
 

@@ -12,6 +12,9 @@ pub struct Settings {
     /// How long an instance type is avoided after a policy denied it.
     pub denied_for: Duration,
     pub spot_to_spot: bool,
+    pub features: joiner_model::Features,
+    /// `None` while node repair is off.
+    pub repair: Option<crate::RepairPolicy>,
     /// Whether to report what would be done, and write nothing.
     pub is_shadow: bool,
     pub collects_node_leases: bool,
@@ -31,6 +34,8 @@ impl Default for Settings {
             max_orphans: 5,
             denied_for: Duration::from_secs(3600),
             spot_to_spot: false,
+            features: joiner_model::Features::default(),
+            repair: None,
             is_shadow: false,
             collects_node_leases: false,
             observes_cluster_state: false,

@@ -202,7 +202,7 @@ impl Engine {
     }
 
     /// Writes the metadata if it differs, else the status if that does. Returns whether anything differs.
-    fn save<S: Serialize + PartialEq>(
+    pub(crate) fn save<S: Serialize + PartialEq>(
         &mut self,
         kind: Kind,
         old: (&Meta, &S),

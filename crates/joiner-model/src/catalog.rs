@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
 use joiner_api::{Labels, Requirement, keys};
@@ -133,8 +134,11 @@ pub struct Catalog {
     pub reservations: Vec<Reservation>,
     /// Labels whose value is asked for at launch, with any offering, and the values that each can take.
     pub options: BTreeMap<&'static str, Vec<String>>,
-    columns: BTreeMap<String, Column>,
-    type_indices: BTreeMap<String, usize>,
+    /// The fixed cost of a node that every price includes.
+    pub node_cost: f64,
+    // Copies with other prices or capacities share these two.
+    columns: Arc<BTreeMap<String, Column>>,
+    type_indices: Arc<BTreeMap<String, usize>>,
 }
 
 impl Catalog {
@@ -150,13 +154,13 @@ impl Catalog {
         offers: impl IntoIterator<Item = (usize, Market, f64)>,
     ) {
         let index = self.types.len();
-        self.type_indices.insert(instance_type.name.clone(), index);
+        Arc::make_mut(&mut self.type_indices).insert(instance_type.name.clone(), index);
         self.types.push(instance_type);
         let offering =
             |(zone, market, price)| Offering { instance_type: index, zone, market, reservation: None, price };
         self.offerings.extend(offers.into_iter().map(offering));
         for (key, value) in labels {
-            let column = self.columns.entry(key).or_default();
+            let column = Arc::make_mut(&mut self.columns).entry(key).or_default();
             let known = column.values.iter().position(|known| *known == value);
             column.cells.resize(index, None);
             column.cells.push(u16::try_from(known.unwrap_or(column.values.len())).ok());
@@ -190,6 +194,12 @@ impl Catalog {
 
     pub fn instance_type(&self, offering: OfferingId) -> &InstanceType {
         &self.types[self.offerings[offering].instance_type]
+    }
+
+    /// What a node of this offering takes of a limit.
+    pub fn charge(&self, offering: OfferingId, limit: &str) -> i64 {
+        let Offering { price, market, .. } = self.offerings[offering];
+        crate::limits::charge(limit, &self.instance_type(offering).capacity, price, market == Market::Spot)
     }
 
     pub fn machine(&self, offering: OfferingId) -> Machine {

@@ -5,8 +5,9 @@
 //! and a [`Plan`] is its answer.
 
 mod catalog;
-mod daemon;
 mod decode;
+mod devices;
+pub mod limits;
 mod manifests;
 mod node;
 mod object;
@@ -18,15 +19,16 @@ mod rules;
 mod snapshot;
 mod storage;
 mod surroundings;
+mod template;
 
 pub use catalog::{
     Catalog, InstanceType, Machine, Market, Offering, OfferingId, RESERVATION_LABELS, Reservation, Zone,
 };
-pub use daemon::{DaemonSet, LimitRange};
 pub use decode::Decoder;
+pub use devices::{Allocator, ClaimRef, DeviceClaim, DeviceProblem, Devices, Grant};
 pub use manifests::{Manifests, Reader, Workload};
 pub use node::{Node, is_ephemeral};
-pub use object::{Key, Kind, Object};
+pub use object::{Features, Key, Kind, Object};
 pub use plan::{Placement, Plan, PlannedNode};
 pub use pod::{Owner, Phase, Pod, Spec, Surge, Trivia};
 pub use refusal::{Obstacle, Refusal, VolumeProblem};
@@ -35,3 +37,4 @@ pub use rules::{HostPort, NODE_NAME, NodeRule, PodTerm, Selector, Spread, Tolera
 pub use snapshot::{Host, Pool, Snapshot};
 pub use storage::{Attachment, EBS_DRIVER, Storage, VolumeNeeds};
 pub use surroundings::{DisruptionBudget, Surroundings};
+pub use template::{LimitRange, PodTemplate};

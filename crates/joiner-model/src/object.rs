@@ -1,10 +1,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use joiner_api::{Ec2NodeClass, Labels, Meta, NodeClaim, NodePool};
+use joiner_api::{CapacityBuffer, Ec2NodeClass, Meta, NodeClaim, NodeOverlay, NodePool};
 
 use crate::storage::{StorageClass, Volume, VolumeClaim};
-use crate::{Attachment, DaemonSet, DisruptionBudget, LimitRange, Node, Pod};
+use crate::{Attachment, DeviceClaim, DisruptionBudget, LimitRange, Node, Pod, PodTemplate};
 
 /// `namespace/name`, or the name alone for an object of the whole cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -59,10 +59,41 @@ pub enum Kind {
     StorageClass,
     CSINode,
     VolumeAttachment,
+    NodeOverlay,
+    CapacityBuffer,
+    PodTemplate,
+    DeviceClass,
+    ResourceClaim,
+    ResourceClaimTemplate,
+    ResourceSlice,
+}
+
+/// The optional features that objects ask for. While one is off, its kinds are not read.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Features {
+    pub static_pools: bool,
+    pub overlays: bool,
+    pub buffers: bool,
+    pub devices: bool,
+}
+
+impl Features {
+    pub const ALL: Self = Self { static_pools: true, overlays: true, buffers: true, devices: true };
+
+    /// What a controller watches.
+    pub fn kinds(self) -> impl Iterator<Item = Kind> {
+        Kind::ALL.into_iter().filter(move |kind| match kind {
+            Kind::NodeOverlay => self.overlays,
+            Kind::CapacityBuffer | Kind::PodTemplate => self.buffers,
+            Kind::DeviceClass | Kind::ResourceClaim | Kind::ResourceSlice => self.devices,
+            Kind::ResourceClaimTemplate => false,
+            _ => true,
+        })
+    }
 }
 
 impl Kind {
-    pub const ALL: [Kind; 14] = [
+    const ALL: [Kind; 21] = [
         Self::Pod,
         Self::Node,
         Self::NodeClaim,
@@ -77,7 +108,19 @@ impl Kind {
         Self::StorageClass,
         Self::CSINode,
         Self::VolumeAttachment,
+        Self::NodeOverlay,
+        Self::CapacityBuffer,
+        Self::PodTemplate,
+        Self::DeviceClass,
+        Self::ResourceClaim,
+        Self::ResourceClaimTemplate,
+        Self::ResourceSlice,
     ];
+
+    /// Whether only an optional feature reads it.
+    pub fn is_optional(self) -> bool {
+        Features::default().kinds().all(|kind| kind != self)
+    }
 
     pub fn named(name: &str) -> Option<Kind> {
         Self::ALL.into_iter().find(|kind| kind.to_string() == name)
@@ -87,6 +130,11 @@ impl Kind {
         match self {
             Self::NodeClaim | Self::NodePool => joiner_api::keys::API_VERSION,
             Self::EC2NodeClass => joiner_api::keys::CLASS_API_VERSION,
+            Self::NodeOverlay => joiner_api::keys::OVERLAY_API_VERSION,
+            Self::CapacityBuffer => joiner_api::keys::BUFFER_API_VERSION,
+            Self::DeviceClass | Self::ResourceClaim | Self::ResourceClaimTemplate | Self::ResourceSlice => {
+                "resource.k8s.io/v1"
+            }
             Self::DaemonSet => "apps/v1",
             Self::PodDisruptionBudget => "policy/v1",
             Self::StorageClass | Self::CSINode | Self::VolumeAttachment => "storage.k8s.io/v1",
@@ -102,7 +150,15 @@ impl Kind {
     pub fn is_namespaced(self) -> bool {
         matches!(
             self,
-            Self::Pod | Self::DaemonSet | Self::LimitRange | Self::PodDisruptionBudget | Self::PersistentVolumeClaim
+            Self::Pod
+                | Self::DaemonSet
+                | Self::LimitRange
+                | Self::PodDisruptionBudget
+                | Self::PersistentVolumeClaim
+                | Self::CapacityBuffer
+                | Self::PodTemplate
+                | Self::ResourceClaim
+                | Self::ResourceClaimTemplate
         )
     }
 }
@@ -121,8 +177,11 @@ pub enum Object {
     Claim(Arc<NodeClaim>),
     Pool(Arc<NodePool>),
     Class(Arc<Ec2NodeClass>),
-    DaemonSet(Arc<DaemonSet>),
-    Namespace(Labels),
+    Overlay(Arc<NodeOverlay>),
+    Buffer(Arc<CapacityBuffer>),
+    DaemonSet(Arc<PodTemplate>),
+    Template(Arc<PodTemplate>),
+    Namespace(Arc<Meta>),
     LimitRange(Arc<LimitRange>),
     Budget(DisruptionBudget),
     VolumeClaim(VolumeClaim),
@@ -131,6 +190,11 @@ pub enum Object {
     /// A CSINode: the most volumes that each driver can attach.
     AttachLimits(Vec<(String, i64)>),
     Attachment(Attachment),
+    /// Its selectors.
+    DeviceClass(Vec<String>),
+    DeviceClaim(Arc<DeviceClaim>),
+    DeviceClaimTemplate(Arc<DeviceClaim>),
+    Slice(Arc<crate::devices::Slice>),
 }
 
 impl Object {
@@ -149,6 +213,8 @@ impl Object {
             Self::Claim(claim) => Some(&claim.metadata),
             Self::Pool(pool) => Some(&pool.metadata),
             Self::Class(class) => Some(&class.metadata),
+            Self::Overlay(overlay) => Some(&overlay.metadata),
+            Self::Buffer(buffer) => Some(&buffer.metadata),
             _ => None,
         }
     }

@@ -28,8 +28,10 @@ pub struct PlannedNode {
     pub pool: usize,
     /// The offering that the node was sized for.
     pub offering: OfferingId,
-    /// Dollars an hour.
+    /// Dollars an hour, after any discount.
     pub price: f64,
+    /// An index into the snapshot's commitments.
+    pub commitment: Option<usize>,
     /// Every offering that may be launched in its place, itself first, then the others by price.
     pub alternatives: Vec<OfferingId>,
     /// The pool's labels, with a value chosen for each custom label that the pool leaves open.

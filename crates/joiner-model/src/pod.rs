@@ -4,7 +4,7 @@ use std::sync::Arc;
 use joiner_api::{Labels, Requirement, Taint, TaintEffect, Time, parse_duration};
 use rustc_hash::FxBuildHasher;
 
-use crate::{HostPort, Key, NodeRule, PodTerm, Resources, Spread, Toleration, tolerates};
+use crate::{ClaimRef, HostPort, Key, NodeRule, PodTerm, Resources, Spread, Toleration, tolerates};
 
 /// What the scheduler reads of a pod, apart from its labels and volumes. Replicas share one copy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -22,7 +22,6 @@ pub struct Spec {
     pub spreads: Vec<Spread>,
     pub affinity: Vec<PodTerm>,
     pub anti_affinity: Vec<PodTerm>,
-    pub has_resource_claims: bool,
     /// Whether its priority class is one of the two system-critical ones.
     pub critical: bool,
     pub grace_seconds: i64,
@@ -42,6 +41,8 @@ pub enum Owner {
     DaemonSet(Arc<str>),
     /// The pod is static.
     Node,
+    /// It is a unit of a CapacityBuffer, and exists only in plans.
+    Buffer,
     StatefulSet,
     ReplicaSet(Arc<str>),
     #[default]
@@ -83,6 +84,7 @@ pub struct Pod {
     pub labels: Arc<Labels>,
     /// Names of PersistentVolumeClaims.
     pub volumes: Vec<String>,
+    pub device_claims: Box<[ClaimRef]>,
     pub owner: Owner,
     pub node: Option<Arc<str>>,
     pub nominated: Option<Arc<str>>,
@@ -111,6 +113,10 @@ pub struct Trivia {
 impl Pod {
     pub fn is_daemon(&self) -> bool {
         matches!(self.owner, Owner::DaemonSet(_))
+    }
+
+    pub fn is_buffer_unit(&self) -> bool {
+        self.owner == Owner::Buffer
     }
 
     /// Whether it exists only because its node does.

@@ -4,12 +4,17 @@ use std::fmt;
 
 use joiner_api::{Requirement, Taint};
 
-use crate::{Key, Resources};
+use crate::{DeviceProblem, Key, Resources, limits};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Refusal {
-    /// The pod uses a feature that Joiner cannot plan for.
-    Unsupported(&'static str),
+    /// The pod has resource claims, and dynamic resource allocation is off.
+    Unsupported,
+    Devices(DeviceProblem),
+    LowPriority {
+        own: i32,
+        least: i32,
+    },
     Volume(Key, VolumeProblem),
     NoPool,
     /// What stands in the way in each pool, nearest miss first.
@@ -79,7 +84,9 @@ impl Refusal {
     /// A stable name for programs: that of the nearest miss.
     pub fn code(&self) -> &'static str {
         match self {
-            Self::Unsupported(_) => "Unsupported",
+            Self::Unsupported => "Unsupported",
+            Self::Devices(_) => "Devices",
+            Self::LowPriority { .. } => "LowPriority",
             Self::Volume(..) => "Volume",
             Self::NoPool => "NoPool",
             Self::Pools(pools) => match pools.first().map(|(_, obstacle)| obstacle) {
@@ -104,7 +111,13 @@ impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 5;
         match self {
-            Self::Unsupported(feature) => write!(f, "it uses {feature}, which Joiner does not support"),
+            Self::Unsupported => {
+                f.write_str("it has resource claims, which are read only with --ignore-dra-requests=false")
+            }
+            Self::Devices(problem) => problem.fmt(f),
+            Self::LowPriority { own, least } => {
+                write!(f, "its priority is {own}, and nodes are launched only for {least} or more")
+            }
             Self::Volume(claim, problem) => write!(f, "its PersistentVolumeClaim {claim} {problem}"),
             Self::NoPool => f.write_str("no NodePool is ready to launch nodes"),
             Self::Pools(pools) => {
@@ -138,7 +151,7 @@ impl fmt::Display for Obstacle {
             Self::Taint(taint) => write!(f, "the pod does not tolerate the taint {taint}"),
             Self::Selector(Some(test)) => write!(f, "none of its nodes would satisfy {test}"),
             Self::Selector(None) => f.write_str("the pod's node affinity has no term that a node can satisfy"),
-            Self::VolumeTopology => f.write_str("none of its nodes could reach the pod's volumes"),
+            Self::VolumeTopology => f.write_str("none of its nodes could reach the pod's volumes or devices"),
             Self::TooLarge { resource, most: 0, .. } => {
                 write!(f, "no instance type that it allows has any {resource} free")
             }
@@ -156,6 +169,12 @@ impl fmt::Display for Obstacle {
                 write!(f, "no new node would share a {key} with the pods that its affinity asks for")
             }
             Self::AntiAffinity { key } => write!(f, "anti-affinity rules out every {key} on offer"),
+            Self::Limit { resource } if limits::is_cap(resource) => {
+                write!(f, "a node for the pod would exceed the cap on {resource}")
+            }
+            Self::Limit { resource } if resource == limits::SPOT_CPU => {
+                f.write_str("a spot node for the pod would leave too small a share on demand")
+            }
             Self::Limit { resource } => write!(f, "a node for the pod would exceed its limit on {resource}"),
             Self::MinValues { key, wanted } => {
                 write!(f, "fewer than {wanted} values of {key} (its minValues) suit the pod")

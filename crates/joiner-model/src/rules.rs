@@ -19,6 +19,10 @@ impl Default for NodeRule {
 }
 
 impl NodeRule {
+    pub fn only(node_name: &str) -> Self {
+        Self { terms: vec![vec![Requirement::equals(NODE_NAME, node_name)]] }
+    }
+
     pub fn matches(&self, node_name: &str, labels: &Labels) -> bool {
         let passes = |test: &Requirement| {
             if test.key == NODE_NAME { test.admits(Some(node_name)) } else { test.matches(labels) }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use fixedbitset::FixedBitSet;
 use joiner_api::{Labels, NodePool, Requirement, Taint};
 
-use crate::{Catalog, Key, Pod, Resources, Storage};
+use crate::limits::{Commitment, Mix};
+use crate::{Catalog, Devices, Key, Pod, Resources, Storage};
 
 /// Everything that one scheduling decision depends on.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +18,11 @@ pub struct Snapshot {
     pub daemons: Vec<Arc<Pod>>,
     /// How many more instances each capacity reservation takes, by its ID. All pools share them.
     pub reservations: BTreeMap<String, i64>,
+    pub commitments: Vec<Commitment>,
+    /// No node is launched for a pending pod of a lower priority.
+    pub least_priority: Option<i32>,
+    /// `None` while dynamic resource allocation is off.
+    pub devices: Option<Arc<Devices>>,
     pub storage: Arc<Storage>,
     pub namespaces: Arc<BTreeMap<Key, Labels>>,
 }
@@ -51,17 +57,22 @@ pub struct Pool {
     pub available: FixedBitSet,
     /// Indices into the catalogue's zones: those whose subnets are short of addresses, and are used only if need be.
     pub crowded_zones: Vec<usize>,
-    /// What is left of each limit, `nodes` included.
+    /// What is left of each limit, `nodes` included. The cluster's caps come first, and are the same in every pool.
     pub headroom: Vec<(String, i64)>,
+    /// With it, the last of the limits is that on spot processors.
+    pub mix: Option<Mix>,
 }
 
 impl Host {
     /// Whether a DaemonSet's pod will come to this node and is not there yet.
     pub fn awaits(&self, daemon: &Pod) -> bool {
         let is_here = |pod: &Arc<Pod>| pod.owner == daemon.owner && pod.spec.namespace == daemon.spec.namespace;
-        !self.pods.iter().any(is_here)
-            && daemon.spec.repelled_by(&self.taints).is_none()
-            && daemon.spec.nodes.matches(&self.name, &self.labels)
+        !self.pods.iter().any(is_here) && self.admits(daemon)
+    }
+
+    /// Whether its taints and labels let the pod on.
+    pub fn admits(&self, pod: &Pod) -> bool {
+        pod.spec.repelled_by(&self.taints).is_none() && pod.spec.nodes.matches(&self.name, &self.labels)
     }
 }
 
@@ -80,6 +91,7 @@ impl Pool {
             taints: template.taints().to_vec(),
             available: catalog.meeting(&requirements),
             crowded_zones: Vec::new(),
+            mix: None,
             headroom: limits
                 .map(|(name, limit)| (name.clone(), Resources::amount(name, *limit) - usage.get(name)))
                 .collect(),

@@ -1,9 +1,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_api::Labels;
+use joiner_api::{Labels, Meta};
 
-use crate::{Attachment, DaemonSet, Key, Kind, LimitRange, Object, Owner, Pod, Resources, Selector, Storage};
+use crate::{
+    Attachment, Devices, Key, Kind, LimitRange, Object, Owner, Pod, PodTemplate, Resources, Selector, Storage,
+};
+
+const SYSTEM: &str = "kube-system";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DisruptionBudget {
@@ -19,10 +23,14 @@ pub struct DisruptionBudget {
 pub struct Surroundings {
     pub storage: Arc<Storage>,
     pub namespaces: Arc<BTreeMap<Key, Labels>>,
+    /// The namespace kube-system, whose annotations hold the settings for the whole cluster.
+    pub system: Arc<Meta>,
+    pub devices: Arc<Devices>,
+    pub templates: BTreeMap<Key, Arc<PodTemplate>>,
     pub attach_limits: BTreeMap<Key, Vec<(String, i64)>>,
     pub attachments: BTreeMap<Key, Attachment>,
     budgets: BTreeMap<Key, DisruptionBudget>,
-    daemon_sets: BTreeMap<Key, Arc<DaemonSet>>,
+    daemon_sets: BTreeMap<Key, Arc<PodTemplate>>,
     limit_ranges: BTreeMap<Key, Arc<LimitRange>>,
     /// The requests of each DaemonSet's newest pod.
     observed_daemons: BTreeMap<Key, Arc<Pod>>,
@@ -38,7 +46,17 @@ impl Surroundings {
                 }
                 self.daemon_sets.insert(key, set);
             }
-            Object::Namespace(labels) => drop(Arc::make_mut(&mut self.namespaces).insert(key, labels)),
+            Object::Namespace(meta) => {
+                if key.name() == SYSTEM {
+                    self.system = meta.clone();
+                }
+                Arc::make_mut(&mut self.namespaces).insert(key, meta.labels.clone());
+            }
+            Object::Template(template) => drop(self.templates.insert(key, template)),
+            Object::DeviceClass(selectors) => drop(Arc::make_mut(&mut self.devices).classes.insert(key, selectors)),
+            Object::DeviceClaim(claim) => drop(Arc::make_mut(&mut self.devices).claims.insert(key, claim)),
+            Object::DeviceClaimTemplate(claim) => drop(Arc::make_mut(&mut self.devices).templates.insert(key, claim)),
+            Object::Slice(slice) => drop(Arc::make_mut(&mut self.devices).slices.insert(key, slice)),
             Object::LimitRange(range) => drop(self.limit_ranges.insert(key, range)),
             Object::Budget(budget) => drop(self.budgets.insert(key, budget)),
             Object::VolumeClaim(claim) => drop(Arc::make_mut(&mut self.storage).claims.insert(key, claim)),
@@ -54,7 +72,12 @@ impl Surroundings {
                     *newest = pod;
                 }
             }
-            Object::Node(_) | Object::Claim(_) | Object::Pool(_) | Object::Class(_) => {}
+            Object::Node(_)
+            | Object::Claim(_)
+            | Object::Pool(_)
+            | Object::Class(_)
+            | Object::Overlay(_)
+            | Object::Buffer(_) => {}
         }
     }
 
@@ -69,7 +92,11 @@ impl Surroundings {
             Kind::StorageClass => drop(Arc::make_mut(&mut self.storage).classes.remove(key)),
             Kind::CSINode => drop(self.attach_limits.remove(key)),
             Kind::VolumeAttachment => drop(self.attachments.remove(key)),
-            Kind::Pod | Kind::Node | Kind::NodeClaim | Kind::NodePool | Kind::EC2NodeClass => {}
+            Kind::PodTemplate => drop(self.templates.remove(key)),
+            Kind::DeviceClass => drop(Arc::make_mut(&mut self.devices).classes.remove(key)),
+            Kind::ResourceClaim => drop(Arc::make_mut(&mut self.devices).claims.remove(key)),
+            Kind::ResourceSlice => drop(Arc::make_mut(&mut self.devices).slices.remove(key)),
+            _ => {}
         }
     }
 
@@ -87,7 +114,20 @@ impl Surroundings {
             Kind::StorageClass => of(&self.storage.classes),
             Kind::CSINode => of(&self.attach_limits),
             Kind::VolumeAttachment => of(&self.attachments),
-            Kind::Pod | Kind::Node | Kind::NodeClaim | Kind::NodePool | Kind::EC2NodeClass => BTreeSet::new(),
+            Kind::PodTemplate => of(&self.templates),
+            Kind::DeviceClass => of(&self.devices.classes),
+            Kind::ResourceClaim => of(&self.devices.claims),
+            Kind::ResourceSlice => of(&self.devices.slices),
+            _ => BTreeSet::new(),
+        }
+    }
+
+    /// Whether the object is a DaemonSet or a PodDisruptionBudget that has changed in nothing that is read.
+    pub fn has(&self, key: &Key, object: &Object) -> bool {
+        match object {
+            Object::DaemonSet(set) => self.daemon_sets.get(key) == Some(set),
+            Object::Budget(budget) => self.budgets.get(key) == Some(budget),
+            _ => false,
         }
     }
 
@@ -105,8 +145,9 @@ impl Surroundings {
         let expected = self
             .daemon_sets
             .iter()
-            .map(|(key, set)| set.expected_pod(self.limit_ranges_in(key.namespace()), observed(key)));
-        expected.filter(|pod| !pod.spec.has_resource_claims).map(Arc::new).collect()
+            .map(|(key, set)| set.daemon_pod(self.limit_ranges_in(key.namespace()), observed(key)));
+        // With no class of devices known, a pod that claims one takes no room.
+        expected.filter(|pod| pod.device_claims.is_empty() || !self.devices.classes.is_empty()).map(Arc::new).collect()
     }
 
     pub fn limit_ranges_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a LimitRange> {

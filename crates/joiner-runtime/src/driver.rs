@@ -8,7 +8,6 @@ use joiner_api::Time;
 use joiner_ec2::Provider;
 use joiner_engine::cloud::{Cause, CloudCall, CloudReply, CloudResult};
 use joiner_engine::{Effect, Engine, Input, KubeReply, Measure, Outcome, Reply, Sample, Settings};
-use joiner_model::Kind;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::{Sender, channel};
 use tokio::task::JoinSet;
@@ -82,12 +81,12 @@ async fn lead(flags: &Flags, settings: Settings, api: &Api, cloud: &Cloud, healt
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     health.set_problem("version", None);
-    for problem in crate::crd_problems(api).await.unwrap_or_default() {
+    for problem in crate::crd_problems(api, settings.features).await.unwrap_or_default() {
         tracing::error!(error = format!("{problem}; install the joiner-crd chart"), "found a missing or stale CRD");
     }
     let (changes, mut inbox) = channel(1024);
     let (decoder, mut tasks) = (SharedDecoder::default(), JoinSet::new());
-    for kind in Kind::ALL {
+    for kind in settings.features.kinds() {
         tasks.spawn(follow(api.clone(), decoder.clone(), kind, changes.clone()));
     }
     let (refreshed_api, refreshed_cloud) = (api.clone(), cloud.clone());

@@ -5,8 +5,12 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use clap::{ArgAction, Args, ValueEnum};
-use joiner_engine::Settings;
+use joiner_api::Status;
+use joiner_engine::{RepairPolicy, Settings};
+use joiner_model::Features;
 
+const TOLERATIONS: &str = "Ready=False:30m,Ready=Unknown:30m,AcceleratedHardwareReady=False:10m,StorageReady=False:30m,\
+    NetworkingReady=False:30m,KernelReady=False:30m,ContainerRuntimeReady=False:30m";
 pub(crate) const LEASE_NAME: &str = "karpenter-leader-election";
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -32,14 +36,44 @@ pub struct PolicyFlags {
     /// Whether a pool's minValues may be lowered when it cannot be met
     #[arg(long, env, value_enum, default_value = "Strict")]
     pub min_values_policy: MinValuesPolicy,
+    /// Name=true or Name=false, separated by commas
+    #[arg(long, env, default_value = "", value_parser = gates)]
+    pub feature_gates: Gates,
+    /// With the gate NodeRepair: the node conditions that are unhealthy, and for how long each is tolerated
+    #[arg(long, env, default_value = TOLERATIONS, value_delimiter = ',', value_parser = toleration, value_name = "TYPE=STATUS:DURATION")]
+    node_repair_tolerations: Vec<(String, Status, Duration)>,
+    /// With more of a pool's nodes unhealthy than this, none is repaired
+    #[arg(long, env, default_value = "20%", value_parser = percentage)]
+    node_repair_threshold: usize,
+    /// How long the pods of an unhealthy node get to leave by the usual rules
+    #[arg(long, env, default_value = "0s", value_parser = duration)]
+    node_repair_grace: Duration,
 }
 
 impl PolicyFlags {
-    pub fn options(&self) -> joiner_solver::Options {
-        joiner_solver::Options {
-            respect_preferences: self.preference_policy == PreferencePolicy::Respect,
-            strict_min_values: self.min_values_policy == MinValuesPolicy::Strict,
-            ..Default::default()
+    /// `usual` has the features whose gates are not named.
+    pub fn settings(&self, usual: Features) -> Settings {
+        let is_on = |gate: &str, usual: bool| self.feature_gates.0.get(gate).copied().unwrap_or(usual);
+        let repair = RepairPolicy {
+            tolerations: self.node_repair_tolerations.clone(),
+            threshold: self.node_repair_threshold,
+            grace: self.node_repair_grace,
+        };
+        Settings {
+            solver: joiner_solver::Options {
+                respect_preferences: self.preference_policy == PreferencePolicy::Respect,
+                strict_min_values: self.min_values_policy == MinValuesPolicy::Strict,
+                ..Default::default()
+            },
+            spot_to_spot: is_on("SpotToSpotConsolidation", false),
+            features: Features {
+                static_pools: is_on("StaticCapacity", usual.static_pools),
+                overlays: is_on("NodeOverlay", usual.overlays),
+                buffers: is_on("CapacityBuffer", usual.buffers),
+                devices: usual.devices,
+            },
+            repair: is_on("NodeRepair", false).then_some(repair),
+            ..Settings::default()
         }
     }
 }
@@ -84,9 +118,9 @@ pub struct Flags {
     /// A plan is made once no pod has become pending for this long
     #[arg(long, env, default_value = "1s", value_parser = duration)]
     pub batch_idle_duration: Duration,
-    /// Name=true or Name=false, separated by commas
-    #[arg(long, env, default_value = "", value_parser = gates)]
-    pub feature_gates: Gates,
+    /// Refuse pods with resource claims, and read nothing of resource.k8s.io
+    #[arg(long, env, default_value = "true", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub ignore_dra_requests: bool,
     /// Hold the nodes of a plan shut until all are ready, and nominate pods to them
     #[arg(long, env, default_value = "true", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub steering: bool,
@@ -112,7 +146,7 @@ pub struct Flags {
     idle: IdleFlags,
 }
 
-/// Accepted so that Karpenter's command line works. They tune a Go process, or features that Joiner lacks.
+/// Accepted so that Karpenter's command line works. They tune a Go process.
 #[derive(Args, Clone, Debug)]
 struct IdleFlags {
     #[arg(long, hide = true)]
@@ -127,8 +161,6 @@ struct IdleFlags {
     enable_profiling: bool,
     #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
     disable_controller_warmup: Option<Option<String>>,
-    #[arg(long, env, hide = true, default_value = "true", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    ignore_dra_requests: bool,
 }
 
 /// The gates that are named.
@@ -136,23 +168,23 @@ struct IdleFlags {
 pub struct Gates(BTreeMap<String, bool>);
 
 impl Gates {
-    const SUPPORTED: [&str; 2] = ["ReservedCapacity", "SpotToSpotConsolidation"];
-    const UNSUPPORTED: [&str; 4] = ["NodeRepair", "NodeOverlay", "StaticCapacity", "CapacityBuffer"];
+    const KNOWN: [&str; 6] = [
+        "ReservedCapacity",
+        "SpotToSpotConsolidation",
+        "NodeRepair",
+        "NodeOverlay",
+        "StaticCapacity",
+        "CapacityBuffer",
+    ];
 
     pub fn is_on(&self, name: &str) -> bool {
         self.0.get(name).copied().unwrap_or(name == "ReservedCapacity")
     }
 
-    fn report(&self) {
-        for (gate, is_on) in self.0.iter().filter(|(gate, _)| !Self::SUPPORTED.contains(&gate.as_str())) {
-            if !Self::UNSUPPORTED.contains(&gate.as_str()) {
-                let nearest =
-                    joiner_api::admission::nearest(gate, Self::SUPPORTED.into_iter().chain(Self::UNSUPPORTED));
-                tracing::error!(gate, nearest, "this feature gate is unknown, and has no effect");
-            } else if *is_on {
-                tracing::error!(gate, "this feature gate is not supported, and has no effect");
-            }
-        }
+    /// Each with the known gate that is nearest to it.
+    pub fn unknown(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        let unknown = self.0.keys().filter(|gate| !Self::KNOWN.contains(&gate.as_str()));
+        unknown.map(|gate| (gate.as_str(), joiner_api::admission::nearest(gate, Self::KNOWN)))
     }
 }
 
@@ -179,6 +211,25 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     joiner_api::parse_duration(text).ok_or("write a duration such as 500ms, 10s or 1h30m".into())
 }
 
+fn percentage(text: &str) -> Result<usize, String> {
+    let percent = text.strip_suffix('%').and_then(|number| number.parse().ok());
+    percent.filter(|percent| *percent <= 100).ok_or("write a whole percentage such as 20%".into())
+}
+
+fn toleration(text: &str) -> Result<(String, Status, Duration), String> {
+    let read = || {
+        let (kind, (status, span)) =
+            text.trim().split_once('=').and_then(|(kind, rest)| Some((kind, rest.split_once(':')?)))?;
+        let status =
+            [Status::True, Status::False, Status::Unknown].into_iter().find(|known| format!("{known:?}") == status)?;
+        Some((kind.to_owned(), status, joiner_api::parse_duration(span)?))
+    };
+    match read().ok_or("write it like KernelReady=False:30m; a status is True, False or Unknown")? {
+        (kind, Status::True, _) if kind == "Ready" => Err("that would replace every healthy node".into()),
+        found => Ok(found),
+    }
+}
+
 fn gates(text: &str) -> Result<Gates, String> {
     let mut named = BTreeMap::new();
     for entry in text.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
@@ -200,26 +251,23 @@ pub fn arguments() -> impl Iterator<Item = OsString> {
 
 impl Flags {
     pub(crate) fn settings(&self) -> Settings {
-        self.feature_gates.report();
-        let idle = [
-            (self.idle.enable_profiling, "--enable-profiling"),
-            (!self.idle.ignore_dra_requests, "--ignore-dra-requests=false"),
-        ];
-        for (_, setting) in idle.into_iter().filter(|(is_set, _)| *is_set) {
-            tracing::error!(setting, "this setting is not supported, and has no effect");
+        for (gate, nearest) in self.policies.feature_gates.unknown() {
+            tracing::error!(gate, nearest, "this feature gate is unknown, and has no effect");
+        }
+        if self.idle.enable_profiling {
+            tracing::error!(setting = "--enable-profiling", "this setting is not supported, and has no effect");
         }
         Settings {
             batch_idle: self.batch_idle_duration,
             batch_max: self.batch_max_duration,
-            solver: self.policies.options(),
             steering: self.steering,
             max_orphans: self.max_orphans,
             denied_for: self.denied_type_duration,
-            spot_to_spot: self.feature_gates.is_on("SpotToSpotConsolidation"),
             is_shadow: self.shadow,
             collects_node_leases: self.collect_node_leases,
             observes_cluster_state: !self.disable_cluster_state_observability,
             lean_metrics: self.lean_metrics,
+            ..self.policies.settings(Features { devices: !self.ignore_dra_requests, ..Features::default() })
         }
     }
 }

@@ -63,6 +63,10 @@ impl Requests {
                 let query = node.map_or(String::new(), |node| format!("&fieldSelector=spec.nodeName%3D{node}"));
                 return Ok(KubeReply::Done(self.decoder.list(&self.api, kind, &query).await?.0));
             }
+            KubeCall::ReadTemplate { plural, key } => {
+                let path = format!("/apis/apps/v1/namespaces/{}/{plural}/{}", key.namespace(), key.name());
+                (Some(Kind::PodTemplate), Method::GET, path, None)
+            }
             KubeCall::Remove(path) => (None, Method::DELETE, path, None),
             KubeCall::MaySteer => return self.may_steer().await.map(|()| KubeReply::Done(Vec::new())),
             KubeCall::Read(path) => return self.api.json("GET", &path, None).await.map(KubeReply::Document),

@@ -20,19 +20,21 @@ fn missing_fields(own: &Value, installed: &Value, path: &str, found: &mut Vec<St
     }
 }
 
-/// Says of each CRD that is missing or stale what is wrong with it.
-pub async fn crd_problems(api: &Api) -> Result<Vec<String>, ApiError> {
+/// Says of each CRD that these features need and that is missing or stale what is wrong with it.
+pub async fn crd_problems(api: &Api, features: joiner_model::Features) -> Result<Vec<String>, ApiError> {
     let mut problems = Vec::new();
     for crd in joiner_api::crd::all() {
         let text = |pointer: &str| crd.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
-        let document = match api.json("GET", &format!("/openapi/v3/apis/{}/v1", text("/spec/group")), None).await {
+        let Some(kind) = features.kinds().find(|kind| kind.to_string() == text("/spec/names/kind")) else { continue };
+        let version = text("/spec/versions/0/name");
+        let document = match api.json("GET", &format!("/openapi/v3/apis/{}", kind.api_version()), None).await {
             Err(ApiError { code: Some(404), .. }) => Value::Null,
             other => other?,
         };
-        let (name, suffix) = (text("/metadata/name"), format!(".v1.{}", text("/spec/names/kind")));
+        let (name, suffix) = (text("/metadata/name"), format!(".{version}.{kind}"));
         let mut schemas = document["components"]["schemas"].as_object().into_iter().flatten();
         let Some((_, installed)) = schemas.find(|(key, _)| key.ends_with(&suffix)) else {
-            problems.push(format!("the CRD {name} is not installed at version v1"));
+            problems.push(format!("the CRD {name} is not installed at version {version}"));
             continue;
         };
         let mut missing = Vec::new();

@@ -59,7 +59,7 @@ pub async fn watch(api: Api, kind: Kind, changes: Sender<Change>) {
 }
 
 pub(crate) async fn follow(api: Api, decoder: SharedDecoder, kind: Kind, changes: Sender<Change>) {
-    let mut watcher = Watcher { api, decoder, kind, changes, version: None };
+    let mut watcher = Watcher { api, decoder, kind, changes, version: None, has_listed: false };
     let (mut failures, mut is_forbidden) = (0, false);
     while !watcher.changes.is_closed() {
         let Err(error) = watcher.list_and_watch().await else {
@@ -78,6 +78,14 @@ pub(crate) async fn follow(api: Api, decoder: SharedDecoder, kind: Kind, changes
             watcher.send(Change::Input(Input::Listed(kind, Vec::new()))).await;
             watcher.send(Change::Trouble(kind, None)).await;
             tokio::time::sleep(Duration::from_secs(600)).await;
+        } else if kind.is_optional() && matches!(error.code, Some(403 | 404)) && !watcher.has_listed {
+            // A feature that cannot work must not keep the rest from starting.
+            if !std::mem::replace(&mut is_forbidden, true) {
+                let detail = "install its CRD and let the role list and watch it, or switch its feature off";
+                tracing::error!(%error, %kind, detail, "cannot read a kind, and takes it to have no objects");
+                watcher.send(Change::Input(Input::Listed(kind, Vec::new()))).await;
+            }
+            tokio::time::sleep(Duration::from_secs(15)).await;
         } else if error.code != Some(410) {
             let hint = if error.code == Some(404) { "; is its CRD installed?" } else { "" };
             watcher.send(Change::Trouble(kind, Some(format!("cannot watch {}: {error}{hint}", kind.plural())))).await;
@@ -94,6 +102,7 @@ struct Watcher {
     changes: Sender<Change>,
     /// `None` when a list is needed.
     version: Option<String>,
+    has_listed: bool,
 }
 
 impl Watcher {
@@ -107,7 +116,7 @@ impl Watcher {
             self.send(Change::Input(Input::Listing(self.kind))).await;
             let (objects, version) = self.decoder.list(&self.api, self.kind, "").await?;
             self.send(Change::Input(Input::Listed(self.kind, objects))).await;
-            self.version = Some(version);
+            (self.version, self.has_listed) = (Some(version), true);
         }
         let from = self.version.as_deref().unwrap_or_default();
         let path = format!(

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::{Action, Faults, Quirks, Reserved, Scenario, Troubles};
 
-const FAULTY_SECONDS: u64 = 900;
+pub const FAULTY_SECONDS: u64 = 900;
 
 /// A few families, so that a seed takes milliseconds.
 static REGION: LazyLock<Arc<Region>> = LazyLock::new(|| {
@@ -23,7 +23,7 @@ static REGION: LazyLock<Arc<Region>> = LazyLock::new(|| {
     Arc::new(region)
 });
 
-fn pool(name: &str, dice: &mut Rng) -> Value {
+pub fn pool(name: &str, dice: &mut Rng) -> Value {
     let markets =
         dice.choice([json!(["on-demand"]), json!(["spot", "on-demand"]), json!(["reserved", "spot", "on-demand"])]);
     let policy = dice.choice(["WhenEmpty", "WhenEmptyOrUnderutilized", "WhenEmptyOrUnderutilized", "Balanced"]);
@@ -170,7 +170,7 @@ pub fn random_scenario(seed: u64) -> Scenario {
     // Denied types are avoided for this long, and the cluster can settle only after that.
     let settings = joiner_engine::Settings { denied_for: until, spot_to_spot: dice.bool(), ..Default::default() };
     let (may_steer, rests_for) = (dice.u8(..4) > 0, Some(until));
-    Scenario {
+    let mut scenario = Scenario {
         timeline,
         seed,
         faults,
@@ -178,5 +178,9 @@ pub fn random_scenario(seed: u64) -> Scenario {
         may_steer,
         rests_for,
         ..Scenario::new(manifests, REGION.clone(), 6 * until)
+    };
+    if seed.is_multiple_of(3) {
+        crate::extras::add_to(&mut scenario, dice);
     }
+    scenario
 }

@@ -10,7 +10,7 @@ use joiner_api::nodeclass::Family;
 use joiner_ec2::{Provider, ProviderSettings};
 use joiner_engine::cloud::CloudCall;
 use joiner_engine::{Effect, Engine, Input, KubeCall, KubeReply, Level, Reply, Ticket};
-use joiner_model::{Key, Kind, Object, Pod};
+use joiner_model::{Key, Kind, Object, Pod, PodTemplate};
 
 use crate::store::Change;
 use crate::world::{Event, World};
@@ -71,7 +71,7 @@ impl World {
             id,
             Controller { engine, provider, skew, wake: None, frozen_until: Time(0), watches: BTreeMap::new() },
         );
-        Kind::ALL.into_iter().for_each(|kind| self.relist(id, kind));
+        self.scenario.settings.features.kinds().for_each(|kind| self.relist(id, kind));
     }
 
     /// One for which the classes' images are published.
@@ -120,7 +120,8 @@ impl World {
     }
 
     pub fn notify_controllers(&mut self, change: &Change) {
-        for id in self.controllers.keys().copied().collect::<Vec<_>>() {
+        let is_watched = self.scenario.settings.features.kinds().any(|kind| kind == change.kind);
+        for id in self.controllers.keys().copied().filter(|_| is_watched).collect::<Vec<_>>() {
             let (kind, key) = (change.kind, change.key.clone());
             let input = change
                 .new
@@ -133,7 +134,8 @@ impl World {
     /// A watch has one list under way at most.
     pub fn maybe_restart_watch(&mut self, kind: Kind) {
         for id in self.controllers.keys().copied().collect::<Vec<_>>() {
-            if !self.listing.contains(&(id, kind))
+            if self.controllers[&id].watches.contains_key(&kind)
+                && !self.listing.contains(&(id, kind))
                 && self.controllers[&id].engine.is_synced()
                 && self.strikes(|faults| faults.restart_watch)
             {
@@ -264,6 +266,11 @@ impl World {
                         .map(|(key, object)| (key.clone(), object.clone()))
                         .collect(),
                 );
+            }
+            KubeCall::ReadTemplate { key, .. } => {
+                let found = self.replicas.iter().map(|each| &each.workload).find(|each| each.template.key == *key);
+                let template = found.map(|found| PodTemplate::of_admitted(found.template.clone(), found.replicas));
+                return template.map_or(rejected(404), |own| done(key.clone(), Some(Object::Template(own.into()))));
             }
             KubeCall::Remove(_) => return rejected(404),
             KubeCall::Read(path) => return self.read_owner(path).map_or(rejected(404), KubeReply::Document),

@@ -200,6 +200,7 @@ impl World {
             if pod.is_protected(self.store.now) {
                 self.violate(format!("protected: the node of {} was disrupted", pod.key));
             } else if !self.scheduler.hosts.values().any(|other| could_hold(other, pod, self.store.now))
+                && self.store.pools().all(|pool| pool.metadata.name != claim.pool() || pool.spec.replicas.is_none())
                 && self.is_calm()
                 && !self.ledger.had_two_leaders
             {
@@ -211,7 +212,7 @@ impl World {
     pub fn check_end(&mut self) {
         let Some(rest) = self.scenario.rests_for else { return };
         let claims: Vec<&Arc<NodeClaim>> = self.store.claims().collect();
-        let mut found: Vec<String> = Vec::new();
+        let mut found = self.feature_violations();
         let live: BTreeSet<String> = self
             .aws
             .account()
@@ -244,7 +245,8 @@ impl World {
         found.extend(tainted.map(|node| format!("tainted: {} has {:?}", node.metadata.name, node.taints)));
         let is_left_behind = |pod: &&Arc<Pod>| crate::surge::is_released(pod) && !is_draining(&self.store, pod);
         found.extend(self.store.pods().filter(is_left_behind).map(|pod| format!("surge: {} has no owner", pod.key)));
-        let has_free_pool = self.store.pools().any(|pool| pool.spec.limits.is_empty());
+        let has_free_pool = self.store.pools().any(|pool| pool.spec.limits.is_empty() && pool.spec.replicas.is_none())
+            && !self.is_capped();
         let waiting: Vec<&Key> = self
             .store
             .pods()

@@ -5,9 +5,12 @@
 //! the binding and attaching of volumes, admission, and the scores for preferred pod affinity and for images.
 
 mod aws;
+mod billing;
 mod boot;
 mod campaign;
 mod controller;
+mod devices;
+mod extras;
 mod invariants;
 mod machines;
 mod notices;

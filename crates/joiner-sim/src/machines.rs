@@ -127,8 +127,10 @@ impl World {
 
         let taints: Vec<&Taint> =
             node.taints.iter().filter(|taint| taint.key != NOT_READY && !self.is_startup_taint(taint)).collect();
-        let patch =
-            json!({"spec": {"taints": taints}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+        let mut patch = json!({"spec": {"taints": taints}});
+        if !node.ready {
+            patch["status"] = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+        }
         self.store.edit(Kind::Node, key, &patch);
     }
 

@@ -6,6 +6,7 @@ use serde_json::json;
 
 use crate::world::{Event, World};
 
+pub const BROKEN: &str = "KernelReady";
 const WARNING: Duration = Duration::from_secs(120);
 
 impl World {
@@ -25,11 +26,33 @@ impl World {
         )
     }
 
+    fn announce(&mut self, kind: &str, id: &str) {
+        let event = json!({"version": "0", "source": "aws.ec2", "detail-type": kind, "time": self.store.now, "detail": {"instance-id": id}});
+        self.send_message(event.to_string());
+    }
+
+    pub fn recommend_rebalance(&mut self, count: usize) {
+        self.some_instances(count, true)
+            .iter()
+            .for_each(|id| self.announce("EC2 Instance Rebalance Recommendation", id));
+    }
+
+    pub fn break_nodes(&mut self, count: usize) {
+        for id in self.some_instances(count, false) {
+            let Some(node) = self.store.node(&self.node_of_instance[&id]).filter(|node| node.ready) else { continue };
+            let conditions = json!([{"type": "Ready", "status": "True"}, {"type": BROKEN, "status": "False", "lastTransitionTime": self.store.now}]);
+            self.store.edit(
+                joiner_model::Kind::Node,
+                &(&node.metadata).into(),
+                &json!({"status": {"conditions": conditions}}),
+            );
+            self.ledger.interrupted.insert(id);
+        }
+    }
+
     pub fn warn_spot_instances(&mut self, count: usize) {
         for id in self.some_instances(count, true) {
-            let (kind, detail) = ("EC2 Spot Instance Interruption Warning", json!({"instance-id": id}));
-            let event = json!({"version": "0", "source": "aws.ec2", "detail-type": kind, "time": self.store.now, "detail": detail});
-            self.send_message(event.to_string());
+            self.announce("EC2 Spot Instance Interruption Warning", &id);
             self.ledger.interrupted.insert(id.clone());
             self.after(WARNING, Event::Reclaim(id));
         }

@@ -20,6 +20,8 @@ pub enum Action {
     /// Creates the pool, or replaces its spec and annotations.
     ApplyPool(Box<NodePool>),
     DeletePool(String),
+    /// Creates or replaces pools, DaemonSets, namespaces, overlays, buffers and pod templates.
+    Apply(Box<Manifests>),
     /// Replaces all that is wrong with the cloud.
     Cloud(Troubles),
     /// Replaces all that is odd about nodes that boot from now on.
@@ -30,7 +32,11 @@ pub enum Action {
     LoseInstance,
     /// So many spot instances get their warning, and are taken back two minutes later.
     SpotWarnings(usize),
+    /// So many spot instances get a rebalance recommendation.
+    Rebalance(usize),
     FailStatusChecks(usize),
+    /// So many nodes report `KernelReady=False`.
+    BreakNodes(usize),
     /// Any text arrives on the interruption queue.
     Message(String),
     /// Replaces the account's capacity reservations. Any class with a selector finds them all.

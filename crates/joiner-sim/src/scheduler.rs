@@ -18,6 +18,7 @@ pub struct Scheduler {
     nominees: BTreeMap<Arc<str>, Vec<Arc<Pod>>>,
     /// Storage and namespaces, for the filters.
     pub context: Snapshot,
+    pub devices: joiner_model::Devices,
 }
 
 fn place_in_queue(pod: &Pod) -> (i64, u64) {
@@ -52,7 +53,9 @@ impl Scheduler {
 
     /// A pod must pass both with and without the node's other nominees.
     fn passes(&self, pod: &Pod, filters: &Filters, host: &Host) -> bool {
-        if filters.objection(host).is_some() {
+        if filters.objection(host).is_some()
+            || !pod.device_claims.is_empty() && crate::devices::grants(&self.devices, pod, host).is_none()
+        {
             return false;
         }
         let nominees = self.nominees.get(host.name.as_str()).into_iter().flatten();
@@ -156,6 +159,7 @@ impl World {
                 Arc::ptr_eq(&other.spec, &pod.spec)
                     && Arc::ptr_eq(&other.labels, &pod.labels)
                     && other.volumes == pod.volumes
+                    && other.device_claims == pod.device_claims
             };
             // A nominee is not woken until its node opens.
             let nominated = pod.nominated.as_ref().and_then(|name| self.scheduler.hosts.get(name));
@@ -165,6 +169,7 @@ impl World {
                 continue;
             }
             if let Some(node) = self.scheduler.choose(&pod, &mut self.dice) {
+                self.allocate_devices(&pod, &node);
                 self.waits.push(self.store.now.since(pod.created));
                 self.store.put_pod(Pod {
                     node: Some(node),

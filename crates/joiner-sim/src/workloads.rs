@@ -51,18 +51,21 @@ impl World {
     }
 
     fn keep_replicas(&mut self, index: usize) {
-        let (store, replicas) = (&mut self.store, &mut self.replicas[index]);
-        let is_stateful = replicas.workload.template.owner == Owner::StatefulSet || replicas.workload.kind == "Pod";
-        for ordinal in 0..replicas.workload.replicas {
+        let workload = &self.replicas[index].workload;
+        let is_stateful = workload.template.owner == Owner::StatefulSet || workload.kind == "Pod";
+        for ordinal in 0..workload.replicas {
+            let replicas = &mut self.replicas[index];
             if replicas.pods.len() >= replicas.workload.replicas {
                 break;
             }
             replicas.next_ordinal += 1;
             let pod = replicas.workload.pod(if is_stateful { ordinal } else { replicas.next_ordinal });
-            if store.pod(&pod.key).is_none() {
-                replicas.pods.insert(store.put_pod(Pod { phase: Phase::Pending, ..pod }).key.clone());
+            if self.store.pod(&pod.key).is_none() {
+                let pod = self.with_claims(Pod { phase: Phase::Pending, ..pod });
+                self.replicas[index].pods.insert(self.store.put_pod(pod).key.clone());
             }
         }
+        let (store, replicas) = (&self.store, &self.replicas[index]);
         // As a ReplicaSet does: unscheduled pods go first, then those with the most siblings on their node.
         let mut surplus: Vec<Arc<Pod>> = Vec::new();
         if replicas.pods.len() > replicas.workload.replicas {
@@ -76,10 +79,17 @@ impl World {
         surplus.iter().for_each(|pod| self.stop_pod(pod, None));
     }
 
+    /// A DaemonSet's pod that does not fit is left out, where a real one would be pending.
     fn run_daemon_sets(&mut self) {
         let mut missing = Vec::new();
         for (name, host) in &self.scheduler.hosts {
+            let mut load: Option<joiner_model::Resources> = None;
             for daemon in self.daemons.iter().filter(|daemon| host.awaits(daemon)) {
+                let load = load.get_or_insert_with(|| host.pods.iter().map(|pod| &pod.spec.requests).sum());
+                *load += &daemon.spec.requests;
+                if !load.fits_in(&host.allocatable) {
+                    break;
+                }
                 let key = Key::new(daemon.key.namespace(), &format!("{}-{name}", daemon.key.name()));
                 missing.push(Pod { key, node: Some(name.clone()), phase: Phase::Running, ..Pod::clone(daemon) });
             }

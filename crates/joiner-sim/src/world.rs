@@ -55,6 +55,7 @@ pub struct World {
     pub daemons: Vec<Arc<Pod>>,
     pub node_of_instance: BTreeMap<String, Key>,
     pub quirks: Quirks,
+    pub options: joiner_engine::ClusterOptions,
     pub revoked_until: Time,
     /// Apart, so that one more fault does not change every boot time.
     pub dice: fastrand::Rng,
@@ -126,6 +127,7 @@ impl World {
             daemons: manifests.surroundings.daemons(),
             node_of_instance: BTreeMap::new(),
             quirks: Quirks::default(),
+            options: Default::default(),
             revoked_until: EPOCH,
             fault_dice: dice.fork(),
             dice,
@@ -144,7 +146,8 @@ impl World {
         (account.now, account.forgets_tokens) = (Some(EPOCH), world.scenario.sabotage == Some(Sabotage::LaunchToken));
         drop(account);
         world.add_strangers();
-        manifests.others.into_iter().for_each(|(kind, key, object, _)| world.store.set(kind, &key, Some(object)));
+        world.scheduler.devices = joiner_model::Devices::clone(&manifests.surroundings.devices);
+        manifests.others.iter().for_each(|other| world.apply_other(other));
         manifests.classes.iter().for_each(|class| {
             drop(world.store.create(
                 Kind::EC2NodeClass,
@@ -193,6 +196,7 @@ impl World {
                     let (old, new) = (pod(&change.old), pod(&change.new));
                     self.lost_pods.extend((!new.as_deref().is_some_and(is_replica)).then(|| change.key.clone()));
                     self.scheduler.see_pod(old.as_ref(), new.as_ref());
+                    old.filter(|_| new.is_none()).into_iter().for_each(|old| self.release_devices(&old));
                 }
                 (Kind::Node, Some(Object::Node(node))) => {
                     self.scheduler.see_node(change.key.name(), Some(node));
@@ -212,6 +216,9 @@ impl World {
             self.notify_controllers(change);
         }
         changes.last().into_iter().for_each(|change| self.maybe_restart_watch(change.kind));
+        if !self.store.changes.is_empty() {
+            self.publish();
+        }
     }
 
     fn handle(&mut self, event: Event) {
@@ -256,6 +263,9 @@ impl World {
             }
             Action::ApplyPool(pool) => self.apply_pool(&pool),
             Action::DeletePool(name) => drop(self.store.delete(Kind::NodePool, &name.as_str().into())),
+            Action::Apply(manifests) => self.apply(&manifests),
+            Action::Rebalance(count) => self.recommend_rebalance(count),
+            Action::BreakNodes(count) => self.break_nodes(count),
             Action::Cloud(troubles) => self.aws.account().troubles = troubles,
             Action::Nodes(quirks) => self.quirks = quirks,
             Action::NewImage => {
@@ -279,11 +289,16 @@ impl World {
             Action::LoseClaims => {
                 self.keys(Kind::NodeClaim).iter().for_each(|key| self.store.set(Kind::NodeClaim, key, None))
             }
-            Action::Pause(is_on) => self.store.set(
-                Kind::Namespace,
-                &"kube-system".into(),
-                Some(Object::Namespace([(names::PAUSED.into(), is_on.to_string())].into())),
-            ),
+            Action::Pause(is_on) => {
+                let key = Key::from("kube-system");
+                let mut meta = if let Some(Object::Namespace(meta)) = self.store.get(Kind::Namespace, &key) {
+                    meta.clone()
+                } else {
+                    Arc::default()
+                };
+                Arc::make_mut(&mut meta).labels.insert(names::PAUSED.into(), is_on.to_string());
+                self.store.set(Kind::Namespace, &key, Some(Object::Namespace(meta)));
+            }
             Action::Crash { down_for } => self.crash(down_for),
             Action::Overlap { lasts } => {
                 self.controllers
@@ -299,6 +314,39 @@ impl World {
                 self.controllers.values_mut().for_each(|controller| controller.frozen_until = now + lasts)
             }
             Action::Revoke { lasts } => self.revoked_until = now + lasts,
+        }
+    }
+
+    fn apply_other(&mut self, (kind, key, object, manifest): &(Kind, Key, Object, serde_json::Value)) {
+        match object {
+            Object::Overlay(_) | Object::Buffer(_) if self.store.get(*kind, key).is_some() => {
+                self.store.replace_spec(*kind, key, &json!({"spec": manifest["spec"]}));
+            }
+            Object::Overlay(_) | Object::Buffer(_) => drop(self.store.create(*kind, key, manifest.clone())),
+            _ => self.store.set(*kind, key, Some(object.clone())),
+        }
+        if let Object::Namespace(meta) = object
+            && key.name() == "kube-system"
+        {
+            self.options = joiner_engine::ClusterOptions::read(meta, &self.options);
+        }
+    }
+
+    /// A DaemonSet that changes replaces all of its pods at once.
+    fn apply(&mut self, manifests: &joiner_model::Manifests) {
+        manifests.pools.iter().for_each(|pool| self.apply_pool(pool));
+        manifests.others.iter().for_each(|other| self.apply_other(other));
+        for daemon in manifests.surroundings.daemons() {
+            let old = self
+                .store
+                .pods()
+                .filter(|pod| pod.owner == daemon.owner && pod.spec.namespace == daemon.spec.namespace);
+            old.map(|pod| pod.key.clone())
+                .collect::<Vec<_>>()
+                .iter()
+                .for_each(|key| self.store.set(Kind::Pod, key, None));
+            self.daemons.retain(|other| other.key != daemon.key);
+            self.daemons.push(daemon);
         }
     }
 
@@ -328,7 +376,7 @@ impl World {
     fn run_meter(&mut self) {
         let (rate, since) = self.bill;
         self.outcome.figures.usd_total += rate * self.store.now.since(since).as_secs_f64() / 3600.0;
-        self.bill = (self.aws.account().live().fold(0.0, |sum, instance| sum + instance.price), self.store.now);
+        self.bill = (self.hourly_bill(), self.store.now);
     }
 
     fn measure(&mut self) {

@@ -7,7 +7,7 @@ use microlp::{ComparisonOp, OptimizationDirection, Problem as Program, Variable}
 
 use crate::counters::{Check, HOST_KEY};
 use crate::problem::Problem;
-use crate::sites::{SiteId, Size};
+use crate::sites::SiteId;
 use crate::space::{Vector, add, fits};
 
 /// The larger of two relaxations: nodes and pods may be fractions; or only one shape needs nodes at all.
@@ -21,21 +21,14 @@ pub fn lower_bound(problem: &Problem, plan: &Plan) -> f64 {
         }
         let sites = shape.required().sites;
         add(demands.entry(sites).or_insert_with(|| problem.space.zero()), &shape.need, count as i64);
-        let sizes =
-            problem.new_sites(sites).flat_map(|site| problem.sites[site].sizes.iter().map(move |size| (site, size)));
-        let cheapest = sizes
-            .filter(|(_, size)| fits(&shape.need, &size.room))
-            .map(|(site, size)| price(problem, site, size))
-            .fold(f64::MAX, f64::min);
+        let sizes = problem.new_sites(sites).flat_map(|site| &problem.sites[site].sizes);
+        let cheapest =
+            sizes.filter(|size| fits(&shape.need, &size.room)).map(|size| size.price).fold(f64::MAX, f64::min);
         let shuns_itself = |check: &Check| matches!(check, Check::Avoid(counter) if problem.counters.key_of(*counter) == HOST_KEY && shape.counted_by.contains(counter));
         hardest =
             hardest.max(cheapest * if shape.required().checks.iter().any(shuns_itself) { count as f64 } else { 1.0 });
     }
     hardest.max(fractional(problem, &demands).unwrap_or(0.0))
-}
-
-fn price(problem: &Problem, site: SiteId, size: &Size) -> f64 {
-    problem.template(site).map_or(0.0, |template| template.pool.catalog.offerings[size.offering].price)
 }
 
 fn fractional(problem: &Problem, demands: &BTreeMap<usize, Vector>) -> Option<f64> {
@@ -52,7 +45,7 @@ fn fractional(problem: &Problem, demands: &BTreeMap<usize, Vector>) -> Option<f6
                 let nodes: Vec<_> = problem.sites[site]
                     .sizes
                     .iter()
-                    .map(|size| (program.add_var(price(problem, site, size), (0.0, f64::INFINITY)), size))
+                    .map(|size| (program.add_var(size.price, (0.0, f64::INFINITY)), size))
                     .collect();
                 (0..total.len())
                     .map(|index| nodes.iter().map(|(count, size)| (*count, share(size.room[index], index))).collect())

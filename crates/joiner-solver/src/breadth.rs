@@ -4,6 +4,7 @@ use joiner_api::{Requirement, keys};
 use joiner_model::{Market, OfferingId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::budget::Stock;
 use crate::counters::HOST_KEY;
 use crate::layout::{BinId, Layout};
 use crate::sites::{SiteId, charge};
@@ -72,10 +73,10 @@ fn minimums<'a>(template: &'a Template) -> impl Iterator<Item = (&'a Requirement
     on_machines.filter_map(|test| Some((test, test.min_values?)))
 }
 
-/// The first `minValues` that the bin's alternatives would miss. Reserved capacity is sure, and needs no alternative.
+/// The first `minValues` that the bin's alternatives would miss. What is paid for in any case is used all the same.
 pub fn shortfall(layout: &Layout, bin: BinId) -> Option<(String, usize)> {
     let template = layout.problem.template(layout.bins[bin].site)?;
-    minimums(template).next().filter(|_| layout.size(bin).reservation.is_none())?;
+    minimums(template).next().filter(|_| layout.size(bin).stock.is_none())?;
     let found = alternatives(layout, bin, template, None);
     let missed = minimums(template).find(|(test, wanted)| distinct_values(template, &found, &test.key) < *wanted);
     missed.map(|(test, wanted)| (test.key.clone(), wanted))
@@ -136,17 +137,22 @@ pub fn alternatives(layout: &Layout, bin: BinId, template: &Template, spare: Opt
                 || is_used && offered(own.instance_type).all(|id| catalog.offerings[id].zone != zone || suits(id))
         })
         .collect();
-    let mut budget = spare.unwrap_or(&layout.headroom[template.pool_index]).clone();
+    let mut budget = spare.unwrap_or(&layout.budget.headroom[template.pool_index]).clone();
     add(&mut budget, &layout.size(bin).charge, 1);
     let mut verdicts: FxHashMap<usize, bool> = FxHashMap::default();
     let mut found: Vec<OfferingId> = suitable.iter().copied().filter(in_markets).collect();
     found.retain(|id| {
         let offering = catalog.offerings[*id];
-        let type_suits = || {
-            offered(offering.instance_type).all(|id| !zones[catalog.offerings[id].zone] || suits(id))
-                && fits(&charge(template, *id), &budget)
+        let type_suits = || offered(offering.instance_type).all(|id| !zones[catalog.offerings[id].zone] || suits(id));
+        let is_covered = |stock: Stock| {
+            let commitment =
+                &layout.problem.snapshot.commitments[stock.index - layout.problem.snapshot.reservations.len()];
+            commitment.amount(catalog, *id).is_some_and(|amount| amount <= stock.amount)
         };
         *id != own_id
+            && layout.size(bin).stock.is_none_or(is_covered)
+            // A cap on dollars tells the zones of one type apart.
+            && fits(&charge(template, *id), &budget)
             && zones[offering.zone]
             && pool.available.contains(*id)
             && *verdicts.entry(offering.instance_type).or_insert_with(type_suits)

@@ -14,6 +14,12 @@ use crate::sites::SiteId;
 use crate::space::{Dimension, fits_beside};
 
 pub fn refusal(layout: &mut Layout, shape: ShapeId) -> Refusal {
+    let sample = layout.problem.shapes[shape].sample;
+    if let Some(least) =
+        layout.problem.snapshot.least_priority.filter(|least| sample.spec.priority < *least && !sample.is_buffer_unit())
+    {
+        return Refusal::LowPriority { own: sample.spec.priority, least };
+    }
     let pools = layout.problem.snapshot.pools.iter().enumerate();
     let mut found: Vec<(String, Obstacle)> =
         pools.map(|(index, pool)| (pool.name.clone(), in_pool(layout, shape, index))).collect();
@@ -62,7 +68,12 @@ fn unmatched(problem: &Problem, shape: &Shape, pool: usize) -> Obstacle {
 fn at_site(layout: &mut Layout, id: ShapeId, site: SiteId, pool: usize) -> Option<Obstacle> {
     let (problem, shape) = (layout.problem, &layout.problem.shapes[id]);
     let (details, catalog) = (&problem.sites[site], &problem.snapshot.pools[pool].catalog);
-    let Some(size) = details.sizes.iter().find(|size| crate::space::fits(&shape.need, &size.room)) else {
+    let Some(size) = details
+        .sizes
+        .iter()
+        .find(|size| size.stock.is_none() && crate::space::fits(&shape.need, &size.room))
+        .or_else(|| details.sizes.iter().find(|size| crate::space::fits(&shape.need, &size.room)))
+    else {
         let mut unavailable =
             details.offerings.iter().filter(|id| !problem.snapshot.pools[pool].available.contains(**id));
         let would_fit = |id: &usize| {
@@ -79,7 +90,7 @@ fn at_site(layout: &mut Layout, id: ShapeId, site: SiteId, pool: usize) -> Optio
         return Some(failed(problem, check));
     }
     let Some(affordable) = layout.first_size(site, id) else {
-        let over = size.charge.iter().zip(&layout.headroom[pool]).position(|(charge, left)| charge > left)?;
+        let over = size.charge.iter().zip(&layout.budget.headroom[pool]).position(|(charge, left)| charge > left)?;
         return Some(Obstacle::Limit { resource: problem.snapshot.pools[pool].headroom[over].0.clone() });
     };
     let bin = layout.open(site, affordable);

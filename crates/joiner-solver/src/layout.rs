@@ -2,6 +2,7 @@
 
 use fixedbitset::FixedBitSet;
 
+use crate::budget::Budget;
 use crate::counters::{Check, HOST_KEY};
 use crate::problem::Problem;
 use crate::shapes::ShapeId;
@@ -44,10 +45,7 @@ pub struct Layout<'a> {
     pub bins: Vec<Bin>,
     /// Pods without a place, by shape.
     pub left: Vec<usize>,
-    /// By pool and limit.
-    pub headroom: Vec<Vector>,
-    /// What is left of each of the snapshot's reservations.
-    pub reserved: Vec<i64>,
+    pub budget: Budget,
     pub tally: Tally<'a>,
     /// Steps taken so far. The search is bounded in these, not in time, so that it repeats exactly.
     pub work: usize,
@@ -59,13 +57,7 @@ impl<'a> Layout<'a> {
             problem,
             bins: Vec::new(),
             left: problem.shapes.iter().map(|shape| shape.pods.len()).collect(),
-            headroom: problem
-                .snapshot
-                .pools
-                .iter()
-                .map(|pool| pool.headroom.iter().map(|(_, left)| *left).collect())
-                .collect(),
-            reserved: problem.snapshot.reservations.values().copied().collect(),
+            budget: problem.budget.clone(),
             tally: Tally::new(problem),
             work: 0,
         };
@@ -116,8 +108,8 @@ impl<'a> Layout<'a> {
     fn charge(&mut self, bin: BinId, times: i64) {
         if let Some(template) = self.problem.template(self.bins[bin].site) {
             let size = self.size(bin);
-            add(&mut self.headroom[template.pool_index], &size.charge, -times);
-            size.reservation.into_iter().for_each(|index| self.reserved[index] -= times);
+            self.budget.take(Some(template.pool_index), &size.charge, times);
+            self.budget.take_stock(size.stock, times);
         }
     }
 
@@ -144,21 +136,22 @@ impl<'a> Layout<'a> {
     }
 
     pub fn can_afford(&self, site: SiteId, size: &Size) -> bool {
-        size.reservation.is_none_or(|index| self.reserved[index] > 0)
+        self.budget.has(size.stock, None)
             && self
                 .problem
                 .template(site)
-                .is_none_or(|template| fits(&size.charge, &self.headroom[template.pool_index]))
+                .is_none_or(|template| fits(&size.charge, &self.budget.headroom[template.pool_index]))
     }
 
     /// The cheapest size within the pool's limits that holds the bin's pods and `more`.
     pub fn cheapest_size(&self, bin: BinId, more: &[i64]) -> Option<usize> {
         let Bin { site, used, .. } = &self.bins[bin];
-        let mut headroom = self.headroom[self.problem.template(*site)?.pool_index].clone();
+        let mut headroom = self.budget.headroom[self.problem.template(*site)?.pool_index].clone();
         add(&mut headroom, &self.size(bin).charge, 1);
-        let is_left = |index: usize| self.reserved[index] > 0 || self.size(bin).reservation == Some(index);
         self.problem.sites[*site].sizes.iter().position(|size| {
-            fits_beside(more, used, &size.room) && fits(&size.charge, &headroom) && size.reservation.is_none_or(is_left)
+            fits_beside(more, used, &size.room)
+                && fits(&size.charge, &headroom)
+                && self.budget.has(size.stock, self.size(bin).stock)
         })
     }
 

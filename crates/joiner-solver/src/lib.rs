@@ -9,12 +9,15 @@
 mod absorb;
 mod bound;
 mod breadth;
+mod budget;
 mod consolidate;
 mod counters;
+mod devices;
 mod explain;
 mod fill;
 mod improve;
 mod layout;
+mod mix;
 mod pack;
 mod prices;
 mod problem;
@@ -56,12 +59,19 @@ impl Default for Options {
 pub fn solve(snapshot: &Snapshot, options: Options) -> Plan {
     let mut problem = Problem::compile(snapshot, options);
     problem.mark_loose_shapes();
+    let is_expendable =
+        |shape: &shapes::Shape| Some(shape.priority()) < snapshot.least_priority && !shape.sample.is_buffer_unit();
+    problem.shapes.iter_mut().for_each(|shape| shape.launchable &= !is_expendable(shape));
+    mix::keeping_shares(&mut problem, by_priority)
+}
+
+fn by_priority(problem: &Problem) -> Plan {
     let all: Vec<ShapeId> = (0..problem.shapes.len()).collect();
-    let mut solution = arrange(&problem, &[&all]);
+    let mut solution = arrange(problem, &[&all]);
     if solution.0.favours_lower_priority() {
         let priority = |shape: &ShapeId| problem.shapes[*shape].priority();
         let ranks: Vec<&[ShapeId]> = all.chunk_by(|a, b| priority(a) == priority(b)).collect();
-        solution = arrange(&problem, &ranks);
+        solution = arrange(problem, &ranks);
     }
     report::plan(solution.0, &solution.1)
 }

@@ -18,8 +18,8 @@ pub fn marginal_prices<'a>(demand: &[i64], sizes: impl Iterator<Item = &'a Size>
         .map(|wanted| program.add_var(1.0, (0.0, if *wanted > 0 { f64::INFINITY } else { 0.0 })))
         .collect();
     let mut rows: Vec<Weights> = Vec::new();
-    // Reservations cost next to nothing, and would make every pod worthless.
-    for size in sizes.filter(|size| size.reservation.is_none()) {
+    // Reservations and commitments cost next to nothing, and would make every pod worthless.
+    for size in sizes.filter(|size| size.stock.is_none()) {
         let share =
             |(room, wanted): (&i64, &i64)| *room.min(wanted) as f64 / (*wanted).max(1) as f64 / size.cost.max(1e-9);
         let row: Weights = size.room.iter().zip(demand).map(share).collect();

@@ -8,6 +8,7 @@ use joiner_model::{NodeRule, Pool, Refusal, Snapshot, Toleration, tolerates};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Options;
+use crate::budget::Budget;
 use crate::counters::{Check, CounterId, CounterTable, Counters, Field, HOST_KEY, Numbered};
 use crate::shapes::{self, Demands, Group, Shape, Tier, Variant};
 use crate::sites::{Site, SiteBuilder, SiteId};
@@ -19,6 +20,7 @@ const FEWEST_LOOSE_PODS: usize = 50;
 pub struct Problem<'a> {
     pub snapshot: &'a Snapshot,
     pub options: Options,
+    pub budget: Budget,
     pub space: Space<'a>,
     pub counters: CounterTable<'a>,
     pub templates: Vec<Template<'a>>,
@@ -89,6 +91,7 @@ impl<'a> Problem<'a> {
         Self {
             snapshot,
             options,
+            budget: Budget::new(snapshot),
             space,
             counters,
             templates,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use joiner_api::{Operator, Requirement, Taint};
-use joiner_model::{Obstacle, Placement, Plan, Pool, Refusal, Resources, Snapshot, Spec, Toleration};
+use joiner_model::{Obstacle, Placement, Plan, Pool, Refusal, Resources, Snapshot, Spec, Toleration, limits};
 
 use crate::{Options, solve};
 
@@ -29,6 +29,7 @@ pub enum Change {
         is_anti: bool,
     },
     DropResourceClaims,
+    RaisePriority(i32),
     AllowValue {
         key: String,
         value: String,
@@ -72,9 +73,13 @@ impl fmt::Display for Change {
                 write!(f, "make the pod's {}affinity on {key} a preference", if *is_anti { "anti-" } else { "" })
             }
             Self::DropResourceClaims => f.write_str("remove the pod's resourceClaims"),
+            Self::RaisePriority(to) => write!(f, "give the pod a priority of {to} or more"),
             Self::AllowValue { key, value } => write!(f, "add {value} to the pool's requirement on {key}"),
             Self::DropRequirement(test) => write!(f, "remove the pool's requirement {test}"),
             Self::AddLabel { key, value } => write!(f, "give the pool the label {key}={value}"),
+            Self::RaiseLimit { resource, by } if limits::is_cap(resource) => {
+                write!(f, "raise the cap on {resource} by {}", limits::shown(resource, *by))
+            }
             Self::RaiseLimit { resource, by } => {
                 write!(f, "raise the pool's limit on {resource} by {}", Resources::quantity(resource, *by))
             }
@@ -106,7 +111,7 @@ impl Change {
                 let terms = if *is_anti { &mut spec.anti_affinity } else { &mut spec.affinity };
                 terms.iter_mut().filter(|term| term.key == *key).for_each(|term| _ = term.weight.get_or_insert(100));
             }
-            Self::DropResourceClaims => spec.has_resource_claims = false,
+            Self::RaisePriority(to) => spec.priority = *to,
             _ => {}
         }
     }
@@ -171,11 +176,18 @@ impl Case<'_> {
         let mut spec = Spec::clone(before);
         for change in changes {
             change.edit_pod(&mut spec);
-            change.edit_pool(&mut snapshot.pools[self.pool]);
+            let is_shared = matches!(change, Change::RaiseLimit { resource, .. } if limits::is_cap(resource));
+            let edited = snapshot.pools.iter_mut().enumerate().filter(|(index, _)| is_shared || *index == self.pool);
+            edited.for_each(|(_, pool)| change.edit_pool(pool));
         }
         let spec = Arc::new(spec);
         let replicas = snapshot.pods.iter_mut().filter(|pod| pod.spec == *before);
-        replicas.for_each(|pod| Arc::make_mut(pod).spec = spec.clone());
+        for pod in replicas.map(Arc::make_mut) {
+            pod.spec = spec.clone();
+            if changes.contains(&Change::DropResourceClaims) {
+                pod.device_claims = Box::default();
+            }
+        }
         solve(&snapshot, self.options)
     }
 
@@ -235,7 +247,11 @@ impl Case<'_> {
     fn ideas(&self, made: &[Change], refusal: &Refusal) -> Vec<Change> {
         let (pool, spec) = (&self.snapshot.pools[self.pool], &self.snapshot.pods[self.pod].spec);
         let Some(obstacle) = self.obstacle(refusal) else {
-            return spec.has_resource_claims.then_some(Change::DropResourceClaims).into_iter().collect();
+            return match refusal {
+                Refusal::Unsupported => vec![Change::DropResourceClaims],
+                Refusal::LowPriority { least, .. } => vec![Change::RaisePriority(*least)],
+                _ => Vec::new(),
+            };
         };
         let written = || pool.requirements.iter().filter(|test| !pool.labels.contains_key(&test.key));
         let wider = || written().filter(|test| pool.catalog.decides(&test.key)).cloned().map(Change::DropRequirement);
@@ -267,6 +283,7 @@ impl Case<'_> {
             Obstacle::Spread { key } => (on(&key), Some(Change::SoftenSpread { key })),
             Obstacle::Affinity { key } => (on(&key), Some(Change::SoftenAffinity { key, is_anti: false })),
             Obstacle::AntiAffinity { key } => (on(&key), Some(Change::SoftenAffinity { key, is_anti: true })),
+            Obstacle::Limit { resource } if resource == limits::SPOT_CPU => (Vec::new(), None),
             Obstacle::Limit { resource } => (Vec::new(), Some(self.higher_limit(made, resource))),
             Obstacle::MinValues { key, wanted } => {
                 let lowered = |to: i64| Change::LowerMinValues { key: key.clone(), to: to as usize };
@@ -295,11 +312,9 @@ impl Case<'_> {
         let pool = &self.snapshot.pools[self.pool];
         let plan =
             self.solve(&[made, &[Change::RaiseLimit { resource: resource.clone(), by: Resources::MOST }]].concat());
-        let charge = |node: &joiner_model::PlannedNode| match resource.as_str() {
-            "nodes" => 1,
-            name => pool.catalog.instance_type(node.offering).capacity.get(name),
-        };
-        let used: i64 = plan.nodes.iter().filter(|node| node.pool == self.pool).map(charge).sum();
+        let counted = plan.nodes.iter().filter(|node| node.pool == self.pool || limits::is_cap(&resource));
+        let used: i64 =
+            counted.map(|node| self.snapshot.pools[node.pool].catalog.charge(node.offering, &resource)).sum();
         let left = pool.headroom.iter().find(|(name, _)| *name == resource).map_or(0, |(_, left)| *left);
         Change::RaiseLimit { by: (used - left).max(1), resource }
     }

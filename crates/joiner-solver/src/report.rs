@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use joiner_api::{Operator, Requirement, keys};
 use joiner_model::{OfferingId, Placement, Plan, PlannedNode};
 
+use crate::budget::Budget;
 use crate::layout::{BinId, Layout};
 use crate::settle::Binding;
 use crate::sites::charge;
-use crate::space::{Vector, add};
+use crate::space::Vector;
 use crate::templates::Template;
 use crate::{breadth, explain};
 
@@ -28,7 +29,7 @@ pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
         plan.refusals.push(refusal.clone());
     }
     let mut places: Vec<Placement> = (0..layout.bins.len()).map(Placement::Host).collect();
-    let mut spare = layout.headroom.clone();
+    let mut spare = layout.budget.clone();
     for bin in layout.new_bins() {
         places[bin] = Placement::New(plan.nodes.len());
         plan.nodes.extend(node(&layout, bin, &mut spare, f64::INFINITY));
@@ -49,25 +50,25 @@ pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
 
 /// A planned node without its pods; `None` for a host. No alternative costs more than `markup` times its price.
 /// Takes from `spare` whatever the largest of them needs of the limits beyond the planned size.
-pub fn node(layout: &Layout, bin: BinId, spare: &mut [Vector], markup: f64) -> Option<PlannedNode> {
+pub fn node(layout: &Layout, bin: BinId, spare: &mut Budget, markup: f64) -> Option<PlannedNode> {
     let (template, size) = (layout.problem.template(layout.bins[bin].site)?, layout.size(bin));
-    let spare = &mut spare[template.pool_index];
-    let mut alternatives = breadth::alternatives(layout, bin, template, Some(spare));
+    let mut alternatives = breadth::alternatives(layout, bin, template, Some(&spare.headroom[template.pool_index]));
     alternatives.retain(|id| *id == size.offering || template.pool.catalog.offerings[*id].price <= size.cost * markup);
     let charges = alternatives.iter().map(|id| charge(template, *id));
-    let largest =
+    let largest: Vector =
         charges.fold(size.charge.clone(), |most, each| most.iter().zip(&each).map(|(a, b)| *a.max(b)).collect());
-    add(spare, &size.charge, 1);
-    add(spare, &largest, -1);
+    spare.take(Some(template.pool_index), &size.charge, -1);
+    spare.take(Some(template.pool_index), &largest, 1);
     let (requirements, min_values_relaxed) = requirements(template, &alternatives);
     Some(PlannedNode {
         pool: template.pool_index,
         offering: size.offering,
-        price: template.pool.catalog.offerings[size.offering].price,
+        price: size.price,
+        commitment: size.stock.and_then(|stock| stock.index.checked_sub(layout.problem.snapshot.reservations.len())),
         alternatives,
         labels: template.labels.clone(),
         requirements,
-        min_values_relaxed,
+        min_values_relaxed: min_values_relaxed && size.stock.is_none(),
         requests: layout.problem.sites[layout.bins[bin].site].daemon_requests.clone(),
         pods: Vec::new(),
     })

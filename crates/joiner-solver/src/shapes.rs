@@ -110,7 +110,7 @@ impl Demands {
     }
 }
 
-/// Where a pod's volumes can be used, and their drivers.
+/// Where a pod's volumes and devices can be used, and the volumes' drivers.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Volumes<'a> {
     pub rules: Vec<usize>,
@@ -149,14 +149,17 @@ pub fn group<'a>(
         taken.extend(snapshot.storage.needs(pod).flatten().filter(|needs| needs.single_pod).map(|needs| needs.claim));
     }
     let mut specs: FxHashMap<*const Spec, usize> = FxHashMap::default();
-    let mut accepted = Vec::new();
+    let (mut accepted, mut pins) = (Vec::new(), crate::devices::pins(snapshot, &order));
     for index in order {
         let pod = &snapshot.pods[index];
-        match volumes(snapshot, pod, rules, &mut taken) {
-            _ if pod.spec.has_resource_claims => {
-                found.refused.push((index, Refusal::Unsupported("resource claims (dynamic resource allocation)")))
-            }
-            Err((claim, problem)) => found.refused.push((index, Refusal::Volume(claim, problem))),
+        let needs = pins.remove(&index).unwrap_or(Ok(Vec::new())).and_then(|pinned| {
+            let mut found = volumes(snapshot, pod, rules, &mut taken)
+                .map_err(|(claim, problem)| Refusal::Volume(claim, problem))?;
+            found.rules.extend(pinned.into_iter().map(|rule| rules.id(rule)));
+            Ok(found)
+        });
+        match needs {
+            Err(refusal) => found.refused.push((index, refusal)),
             Ok(volumes) => {
                 let demands = *specs.entry(Arc::as_ptr(&pod.spec)).or_insert_with(|| {
                     found.demands.push(Demands::new(&pod.spec, preferences, counters, rules));

@@ -2,10 +2,12 @@
 
 use fixedbitset::FixedBitSet;
 use joiner_api::{Requirement, Taint, keys};
+use joiner_model::limits::Commitment;
 use joiner_model::{Host, NodeRule, OfferingId, Pod, Resources, Snapshot};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
+use crate::budget::Stock;
 use crate::counters::{Counted, CounterId, Counters, HOST_KEY, Numbered};
 use crate::space::{Space, Vector, add, fits};
 use crate::templates::Template;
@@ -25,8 +27,9 @@ pub struct Size {
     pub room: Vector,
     /// What it takes of each of the pool's limits.
     pub charge: Vector,
-    /// Its place among the snapshot's reservations.
-    pub reservation: Option<usize>,
+    pub stock: Option<Stock>,
+    /// What it adds to the bill.
+    pub price: f64,
 }
 
 pub struct Site<'a> {
@@ -93,7 +96,7 @@ impl<'a> SiteBuilder<'a, '_> {
             daemon_requests: Resources::default(),
             overhead: self.space.zero(),
             offerings: Vec::new(),
-            sizes: vec![Size { offering: 0, cost: 0.0, room, charge: Vector::new(), reservation: None }],
+            sizes: vec![Size { offering: 0, cost: 0.0, room, charge: Vector::new(), stock: None, price: 0.0 }],
         }
     }
 
@@ -116,7 +119,9 @@ impl<'a> SiteBuilder<'a, '_> {
         let mut parts = vec![catalog.meeting(&pool.requirements)];
         parts.retain(|part| !part.is_clear());
         matching.iter().chain(&daemons).for_each(|divider| split(&mut parts, divider));
-        for key in self.counters.keys.values.iter().filter(|key| catalog.defines(key)) {
+        // Where spot is limited, each type needs a size in both markets.
+        let market = pool.mix.map(|_| &keys::CAPACITY_TYPE);
+        for key in self.counters.keys.values.iter().chain(market).filter(|key| catalog.defines(key)) {
             let values: std::collections::BTreeSet<&str> =
                 parts.iter().flat_map(FixedBitSet::ones).filter_map(|id| catalog.label(id, key)).collect();
             values.iter().for_each(|value| split(&mut parts, &catalog.passing(&Requirement::equals(key, value))));
@@ -156,8 +161,7 @@ fn split(parts: &mut Vec<FixedBitSet>, divider: &FixedBitSet) {
 }
 
 pub fn charge(template: &Template, offering: OfferingId) -> Vector {
-    let capacity = &template.pool.catalog.instance_type(offering).capacity;
-    template.pool.headroom.iter().map(|(name, _)| if name == "nodes" { 1 } else { capacity.get(name) }).collect()
+    template.pool.headroom.iter().map(|(name, _)| template.pool.catalog.charge(offering, name)).collect()
 }
 
 fn sizes(
@@ -175,32 +179,43 @@ fn sizes(
         let exotic = if is_dedicated || catalog.instance_type(*id).exotic { EXOTIC_HANDICAP } else { 1.0 };
         offering.price * exotic * if pool.crowded_zones.contains(&offering.zone) { CROWDED_ZONE_HANDICAP } else { 1.0 }
     };
-    let place = |id: &OfferingId| {
-        let wanted = &catalog.reservation(*id)?.id;
-        snapshot.reservations.keys().position(|known| known == wanted)
-    };
-    let by_type = offerings.chunk_by(|a, b| catalog.offerings[*a].instance_type == catalog.offerings[*b].instance_type);
-    // A reservation runs out, so it stands beside the type's cheapest other offering, not in its place.
-    let best = by_type.flat_map(|ids| {
-        let available = move || ids.iter().filter(|id| pool.available.contains(**id));
-        let unlimited = available().filter(|id| catalog.reservation(**id).is_none());
-        unlimited
-            .min_by(|a, b| cost(a).total_cmp(&cost(b)))
-            .into_iter()
-            .chain(available().filter(|id| place(id).is_some()))
-    });
     let size = |id: &OfferingId| {
         let mut room = allocatable[catalog.offerings[*id].instance_type].clone();
         add(&mut room, overhead, -1);
-        Size { offering: *id, cost: cost(id), room, charge: charge(template, *id), reservation: place(id) }
+        let place =
+            catalog.reservation(*id).and_then(|own| snapshot.reservations.keys().position(|known| *known == own.id));
+        let (stock, price) = (place.map(|index| Stock { index, amount: 1 }), catalog.offerings[*id].price);
+        Size { offering: *id, cost: cost(id), room, charge: charge(template, *id), stock, price }
     };
-    let mut all: Vec<Size> =
-        best.filter(|id| daemons.fits_in(&catalog.instance_type(**id).allocatable)).map(size).collect();
+    let mut all: Vec<Size> = Vec::new();
+    for ids in offerings.chunk_by(|a, b| catalog.offerings[*a].instance_type == catalog.offerings[*b].instance_type) {
+        if !daemons.fits_in(&catalog.instance_type(ids[0]).allocatable) {
+            continue;
+        }
+        let available = || ids.iter().filter(|id| pool.available.contains(**id));
+        let is_reserved = |id: &&OfferingId| catalog.reservation(**id).is_some();
+        all.extend(available().filter(|id| !is_reserved(id)).min_by(|a, b| cost(a).total_cmp(&cost(b))).map(size));
+        // What runs out stands beside the type's cheapest other offering, not in its place.
+        all.extend(available().filter(is_reserved).map(size).filter(|size| size.stock.is_some()));
+        for (index, commitment) in (snapshot.reservations.len()..).zip(&snapshot.commitments) {
+            let Some((id, amount)) = available().find_map(|id| Some((id, commitment.amount(catalog, *id)?))) else {
+                continue;
+            };
+            let (plain, listed) = (size(id), catalog.offerings[*id].price - catalog.node_cost);
+            all.push(Size {
+                cost: catalog.node_cost + (plain.cost - catalog.node_cost) * Commitment::TOKEN_SHARE,
+                stock: Some(Stock { index, amount }),
+                price: plain.price - listed * commitment.discount,
+                ..plain
+            });
+        }
+    }
     all.sort_by(|a, b| a.cost.total_cmp(&b.cost).then_with(|| b.room.cmp(&a.room)));
     let mut kept: Vec<Size> = Vec::new();
     for size in all {
         let beats = |other: &Size| fits(&size.room, &other.room) && fits(&other.charge, &size.charge);
-        if !kept.iter().rev().any(|other| other.reservation.is_none() && beats(other)) {
+        let lasts = |own: Stock| size.stock.is_some_and(|stock| own.index == stock.index && own.amount <= stock.amount);
+        if !kept.iter().rev().any(|other| other.stock.is_none_or(lasts) && beats(other)) {
             kept.push(size);
         }
     }

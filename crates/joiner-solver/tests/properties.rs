@@ -8,7 +8,7 @@ use joiner_testkit::*;
 fn cases() -> impl Iterator<Item = (u64, Snapshot)> {
     let catalog = catalog(|name| CASE_TYPES.contains(&name));
     let count = std::env::var("JOINER_CASES").map_or(1500, |text| text.parse().unwrap());
-    (0..count).map(move |seed| (seed, manifests(&random_case(seed)).snapshot(|_| catalog.clone())))
+    (0..count).map(move |seed| (seed, joiner_testkit::snapshot_of(&manifests(&random_case(seed)), |_| catalog.clone())))
 }
 
 #[test]

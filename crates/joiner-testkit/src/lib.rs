@@ -1,6 +1,7 @@
 //! Manifests for tests and benchmarks, as the JSON that a user's YAML would give.
 
 mod cases;
+mod features;
 mod mutations;
 mod programs;
 mod stored;
@@ -8,12 +9,13 @@ pub mod workloads;
 
 use std::sync::{Arc, LazyLock};
 
-use joiner_api::{Ec2NodeClass, keys};
+use joiner_api::{Ec2NodeClass, NodePool, keys};
 use joiner_ec2::{Overheads, Region};
-use joiner_model::{Catalog, Manifests, Snapshot};
+use joiner_model::{Catalog, Host, Manifests, Node, Pool, Resources, Snapshot};
 use serde_json::{Value, json};
 
 pub use crate::cases::{CASE_TYPES, random_case};
+pub use crate::features::*;
 pub use crate::mutations::mutations;
 pub use crate::programs::{Process, free_port, installed, moto};
 pub use crate::stored::{CREATED, Stored, StoredMachine, condition, stored_pod};
@@ -41,10 +43,43 @@ pub fn manifests(documents: &[Value]) -> Manifests {
     Manifests::read(documents, None).unwrap_or_else(|problems| panic!("invalid test manifests: {problems:?}"))
 }
 
+/// With every workload's pods pending, and the nodes just as they are written.
+pub fn snapshot_of(all: &Manifests, catalog_for: impl Fn(&NodePool) -> Arc<Catalog>) -> Snapshot {
+    let host = |node: &Arc<Node>| Host {
+        name: node.metadata.name.clone(),
+        labels: node.metadata.labels.clone(),
+        taints: node.taints.clone(),
+        allocatable: node.allocatable.clone(),
+        attach_limits: all.surroundings.attach_limits.get(&(&node.metadata).into()).cloned().unwrap_or_default(),
+        pods: all.pods.iter().filter(|pod| pod.node.as_deref() == Some(&node.metadata.name)).cloned().collect(),
+        closed: node.cordoned || node.metadata.is_deleting(),
+    };
+    let pool = |pool: &NodePool| {
+        let is_own = |node: &&Arc<Node>| node.metadata.label(joiner_api::keys::POOL) == Some(&pool.metadata.name);
+        let mut usage: Resources = all.nodes.iter().filter(is_own).map(|node| &node.capacity).sum();
+        usage.set("nodes", all.nodes.iter().filter(is_own).count() as i64);
+        Pool::new(pool, catalog_for(pool), &usage)
+    };
+    Snapshot {
+        pods: all
+            .workloads
+            .iter()
+            .flat_map(|workload| (0..workload.replicas).map(|ordinal| Arc::new(workload.pod(ordinal))))
+            .collect(),
+        hosts: all.nodes.iter().map(host).collect(),
+        pools: all.pools.iter().filter(|pool| pool.spec.replicas.is_none()).map(pool).collect(),
+        daemons: all.surroundings.daemons(),
+        devices: Some(all.surroundings.devices.clone()),
+        storage: all.surroundings.storage.clone(),
+        namespaces: all.surroundings.namespaces.clone(),
+        ..Snapshot::default()
+    }
+}
+
 /// With the whole catalogue.
 pub fn snapshot(documents: &[Value]) -> Snapshot {
     static WHOLE: LazyLock<Arc<Catalog>> = LazyLock::new(|| catalog(|_| true));
-    manifests(documents).snapshot(|_| WHOLE.clone())
+    snapshot_of(&manifests(documents), |_| WHOLE.clone())
 }
 
 /// Edits by JSON pointer, making the objects on the way.

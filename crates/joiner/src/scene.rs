@@ -7,8 +7,8 @@ use clap::Args;
 use joiner_api::{Ec2NodeClass, NodeClaim, Time, keys};
 use joiner_ec2::{Findings, Overheads, Region};
 use joiner_engine::{Preview, Settings};
-use joiner_model::{Catalog, Key, Manifests, Node, Object};
-use joiner_runtime::flags::PolicyFlags;
+use joiner_model::{Catalog, Features, Key, Kind, Manifests, Node, Object};
+use joiner_runtime::flags::{PolicyFlags, switch};
 
 use crate::catalogs::{CatalogFlag, Prices};
 use crate::input::Inputs;
@@ -23,11 +23,25 @@ pub struct SceneFlags {
     /// As with the feature gate SpotToSpotConsolidation
     #[arg(long)]
     spot_to_spot: bool,
+    /// Refuse pods with resource claims [default: true unless there is a DeviceClass]
+    #[arg(long, value_parser = switch, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    ignore_dra_requests: Option<bool>,
 }
 
 impl SceneFlags {
-    pub fn settings(&self) -> Settings {
-        Settings { solver: self.policies.options(), spot_to_spot: self.spot_to_spot, ..Settings::default() }
+    /// Whoever wrote a feature's objects is taken to have its gate on.
+    pub fn settings(&self, has_device_class: bool) -> Settings {
+        let devices = self.ignore_dra_requests.map_or(has_device_class, |ignores| !ignores);
+        let settings = self.policies.settings(Features { devices, ..Features::ALL });
+        Settings { spot_to_spot: self.spot_to_spot || settings.spot_to_spot, ..settings }
+    }
+
+    pub fn settings_for(&self, manifests: &Manifests) -> anyhow::Result<Settings> {
+        if let Some((gate, near)) = self.policies.feature_gates.unknown().next() {
+            let hint = near.map_or(String::new(), |near| format!("; did you mean {near}?"));
+            anyhow::bail!("--feature-gates: there is no gate {gate}{hint}");
+        }
+        Ok(self.settings(manifests.others.iter().any(|(kind, ..)| *kind == Kind::DeviceClass)))
     }
 
     pub fn stage(&self, inputs: &Inputs) -> anyhow::Result<(Preview, Prices)> {
@@ -54,8 +68,16 @@ impl SceneFlags {
             .filter_map(|object| Some((Key::from(object.metadata()?), object)));
         let pods = manifests.reconciled_pods().into_iter().map(|pod| (pod.key.clone(), Object::Pod(pod)));
         let objects = others.chain(whole).chain(pods);
-        Ok((Preview::new(self.settings(), now, objects, |class| catalog(&region, class)), prices))
+        Ok((Preview::new(self.settings_for(manifests)?, now, objects, |class| catalog(&region, class)), prices))
     }
+}
+
+/// Gives buffers their units. Returns a note for each setting, overlay or buffer that has no effect.
+pub fn fill_buffers(preview: &mut Preview, manifests: &Manifests) -> Vec<String> {
+    // In a snapshot only its pods show what a workload is like.
+    let has_buffers = !preview.cluster().buffers.is_empty();
+    let workloads = if has_buffers { manifests.clone().without_nodes().workloads } else { Vec::new() };
+    [preview.problems(), preview.resolve_buffers(&workloads)].concat().into_iter().map(|note| note + ".").collect()
 }
 
 /// The class's status, where it has one, says which zones and architectures it can launch in.

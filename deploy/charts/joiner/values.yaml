@@ -42,6 +42,10 @@ settings:
   collectNodeLeases: false
   maxOrphans: 5
   deniedTypeDuration: 1h
+  # With the gate nodeRepair. Empty means 20%, no grace, and the tolerations in docs/features.md.
+  nodeRepairThreshold: ""
+  nodeRepairGrace: ""
+  nodeRepairTolerations: []
 
 # Before an uninstall, delete every NodePool, node and EC2NodeClass, while the controller still runs.
 teardown:

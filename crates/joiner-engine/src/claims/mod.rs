@@ -69,6 +69,10 @@ impl Engine {
             next.metadata.finalizers.push(keys::FINALIZER.into());
         }
         next.metadata.labels.insert(keys::CLASS.into(), claim.spec.node_class_ref.name.clone());
+        if self.interruptions.at_risk.contains(key) {
+            next.metadata.annotations.insert(crate::names::AT_RISK.into(), "true".into());
+            self.agenda.now(Task::Acknowledge);
+        }
         if self.interrupt(&claim)
             || self.save_claim(&claim, &next, Vec::new())
             || self.expire(key, &claim)

@@ -119,8 +119,9 @@ impl Engine {
     }
 
     fn initialize(&mut self, key: &Key, claim: &mut NodeClaim, node: Option<&Arc<Node>>, news: &mut Vec<Effect>) {
-        let blocker =
-            node.map_or(Some(("NodeNotFound", "its node is gone".into())), |node| initialization_blocker(claim, node));
+        let blocker = node.map_or(Some(("NodeNotFound", "its node is gone".into())), |node| {
+            initialization_blocker(claim, node).or_else(|| self.missing_devices(claim, node))
+        });
         if let Some((reason, message)) = blocker {
             claim.status.conditions.set(
                 &claim.metadata,
@@ -150,6 +151,15 @@ impl Engine {
                 }
             }
         }
+    }
+
+    fn missing_devices(&self, claim: &NodeClaim, node: &Node) -> Option<(&'static str, String)> {
+        let drivers = claim.metadata.annotation(keys::DEVICE_DRIVERS).filter(|_| self.settings.features.devices)?;
+        let devices = &self.cluster.surroundings.devices;
+        let driver = drivers
+            .split(',')
+            .find(|driver| !driver.is_empty() && !devices.has_published(driver, &node.metadata.name))?;
+        Some(("DRADriverPoolsNotPublished", format!("the driver {driver} has not published the node's devices yet")))
     }
 
     fn abandon_uninitialized(&mut self, key: &Key, claim: &NodeClaim, node: Option<&Arc<Node>>, message: String) {

@@ -12,6 +12,10 @@ pub enum Blocker {
     Unmanaged,
     NoPool(String),
     StaticPool,
+    /// A buffer's unit.
+    HoldsBuffer {
+        unit: Key,
+    },
     BadSettings(String),
     Starting,
     Leaving,
@@ -73,7 +77,15 @@ impl Blocker {
         use Blocker::*;
         !matches!(
             self,
-            Starting | Leaving | Awaited | ZonalShift | NeverConsolidated | NotEmpty { .. } | NotQuiet { .. }
+            Starting
+                | Leaving
+                | Awaited
+                | ZonalShift
+                | NeverConsolidated
+                | NotEmpty { .. }
+                | NotQuiet { .. }
+                | StaticPool
+                | HoldsBuffer { .. }
         )
     }
 }
@@ -86,6 +98,10 @@ impl fmt::Display for Blocker {
             Self::NoPool(name) if name.is_empty() => f.write_str("its NodeClaim belongs to no NodePool"),
             Self::NoPool(name) => write!(f, "its NodePool {name} is missing or being deleted"),
             Self::StaticPool => f.write_str("its NodePool is static"),
+            Self::HoldsBuffer { unit } => write!(
+                f,
+                "its NodePool removes only empty nodes, and it keeps room for {unit}, a unit of a CapacityBuffer"
+            ),
             Self::BadSettings(problem) => write!(f, "in its NodePool, {problem}"),
             Self::Starting => f.write_str("it is still starting"),
             Self::Leaving => f.write_str("it is already being removed"),

@@ -9,6 +9,7 @@ use joiner_api::{Budget, ConsolidationPolicy, DisruptionReason, NodePool, Time, 
 
 use super::Blocker;
 use crate::metrics::Gauges;
+use crate::options::{amount, read};
 use crate::{Engine, names};
 
 /// What Karpenter's metrics show for no limit.
@@ -34,24 +35,14 @@ pub struct Tuning {
 
 impl Tuning {
     pub fn of(pool: &NodePool) -> Result<Self, String> {
-        fn read<T>(
-            pool: &NodePool,
-            key: &str,
-            example: &str,
-            parse: impl Fn(&str) -> Option<T>,
-        ) -> Result<Option<T>, String> {
-            let complaint = |text: &str| format!("the annotation {key} is {text:?}; write it like {example}");
-            pool.metadata.annotation(key).map(|text| parse(text).ok_or_else(|| complaint(text))).transpose()
-        }
-        let amount = |text: &str| text.parse::<f64>().ok().filter(|amount| amount.is_finite() && *amount >= 0.0);
         let saving = |text: &str| {
             text.strip_suffix('%')
                 .map_or_else(|| Some((0.0, amount(text)?)), |share| Some((amount(share)? / 100.0, 0.0)))
         };
-        read(pool, names::VOLUME_WAIT, "\"10m\"", parse_duration)?;
-        let min_saving = read(pool, names::MIN_SAVING, "\"10%\" or \"0.05\"", saving)?;
+        read(&pool.metadata, names::VOLUME_WAIT, "\"10m\"", parse_duration)?;
+        let min_saving = read(&pool.metadata, names::MIN_SAVING, "\"10%\" or \"0.05\"", saving)?;
         Ok(Self {
-            time_zone: read(pool, names::TIME_ZONE, "\"Europe/Berlin\"", |name| TimeZone::get(name).ok())?
+            time_zone: read(&pool.metadata, names::TIME_ZONE, "\"Europe/Berlin\"", |name| TimeZone::get(name).ok())?
                 .unwrap_or(TimeZone::UTC),
             min_saving: min_saving.unwrap_or((LEAST_WORTHWHILE, 0.0)),
             eviction_rate: match pool.spec.disruption.consolidation_policy {
@@ -59,8 +50,9 @@ impl Tuning {
                 _ if min_saving.is_some() => 0.0,
                 _ => USUAL_RATE,
             },
-            moves_per_hour: read(pool, names::MOVES_PER_HOUR, "\"2\"", |text| text.parse().ok())?.unwrap_or(usize::MAX),
-            expire_ahead: read(pool, names::EXPIRE_AHEAD, "\"24h\"", parse_duration)?,
+            moves_per_hour: read(&pool.metadata, names::MOVES_PER_HOUR, "\"2\"", |text| text.parse().ok())?
+                .unwrap_or(usize::MAX),
+            expire_ahead: read(&pool.metadata, names::EXPIRE_AHEAD, "\"24h\"", parse_duration)?,
         })
     }
 }

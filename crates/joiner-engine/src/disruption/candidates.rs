@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use joiner_api::{ConsolidationPolicy, DisruptionReason, NodeClaim, NodePool, Time, keys, parse_duration};
-use joiner_model::{Key, Machine, Node, Pod};
+use joiner_model::{Key, Node, Pod};
 use rustc_hash::FxBuildHasher;
 
 use super::Blocker;
@@ -38,11 +38,6 @@ pub fn disruption_cost<'a>(pods: impl Iterator<Item = &'a Arc<Pod>>) -> f64 {
 }
 
 impl Engine {
-    pub(crate) fn price_of(&self, claim: &NodeClaim) -> Option<f64> {
-        let catalog = self.catalog_of(claim)?;
-        Some(catalog.offerings[catalog.find(&Machine::from_labels(&claim.metadata.labels)?)?].price)
-    }
-
     /// When a node that is to be replaced ahead of its expiry falls due. Its name picks the moment, so that nodes which
     /// were launched together do not go together.
     fn retirement(claim: &NodeClaim, tuning: &Tuning) -> Option<Time> {
@@ -92,17 +87,24 @@ impl Engine {
             _ if is_awaited => return Err(Blocker::Awaited),
             _ if self.is_shifted(claim) => return Err(Blocker::ZonalShift),
             _ if outdated.is_some() => {}
+            None if pool.spec.replicas.is_some() => return Err(Blocker::StaticPool),
             None => return Err(Blocker::NeverConsolidated),
             Some(until) if heeds_timer && self.now < until => return Err(Blocker::NotQuiet { until }),
             Some(_) => {}
         }
         let all: Vec<Arc<Pod>> = self.cluster.pods_on(&node.metadata.name).cloned().collect();
         let mut pods: Vec<Arc<Pod>> = all.iter().filter(|pod| pod.is_reschedulable()).cloned().collect();
+        pods.extend(self.units_on(claim).cloned());
         let reason = match (outdated, pods.first()) {
             (Some(_), _) => DisruptionReason::Drifted,
             (None, None) => DisruptionReason::Empty,
             (None, Some(pod)) if pool.spec.disruption.consolidation_policy == ConsolidationPolicy::WhenEmpty => {
-                return Err(Blocker::NotEmpty { pod: pod.key.clone() });
+                let key = pod.key.clone();
+                return Err(if pod.is_buffer_unit() {
+                    Blocker::HoldsBuffer { unit: key }
+                } else {
+                    Blocker::NotEmpty { pod: key }
+                });
             }
             (None, Some(_)) => DisruptionReason::Underutilized,
         };
@@ -113,7 +115,7 @@ impl Engine {
         {
             return Err(blocker);
         }
-        pods.retain(|pod| self.will_move(pod));
+        pods.retain(|pod| pod.is_buffer_unit() || self.will_move(pod));
         Ok(Eligible { claim: claim.clone(), node, reason, pods, since: outdated.unwrap_or_default() })
     }
 
@@ -168,7 +170,7 @@ impl Engine {
     pub(super) fn why_no_move(&self, candidate: &joiner_solver::Candidate) -> Blocker {
         match candidate.is_outdated {
             true => Blocker::NoRoom,
-            false => Blocker::NoSaving { is_held_to_spot: candidate.is_spot && !self.settings.spot_to_spot },
+            false => Blocker::NoSaving { is_held_to_spot: candidate.footprint.is_spot && !self.settings.spot_to_spot },
         }
     }
 }

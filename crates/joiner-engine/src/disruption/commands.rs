@@ -256,7 +256,18 @@ impl Engine {
             .flat_map(|claim| self.cluster.pods_on(&claim.status.node_name));
         let pods: Vec<Arc<Pod>> =
             nodes.filter(|pod| self.will_move(pod) && !self.provisioning.promises.has(&pod.key)).cloned().collect();
-        if pods.is_empty() || overbooked == 0 && room_changes == self.disruption.room_changes {
+        // A static node is replaced one for one, whatever becomes of its pods.
+        let is_static = |key: &Key| {
+            self.cluster
+                .claims
+                .get(key)
+                .and_then(|claim| self.cluster.pool_of(claim))
+                .is_some_and(|pool| pool.spec.replicas.is_some())
+        };
+        if pods.is_empty()
+            || claims.iter().all(is_static)
+            || overbooked == 0 && room_changes == self.disruption.room_changes
+        {
             return self.proceed(id);
         }
         let mut snapshot = Snapshot { pools: Vec::new(), ..self.snapshot(pods) };

@@ -25,7 +25,7 @@ impl Engine {
     /// The reason, if any; `None` if it cannot be told now.
     pub(super) fn drift_of(&self, claim: &NodeClaim) -> Option<Option<&'static str>> {
         let (pool, meta) = (self.cluster.pool_of(claim)?, &claim.metadata);
-        if let Some(reason) = pool_drift(pool, meta) {
+        if let Some(reason) = pool_drift(pool, meta).or_else(|| self.elective_drift(claim, pool)) {
             return Some(Some(reason));
         }
         let class = self.usable_class(&pool.class_ref().name).ok()?;

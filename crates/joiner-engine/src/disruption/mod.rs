@@ -9,6 +9,7 @@ mod budgets;
 mod candidates;
 mod commands;
 mod drift;
+mod elective;
 mod marks;
 mod outlook;
 mod rounds;
@@ -21,6 +22,7 @@ use joiner_model::{Key, Pod};
 
 pub use self::blocker::Blocker;
 pub use self::budgets::pool_problem;
+pub use self::candidates::disruption_cost;
 use self::commands::Command;
 pub use self::drift::pool_drift;
 pub use self::outlook::{Outlook, Prospect};
@@ -37,6 +39,8 @@ pub struct Disruption {
     wanted: BTreeMap<Key, Time>,
     /// Claims whose nodes carry the soft taint, so that evicted pods do not land where they must leave again.
     due: BTreeSet<Key>,
+    /// Spot claims that are to be replaced, because their pool has too small a share on demand.
+    excess_spot: BTreeSet<Key>,
     /// The sets of claims that the last search meant to remove together.
     course: Vec<Vec<Key>>,
     /// By node: the last pod event, which is stored on the claim only every few seconds.
@@ -90,6 +94,7 @@ impl Engine {
 
     pub(crate) fn cluster_changed(&mut self) {
         self.look_again_after(ROUND_GAP);
+        self.review_buffers_soon();
     }
 
     fn look_again_after(&mut self, gap: Duration) {

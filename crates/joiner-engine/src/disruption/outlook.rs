@@ -46,6 +46,7 @@ impl Engine {
         }
         let (mut survey, _) = self.survey(&rounds.into_values().collect::<Vec<_>>());
         survey.allowances.fill(Allowance { at_most: usize::MAX, to_save: usize::MAX, to_update: usize::MAX });
+        survey.restless.clear();
         let proposal = joiner_solver::consolidate(&survey, self.settings.solver);
         for (index, candidate) in survey.candidates.iter().enumerate() {
             let Some(prospect) = prospects.get_mut(&survey.snapshot.hosts[candidate.host].name) else { continue };
@@ -66,7 +67,7 @@ impl Engine {
         }
         let pool = self.cluster.pool_of(claim).filter(|pool| !pool.metadata.is_deleting());
         let pool = pool.ok_or_else(|| Blocker::NoPool(claim.pool().into()))?;
-        if pool.spec.replicas.is_some() {
+        if pool.spec.replicas.is_some() && self.replicas(pool).is_none() {
             return Err(Blocker::StaticPool);
         }
         let (None, Some(round)) = (pool_problem(pool, self.now), rounds.get_mut(claim.pool())) else {
@@ -84,7 +85,7 @@ impl Engine {
             (round.standing.available(reason) == 0).then_some(Blocker::BudgetInUse { nodes: round.standing.in_use });
         let waiting = self.assess(claim, pool, &round.tuning, true).err();
         let delay = self.is_paused().then_some(Blocker::Paused).or(waiting).or(in_use);
-        round.eligible.push(eligible);
+        round.eligible.extend(pool.spec.replicas.is_none().then_some(eligible));
         Ok(Prospect::Goes { reason, step: None, delay })
     }
 }

@@ -39,15 +39,24 @@ impl Engine {
         self.disruption.pod_events.retain(|node, _| nodes.contains_key(node));
         self.disruption.stranded.retain(|_, (_, last)| now < *last + minutes(360));
         self.disruption.history.retain(|past| now < past.at + minutes(60));
-        let pools: Vec<Arc<NodePool>> = self.cluster.pools.values().filter(|_| !self.is_paused()).cloned().collect();
+        let pools: Vec<Arc<NodePool>> = self
+            .cluster
+            .pools
+            .values()
+            .filter(|_| !self.is_paused() && !self.buffers_are_unsettled())
+            .cloned()
+            .collect();
+        self.choose_excess_spot();
         let mut rounds: Vec<PoolRound> = pools.into_iter().filter_map(|pool| self.pool_round(pool)).collect();
         let mut empty: BTreeSet<Key> = BTreeSet::new();
         let eligible =
             |reason| rounds.iter().flat_map(|round| &round.eligible).filter(|each| each.reason == reason).count();
         self.disruption.eligible = REASONS.map(eligible);
+        let statics: Vec<PoolRound> = rounds.extract_if(.., |round| round.pool.spec.replicas.is_some()).collect();
         if self.settings.is_shadow {
             return self.search_in_shadow(&rounds);
         }
+        statics.into_iter().for_each(|round| self.replace_static(round));
         rounds.iter_mut().for_each(|round| empty.extend(self.remove_empty(round)));
 
         let listed = |round: &PoolRound| {
@@ -109,7 +118,9 @@ impl Engine {
     fn pool_round(&mut self, pool: Arc<NodePool>) -> Option<PoolRound> {
         let name = &pool.metadata.name;
         let (tuning, standing) = (
-            Tuning::of(&pool).ok().filter(|_| pool.spec.replicas.is_none() && !pool.metadata.is_deleting())?,
+            Tuning::of(&pool).ok().filter(|_| {
+                (pool.spec.replicas.is_none() || self.replicas(&pool).is_some()) && !pool.metadata.is_deleting()
+            })?,
             self.standing(&pool),
         );
         let claims: Vec<_> = self.cluster.claims_in(name).cloned().collect();
@@ -140,9 +151,33 @@ impl Engine {
                 each.reason = Empty;
             }
         }
-        eligible.retain(|each| standing.allowance(each.reason) > 0 && (rest.is_none() || each.pods.is_empty()));
+        eligible.retain(|each| {
+            standing.allowance(each.reason) > 0
+                && (rest.is_none() || each.pods.is_empty() && pool.spec.replicas.is_none())
+        });
         eligible.sort_by_key(|each| each.since);
         Some(PoolRound { pool, tuning, standing, eligible })
+    }
+
+    /// Each outdated node gets one replacement from the template, with no search.
+    fn replace_static(&mut self, round: PoolRound) {
+        let allowed = if self.surplus(&round.pool).is_empty() { round.standing.available(Drifted) } else { 0 };
+        for each in round.eligible.into_iter().take(allowed) {
+            let plan = self.plan_static(&round.pool, 1, Some(&each.claim));
+            let Some(node) = plan.nodes.first() else {
+                let detail = format!(
+                    "it is outdated, and cannot be replaced: {}",
+                    plan.obstacle.unwrap_or("its NodePool is not ready".into())
+                );
+                return self.remind(self.about_node_of(
+                    &each.claim,
+                    Report::debug("node stays").event("DisruptionBlocked").detail(detail),
+                ));
+            };
+            let replacement = self.draft_claim(&plan.snapshot, node, "drifted");
+            let saving = self.price_of(&each.claim).unwrap_or(0.0) - node.price;
+            self.start_command(&[each], replacement.into_iter().collect(), saving);
+        }
     }
 
     fn is_ripe(&self, claim: &Key) -> bool {
@@ -185,39 +220,52 @@ impl Engine {
                 !self.is_open(claim) || is_replacement || claim.status.conditions.is_true("Drifted")
             };
             host.closed |= claim.is_some_and(is_unsettled);
+            let units = claim
+                .filter(|claim| claim.is_registered())
+                .map_or_else(|| self.buffers.on(&host.name).to_vec(), |claim| self.units_on(claim).cloned().collect());
+            host.pods.extend(units);
         }
         let hosts: BTreeMap<String, usize> =
             snapshot.hosts.iter().enumerate().map(|(index, host)| (host.name.clone(), index)).collect();
-        let mut survey = Survey { snapshot, spot_to_spot: self.settings.spot_to_spot, ..Survey::default() };
-        let mut claims = Vec::new();
+        let is_restless = |name: &&String| {
+            self.claim_of_host(name).and_then(|claim| self.quiet_from(claim)).is_some_and(|from| self.now < from)
+        };
+        let restless = hosts.keys().filter(is_restless).map(|name| hosts[name]).collect();
+        let mut survey = Survey { snapshot, restless, spot_to_spot: self.settings.spot_to_spot, ..Survey::default() };
+        let (mut claims, coverage) = (Vec::new(), self.coverage());
         for round in rounds {
+            let weight = round.pool.spec.weight.unwrap_or(0);
+            let has_better =
+                survey.snapshot.pools.iter().any(|other| other.weight > weight && !other.available.is_clear());
+            let returns_above =
+                (has_better && self.pool_options(&round.pool.metadata.name).returns_to_preferred).then_some(weight);
             let (name, standing) = (&round.pool.metadata.name, round.standing);
             let rate = round.tuning.eviction_rate * self.cost_per_pod(&round.pool);
             for each in &round.eligible {
                 let Some(&host) = hosts.get(&each.node.metadata.name) else { continue };
-                let (key, price, pods) = (
-                    Key::from(&each.claim.metadata),
-                    self.price_of(&each.claim).unwrap_or(0.0),
-                    &mut survey.snapshot.pods,
-                );
-                survey.snapshot.hosts[host].pods.retain(|pod| !self.will_move(pod));
+                let (key, footprint) = (Key::from(&each.claim.metadata), self.footprint(&each.claim));
+                let cover = coverage.by_claim.get(&key);
+                let prepaid = cover.map_or(0.0, |cover| cover.prepaid);
+                let (price, pods) = (footprint.price - prepaid, &mut survey.snapshot.pods);
+                survey.snapshot.hosts[host].pods.retain(|pod| !pod.is_buffer_unit() && !self.will_move(pod));
                 pods.extend(each.pods.iter().cloned());
                 survey.candidates.push(Candidate {
                     host,
                     pods: (pods.len() - each.pods.len()..pods.len()).collect(),
                     pool: survey.snapshot.pools.iter().position(|pool| pool.name == *name),
-                    capacity: each.node.capacity.clone(),
+                    footprint,
+                    commitment: cover.map(|cover| (cover.commitment, cover.amount)),
+                    returns_above,
                     allowance: survey.allowances.len(),
                     price,
                     toll: (round.tuning.min_saving.0 * price)
                         .max(round.tuning.min_saving.1)
-                        .max(if each.claim.metadata.labels.contains_key(keys::RESERVATION) {
+                        .max(if prepaid > 0.0 || each.claim.metadata.labels.contains_key(keys::RESERVATION) {
                             PAID_FOR_TOLL
                         } else {
                             0.0
                         })
                         .max(rate * disruption_cost(each.pods.iter())),
-                    is_spot: each.claim.metadata.label(keys::CAPACITY_TYPE) == Some("spot"),
                     is_outdated: each.reason == Drifted,
                     is_wanted: self.disruption.wanted.contains_key(&key),
                 });
@@ -260,7 +308,8 @@ impl Engine {
                     .filter_map(|node| Some((self.draft_claim(&survey.snapshot, node, &reason)?, node)))
                     .collect::<Vec<_>>();
                 launches.iter().for_each(|(claim, node)| {
-                    node.pods.iter().for_each(|pod| self.promise(&survey.snapshot.pods[*pod], claim))
+                    let pods = node.pods.iter().map(|pod| &survey.snapshot.pods[*pod]);
+                    pods.filter(|pod| !pod.is_buffer_unit()).for_each(|pod| self.promise(pod, claim))
                 });
                 self.start_command(&nodes, launches.into_iter().map(|(claim, _)| claim).collect(), found.saving);
             }

@@ -103,14 +103,11 @@ impl Exclusions {
         self.add(now, Scope::Pool, (minutes(5), minutes(60)), "RegistrationFailed", message);
     }
 
-    pub fn avoid_interrupted(&mut self, now: Time, machine: Machine) {
-        self.add(
-            now,
-            Scope::Offering(machine),
-            (minutes(3), minutes(15)),
-            "Interrupted",
-            "EC2 is taking such instances back",
-        );
+    /// For a few minutes, and in any case `until` then.
+    pub fn avoid_interrupted(&mut self, now: Time, machine: Machine, until: Time) {
+        let scope = Scope::Offering(machine);
+        self.add(now, scope.clone(), (minutes(3), minutes(15)), "Interrupted", "EC2 is taking such instances back");
+        self.scopes.entry(scope).and_modify(|exclusion| exclusion.until = exclusion.until.max(until));
     }
 
     /// Learns from one request for `asked`.

@@ -14,6 +14,7 @@ const MOST_TYPES: usize = 60;
 
 pub fn are_alike(a: &LaunchNeeds, b: &LaunchNeeds) -> bool {
     a.machines == b.machines
+        && a.is_ranked == b.is_ranked
         && a.labels == b.labels
         && a.taints == b.taints
         && (&a.devices, a.min_values_relaxed) == (&b.devices, b.min_values_relaxed)
@@ -119,8 +120,10 @@ impl Engine {
                 return None;
             }
         };
-        let mut machines: Vec<_> =
-            self.choices(claim, class.catalog).into_iter().map(|id| class.catalog.machine(id)).collect();
+        let catalog = self.catalog_of(claim)?;
+        let choices = self.choices(claim, catalog);
+        let (is_ranked, _) = self.overlays.applied(claim.pool(), &choices);
+        let mut machines: Vec<_> = choices.into_iter().map(|id| catalog.machine(id)).collect();
         let exclusions = &self.pools.get(&claim.pool().into())?.exclusions;
         let Some(cheapest) = machines.first().cloned() else {
             let failure =
@@ -164,6 +167,7 @@ impl Engine {
             labels,
             taints,
             machines,
+            is_ranked,
             full_subnets: exclusions.full_subnets(),
             devices,
             min_values_relaxed: claim.metadata.annotation(keys::MIN_VALUES_RELAXED) == Some("true"),

@@ -26,6 +26,8 @@ use crate::{Engine, names};
 pub const VISIBILITY_LAG: Duration = minutes(3);
 /// EC2 does not say how long it remembers a token, so an old request is never repeated.
 const REPEATABLE_FOR: Duration = minutes(30);
+/// The longest that a claim waits for those of more important pods to be launched.
+const PRECEDENCE: Duration = seconds(5);
 /// Bounds the claims that one crash in mid-stamping can delay.
 const MOST_PER_REQUEST: usize = 100;
 
@@ -84,6 +86,8 @@ pub struct Progress {
     /// Launched for it under this token, and yet to be recorded.
     pub instance: Option<(String, Instance)>,
     pub failure: Option<Failure>,
+    /// The highest among the pods that it was planned for.
+    pub priority: i32,
     failures: u32,
     not_before: Time,
 }
@@ -126,10 +130,20 @@ impl Engine {
         let more_are_coming = claims
             .iter()
             .any(|claim| is_draft(claim) && self.writes.is_in_first_try(Kind::NodeClaim, &(&claim.metadata).into()));
+        // If a quota binds, it should go to the most important pods; but no launch waits long for theirs.
+        let is_fresh =
+            |claim: &&Arc<NodeClaim>| self.now < claim.metadata.created() + PRECEDENCE && !claim.metadata.is_deleting();
+        let fresh =
+            claims.iter().filter(is_fresh).filter_map(|claim| self.launches.progress.get(&(&claim.metadata).into()));
+        let first_in_line =
+            fresh.filter(|progress| progress.instance.is_none()).map(|progress| progress.priority).max();
         let mut groups: Vec<(LaunchNeeds, Vec<Arc<NodeClaim>>)> = Vec::new();
         for claim in claims.into_iter().filter(|claim| !is_draft(claim)) {
             let progress = self.launches.progress.entry((&claim.metadata).into()).or_default();
-            let not_before = progress.not_before;
+            let is_outranked =
+                Some(progress.priority) < first_in_line && self.now < claim.metadata.created() + PRECEDENCE;
+            let not_before =
+                if is_outranked { progress.not_before.max(self.now + seconds(1) / 10) } else { progress.not_before };
             if progress.attempt.is_some() || progress.instance.is_some() {
                 continue;
             }

@@ -38,13 +38,14 @@ fn parts(object: &Object) -> Option<(&Meta, &Conditions)> {
         Object::Claim(claim) => (&claim.metadata, &claim.status.conditions),
         Object::Pool(pool) => (&pool.metadata, &pool.status.conditions),
         Object::Class(class) => (&class.metadata, &class.status.conditions),
+        Object::Buffer(buffer) => (&buffer.metadata, &buffer.status.conditions),
         _ => return None,
     })
 }
 
 impl Engine {
     pub(super) fn condition_gauges(&self, gauge: Gauges) {
-        for kind in [Kind::Node, Kind::NodeClaim, Kind::NodePool, Kind::EC2NodeClass] {
+        for kind in [Kind::Node, Kind::NodeClaim, Kind::NodePool, Kind::EC2NodeClass, Kind::CapacityBuffer] {
             for object in self.cluster.keys(kind).iter().filter_map(|key| self.cluster.whole(kind, key)) {
                 let Some((meta, conditions)) = parts(&object) else { continue };
                 for (prefix, own) in families(kind, meta) {

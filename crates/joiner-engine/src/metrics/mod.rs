@@ -6,7 +6,7 @@ mod nodes;
 mod offerings;
 mod pods;
 
-use joiner_model::Resources;
+use joiner_model::{Resources, limits};
 
 pub use self::pods::PodClocks;
 use crate::Engine;
@@ -41,6 +41,7 @@ impl Engine {
         self.disruption_gauges(gauge);
         self.offering_gauges(gauge);
         self.shadow_gauges(gauge);
+        self.cap_gauges(gauge);
         if self.settings.observes_cluster_state {
             self.pool_gauges(gauge);
             self.node_gauges(gauge);
@@ -51,12 +52,30 @@ impl Engine {
         }
     }
 
+    fn cap_gauges(&self, gauge: Gauges) {
+        gauge("joiner_cluster_settings_invalid", &[], self.options.problems.len() as f64);
+        for ((name, most), (_, left)) in self.options.caps.iter().zip(self.cap_headroom()) {
+            let resource = match *name {
+                limits::CLUSTER_NODES => "nodes",
+                limits::CLUSTER_CPU => "cpu",
+                _ => "usd_per_hour",
+            };
+            gauge("joiner_cluster_cap", &[("resource_type", resource)], limits::shown(name, *most));
+            gauge("joiner_cluster_cap_usage", &[("resource_type", resource)], limits::shown(name, most - left));
+        }
+    }
+
     fn pool_gauges(&self, gauge: Gauges) {
+        let coverage = self.coverage();
+        for (index, (all, left)) in self.options.commitments.iter().zip(&coverage.commitments).enumerate() {
+            let used = 1.0 - left.quantity.max(0) as f64 / all.quantity.max(1) as f64;
+            gauge("joiner_commitment_used_ratio", &[("index", &index.to_string())], used);
+        }
         for (key, pool) in &self.cluster.pools {
             let labels = [("nodepool", key.name())];
             by_resource(gauge, "karpenter_nodepools_usage", &labels, &self.usage(key.name(), false));
             by_resource(gauge, "karpenter_nodepools_limit", &labels, &Resources::from(&pool.spec.limits));
-            let prices = self.cluster.claims_in(key.name()).filter_map(|claim| self.price_of(claim));
+            let prices = self.cluster.claims_in(key.name()).filter_map(|claim| self.bill_of(claim, &coverage));
             gauge("karpenter_nodepools_cost_total", &labels, prices.fold(0.0, |sum, price| sum + price));
         }
     }

@@ -29,6 +29,7 @@ impl Engine {
             return self.provision_at_once();
         }
         (self.provisioning.unschedulable, self.provisioning.ignored) = (0, 0);
+        self.provisioning.is_at_limit = plan.refusals.iter().any(|refusal| refusal.code() == "Limit");
         for (pod, placement) in snapshot.pods.iter().zip(&plan.placements) {
             self.time_decision(pod, !matches!(placement, Placement::Refused(_)));
             match placement {
@@ -83,7 +84,7 @@ impl Engine {
 
     fn report_refusal(&mut self, pod: &Pod, refusal: &Refusal) {
         match refusal {
-            Refusal::Unsupported(_) | Refusal::Volume(..) => self.provisioning.ignored += 1,
+            Refusal::Unsupported | Refusal::Volume(..) | Refusal::LowPriority { .. } => self.provisioning.ignored += 1,
             _ => self.provisioning.unschedulable += 1,
         }
         let pools = if let Refusal::Pools(pools) = refusal { pools.as_slice() } else { &[] };
@@ -126,6 +127,22 @@ impl Engine {
             (names::MAX_PRICE.into(), format!("{:.6}", dearest + 1e-6)),
             (names::PODS.into(), super::promises::write_counts(&fingerprints)),
         ]);
+        if pool.spec.replicas.is_some() {
+            let is_open = node
+                .requirements
+                .iter()
+                .all(|test| test.key != keys::INSTANCE_TYPE || usable.requirements.contains(test));
+            let is_capped = usable.headroom.iter().any(|(name, _)| name != "nodes");
+            annotations.retain(|key, _| {
+                key != keys::MIN_VALUES_RELAXED
+                    && key != names::PODS
+                    && (key != names::MAX_PRICE || !is_open || is_capped)
+            });
+        }
+        let (repriced, resized) = self.overlays.applied(&usable.name, &node.alternatives);
+        let marks = [(keys::PRICE_OVERLAID, repriced), (keys::CAPACITY_OVERLAID, resized)];
+        annotations
+            .extend(marks.into_iter().filter(|(_, applies)| *applies).map(|(key, _)| (key.into(), "true".into())));
         let name = loop {
             let suffix: String =
                 (0..5).map(|_| char::from(NAME_LETTERS[self.dice.usize(..NAME_LETTERS.len())])).collect();
@@ -154,6 +171,8 @@ impl Engine {
         };
         let key = Key::from(&metadata);
         self.provisioning.commits += 1;
+        let priority = node.pods.iter().map(|pod| snapshot.pods[*pod].spec.priority).max();
+        self.launches.progress.entry(key.clone()).or_default().priority = priority.unwrap_or(0);
         self.add_draft(NodeClaim { metadata, spec, ..NodeClaim::default() });
         let relaxed = node.min_values_relaxed.to_string();
         self.emit(count(

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joiner_api::{NodeClaim, Taint, TaintEffect, keys};
-use joiner_model::{EBS_DRIVER, Host, Key, Machine, Node, Pod, Resources, is_ephemeral};
+use joiner_model::{EBS_DRIVER, Host, Key, Node, Pod, Resources, is_ephemeral};
 
 use crate::claims::INITIALIZATION_TIMEOUT;
 use crate::{Engine, names};
@@ -39,7 +39,7 @@ impl Engine {
         hosts.into_iter().map(|(_, host)| host).collect()
     }
 
-    fn host_of_node(&self, node: &Node) -> Host {
+    pub(crate) fn host_of_node(&self, node: &Node) -> Host {
         let (name, is_leaving) = (&node.metadata.name, self.is_leaving(node));
         let mut taints: Vec<Taint> = node
             .taints
@@ -79,16 +79,8 @@ impl Engine {
         if claim.is_initialized() {
             return Some(host);
         }
-        let catalog = self.catalog_of(claim);
         let mut expected = Resources::from(&claim.status.allocatable);
-        let offering = match catalog {
-            Some(catalog) if claim.is_launched() => {
-                Machine::from_labels(&claim.metadata.labels).and_then(|machine| catalog.find(&machine))
-            }
-            Some(catalog) => self.choices(claim, catalog).first().copied(),
-            None => None,
-        };
-        if let Some((catalog, id)) = catalog.zip(offering) {
+        if let Some((catalog, id)) = self.offering_of(claim) {
             expected = self.as_launched(claim, &catalog.instance_type(id).allocatable);
             host.labels.extend(catalog.labels(id).into_iter().filter(|_| !claim.is_launched()));
             if host.attach_limits.is_empty() {

@@ -38,6 +38,15 @@ pub struct Provisioning {
     /// Of the last pass: the pods that no pool could take, and those that were tried on none.
     pub(crate) unschedulable: usize,
     pub(crate) ignored: usize,
+    /// Whether a limit or a cap kept one of them from a node.
+    pub(crate) is_at_limit: bool,
+}
+
+impl Provisioning {
+    /// Whether real pods are about to be planned for. A batch that is still open counts only until one `has_waited`.
+    pub fn is_busy(&self, has_waited: bool) -> bool {
+        self.solving.is_some() || self.window.is_some() && !has_waited
+    }
 }
 
 impl Engine {
@@ -96,7 +105,7 @@ impl Engine {
             self.agenda.at(self.now + REPEAT, Task::Provision);
         }
         if pods.is_empty() {
-            (self.provisioning.unschedulable, self.provisioning.ignored) = (0, 0);
+            (self.provisioning.unschedulable, self.provisioning.ignored, self.provisioning.is_at_limit) = (0, 0, false);
             return;
         }
         let snapshot = self.snapshot(pods);
@@ -136,10 +145,22 @@ impl Engine {
     }
 
     pub(crate) fn snapshot(&mut self, pods: Vec<Arc<Pod>>) -> Snapshot {
-        let (pools, surroundings) = (self.solver_pools(), &self.cluster.surroundings);
-        let (storage, namespaces) = (surroundings.storage.clone(), surroundings.namespaces.clone());
-        let (daemons, reservations) = (self.daemons(), self.free_reservations());
-        Snapshot { pods, hosts: self.hosts(), pools, daemons, reservations, storage, namespaces }
+        Snapshot { pods, pools: self.solver_pools(), hosts: self.hosts(), ..self.setting() }
+    }
+
+    /// A snapshot with no pods, hosts or pools.
+    pub(crate) fn setting(&self) -> Snapshot {
+        let surroundings = &self.cluster.surroundings;
+        Snapshot {
+            daemons: self.daemons(),
+            reservations: self.free_reservations(),
+            commitments: self.coverage().commitments,
+            least_priority: self.options.least_priority,
+            devices: self.settings.features.devices.then(|| surroundings.devices.clone()),
+            storage: surroundings.storage.clone(),
+            namespaces: surroundings.namespaces.clone(),
+            ..Snapshot::default()
+        }
     }
 
     /// The pods that have no place yet, and whether any pod at all is waiting for one.

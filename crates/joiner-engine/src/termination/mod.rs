@@ -36,7 +36,7 @@ pub struct Terminations {
     pub tagging: BTreeMap<Key, Option<Time>>,
 }
 
-fn deadline(claim: &NodeClaim) -> Option<Time> {
+pub fn deadline(claim: &NodeClaim) -> Option<Time> {
     Time::parse(claim.metadata.annotation(keys::TERMINATION_DEADLINE)?)
 }
 
@@ -127,6 +127,7 @@ impl Engine {
             return;
         };
         let claim = self.cluster.claim_of(&node).cloned();
+        claim.iter().for_each(|claim| self.repair(&node, claim));
         if !node.metadata.is_deleting() {
             return self.sync_taints(&node, claim.as_deref());
         }

@@ -1,5 +1,6 @@
 //! From the API's JSON to the model. Fields that decide nothing are skipped, not stored.
 
+mod devices;
 mod others;
 mod pod;
 mod requests;
@@ -8,12 +9,12 @@ mod terms;
 use std::hash::Hash;
 use std::sync::Arc;
 
-use joiner_api::{Ec2NodeClass, Labels, NodeClaim, NodePool};
+use joiner_api::{CapacityBuffer, Ec2NodeClass, Labels, NodeClaim, NodeOverlay, NodePool};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Deserializer};
 
 pub(crate) use self::requests::PodResources;
-use crate::{Key, Kind, LimitRange, Object, Pod, Spec, Trivia};
+use crate::{Key, Kind, LimitRange, Object, Owner, Pod, Spec, Trivia};
 
 /// Decodes objects, and lets the pods of one workload share their spec and labels.
 #[derive(Default)]
@@ -31,9 +32,26 @@ impl Decoder {
                 (pod.key.clone(), Object::Pod(Arc::new(pod)))
             }
             Kind::DaemonSet => {
-                let set = pod::WireDaemonSet::deserialize(source)?.into_model(self);
+                let mut set = pod::WireTemplate::deserialize(source)?.into_model(self);
+                set.template.owner = Owner::DaemonSet(set.template.key.name().into());
                 (set.template.key.clone(), Object::DaemonSet(Arc::new(set)))
             }
+            Kind::PodTemplate => {
+                let found = pod::WireTemplate::deserialize(source)?.into_model(self);
+                (found.template.key.clone(), Object::Template(Arc::new(found)))
+            }
+            Kind::NodeOverlay => {
+                let overlay = NodeOverlay::deserialize(source)?;
+                ((&overlay.metadata).into(), Object::Overlay(Arc::new(overlay)))
+            }
+            Kind::CapacityBuffer => {
+                let buffer = CapacityBuffer::deserialize(source)?;
+                ((&buffer.metadata).into(), Object::Buffer(Arc::new(buffer)))
+            }
+            Kind::DeviceClass => devices::class(source)?,
+            Kind::ResourceClaim => devices::claim(source)?,
+            Kind::ResourceClaimTemplate => devices::claim_template(source)?,
+            Kind::ResourceSlice => devices::slice(source)?,
             Kind::NodeClaim => {
                 let claim = NodeClaim::deserialize(source)?;
                 ((&claim.metadata).into(), Object::Claim(Arc::new(claim)))

@@ -13,15 +13,15 @@ use crate::storage::{StorageClass, Volume, VolumeClaim};
 use crate::{Attachment, DisruptionBudget, EBS_DRIVER, Key, LimitRange, Node, NodeRule, Object};
 
 #[derive(Deserialize)]
-struct Wire<Spec, Status = IgnoredAny> {
-    metadata: Meta,
+pub(super) struct Wire<Spec, Status = IgnoredAny> {
+    pub metadata: Meta,
     #[serde(default)]
-    spec: Spec,
+    pub spec: Spec,
     #[serde(default)]
-    status: Status,
+    pub status: Status,
 }
 
-type Decoded<E> = Result<(Key, Object), E>;
+pub(super) type Decoded<E> = Result<(Key, Object), E>;
 
 pub(super) fn node<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
     #[derive(Default, Deserialize)]
@@ -64,7 +64,7 @@ pub(super) fn node<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
 pub(super) fn namespace<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
     let Wire::<IgnoredAny> { mut metadata, .. } = Wire::deserialize(source)?;
     metadata.labels.insert("kubernetes.io/metadata.name".into(), metadata.name.clone());
-    Ok(((&metadata).into(), Object::Namespace(metadata.labels)))
+    Ok(((&metadata).into(), Object::Namespace(Arc::new(metadata))))
 }
 
 pub(super) fn limit_range<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {

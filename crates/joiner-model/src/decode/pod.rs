@@ -5,7 +5,9 @@ use serde::de::IgnoredAny;
 use super::requests::{PodResources, Requirements, Role};
 use super::terms::{WireNodeAffinity, WirePodAffinity, WireSpread};
 use super::{Decoder, WireCondition, condition};
-use crate::{DaemonSet, HostPort, Key, LimitRange, Owner, Phase, Pod, Resources, Spec, Surge, Toleration, Trivia};
+use crate::{
+    ClaimRef, HostPort, Key, LimitRange, Owner, Phase, Pod, PodTemplate, Resources, Spec, Surge, Toleration, Trivia,
+};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -30,7 +32,7 @@ struct WireSpec {
     tolerations: Vec<Toleration>,
     topology_spread_constraints: Vec<WireSpread>,
     volumes: Vec<WireVolume>,
-    resource_claims: Vec<IgnoredAny>,
+    resource_claims: Vec<WireDeviceClaim>,
     host_network: bool,
     termination_grace_period_seconds: Option<i64>,
 }
@@ -78,8 +80,17 @@ struct WireClaimSource {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
+struct WireDeviceClaim {
+    name: String,
+    resource_claim_name: Option<String>,
+    resource_claim_template_name: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
 struct WireStatus {
     phase: String,
+    resource_claim_statuses: Vec<WireDeviceClaim>,
     nominated_node_name: String,
     start_time: Option<Time>,
     conditions: Vec<WireCondition>,
@@ -104,6 +115,18 @@ impl WireStatus {
                 Phase::Unschedulable
             }
             _ => Phase::Pending,
+        }
+    }
+
+    /// `None` if it turned out that the pod needs no such claim.
+    fn device_claim(&self, wanted: WireDeviceClaim) -> Option<ClaimRef> {
+        match self.resource_claim_statuses.iter().find(|made| made.name == wanted.name) {
+            Some(made) => made.resource_claim_name.clone().map(ClaimRef::Named),
+            None => Some(
+                wanted
+                    .resource_claim_name
+                    .map_or(ClaimRef::FromTemplate(wanted.resource_claim_template_name), ClaimRef::Named),
+            ),
         }
     }
 
@@ -191,7 +214,6 @@ impl WirePod {
             spreads: spec.topology_spread_constraints.into_iter().map(|each| each.into_model(&meta.labels)).collect(),
             affinity: spec.affinity.pod_affinity.into_model(&meta.namespace, &meta.labels),
             anti_affinity: spec.affinity.pod_anti_affinity.into_model(&meta.namespace, &meta.labels),
-            has_resource_claims: !spec.resource_claims.is_empty(),
             critical: ["system-cluster-critical", "system-node-critical"].contains(&spec.priority_class_name.as_str()),
             grace_seconds: spec.termination_grace_period_seconds.unwrap_or(30),
         };
@@ -209,6 +231,7 @@ impl WirePod {
             owner: owner(&meta),
             spec: decoder.specs.share(shared),
             volumes,
+            device_claims: spec.resource_claims.into_iter().filter_map(|wanted| status.device_claim(wanted)).collect(),
             node: named(spec.node_name),
             phase: status.phase(),
             unready: condition(&status.conditions, "Ready").is_some_and(|ready| ready.status == "False"),
@@ -246,23 +269,31 @@ fn owner(meta: &Meta) -> Owner {
     known.unwrap_or_default()
 }
 
+/// A PodTemplate has its template at the top, and a workload in its spec.
 #[derive(Deserialize)]
-pub(super) struct WireDaemonSet {
+pub(super) struct WireTemplate {
     metadata: Meta,
-    spec: WireDaemonSpec,
+    template: Option<WirePod>,
+    #[serde(default)]
+    spec: WireWorkload,
 }
 
-#[derive(Deserialize)]
-struct WireDaemonSpec {
+#[derive(Default, Deserialize)]
+struct WireWorkload {
+    replicas: Option<usize>,
     template: WirePod,
 }
 
-impl WireDaemonSet {
-    pub fn into_model(self, decoder: &mut Decoder) -> DaemonSet {
-        let mut wire = self.spec.template;
-        let owner = Owner::DaemonSet(self.metadata.name.as_str().into());
+impl WireTemplate {
+    pub fn into_model(self, decoder: &mut Decoder) -> PodTemplate {
+        let mut wire = self.template.unwrap_or(self.spec.template);
         (wire.metadata.name, wire.metadata.namespace) = (self.metadata.name, self.metadata.namespace);
-        let (resources, host_network) = (wire.containers().0, wire.spec.host_network);
-        DaemonSet { template: Pod { owner, ..wire.into_model(decoder, [].into_iter()) }, resources, host_network }
+        PodTemplate {
+            replicas: self.spec.replicas.unwrap_or(1),
+            generation: self.metadata.generation,
+            resources: Some(wire.containers().0),
+            host_network: wire.spec.host_network,
+            template: wire.into_model(decoder, [].into_iter()),
+        }
     }
 }

@@ -142,6 +142,13 @@ impl Reader {
                 }
                 self.found.classes.push(class);
             }
+            Some(kind @ (Kind::NodeOverlay | Kind::CapacityBuffer)) if !is_stored => {
+                match kind {
+                    Kind::NodeOverlay => drop(admission::node_overlay(&document)?),
+                    _ => drop(admission::capacity_buffer(&document)?),
+                }
+                self.add_other(kind, document)?;
+            }
             Some(Kind::Pod) | None => self.add_workload(name, &key, document, is_stored)?,
             Some(kind) => self.add_other(kind, document)?,
         }
@@ -156,9 +163,12 @@ impl Reader {
         {
             return wrong("kind", format!("{kind} is from before Karpenter's v1 API; rewrite it as a v1 {successor}"));
         }
-        let near = WORKLOADS.into_iter().chain(["DaemonSet", "NodePool", "EC2NodeClass"]).find(|known| {
-            strsim::damerau_levenshtein(&known.to_lowercase(), &kind.to_lowercase()) <= usize::from(known.len() > 3)
-        });
+        let near = WORKLOADS
+            .into_iter()
+            .chain(["DaemonSet", "Namespace", "NodePool", "EC2NodeClass", "NodeOverlay", "CapacityBuffer"])
+            .find(|known| {
+                strsim::damerau_levenshtein(&known.to_lowercase(), &kind.to_lowercase()) <= usize::from(known.len() > 3)
+            });
         *self.found.ignored.entry(kind).or_default() += 1;
         near.map_or(Ok(()), |near| wrong("kind", format!("no such kind; did you mean {near}?")))
     }
@@ -193,7 +203,8 @@ impl Reader {
                 {
                     budget.allowed = i32::from(!budget.never_allows);
                 }
-                let manifest = if kind == Kind::PodDisruptionBudget { document } else { Value::Null };
+                let is_kept = kind == Kind::PodDisruptionBudget || other.metadata().is_some();
+                let manifest = if is_kept { document } else { Value::Null };
                 self.found.surroundings.insert(key.clone(), object.clone());
                 self.found.others.push((kind, key, object, manifest));
             }

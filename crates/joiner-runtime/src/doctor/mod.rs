@@ -78,7 +78,7 @@ fn text<'a>(object: &'a Value, pointer: &str) -> &'a str {
 }
 
 async fn crds(api: &Api, check: &mut Check) -> Result<(), ApiError> {
-    for problem in crd_problems(api).await? {
+    for problem in crd_problems(api, joiner_model::Features::default()).await? {
         check.add(Verdict::Error, problem, "install or upgrade the chart joiner-crd");
     }
     for own in joiner_api::crd::all() {

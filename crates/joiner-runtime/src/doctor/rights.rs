@@ -34,7 +34,7 @@ fn named(mut right: Value, namespace: &str, name: &str) -> Value {
 fn rights(controller: &Controller) -> Vec<(Value, &'static str)> {
     let mut all =
         vec![(named(right("", "services", "get"), "kube-system", "kube-dns"), "nodes guess the cluster's DNS address")];
-    for kind in Kind::ALL {
+    for kind in joiner_model::Features::default().kinds() {
         let group = kind.api_version().split_once('/').map_or("", |(group, _)| group);
         let loss = if kind == Kind::LimitRange { "their defaults are learned from DaemonSets' first pods" } else { "" };
         all.extend(["list", "watch"].map(|verb| (right(group, &kind.plural(), verb), loss)));

@@ -176,6 +176,28 @@ impl FakeAws {
         self.account().live().map(|instance| (instance.facts.clone(), instance.user_data.clone())).collect()
     }
 
+    /// For a driver with a clock of its own. Like EC2, it forgets instances and requests after a while.
+    pub fn advance_to(&self, now: Time) {
+        let mut account = self.account();
+        if account.now.replace(now).is_some_and(|before| before.0 / 3_600_000 != now.0 / 3_600_000) {
+            let Account { instances, fleets, terminated, .. } = &mut *account;
+            instances.retain(|_, each| each.stopped.is_none_or(|stopped| now < stopped + Duration::from_secs(3600)));
+            fleets.retain(|_, (_, reply)| reply.instances.iter().any(|(id, _)| instances.contains_key(id)));
+            terminated.clear();
+        }
+    }
+
+    /// The instances since the last call, each with its user data.
+    pub fn take_launched(&self) -> Vec<(InstanceFacts, String)> {
+        let mut account = self.account();
+        let launched = std::mem::take(&mut account.launched);
+        launched
+            .iter()
+            .map(|id| &account.instances[id])
+            .map(|each| (each.facts.clone(), each.user_data.clone()))
+            .collect()
+    }
+
     /// While this is on, fleets launch and their requests are never answered.
     pub fn withhold_answers(&self, is_on: bool) {
         self.account().withholds_answers = is_on;
@@ -229,7 +251,8 @@ impl FakeAws {
             fleet.overrides.iter().flat_map(|(template, choices)| choices.iter().map(move |choice| (template, choice)));
         let mut priced: Vec<_> =
             all.filter_map(|(template, choice)| Some((self.price(choice, fleet.market)?, template, choice))).collect();
-        priced.sort_by(|a, b| a.0.1.total_cmp(&b.0.1));
+        let rank = |choice: &Override| fleet.ranking.iter().position(|name| *name == choice.instance_type);
+        priced.sort_by(|a, b| rank(a.2).cmp(&rank(b.2)).then(a.0.1.total_cmp(&b.0.1)));
         let (troubles, mut reply) = (account.troubles.clone(), FleetReply::default());
         let error =
             |choice: &Override, code: &str, message: &str| (Some(choice.clone()), code.to_owned(), message.to_owned());

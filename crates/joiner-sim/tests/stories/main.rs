@@ -3,6 +3,7 @@
 mod aws;
 mod disruption;
 mod faults;
+mod features;
 
 use std::time::Duration;
 

@@ -7,7 +7,7 @@
 mod rehearsal;
 mod search;
 
-use joiner_model::{PlannedNode, Resources, Snapshot};
+use joiner_model::{PlannedNode, Snapshot, limits::Footprint};
 
 use self::search::Search;
 use crate::Options;
@@ -22,13 +22,17 @@ pub struct Candidate {
     pub pods: Vec<usize>,
     /// An index into the snapshot's pools, if its own is there.
     pub pool: Option<usize>,
-    pub capacity: Resources,
+    pub footprint: Footprint,
+    /// An index into the snapshot's commitments, and how much of that it takes.
+    pub commitment: Option<(usize, i64)>,
     /// An index into the survey's allowances.
     pub allowance: usize,
+    /// What removing it saves: next to nothing, as far as a commitment pays for it.
     pub price: f64,
     /// The least saving that is worth disrupting it for.
     pub toll: f64,
-    pub is_spot: bool,
+    /// It may move at any price to a pool of more than this weight.
+    pub returns_above: Option<i32>,
     /// It must go at any price. These are taken in the order given.
     pub is_outdated: bool,
     /// An earlier search wanted it gone too.
@@ -51,6 +55,8 @@ pub struct Survey {
     pub candidates: Vec<Candidate>,
     pub allowances: Vec<Allowance>,
     pub spot_to_spot: bool,
+    /// Hosts whose pods have changed lately. They take no pods that move only to save money.
+    pub restless: Vec<usize>,
     /// What is left of the last proposal's `course`. It is tried first, so that a search need not find it again.
     pub course: Vec<Vec<usize>>,
 }

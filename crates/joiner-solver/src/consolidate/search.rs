@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
+use joiner_model::limits::Mix;
 use joiner_model::{Market, PlannedNode};
 
 use super::rehearsal::{self, Arrival};
 use super::{Allowance, Move, Survey};
+use crate::budget::Stock;
 use crate::layout::{BinId, Item, Layout, REQUIRED_ONLY};
 use crate::pack::{self, Appraiser};
 use crate::problem::Problem;
 use crate::shapes::ShapeId;
-use crate::space::{MEMORY, Vector, add};
+use crate::space::{MEMORY, Vector};
 use crate::tally::Reach;
 use crate::{absorb, report};
 
@@ -32,6 +34,16 @@ enum State {
     Removed,
 }
 
+/// What a move may launch.
+#[derive(Clone, Copy, PartialEq)]
+enum Scope {
+    Nothing,
+    /// Nodes that save money, unless the old ones are outdated.
+    Cheaper,
+    /// Nodes at any price, but only in pools of more than this weight.
+    Preferred(i32),
+}
+
 pub struct Search<'a> {
     survey: &'a Survey,
     layout: Layout<'a>,
@@ -46,6 +58,8 @@ pub struct Search<'a> {
     pods: Vec<Vec<(ShapeId, usize)>>,
     /// `None` when looking for the end state.
     allowances: Option<Vec<Allowance>>,
+    /// By pool, after the moves so far.
+    mixes: Vec<Option<Mix>>,
     deadline: usize,
     pub moves: Vec<Move>,
 }
@@ -106,6 +120,7 @@ impl<'a> Search<'a> {
             candidate_at,
             pods,
             allowances,
+            mixes: survey.snapshot.pools.iter().map(|pool| pool.mix).collect(),
             deadline,
             moves: Vec::new(),
         }
@@ -120,7 +135,10 @@ impl<'a> Search<'a> {
         let is_outdated = self.survey.candidates[set[0]].is_outdated;
         let affordable = (1..=set.len()).rev().find(|count| self.is_allowed(&set[..*count])).unwrap_or(0);
         let set = if is_outdated { &set[..affordable] } else { set };
-        if affordable > 0 && self.is_allowed(set) && !self.try_removing(set, true) {
+        let home =
+            if let [only] = set { self.survey.candidates[*only].returns_above.map(Scope::Preferred) } else { None };
+        let mut scopes = [Scope::Cheaper].into_iter().chain(home);
+        if affordable > 0 && self.is_allowed(set) && !scopes.any(|scope| self.try_removing(set, scope)) {
             for &index in set {
                 (self.states[index], self.layout.bins[self.survey.candidates[index].host].is_shut) =
                     (State::Undecided, is_outdated);
@@ -137,20 +155,20 @@ impl<'a> Search<'a> {
             for set in
                 of_pool.chunks(self.survey.allowances[candidates[of_pool[0]].allowance].to_update.clamp(1, LARGEST_SET))
             {
-                if !self.try_undecided(set, true) && set.len() > 1 {
-                    set.iter().for_each(|index| _ = self.try_undecided(&[*index], true));
+                if !self.try_undecided(set, Scope::Cheaper) && set.len() > 1 {
+                    set.iter().for_each(|index| _ = self.try_undecided(&[*index], Scope::Cheaper));
                 }
             }
         }
         if self.allowances.is_none() {
             let is_optional = |set: &&Vec<usize>| set.iter().all(|index| !candidates[*index].is_outdated);
-            self.survey.course.iter().filter(is_optional).for_each(|set| _ = self.try_undecided(set, true));
+            self.survey.course.iter().filter(is_optional).for_each(|set| _ = self.try_undecided(set, Scope::Cheaper));
         }
         let optional: Vec<(f64, usize)> =
             self.ranking.iter().copied().filter(|(_, index)| !candidates[*index].is_outdated).collect();
-        optional.iter().for_each(|(_, index)| _ = self.try_undecided(&[*index], false));
+        optional.iter().for_each(|(_, index)| _ = self.try_undecided(&[*index], Scope::Nothing));
 
-        // A node whose pods are worth its price cannot be improved on, except by a reservation.
+        // A node whose pods are worth its price cannot be improved on, except by a reservation or a commitment.
         let limit = if self.has_reserved_room() { 1000.0 } else { 0.98 };
         let mut wasteful: Vec<usize> =
             optional.iter().filter(|(worth, _)| *worth < limit).map(|(_, index)| *index).collect();
@@ -158,10 +176,15 @@ impl<'a> Search<'a> {
         for size in [LARGEST_SET, 4, 3, 2] {
             wasteful.retain(|index| self.states[*index] == State::Undecided);
             for of_pool in wasteful.chunk_by(|a, b| candidates[*a].allowance == candidates[*b].allowance) {
-                of_pool.chunks_exact(size).for_each(|set| _ = self.try_undecided(set, true));
+                of_pool.chunks_exact(size).for_each(|set| _ = self.try_undecided(set, Scope::Cheaper));
             }
         }
-        wasteful.iter().for_each(|index| _ = self.try_undecided(&[*index], true));
+        wasteful.iter().for_each(|index| _ = self.try_undecided(&[*index], Scope::Cheaper));
+        for (index, weight) in
+            optional.iter().filter_map(|(_, index)| Some((*index, candidates[*index].returns_above?)))
+        {
+            self.try_undecided(&[index], Scope::Preferred(weight));
+        }
         if self.moves.is_empty() {
             self.try_at_random(wasteful);
         }
@@ -175,20 +198,20 @@ impl<'a> Search<'a> {
             let size = dice.usize(2..=4);
             let set = dice.choose_multiple(wasteful.iter().copied(), size);
             if set.len() > 1 {
-                self.try_undecided(&set, true);
+                self.try_undecided(&set, Scope::Cheaper);
             }
         }
     }
 
     fn has_reserved_room(&self) -> bool {
-        self.layout.reserved.iter().any(|left| *left > 0)
+        self.layout.budget.stocks.iter().any(|left| *left > 0)
     }
 
-    fn try_undecided(&mut self, set: &[usize], may_launch: bool) -> bool {
+    fn try_undecided(&mut self, set: &[usize], scope: Scope) -> bool {
         self.layout.work < self.deadline
             && set.iter().all(|index| self.states[*index] == State::Undecided)
             && self.is_allowed(set)
-            && self.try_removing(set, may_launch)
+            && self.try_removing(set, scope)
     }
 
     fn is_allowed(&self, set: &[usize]) -> bool {
@@ -207,15 +230,40 @@ impl<'a> Search<'a> {
     /// Gives the pools' limits what these candidates take of them, or with `sign` -1 takes it back.
     fn refund(&mut self, set: &[usize], sign: i64) {
         for candidate in set.iter().map(|index| &self.survey.candidates[*index]) {
-            let Some(pool) = candidate.pool else { continue };
-            let limits = self.survey.snapshot.pools[pool].headroom.iter();
-            let charge: Vector =
-                limits.map(|(name, _)| if name == "nodes" { 1 } else { candidate.capacity.get(name) }).collect();
-            add(&mut self.layout.headroom[pool], &charge, sign);
+            let snapshot = &self.survey.snapshot;
+            let limits = snapshot.pools.get(candidate.pool.unwrap_or(0)).into_iter().flat_map(|pool| &pool.headroom);
+            let charge: Vector = limits.map(|(name, _)| candidate.footprint.charge(name)).collect();
+            self.layout.budget.take(candidate.pool, &charge, -sign);
+            let stock =
+                candidate.commitment.map(|(at, amount)| Stock { index: snapshot.reservations.len() + at, amount });
+            self.layout.budget.take_stock(stock, -sign);
         }
     }
 
-    fn try_removing(&mut self, set: &[usize], may_launch: bool) -> bool {
+    /// Each pool's mix once these candidates are gone and these nodes have come.
+    fn mixes_after(&self, set: &[usize], launches: &[PlannedNode]) -> Vec<Option<Mix>> {
+        let mut mixes = self.mixes.clone();
+        for candidate in set.iter().map(|index| &self.survey.candidates[*index]) {
+            let own = candidate.pool.and_then(|pool| mixes[pool].as_mut());
+            own.into_iter().for_each(|mix| mix.add(-candidate.footprint.capacity.cpu, candidate.footprint.is_spot));
+        }
+        for node in launches {
+            let pool = &self.survey.snapshot.pools[node.pool];
+            mixes[node.pool].iter_mut().for_each(|mix| crate::mix::add_worst_case(mix, pool, node));
+        }
+        mixes
+    }
+
+    fn try_removing(&mut self, set: &[usize], scope: Scope) -> bool {
+        let barred = if self.survey.candidates[set[0]].is_outdated { &[][..] } else { &self.survey.restless };
+        let were_open: Vec<BinId> = barred.iter().copied().filter(|host| !self.layout.bins[*host].is_shut).collect();
+        were_open.iter().for_each(|host| self.layout.bins[*host].is_shut = true);
+        let is_removed = self.try_moving(set, scope);
+        were_open.iter().for_each(|host| self.layout.bins[*host].is_shut = false);
+        is_removed
+    }
+
+    fn try_moving(&mut self, set: &[usize], scope: Scope) -> bool {
         let hosts: Vec<BinId> = set.iter().map(|index| self.survey.candidates[*index].host).collect();
         // The nodes stay in the topology, as they do for the scheduler while they drain.
         let before: Vec<(bool, Vec<Item>)> = hosts
@@ -229,9 +277,16 @@ impl<'a> Search<'a> {
         let first_new = self.layout.bins.len();
         let worthwhile =
             |each: &super::Candidate| if each.is_outdated { f64::INFINITY } else { each.price - each.toll };
-        let budget = may_launch.then(|| set.iter().map(|index| worthwhile(&self.survey.candidates[*index])).sum());
+        let budget = match scope {
+            Scope::Nothing => None,
+            Scope::Cheaper => Some(set.iter().map(|index| worthwhile(&self.survey.candidates[*index])).sum()),
+            Scope::Preferred(_) => Some(f64::INFINITY),
+        };
+        for (mix, headroom) in self.mixes_after(set, &[]).into_iter().zip(&mut self.layout.budget.headroom) {
+            mix.into_iter().for_each(|mix| crate::mix::limit_spot(headroom, mix.spot_room()));
+        }
         let mut arrivals = self.rehouse(&shapes, budget);
-        let found = self.judge(set, &shapes, first_new, &mut arrivals);
+        let found = self.judge(set, scope, &shapes, first_new, &mut arrivals);
         if let Some(found) = found {
             self.accept(found, first_new, &arrivals);
             return true;
@@ -277,22 +332,27 @@ impl<'a> Search<'a> {
     fn judge(
         &mut self,
         set: &[usize],
+        scope: Scope,
         shapes: &[ShapeId],
         first_new: BinId,
         arrivals: &mut Vec<Arrival>,
     ) -> Option<Move> {
         let removed = || set.iter().map(|index| &self.survey.candidates[*index]);
         let (layout, is_outdated) = (&mut self.layout, self.survey.candidates[set[0]].is_outdated);
+        let is_priceless = is_outdated || matches!(scope, Scope::Preferred(_));
+        let lightest = layout.bins[first_new..].iter().map(|bin| layout.problem.weight(bin.site)).min();
+        if matches!(scope, Scope::Preferred(own) if lightest <= Some(own)) {
+            return None;
+        }
         let (old_cost, toll): (f64, f64) =
             (removed().map(|each| each.price).sum(), removed().map(|each| each.toll).sum());
         let new_cost: f64 = (first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
-        let is_dear = !is_outdated && first_new < layout.bins.len() && new_cost >= old_cost - toll.max(1e-9)
-            || !is_outdated && old_cost < toll;
-        if is_dear || shapes.iter().any(|shape| layout.left[*shape] > 0) {
+        let is_dear = first_new < layout.bins.len() && new_cost >= old_cost - toll.max(1e-9) || old_cost < toll;
+        if is_dear && !is_priceless || shapes.iter().any(|shape| layout.left[*shape] > 0) {
             return None;
         }
         layout.tally.promises = false;
-        let budget = if is_outdated { 1.2 * new_cost } else { old_cost - toll.max(1e-9) };
+        let budget = if is_priceless { 1.2 * new_cost } else { old_cost - toll.max(1e-9) };
         let rehearsed =
             self.allowances.as_ref().and_then(|_| rehearsal::make_hold(layout, arrivals, first_new, budget));
         if self.allowances.is_some() && rehearsed.is_none() && !(is_outdated && rehearsal::can_follow(layout, arrivals))
@@ -301,12 +361,12 @@ impl<'a> Search<'a> {
         }
         let new_cost: f64 = (first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
         // Whichever alternatives EC2 picks, the move must still save.
-        let markup = if is_outdated { f64::INFINITY } else { (old_cost - toll.max(1e-9)) / new_cost.max(1e-9) };
+        let markup = if is_priceless { f64::INFINITY } else { (old_cost - toll.max(1e-9)) / new_cost.max(1e-9) };
         let mut waiting: BTreeMap<ShapeId, Vec<usize>> = BTreeMap::new();
         set.iter()
             .flat_map(|index| &self.pods[*index])
             .for_each(|(shape, pod)| waiting.entry(*shape).or_default().push(*pod));
-        let mut spare = layout.headroom.clone();
+        let mut spare = layout.budget.clone();
         let mut launches = Vec::new();
         for bin in first_new..layout.bins.len() {
             // A smaller type might hold the planned pods, but it was not rehearsed.
@@ -324,17 +384,25 @@ impl<'a> Search<'a> {
             node.pods.iter().for_each(|pod| node.requests += &self.survey.snapshot.pods[*pod].spec.requests);
             launches.push(node);
         }
-        let swaps_spot = !is_outdated && removed().all(|each| each.is_spot);
+        let swaps_spot = !is_priceless && removed().all(|each| each.footprint.is_spot);
         if swaps_spot && !launches.iter().all(|node| self.may_replace_spot(node, set.len())) {
+            return None;
+        }
+        let worsens = |(before, after): (&Option<Mix>, Option<Mix>)| {
+            before.zip(after).is_some_and(|(before, after)| after.spot_room() < before.spot_room().min(0))
+        };
+        if !is_outdated && self.mixes.iter().zip(self.mixes_after(set, &launches)).any(worsens) {
             return None;
         }
         let layout = &mut self.layout;
         if let Some(rehearsed) = rehearsed {
             rehearsal::replace(layout, arrivals, rehearsed);
         }
-        let saving = old_cost - launches.iter().map(|node| node.price).sum::<f64>();
+        let added =
+            |bin: BinId| if layout.size(bin).stock.is_some() { layout.size(bin).cost } else { layout.size(bin).price };
+        let saving = old_cost - (first_new..layout.bins.len()).map(added).sum::<f64>();
         layout.joins_hold(shapes).then(|| {
-            layout.headroom = spare;
+            layout.budget = spare;
             Move { removes: set.to_vec(), launches, saving }
         })
     }
@@ -361,6 +429,7 @@ impl<'a> Search<'a> {
         }
         // It may be called off, so what it frees of the limits is not for others to spend.
         self.refund(&found.removes, -1);
+        self.mixes = self.mixes_after(&found.removes, &found.launches);
         self.moves.push(found);
     }
 }

@@ -96,6 +96,10 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let inputs = crate::input::gather(&arguments.files, &arguments.cluster, arguments.live, None)?;
     let busy = Busy::with("thinking");
     let ((mut preview, _), name) = (arguments.scene.stage(&inputs)?, arguments.name.as_str());
+    crate::scene::fill_buffers(&mut preview, &inputs.manifests).iter().for_each(|note| crate::output::note(note));
+    if matches!(arguments.subject, Subject::Pod) {
+        preview.resize_static_pools();
+    }
     let (cluster, key) = (preview.cluster(), Key::from(name));
     let explanation = match arguments.subject {
         Subject::Pod if name.contains('/') && arguments.namespace.is_some() => {

@@ -57,10 +57,13 @@ pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
     let price = row.usd_per_hour.map_or(String::new(), |price| format!(", ${price:.4} an hour"));
     let mut lines = vec![format!("Node {name} ({}{price}) runs {}.", row.machine_text(), counted(row.pods, "pod"))];
     lines.extend(row.drift.as_ref().map(|reason| format!("It has drifted: {reason}.")));
+    lines.extend(preview.repair(node).map(|fate| format!("Repair: {fate}.")));
     // Pending pods take their room first.
     let snapshot = preview.snapshot();
     preview.carry_out(&snapshot, &joiner_solver::solve(&snapshot, preview.options()));
     let outlook = preview.outlook();
+    let is_static =
+        preview.cluster().pools.get(&row.node_pool.as_str().into()).is_some_and(|pool| pool.spec.replicas.is_some());
     let (code, blocker) = match &outlook.prospects[name] {
         Prospect::Stays(blocker) => {
             lines.push(format!("Held: {blocker}."));
@@ -68,7 +71,8 @@ pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
         }
         Prospect::Goes { reason, step, delay } => {
             match step {
-                Some(step) => lines.extend(course(&Move::new(&outlook, &outlook.moves[*step]), name)),
+                Some(step) => lines.extend(course(&Move::new(preview, &outlook, &outlook.moves[*step]), name)),
+                None if is_static => lines.push("It would be replaced by one new node of its static pool.".into()),
                 None => lines.push("It would go once other nodes have been moved.".into()),
             }
             lines.extend(delay.as_ref().map(|delay| format!("Waits: {delay}.")));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joiner_engine::Preview;
-use joiner_model::{Key, Obstacle, Placement, Plan, Pod, Refusal, Snapshot, VolumeProblem};
+use joiner_model::{DeviceProblem, Key, Obstacle, Placement, Plan, Pod, Refusal, Snapshot, VolumeProblem};
 use joiner_solver::Remedy;
 
 use super::{Explanation, missing};
@@ -99,7 +99,15 @@ fn advice(refusal: &Refusal) -> &'static str {
         Refusal::Pools(pools) if pools.iter().any(|(_, obstacle)| *obstacle == Obstacle::VolumeTopology) => {
             "give a pool's EC2NodeClass a subnet in the volume's zone"
         }
-        Refusal::Pools(_) | Refusal::Unsupported(_) => "no small change to the pod or to a pool was found",
+        Refusal::Devices(DeviceProblem::ClaimMissing(_)) => "create the claim, or its template",
+        Refusal::Devices(DeviceProblem::ClassMissing(_)) => "create the DeviceClass, or name one that exists",
+        Refusal::Devices(DeviceProblem::NoneFree) => {
+            "free some devices, or add nodes that have them with a static pool"
+        }
+        Refusal::Devices(_) => "rewrite the claim's request",
+        Refusal::Pools(_) | Refusal::Unsupported | Refusal::LowPriority { .. } => {
+            "no small change to the pod or to a pool was found"
+        }
     }
 }
 

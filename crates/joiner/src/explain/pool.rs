@@ -43,13 +43,30 @@ pub fn explain(preview: &mut Preview, pool: &NodePool) -> Explanation {
     lines.extend(preview.launch_problem(pool).map(|problem| format!("Cannot launch: {problem}.")));
     let index = snapshot.pools.iter().position(|each| each.name == *name);
     let code = match index.map(|index| &snapshot.pools[index]) {
+        None if pool.spec.replicas.is_some() => {
+            let (plans, removed) = preview.resize_static_pools();
+            let own = || plans.iter().filter(|plan| plan.snapshot.pools.iter().any(|each| each.name == *name));
+            let launches: usize = own().map(|plan| plan.nodes.len()).sum();
+            let removals = nodes.iter().filter(|row| removed.contains(&row.name)).count();
+            lines
+                .push(format!("For its replicas it would launch {} and remove {removals}.", counted(launches, "node")));
+            lines.extend(own().filter_map(|plan| Some(format!("Cannot launch more: {}.", plan.obstacle.as_ref()?))));
+            "Static"
+        }
         None => "NotReady",
         Some(usable) if !describe_offerings(usable, &mut lines) => "NoInstanceType",
-        Some(usable) => usable.headroom.iter().find(|(_, left)| *left <= 0).map_or("Ready", |(resource, _)| {
-            lines.push(format!("Cannot launch more: it is at its limit on {resource}."));
-            "Limit"
-        }),
+        Some(usable) => usable
+            .headroom
+            .iter()
+            .find(|(name, left)| *left <= 0 && name != joiner_model::limits::SPOT_CPU)
+            .map_or("Ready", |(resource, _)| {
+                lines.push(format!("Cannot launch more: it is at its limit on {resource}."));
+                "Limit"
+            }),
     };
+    lines.extend(
+        preview.caps().iter().map(|(name, used, most)| format!("The cap on {name} is {most}, and {used} is in use.")),
+    );
     lines.extend(exclusions(pool).map(|text| format!("It has exclusions: {text}.")));
 
     let plan = joiner_solver::solve(&snapshot, preview.options());

@@ -5,7 +5,7 @@
 mod documents;
 mod limits;
 mod lines;
-mod slips;
+pub mod slips;
 mod source;
 mod yaml;
 

@@ -10,8 +10,13 @@ pub fn find(document: &Value) -> Vec<Problem> {
     let mut found = Vec::new();
     let kind = document["kind"].as_str().unwrap_or_default();
     // Karpenter's kinds are checked against their whole schema.
-    let checks_names = !matches!(kind, "NodePool" | "EC2NodeClass" | "NodeClaim");
+    let checks_names = !matches!(kind, "NodePool" | "EC2NodeClass" | "NodeClaim" | "NodeOverlay" | "CapacityBuffer");
     walk(document, fields::of(kind), "", checks_names, &mut found);
+    let meta: joiner_api::Meta = serde_json::from_value(document["metadata"].clone()).unwrap_or_default();
+    if kind == "Namespace" && meta.name == "kube-system" {
+        let problems = joiner_engine::ClusterOptions::read(&meta, &Default::default()).problems;
+        found.extend(problems.into_iter().map(|problem| Problem::new("metadata.annotations", problem)));
+    }
     found
 }
 

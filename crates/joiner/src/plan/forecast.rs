@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use joiner_api::Quantities;
-use joiner_engine::{Outlook, Prospect};
+use joiner_engine::{Outlook, Preview, Prospect};
 use joiner_model::{Machine, Placement, PlannedNode, Snapshot};
 use serde::Serialize;
 
@@ -81,6 +81,9 @@ pub struct Move {
     pub launches: Vec<Node>,
     pub evictions: usize,
     pub saves_usd_per_hour: f64,
+    /// Whether a static pool has more nodes than replicas.
+    #[serde(skip)]
+    pub is_surplus: bool,
 }
 
 #[derive(Serialize)]
@@ -113,15 +116,20 @@ impl Node {
 }
 
 impl Move {
-    pub fn new(outlook: &Outlook, found: &joiner_solver::Move) -> Self {
+    pub fn new(preview: &Preview, outlook: &Outlook, found: &joiner_solver::Move) -> Self {
         let (survey, snapshot) = (&outlook.survey, &outlook.survey.snapshot);
         let removed = || found.removes.iter().map(|index| &survey.candidates[*index]);
         let launched: f64 = found.launches.iter().map(|node| node.price).sum();
+        let nodes =
+            removed().filter_map(|each| preview.cluster().nodes.get(&snapshot.hosts[each.host].name.as_str().into()));
+        let billed: f64 = nodes.filter_map(|node| preview.price(node)).sum();
+        let real = removed().flat_map(|each| &each.pods).filter(|pod| !snapshot.pods[**pod].is_buffer_unit());
         Self {
             removes: removed().map(|candidate| snapshot.hosts[candidate.host].name.clone()).collect(),
             launches: found.launches.iter().map(|node| Node::new(snapshot, node)).collect(),
-            evictions: removed().map(|candidate| candidate.pods.len()).sum(),
-            saves_usd_per_hour: rounded(removed().map(|candidate| candidate.price).sum::<f64>() - launched),
+            evictions: real.count(),
+            saves_usd_per_hour: rounded(billed - launched),
+            is_surplus: false,
         }
     }
 }
@@ -139,15 +147,40 @@ impl Bill {
 impl Forecast {
     pub fn of(inputs: &Inputs, flags: &SceneFlags) -> anyhow::Result<Self> {
         let (mut preview, prices) = flags.stage(inputs)?;
+        let mut notes = crate::scene::fill_buffers(&mut preview, &inputs.manifests);
+        let (statics, surplus) = preview.resize_static_pools();
+        notes.extend(
+            statics
+                .iter()
+                .filter_map(|each| Some(format!("A static pool stays short of nodes: {}.", each.obstacle.as_ref()?))),
+        );
+        notes.extend(
+            preview
+                .cluster()
+                .nodes
+                .iter()
+                .filter_map(|(name, node)| Some(format!("Node {name}: {}.", preview.repair(node)?))),
+        );
         let (snapshot, options) = (preview.snapshot(), preview.options());
         let plan = joiner_solver::solve(&snapshot, options);
         preview.carry_out(&snapshot, &plan);
         let existing: BTreeMap<String, NodeRow> =
             NodeRow::all(&preview).into_iter().map(|row| (row.name.clone(), row)).collect();
-        let mut tiles: Vec<Tile> = plan.nodes.iter().map(|node| Tile::of_planned(&snapshot, node)).collect();
+        let fixed = || statics.iter().flat_map(|each| each.nodes.iter().map(|node| (&each.snapshot, node)));
+        let launches = || fixed().chain(plan.nodes.iter().map(|node| (&snapshot, node)));
+        let fixed_price = fixed().fold(0.0, |sum, (_, node)| sum + node.price);
+        let mut tiles: Vec<Tile> = launches().map(|(snapshot, node)| Tile::of_planned(snapshot, node)).collect();
+        let shrinking = surplus.iter().filter_map(|name| existing.get(name)).map(|row| Move {
+            removes: vec![row.name.clone()],
+            launches: Vec::new(),
+            evictions: row.pods,
+            saves_usd_per_hour: row.usd_per_hour.unwrap_or(0.0),
+            is_surplus: true,
+        });
         let consolidation = (!existing.is_empty()).then(|| {
             let outlook = preview.outlook();
-            let moves: Vec<Move> = outlook.moves.iter().map(|found| Move::new(&outlook, found)).collect();
+            let moves: Vec<Move> =
+                outlook.moves.iter().map(|found| Move::new(&preview, &outlook, found)).chain(shrinking).collect();
             let replacements = outlook.moves.iter().flat_map(|each| &each.launches);
             tiles.extend(replacements.map(|node| Tile::of_planned(&outlook.survey.snapshot, node)));
             let is_removed =
@@ -159,10 +192,12 @@ impl Forecast {
                 }
             }
             tiles.extend(hosts.iter().map(|host| Tile { is_leaving: is_removed(&host.name), ..Tile::of_host(host) }));
-            let kept = outlook.prospects.into_iter().filter_map(|(node, prospect)| match prospect {
-                Prospect::Stays(blocker) => Some(Kept { node, code: blocker.code(), reason: blocker.to_string() }),
-                Prospect::Goes { .. } => None,
-            });
+            let kept = outlook.prospects.into_iter().filter(|(node, _)| !surplus.contains(node)).filter_map(
+                |(node, prospect)| match prospect {
+                    Prospect::Stays(blocker) => Some(Kept { node, code: blocker.code(), reason: blocker.to_string() }),
+                    Prospect::Goes { .. } => None,
+                },
+            );
             Consolidation { moves, kept: kept.collect() }
         });
         let before = Bill {
@@ -171,20 +206,25 @@ impl Forecast {
         };
         let moves = consolidation.iter().flat_map(|each| &each.moves);
         Ok(Self {
-            nodes: plan.nodes.iter().map(|node| Node::new(&snapshot, node)).collect(),
-            usd_per_hour: rounded(plan.price()),
-            usd_per_month: rounded(plan.price() * HOURS_PER_MONTH),
-            lower_bound_usd_per_hour: rounded(joiner_solver::lower_bound(&snapshot, options, &plan)),
-            pods_on_existing_nodes: plan.placements.iter().filter(|place| matches!(place, Placement::Host(_))).count(),
+            nodes: launches().map(|(snapshot, node)| Node::new(snapshot, node)).collect(),
+            usd_per_hour: rounded(fixed_price + plan.price()),
+            usd_per_month: rounded((fixed_price + plan.price()) * HOURS_PER_MONTH),
+            lower_bound_usd_per_hour: rounded(fixed_price + joiner_solver::lower_bound(&snapshot, options, &plan)),
+            pods_on_existing_nodes: snapshot
+                .pods
+                .iter()
+                .zip(&plan.placements)
+                .filter(|(pod, place)| !pod.is_buffer_unit() && matches!(place, Placement::Host(_)))
+                .count(),
             unplaced: unplaced(&snapshot, &plan),
             drifted: existing.values().filter_map(|row| Some((row.name.clone(), row.drift.clone()?))).collect(),
-            after: moves.fold(before.with(plan.nodes.len(), 0, plan.price()), Bill::after),
+            after: moves.fold(before.with(launches().count(), 0, fixed_price + plan.price()), Bill::after),
             before,
             consolidation,
             without_changes: None,
             has_effect: false,
             prices,
-            notes: Vec::new(),
+            notes,
             existing,
             tiles,
         })

@@ -76,7 +76,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let inputs = input::gather(&arguments.paths, &arguments.cluster, arguments.live, replicas)?;
     let busy = Busy::with("planning");
     let mut forecast = Forecast::of(&inputs, &arguments.scene)?;
-    forecast.notes = notes(&inputs);
+    forecast.notes.extend(notes(&inputs));
     let mut usual_actions = Vec::new();
     if let Some(manifests) = inputs.before {
         let unchanged = Forecast::of(&Inputs { manifests, before: None, ..inputs }, &arguments.scene)?;

@@ -8,7 +8,7 @@ use crate::output::{HOURS_PER_MONTH, counted, some_of, table};
 /// Of the nodes that stay, so many are listed unless the output is wide.
 const KEPT_SHOWN: usize = 10;
 
-fn fullness(node: &Node, resource: &str) -> String {
+fn requested_share(node: &Node, resource: &str) -> String {
     let amount = |of: &joiner_api::Quantities| of.get(resource).map_or(0.0, |quantity| quantity.milli() as f64);
     format!("{:.0}%", 100.0 * amount(&node.requests) / amount(&node.allocatable).max(1.0))
 }
@@ -18,8 +18,8 @@ fn row(node: &Node) -> Vec<String> {
     let names = [&node.node_pool, &machine.instance_type, &machine.zone, machine.market.label()].map(String::from);
     let figures = [
         node.pods.len().to_string(),
-        fullness(node, "cpu"),
-        fullness(node, "memory"),
+        requested_share(node, "cpu"),
+        requested_share(node, "memory"),
         format!("{:.4}", node.usd_per_hour),
     ];
     names.into_iter().chain(figures).chain([(node.instance_types.len() - 1).to_string(), some_of(&node.pods)]).collect()
@@ -57,11 +57,21 @@ pub fn changes(report: &Forecast) -> Vec<Vec<String>> {
                 .to_vec(),
         )
     };
-    let mut rows: Vec<Vec<String>> = report.nodes.iter().map(|node| added(node, "for pending pods")).collect();
+    let mut rows: Vec<Vec<String>> = report
+        .nodes
+        .iter()
+        .map(|node| added(node, if node.pods.is_empty() { "for its pool's replicas" } else { "for pending pods" }))
+        .collect();
     let mut drifted = report.drifted.clone();
     for (number, step) in (1..).zip(report.consolidation.iter().flat_map(|each| &each.moves)) {
         for name in &step.removes {
-            let usual = if step.evictions == 0 { "empty" } else { "underutilized" };
+            let usual = if step.is_surplus {
+                "above its pool's replicas"
+            } else if step.evictions == 0 {
+                "empty"
+            } else {
+                "underutilized"
+            };
             let why = drifted.remove(name).map_or(usual.into(), |reason| format!("drifted ({reason})"));
             rows.extend(existing("-", name, &format!("move {number}: {why}")));
         }

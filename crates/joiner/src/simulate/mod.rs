@@ -108,7 +108,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         seed: arguments.seed,
         boot: (arguments.boot_time.mul_f64(0.85), arguments.boot_time.mul_f64(1.15)),
         may_steer: !arguments.stock_role,
-        settings: arguments.scene.settings(),
+        settings: arguments.scene.settings_for(&manifests)?,
         ..Scenario::new(manifests, Arc::new(region), duration)
     };
     let bar = ProgressBar::new(duration.as_secs())

@@ -26,6 +26,12 @@ struct Entry {
     #[serde(default)]
     edit_pool: BTreeMap<String, Value>,
     delete_pool: Option<String>,
+    /// Whole manifests.
+    #[serde(default)]
+    apply: Vec<Value>,
+    /// How many spot instances get a rebalance recommendation.
+    rebalance: Option<u16>,
+    break_nodes: Option<u16>,
     sold_out: Option<Vec<String>>,
     deny: Option<Vec<String>>,
     allow_only: Option<Vec<String>>,
@@ -114,6 +120,18 @@ impl State<'_> {
         Ok((Action::ApplyPool(Box::new(pool.clone())), format!("NodePool {name} is edited")))
     }
 
+    fn apply(index: usize, manifest: &Value) -> Result<(Action, String), Problem> {
+        const KINDS: [&str; 5] = ["DaemonSet", "Namespace", "NodeOverlay", "CapacityBuffer", "PodTemplate"];
+        let within = |problem: &Problem| Problem::new(format!("apply[{index}].{}", problem.field), &problem.message);
+        let Some(kind) = manifest["kind"].as_str().filter(|kind| KINDS.contains(kind)) else {
+            return Err(within(&Problem::new("kind", format!("use one of {}", KINDS.join(", ")))));
+        };
+        crate::input::slips::find(manifest).first().map_or(Ok(()), |slip| Err(within(slip)))?;
+        let read = Manifests::read(std::slice::from_ref(manifest), None).map_err(|problems| within(&problems[0].1))?;
+        let name = manifest["metadata"]["name"].as_str().unwrap_or_default();
+        Ok((Action::Apply(Box::new(read)), format!("{kind} {name} is applied")))
+    }
+
     fn steps(&mut self, value: &Value) -> Result<Vec<Step>, Problem> {
         let entry: Entry = serde_path_to_error::deserialize(value)
             .map_err(|error| Problem::new(error.path().to_string().trim_matches('.'), error.inner().to_string()))?;
@@ -126,6 +144,17 @@ impl State<'_> {
         for (name, patch) in &entry.edit_pool {
             found.push(self.edit(name, patch)?);
         }
+        for (index, manifest) in entry.apply.iter().enumerate() {
+            found.push(Self::apply(index, manifest)?);
+        }
+        found.extend(entry.rebalance.map(|count| {
+            (Action::Rebalance(count.into()), format!("EC2 recommends a rebalance of up to {count} spot instances"))
+        }));
+        found.extend(
+            entry.break_nodes.map(|count| {
+                (Action::BreakNodes(count.into()), format!("up to {count} nodes report KernelReady=False"))
+            }),
+        );
         if let Some(name) = entry.delete_pool {
             self.pool("deletePool", &name)?;
             found.push((Action::DeletePool(name.clone()), format!("NodePool {name} is deleted")));

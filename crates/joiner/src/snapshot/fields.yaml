@@ -50,6 +50,12 @@ parts:
       joiner.dev/max-moves-per-hour: keep
       joiner.dev/min-saving: keep
       joiner.dev/volume-detach-timeout: keep
+      joiner.dev/at-risk: keep
+      joiner.dev/avoid-interrupted-for: keep
+      joiner.dev/min-on-demand: keep
+      joiner.dev/replace-for-daemon-sets: keep
+      joiner.dev/replace-on-rebalance: keep
+      joiner.dev/return-to-preferred: keep
       joiner.dev/surge: keep
       joiner.dev/surged-from: name
   - &claimSpec
@@ -88,16 +94,25 @@ parts:
         nodeAffinityPolicy: keep
         nodeTaintsPolicy: keep
       volumes: {name: name, persistentVolumeClaim: {claimName: name}, ephemeral: {}}
-      resourceClaims: {}
+      resourceClaims: {name: name, resourceClaimName: name, resourceClaimTemplateName: name}
       hostNetwork: keep
       terminationGracePeriodSeconds: keep
     status:
       phase: keep
       nominatedNodeName: name
       startTime: keep
+      resourceClaimStatuses: {name: name, resourceClaimName: name}
       conditions: {type: key, status: keep, reason: reason}
       containerStatuses: *containerStatus
       initContainerStatuses: *containerStatus
+  - &deviceSelectors {cel: {expression: private}}
+  - &deviceClaim
+    devices:
+      requests:
+        name: name
+        exactly: {deviceClassName: name, selectors: *deviceSelectors, allocationMode: keep, count: keep, capacity: {requests: amounts}}
+        firstAvailable: {}
+      constraints: {requests: name, matchAttribute: key}
   - &workload
     metadata: *metadata
     spec: {replicas: keep, parallelism: keep, completions: keep, template: *pod, volumeClaimTemplates: {}}
@@ -107,7 +122,7 @@ DaemonSet: {metadata: *metadata, spec: {template: *pod}}
 Node:
   metadata: *metadata
   spec: {providerID: name, taints: *taint, unschedulable: keep}
-  status: {capacity: amounts, allocatable: amounts, conditions: {type: key, status: keep}}
+  status: {capacity: amounts, allocatable: amounts, conditions: {type: key, status: keep, lastTransitionTime: keep}}
 NodeClaim:
   metadata: *metadata
   spec: *claimSpec
@@ -147,7 +162,55 @@ EC2NodeClass:
     subnets: {id: name, zone: keep, zoneID: keep}
     amis: {id: name, requirements: *test}
     conditions: *conditions
-Namespace: {metadata: {name: namespace, labels: labels}}
+Namespace:
+  metadata:
+    name: namespace
+    labels: labels
+    annotations:
+      joiner.dev/commitments: keep
+      joiner.dev/max-cpu: keep
+      joiner.dev/max-nodes: keep
+      joiner.dev/max-usd-per-hour: keep
+      joiner.dev/min-priority: keep
+      joiner.dev/node-usd-per-hour: keep
+NodeOverlay:
+  metadata: {name: name}
+  spec: {requirements: *test, price: keep, priceAdjustment: keep, capacity: amounts, weight: keep}
+CapacityBuffer:
+  metadata: *metadata
+  spec:
+    podTemplateRef: {name: name}
+    scalableRef: {apiGroup: keep, kind: reason, name: name}
+    replicas: keep
+    percentage: keep
+    limits: amounts
+PodTemplate: {metadata: *metadata, template: *pod}
+DeviceClass: {metadata: {name: name}, spec: {selectors: *deviceSelectors}}
+ResourceClaimTemplate: {metadata: *metadata, spec: {spec: *deviceClaim}}
+ResourceClaim:
+  metadata: *metadata
+  spec: *deviceClaim
+  status:
+    allocation:
+      devices: {results: {driver: key, pool: name, device: name, consumedCapacity: amounts, adminAccess: keep}}
+      nodeSelector: {nodeSelectorTerms: *nodeTerm}
+    reservedFor: {name: name}
+ResourceSlice:
+  metadata: {name: name}
+  spec:
+    driver: key
+    pool: {name: name, generation: keep, resourceSliceCount: keep}
+    nodeName: name
+    nodeSelector: {nodeSelectorTerms: *nodeTerm}
+    sharedCounters: {name: name, counters: amounts}
+    devices:
+      name: name
+      attributes: private
+      capacity: amounts
+      consumesCounters: {counterSet: name, counters: amounts}
+      nodeName: name
+      nodeSelector: {nodeSelectorTerms: *nodeTerm}
+      allowMultipleAllocations: keep
 LimitRange:
   metadata: *metadata
   spec: {limits: {type: keep, defaultRequest: amounts, default: amounts, max: amounts, min: amounts}}

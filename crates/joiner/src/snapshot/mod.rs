@@ -55,7 +55,7 @@ fn is_essential(kind: Kind) -> bool {
 }
 
 async fn list(api: &Api) -> anyhow::Result<Vec<String>> {
-    let kinds = Kind::ALL.into_iter().filter(|kind| *kind != Kind::VolumeAttachment);
+    let kinds = joiner_model::Features::ALL.kinds().filter(|kind| *kind != Kind::VolumeAttachment);
     let priorities = ("PriorityClass".into(), "/apis/scheduling.k8s.io/v1/priorityclasses".into(), false);
     let (mut items, progress) = (Vec::new(), Busy::with("reading the cluster"));
     for (kind, path, is_needed) in
@@ -67,6 +67,7 @@ async fn list(api: &Api) -> anyhow::Result<Vec<String>> {
         };
         match api.list(&path, "", each).await {
             Ok(_) => {}
+            Err(error) if error.code == Some(404) && Kind::named(&kind).is_some_and(Kind::is_optional) => {}
             Err(error) if error.code == Some(404) && is_needed => {
                 output::note(&format!("the cluster has no CRD for {kind}, so it has none of them"));
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use console::{Key as Press, Term};
 use joiner_api::Time;
 use joiner_engine::{Input, Preview};
-use joiner_model::{Key, Kind, Object};
+use joiner_model::{Features, Key, Kind, Object};
 use joiner_runtime::Change;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -47,7 +47,7 @@ impl Mirror {
 
     /// `None` until every kind has been listed or refused.
     fn status(&self, arguments: &Arguments) -> anyhow::Result<Option<Status>> {
-        if !Kind::ALL.iter().all(|kind| self.objects.contains_key(kind) || self.troubles.contains_key(kind)) {
+        if !Features::ALL.kinds().all(|kind| self.objects.contains_key(&kind) || self.troubles.contains_key(&kind)) {
             return Ok(None);
         }
         if let Some(trouble) = self.troubles.get(&Kind::Node).filter(|_| !self.objects.contains_key(&Kind::Node)) {
@@ -59,9 +59,12 @@ impl Mirror {
         let nodes = all().filter_map(|(_, object)| if let Object::Node(node) = object { Some(node) } else { None });
         let (region, prices) = arguments.scene.catalog.load(classes, nodes)?;
         let objects = all().map(|(key, object)| (key.clone(), object.clone()));
-        let mut preview = Preview::new(arguments.scene.settings(), Time::now(), objects, |class| {
-            crate::scene::catalog(&region, class)
-        });
+        let mut preview = Preview::new(
+            arguments.scene.settings(self.objects.get(&Kind::DeviceClass).is_some_and(|all| !all.is_empty())),
+            Time::now(),
+            objects,
+            |class| crate::scene::catalog(&region, class),
+        );
         Ok(Some(Status::of(&mut preview, prices, arguments)))
     }
 }
@@ -138,8 +141,8 @@ fn read_keys(keys: &mpsc::Sender<Press>) {
 pub async fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let api = arguments.cluster.connect().await?;
     let ((changes, mut inbox), (keys, mut presses)) = (mpsc::channel(1024), mpsc::channel(16));
-    Kind::ALL
-        .into_iter()
+    Features::ALL
+        .kinds()
         .for_each(|kind| drop(tokio::spawn(joiner_runtime::watch(api.clone(), kind, changes.clone()))));
     let format = arguments.output.output;
     let has_screen = Term::stdout().is_term() && matches!(format, Format::Text | Format::Wide);

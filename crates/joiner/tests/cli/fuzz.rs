@@ -44,7 +44,7 @@ fn whatever_selectors_are_read_can_be_planned_for() {
         let mut workload = deployment("web", 3, "1", "1Gi");
         workload["spec"]["template"]["spec"].as_object_mut().unwrap().extend(fields);
         let Ok(manifests) = Manifests::read(&[pool("default", &[]), workload], None) else { continue };
-        let snapshot = manifests.snapshot(|_| types.clone());
+        let snapshot = snapshot_of(&manifests, |_| types.clone());
         let plan = joiner_solver::solve(&snapshot, Default::default());
         assert_eq!(joiner_check::judge(&snapshot, &plan).err(), None, "{text}");
         planned += 1;

@@ -1,6 +1,7 @@
 //! The commands that need no cluster, run as a user runs them.
 
 mod explain;
+mod features;
 mod files;
 mod fuzz;
 mod plan;

@@ -163,7 +163,7 @@ async fn kube_scheduler_agrees_with_every_plan() {
         let Some(plane) = ControlPlane::start(false).await else { return };
         let run = async |seed| {
             let case = Case { plane: &plane, seed, documents: random_case(seed) };
-            case.run(&manifests(&case.documents).snapshot(|_| catalog.clone()))
+            case.run(&snapshot_of(&manifests(&case.documents), |_| catalog.clone()))
                 .await
                 .map_err(|why| format!("seed {seed}: {why}"))
         };

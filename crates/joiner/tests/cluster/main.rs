@@ -5,5 +5,6 @@ mod controller;
 mod differential;
 mod end_to_end;
 mod failover;
+mod features;
 mod install;
 mod plane;

@@ -44,6 +44,9 @@
   "MAX_ORPHANS" $settings.maxOrphans
   "METRICS_PORT" .Values.controller.metrics.port
   "MIN_VALUES_POLICY" $settings.minValuesPolicy
+  "NODE_REPAIR_GRACE" $settings.nodeRepairGrace
+  "NODE_REPAIR_THRESHOLD" $settings.nodeRepairThreshold
+  "NODE_REPAIR_TOLERATIONS" (join "," $settings.nodeRepairTolerations)
   "PREFERENCE_POLICY" $settings.preferencePolicy
   "RESERVED_ENIS" $settings.reservedENIs
   "SHADOW" $settings.shadow

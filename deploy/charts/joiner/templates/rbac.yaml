@@ -21,7 +21,24 @@ rules:
   - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [deployments, replicasets], verbs: [get]}
   - {apiGroups: [""], resources: [services], resourceNames: [kube-dns], verbs: [get]}
+  {{- if $settings.featureGates.nodeOverlay }}
+  - {apiGroups: [karpenter.sh], resources: [nodeoverlays], verbs: [get, list, watch]}
+  {{- end }}
+  {{- if $settings.featureGates.capacityBuffer }}
+  - {apiGroups: [autoscaling.x-k8s.io], resources: [capacitybuffers], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [podtemplates], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
+  {{- end }}
+  {{- if eq (toString $settings.ignoreDRARequests) "false" }}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceclaims, resourceslices], verbs: [list, watch]}
+  {{- end }}
   {{- if not $settings.shadow }}
+  {{- if $settings.featureGates.nodeOverlay }}
+  - {apiGroups: [karpenter.sh], resources: [nodeoverlays/status], verbs: [patch]}
+  {{- end }}
+  {{- if $settings.featureGates.capacityBuffer }}
+  - {apiGroups: [autoscaling.x-k8s.io], resources: [capacitybuffers/status], verbs: [patch]}
+  {{- end }}
   - {apiGroups: [karpenter.sh], resources: [nodeclaims], verbs: [create, patch, delete]}
   - {apiGroups: [karpenter.sh], resources: [nodeclaims/status, nodepools, nodepools/status], verbs: [patch]}
   - {apiGroups: [karpenter.sh], resources: [nodeclaims/finalizers, nodepools/finalizers], verbs: [update]}

@@ -1,12 +1,16 @@
 use std::sync::Arc;
 
 use crate::decode::PodResources;
-use crate::{Pod, Resources, Spec, Toleration};
+use crate::{Pod, Resources, Toleration};
 
+/// Of a DaemonSet, a PodTemplate or a workload.
 #[derive(Clone, Debug, PartialEq)]
-pub struct DaemonSet {
+pub struct PodTemplate {
+    pub replicas: usize,
+    pub generation: i64,
     pub(crate) template: Pod,
-    pub(crate) resources: PodResources,
+    /// `None` if the pod has been through admission.
+    pub(crate) resources: Option<PodResources>,
     pub(crate) host_network: bool,
 }
 
@@ -16,12 +20,29 @@ pub struct LimitRange {
     pub(crate) default_requests: joiner_api::Quantities,
 }
 
-impl DaemonSet {
+impl PodTemplate {
+    pub fn of_admitted(template: Pod, replicas: usize) -> Self {
+        Self { replicas, generation: 0, template, resources: None, host_network: false }
+    }
+
+    /// Its pod, once admission has given it the defaults of `ranges`.
+    pub fn pod<'a>(&self, ranges: impl Iterator<Item = &'a LimitRange>) -> Pod {
+        let mut pod = self.template.clone();
+        if let Some(resources) = &self.resources {
+            Arc::make_mut(&mut pod.spec).requests = resources.with_defaults(ranges).total();
+        }
+        pod
+    }
+
     /// The pod that this DaemonSet will put on a new node. `observed` is what one of its real pods requests, which
     /// shows the work of any admission that `ranges` do not account for.
-    pub fn expected_pod<'a>(&self, ranges: impl Iterator<Item = &'a LimitRange>, observed: Option<&Resources>) -> Pod {
-        let mut spec = Spec::clone(&self.template.spec);
-        spec.requests = self.resources.with_defaults(ranges).total();
+    pub(crate) fn daemon_pod<'a>(
+        &self,
+        ranges: impl Iterator<Item = &'a LimitRange>,
+        observed: Option<&Resources>,
+    ) -> Pod {
+        let mut pod = self.pod(ranges);
+        let spec = Arc::make_mut(&mut pod.spec);
         if let Some(observed) = observed {
             spec.requests.raise_to(observed);
         }
@@ -37,6 +58,6 @@ impl DaemonSet {
             value: String::new(),
             effect: effect.into(),
         }));
-        Pod { spec: Arc::new(spec), ..self.template.clone() }
+        pod
     }
 }

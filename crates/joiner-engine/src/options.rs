@@ -1,0 +1,202 @@
+//! The opt-in settings that users write as annotations: on a NodePool, and for the whole cluster on kube-system.
+
+use std::time::Duration;
+
+use joiner_api::admission::nearest;
+use joiner_api::{Meta, NodePool, Operator, Quantity, Requirement, keys, parse_duration};
+use joiner_model::limits::{CLUSTER_CPU, CLUSTER_NODES, CLUSTER_PRICE, Commitment, microdollars};
+use joiner_model::{Kind, Resources};
+
+use crate::agenda::Task;
+use crate::{Engine, Report, names};
+
+const CAPS: [(&str, &str, &str); 3] = [
+    (names::MAX_NODES, CLUSTER_NODES, "\"200\""),
+    (names::MAX_CPU, CLUSTER_CPU, "\"4000\""),
+    (names::MAX_BILL, CLUSTER_PRICE, "\"150.5\""),
+];
+
+/// `Ok(None)` if the annotation is missing.
+pub fn read<T>(meta: &Meta, key: &str, example: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>, String> {
+    let complaint = |text: &str| format!("the annotation {key} is {text:?}; write it like {example}");
+    meta.annotation(key).map(|text| parse(text.trim()).ok_or_else(|| complaint(text))).transpose()
+}
+
+pub fn amount(text: &str) -> Option<f64> {
+    text.parse().ok().filter(|amount| (0.0..1e9).contains(amount))
+}
+
+fn share(text: &str) -> Option<f64> {
+    Some(amount(text.strip_suffix('%')?).filter(|percent| *percent <= 100.0)? / 100.0)
+}
+
+/// In the unit of a cap.
+fn quantity(unit: &str, text: &str) -> Option<i64> {
+    match unit {
+        CLUSTER_NODES => text.parse::<u32>().ok().map(i64::from),
+        CLUSTER_CPU => Quantity::parse(text).filter(|cpu| cpu.milli() >= 0).map(|cpu| Resources::amount("cpu", cpu)),
+        _ => amount(text).map(microdollars),
+    }
+}
+
+/// From words such as `family=m6i cpus=64 discount=37%`.
+fn commitment(entry: &str) -> Option<Commitment> {
+    let (mut covers, mut size, mut discount) = (Vec::new(), None, None);
+    for word in entry.split_whitespace() {
+        let (name, value) = word.split_once('=')?;
+        let test = |key: &str| {
+            let is_plain = value.split(',').all(|each| !each.is_empty() && keys::is_label_value(each));
+            is_plain.then(|| Requirement::new(key, Operator::In, value.split(',')))
+        };
+        match name {
+            "type" => covers.push(test(keys::INSTANCE_TYPE)?),
+            "family" => covers.push(test(keys::FAMILY)?),
+            "zone" => covers.push(test(keys::ZONE)?),
+            "discount" if discount.is_none() => discount = Some(share(value).filter(|share| *share < 1.0)?),
+            "instances" if size.is_none() => size = Some((CLUSTER_NODES, value)),
+            "cpus" if size.is_none() => size = Some((CLUSTER_CPU, value)),
+            "usd-per-hour" if size.is_none() => size = Some((CLUSTER_PRICE, value)),
+            _ => return None,
+        }
+    }
+    let ((unit, text), discount) = size.zip(discount)?;
+    // A Savings Plan is bought in discounted dollars, and covers more at list.
+    let reach = if unit == CLUSTER_PRICE { 1.0 / (1.0 - discount) } else { 1.0 };
+    let quantity = ((quantity(unit, text)? as f64 * reach) as i64).min(Resources::MOST);
+    Some(Commitment { covers, unit, quantity, discount })
+}
+
+fn commitments(text: &str) -> Option<Vec<Commitment>> {
+    text.split([';', '\n']).filter(|entry| !entry.trim().is_empty()).map(commitment).collect()
+}
+
+/// The annotations in Joiner's domain that are none of `known`, each with the one that was probably meant.
+fn strays<'a>(meta: &'a Meta, known: &'a [&'static str]) -> impl Iterator<Item = (String, Option<&'a str>)> {
+    let own = meta.annotations.keys().filter_map(|key| Some((key, key.strip_prefix(names::DOMAIN)?)));
+    own.filter(|(key, _)| !known.contains(&key.as_str())).map(|(key, name)| {
+        let near = nearest(name, known.iter().filter_map(|each| each.strip_prefix(names::DOMAIN)));
+        let fix = near.map_or("remove it".into(), |near| format!("did you mean {}{near}?", names::DOMAIN));
+        (format!("the annotation {key} means nothing here; {fix}"), near)
+    })
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ClusterOptions {
+    /// By the name of the limit.
+    pub(crate) caps: Vec<(&'static str, i64)>,
+    pub(crate) least_priority: Option<i32>,
+    pub node_cost: f64,
+    pub commitments: Vec<Commitment>,
+    pub problems: Vec<String>,
+}
+
+impl ClusterOptions {
+    /// What cannot be read keeps its value in `last`. A cap that has none there allows no launch.
+    pub fn read(meta: &Meta, last: &Self) -> Self {
+        fn or_last<T>(found: Result<Option<T>, String>, last: Option<T>, problems: &mut Vec<String>) -> Option<T> {
+            found.unwrap_or_else(|problem| {
+                problems.push(problem);
+                last
+            })
+        }
+        let known = [
+            names::MAX_NODES,
+            names::MAX_CPU,
+            names::MAX_BILL,
+            names::MIN_PRIORITY,
+            names::NODE_COST,
+            names::COMMITMENTS,
+        ];
+        let (mut problems, meant): (Vec<String>, Vec<Option<&str>>) = strays(meta, &known).unzip();
+        let mut caps = Vec::new();
+        for (key, limit, example) in CAPS {
+            let before = last.caps.iter().find(|(name, _)| *name == limit).map_or(0, |(_, most)| *most);
+            let written = or_last(read(meta, key, example, |text| quantity(limit, text)), Some(before), &mut problems);
+            let is_misspelled = meant.contains(&key.strip_prefix(names::DOMAIN));
+            caps.extend(written.or(is_misspelled.then_some(before)).map(|most| (limit, most)));
+        }
+        let least_priority = read(meta, names::MIN_PRIORITY, "\"0\"", |text| text.parse().ok());
+        let node_cost = read(meta, names::NODE_COST, "\"0.02\"", amount);
+        let committed = read(meta, names::COMMITMENTS, "\"family=m6i cpus=64 discount=37%\"", commitments);
+        Self {
+            caps,
+            least_priority: or_last(least_priority, last.least_priority, &mut problems),
+            node_cost: or_last(node_cost, Some(last.node_cost), &mut problems).unwrap_or(0.0),
+            commitments: or_last(committed, Some(last.commitments.clone()), &mut problems).unwrap_or_default(),
+            problems,
+        }
+    }
+}
+
+/// Those of a pool's settings that are not about when it may be disrupted. One that cannot be read is off.
+#[derive(Clone, Debug, Default)]
+pub struct PoolOptions {
+    pub least_on_demand: Option<f64>,
+    pub avoids_interrupted_for: Option<Duration>,
+    pub replaces_on_rebalance: bool,
+    pub returns_to_preferred: bool,
+    pub replaces_for_daemons: bool,
+    pub problems: Vec<String>,
+}
+
+impl PoolOptions {
+    pub fn of(pool: &NodePool) -> Self {
+        let meta = &pool.metadata;
+        let mut problems: Vec<String> = strays(meta, &names::ON_POOLS).map(|(problem, _)| problem).collect();
+        let switches = [names::REPLACE_ON_REBALANCE, names::RETURN_TO_PREFERRED, names::REPLACE_FOR_DAEMONS];
+        let [replaces_on_rebalance, returns_to_preferred, replaces_for_daemons] = switches.map(|key| {
+            let found = read(meta, key, "\"true\"", |text| text.parse().ok());
+            found.map_err(|problem| problems.push(problem)) == Ok(Some(true))
+        });
+        let memory = read(meta, names::AVOID_INTERRUPTED, "\"6h\"", parse_duration);
+        let avoids_interrupted_for = memory.map_err(|problem| problems.push(problem)).ok().flatten();
+        let least = read(meta, names::MIN_ON_DEMAND, "\"30%\"", share);
+        let mut least_on_demand =
+            least.map_err(|problem| problems.push(problem)).ok().flatten().filter(|share| *share > 0.0);
+        let mut markets = pool.spec.template.spec.requirements.iter().filter(|test| test.key == keys::CAPACITY_TYPE);
+        if markets.any(|test| !test.admits(Some("on-demand"))) && least_on_demand.take().is_some() {
+            problems.push(format!(
+                "the annotation {} needs on-demand among the pool's capacity types",
+                names::MIN_ON_DEMAND
+            ));
+        }
+        Self {
+            least_on_demand,
+            avoids_interrupted_for,
+            replaces_on_rebalance,
+            returns_to_preferred,
+            replaces_for_daemons,
+            problems,
+        }
+    }
+}
+
+impl Engine {
+    pub(crate) fn read_options(&mut self) {
+        let options = ClusterOptions::read(&self.cluster.surroundings.system, &self.options);
+        if options != self.options {
+            self.options = options;
+            self.reminded.retain(|(headline, _), _| *headline != INVALID);
+            self.agenda.now(Task::Options);
+            self.terms_changed();
+        }
+    }
+
+    pub(crate) fn report_options(&mut self) {
+        if !self.options.problems.is_empty() {
+            let detail = format!(
+                "{}. Until then its last good value applies; a cap that had none allows no launch",
+                self.options.problems.join("; ")
+            );
+            let report = Report::error(INVALID).about(Kind::Namespace, &self.cluster.surroundings.system);
+            self.remind(report.event("InvalidSetting").detail(detail));
+            self.agenda.at(self.now + crate::agenda::minutes(5), Task::Options);
+        }
+    }
+
+    pub(crate) fn pool_options(&self, pool: &str) -> PoolOptions {
+        self.cluster.pools.get(&pool.into()).map(|pool| PoolOptions::of(pool)).unwrap_or_default()
+    }
+}
+
+const INVALID: &str = "a cluster setting is invalid";

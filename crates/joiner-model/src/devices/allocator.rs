@@ -1,0 +1,292 @@
+//! Finds devices for claims by backtracking, and keeps count of what it has given out.
+
+use std::collections::BTreeMap;
+
+use joiner_api::Quantity;
+use rustc_hash::FxHashMap;
+
+use super::selectors::Selectors;
+use super::{Allocated, Allocation, ClaimRef, Device, DeviceClaim, DeviceProblem, Devices, Request, Slice, qualified};
+use crate::{Key, NodeRule, Pod};
+
+/// Ends a search among many alike devices that cannot succeed.
+const MOST_STEPS: usize = 20_000;
+/// Kubernetes' limit for one claim.
+const MOST_DEVICES: usize = 32;
+
+/// Says whether the pod could have a node that passes all of these rules.
+pub type Admits<'f> = &'f mut dyn FnMut(&[&NodeRule]) -> bool;
+
+/// What one claim of a pod has. A claim that is yet to be made from its template has no key.
+pub struct Grant {
+    pub claim: Option<Key>,
+    pub allocation: Allocation,
+}
+
+struct Unit<'a> {
+    slice: &'a Slice,
+    device: &'a Device,
+    holders: i64,
+    /// By capacity, in thousandths.
+    consumed: BTreeMap<&'a str, i64>,
+}
+
+/// A unit that would do, with what it would give of its capacities.
+type Pick<'a> = (usize, Vec<(&'a str, i64)>);
+
+/// One device that is to be found.
+struct Slot<'a> {
+    /// An index into the claims being allocated.
+    claim: usize,
+    request: &'a Request,
+    options: Vec<Pick<'a>>,
+}
+
+pub struct Allocator<'a> {
+    devices: &'a Devices,
+    units: Vec<Unit<'a>>,
+    by_node: FxHashMap<Option<&'a str>, Vec<usize>>,
+    /// What is left, by driver, pool, set and name.
+    counters: FxHashMap<[&'a str; 4], i64>,
+    granted: BTreeMap<Key, Allocation>,
+    selectors: Selectors<'a>,
+    verdicts: FxHashMap<(&'a str, usize), Result<bool, String>>,
+}
+
+impl<'a> Allocator<'a> {
+    pub fn new(devices: &'a Devices) -> Self {
+        let mut allocator = Self {
+            devices,
+            units: Vec::new(),
+            by_node: FxHashMap::default(),
+            counters: FxHashMap::default(),
+            granted: BTreeMap::new(),
+            selectors: Selectors::new(),
+            verdicts: FxHashMap::default(),
+        };
+        let mut indices: FxHashMap<[&str; 3], usize> = FxHashMap::default();
+        for slice in devices.current_slices() {
+            allocator.counters.extend(counters(slice, &slice.counters));
+            for device in &slice.devices {
+                indices.insert([&slice.driver, &slice.pool, &device.name], allocator.units.len());
+                allocator.by_node.entry(device.node.as_deref()).or_default().push(allocator.units.len());
+                allocator.units.push(Unit { slice, device, holders: 0, consumed: BTreeMap::new() });
+            }
+        }
+        let allocated = devices.claims.values().flat_map(|claim| &claim.allocation).flat_map(|each| &each.devices);
+        for each in allocated.filter(|each| !each.admin_access) {
+            let Some(&index) = indices.get(&[&*each.driver, &each.pool, &each.device]) else { continue };
+            let amounts = allocator.units[index].device.capacity.keys().filter_map(|name| {
+                let mut consumed = each.consumed_capacity.iter();
+                Some((name.as_str(), consumed.find(|(own, _)| qualified(&each.driver, own) == *name)?.1.milli()))
+            });
+            allocator.take(index, &amounts.collect::<Vec<_>>(), 1);
+        }
+        allocator
+    }
+
+    /// Finds devices for all of the pod's claims, among those of `node` and those that are part of no node. A claim
+    /// that has devices keeps them, unless `is_freed` says that it is given up.
+    pub fn allocate(
+        &mut self,
+        pod: &Pod,
+        node: Option<&str>,
+        is_freed: &dyn Fn(&DeviceClaim) -> bool,
+        admits: Admits,
+    ) -> Result<Vec<Grant>, DeviceProblem> {
+        let (mut grants, mut open) = (Vec::new(), Vec::new());
+        for reference in &pod.device_claims {
+            let (key, claim) = self.find(pod, reference)?;
+            let granted = key.as_ref().and_then(|key| self.granted.get(key));
+            match granted.or(claim.allocation.as_ref().filter(|_| !is_freed(claim))) {
+                Some(allocation) => grants.push(Grant { claim: key, allocation: allocation.clone() }),
+                None if key.is_some() && open.iter().any(|(other, _)| *other == key) => {}
+                None => open.push((key, claim)),
+            }
+        }
+        let claims: Vec<&DeviceClaim> = open.iter().map(|(_, claim)| *claim).collect();
+        let slots = self.slots(&claims, node, admits)?;
+        let mut rules: Vec<&NodeRule> = grants.iter().flat_map(|grant| &grant.allocation.rules).collect();
+        let mut search = Search { claims: &claims, slots: &slots, picks: Vec::new(), steps: 0 };
+        if !admits(&rules) || !search.complete(self, &mut rules, admits) {
+            return Err(DeviceProblem::NoneFree);
+        }
+        for (index, (claim, _)) in open.into_iter().enumerate() {
+            let picked = slots.iter().zip(&search.picks).filter(|(slot, _)| slot.claim == index);
+            let allocation = self.allocation(picked.map(|(slot, pick)| &slot.options[*pick]));
+            self.granted.extend(claim.clone().map(|key| (key, allocation.clone())));
+            grants.push(Grant { claim, allocation });
+        }
+        Ok(grants)
+    }
+
+    fn find(&self, pod: &Pod, reference: &ClaimRef) -> Result<(Option<Key>, &'a DeviceClaim), DeviceProblem> {
+        let (known, name, missing) = match reference {
+            ClaimRef::Named(name) => (&self.devices.claims, name, name.clone()),
+            ClaimRef::FromTemplate(name) => (&self.devices.templates, name, format!("from the template {name}")),
+        };
+        let key = Key::new(&pod.spec.namespace, name);
+        let claim = known.get(&key).ok_or(DeviceProblem::ClaimMissing(missing))?;
+        Ok((matches!(reference, ClaimRef::Named(_)).then_some(key), claim))
+    }
+
+    fn slots(
+        &mut self,
+        claims: &[&'a DeviceClaim],
+        node: Option<&str>,
+        admits: Admits,
+    ) -> Result<Vec<Slot<'a>>, DeviceProblem> {
+        let places = node.map(Some).into_iter().chain([None]);
+        let mut reached: Vec<usize> = places.filter_map(|place| self.by_node.get(&place)).flatten().copied().collect();
+        reached.retain(|index| self.units[*index].device.reach.as_ref().is_none_or(|rule| admits(&[rule])));
+        let mut slots = Vec::new();
+        for (index, claim) in claims.iter().enumerate() {
+            claim.unsupported.map_or(Ok(()), |field| Err(DeviceProblem::Unsupported(field)))?;
+            for request in &claim.requests {
+                let options = self.options(request, &reached)?;
+                let count = request.count.unwrap_or(options.len().max(1));
+                if count > options.len().min(MOST_DEVICES) {
+                    return Err(DeviceProblem::NoneFree);
+                }
+                slots.extend((0..count).map(|_| Slot { claim: index, request, options: options.clone() }));
+            }
+        }
+        Ok(slots)
+    }
+
+    fn options(&mut self, request: &'a Request, reached: &[usize]) -> Result<Vec<Pick<'a>>, DeviceProblem> {
+        let of_class = self.devices.classes.get(&request.class);
+        let of_class = of_class.ok_or_else(|| DeviceProblem::ClassMissing(request.class.clone()))?;
+        let mut options = Vec::new();
+        'units: for &index in reached {
+            let Unit { slice, device, .. } = self.units[index];
+            for expression in of_class.iter().chain(&request.selectors) {
+                let selects = || self.selectors.selects(expression, &slice.driver, device);
+                let verdict = self.verdicts.entry((expression, index)).or_insert_with(selects).clone();
+                if !verdict.map_err(|error| DeviceProblem::Selector(expression.clone(), error))? {
+                    continue 'units;
+                }
+            }
+            options.extend(amounts(request, slice, device).map(|amounts| (index, amounts)));
+        }
+        Ok(options)
+    }
+
+    fn is_free(&self, index: usize, amounts: &[(&str, i64)]) -> bool {
+        let Unit { slice, device, holders, consumed } = &self.units[index];
+        let is_left = |(name, amount): &(&str, i64)| {
+            consumed.get(name).unwrap_or(&0).saturating_add(*amount) <= device.capacity[*name].value.milli()
+        };
+        let is_counted = |(name, amount)| self.counters.get(&name).is_some_and(|left| amount <= *left);
+        amounts.iter().all(is_left)
+            && if *holders > 0 { device.is_divisible } else { counters(slice, &device.counters).all(is_counted) }
+    }
+
+    /// With `sign` -1, gives back.
+    fn take(&mut self, index: usize, amounts: &[(&'a str, i64)], sign: i64) {
+        let unit = &mut self.units[index];
+        for (name, amount) in amounts {
+            let consumed = unit.consumed.entry(name).or_default();
+            *consumed = consumed.saturating_add(amount.saturating_mul(sign));
+        }
+        let was_held = unit.holders > 0;
+        unit.holders += sign;
+        for (name, amount) in counters(unit.slice, &unit.device.counters).filter(|_| was_held != (unit.holders > 0)) {
+            let left = self.counters.entry(name).or_default();
+            *left = left.saturating_sub(amount.saturating_mul(sign));
+        }
+    }
+
+    fn allocation<'p>(&self, picks: impl Iterator<Item = &'p Pick<'p>>) -> Allocation {
+        let mut allocation = Allocation::default();
+        for (index, amounts) in picks {
+            let Unit { slice, device, .. } = self.units[*index];
+            allocation.rules.extend(device.reach.clone().filter(|rule| !allocation.rules.contains(rule)));
+            allocation.devices.push(Allocated {
+                driver: slice.driver.clone(),
+                pool: slice.pool.clone(),
+                device: device.name.clone(),
+                consumed_capacity: amounts
+                    .iter()
+                    .map(|(name, each)| (name.to_string(), Quantity::from_milli(*each)))
+                    .collect(),
+                admin_access: false,
+            });
+        }
+        allocation
+    }
+}
+
+fn counters<'a>(slice: &'a Slice, sets: &'a super::CounterSets) -> impl Iterator<Item = ([&'a str; 4], i64)> {
+    sets.iter().flat_map(move |(set, amounts)| {
+        amounts.iter().map(move |(name, amount)| ([&*slice.driver, &*slice.pool, &**set, &**name], amount.milli()))
+    })
+}
+
+/// What the request would take of a divisible device. `None` if the device is too small for it.
+fn amounts<'a>(request: &Request, slice: &Slice, device: &'a Device) -> Option<Vec<(&'a str, i64)>> {
+    let wanted: BTreeMap<String, Quantity> =
+        request.capacity.iter().map(|(name, amount)| (qualified(&slice.driver, name), *amount)).collect();
+    if !wanted.iter().all(|(name, amount)| device.capacity.get(name).is_some_and(|own| own.value >= *amount)) {
+        return None;
+    }
+    let divided = device.capacity.iter().filter(|_| device.is_divisible);
+    divided.map(|(name, own)| Some((name.as_str(), own.taken_by(wanted.get(name).copied())?))).collect()
+}
+
+struct Search<'s, 'a> {
+    claims: &'s [&'a DeviceClaim],
+    slots: &'s [Slot<'a>],
+    /// For each slot so far, an index into its options.
+    picks: Vec<usize>,
+    steps: usize,
+}
+
+impl<'a> Search<'_, 'a> {
+    /// Fills the remaining slots, or leaves everything as it was.
+    fn complete<'r>(&mut self, allocator: &mut Allocator<'a>, rules: &mut Vec<&'r NodeRule>, admits: Admits) -> bool
+    where
+        'a: 'r,
+    {
+        let at = self.picks.len();
+        let Some(slot) = self.slots.get(at) else { return true };
+        // The devices of one request are taken in order, so that each set is tried once.
+        let is_sibling = |other: &Slot| other.claim == slot.claim && std::ptr::eq(other.request, slot.request);
+        let first = self.picks.last().filter(|_| is_sibling(&self.slots[at - 1])).map_or(0, |last| last + 1);
+        let to_follow = self.slots[at + 1..].iter().take_while(|other| is_sibling(other)).count();
+        for pick in first..slot.options.len() - to_follow {
+            let (index, amounts) = &slot.options[pick];
+            let device = allocator.units[*index].device;
+            if self.steps > MOST_STEPS || !allocator.is_free(*index, amounts) || !self.agrees(allocator, slot, device) {
+                continue;
+            }
+            self.steps += 1;
+            let known = rules.len();
+            rules.extend(device.reach.as_ref().filter(|rule| !rules.contains(rule)));
+            allocator.take(*index, amounts, 1);
+            self.picks.push(pick);
+            if (rules.len() == known || admits(rules)) && self.complete(allocator, rules, admits) {
+                return true;
+            }
+            self.picks.pop();
+            allocator.take(*index, amounts, -1);
+            rules.truncate(known);
+        }
+        false
+    }
+
+    /// Whether the device has each attribute that the claim's devices must agree on, as the others have it.
+    fn agrees(&self, allocator: &Allocator, slot: &Slot, device: &Device) -> bool {
+        self.claims[slot.claim].agreements.iter().all(|(name, requests)| {
+            let is_bound = |each: &Slot| {
+                each.claim == slot.claim && (requests.is_empty() || requests.contains(&each.request.name))
+            };
+            let mut others = self.slots.iter().zip(&self.picks).filter(|(other, _)| is_bound(other));
+            let own = device.attributes.get(name);
+            !is_bound(slot)
+                || own.is_some()
+                    && others
+                        .all(|(other, pick)| allocator.units[other.options[*pick].0].device.attributes.get(name) == own)
+        })
+    }
+}

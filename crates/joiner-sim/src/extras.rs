@@ -1,0 +1,194 @@
+//! Gives a scenario of the campaign some of the optional features, and says what must hold of them.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use joiner_api::{Status, keys};
+use joiner_engine::{RepairPolicy, names};
+use joiner_model::limits::microdollars;
+use joiner_model::{Features, Key, Kind, Manifests, Object, Resources};
+use serde_json::{Value, json};
+
+use crate::campaign::{FAULTY_SECONDS, pool};
+use crate::world::World;
+use crate::{Action, Scenario};
+
+fn read(documents: &[Value]) -> Manifests {
+    Manifests::read(documents, None).expect("the campaign's own manifests are valid")
+}
+
+fn template(cpu: &str) -> Value {
+    json!({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": cpu}}}]}})
+}
+
+fn system(annotations: Value) -> Value {
+    json!({"kind": "Namespace", "metadata": {"name": "kube-system", "annotations": annotations}})
+}
+
+fn static_pool(dice: &mut Rng) -> Value {
+    let mut fixed = pool("fixed", &mut Rng::with_seed(dice.u64(..3)));
+    fixed["spec"]["replicas"] = json!(dice.u8(..4));
+    fixed
+}
+
+fn overlay(dice: &mut Rng) -> Value {
+    let family = json!({"key": keys::FAMILY, "operator": "In", "values": [dice.choice(["c6i", "m6a", "r6a"])]});
+    let spec = json!({"requirements": [family], "priceAdjustment": dice.choice(["-60%", "+0.2"]), "capacity": {"example.com/slot": 2}});
+    json!({"apiVersion": keys::OVERLAY_API_VERSION, "kind": "NodeOverlay", "metadata": {"name": "prices"}, "spec": spec})
+}
+
+fn buffer(dice: &mut Rng) -> Value {
+    let spec = match dice.bool() {
+        true => json!({"podTemplateRef": {"name": "spare"}, "replicas": dice.u8(..5)}),
+        false => json!({"scalableRef": {"kind": "Deployment", "name": "app0"}, "percentage": 50}),
+    };
+    json!({"apiVersion": keys::BUFFER_API_VERSION, "kind": "CapacityBuffer", "metadata": {"name": "spare"}, "spec": spec})
+}
+
+/// Eight devices that one zone reaches, and a workload whose pods take one each.
+fn devices(dice: &mut Rng) -> Vec<Value> {
+    let zone = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": keys::ZONE, "operator": "In", "values": ["us-east-1b"]}]}]});
+    let all: Vec<Value> = (0..8).map(|index| json!({"name": format!("port-{index}")})).collect();
+    let slice = json!({"driver": "example.com", "pool": {"name": "ports", "resourceSliceCount": 1}, "nodeSelector": zone, "devices": all});
+    let request = json!({"devices": {"requests": [{"name": "port", "exactly": {"deviceClassName": "port"}}]}});
+    let mut pod = template("1");
+    pod["spec"]["resourceClaims"] = json!([{"name": "port", "resourceClaimTemplateName": "port"}]);
+    let named = |kind: &str, spec: Value| json!({"kind": kind, "metadata": {"name": "port"}, "spec": spec});
+    vec![
+        named("DeviceClass", json!({"selectors": [{"cel": {"expression": "device.driver == 'example.com'"}}]})),
+        named("ResourceSlice", slice),
+        named("ResourceClaimTemplate", json!({"spec": request})),
+        named("Deployment", json!({"replicas": dice.u8(1..4), "template": pod})),
+    ]
+}
+
+fn cluster_settings(dice: &mut Rng) -> Value {
+    let all = [
+        (names::MAX_NODES, "5"),
+        (names::MAX_CPU, "40"),
+        (names::MAX_BILL, "1.5"),
+        (names::NODE_COST, "0.05"),
+        (names::MIN_PRIORITY, "0"),
+        (names::COMMITMENTS, "family=m6i cpus=8 discount=30%; usd-per-hour=0.1 discount=20%"),
+    ];
+    system(all.into_iter().filter(|_| dice.u8(..4) == 0).map(|(key, value)| (key.to_owned(), json!(value))).collect())
+}
+
+pub fn add_to(scenario: &mut Scenario, dice: &mut Rng) {
+    let mut documents = vec![
+        cluster_settings(dice),
+        json!({"kind": "PodTemplate", "metadata": {"name": "spare"}, "template": template("2")}),
+    ];
+    let mut actions = Vec::new();
+    let changing: [fn(&mut Rng) -> Value; 3] = [static_pool, overlay, buffer];
+    for make in changing {
+        if dice.u8(..3) == 0 {
+            documents.push(make(dice));
+            actions.push(Action::Apply(Box::new(read(&[make(dice)]))));
+        }
+    }
+    if dice.u8(..4) == 0 {
+        documents.extend(devices(dice));
+    }
+    let mut agent = template("900m");
+    agent["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
+    let larger = read(&[json!({"kind": "DaemonSet", "metadata": {"name": "agent"}, "spec": {"template": agent}})]);
+    let faults = [Action::Apply(Box::new(larger)), Action::BreakNodes(1), Action::Rebalance(2)];
+    actions.extend(faults.into_iter().filter(|_| dice.bool()));
+    scenario
+        .timeline
+        .extend(actions.into_iter().map(|action| (Duration::from_secs(dice.u64(..FAULTY_SECONDS * 3 / 4)), action)));
+
+    let options = [
+        (names::MIN_ON_DEMAND, "40%"),
+        (names::AVOID_INTERRUPTED, "10m"),
+        (names::REPLACE_ON_REBALANCE, "true"),
+        (names::RETURN_TO_PREFERRED, "true"),
+        (names::REPLACE_FOR_DAEMONS, "true"),
+    ];
+    let chosen = options.into_iter().filter(|_| dice.bool()).map(|(key, value)| (key.into(), value.into()));
+    let (manifests, more) = (&mut scenario.manifests, read(&documents));
+    manifests.pools[0].metadata.annotations.extend(chosen);
+    manifests.pools.extend(more.pools);
+    manifests.workloads.extend(more.workloads);
+    manifests.others.extend(more.others);
+    manifests.surroundings.devices = more.surroundings.devices;
+    let tolerations = vec![(crate::notices::BROKEN.into(), Status::False, Duration::from_secs(60))];
+    scenario.settings.repair = Some(RepairPolicy { tolerations, threshold: 20, grace: Duration::ZERO });
+    scenario.settings.features = Features::ALL;
+}
+
+impl World {
+    fn annotation(&self, key: &str) -> Option<f64> {
+        let Some(Object::Namespace(meta)) = self.store.get(Kind::Namespace, &"kube-system".into()) else { return None };
+        meta.annotation(key)?.parse().ok()
+    }
+
+    /// Whether a cap or a share may rightly keep pods waiting.
+    pub fn is_capped(&self) -> bool {
+        [names::MAX_NODES, names::MAX_CPU, names::MAX_BILL].iter().any(|key| self.annotation(key).is_some())
+    }
+
+    /// Once the cluster is at rest.
+    pub fn feature_violations(&self) -> Vec<String> {
+        let (mut found, features) = (Vec::new(), self.scenario.settings.features);
+        let claims = || self.store.claims().filter(|claim| !claim.metadata.is_deleting());
+        let cpus = |claim: &joiner_api::NodeClaim| Resources::from(&claim.status.capacity).cpu as f64 / 1e3;
+        let account = self.aws.account();
+        let price = |claim: &joiner_api::NodeClaim| {
+            claim
+                .status
+                .provider_id
+                .rsplit('/')
+                .next()
+                .and_then(|id| account.instances.get(id))
+                .filter(|each| each.facts.reservation.is_none())
+                .map_or(0.0, |each| each.price)
+        };
+        let is_repriced = self.store.all(Kind::NodeOverlay).next().is_some()
+            || self.scenario.timeline.iter().any(|(_, action)| matches!(action, Action::Reserve(_)));
+        let totals = [
+            (names::MAX_NODES, claims().count() as f64),
+            (names::MAX_CPU, claims().map(|claim| cpus(claim)).sum()),
+            (
+                names::MAX_BILL,
+                if is_repriced { 0.0 } else { claims().map(|claim| price(claim) + self.options.node_cost).sum() },
+            ),
+        ];
+        for (key, used) in totals.into_iter().filter(|_| !self.ledger.had_two_leaders) {
+            found.extend(
+                self.annotation(key)
+                    .filter(|most| microdollars(used) > microdollars(*most))
+                    .map(|most| format!("cap: {used} is over {key} {most}")),
+            );
+        }
+        for pool in self.store.pools().filter(|_| features.static_pools) {
+            let (name, nodes) =
+                (&pool.metadata.name, claims().filter(|claim| claim.pool() == pool.metadata.name).count() as i64);
+            let is_off = |replicas: &i64| nodes > *replicas || nodes < *replicas && !self.is_capped();
+            found.extend(
+                pool.spec
+                    .replicas
+                    .filter(is_off)
+                    .map(|replicas| format!("static: {name} has {nodes} of {replicas} nodes")),
+            );
+        }
+        for (key, object) in self.store.all(Kind::CapacityBuffer).filter(|_| features.buffers && !self.is_capped()) {
+            let Object::Buffer(buffer) = object else { continue };
+            let verdict = buffer.status.conditions.get("Provisioning").map(|condition| condition.reason.as_str());
+            found.extend(
+                matches!(verdict, None | Some("RequiresNewCapacity")).then(|| format!("buffer: {key} has no room")),
+            );
+        }
+        let broken: Vec<Key> = self
+            .store
+            .nodes()
+            .filter(|node| node.conditions.get(crate::notices::BROKEN).is_some())
+            .map(|node| (&node.metadata).into())
+            .collect();
+        if let ([node], Some(_)) = (&broken[..], &self.scenario.settings.repair) {
+            found.push(format!("repair: {node} is still there"));
+        }
+        found
+    }
+}

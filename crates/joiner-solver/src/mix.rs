@@ -1,0 +1,52 @@
+//! Keeps each pool's least share of on-demand capacity, by way of a limit on its spot processors.
+//!
+//! How much may be spot depends on how much is launched in all, so a plan that breaks the share is made again under a
+//! tighter limit.
+
+use joiner_model::limits::Mix;
+use joiner_model::{Market, Plan, PlannedNode, Pool, Resources};
+
+use crate::problem::Problem;
+
+/// The last takes no credit for new on-demand nodes, and so cannot fail.
+const ATTEMPTS: usize = 5;
+
+pub fn keeping_shares(problem: &mut Problem, solve: impl Fn(&Problem) -> Plan) -> Plan {
+    let pools = problem.snapshot.pools.iter().enumerate();
+    let mixed: Vec<(usize, Mix)> = pools.filter_map(|(index, pool)| Some((index, pool.mix?))).collect();
+    mixed.iter().for_each(|(pool, _)| limit_spot(&mut problem.budget.headroom[*pool], Resources::MOST));
+    let mut plan = solve(problem);
+    for attempt in 1..=ATTEMPTS {
+        let mut holds = true;
+        for &(pool, before) in &mixed {
+            let mut after = before;
+            for node in plan.nodes.iter().filter(|node| node.pool == pool) {
+                add_worst_case(&mut after, &problem.snapshot.pools[pool], node);
+            }
+            let is_broken = after.spot > before.spot && after.spot_room() < 0;
+            let fair = (after.on_demand + after.spot) as f64 * (1.0 - after.least_on_demand) - before.spot as f64;
+            let tighter = fair.min((after.spot - before.spot) as f64 * 0.8) as i64;
+            if is_broken || attempt == ATTEMPTS {
+                let room = if attempt == ATTEMPTS { before.spot_room() } else { tighter.max(before.spot_room()) };
+                limit_spot(&mut problem.budget.headroom[pool], room);
+            }
+            holds &= !is_broken;
+        }
+        if holds {
+            break;
+        }
+        plan = solve(problem);
+    }
+    plan
+}
+
+pub fn limit_spot(headroom: &mut [i64], room: i64) {
+    headroom.last_mut().into_iter().for_each(|limit| *limit = room.max(0));
+}
+
+/// As if EC2 picked the largest of a spot node's alternatives, and the smallest of any other's.
+pub fn add_worst_case(mix: &mut Mix, pool: &Pool, node: &PlannedNode) {
+    let is_spot = node.alternatives.iter().any(|id| pool.catalog.offerings[*id].market == Market::Spot);
+    let sizes = node.alternatives.iter().map(|id| pool.catalog.instance_type(*id).capacity.cpu);
+    mix.add(if is_spot { sizes.max() } else { sizes.min() }.unwrap_or(0), is_spot);
+}

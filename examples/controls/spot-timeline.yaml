@@ -1,0 +1,3 @@
+- {at: 3m, rebalance: 1}
+- {at: 6m, soldOut: ["m6i.*"], scale: {web: 5}}
+- {at: 8m, soldOut: []}
