@@ -21,7 +21,7 @@ pub fn new_host(snapshot: &Snapshot, pool: &Pool, labels: &Labels, offering: Off
     let attach_limits = vec![(EBS_DRIVER.into(), machine.attach_limit)];
     let host = Host {
         name: name.into(),
-        labels,
+        labels: labels.into(),
         taints: pool.taints.clone(),
         allocatable: machine.allocatable.clone(),
         attach_limits,

@@ -45,7 +45,8 @@ pub struct Cluster {
     pub overlays: BTreeMap<Key, Arc<NodeOverlay>>,
     pub buffers: BTreeMap<Key, Arc<CapacityBuffer>>,
     pub surroundings: Surroundings,
-    pods_by_node: Index,
+    /// Each list is in the order of its keys.
+    pods_by_node: FxHashMap<Arc<str>, Vec<Arc<Pod>>>,
     nodes_by_provider: Index,
     claims_by_provider: Index,
     claims_by_pool: Index,
@@ -72,15 +73,21 @@ pub fn is_draft(claim: &NodeClaim) -> bool {
 
 impl Cluster {
     pub fn set_pod(&mut self, key: &Key, pod: Option<Arc<Pod>>) -> Option<Arc<Pod>> {
-        let old = match &pod {
-            Some(pod) => self.pods.insert(key.clone(), pod.clone()),
-            None => self.pods.remove(key),
-        };
-        self.pods_by_node.update(
-            key,
-            old.as_ref().and_then(|old| old.node.as_deref()),
-            pod.as_ref().and_then(|pod| pod.node.as_deref()),
-        );
+        // Taken out first, so that the map shares the new pod's key and does not keep the old one's.
+        let old = self.pods.remove(key);
+        self.pods.extend(pod.clone().map(|pod| (pod.key.clone(), pod)));
+        if let Some(node) = old.as_ref().and_then(|old| old.node.as_ref())
+            && let Some(pods) = self.pods_by_node.get_mut(node)
+        {
+            pods.binary_search_by(|other| other.key.cmp(key)).into_iter().for_each(|at| drop(pods.remove(at)));
+            if pods.is_empty() {
+                self.pods_by_node.remove(node);
+            }
+        }
+        if let Some((pod, node)) = pod.as_ref().and_then(|pod| Some((pod, pod.node.clone()?))) {
+            let pods = self.pods_by_node.entry(node).or_default();
+            pods.insert(pods.partition_point(|other| other.key < *key), pod.clone());
+        }
         mark(&mut self.pending, key, pod.as_ref().is_some_and(|pod| pod.needs_node()));
         if let Some(pod) = pod {
             self.surroundings.insert(key.clone(), Object::Pod(pod));
@@ -156,7 +163,7 @@ impl Cluster {
 
     /// The pods that take room on a node.
     pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &Arc<Pod>> + use<'_> {
-        self.pods_by_node.get(node).filter_map(|key| self.pods.get(key)).filter(|pod| pod.phase != Phase::Finished)
+        self.pods_by_node.get(node).into_iter().flatten().filter(|pod| pod.phase != Phase::Finished)
     }
 
     pub fn nodes_with(&self, provider_id: &str) -> impl Iterator<Item = &Arc<Node>> + use<'_> {

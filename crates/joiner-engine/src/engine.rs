@@ -215,8 +215,9 @@ impl Engine {
 
     fn replace_all(&mut self, kind: Kind, objects: Vec<(Key, Object)>) {
         self.writes.list_ends(kind);
-        let listed: BTreeSet<Key> = objects.iter().map(|(key, _)| key.clone()).collect();
-        for key in self.cluster.keys(kind).difference(&listed) {
+        let mut unlisted = self.cluster.keys(kind);
+        objects.iter().for_each(|(key, _)| _ = unlisted.remove(key));
+        for key in &unlisted {
             self.observe(kind, key, None, Some(0));
         }
         for (key, object) in objects {
@@ -227,7 +228,10 @@ impl Engine {
 
     fn observe(&mut self, kind: Kind, key: &Key, object: Option<Object>, removed_at: Option<u64>) {
         let version = removed_at.or(object.as_ref().and_then(Object::version));
-        let is_known = object.as_ref().is_some_and(|object| self.cluster.surroundings.has(key, object));
+        let is_known = object.as_ref().is_some_and(|object| {
+            version.is_some() && version == self.cluster.version(kind, key)
+                || self.cluster.surroundings.has(key, object)
+        });
         if !self.writes.is_outdated(kind, key, version) && !is_known {
             self.store(kind, key, object);
         }
@@ -280,7 +284,7 @@ impl Engine {
             (node.ready, node.cordoned, node.metadata.is_deleting(), node.taints.clone(), node.allocatable.clone())
         };
         if old.as_ref().map(bearing) != node.as_ref().map(bearing) {
-            self.agenda.now(Task::Steer);
+            self.steer_shortly();
             self.cluster_changed();
         }
         if node.is_none() && self.settings.collects_node_leases && old.as_ref().is_some_and(|old| old.is_managed()) {

@@ -46,6 +46,6 @@ pub use options::ClusterOptions;
 pub use preview::Preview;
 pub use protocol::{Effect, Input, Job, KubeCall, KubeReply, Outcome, Reply, Ticket};
 pub use repair::RepairPolicy;
-pub use report::{Level, Measure, Report, Sample, Subject};
+pub use report::{Level, Measure, Report, Sample, Subject, first_few};
 pub use settings::Settings;
 pub use static_pools::StaticPlan;

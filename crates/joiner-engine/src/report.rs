@@ -91,8 +91,13 @@ pub(crate) fn count_disruption(claim: &NodeClaim, reason: &str) -> Effect {
 
 /// The first few of some names, for a message.
 pub(crate) fn some_of<T: ToString>(names: impl IntoIterator<Item = T>) -> String {
+    first_few(5, names)
+}
+
+/// So many names, and how many more there are.
+pub fn first_few<T: ToString>(most: usize, names: impl IntoIterator<Item = T>) -> String {
     let mut names = names.into_iter();
-    let shown: Vec<String> = names.by_ref().take(5).map(|name| name.to_string()).collect();
+    let shown: Vec<String> = names.by_ref().take(most).map(|name| name.to_string()).collect();
     match names.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),

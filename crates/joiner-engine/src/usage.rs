@@ -88,12 +88,12 @@ impl Engine {
         total
     }
 
-    /// Each cap of the cluster with what is left of it.
+    /// Each cap of the cluster with what is left of it. A node counts until it is deleted, as a command may be called off.
     pub(crate) fn cap_headroom(&self) -> Vec<(String, i64)> {
         let mut left: Vec<(String, i64)> =
             self.options.caps.iter().map(|(name, most)| (name.to_string(), *most)).collect();
         for claim in
-            self.cluster.claims.values().filter(|claim| !self.options.caps.is_empty() && self.is_staying(claim))
+            self.cluster.claims.values().filter(|claim| !self.options.caps.is_empty() && !claim.metadata.is_deleting())
         {
             let footprint = self.footprint(claim);
             left.iter_mut().for_each(|(name, left)| *left -= footprint.charge(name));

@@ -136,6 +136,8 @@ pub struct Catalog {
     pub options: BTreeMap<&'static str, Vec<String>>,
     /// The fixed cost of a node that every price includes.
     pub node_cost: f64,
+    /// By type.
+    first_offerings: Vec<OfferingId>,
     // Copies with other prices or capacities share these two.
     columns: Arc<BTreeMap<String, Column>>,
     type_indices: Arc<BTreeMap<String, usize>>,
@@ -156,6 +158,7 @@ impl Catalog {
         let index = self.types.len();
         Arc::make_mut(&mut self.type_indices).insert(instance_type.name.clone(), index);
         self.types.push(instance_type);
+        self.first_offerings.push(self.offerings.len());
         let offering =
             |(zone, market, price)| Offering { instance_type: index, zone, market, reservation: None, price };
         self.offerings.extend(offers.into_iter().map(offering));
@@ -221,7 +224,7 @@ impl Catalog {
     }
 
     pub fn offerings_of(&self, instance_type: usize) -> std::ops::Range<OfferingId> {
-        let first_of = |index: usize| self.offerings.partition_point(|each| each.instance_type < index);
+        let first_of = |index: usize| self.first_offerings.get(index).copied().unwrap_or(self.offerings.len());
         first_of(instance_type)..first_of(instance_type + 1)
     }
 
@@ -266,40 +269,46 @@ impl Catalog {
 
     /// The offerings that pass a test.
     pub fn passing(&self, test: &Requirement) -> FixedBitSet {
-        self.narrowed(&self.all(), test)
-    }
-
-    fn narrowed(&self, among: &FixedBitSet, test: &Requirement) -> FixedBitSet {
-        let mut found = FixedBitSet::with_capacity(self.offerings.len());
-        let Some(column) = self.columns.get(&test.key) else {
-            // Any other label is the same for all types in one zone and market, reservations aside.
-            let mut verdicts = vec![[None; Market::ALL.len()]; self.zones.len()];
-            for (id, offering) in among.ones().map(|id| (id, &self.offerings[id])) {
-                let admits = || test.admits(self.label(id, &test.key));
-                let verdict = &mut verdicts[offering.zone][offering.market as usize];
-                found.set(
-                    id,
-                    if offering.reservation.is_some() { admits() } else { *verdict.get_or_insert_with(admits) },
-                );
-            }
-            return found;
-        };
-        let (mut verdicts, when_missing) = (vec![None; column.values.len()], test.admits(None));
-        for id in among.ones() {
-            let cell = column.cells.get(self.offerings[id].instance_type).copied().flatten().map(usize::from);
-            let verdict = |cell: usize| *verdicts[cell].get_or_insert_with(|| test.admits(Some(&column.values[cell])));
-            found.set(id, cell.map_or(when_missing, verdict));
-        }
-        found
+        self.passing_all(vec![test])
     }
 
     /// The offerings that pass those of the tests that are about labels of the machine.
     pub fn meeting<'a>(&self, tests: impl IntoIterator<Item = &'a Requirement>) -> FixedBitSet {
-        let mut found = self.all();
-        for test in tests.into_iter().filter(|test| self.decides(&test.key)) {
-            found = self.narrowed(&found, test);
+        self.passing_all(tests.into_iter().filter(|test| self.decides(&test.key)).collect())
+    }
+
+    fn passing_all(&self, mut tests: Vec<&Requirement>) -> FixedBitSet {
+        if tests.is_empty() {
+            return self.all();
+        }
+        let mut types: Vec<usize> = (0..self.types.len()).collect();
+        for test in tests.extract_if(.., |test| self.columns.contains_key(&test.key)) {
+            self.narrow_types(&mut types, test);
+        }
+        // Any other label is the same for all types in one zone and market, reservations aside.
+        let mut verdicts = vec![[None; Market::ALL.len()]; self.zones.len()];
+        let mut found = FixedBitSet::with_capacity(self.offerings.len());
+        for id in types.into_iter().flat_map(|instance_type| self.offerings_of(instance_type)) {
+            let (offering, admits) =
+                (&self.offerings[id], || tests.iter().all(|test| test.admits(self.label(id, &test.key))));
+            let verdict = &mut verdicts[offering.zone][offering.market as usize];
+            found.set(id, if offering.reservation.is_some() { admits() } else { *verdict.get_or_insert_with(admits) });
         }
         found
+    }
+
+    fn narrow_types(&self, types: &mut Vec<usize>, test: &Requirement) {
+        if test.key == keys::INSTANCE_TYPE && test.operator == joiner_api::Operator::In {
+            let listed: FixedBitSet =
+                test.values.iter().filter_map(|name| self.type_indices.get(name).copied()).collect();
+            return types.retain(|index| listed.contains(*index));
+        }
+        let column = &self.columns[&test.key];
+        let (mut verdicts, when_missing) = (vec![None; column.values.len()], test.admits(None));
+        types.retain(|index| {
+            let verdict = |cell: usize| *verdicts[cell].get_or_insert_with(|| test.admits(Some(&column.values[cell])));
+            column.cells.get(*index).copied().flatten().map(usize::from).map_or(when_missing, verdict)
+        });
     }
 
     /// Whether a label comes from the machine, if at all, and never from its NodePool.

@@ -5,7 +5,7 @@ use fixedbitset::FixedBitSet;
 use joiner_api::{Labels, NodePool, Requirement, Taint};
 
 use crate::limits::{Commitment, Mix};
-use crate::{Catalog, Devices, Key, Pod, Resources, Storage};
+use crate::{Catalog, Devices, Key, Node, Pod, Resources, Storage};
 
 /// Everything that one scheduling decision depends on.
 #[derive(Clone, Debug, Default)]
@@ -31,7 +31,7 @@ pub struct Snapshot {
 #[derive(Clone, Debug, Default)]
 pub struct Host {
     pub name: String,
-    pub labels: Labels,
+    pub labels: HostLabels,
     /// The taints that it will keep.
     pub taints: Vec<Taint>,
     pub allocatable: Resources,
@@ -41,6 +41,40 @@ pub struct Host {
     pub pods: Vec<Arc<Pod>>,
     /// Takes no more pods, but still counts in the topology.
     pub closed: bool,
+}
+
+/// A node's labels until they are changed, and only then a copy. Copies would be most of a snapshot's cost.
+#[derive(Clone, Debug, Default)]
+pub struct HostLabels {
+    node: Option<Arc<Node>>,
+    own: Labels,
+}
+
+impl From<Labels> for HostLabels {
+    fn from(own: Labels) -> Self {
+        Self { node: None, own }
+    }
+}
+
+impl From<&Arc<Node>> for HostLabels {
+    fn from(node: &Arc<Node>) -> Self {
+        Self { node: Some(node.clone()), own: Labels::new() }
+    }
+}
+
+impl std::ops::Deref for HostLabels {
+    type Target = Labels;
+
+    fn deref(&self) -> &Labels {
+        self.node.as_ref().map_or(&self.own, |node| &node.metadata.labels)
+    }
+}
+
+impl std::ops::DerefMut for HostLabels {
+    fn deref_mut(&mut self) -> &mut Labels {
+        self.node.take().into_iter().for_each(|node| self.own.clone_from(&node.metadata.labels));
+        &mut self.own
+    }
 }
 
 /// A NodePool that can launch now.

@@ -31,13 +31,24 @@ fn random() -> u64 {
 }
 
 /// Runs the controller until SIGTERM or Ctrl-C. No failure of the cluster or of AWS ends it.
-pub async fn run(flags: &Flags, api: Api, cloud: Cloud) -> anyhow::Result<()> {
+///
+/// It is boxed so that it is compiled here, and not in the caller's crate, which may be optimised less.
+#[inline(never)]
+pub fn run(
+    flags: &Flags,
+    api: Api,
+    cloud: Cloud,
+) -> std::pin::Pin<Box<dyn Future<Output = anyhow::Result<()>> + Send + '_>> {
+    Box::pin(serve(flags, api, cloud))
+}
+
+async fn serve(flags: &Flags, api: Api, cloud: Cloud) -> anyhow::Result<()> {
     let (health, settings) = (Health::default(), flags.settings());
     health.serve(flags).await?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut lease = (!flags.disable_leader_election && !flags.shadow).then(|| Lease::new(api.clone(), flags, random()));
     let lead = || lead(flags, settings.clone(), &api, &cloud, &health);
-    let serve = async {
+    let take_turns = async {
         let Some(lease) = &mut lease else { return lead().await };
         loop {
             let acquired = lease.acquire(&health).await;
@@ -51,7 +62,7 @@ pub async fn run(flags: &Flags, api: Api, cloud: Cloud) -> anyhow::Result<()> {
         }
     };
     tokio::select! {
-        () = serve => {}
+        () = take_turns => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }

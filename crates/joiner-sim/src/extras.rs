@@ -155,7 +155,12 @@ impl World {
                 if is_repriced { 0.0 } else { claims().map(|claim| price(claim) + self.options.node_cost).sum() },
             ),
         ];
-        for (key, used) in totals.into_iter().filter(|_| !self.ledger.had_two_leaders) {
+        // A replacement that is called off may stay beside the node that it was to replace.
+        let is_replacement = |(name, value): &(&str, String)| *name == "decision" && value == "replace";
+        let mut troubled = self.outcome.journal.iter().filter(|(at, _)| at.as_secs() < FAULTY_SECONDS + 60);
+        let may_overlap =
+            self.ledger.had_two_leaders || troubled.any(|(_, report)| report.fields.iter().any(is_replacement));
+        for (key, used) in totals.into_iter().filter(|_| !may_overlap) {
             found.extend(
                 self.annotation(key)
                     .filter(|most| microdollars(used) > microdollars(*most))

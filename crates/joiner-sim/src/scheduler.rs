@@ -26,11 +26,11 @@ fn place_in_queue(pod: &Pod) -> (i64, u64) {
 }
 
 impl Scheduler {
-    pub fn see_node(&mut self, name: &str, node: Option<&Node>) {
+    pub fn see_node(&mut self, name: &str, node: Option<&Arc<Node>>) {
         let Some(node) = node else { return drop(self.hosts.remove(name)) };
         let host = self.hosts.entry(name.into()).or_default();
         (host.name, host.labels, host.taints, host.allocatable) =
-            (name.into(), node.metadata.labels.clone(), node.taints.clone(), node.allocatable.clone());
+            (name.into(), node.into(), node.taints.clone(), node.allocatable.clone());
     }
 
     pub fn see_pod(&mut self, old: Option<&Arc<Pod>>, new: Option<&Arc<Pod>>) {

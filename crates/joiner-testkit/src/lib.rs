@@ -47,7 +47,7 @@ pub fn manifests(documents: &[Value]) -> Manifests {
 pub fn snapshot_of(all: &Manifests, catalog_for: impl Fn(&NodePool) -> Arc<Catalog>) -> Snapshot {
     let host = |node: &Arc<Node>| Host {
         name: node.metadata.name.clone(),
-        labels: node.metadata.labels.clone(),
+        labels: node.into(),
         taints: node.taints.clone(),
         allocatable: node.allocatable.clone(),
         attach_limits: all.surroundings.attach_limits.get(&(&node.metadata).into()).cloned().unwrap_or_default(),

@@ -116,9 +116,7 @@ pub fn counted(count: usize, noun: &str) -> String {
 
 /// The first few, and how many more there are.
 pub fn some_of(names: &[String]) -> String {
-    const SHOWN: usize = 3;
-    let more = if names.len() > SHOWN { format!(" and {} more", names.len() - SHOWN) } else { String::new() };
-    names[..names.len().min(SHOWN)].join(", ") + &more
+    joiner_engine::first_few(3, names)
 }
 
 pub fn rounded(dollars: f64) -> f64 {

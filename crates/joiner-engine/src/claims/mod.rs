@@ -36,7 +36,7 @@ impl Engine {
             return;
         };
         self.recount(either.pool());
-        self.agenda.now(Task::Steer);
+        self.steer_shortly();
         self.cluster_changed();
         if old.as_ref().is_some_and(|old| !old.metadata.is_deleting())
             && claim.as_ref().is_none_or(|claim| claim.metadata.is_deleting())

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{ConsolidationPolicy, DisruptionReason, NodeClaim, Time};
-use joiner_model::{Key, Kind, Object, Pod, Snapshot};
+use joiner_model::{Key, Kind, Object, Pod};
 
 use super::candidates::{Eligible, disruption_cost, workload};
 use crate::agenda::{Task, backoff, minutes, seconds};
-use crate::protocol::{Product, Work};
 use crate::report::{count, count_disruption, some_of};
 use crate::{Effect, Engine, KubeCall, KubeReply, Measure, Report, Sample, names};
 
@@ -19,7 +18,6 @@ const TIMEOUT: Duration = minutes(35);
 const TRUST: Duration = minutes(1);
 
 pub struct Command {
-    id: u64,
     pub reason: DisruptionReason,
     pub claims: Vec<Key>,
     pub replacements: Vec<Key>,
@@ -27,7 +25,7 @@ pub struct Command {
     workloads: BTreeSet<u64>,
     saving: f64,
     began: Time,
-    room_changes: u64,
+    pub room_changes: u64,
     stage: Stage,
 }
 
@@ -35,6 +33,7 @@ pub struct Command {
 enum Stage {
     Preparing { not_before: Time },
     Reading { replies_due: usize },
+    Confirming,
     Deleting { since: Time },
 }
 
@@ -69,7 +68,8 @@ impl Engine {
     pub(super) fn start_command(&mut self, nodes: &[Eligible], replacements: Vec<Key>, saving: f64) {
         let (reason, pods) = (nodes[0].reason, || nodes.iter().flat_map(|each| &each.pods));
         let name = format!("{reason:?}").to_lowercase();
-        let id = self.dice.u64(..);
+        // The high bits keep commands in their order, and the low ones tell those of two processes apart.
+        let id = self.provisioning.commits << 24 | self.dice.u64(..1 << 24);
         let report = Report::info("disrupting node(s)")
             .field("command", format!("{id:x}"))
             .field("reason", &name)
@@ -104,18 +104,21 @@ impl Engine {
         // Another command may have counted on room on these nodes.
         self.disruption.room_changes += 1;
         self.disruption.last_command = self.now;
-        self.disruption.commands.push(Command {
+        self.disruption.command_of.extend(claims.iter().chain(&replacements).map(|claim| (claim.name().into(), id)));
+        self.disruption.commands.insert(
             id,
-            reason,
-            claims,
-            replacements,
-            pools,
-            workloads: pods().map(|pod| workload(pod)).collect(),
-            saving,
-            began: self.now,
-            room_changes: self.disruption.room_changes,
-            stage: Stage::Preparing { not_before: self.now },
-        });
+            Command {
+                reason,
+                claims,
+                replacements,
+                pools,
+                workloads: pods().map(|pod| workload(pod)).collect(),
+                saving,
+                began: self.now,
+                room_changes: self.disruption.room_changes,
+                stage: Stage::Preparing { not_before: self.now },
+            },
+        );
         self.cluster_changed();
     }
 
@@ -123,8 +126,12 @@ impl Engine {
     fn report_merit(&mut self, nodes: &[Eligible], saving: f64) {
         let Some(pool) = self.cluster.pool_of(&nodes[0].claim).cloned() else { return };
         let disruption: f64 = nodes.iter().map(|each| disruption_cost(each.pods.iter())).sum();
-        let (score, policy) =
-            (saving / disruption / self.cost_per_pod(&pool).max(1e-9), pool.spec.disruption.consolidation_policy);
+        let (score, policy) = (
+            saving
+                / disruption
+                / self.disruption.costs_per_pod.get(&pool.metadata.name).map_or(1.0, |cost| cost.max(1e-9)),
+            pool.spec.disruption.consolidation_policy,
+        );
         let labels = [("decision", "approved"), ("nodepool", &pool.metadata.name), ("policy", &format!("{policy:?}"))];
         self.emit(count("karpenter_consolidation_moves_total", &labels));
         self.emit(Effect::Record(Sample::new(Measure::Histogram, "karpenter_consolidation_score", &labels, score)));
@@ -141,20 +148,25 @@ impl Engine {
     }
 
     pub(super) fn advance_commands(&mut self) {
-        for id in self.disruption.commands.iter().map(|command| command.id).collect::<Vec<_>>() {
-            let Some(command) = self.disruption.commands.iter().find(|command| command.id == id) else { continue };
+        let mut unconfirmed = Vec::new();
+        for id in self.disruption.commands.keys().copied().collect::<Vec<_>>() {
+            let Some(command) = self.disruption.commands.get(&id) else { continue };
             let claims: Vec<Arc<NodeClaim>> =
                 command.claims.iter().filter_map(|key| self.cluster.claims.get(key)).cloned().collect();
             match command.stage {
                 Stage::Preparing { not_before } => self.prepare(id, &claims, not_before),
                 Stage::Reading { .. } => {}
+                Stage::Confirming => unconfirmed.push(id),
                 Stage::Deleting { since } => self.delete_claims(id, &claims, since),
             }
+        }
+        if !self.disruption.is_confirming {
+            self.confirm_room(unconfirmed);
         }
     }
 
     fn command(&mut self, id: u64) -> Option<&mut Command> {
-        self.disruption.commands.iter_mut().find(|command| command.id == id)
+        self.disruption.commands.get_mut(&id)
     }
 
     fn prepare(&mut self, id: u64, claims: &[Arc<NodeClaim>], not_before: Time) {
@@ -238,49 +250,11 @@ impl Engine {
             return self.back_out(id, &blocker, false);
         }
         let Some(command) = self.command(id) else { return };
-        command.stage = Stage::Reading { replies_due: replies_due - 1 };
-        if replies_due == 1 {
-            self.confirm_room(id);
-        }
+        command.stage =
+            if replies_due == 1 { Stage::Confirming } else { Stage::Reading { replies_due: replies_due - 1 } };
     }
 
-    /// Other pods may have taken the room since the command was planned.
-    fn confirm_room(&mut self, id: u64) {
-        let Some(command) = self.command(id) else { return };
-        let (claims, replacements, room_changes) =
-            (command.claims.clone(), command.replacements.clone(), command.room_changes);
-        let overbooked = replacements.iter().filter(|claim| self.withdraw_if_overbooked(claim)).count();
-        let nodes = claims
-            .iter()
-            .filter_map(|key| self.cluster.claims.get(key))
-            .flat_map(|claim| self.cluster.pods_on(&claim.status.node_name));
-        let pods: Vec<Arc<Pod>> =
-            nodes.filter(|pod| self.will_move(pod) && !self.provisioning.promises.has(&pod.key)).cloned().collect();
-        // A static node is replaced one for one, whatever becomes of its pods.
-        let is_static = |key: &Key| {
-            self.cluster
-                .claims
-                .get(key)
-                .and_then(|claim| self.cluster.pool_of(claim))
-                .is_some_and(|pool| pool.spec.replicas.is_some())
-        };
-        if pods.is_empty()
-            || claims.iter().all(is_static)
-            || overbooked == 0 && room_changes == self.disruption.room_changes
-        {
-            return self.proceed(id);
-        }
-        let mut snapshot = Snapshot { pools: Vec::new(), ..self.snapshot(pods) };
-        for host in &mut snapshot.hosts {
-            host.closed |= self.claim_of_host(&host.name).is_some_and(|claim| !self.is_open(claim));
-        }
-        self.compute(Work::Solve(Arc::new(snapshot), self.settings.solver), move |engine, product| match product {
-            Product::Plan(_, plan) if plan.refusals.is_empty() => engine.proceed(id),
-            _ => engine.back_out(id, "the room for its pods has been taken", !replacements.is_empty()),
-        });
-    }
-
-    fn proceed(&mut self, id: u64) {
+    pub(super) fn proceed(&mut self, id: u64) {
         self.agenda.now(Task::Disrupt);
         let now = self.now;
         let Some(command) = self.command(id) else { return };
@@ -316,15 +290,15 @@ impl Engine {
         if claims.iter().all(|claim| claim.metadata.is_deleting())
             && (!claims.iter().any(is_draining) || self.is_due(since + TRUST, Task::Disrupt))
         {
-            self.disruption.commands.retain(|command| command.id != id);
+            self.disruption.end_command(id);
             self.agenda.now(Task::Steer);
             self.provision_at_once();
             self.look_again_after(Duration::ZERO);
         }
     }
 
-    fn back_out(&mut self, id: u64, why: &str, is_failure: bool) {
-        let Some(command) = self.disruption.commands.extract_if(.., |command| command.id == id).next() else { return };
+    pub(super) fn back_out(&mut self, id: u64, why: &str, is_failure: bool) {
+        let Some(command) = self.disruption.end_command(id) else { return };
         for key in &command.claims {
             self.disruption.forget(key);
             self.touch(Kind::NodeClaim, key);
@@ -336,6 +310,7 @@ impl Engine {
             }
         }
         self.review_promises();
+        self.agenda.now(Task::Disrupt);
         let replacements = command.replacements.iter().filter_map(|key| self.cluster.claims.get(key));
         let is_unneeded = |claim: &&Arc<NodeClaim>| {
             !claim.is_registered() && self.provisioning.promises.pods_of(&(&claim.metadata).into()).next().is_none()

@@ -25,7 +25,7 @@ impl Engine {
     }
 
     /// Whether a DaemonSet's current pod is not on the node and would not fit, even if it preempted all that it may.
-    fn crowds_out_daemon(&self, node: &Node) -> bool {
+    fn crowds_out_daemon(&self, node: &Arc<Node>) -> bool {
         let mut host = self.host_of_node(node);
         host.taints.retain(|taint| taint.key != keys::DISRUPTED_TAINT);
         let is_of = |pod: &Pod, daemon: &Pod| pod.owner == daemon.owner && pod.spec.namespace == daemon.spec.namespace;

@@ -27,7 +27,7 @@ impl Engine {
             claim.status.last_pod_event_time = Some(Time(last.0 - last.0 % 1000));
         }
         let is_quiet = self.quiet_from(claim).is_some_and(|from| self.is_due(from, Task::Claim(key.clone())));
-        let command = self.disruption.commands.iter().find(|command| command.claims.contains(key));
+        let command = self.disruption.command_removing(key.name());
         let marks = [
             ("Consolidatable", Some(is_quiet.then_some("Consolidatable".into()))),
             ("Drifted", self.drift_of(claim).map(|reason| reason.map(String::from))),

@@ -12,6 +12,7 @@ mod drift;
 mod elective;
 mod marks;
 mod outlook;
+mod room;
 mod rounds;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -34,7 +35,12 @@ const ROUND_GAP: Duration = seconds(10);
 
 #[derive(Default)]
 pub struct Disruption {
-    commands: Vec<Command>,
+    commands: BTreeMap<u64, Command>,
+    /// By the name of each claim that a command removes or waits for.
+    command_of: rustc_hash::FxHashMap<Box<str>, u64>,
+    is_confirming: bool,
+    /// By pool, as of the last survey.
+    costs_per_pod: BTreeMap<String, f64>,
     /// By claim: since when it has been wanted gone.
     wanted: BTreeMap<Key, Time>,
     /// Claims whose nodes carry the soft taint, so that evicted pods do not land where they must leave again.
@@ -66,17 +72,31 @@ pub struct Disruption {
 }
 
 impl Disruption {
+    fn command_removing(&self, claim: &str) -> Option<&Command> {
+        let command = self.commands.get(self.command_of.get(claim)?)?;
+        command.claims.iter().any(|key| key.name() == claim).then_some(command)
+    }
+
+    fn end_command(&mut self, id: u64) -> Option<Command> {
+        let command = self.commands.remove(&id)?;
+        command.claims.iter().chain(&command.replacements).for_each(|claim| _ = self.command_of.remove(claim.name()));
+        Some(command)
+    }
+
     pub fn is_removing(&self, claim: &str) -> bool {
-        self.commands.iter().any(|command| command.claims.iter().any(|key| key.name() == claim))
+        self.command_removing(claim).is_some()
     }
 
     pub fn draining_since(&self, claim: &str) -> Option<Time> {
-        self.commands.iter().find(|command| command.claims.iter().any(|key| key.name() == claim))?.draining_since()
+        self.command_removing(claim)?.draining_since()
     }
 
     /// Whether the claim is a replacement in a command that is under way.
     pub fn awaits(&self, claim: &Key) -> bool {
-        self.commands.iter().any(|command| command.replacements.contains(claim))
+        self.command_of
+            .get(claim.name())
+            .and_then(|id| self.commands.get(id))
+            .is_some_and(|command| command.replacements.contains(claim))
     }
 
     pub fn forget(&mut self, claim: &Key) {
@@ -102,8 +122,9 @@ impl Engine {
         state.revision += 1;
         state.next_round = state.next_round.min((state.not_before + gap).max(self.now + seconds(1) / 2));
         self.agenda.at(state.next_round, Task::Disrupt);
+        // Each look goes through all commands, and changes come by the thousand while they run.
         if !state.commands.is_empty() {
-            self.agenda.now(Task::Disrupt);
+            self.agenda.at(self.now + Duration::from_millis(state.commands.len() as u64), Task::Disrupt);
         }
     }
 

@@ -30,6 +30,13 @@ pub struct PoolRound {
     pub eligible: Vec<Eligible>,
 }
 
+fn is_within_budgets(nodes: &[Eligible], standings: &BTreeMap<String, Standing>) -> bool {
+    nodes.iter().all(|each| {
+        let of_pool = nodes.iter().filter(|other| other.claim.pool() == each.claim.pool()).count();
+        standings.get(each.claim.pool()).is_some_and(|standing| of_pool <= standing.available(each.reason))
+    })
+}
+
 impl Engine {
     pub(super) fn begin_round(&mut self) {
         // Schedules open and protections lapse with no event to say so.
@@ -233,6 +240,13 @@ impl Engine {
         let restless = hosts.keys().filter(is_restless).map(|name| hosts[name]).collect();
         let mut survey = Survey { snapshot, restless, spot_to_spot: self.settings.spot_to_spot, ..Survey::default() };
         let (mut claims, coverage) = (Vec::new(), self.coverage());
+        // While some node is at its full price, it is better emptied into one that is paid for than the other way round.
+        let all = || rounds.iter().flat_map(|round| &round.eligible);
+        let has_unpaid = all()
+            .any(|each| coverage.by_claim.get(&(&each.claim.metadata).into()).is_none_or(|cover| cover.prepaid == 0.0));
+        let paid_for_toll =
+            PAID_FOR_TOLL + if has_unpaid && !coverage.by_claim.is_empty() { self.options.node_cost } else { 0.0 };
+        self.disruption.costs_per_pod.clear();
         for round in rounds {
             let weight = round.pool.spec.weight.unwrap_or(0);
             let has_better =
@@ -240,7 +254,9 @@ impl Engine {
             let returns_above =
                 (has_better && self.pool_options(&round.pool.metadata.name).returns_to_preferred).then_some(weight);
             let (name, standing) = (&round.pool.metadata.name, round.standing);
-            let rate = round.tuning.eviction_rate * self.cost_per_pod(&round.pool);
+            let cost_per_pod = self.cost_per_pod(&round.pool);
+            self.disruption.costs_per_pod.insert(name.clone(), cost_per_pod);
+            let rate = round.tuning.eviction_rate * cost_per_pod;
             for each in &round.eligible {
                 let Some(&host) = hosts.get(&each.node.metadata.name) else { continue };
                 let (key, footprint) = (Key::from(&each.claim.metadata), self.footprint(&each.claim));
@@ -261,7 +277,7 @@ impl Engine {
                     toll: (round.tuning.min_saving.0 * price)
                         .max(round.tuning.min_saving.1)
                         .max(if prepaid > 0.0 || each.claim.metadata.labels.contains_key(keys::RESERVATION) {
-                            PAID_FOR_TOLL
+                            paid_for_toll
                         } else {
                             0.0
                         })
@@ -283,7 +299,7 @@ impl Engine {
         (survey, claims)
     }
 
-    pub(super) fn cost_per_pod(&self, pool: &NodePool) -> f64 {
+    fn cost_per_pod(&self, pool: &NodePool) -> f64 {
         let claims = || self.cluster.claims_in(&pool.metadata.name);
         let disruption: f64 =
             claims().map(|claim| disruption_cost(self.cluster.pods_on(&claim.status.node_name))).sum();
@@ -293,10 +309,12 @@ impl Engine {
     fn conclude_round(&mut self, survey: &Survey, claims: &[Key], proposal: &Proposal, empty: BTreeSet<Key>) {
         let keys = |set: &Vec<usize>| set.iter().map(|index| claims[*index].clone()).collect();
         self.disruption.course = proposal.course.iter().map(keys).collect();
+        let mut standings: BTreeMap<String, Standing> =
+            self.cluster.pools.iter().map(|(name, pool)| (name.to_string(), self.standing(pool))).collect();
         for found in &proposal.moves {
             let still: Option<Vec<Eligible>> =
                 found.removes.iter().map(|index| self.recheck(survey, *index, &claims[*index])).collect();
-            let Some(nodes) = still.filter(|nodes| self.is_within_budgets(nodes)) else {
+            let Some(nodes) = still.filter(|nodes| is_within_budgets(nodes, &standings)) else {
                 self.cluster_changed();
                 continue;
             };
@@ -311,6 +329,12 @@ impl Engine {
                     let pods = node.pods.iter().map(|pod| &survey.snapshot.pods[*pod]);
                     pods.filter(|pod| !pod.is_buffer_unit()).for_each(|pod| self.promise(pod, claim))
                 });
+                nodes.iter().for_each(|each| {
+                    standings
+                        .get_mut(each.claim.pool())
+                        .into_iter()
+                        .for_each(|own| own.in_use += usize::from(each.node.ready))
+                });
                 self.start_command(&nodes, launches.into_iter().map(|(claim, _)| claim).collect(), found.saving);
             }
         }
@@ -322,8 +346,9 @@ impl Engine {
             self.remind(self.about_node_of(claim, Report::debug("node stays").event(event).detail(detail)));
         }
         // Two equally good end states may take turns. A node keeps its standing meanwhile, or neither would ever start.
+        let candidates: BTreeSet<&Key> = claims.iter().collect();
         let passed_over =
-            self.disruption.wanted.iter().filter(|(key, _)| !proposal.due.is_empty() && claims.contains(key));
+            self.disruption.wanted.iter().filter(|(key, _)| !proposal.due.is_empty() && candidates.contains(key));
         let passed_over: Vec<(Key, Time)> = passed_over.map(|(key, since)| (key.clone(), *since)).collect();
         self.set_wanted(empty, proposal.due.iter().map(|index| claims[*index].clone()).collect());
         self.disruption.wanted.extend(passed_over);
@@ -337,13 +362,6 @@ impl Engine {
             |pod: &Arc<Pod>| candidate.pods.iter().any(|known| survey.snapshot.pods[*known].uid == pod.uid);
         self.eligible(&claim, &pool, &Tuning::of(&pool).ok()?)
             .filter(|each| (each.reason == Drifted) == candidate.is_outdated && each.pods.iter().all(was_planned))
-    }
-
-    fn is_within_budgets(&self, nodes: &[Eligible]) -> bool {
-        nodes.iter().all(|each| {
-            let of_pool = nodes.iter().filter(|other| other.claim.pool() == each.claim.pool()).count();
-            self.cluster.pool_of(&each.claim).is_some_and(|pool| of_pool <= self.standing(pool).available(each.reason))
-        })
     }
 
     fn set_wanted(&mut self, empty: BTreeSet<Key>, due: BTreeSet<Key>) {

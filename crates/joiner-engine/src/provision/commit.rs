@@ -30,6 +30,7 @@ impl Engine {
         }
         (self.provisioning.unschedulable, self.provisioning.ignored) = (0, 0);
         self.provisioning.is_at_limit = plan.refusals.iter().any(|refusal| refusal.code() == "Limit");
+        self.provisioning.expecting.retain(|_, until| *until > self.now);
         for (pod, placement) in snapshot.pods.iter().zip(&plan.placements) {
             self.time_decision(pod, !matches!(placement, Placement::Refused(_)));
             match placement {
@@ -70,7 +71,6 @@ impl Engine {
             return self.promise(pod, &claim);
         }
         let until = self.now + (2 * self.settings.batch_max).max(seconds(20));
-        self.provisioning.expecting.retain(|_, until| *until > self.now);
         self.provisioning.expecting.insert(host.into(), until);
         if pod.node.is_none() {
             self.remind(

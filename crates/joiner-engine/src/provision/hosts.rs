@@ -39,7 +39,7 @@ impl Engine {
         hosts.into_iter().map(|(_, host)| host).collect()
     }
 
-    pub(crate) fn host_of_node(&self, node: &Node) -> Host {
+    pub(crate) fn host_of_node(&self, node: &Arc<Node>) -> Host {
         let (name, is_leaving) = (&node.metadata.name, self.is_leaving(node));
         let mut taints: Vec<Taint> = node
             .taints
@@ -53,7 +53,7 @@ impl Engine {
         let preempting = self.provisioning.steering.preempting(name).filter_map(|key| self.cluster.pods.get(key));
         Host {
             name: name.clone(),
-            labels: node.metadata.labels.clone(),
+            labels: node.into(),
             taints,
             allocatable: node.allocatable.clone(),
             attach_limits: self

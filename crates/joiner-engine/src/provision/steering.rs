@@ -50,7 +50,7 @@ struct Nomination {
 /// The claims of one plan.
 #[derive(Default)]
 struct Gate {
-    claims: Vec<Key>,
+    claims: BTreeSet<Key>,
     holds: bool,
     first_ready: Option<Time>,
     opened: Option<Time>,
@@ -74,6 +74,12 @@ impl Engine {
         self.provisioning.steering.is_allowed == Some(true)
     }
 
+    /// Each look goes through all the claims that have promises, so with many of them it waits for more changes.
+    pub(crate) fn steer_shortly(&mut self) {
+        let pause = Duration::from_millis(self.provisioning.promises.pods_by_claim.len() as u64 / 8);
+        self.agenda.at(self.now + pause, Task::Steer);
+    }
+
     pub(super) fn steer_soon(&mut self) {
         self.agenda.at(self.now + seconds(1) / 10, Task::Steer);
     }
@@ -88,7 +94,7 @@ impl Engine {
         let order_matters =
             pods.iter().any(|pod| !Arc::ptr_eq(&pod.spec, &pods[0].spec) || !pod.spec.spreads.is_empty());
         let holds = self.settings.steering && claims.len() > 1 && order_matters;
-        self.provisioning.steering.gates.push(Gate { claims, holds, ..Gate::default() });
+        self.provisioning.steering.gates.push(Gate { claims: claims.into_iter().collect(), holds, ..Gate::default() });
     }
 
     pub(crate) fn is_gated(&self, claim: &Key) -> bool {

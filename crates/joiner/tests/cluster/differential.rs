@@ -64,7 +64,7 @@ impl Case<'_> {
         let mut labels = host.labels.clone();
         labels.extend(host.labels.iter().map(|(key, value)| (self.own_key(key), value.clone())));
         let room = json!(host.allocatable.quantities()).with(&format!("/pin.test~1{}", self.own(&host.name)), 100);
-        self.create(json!({"kind": "Node", "metadata": {"name": host.name, "labels": labels}, "spec": {"taints": host.taints}, "status": {"capacity": room, "allocatable": room}})).await;
+        self.create(json!({"kind": "Node", "metadata": {"name": host.name, "labels": *labels}, "spec": {"taints": host.taints}, "status": {"capacity": room, "allocatable": room}})).await;
         for daemon in host.pods.iter().filter(|pod| pod.is_daemon()) {
             let pod = self.document("DaemonSet", daemon.key.name())["spec"]["template"]
                 .clone()
