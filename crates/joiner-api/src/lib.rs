@@ -26,12 +26,10 @@ pub use condition::{Condition, Conditions, Status};
 pub use duration::{format_duration, parse_duration};
 pub use hash::fnv;
 pub use meta::{Labels, Meta, OwnerReference};
-pub use nodeclaim::{ClaimResources, ClaimSpec, ClaimStatus, ClassRef, NodeClaim};
+use nodeclaim::ClassRef;
+pub use nodeclaim::{ClaimResources, ClaimSpec, NodeClaim};
 pub use nodeclass::Ec2NodeClass;
-pub use nodepool::{
-    Budget, ConsolidationPolicy, Disruption, DisruptionReason, NodePool, PoolSpec, PoolStatus, Template, TemplateMeta,
-    TemplateSpec,
-};
+pub use nodepool::{Budget, ConsolidationPolicy, Disruption, DisruptionReason, NodePool, Template};
 pub use overlay::NodeOverlay;
 pub use quantity::{Quantities, Quantity};
 pub use requirement::{Operator, Requirement};

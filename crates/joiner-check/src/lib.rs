@@ -11,7 +11,7 @@ use joiner_model::{EBS_DRIVER, Host, OfferingId, Placement, Plan, PlannedNode, P
 pub use crate::filters::Filters;
 
 /// A node as it will be once launched as this offering, with its DaemonSet pods.
-pub fn new_host(snapshot: &Snapshot, pool: &Pool, labels: &Labels, offering: OfferingId, name: &str) -> Host {
+fn new_host(snapshot: &Snapshot, pool: &Pool, labels: &Labels, offering: OfferingId, name: &str) -> Host {
     let machine = pool.catalog.instance_type(offering);
     let mut labels: Labels = pool.catalog.labels(offering).into_iter().chain(labels.clone()).collect();
     labels.extend(

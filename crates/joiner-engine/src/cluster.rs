@@ -7,26 +7,32 @@ use joiner_api::{CapacityBuffer, Ec2NodeClass, NodeClaim, NodeOverlay, NodePool}
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Surroundings};
 use rustc_hash::FxHashMap;
 
-/// From a name to the objects that refer to it.
-#[derive(Default)]
-pub struct Index(FxHashMap<Box<str>, BTreeSet<Key>>);
+/// From a name to the objects that refer to it, in the order of their keys.
+struct Index<T>(FxHashMap<Box<str>, Vec<(Key, Arc<T>)>>);
 
-impl Index {
-    pub fn get(&self, name: &str) -> impl Iterator<Item = &Key> + use<'_> {
-        self.0.get(name).into_iter().flatten()
+impl<T> Default for Index<T> {
+    fn default() -> Self {
+        Self(FxHashMap::default())
+    }
+}
+
+impl<T> Index<T> {
+    fn get(&self, name: &str) -> impl Iterator<Item = &Arc<T>> + use<'_, T> {
+        self.0.get(name).into_iter().flatten().map(|(_, object)| object)
     }
 
-    fn update(&mut self, key: &Key, old: Option<&str>, new: Option<&str>) {
-        if old == new {
-            return;
-        }
-        if let Some(old) = old
-            && self.0.get_mut(old).is_some_and(|keys| keys.remove(key) && keys.is_empty())
+    fn update(&mut self, key: &Key, old: Option<&Arc<T>>, new: Option<&Arc<T>>, name_in: fn(&T) -> &str) {
+        if let Some(name) = old.map(|old| name_in(old))
+            && let Some(entries) = self.0.get_mut(name)
         {
-            self.0.remove(old);
+            entries.binary_search_by(|(other, _)| other.cmp(key)).into_iter().for_each(|at| drop(entries.remove(at)));
+            if entries.is_empty() {
+                self.0.remove(name);
+            }
         }
-        if let Some(new) = new.filter(|name| !name.is_empty()) {
-            self.0.entry(new.into()).or_default().insert(key.clone());
+        if let Some(new) = new.filter(|new| !name_in(new).is_empty()) {
+            let entries = self.0.entry(name_in(new).into()).or_default();
+            entries.insert(entries.partition_point(|(other, _)| other < key), (key.clone(), new.clone()));
         }
     }
 }
@@ -45,11 +51,10 @@ pub struct Cluster {
     pub overlays: BTreeMap<Key, Arc<NodeOverlay>>,
     pub buffers: BTreeMap<Key, Arc<CapacityBuffer>>,
     pub surroundings: Surroundings,
-    /// Each list is in the order of its keys.
-    pods_by_node: FxHashMap<Arc<str>, Vec<Arc<Pod>>>,
-    nodes_by_provider: Index,
-    claims_by_provider: Index,
-    claims_by_pool: Index,
+    pods_by_node: Index<Pod>,
+    nodes_by_provider: Index<Node>,
+    claims_by_provider: Index<NodeClaim>,
+    claims_by_pool: Index<NodeClaim>,
 }
 
 fn store<T>(map: &mut BTreeMap<Key, Arc<T>>, key: &Key, value: Option<Arc<T>>) -> Option<Arc<T>> {
@@ -76,18 +81,7 @@ impl Cluster {
         // Taken out first, so that the map shares the new pod's key and does not keep the old one's.
         let old = self.pods.remove(key);
         self.pods.extend(pod.clone().map(|pod| (pod.key.clone(), pod)));
-        if let Some(node) = old.as_ref().and_then(|old| old.node.as_ref())
-            && let Some(pods) = self.pods_by_node.get_mut(node)
-        {
-            pods.binary_search_by(|other| other.key.cmp(key)).into_iter().for_each(|at| drop(pods.remove(at)));
-            if pods.is_empty() {
-                self.pods_by_node.remove(node);
-            }
-        }
-        if let Some((pod, node)) = pod.as_ref().and_then(|pod| Some((pod, pod.node.clone()?))) {
-            let pods = self.pods_by_node.entry(node).or_default();
-            pods.insert(pods.partition_point(|other| other.key < *key), pod.clone());
-        }
+        self.pods_by_node.update(key, old.as_ref(), pod.as_ref(), |pod| pod.node.as_deref().unwrap_or_default());
         mark(&mut self.pending, key, pod.as_ref().is_some_and(|pod| pod.needs_node()));
         if let Some(pod) = pod {
             self.surroundings.insert(key.clone(), Object::Pod(pod));
@@ -97,24 +91,15 @@ impl Cluster {
 
     pub fn set_node(&mut self, key: &Key, node: Option<Arc<Node>>) -> Option<Arc<Node>> {
         let old = store(&mut self.nodes, key, node.clone());
-        self.nodes_by_provider.update(
-            key,
-            old.as_ref().map(|old| &*old.provider_id),
-            node.as_ref().map(|node| &*node.provider_id),
-        );
+        self.nodes_by_provider.update(key, old.as_ref(), node.as_ref(), |node| &node.provider_id);
         old
     }
 
     pub fn set_claim(&mut self, key: &Key, claim: Option<Arc<NodeClaim>>) -> Option<Arc<NodeClaim>> {
         let old = store(&mut self.claims, key, claim.clone());
-        let (before, after) = (old.as_deref(), claim.as_deref());
-        self.claims_by_provider.update(
-            key,
-            before.map(|old| &*old.status.provider_id),
-            after.map(|new| &*new.status.provider_id),
-        );
-        self.claims_by_pool.update(key, before.map(NodeClaim::pool), after.map(NodeClaim::pool));
-        mark(&mut self.unlaunched, key, after.is_some_and(|claim| !claim.is_launched()));
+        self.claims_by_provider.update(key, old.as_ref(), claim.as_ref(), |claim| &claim.status.provider_id);
+        self.claims_by_pool.update(key, old.as_ref(), claim.as_ref(), NodeClaim::pool);
+        mark(&mut self.unlaunched, key, claim.is_some_and(|claim| !claim.is_launched()));
         old
     }
 
@@ -163,19 +148,19 @@ impl Cluster {
 
     /// The pods that take room on a node.
     pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &Arc<Pod>> + use<'_> {
-        self.pods_by_node.get(node).into_iter().flatten().filter(|pod| pod.phase != Phase::Finished)
+        self.pods_by_node.get(node).filter(|pod| pod.phase != Phase::Finished)
     }
 
     pub fn nodes_with(&self, provider_id: &str) -> impl Iterator<Item = &Arc<Node>> + use<'_> {
-        self.nodes_by_provider.get(provider_id).filter_map(|key| self.nodes.get(key))
+        self.nodes_by_provider.get(provider_id)
     }
 
     pub fn claims_with(&self, provider_id: &str) -> impl Iterator<Item = &Arc<NodeClaim>> + use<'_> {
-        self.claims_by_provider.get(provider_id).filter_map(|key| self.claims.get(key))
+        self.claims_by_provider.get(provider_id)
     }
 
     pub fn claims_in(&self, pool: &str) -> impl Iterator<Item = &Arc<NodeClaim>> + use<'_> {
-        self.claims_by_pool.get(pool).filter_map(|key| self.claims.get(key))
+        self.claims_by_pool.get(pool)
     }
 
     /// Several count as none, here and in `claim_of`.

@@ -30,7 +30,8 @@ pub enum Effect {
     Kube(Ticket, KubeCall),
     Cloud(Ticket, CloudCall),
     Compute(Ticket, Job),
-    Report(Report),
+    /// Boxed, since a large plan makes effects by the hundred thousand.
+    Report(Box<Report>),
     Record(Sample),
 }
 

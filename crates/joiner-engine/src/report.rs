@@ -157,7 +157,7 @@ impl Report {
 
 impl From<Report> for Effect {
     fn from(report: Report) -> Self {
-        Self::Report(report)
+        Self::Report(Box::new(report))
     }
 }
 

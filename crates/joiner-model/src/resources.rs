@@ -84,8 +84,12 @@ impl From<&Quantities> for Resources {
 
 impl AddAssign<&Resources> for Resources {
     fn add_assign(&mut self, other: &Resources) {
-        for (name, amount) in other.iter() {
-            self.set(name, self.get(name).saturating_add(amount));
+        self.cpu = self.cpu.saturating_add(other.cpu);
+        self.memory = self.memory.saturating_add(other.memory);
+        self.pods = self.pods.saturating_add(other.pods);
+        self.storage = self.storage.saturating_add(other.storage);
+        for (name, amount) in &other.extended {
+            self.set(name, self.get(name).saturating_add(*amount));
         }
     }
 }

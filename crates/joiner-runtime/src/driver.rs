@@ -245,7 +245,7 @@ impl Executor {
             Effect::Record(sample) => record(sample),
             Effect::Report(report) => {
                 logging::report(&report);
-                if report.event.is_some() && self.events.as_ref().is_some_and(|events| !events.record(report)) {
+                if report.event.is_some() && self.events.as_ref().is_some_and(|events| !events.record(*report)) {
                     record(Sample::new(Measure::Counter, "joiner_events_dropped_total", &[], 1.0));
                 }
             }

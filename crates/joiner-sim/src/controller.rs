@@ -188,7 +188,7 @@ impl World {
                 Effect::Report(report)
                     if report.level > Level::Debug || report.event.as_deref() == Some("DisruptionBlocked") =>
                 {
-                    self.outcome.journal.push((self.elapsed(), report));
+                    self.outcome.journal.push((self.elapsed(), *report));
                     continue;
                 }
                 Effect::Report(_) | Effect::Record(_) => continue,

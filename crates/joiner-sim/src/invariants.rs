@@ -223,17 +223,17 @@ impl World {
         let recorded = |claim: &NodeClaim| claim.status.provider_id.rsplit('/').next().unwrap_or_default().to_owned();
         let leaked = live.iter().filter(|id| claims.iter().filter(|claim| recorded(claim) == **id).count() != 1);
         found.extend(leaked.map(|id| format!("leaked: {id} is not recorded by exactly one claim")));
-        let has_protected_pod = |claim: &NodeClaim| {
+        // A drain may wait for ever for a protected pod, or for one whose siblings a cap keeps pending.
+        let may_stay = |pod: &Arc<Pod>| {
+            pod.is_protected(self.store.now)
+                || self.is_capped() && self.store.pods().any(|other| other.node.is_none() && other.spec == pod.spec)
+        };
+        let may_wait = |claim: &NodeClaim| {
             let node = self.node_of_instance.get(&recorded(claim)).map_or("", Key::name);
-            self.scheduler
-                .hosts
-                .get(node)
-                .is_some_and(|host| host.pods.iter().any(|pod| pod.is_protected(self.store.now)))
+            self.scheduler.hosts.get(node).is_some_and(|host| host.pods.iter().any(may_stay))
         };
         let is_stuck = |claim: &&&Arc<NodeClaim>| {
-            // A drain may wait for ever for a protected pod.
-            let is_at_rest =
-                if claim.metadata.is_deleting() { has_protected_pod(claim) } else { claim.is_initialized() };
+            let is_at_rest = if claim.metadata.is_deleting() { may_wait(claim) } else { claim.is_initialized() };
             !is_at_rest || !live.contains(&recorded(claim))
         };
         found.extend(claims.iter().filter(is_stuck).map(|claim| format!("stuck: {}", claim.metadata.name)));

@@ -4,6 +4,7 @@
 //! default scores, ReplicaSets, StatefulSets, DaemonSets, PodDisruptionBudgets and kubelets. It leaves out preemption,
 //! the binding and attaching of volumes, admission, and the scores for preferred pod affinity and for images.
 
+mod actions;
 mod aws;
 mod billing;
 mod boot;

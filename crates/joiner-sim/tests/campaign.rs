@@ -8,10 +8,11 @@ fn violations(seed: u64, sabotage: Option<Sabotage>) -> Vec<String> {
     simulate(Scenario { sabotage, ..random_scenario(seed) }, &mut |_| {}).figures.violations
 }
 
-/// Two commands that want the same room, a surged pod whose workload goes, and a node that the watch has not shown.
+/// Two commands that want the same room, a surged pod whose workload goes, a node that the watch has not shown, and a
+/// moved pod that takes a buffer's room.
 #[test]
 fn seeds_that_hit_rare_races_pass() {
-    for seed in [226, 6893, 503, 3970] {
+    for seed in [226, 6893, 503, 3970, 864] {
         assert_eq!(violations(seed, None), Vec::<String>::new(), "seed {seed}");
     }
 }

@@ -64,6 +64,7 @@ impl<'a> Problem<'a> {
                 .iter()
                 .map(|daemon| counters.appearance(snapshot, daemon).counted_by)
                 .collect(),
+            counted_by: FxHashMap::default(),
             domains: counters.keys.values.iter().map(|_| Numbered::default()).collect(),
         };
         let mut sites: Vec<Site> = snapshot.hosts.iter().map(|host| builder.host(host)).collect();

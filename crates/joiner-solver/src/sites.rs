@@ -1,10 +1,12 @@
 //! A site is an existing host, or the offerings of one template that no rule tells apart.
 
+use std::sync::Arc;
+
 use fixedbitset::FixedBitSet;
-use joiner_api::{Requirement, Taint, keys};
+use joiner_api::{Labels, Requirement, Taint, keys};
 use joiner_model::limits::Commitment;
-use joiner_model::{Host, NodeRule, OfferingId, Pod, Resources, Snapshot};
-use rustc_hash::FxHashSet;
+use joiner_model::{Host, NodeRule, OfferingId, Pod, Resources, Snapshot, Spec};
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use crate::budget::Stock;
@@ -56,6 +58,8 @@ pub struct SiteBuilder<'a, 'b> {
     pub counters: &'b Counters<'a>,
     pub rules: &'b [NodeRule],
     pub daemons_counted_by: Vec<Counted>,
+    /// For the hosts' pods, by their shared spec and labels, and whether they are terminating.
+    pub counted_by: FxHashMap<(*const Spec, *const Labels, bool), Counted>,
     /// The values of each topology key.
     pub domains: Vec<Numbered<String>>,
 }
@@ -72,8 +76,16 @@ impl<'a> SiteBuilder<'a, '_> {
 
     pub fn host(&mut self, host: &'a Host) -> Site<'a> {
         let mut used: Resources = host.pods.iter().map(|pod| &pod.spec.requests).sum();
-        let mut residents: Vec<CounterId> =
-            host.pods.iter().flat_map(|pod| self.counters.appearance(self.snapshot, pod).counted_by).collect();
+        let mut residents: Vec<CounterId> = Vec::new();
+        for pod in host.pods.iter().filter(|_| !self.counters.all.values.is_empty()) {
+            let likeness = (Arc::as_ptr(&pod.spec), Arc::as_ptr(&pod.labels), pod.deleted.is_some());
+            residents.extend(
+                &*self
+                    .counted_by
+                    .entry(likeness)
+                    .or_insert_with(|| self.counters.appearance(self.snapshot, pod).counted_by),
+            );
+        }
         for (daemon, counted_by) in self.snapshot.daemons.iter().zip(&self.daemons_counted_by) {
             if host.awaits(daemon) {
                 used += &daemon.spec.requests;

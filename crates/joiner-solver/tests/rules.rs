@@ -201,6 +201,6 @@ fn a_pod_that_cannot_be_placed_is_told_why_and_holds_nobody_up() {
     ]);
     assert_eq!(
         (result.types().len(), result.refusals()),
-        (1, vec![("huge-0", "TooLarge"), ("dra-0", "Unsupported"), ("pvc-0", "Volume")])
+        (1, vec![("huge-0", "TooLarge"), ("dra-0", "Devices"), ("pvc-0", "Volume")])
     );
 }

@@ -353,8 +353,12 @@ impl Engine {
     pub(crate) fn note_launch_for<'a>(&mut self, pods: impl Iterator<Item = &'a Arc<Pod>>, price: f64) {
         let mut recent =
             self.disruption.history.iter_mut().rev().take_while(|past| self.now < past.at + minutes(2)).peekable();
-        let workloads: BTreeSet<u64> =
-            if recent.peek().is_some() { pods.map(|pod| workload(pod)).collect() } else { return };
+        let Some(latest) = recent.peek() else { return };
+        let mut workloads = BTreeSet::new();
+        for pod in pods {
+            // The scheduler does not see a unit, so any moved pod may have taken its room.
+            workloads.extend(latest.workloads.iter().filter(|_| pod.is_buffer_unit()).copied().chain([workload(pod)]));
+        }
         let Some(past) = recent.find(|past| !past.workloads.is_disjoint(&workloads)) else { return };
         for workload in past.workloads.intersection(&workloads) {
             let (times, last) = self.disruption.stranded.entry(*workload).or_default();

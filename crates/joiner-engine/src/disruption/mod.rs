@@ -14,6 +14,7 @@ mod marks;
 mod outlook;
 mod room;
 mod rounds;
+mod survey;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

@@ -51,7 +51,6 @@ fn built(services: usize, pools: usize) -> Rig {
     let mut rig = Rig::new(pools);
     for service in 0..services {
         (0..REPLICAS).for_each(|_| rig.world.add_pod(service));
-        rig.publish();
     }
     assert!(rig.run(30 * MINUTE, |rig| rig.world.pending.is_empty()), "{} pods got no node", rig.world.pending.len());
     rig.run(MINUTE, |_| false);
@@ -113,8 +112,8 @@ fn claim_during_search(rig: &mut Rig) -> (f64, f64) {
     for key in rig.world.keys(Kind::Pod, None).iter().step_by(10) {
         rig.world.remove_pod(key);
     }
+    rig.run(MINUTE, |_| false);
     rig.edit_pools(&json!({"spec": {"disruption": {"consolidateAfter": "0s"}}}));
-    rig.run(Duration::from_millis(1), |_| false);
     (rig.holds_jobs, rig.longest_turn) = (true, Duration::ZERO);
     assert!(rig.run(5 * MINUTE, |rig| !rig.held.is_empty()), "no search began");
     let (ticket, search) = rig.held.remove(0);

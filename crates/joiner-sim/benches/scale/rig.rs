@@ -133,9 +133,14 @@ impl Rig {
         self.events.insert((self.world.now + delay, self.sequence), event);
     }
 
-    pub fn publish(&mut self) {
-        for (kind, key, change) in std::mem::take(&mut self.world.changes) {
-            let change = change.map(|text| self.decode(kind, &text).1);
+    /// As many changes as the controller takes in between two turns.
+    fn publish(&mut self) {
+        for (kind, key, removal) in self.world.changes.drain(..self.world.changes.len().min(1024)).collect::<Vec<_>>() {
+            let change = match (removal, self.world.text(kind, &key)) {
+                (Some(version), _) => Err(version),
+                (None, Some(text)) => Ok(self.decode(kind, &text).1),
+                (None, None) => continue,
+            };
             if kind == Kind::Node {
                 self.world.see_node(&key, if let Ok(Object::Node(node)) = &change { Some(node) } else { None });
                 if !self.world.pending.is_empty() && !std::mem::replace(&mut self.is_schedule_due, true) {

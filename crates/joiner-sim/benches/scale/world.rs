@@ -1,7 +1,7 @@
 //! A cluster that is cheap enough to simulate at Kubernetes' ceiling. It keeps objects as JSON text, and pods as a few
 //! numbers from which their JSON is made. Its scheduler knows only processors, pools and taints.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use joiner_api::{Time, keys};
 use joiner_model::{Key, Kind, Node};
@@ -38,8 +38,8 @@ pub struct World {
     seats: BTreeMap<Key, Seat>,
     /// By pool, appeal and room.
     ranking: BTreeSet<(usize, u8, i64, Key)>,
-    /// What the watches have yet to show: the JSON, or the version of a removal.
-    pub changes: Vec<(Kind, Key, Result<String, u64>)>,
+    /// What the watches have yet to show: each object that has changed, with the version if that removed it.
+    pub changes: VecDeque<(Kind, Key, Option<u64>)>,
 }
 
 /// They average 520, so that 30 fill a node of 16 CPUs.
@@ -111,10 +111,10 @@ impl World {
         let (text, meta) = (document.to_string(), &document["metadata"]);
         if meta.get("deletionTimestamp").is_some() && meta["finalizers"].get(0).is_none() {
             self.documents.remove(&(kind, key.clone()));
-            self.changes.push((kind, key.clone(), Err(self.version)));
+            self.changes.push_back((kind, key.clone(), Some(self.version)));
         } else {
             self.documents.insert((kind, key.clone()), text.clone());
-            self.changes.push((kind, key.clone(), Ok(text.clone())));
+            self.changes.push_back((kind, key.clone(), None));
         }
         text
     }
@@ -147,7 +147,7 @@ impl World {
     fn put_pod(&mut self, key: &Key, service: usize, node: Option<Key>) {
         self.version += 1;
         self.pods.insert(key.clone(), PodRecord { service, node, version: self.version });
-        self.changes.extend(self.text(Kind::Pod, key).map(|text| (Kind::Pod, key.clone(), Ok(text))));
+        self.changes.push_back((Kind::Pod, key.clone(), None));
     }
 
     pub fn add_pod(&mut self, service: usize) {
@@ -166,7 +166,7 @@ impl World {
             self.reseat(node, |seat| seat.room += millicores(service) * i64::from(seat.pods.remove(key)));
         }
         self.version += 1;
-        self.changes.push((Kind::Pod, key.clone(), Err(self.version)));
+        self.changes.push_back((Kind::Pod, key.clone(), Some(self.version)));
         Some(service)
     }
 

@@ -147,10 +147,13 @@ pub fn render(report: &Forecast, is_wide: bool) -> String {
             bill(report),
         ]);
     }
-    parts.extend(
-        (report.pods_on_existing_nodes > 0)
-            .then(|| format!("Existing nodes have room for {}.", counted(report.pods_on_existing_nodes, "pod"))),
-    );
+    parts.extend((report.pods_on_existing_nodes > 0).then(|| {
+        format!(
+            "{} nodes have room for {}.",
+            if report.consolidation.is_some() { "Existing" } else { "The static" },
+            counted(report.pods_on_existing_nodes, "pod")
+        )
+    }));
     parts.extend(refusals(report));
     parts.push(footnotes(report).join("\n"));
     parts.join("\n\n")

@@ -29,7 +29,7 @@ fn every_refusal_has_its_rule_and_its_fix() {
     let tainted = |pool: Value| pool.pod("taints", json!([{"key": "team", "value": "a", "effect": "NoSchedule"}]));
     let cases = [
         ("NeedsNode", vec![small(), one()]),
-        ("NoPool", vec![small().with("/spec/replicas", 2), one()]),
+        ("NoPool", vec![small().with("/spec/replicas", 0), one()]),
         ("NoInstanceType", vec![pool("default", &[types(&["c6a.large"]), test(keys::ARCH, "In", &["arm64"])]), one()]),
         ("Taint", vec![tainted(small()), one()]),
         ("Taint", vec![tainted(general_pool(&[])), one().pod("nodeSelector", json!({keys::ARCH: "arm64"}))]),

@@ -1,232 +1,24 @@
-//! Tries sets of candidates on one layout, in which every pod starts where it is now.
+//! Tries one set of candidates: takes their pods off, finds them places, and judges the result.
 
 use std::collections::BTreeMap;
 
-use fastrand::Rng;
 use joiner_model::limits::Mix;
 use joiner_model::{Market, PlannedNode};
 
-use super::rehearsal::{self, Arrival};
-use super::{Allowance, Move, Survey};
+use super::{Scope, Search, State};
 use crate::budget::Stock;
-use crate::layout::{BinId, Item, Layout, REQUIRED_ONLY};
-use crate::pack::{self, Appraiser};
-use crate::problem::Problem;
+use crate::consolidate::rehearsal::{self, Arrival};
+use crate::consolidate::{Candidate, Move};
+use crate::layout::{BinId, Item, REQUIRED_ONLY};
 use crate::shapes::ShapeId;
 use crate::space::{MEMORY, Vector};
 use crate::tally::Reach;
-use crate::{absorb, report};
+use crate::{absorb, pack, report};
 
-/// Larger sets gain little, and one late arrival would void them whole.
-const LARGEST_SET: usize = 8;
-const RANDOM_SETS: usize = 150;
-const BASE_WORK: usize = 3_000_000;
-const WORK_PER_POD: usize = 300;
 /// Fewer cheaper types than this, and one spot node would be replaced again and again down the price list.
 const SPOT_TO_SPOT_TYPES: usize = 15;
 
-#[derive(Clone, Copy, PartialEq)]
-enum State {
-    Undecided,
-    Due,
-    /// It is given pods, or holds one that cannot move.
-    Staying,
-    Removed,
-}
-
-/// What a move may launch.
-#[derive(Clone, Copy, PartialEq)]
-enum Scope {
-    Nothing,
-    /// Nodes that save money, unless the old ones are outdated.
-    Cheaper,
-    /// Nodes at any price, but only in pools of more than this weight.
-    Preferred(i32),
-}
-
-pub struct Search<'a> {
-    survey: &'a Survey,
-    layout: Layout<'a>,
-    appraiser: Appraiser,
-    states: Vec<State>,
-    /// Candidates by the worth of their pods for their price, lowest first.
-    ranking: Vec<(f64, usize)>,
-    /// Hosts in the order in which they are filled: those likeliest to stay first.
-    destinations: Vec<BinId>,
-    candidate_at: BTreeMap<BinId, usize>,
-    /// For each candidate, its pods by shape.
-    pods: Vec<Vec<(ShapeId, usize)>>,
-    /// `None` when looking for the end state.
-    allowances: Option<Vec<Allowance>>,
-    /// By pool, after the moves so far.
-    mixes: Vec<Option<Mix>>,
-    deadline: usize,
-    pub moves: Vec<Move>,
-}
-
-impl<'a> Search<'a> {
-    /// With `due` from the end state, the search is for moves to start now.
-    pub fn new(problem: &'a Problem<'a>, survey: &'a Survey, due: Option<&[usize]>) -> Self {
-        let mut layout = Layout::new(problem);
-        let mut shape_of = vec![None; survey.snapshot.pods.len()];
-        problem
-            .shapes
-            .iter()
-            .enumerate()
-            .for_each(|(id, shape)| shape.pods.iter().for_each(|pod| shape_of[*pod] = Some(id)));
-        let mut pods: Vec<Vec<(ShapeId, usize)>> = Vec::new();
-        let mut states = Vec::new();
-        for candidate in &survey.candidates {
-            let mut own: Vec<(ShapeId, usize)> =
-                candidate.pods.iter().filter_map(|pod| Some((shape_of[*pod]?, *pod))).collect();
-            own.sort_unstable();
-            own.iter().for_each(|(shape, _)| layout.place(candidate.host, Item { shape: *shape, level: 0, count: 1 }));
-            states.push(if own.len() < candidate.pods.len() { State::Staying } else { State::Undecided });
-            layout.bins[candidate.host].is_shut = candidate.is_outdated;
-            pods.push(own);
-        }
-        for &index in due.unwrap_or_default() {
-            (states[index], layout.bins[survey.candidates[index].host].is_shut) = (State::Due, true);
-        }
-        let all: Vec<ShapeId> = (0..problem.shapes.len()).collect();
-        absorb::onto_hosts(&mut layout, &all);
-        layout.forget_waiting();
-
-        let mut appraiser = Appraiser::default();
-        let items: Vec<Item> =
-            layout.bins.iter().flat_map(|bin| &bin.items).map(|item| Item { level: 0, ..*item }).collect();
-        appraiser.appraise(&mut layout, items.into_iter(), None);
-        appraiser.is_frozen = true;
-        let rank = |(index, candidate): (usize, &super::Candidate)| {
-            let worth: f64 = layout.bins[candidate.host].items.iter().map(|item| appraiser.worth(problem, item)).sum();
-            // A lean towards the last search's choice keeps successive searches on one course.
-            (worth / candidate.price.max(1e-9) * if candidate.is_wanted { 0.8 } else { 1.0 }, index)
-        };
-        let mut ranking: Vec<(f64, usize)> = survey.candidates.iter().enumerate().map(rank).collect();
-        ranking.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let candidate_at: BTreeMap<BinId, usize> =
-            survey.candidates.iter().enumerate().map(|(index, each)| (each.host, index)).collect();
-        let fixed = (0..problem.host_count()).filter(|host| !candidate_at.contains_key(host));
-        let destinations = fixed.chain(ranking.iter().rev().map(|(_, index)| survey.candidates[*index].host)).collect();
-        let deadline = layout.work + BASE_WORK + WORK_PER_POD * survey.snapshot.pods.len();
-        let allowances = due.map(|_| survey.allowances.clone());
-        Self {
-            survey,
-            layout,
-            appraiser,
-            states,
-            ranking,
-            destinations,
-            candidate_at,
-            pods,
-            allowances,
-            mixes: survey.snapshot.pools.iter().map(|pool| pool.mix).collect(),
-            deadline,
-            moves: Vec::new(),
-        }
-    }
-
-    pub fn is_due(&self, index: usize) -> bool {
-        matches!(self.states[index], State::Due | State::Removed)
-    }
-
-    /// A move of the end state. If it fails the rehearsal, its nodes are free to stay or to join another set.
-    pub fn try_planned(&mut self, set: &[usize]) {
-        let is_outdated = self.survey.candidates[set[0]].is_outdated;
-        let affordable = (1..=set.len()).rev().find(|count| self.is_allowed(&set[..*count])).unwrap_or(0);
-        let set = if is_outdated { &set[..affordable] } else { set };
-        let home =
-            if let [only] = set { self.survey.candidates[*only].returns_above.map(Scope::Preferred) } else { None };
-        let mut scopes = [Scope::Cheaper].into_iter().chain(home);
-        if affordable > 0 && self.is_allowed(set) && !scopes.any(|scope| self.try_removing(set, scope)) {
-            for &index in set {
-                (self.states[index], self.layout.bins[self.survey.candidates[index].host].is_shut) =
-                    (State::Undecided, is_outdated);
-            }
-        }
-    }
-
-    /// Removals come before replacements, as they move the fewest pods for what they save.
-    pub fn explore(&mut self) {
-        let candidates = &self.survey.candidates;
-        let mut outdated: Vec<usize> = (0..candidates.len()).filter(|index| candidates[*index].is_outdated).collect();
-        outdated.sort_by_key(|index| candidates[*index].allowance);
-        for of_pool in outdated.chunk_by(|a, b| candidates[*a].allowance == candidates[*b].allowance) {
-            for set in
-                of_pool.chunks(self.survey.allowances[candidates[of_pool[0]].allowance].to_update.clamp(1, LARGEST_SET))
-            {
-                if !self.try_undecided(set, Scope::Cheaper) && set.len() > 1 {
-                    set.iter().for_each(|index| _ = self.try_undecided(&[*index], Scope::Cheaper));
-                }
-            }
-        }
-        if self.allowances.is_none() {
-            let is_optional = |set: &&Vec<usize>| set.iter().all(|index| !candidates[*index].is_outdated);
-            self.survey.course.iter().filter(is_optional).for_each(|set| _ = self.try_undecided(set, Scope::Cheaper));
-        }
-        let optional: Vec<(f64, usize)> =
-            self.ranking.iter().copied().filter(|(_, index)| !candidates[*index].is_outdated).collect();
-        optional.iter().for_each(|(_, index)| _ = self.try_undecided(&[*index], Scope::Nothing));
-
-        // A node whose pods are worth its price cannot be improved on, except by a reservation or a commitment.
-        let limit = if self.has_reserved_room() { 1000.0 } else { 0.98 };
-        let mut wasteful: Vec<usize> =
-            optional.iter().filter(|(worth, _)| *worth < limit).map(|(_, index)| *index).collect();
-        wasteful.sort_by_key(|index| candidates[*index].allowance);
-        for size in [LARGEST_SET, 4, 3, 2] {
-            wasteful.retain(|index| self.states[*index] == State::Undecided);
-            for of_pool in wasteful.chunk_by(|a, b| candidates[*a].allowance == candidates[*b].allowance) {
-                of_pool.chunks_exact(size).for_each(|set| _ = self.try_undecided(set, Scope::Cheaper));
-            }
-        }
-        wasteful.iter().for_each(|index| _ = self.try_undecided(&[*index], Scope::Cheaper));
-        for (index, weight) in
-            optional.iter().filter_map(|(_, index)| Some((*index, candidates[*index].returns_above?)))
-        {
-            self.try_undecided(&[index], Scope::Preferred(weight));
-        }
-        if self.moves.is_empty() {
-            self.try_at_random(wasteful);
-        }
-    }
-
-    /// The slow way to a merge, kept for when there is nothing else to do.
-    fn try_at_random(&mut self, mut wasteful: Vec<usize>) {
-        let mut dice = Rng::with_seed(1);
-        for _ in 0..(wasteful.len() * wasteful.len()).min(RANDOM_SETS) {
-            wasteful.retain(|index| self.states[*index] == State::Undecided);
-            let size = dice.usize(2..=4);
-            let set = dice.choose_multiple(wasteful.iter().copied(), size);
-            if set.len() > 1 {
-                self.try_undecided(&set, Scope::Cheaper);
-            }
-        }
-    }
-
-    fn has_reserved_room(&self) -> bool {
-        self.layout.budget.stocks.iter().any(|left| *left > 0)
-    }
-
-    fn try_undecided(&mut self, set: &[usize], scope: Scope) -> bool {
-        self.layout.work < self.deadline
-            && set.iter().all(|index| self.states[*index] == State::Undecided)
-            && self.is_allowed(set)
-            && self.try_removing(set, scope)
-    }
-
-    fn is_allowed(&self, set: &[usize]) -> bool {
-        let candidates = || set.iter().map(|index| &self.survey.candidates[*index]);
-        candidates().all(|candidate| {
-            let most = match &self.allowances {
-                None if candidate.is_outdated => usize::MAX,
-                None => self.survey.allowances[candidate.allowance].at_most,
-                Some(left) if candidate.is_outdated => left[candidate.allowance].to_update,
-                Some(left) => left[candidate.allowance].to_save,
-            };
-            candidates().filter(|other| other.allowance == candidate.allowance).count() <= most
-        })
-    }
-
+impl Search<'_> {
     /// Gives the pools' limits what these candidates take of them, or with `sign` -1 takes it back.
     fn refund(&mut self, set: &[usize], sign: i64) {
         for candidate in set.iter().map(|index| &self.survey.candidates[*index]) {
@@ -254,7 +46,7 @@ impl<'a> Search<'a> {
         mixes
     }
 
-    fn try_removing(&mut self, set: &[usize], scope: Scope) -> bool {
+    pub(super) fn try_removing(&mut self, set: &[usize], scope: Scope) -> bool {
         let barred = if self.survey.candidates[set[0]].is_outdated { &[][..] } else { &self.survey.restless };
         let were_open: Vec<BinId> = barred.iter().copied().filter(|host| !self.layout.bins[*host].is_shut).collect();
         were_open.iter().for_each(|host| self.layout.bins[*host].is_shut = true);
@@ -275,8 +67,7 @@ impl<'a> Search<'a> {
         shapes.dedup();
         self.refund(set, 1);
         let first_new = self.layout.bins.len();
-        let worthwhile =
-            |each: &super::Candidate| if each.is_outdated { f64::INFINITY } else { each.price - each.toll };
+        let worthwhile = |each: &Candidate| if each.is_outdated { f64::INFINITY } else { each.price - each.toll };
         let budget = match scope {
             Scope::Nothing => None,
             Scope::Cheaper => Some(set.iter().map(|index| worthwhile(&self.survey.candidates[*index])).sum()),
