@@ -113,7 +113,8 @@ impl Engine {
         let basis = self.plan_basis();
         self.provisioning.solving = Some((snapshot.pods.len(), self.now));
         let began = self.now;
-        let options = joiner_solver::Options { is_steered: self.can_nominate(), ..self.settings.solver };
+        let options =
+            joiner_solver::Options { is_steered: self.can_nominate(snapshot.pods.len()), ..self.settings.solver };
         self.compute(Work::Solve(Arc::new(snapshot), options), move |engine, product| {
             engine.provisioning.solving = None;
             engine.agenda.now(Task::Provision);

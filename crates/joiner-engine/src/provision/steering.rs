@@ -25,6 +25,8 @@ const FIRST_BINDING: Duration = seconds(12);
 const PREEMPTION_PATIENCE: Duration = seconds(15);
 /// The scheduler clears a nomination whenever it fails to place the pod.
 const MOST_NOMINATIONS: u8 = 3;
+/// The scheduler goes through a node's nominees each time that it tries the node, which in a larger plan takes minutes.
+const MOST_NOMINEES: usize = 5000;
 
 #[derive(Default)]
 pub struct Steering {
@@ -51,6 +53,7 @@ struct Nomination {
 #[derive(Default)]
 struct Gate {
     claims: BTreeSet<Key>,
+    pods: usize,
     holds: bool,
     first_ready: Option<Time>,
     opened: Option<Time>,
@@ -70,8 +73,8 @@ fn spreads_widely(pod: &Pod) -> bool {
 }
 
 impl Engine {
-    pub(super) fn can_nominate(&self) -> bool {
-        self.provisioning.steering.is_allowed == Some(true)
+    pub(super) fn can_nominate(&self, pods: usize) -> bool {
+        self.provisioning.steering.is_allowed == Some(true) && pods <= MOST_NOMINEES
     }
 
     /// Each look goes through all the claims that have promises, so with many of them it waits for more changes.
@@ -94,7 +97,8 @@ impl Engine {
         let order_matters =
             pods.iter().any(|pod| !Arc::ptr_eq(&pod.spec, &pods[0].spec) || !pod.spec.spreads.is_empty());
         let holds = self.settings.steering && claims.len() > 1 && order_matters;
-        self.provisioning.steering.gates.push(Gate { claims: claims.into_iter().collect(), holds, ..Gate::default() });
+        let gate = Gate { claims: claims.iter().cloned().collect(), pods: pods.len(), holds, ..Gate::default() };
+        self.provisioning.steering.gates.push(gate);
     }
 
     pub(crate) fn is_gated(&self, claim: &Key) -> bool {
@@ -174,7 +178,7 @@ impl Engine {
         if ready > 0 {
             gate.first_ready.get_or_insert(self.now);
         }
-        let is_nominating = ready > 0 && self.can_nominate() && self.nominate_members(gate, &members);
+        let is_nominating = ready > 0 && self.can_nominate(gate.pods) && self.nominate_members(gate, &members);
         let is_late = gate.first_ready.is_some_and(|since| self.is_due(since + HOLD_LIMIT, Task::Steer));
         if is_late || ready == members.len() && !is_nominating {
             gate.opened = Some(self.now);
