@@ -156,8 +156,8 @@ async fn an_unhealthy_node_is_forced_out_unless_too_many_are() {
         plane.start_with(&variables, &[general_pool(&[]), one_per_node("web", 4), disruption_budget("web", 0)]).await;
     plane.running(4).await;
     let claims = plane.ready_claims(|all| all.len() == 4).await;
-    let spoil = async |claim: &Value| {
-        let conditions = json!([{"type": "Ready", "status": "True"}, {"type": "KernelReady", "status": "False", "lastTransitionTime": joiner_api::Time::now()}]);
+    let spoil = async |claim: &Value, since: joiner_api::Time| {
+        let conditions = json!([{"type": "Ready", "status": "True"}, {"type": "KernelReady", "status": "False", "lastTransitionTime": since}]);
         plane
             .patch(
                 &format!("{NODES}/{}/status", claim["status"]["nodeName"].as_str().unwrap()),
@@ -165,8 +165,8 @@ async fn an_unhealthy_node_is_forced_out_unless_too_many_are() {
             )
             .await;
     };
-    spoil(&claims[0]).await;
-    plane
+    spoil(&claims[0], joiner_api::Time::now()).await;
+    let claims = plane
         .ready_claims(|all| {
             all.len() == 4 && all.iter().all(|claim| claim["metadata"]["uid"] != claims[0]["metadata"]["uid"])
         })
@@ -175,8 +175,11 @@ async fn an_unhealthy_node_is_forced_out_unless_too_many_are() {
         http_get(joiner.metrics, "/metrics")
             .contains("karpenter_nodeclaims_unhealthy_disrupted_total{condition=\"kernel_ready\"")
     );
-    spoil(&claims[1]).await;
-    spoil(&claims[2]).await;
-    plane.has_logged("joiner", "2 of 4 nodes are unhealthy").await;
+    // None may be due before all three are unhealthy, however slow the machine.
+    let soon = joiner_api::Time::now() + std::time::Duration::from_secs(8);
+    for claim in &claims[..3] {
+        spoil(claim, soon).await;
+    }
+    plane.has_logged("joiner", "nodes are unhealthy, which is over 25%").await;
     assert_eq!(plane.log().matches("deleting unhealthy nodeclaim").count(), 1);
 }

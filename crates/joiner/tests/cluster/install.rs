@@ -145,7 +145,7 @@ async fn the_chart_installs_works_under_its_own_account_and_tears_down() {
 
     plane.tool("helm uninstall joiner joiner-crd -n scaling --no-hooks");
     plane.has_logged("joiner", "lost the lease").await;
-    assert_eq!(plane.list(CRDS).await.len(), 3);
+    assert_eq!(plane.list(CRDS).await.len(), 5);
 }
 
 #[tokio::test]

@@ -82,8 +82,11 @@ impl ControlPlane {
             )),
         ];
         let api = Api::from_kubeconfig(Some(&folder.path().join("kubeconfig")), None).await.unwrap();
-        eventually("the API server answers", async || api.json("GET", "/api/v1/namespaces/default", None).await.ok())
-            .await;
+        // It answers before it has made its own namespaces and roles.
+        let binding = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/system:discovery";
+        for path in ["/api/v1/namespaces/default", binding] {
+            eventually("the API server is set up", async || api.json("GET", path, None).await.ok()).await;
+        }
         let client =
             "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=1000 --kube-api-burst=2000";
         processes.push(start(format!("kube-scheduler {client}")));
