@@ -150,19 +150,24 @@ async fn run_machines(api: Api, aws: Arc<FakeAws>, region: Arc<Region>, mut boot
                 booted.retain(|other, _| *other != id);
                 write(&api, "DELETE", &path, json!({})).await;
             } else if now >= next_heartbeat {
-                write(
-                    &api,
-                    "PATCH",
-                    &format!("{path}/status"),
-                    json!({"status": {"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": now}]}}),
-                )
-                .await;
+                report_ready(&api, &path, now).await;
             }
         }
         if now >= next_heartbeat {
             next_heartbeat = now + HEARTBEAT;
         }
     }
+}
+
+/// Like a kubelet, this leaves alone the conditions that others have set.
+async fn report_ready(api: &Api, path: &str, now: Time) {
+    let Ok(node) = api.json("GET", path, None).await else { return };
+    let ready = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": now});
+    let others = node["status"]["conditions"].as_array().into_iter().flatten().filter(|each| each["type"] != "Ready");
+    let conditions: Vec<&Value> = others.chain([&ready]).collect();
+    let version = json!({"resourceVersion": node["metadata"]["resourceVersion"]});
+    let body = json!({"metadata": version, "status": {"conditions": conditions}});
+    write(api, "PATCH", &format!("{path}/status"), body).await;
 }
 
 async fn run_pods(api: Api) {
