@@ -107,6 +107,7 @@ impl Aws for FakeAws {
     }
 
     async fn cluster(&self, _: &str) -> AwsResult<ClusterFacts> {
+        self.reach("DescribeCluster")?;
         Ok(ClusterFacts {
             arn: "arn:cluster".into(),
             endpoint: "https://cluster.invalid".into(),
@@ -151,12 +152,14 @@ impl Aws for FakeAws {
     }
 
     async fn profile(&self, name: &str) -> AwsResult<Profile> {
+        self.reach("GetInstanceProfile")?;
         let found =
             self.account().profiles.get(name).map(|(_, roles)| Profile { name: name.into(), roles: roles.clone() });
         found.ok_or(refusal("GetInstanceProfile", "NoSuchEntity", "no such profile"))
     }
 
     async fn profiles(&self, path: &str) -> AwsResult<Vec<Profile>> {
+        self.reach("ListInstanceProfiles")?;
         Ok(self
             .account()
             .profiles
@@ -216,6 +219,7 @@ impl Aws for FakeAws {
                 return Err(refusal("CreateFleet", "InvalidLaunchTemplateName.NotFoundException", "no such template"));
             }
             match account.fleets.get(&fleet.token).filter(|_| !account.forgets_tokens) {
+                Some((first, _)) if first == fleet && account.troubles.repeats_are_empty => Ok(FleetReply::default()),
                 Some((first, reply)) if first == fleet => Ok(reply.clone()),
                 Some(_) => Err(refusal(
                     "CreateFleet",

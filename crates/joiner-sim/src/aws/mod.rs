@@ -1,6 +1,7 @@
 //! Make-believe AWS: every selector finds something, and every launch works unless it is told not to.
 
 mod calls;
+mod fleets;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -9,7 +10,6 @@ use std::time::Duration;
 use joiner_api::Time;
 use joiner_ec2::Region;
 use joiner_ec2::api::*;
-use joiner_model::Market;
 
 const PARTITIONS: i32 = 3;
 
@@ -35,6 +35,14 @@ pub struct Troubles {
     pub forbidden: Vec<String>,
     /// The names of the zones whose subnet has only a few addresses left.
     pub crowded: Vec<String>,
+    /// The names of the zones whose overrides come back as `InvalidFleetConfiguration`, beside any instances.
+    pub refusing_zones: Vec<String>,
+    /// No fleet launches anything. One override has this code and message, and the rest have `UnfulfillableCapacity`.
+    pub fleet_error: Option<(String, String)>,
+    /// The services that answer every call with 503: any of `iam`, `ssm`, `pricing`, `eks`, `sqs` and `arc`.
+    pub down_services: Vec<String>,
+    /// A repeated token returns no instances and no errors, whatever the first request launched.
+    pub repeats_are_empty: bool,
 }
 
 /// A capacity reservation.
@@ -105,11 +113,21 @@ pub struct FakeAws {
     account: Mutex<Account>,
 }
 
-/// A zone and a price, a template's name, and the choice.
-type Priced<'a> = ((&'a str, f64), &'a String, &'a Override);
-
 fn refusal(action: &'static str, code: &str, message: &str) -> AwsError {
-    AwsError { action, code: code.into(), message: message.into(), is_doubtful: code == "NoAnswer" }
+    let is_doubtful = code == "NoAnswer" || code == "ServiceUnavailable";
+    AwsError { action, code: code.into(), message: message.into(), is_doubtful }
+}
+
+fn service_of(action: &str) -> &'static str {
+    match action {
+        "GetParameter" => "ssm",
+        "GetProducts" => "pricing",
+        "DescribeCluster" => "eks",
+        "GetQueueUrl" | "ReceiveMessage" | "DeleteMessage" => "sqs",
+        "GetManagedResource" => "arc",
+        _ if action.contains("InstanceProfile") => "iam",
+        _ => "ec2",
+    }
 }
 
 const DENIAL: &str = "not authorized to perform: ec2:RunInstances with an explicit deny in a service control policy";
@@ -216,7 +234,16 @@ impl FakeAws {
         self.account().instances.insert(instance.facts.id.clone(), instance);
     }
 
+    /// Fails if the action's service is down.
+    fn reach(&self, action: &'static str) -> AwsResult<()> {
+        if self.account().troubles.down_services.iter().any(|service| service == service_of(action)) {
+            return Err(refusal(action, "ServiceUnavailable", "Service Unavailable"));
+        }
+        Ok(())
+    }
+
     fn call<T>(&self, action: &'static str, work: impl FnOnce(&mut Account) -> AwsResult<T>) -> AwsResult<T> {
+        self.reach(action)?;
         let mut account = self.account();
         let (is_throttled, is_lost) = account
             .flakiness
@@ -233,93 +260,5 @@ impl FakeAws {
         }
         let result = work(&mut account);
         if is_lost { Err(refusal(action, "NoAnswer", "connection reset")) } else { result }
-    }
-
-    fn price(&self, choice: &Override, market: Market) -> Option<(&str, f64)> {
-        let zone =
-            self.region.zones.iter().position(|zone| choice.subnet.strip_prefix("subnet-") == Some(&zone.name))?;
-        let facts = self.region.types.iter().find(|facts| facts.name == choice.instance_type)?;
-        Some((
-            &self.region.zones[zone].name,
-            if market == Market::Spot { *facts.spot.get(&zone)? } else { facts.price? },
-        ))
-    }
-
-    /// Spreads the fleet over the cheapest choices that have capacity.
-    fn launch(&self, account: &mut Account, fleet: &Fleet) -> FleetReply {
-        let all =
-            fleet.overrides.iter().flat_map(|(template, choices)| choices.iter().map(move |choice| (template, choice)));
-        let mut priced: Vec<_> =
-            all.filter_map(|(template, choice)| Some((self.price(choice, fleet.market)?, template, choice))).collect();
-        let rank = |choice: &Override| fleet.ranking.iter().position(|name| *name == choice.instance_type);
-        priced.sort_by(|a, b| rank(a.2).cmp(&rank(b.2)).then(a.0.1.total_cmp(&b.0.1)));
-        let (troubles, mut reply) = (account.troubles.clone(), FleetReply::default());
-        let error =
-            |choice: &Override, code: &str, message: &str| (Some(choice.clone()), code.to_owned(), message.to_owned());
-        if troubles.denies_vaguely && priced.iter().any(|(.., choice)| troubles.denies(&choice.instance_type)) {
-            reply.errors = priced.iter().map(|(.., choice)| error(choice, "UnauthorizedOperation", DENIAL)).collect();
-            return reply;
-        }
-        for tied in priced.chunk_by(|a, b| a.0.1 == b.0.1) {
-            if let Some((.., choice)) = tied.iter().find(|(.., choice)| troubles.denies(&choice.instance_type)) {
-                reply.errors.push(error(choice, "UnauthorizedOperation", DENIAL));
-                break;
-            }
-            let is_sold_out = |zone: &str, choice: &Override| {
-                troubles.sold_out.iter().any(|pattern| {
-                    matches(pattern, &format!("{}/{zone}/{}", choice.instance_type, fleet.market.label()))
-                })
-            };
-            let (sold_out, usable): (Vec<Priced>, Vec<Priced>) =
-                tied.iter().copied().partition(|((zone, _), _, choice)| is_sold_out(zone, choice));
-            reply.errors.extend(
-                sold_out
-                    .iter()
-                    .map(|(.., choice)| error(choice, "InsufficientInstanceCapacity", "there is no capacity")),
-            );
-            let is_spot = fleet.market == Market::Spot;
-            for ((zone, price), template, choice) in
-                usable.iter().cycle().skip(account.serial as usize % usable.len().max(1)).take(fleet.count)
-            {
-                if is_spot
-                    && troubles
-                        .spot_quota
-                        .is_some_and(|most| account.live().filter(|each| each.facts.is_spot).count() >= most)
-                {
-                    reply.errors.push(error(
-                        choice,
-                        "MaxSpotInstanceCountExceeded",
-                        "max spot instance count exceeded",
-                    ));
-                    break;
-                }
-                let template = account.templates[*template].0.clone();
-                let reservation = template.reservation.map(|reservation| reservation.id);
-                if reservation.as_ref().is_some_and(|id| account.reserved_room(id) == 0) {
-                    reply.errors.push(error(choice, "ReservationCapacityExceeded", "the reservation is used up"));
-                    break;
-                }
-                let is_partitioned = template.placement_group.is_some_and(|id| id.contains("partition"));
-                let facts = InstanceFacts {
-                    instance_type: choice.instance_type.clone(),
-                    zone: zone.to_string(),
-                    subnet: choice.subnet.clone(),
-                    image: template.image,
-                    security_groups: template.security_groups,
-                    is_spot,
-                    reservation,
-                    partition: template.partition.or(is_partitioned.then_some(1 + account.serial as i32 % PARTITIONS)),
-                    tags: fleet.tags.clone(),
-                    ..InstanceFacts::default()
-                };
-                let id = account.add_instance(facts, template.user_data, *price, fleet.token.clone());
-                account.launched.push(id.clone());
-                reply.instances.push((id, (*choice).clone()));
-            }
-            if !usable.is_empty() {
-                break;
-            }
-        }
-        reply
     }
 }

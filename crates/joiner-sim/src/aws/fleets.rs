@@ -1,0 +1,119 @@
+//! How the make-believe EC2 answers a fleet request.
+
+use joiner_ec2::api::{Fleet, FleetReply, InstanceFacts, Override};
+use joiner_model::Market;
+
+use super::{Account, DENIAL, FakeAws, PARTITIONS, matches};
+
+/// What EC2 says of the overrides that it did not try because another one failed.
+const FILLER: &str = "Failed to fulfill capacity. Please review errors in the response.";
+
+/// A zone and a price, a template's name, and the choice.
+type Priced<'a> = ((&'a str, f64), &'a String, &'a Override);
+
+impl FakeAws {
+    fn price(&self, choice: &Override, market: Market) -> Option<(&str, f64)> {
+        let zone =
+            self.region.zones.iter().position(|zone| choice.subnet.strip_prefix("subnet-") == Some(&zone.name))?;
+        let facts = self.region.types.iter().find(|facts| facts.name == choice.instance_type)?;
+        Some((
+            &self.region.zones[zone].name,
+            if market == Market::Spot { *facts.spot.get(&zone)? } else { facts.price? },
+        ))
+    }
+
+    /// Spreads the fleet over the cheapest choices that have capacity.
+    pub(super) fn launch(&self, account: &mut Account, fleet: &Fleet) -> FleetReply {
+        let all =
+            fleet.overrides.iter().flat_map(|(template, choices)| choices.iter().map(move |choice| (template, choice)));
+        let mut priced: Vec<_> =
+            all.filter_map(|(template, choice)| Some((self.price(choice, fleet.market)?, template, choice))).collect();
+        let rank = |choice: &Override| fleet.ranking.iter().position(|name| *name == choice.instance_type);
+        priced.sort_by(|a, b| rank(a.2).cmp(&rank(b.2)).then(a.0.1.total_cmp(&b.0.1)));
+        let (troubles, mut reply) = (account.troubles.clone(), FleetReply::default());
+        let error =
+            |choice: &Override, code: &str, message: &str| (Some(choice.clone()), code.to_owned(), message.to_owned());
+        if let Some((code, message)) = &troubles.fleet_error {
+            for (.., choice) in &priced {
+                if reply.errors.is_empty() {
+                    reply.errors.push(error(choice, code, message));
+                } else {
+                    reply.errors.push(error(choice, "UnfulfillableCapacity", FILLER));
+                }
+            }
+            return reply;
+        }
+        for zone in &troubles.refusing_zones {
+            let message =
+                format!("Your requested instance type is not supported in your requested Availability Zone ({zone}).");
+            for (.., choice) in priced.extract_if(.., |((own, _), ..)| own == zone) {
+                reply.errors.push(error(choice, "InvalidFleetConfiguration", &message));
+            }
+        }
+        if troubles.denies_vaguely && priced.iter().any(|(.., choice)| troubles.denies(&choice.instance_type)) {
+            reply.errors = priced.iter().map(|(.., choice)| error(choice, "UnauthorizedOperation", DENIAL)).collect();
+            return reply;
+        }
+        for tied in priced.chunk_by(|a, b| a.0.1 == b.0.1) {
+            if let Some((.., choice)) = tied.iter().find(|(.., choice)| troubles.denies(&choice.instance_type)) {
+                reply.errors.push(error(choice, "UnauthorizedOperation", DENIAL));
+                break;
+            }
+            let is_sold_out = |zone: &str, choice: &Override| {
+                troubles.sold_out.iter().any(|pattern| {
+                    matches(pattern, &format!("{}/{zone}/{}", choice.instance_type, fleet.market.label()))
+                })
+            };
+            let (sold_out, usable): (Vec<Priced>, Vec<Priced>) =
+                tied.iter().copied().partition(|((zone, _), _, choice)| is_sold_out(zone, choice));
+            reply.errors.extend(
+                sold_out
+                    .iter()
+                    .map(|(.., choice)| error(choice, "InsufficientInstanceCapacity", "there is no capacity")),
+            );
+            let is_spot = fleet.market == Market::Spot;
+            for ((zone, price), template, choice) in
+                usable.iter().cycle().skip(account.serial as usize % usable.len().max(1)).take(fleet.count)
+            {
+                if is_spot
+                    && troubles
+                        .spot_quota
+                        .is_some_and(|most| account.live().filter(|each| each.facts.is_spot).count() >= most)
+                {
+                    reply.errors.push(error(
+                        choice,
+                        "MaxSpotInstanceCountExceeded",
+                        "max spot instance count exceeded",
+                    ));
+                    break;
+                }
+                let template = account.templates[*template].0.clone();
+                let reservation = template.reservation.map(|reservation| reservation.id);
+                if reservation.as_ref().is_some_and(|id| account.reserved_room(id) == 0) {
+                    reply.errors.push(error(choice, "ReservationCapacityExceeded", "the reservation is used up"));
+                    break;
+                }
+                let is_partitioned = template.placement_group.is_some_and(|id| id.contains("partition"));
+                let facts = InstanceFacts {
+                    instance_type: choice.instance_type.clone(),
+                    zone: zone.to_string(),
+                    subnet: choice.subnet.clone(),
+                    image: template.image,
+                    security_groups: template.security_groups,
+                    is_spot,
+                    reservation,
+                    partition: template.partition.or(is_partitioned.then_some(1 + account.serial as i32 % PARTITIONS)),
+                    tags: fleet.tags.clone(),
+                    ..InstanceFacts::default()
+                };
+                let id = account.add_instance(facts, template.user_data, *price, fleet.token.clone());
+                account.launched.push(id.clone());
+                reply.instances.push((id, (*choice).clone()));
+            }
+            if !usable.is_empty() {
+                break;
+            }
+        }
+        reply
+    }
+}
