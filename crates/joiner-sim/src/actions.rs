@@ -1,14 +1,12 @@
 //! Carries out what a timeline says.
 
-use std::sync::Arc;
-
-use joiner_api::{Ec2NodeClass, NodePool};
+use joiner_api::{Ec2NodeClass, NodePool, keys};
 use joiner_engine::names;
 use joiner_model::{Key, Kind, Object};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::Action;
 use crate::world::{Event, World};
+use crate::{Action, merge};
 
 impl World {
     pub fn act(&mut self, action: Action) {
@@ -29,7 +27,7 @@ impl World {
             Action::Cloud(troubles) => self.aws.account().troubles = troubles,
             Action::Nodes(quirks) => self.quirks = quirks,
             Action::NewImage => {
-                for key in self.keys(Kind::EC2NodeClass) {
+                for key in self.store.keys(Kind::EC2NodeClass) {
                     let Some(Object::Class(class)) = self.store.get(Kind::EC2NodeClass, &key) else { continue };
                     let ids = ["x86_64", "arm64"]
                         .map(|arch| json!({"id": format!("ami-{arch}-{}", self.elapsed().as_secs())}));
@@ -45,19 +43,24 @@ impl World {
             Action::FailStatusChecks(count) => self.fail_status_checks(count),
             Action::Message(body) => self.send_message(body),
             Action::Reserve(all) => self.aws.account().reserve(all),
-            Action::EditClasses(patch) => self.edit_classes(&patch),
+            Action::EditClasses(patch) => self.edit_all(Kind::EC2NodeClass, &patch),
+            Action::Edit(kind, key, patch) if key.name().is_empty() => self.edit_all(kind, &patch),
+            Action::Edit(kind, key, patch) => self.edit(kind, &key, &patch),
+            Action::Put(kind, key, object) => self.store.set(kind, &key, object),
+            Action::SickDevice { lasts } => self.sicken_device(lasts),
+            Action::StaleAttachment => self.leave_stale_attachments(),
+            Action::DeleteNode => {
+                if let Some(first) = self.store.keys(Kind::Node).first() {
+                    self.store.delete(Kind::Node, first);
+                }
+            }
+            Action::UnreadyPods { workload, count } => self.make_unready(&workload, count),
             Action::LoseClaims => {
-                self.keys(Kind::NodeClaim).iter().for_each(|key| self.store.set(Kind::NodeClaim, key, None))
+                self.store.keys(Kind::NodeClaim).iter().for_each(|key| self.store.set(Kind::NodeClaim, key, None))
             }
             Action::Pause(is_on) => {
-                let key = Key::from("kube-system");
-                let mut meta = if let Some(Object::Namespace(meta)) = self.store.get(Kind::Namespace, &key) {
-                    meta.clone()
-                } else {
-                    Arc::default()
-                };
-                Arc::make_mut(&mut meta).labels.insert(names::PAUSED.into(), is_on.to_string());
-                self.store.set(Kind::Namespace, &key, Some(Object::Namespace(meta)));
+                let patch = json!({"metadata": {"labels": {names::PAUSED: is_on.to_string()}}});
+                self.edit(Kind::Namespace, &"kube-system".into(), &patch);
             }
             Action::Crash { down_for } => self.crash(down_for),
             Action::Overlap { lasts } => {
@@ -77,7 +80,7 @@ impl World {
         }
     }
 
-    pub fn apply_other(&mut self, (kind, key, object, manifest): &(Kind, Key, Object, serde_json::Value)) {
+    pub fn apply_other(&mut self, (kind, key, object, manifest): &(Kind, Key, Object, Value)) {
         match object {
             Object::Overlay(_) | Object::Buffer(_) if self.store.get(*kind, key).is_some() => {
                 self.store.replace_spec(*kind, key, &json!({"spec": manifest["spec"]}));
@@ -92,30 +95,44 @@ impl World {
         }
     }
 
-    /// A DaemonSet that changes replaces all of its pods at once.
     fn apply(&mut self, manifests: &joiner_model::Manifests) {
         manifests.pools.iter().for_each(|pool| self.apply_pool(pool));
         manifests.others.iter().for_each(|other| self.apply_other(other));
         for daemon in manifests.surroundings.daemons() {
-            let old = self
-                .store
-                .pods()
-                .filter(|pod| pod.owner == daemon.owner && pod.spec.namespace == daemon.spec.namespace);
-            old.map(|pod| pod.key.clone())
-                .collect::<Vec<_>>()
-                .iter()
-                .for_each(|key| self.store.set(Kind::Pod, key, None));
-            self.daemons.retain(|other| other.key != daemon.key);
-            self.daemons.push(daemon);
+            self.apply_daemon(daemon);
         }
     }
 
-    fn edit_classes(&mut self, patch: &serde_json::Value) {
-        self.keys(Kind::EC2NodeClass).iter().for_each(|key| drop(self.store.edit(Kind::EC2NodeClass, key, patch)));
+    fn edit_all(&mut self, kind: Kind, patch: &Value) {
+        for key in self.store.keys(kind) {
+            self.edit(kind, &key, patch);
+        }
     }
 
-    fn keys(&self, kind: Kind) -> Vec<Key> {
-        self.store.all(kind).map(|(key, _)| key.clone()).collect()
+    /// Pods and namespaces are not stored as JSON, so only what Joiner reads of their metadata can be patched.
+    fn edit(&mut self, kind: Kind, key: &Key, patch: &Value) {
+        match (kind, self.store.get(kind, key)) {
+            (Kind::Pod, Some(Object::Pod(pod))) => {
+                let mut pod = crate::surge::patched(pod, patch);
+                if let Some(value) = patch["metadata"]["annotations"].get(keys::DO_NOT_DISRUPT) {
+                    pod.do_not_disrupt = value.as_str().map(Into::into);
+                }
+                self.store.put_pod(pod);
+            }
+            (Kind::Namespace, stored) => {
+                let mut meta = if let Some(Object::Namespace(meta)) = stored { json!(meta) } else { json!({}) };
+                merge(&mut meta, &patch["metadata"]);
+                if let Ok(meta) = serde_json::from_value(meta) {
+                    self.apply_other(&(kind, key.clone(), Object::Namespace(meta), Value::Null));
+                }
+            }
+            _ => {
+                if kind == Kind::Node && patch["spec"]["unschedulable"] == true {
+                    self.ledger.cordoned_by_user.insert(key.clone());
+                }
+                self.store.edit(kind, key, patch);
+            }
+        }
     }
 
     /// A class that the manifests do not include is taken to be a plain AL2023 one.

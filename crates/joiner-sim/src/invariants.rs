@@ -22,6 +22,7 @@ pub struct Ledger {
     strangers: BTreeSet<String>,
     /// Instances that AWS has doomed. No budget or protection holds for them.
     pub interrupted: BTreeSet<String>,
+    pub cordoned_by_user: BTreeSet<Key>,
     last_activity: Time,
     /// Budgets and limits are kept by one process. Two that do not know of each other can each use them up.
     pub had_two_leaders: bool,
@@ -195,7 +196,7 @@ impl World {
         for pod in host
             .pods
             .iter()
-            .filter(|pod| pod.is_active() && !pod.is_daemon() && claim.spec.termination_grace_period.is_none())
+            .filter(|pod| pod.is_active() && !pod.belongs_to_node() && claim.spec.termination_grace_period.is_none())
         {
             if pod.is_protected(self.store.now) {
                 self.violate(format!("protected: the node of {} was disrupted", pod.key));
@@ -243,6 +244,12 @@ impl World {
             .nodes()
             .filter(|node| !node.metadata.is_deleting() && node.taints.iter().any(|taint| is_joiners(&taint.key)));
         found.extend(tainted.map(|node| format!("tainted: {} has {:?}", node.metadata.name, node.taints)));
+        for node in self.store.nodes().filter(|node| !node.metadata.is_deleting()) {
+            let is_cordoned = node.cordoned && !self.ledger.cordoned_by_user.contains(&(&node.metadata).into());
+            if is_cordoned || node.metadata.annotation("joiner.dev/held-until").is_some() {
+                found.push(format!("tainted: {} is still held", node.metadata.name));
+            }
+        }
         let is_left_behind = |pod: &&Arc<Pod>| crate::surge::is_released(pod) && !is_draining(&self.store, pod);
         found.extend(self.store.pods().filter(is_left_behind).map(|pod| format!("surge: {} has no owner", pod.key)));
         let has_free_pool = self.store.pools().any(|pool| pool.spec.limits.is_empty() && pool.spec.replicas.is_none())
@@ -250,7 +257,7 @@ impl World {
         let waiting: Vec<&Key> = self
             .store
             .pods()
-            .filter(|pod| pod.phase != Phase::Running && (has_free_pool || pod.nominated.is_some()))
+            .filter(|pod| !pod.is_daemon() && pod.phase != Phase::Running && (has_free_pool || pod.nominated.is_some()))
             .map(|pod| &pod.key)
             .collect();
         found.extend(

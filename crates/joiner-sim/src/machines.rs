@@ -1,30 +1,22 @@
 //! Instances become nodes, as a kubelet and the cloud controller would see to.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::nodeclass::ClassSpec;
 use joiner_api::{Taint, TaintEffect, keys};
 use joiner_ec2::api::InstanceFacts;
 use joiner_ec2::{Overheads, Region, predict};
-use joiner_model::{Key, Kind, Object};
+use joiner_model::{Key, Kind, Node, Object};
 use serde_json::{Value, json};
 
+use crate::Quirks;
 use crate::boot::Boot;
+use crate::device_plugins::hide_devices;
+use crate::scheduler::unschedulable_taint;
 use crate::world::{Event, World};
 
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
-
-/// Ways in which real nodes differ from what their class says.
-#[derive(Clone, Debug, Default)]
-pub struct Quirks {
-    /// They ignore the labels and taints in their user data, as a custom image may.
-    pub is_bare: bool,
-    /// The share of memory that they lack, beyond the usual.
-    pub lost_memory: f64,
-    pub extra_taint: Option<Taint>,
-    pub never_join: bool,
-    pub never_ready: bool,
-}
 
 /// The Node that an instance registers, already Ready. Without its class, only its user data says what it is like.
 pub fn node_manifest(
@@ -78,37 +70,52 @@ impl World {
     }
 
     pub fn join(&mut self, id: &str) {
-        let Some(instance) = self
-            .aws
-            .account()
-            .instances
-            .get(id)
-            .filter(|each| each.stopped.is_none() && !self.quirks.never_join)
-            .cloned()
-        else {
+        let Some(instance) = self.aws.account().instances.get(id).filter(|each| each.stopped.is_none()).cloned() else {
             return;
         };
+        let quirks = self.quirks.take_for(&instance.facts);
+        if quirks.never_join {
+            return;
+        }
         let class = instance
             .facts
             .tags
             .get(keys::CLASS)
             .and_then(|name| self.store.get(Kind::EC2NodeClass, &name.as_str().into()));
         let class = if let Some(Object::Class(class)) = class { Some(&class.spec) } else { None };
-        let Some(mut node) =
-            node_manifest(&self.scenario.region, &instance.facts, &instance.user_data, class, &self.quirks)
+        let Some(mut node) = node_manifest(&self.scenario.region, &instance.facts, &instance.user_data, class, &quirks)
         else {
             return;
         };
         node["status"]["conditions"][0]["status"] = json!("False");
-        node["spec"]["taints"]
-            .as_array_mut()
-            .into_iter()
-            .for_each(|taints| taints.push(json!(Taint::new(NOT_READY, TaintEffect::NoSchedule))));
+        if let Some(taints) = node["spec"]["taints"].as_array_mut() {
+            taints.push(json!(Taint::new(NOT_READY, TaintEffect::NoSchedule)));
+        }
         let key = Key::from(node["metadata"]["name"].as_str().unwrap_or_default());
+        if quirks.lacks_devices {
+            hide_devices(&mut node);
+        } else if self.scenario.device_plugin.is_some() {
+            self.hidden_devices.insert(key.clone(), hide_devices(&mut node));
+        }
         self.node_of_instance.insert(id.into(), key.clone());
         self.store.create(Kind::Node, &key, node);
-        if !self.quirks.never_ready {
+        self.start_agents(&key, &quirks);
+        if !quirks.never_ready {
             self.after(Duration::from_secs(1), Event::BecomeReady(key));
+        }
+    }
+
+    /// The node controller mirrors `spec.unschedulable` in a taint, a moment after it changes.
+    pub fn taint_cordoned_nodes(&mut self) {
+        let taint = unschedulable_taint();
+        let is_behind = |node: &&Arc<Node>| node.cordoned != node.taints.contains(&taint);
+        let behind: Vec<Arc<Node>> = self.store.nodes().filter(is_behind).cloned().collect();
+        for node in behind {
+            let mut taints: Vec<&Taint> = node.taints.iter().filter(|other| **other != taint).collect();
+            if node.cordoned {
+                taints.push(&taint);
+            }
+            self.store.edit(Kind::Node, &(&node.metadata).into(), &json!({"spec": {"taints": taints}}));
         }
     }
 

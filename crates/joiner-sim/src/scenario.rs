@@ -6,7 +6,7 @@ use std::time::Duration;
 use joiner_api::NodePool;
 use joiner_ec2::Region;
 use joiner_engine::{Report, Settings};
-use joiner_model::{Key, Manifests};
+use joiner_model::{Key, Kind, Manifests, Object};
 use serde::Serialize;
 
 use crate::{Quirks, Reserved, Troubles};
@@ -45,6 +45,23 @@ pub enum Action {
     EditClasses(serde_json::Value),
     /// Every NodeClaim vanishes, as after a restore of etcd from an old backup.
     LoseClaims,
+    /// One node's allocatable amount of a device falls by one. Its capacity stays.
+    SickDevice {
+        lasts: Duration,
+    },
+    /// Every node that is there gets a VolumeAttachment that nothing removes.
+    StaleAttachment,
+    /// A user deletes the first node.
+    DeleteNode,
+    /// A user's merge patch. A key with an empty name stands for every object of the kind.
+    Edit(Kind, Key, serde_json::Value),
+    /// Stores an object as it is, or removes it.
+    Put(Kind, Key, Option<Object>),
+    /// So many of a workload's pods never become Ready: those that it has first, and then new ones.
+    UnreadyPods {
+        workload: Key,
+        count: usize,
+    },
     Pause(bool),
     Crash {
         down_for: Duration,
@@ -103,6 +120,8 @@ pub struct Scenario {
     pub boot: (Duration, Duration),
     /// Whether the role covers pods/status.
     pub may_steer: bool,
+    /// The name of a DaemonSet. A node shows its extended resources only once that pod runs there.
+    pub device_plugin: Option<String>,
     pub faults: Faults,
     pub sabotage: Option<Sabotage>,
     /// For how long before the end the cluster must be at rest, with every pod running, if that is required.
@@ -120,6 +139,7 @@ impl Scenario {
             seed: 1,
             boot: (Duration::from_secs(30), Duration::from_secs(42)),
             may_steer: true,
+            device_plugin: None,
             faults: Faults::default(),
             sabotage: None,
             rests_for: None,
@@ -164,6 +184,8 @@ pub struct Outcome {
     /// The messages that are left on the queue.
     pub messages: usize,
     pub nodes: Vec<Arc<joiner_model::Node>>,
+    /// All that the API server holds at the end.
+    pub objects: Vec<(Kind, Key, Object)>,
     /// The last moment at which the most pods ran, and its nodes.
     pub peak: (Moment, Vec<joiner_model::Host>),
 }

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::{TaintEffect, keys};
+use joiner_api::{Taint, TaintEffect, keys};
 use joiner_check::Filters;
 use joiner_model::{Host, Key, Node, Phase, Pod, Resources, Snapshot, tolerates};
 
+use crate::daemons::pinned_node;
 use crate::world::{Event, World};
 
 #[derive(Default)]
@@ -25,12 +26,22 @@ fn place_in_queue(pod: &Pod) -> (i64, u64) {
     (-i64::from(pod.spec.priority), pod.uid.parse().unwrap_or(0))
 }
 
+pub fn unschedulable_taint() -> Taint {
+    Taint::new("node.kubernetes.io/unschedulable", TaintEffect::NoSchedule)
+}
+
 impl Scheduler {
     pub fn see_node(&mut self, name: &str, node: Option<&Arc<Node>>) {
         let Some(node) = node else { return drop(self.hosts.remove(name)) };
         let host = self.hosts.entry(name.into()).or_default();
-        (host.name, host.labels, host.taints, host.allocatable) =
-            (name.into(), node.into(), node.taints.clone(), node.allocatable.clone());
+        host.name = name.into();
+        host.labels = node.into();
+        host.taints = node.taints.clone();
+        host.allocatable = node.allocatable.clone();
+        // A cordon keeps out the pods that do not tolerate this taint, even before the node has it.
+        if node.cordoned && !host.taints.contains(&unschedulable_taint()) {
+            host.taints.push(unschedulable_taint());
+        }
     }
 
     pub fn see_pod(&mut self, old: Option<&Arc<Pod>>, new: Option<&Arc<Pod>>) {
@@ -49,6 +60,10 @@ impl Scheduler {
             Some(node) => self.hosts.get_mut(node).map(|host| &mut host.pods),
             None => Some(self.nominees.entry(pod.nominated.clone()?).or_default()),
         }
+    }
+
+    pub fn fits(&self, pod: &Pod, host: &Host) -> bool {
+        self.passes(pod, &Filters::new(&self.context, pod, self.hosts.values()), host)
     }
 
     /// A pod must pass both with and without the node's other nominees.
@@ -149,12 +164,24 @@ fn score(pod: &Pod, host: &Host) -> f64 {
 }
 
 impl World {
+    pub fn bind(&mut self, pod: &Pod, node: Arc<str>) {
+        self.allocate_devices(pod, &node);
+        self.attach_volumes(pod, &node);
+        self.store.put_pod(Pod { node: Some(node), nominated: None, phase: Phase::Pending, ..pod.clone() });
+        self.after(Duration::from_secs(1), Event::PodStarts(pod.key.clone(), pod.uid.clone()));
+    }
+
     /// Tries every waiting pod once.
     pub fn schedule(&mut self) {
         // Until something is bound, a pod fails where its like has failed.
         let mut hopeless: Vec<Arc<Pod>> = Vec::new();
         for key in self.scheduler.queue.values().cloned().collect::<Vec<_>>() {
             let Some(pod) = self.store.pod(&key).cloned() else { continue };
+            if let Some(node) = pinned_node(&pod) {
+                self.schedule_daemon(&pod, node);
+                self.publish();
+                continue;
+            }
             let is_like = |other: &Arc<Pod>| {
                 Arc::ptr_eq(&other.spec, &pod.spec)
                     && Arc::ptr_eq(&other.labels, &pod.labels)
@@ -169,15 +196,8 @@ impl World {
                 continue;
             }
             if let Some(node) = self.scheduler.choose(&pod, &mut self.dice) {
-                self.allocate_devices(&pod, &node);
                 self.waits.push(self.store.now.since(pod.created));
-                self.store.put_pod(Pod {
-                    node: Some(node),
-                    nominated: None,
-                    phase: Phase::Pending,
-                    ..Pod::clone(&pod)
-                });
-                self.after(Duration::from_secs(1), Event::PodStarts(key, pod.uid.clone()));
+                self.bind(&pod, node);
                 hopeless.clear();
             } else {
                 if pod.phase != Phase::Unschedulable || pod.nominated.is_some() {

@@ -50,6 +50,18 @@ impl Store {
         self.objects.get(&kind).into_iter().flatten()
     }
 
+    pub fn objects(&self) -> Vec<(Kind, Key, Object)> {
+        let mut all = Vec::new();
+        for (kind, objects) in &self.objects {
+            all.extend(objects.iter().map(|(key, object)| (*kind, key.clone(), object.clone())));
+        }
+        all
+    }
+
+    pub fn keys(&self, kind: Kind) -> Vec<Key> {
+        self.all(kind).map(|(key, _)| key.clone()).collect()
+    }
+
     pub fn pod(&self, key: &Key) -> Option<&Arc<Pod>> {
         if let Object::Pod(pod) = self.get(Kind::Pod, key)? { Some(pod) } else { None }
     }

@@ -1,4 +1,4 @@
-//! The built-in controllers: replicas, DaemonSets, disruption budgets, and pods starting and stopping.
+//! The built-in controllers: replicas, disruption budgets, and pods starting and stopping.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,6 +16,8 @@ pub struct Replicas {
     pub workload: Workload,
     pub pods: BTreeSet<Key>,
     pub next_ordinal: usize,
+    /// How many of its next pods will never become Ready.
+    pub unready_to_come: usize,
 }
 
 /// Whether it counts towards its workload's size.
@@ -46,6 +48,7 @@ impl World {
             }
         }
         (0..self.replicas.len()).for_each(|index| self.keep_replicas(index));
+        self.taint_cordoned_nodes();
         self.run_daemon_sets();
         self.update_budgets();
     }
@@ -61,7 +64,9 @@ impl World {
             replicas.next_ordinal += 1;
             let pod = replicas.workload.pod(if is_stateful { ordinal } else { replicas.next_ordinal });
             if self.store.pod(&pod.key).is_none() {
-                let pod = self.with_claims(Pod { phase: Phase::Pending, ..pod });
+                let unready = replicas.unready_to_come > 0;
+                replicas.unready_to_come -= usize::from(unready);
+                let pod = self.with_claims(Pod { phase: Phase::Pending, unready, ..pod });
                 self.replicas[index].pods.insert(self.store.put_pod(pod).key.clone());
             }
         }
@@ -79,53 +84,47 @@ impl World {
         surplus.iter().for_each(|pod| self.stop_pod(pod, None));
     }
 
-    /// A DaemonSet's pod that does not fit is left out, where a real one would be pending.
-    fn run_daemon_sets(&mut self) {
-        let mut missing = Vec::new();
-        for (name, host) in &self.scheduler.hosts {
-            let mut load: Option<joiner_model::Resources> = None;
-            for daemon in self.daemons.iter().filter(|daemon| host.awaits(daemon)) {
-                let load = load.get_or_insert_with(|| host.pods.iter().map(|pod| &pod.spec.requests).sum());
-                *load += &daemon.spec.requests;
-                if !load.fits_in(&host.allocatable) {
-                    break;
-                }
-                let key = Key::new(daemon.key.namespace(), &format!("{}-{name}", daemon.key.name()));
-                missing.push(Pod { key, node: Some(name.clone()), phase: Phase::Running, ..Pod::clone(daemon) });
-            }
+    /// So many of the workload's pods never become Ready: those that it has first, and then new ones.
+    pub fn make_unready(&mut self, workload: &Key, count: usize) {
+        let Some(replicas) = self.replicas.iter_mut().find(|each| each.workload.template.key == *workload) else {
+            return;
+        };
+        let present = replicas.pods.iter().filter_map(|key| self.store.pod(key));
+        let chosen: Vec<Arc<Pod>> = present.filter(|pod| !pod.unready).take(count).cloned().collect();
+        replicas.unready_to_come = count - chosen.len();
+        for pod in chosen {
+            self.store.put_pod(Pod { unready: true, ..Pod::clone(&pod) });
         }
-        missing.into_iter().for_each(|pod| drop(self.store.put_pod(pod)));
     }
 
-    fn allowed_disruptions(&self, key: &Key, budget: &DisruptionBudget, spec: &Value) -> i32 {
+    /// How many more pods are Ready than the budget asks for, which is negative if too few are.
+    fn spare_pods(&self, key: &Key, budget: &DisruptionBudget, spec: &Value) -> i32 {
         let is_covered = |pod: &Pod| pod.spec.namespace == key.namespace() && budget.selector.matches(&pod.labels);
         let covered = || self.replicas.iter().filter(|each| is_covered(&each.workload.template));
         let expected: usize = covered().map(|each| each.workload.replicas).sum();
         let healthy = covered()
             .flat_map(|each| &each.pods)
             .filter_map(|key| self.store.pod(key))
-            .filter(|pod| pod.phase == Phase::Running && pod.deleted.is_none());
+            .filter(|pod| pod.phase == Phase::Running && !pod.unready && pod.deleted.is_none());
         let wanted = scaled(&spec["minAvailable"], expected)
             .or_else(|| Some(expected.saturating_sub(scaled(&spec["maxUnavailable"], expected)?)));
-        healthy.count().saturating_sub(wanted.unwrap_or(0)) as i32
+        healthy.count() as i32 - wanted.unwrap_or(0) as i32
     }
 
-    fn budgets(&self) -> Vec<(Key, DisruptionBudget)> {
-        let current = |(_, key, object, document): &(Kind, Key, Object, Value)| match object {
-            Object::Budget(budget) => Some((
-                key.clone(),
-                DisruptionBudget {
-                    allowed: self.allowed_disruptions(key, budget, &document["spec"]),
-                    ..budget.clone()
-                },
-            )),
-            _ => None,
-        };
-        self.scenario.manifests.others.iter().filter_map(current).collect()
+    /// Each PodDisruptionBudget, with its spare pods.
+    fn budgets(&self) -> Vec<(Key, DisruptionBudget, i32)> {
+        let mut budgets = Vec::new();
+        for (_, key, object, document) in &self.scenario.manifests.others {
+            if let Object::Budget(budget) = object {
+                let spare = self.spare_pods(key, budget, &document["spec"]);
+                budgets.push((key.clone(), DisruptionBudget { allowed: spare.max(0), ..budget.clone() }, spare));
+            }
+        }
+        budgets
     }
 
     fn update_budgets(&mut self) {
-        for (key, budget) in self.budgets() {
+        for (key, budget, _) in self.budgets() {
             if !matches!(self.store.get(Kind::PodDisruptionBudget, &key), Some(Object::Budget(stored)) if *stored == budget)
             {
                 self.store.set(Kind::PodDisruptionBudget, &key, Some(Object::Budget(budget)));
@@ -133,12 +132,18 @@ impl World {
         }
     }
 
-    pub fn evict(&mut self, pod: &Arc<Pod>) -> KubeReply {
-        let is_in_the_way = |(key, budget): &(Key, DisruptionBudget)| {
-            key.namespace() == pod.spec.namespace && budget.selector.matches(&pod.labels) && budget.allowed < 1
+    /// Whether a PodDisruptionBudget refuses the pod's eviction. An unready pod may go while enough others are Ready.
+    pub fn is_held_by_budget(&self, pod: &Pod) -> bool {
+        let refuses = |(key, budget, spare): &(Key, DisruptionBudget, i32)| {
+            let is_covered = key.namespace() == pod.spec.namespace && budget.selector.matches(&pod.labels);
+            is_covered && if pod.unready { *spare < 0 && !budget.evicts_unready } else { *spare < 1 }
         };
+        pod.phase == Phase::Running && self.budgets().iter().any(refuses)
+    }
+
+    pub fn evict(&mut self, pod: &Arc<Pod>) -> KubeReply {
         if pod.deleted.is_none() {
-            if pod.phase == Phase::Running && self.budgets().iter().any(is_in_the_way) {
+            if self.is_held_by_budget(pod) {
                 return KubeReply::Rejected {
                     code: 429,
                     message: "the eviction would violate the pod's disruption budget".into(),
@@ -159,6 +164,13 @@ impl World {
         let grace = Duration::from_secs(grace_seconds.unwrap_or(pod.spec.grace_seconds).max(0).unsigned_abs());
         self.store.put_pod(Pod { deleted: Some(self.store.now + grace), ..pod.clone() });
         self.after(Duration::from_secs(1), Event::PodStops(pod.key.clone(), pod.uid.clone()));
+    }
+
+    pub fn start_pod(&mut self, key: &Key, uid: &str) {
+        if let Some(pod) = self.live_pod(key, uid) {
+            self.store.put_pod(Pod { phase: Phase::Running, ..Pod::clone(&pod) });
+            self.advertise_devices(&pod);
+        }
     }
 
     /// A pod on a dead machine neither starts nor stops.

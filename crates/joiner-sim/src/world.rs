@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::Time;
+use joiner_api::{Taint, Time};
 use joiner_engine::{Input, Ticket};
 use joiner_model::{Key, Kind, Object, Phase, Pod};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::controller::{Controller, Request};
 use crate::invariants::Ledger;
@@ -29,6 +29,13 @@ pub enum Event {
     Serve(u64, Ticket, Box<Request>),
     Join(String),
     BecomeReady(Key),
+    /// An agent's merge patch.
+    EditNode(Key, Value),
+    LiftTaint(Key, Taint),
+    Detach {
+        volume: String,
+        node: String,
+    },
     Vanish(String),
     /// EC2 takes an instance back.
     Reclaim(String),
@@ -55,6 +62,8 @@ pub struct World {
     pub daemons: Vec<Arc<Pod>>,
     pub node_of_instance: BTreeMap<String, Key>,
     pub quirks: Quirks,
+    /// By node: the patch that its device plugin will make once it runs.
+    pub hidden_devices: BTreeMap<Key, Value>,
     pub options: joiner_engine::ClusterOptions,
     pub revoked_until: Time,
     /// Apart, so that one more fault does not change every boot time.
@@ -93,6 +102,7 @@ pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outco
     (world.outcome.profiles, world.outcome.messages) =
         (account.profiles.keys().cloned().collect(), account.queue.len());
     world.outcome.nodes = world.store.nodes().cloned().collect();
+    world.outcome.objects = world.store.objects();
     drop(account);
     world.waits.sort();
     let (figures, waits) = (&mut world.outcome.figures, &world.waits);
@@ -120,6 +130,7 @@ impl World {
                     workload: crate::surge::with_replica_set(workload),
                     pods: BTreeSet::new(),
                     next_ordinal: 0,
+                    unready_to_come: 0,
                 })
                 .collect(),
             lost_pods: Vec::new(),
@@ -127,6 +138,7 @@ impl World {
             daemons: manifests.surroundings.daemons(),
             node_of_instance: BTreeMap::new(),
             quirks: Quirks::default(),
+            hidden_devices: BTreeMap::new(),
             options: Default::default(),
             revoked_until: EPOCH,
             fault_dice: dice.fork(),
@@ -196,7 +208,10 @@ impl World {
                     let (old, new) = (pod(&change.old), pod(&change.new));
                     self.lost_pods.extend((!new.as_deref().is_some_and(is_replica)).then(|| change.key.clone()));
                     self.scheduler.see_pod(old.as_ref(), new.as_ref());
-                    old.filter(|_| new.is_none()).into_iter().for_each(|old| self.release_devices(&old));
+                    if let (Some(gone), None) = (old, new) {
+                        self.release_devices(&gone);
+                        self.release_volumes(&gone);
+                    }
                 }
                 (Kind::Node, Some(Object::Node(node))) => {
                     self.scheduler.see_node(change.key.name(), Some(node));
@@ -234,10 +249,10 @@ impl World {
             Event::BecomeReady(node) => self.become_ready(&node),
             Event::Reclaim(id) => self.reclaim(&id),
             Event::Vanish(id) => self.vanish(&id),
-            Event::PodStarts(key, uid) => self
-                .live_pod(&key, &uid)
-                .into_iter()
-                .for_each(|pod| drop(self.store.put_pod(Pod { phase: Phase::Running, ..Pod::clone(&pod) }))),
+            Event::EditNode(node, patch) => drop(self.store.edit(Kind::Node, &node, &patch)),
+            Event::LiftTaint(node, taint) => self.lift_taint(&node, &taint),
+            Event::Detach { volume, node } => self.detach(&volume, &node),
+            Event::PodStarts(key, uid) => self.start_pod(&key, &uid),
             Event::PodStops(key, uid) => {
                 self.live_pod(&key, &uid).into_iter().for_each(|_| self.store.set(Kind::Pod, &key, None))
             }
@@ -259,7 +274,7 @@ impl World {
 
     fn measure(&mut self) {
         self.run_meter();
-        let pods = || self.store.pods().filter(|pod| pod.is_active() && !pod.is_daemon());
+        let pods = || self.store.pods().filter(|pod| pod.is_active() && !pod.belongs_to_node());
         let (running_pods, nodes) = (
             pods().filter(|pod| pod.phase == Phase::Running).count(),
             self.aws.account().live().filter(|each| each.price > 0.0).count(),

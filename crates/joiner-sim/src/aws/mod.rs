@@ -56,7 +56,7 @@ pub struct Reserved {
     pub lasts: Option<Duration>,
 }
 
-fn matches(pattern: &str, text: &str) -> bool {
+pub(crate) fn matches(pattern: &str, text: &str) -> bool {
     match pattern.split_once('*') {
         None => pattern == text,
         Some((head, tail)) => text

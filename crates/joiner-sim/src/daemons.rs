@@ -1,0 +1,101 @@
+//! The DaemonSet controller, and how the scheduler treats its pods: each is pinned to one node, and may preempt there.
+
+use std::sync::Arc;
+
+use joiner_api::TaintEffect;
+use joiner_model::{Host, Key, Kind, NodeRule, Owner, Phase, Pod, tolerates};
+
+use crate::world::World;
+
+fn pod_key(daemon: &Pod, node: &str) -> Key {
+    Key::new(daemon.key.namespace(), &format!("{}-{node}", daemon.key.name()))
+}
+
+/// A NoSchedule taint keeps a new pod away, but does not remove one that exists.
+fn may_stay(daemon: &Pod, host: &Host) -> bool {
+    let mut evicting = host.taints.iter().filter(|taint| taint.effect == TaintEffect::NoExecute);
+    daemon.spec.nodes.matches(&host.name, &host.labels)
+        && evicting.all(|taint| tolerates(&daemon.spec.tolerations, taint))
+}
+
+/// The node that a DaemonSet's pod was made for.
+pub fn pinned_node(pod: &Pod) -> Option<&str> {
+    let test = pod.spec.nodes.terms.first().filter(|_| pod.is_daemon())?.first()?;
+    test.values.first().map(String::as_str)
+}
+
+impl World {
+    pub fn run_daemon_sets(&mut self) {
+        let mut missing = Vec::new();
+        let mut unwanted = Vec::new();
+        for (name, host) in &self.scheduler.hosts {
+            for daemon in &self.daemons {
+                let key = pod_key(daemon, name);
+                match self.store.pod(&key) {
+                    Some(pod) if pod.deleted.is_none() && !may_stay(daemon, host) => unwanted.push(pod.clone()),
+                    None if host.admits(daemon) => {
+                        let mut pod = Pod { key, phase: Phase::Pending, ..Pod::clone(daemon) };
+                        Arc::make_mut(&mut pod.spec).nodes = NodeRule::only(name);
+                        missing.push(pod);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        for pod in self.scheduler.queue.values().filter_map(|key| self.store.pod(key)) {
+            if pinned_node(pod).is_some_and(|node| !self.scheduler.hosts.contains_key(node)) {
+                unwanted.push(pod.clone());
+            }
+        }
+        for pod in unwanted {
+            self.stop_pod(&pod, None);
+        }
+        for pod in missing {
+            self.store.put_pod(pod);
+        }
+    }
+
+    /// A DaemonSet that changes replaces all of its pods at once.
+    pub fn apply_daemon(&mut self, daemon: Arc<Pod>) {
+        let is_own = |pod: &&Arc<Pod>| pod.owner == daemon.owner && pod.spec.namespace == daemon.spec.namespace;
+        let old: Vec<Key> = self.store.pods().filter(is_own).map(|pod| pod.key.clone()).collect();
+        for key in &old {
+            self.store.set(Kind::Pod, key, None);
+        }
+        self.daemons.retain(|other| other.key != daemon.key);
+        self.daemons.push(daemon);
+    }
+
+    /// Binds the pod if it fits on its node, and otherwise deletes pods of a lower priority if that makes it fit.
+    pub fn schedule_daemon(&mut self, pod: &Pod, node: &str) {
+        let Some(host) = self.scheduler.hosts.get(node) else { return };
+        if self.scheduler.fits(pod, host) {
+            return self.bind(pod, node.into());
+        }
+        let victims = self.victims(pod, host);
+        let nominated: Option<Arc<str>> = victims.is_some().then(|| node.into());
+        for victim in victims.iter().flatten().filter(|victim| victim.deleted.is_none()) {
+            self.stop_pod(victim, None);
+        }
+        if pod.phase != Phase::Unschedulable || pod.nominated != nominated {
+            self.store.put_pod(Pod { nominated, phase: Phase::Unschedulable, ..pod.clone() });
+        }
+    }
+
+    /// The pods that must go: first those that are terminating anyway, then the least important and the youngest.
+    fn victims(&self, pod: &Pod, host: &Host) -> Option<Vec<Arc<Pod>>> {
+        let is_lower = |other: &&Arc<Pod>| other.spec.priority < pod.spec.priority && other.owner != Owner::Node;
+        let mut lower: Vec<&Arc<Pod>> = host.pods.iter().filter(is_lower).collect();
+        lower.sort_by_key(|other| (other.deleted.is_none(), other.spec.priority, std::cmp::Reverse(other.created)));
+        let mut emptier = host.clone();
+        let mut victims = Vec::new();
+        for victim in lower {
+            emptier.pods.retain(|other| other.key != victim.key);
+            victims.push(victim.clone());
+            if self.scheduler.fits(pod, &emptier) {
+                return Some(victims);
+            }
+        }
+        None
+    }
+}
