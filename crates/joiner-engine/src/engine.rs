@@ -66,6 +66,10 @@ pub struct Engine {
     /// How often each controller's tasks have run since this was last taken.
     runs: BTreeMap<&'static str, u64>,
     unlisted: BTreeSet<Kind>,
+    /// The kinds whose watch is broken.
+    pub(crate) unwatched: BTreeSet<Kind>,
+    /// Whether the process is about to exit.
+    pub(crate) is_stopping: bool,
     sequels: FxHashMap<Ticket, Sequel>,
     tickets: u64,
 }
@@ -77,6 +81,8 @@ impl Engine {
             now,
             started: now,
             unlisted: settings.features.kinds().collect(),
+            unwatched: BTreeSet::new(),
+            is_stopping: false,
             settings,
             dice: fastrand::Rng::with_seed(seed),
             agenda: Agenda::default(),
@@ -122,6 +128,7 @@ impl Engine {
             Input::Listed(kind, objects) => self.replace_all(kind, objects),
             Input::Changed(kind, key, object) => self.observe(kind, &key, Some(object), None),
             Input::Removed(kind, key, version) => self.observe(kind, &key, None, Some(version)),
+            Input::Unwatched(kind, is_broken) => self.note_watch(kind, is_broken),
             Input::Replied(ticket, reply) => match (self.sequels.remove(&ticket), reply) {
                 (Some(Sequel::Kube(sequel)), Reply::Kube(reply)) => sequel(self, reply),
                 (Some(Sequel::Cloud(sequel)), Reply::Cloud(result)) => sequel(self, result),
@@ -129,6 +136,29 @@ impl Engine {
                 _ => {}
             },
         }
+    }
+
+    fn note_watch(&mut self, kind: Kind, is_broken: bool) {
+        let has_changed = if is_broken { self.unwatched.insert(kind) } else { self.unwatched.remove(&kind) };
+        if has_changed {
+            self.cluster_changed();
+        }
+    }
+
+    /// Prepares for the end of the process: no new plan or command is begun, and the nodes that are held are opened.
+    pub fn stop(&mut self) {
+        self.is_stopping = true;
+        for key in self.cluster.nodes.keys() {
+            self.agenda.now(Task::Node(key.clone()));
+        }
+    }
+
+    /// Whether, after [`Engine::stop`], no launch is half done and no node is held.
+    pub fn is_stopped(&self) -> bool {
+        let is_held = |node: &Arc<joiner_model::Node>| node.taints.iter().any(crate::names::is_hold);
+        let is_unrecorded = self.launches.progress.values().any(|progress| progress.instance.is_some());
+        let is_busy = self.launches.is_imminent() || is_unrecorded || self.cluster.nodes.values().any(is_held);
+        self.is_stopping && (!is_busy || !self.is_synced() || self.settings.is_shadow)
     }
 
     /// Runs what is due. Returns the effects, and when to call again if nothing happens before.
@@ -146,6 +176,7 @@ impl Engine {
             }
             match task {
                 _ if self.settings.is_shadow && !task.runs_in_shadow() => {}
+                Task::Provision | Task::Units | Task::Disrupt if self.is_stopping => {}
                 Task::Lease(node) => self.collect_lease(&node),
                 Task::Retry(kind, key) => self.retry_write(kind, &key),
                 Task::Class(key) => self.tend_class(&key),

@@ -22,6 +22,8 @@ pub enum Input {
     Changed(Kind, Key, Object),
     /// With the resource version of the removal.
     Removed(Kind, Key, u64),
+    /// Whether the watch of this kind is broken, so that what is known of the kind may be stale.
+    Unwatched(Kind, bool),
     Replied(Ticket, Reply),
 }
 

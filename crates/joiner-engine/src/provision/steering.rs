@@ -102,11 +102,13 @@ impl Engine {
     }
 
     pub(crate) fn is_gated(&self, claim: &Key) -> bool {
-        self.provisioning
-            .steering
-            .gates
-            .iter()
-            .any(|gate| gate.holds && gate.opened.is_none() && gate.claims.contains(claim))
+        !self.is_stopping
+            && self
+                .provisioning
+                .steering
+                .gates
+                .iter()
+                .any(|gate| gate.holds && gate.opened.is_none() && gate.claims.contains(claim))
     }
 
     /// Not if the hold could keep out an agent that the node needs in order to start.
