@@ -11,6 +11,23 @@ pub enum Status {
     Unknown,
 }
 
+impl Status {
+    /// As Kubernetes spells it.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::True => "True",
+            Self::False => "False",
+            Self::Unknown => "Unknown",
+        }
+    }
+}
+
+impl std::fmt::Display for Status {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
 /// One observed aspect of the object's state.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -101,7 +118,7 @@ impl Conditions {
             .collect();
         let failed =
             offenders.iter().any(|each| each.status == Status::False && each.observed_generation == owner.generation);
-        let listed: Vec<String> = offenders.iter().map(|each| format!("{}={:?}", each.kind, each.status)).collect();
+        let listed: Vec<String> = offenders.iter().map(|each| format!("{}={}", each.kind, each.status)).collect();
         let (status, reason) = match (listed.is_empty(), failed) {
             (true, _) => (Status::True, "Ready"),
             (_, true) => (Status::False, "UnhealthyDependents"),

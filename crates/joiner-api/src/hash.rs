@@ -66,14 +66,13 @@ fn duration(value: &str) -> u64 {
 }
 
 fn taint(taint: &Taint) -> u64 {
-    let effect = format!("{:?}", taint.effect);
     let added = int64(taint.time_added.map(|time| time.0));
     record(
         "Taint",
         &[
             ("Key", filled(&taint.key)),
             ("Value", filled(&taint.value)),
-            ("Effect", filled(&effect)),
+            ("Effect", filled(taint.effect.as_str())),
             ("TimeAdded", added),
         ],
     )
@@ -208,6 +207,6 @@ impl ClassSpec {
                 ("CPUOptions", cpu),
             ],
         );
-        (spec ^ text(&format!("{:?}", self.family())) ^ text(ca_bundle)).to_string()
+        (spec ^ text(self.family().as_str()) ^ text(ca_bundle)).to_string()
     }
 }

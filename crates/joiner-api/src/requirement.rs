@@ -18,6 +18,28 @@ pub enum Operator {
     Lte,
 }
 
+impl Operator {
+    /// As Kubernetes spells it.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::In => "In",
+            Self::NotIn => "NotIn",
+            Self::Exists => "Exists",
+            Self::DoesNotExist => "DoesNotExist",
+            Self::Gt => "Gt",
+            Self::Lt => "Lt",
+            Self::Gte => "Gte",
+            Self::Lte => "Lte",
+        }
+    }
+}
+
+impl fmt::Display for Operator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
 /// A test of one label.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -85,10 +107,7 @@ impl Requirement {
         }
         let compares = matches!(self.operator, Operator::Gt | Operator::Lt | Operator::Gte | Operator::Lte);
         if compares && !matches!(&self.values[..], [one] if one.parse::<u64>().is_ok()) {
-            return at(
-                "values",
-                format!("operator {:?} needs exactly one whole number, such as [\"4\"]", self.operator),
-            );
+            return at("values", format!("operator {} needs exactly one whole number, such as [\"4\"]", self.operator));
         }
         if self.operator != Operator::In {
             return None;
@@ -121,7 +140,7 @@ pub(crate) fn label_key_problem(key: &str) -> Option<String> {
 
 impl fmt::Display for Requirement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {:?}", self.key, self.operator)?;
+        write!(f, "{} {}", self.key, self.operator)?;
         match self.values.len() {
             0 => Ok(()),
             1..=5 => write!(f, " [{}]", self.values.join(", ")),

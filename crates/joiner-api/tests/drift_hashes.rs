@@ -63,3 +63,27 @@ fn node_class_hashes_match() {
         class_hash(json!({"blockDeviceMappings": disk("1Ti")}))
     );
 }
+
+/// The first release wrote these. If one changed, every node with that family or effect would drift at an upgrade.
+#[test]
+fn each_family_and_taint_effect_keeps_its_hash() {
+    for (family, hash) in [
+        ("AL2", "9831968838820576056"),
+        ("AL2023", "18415161096655864045"),
+        ("Bottlerocket", "13825637016722144513"),
+        ("Custom", "13376490054015600620"),
+        ("Windows2019", "11236934051653632596"),
+        ("Windows2022", "11236928554095495030"),
+        ("Windows2025", "11236928554095495025"),
+    ] {
+        assert_eq!(class_hash(json!({"amiFamily": family, "amiSelectorTerms": [{"id": "ami-1"}]})), hash, "{family}");
+    }
+    let class = ["karpenter.k8s.aws", "EC2NodeClass", "default"];
+    for (effect, hash) in [
+        ("NoSchedule", "8042984218937019341"),
+        ("PreferNoSchedule", "13953728263294979251"),
+        ("NoExecute", "14314309142050236801"),
+    ] {
+        assert_eq!(pool_hash(class, json!({}), json!({"taints": [{"key": "k", "effect": effect}]})), hash, "{effect}");
+    }
+}

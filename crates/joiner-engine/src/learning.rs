@@ -2,13 +2,11 @@
 //! they outlive both the node and the process.
 
 use std::collections::BTreeMap;
-use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{Ec2NodeClass, Meta, NodeClaim, NodePool, Quantities, Taint, TaintEffect, Time, keys};
 use joiner_model::{Catalog, Key, Kind, Node, Pod, Resources, is_ephemeral};
-use rustc_hash::FxBuildHasher;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -62,8 +60,8 @@ impl ClassLessons {
     }
 
     pub fn keep_for(&mut self, resolved: &Resolved) {
-        let images: Vec<&String> = resolved.status.amis.iter().map(|image| &image.id).collect();
-        let basis = format!("{:x}", FxBuildHasher.hash_one((&resolved.hash, images)));
+        let images: Vec<String> = resolved.status.amis.iter().map(|image| image.id.clone()).collect();
+        let basis = joiner_model::digest::of_class(&resolved.hash, &images);
         if self.basis != basis {
             *self = Self { basis, types: BTreeMap::new() };
         }

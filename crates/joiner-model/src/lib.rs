@@ -7,6 +7,7 @@
 mod catalog;
 mod decode;
 mod devices;
+pub mod digest;
 pub mod limits;
 mod manifests;
 mod node;
@@ -24,7 +25,7 @@ mod template;
 pub use catalog::{
     Catalog, InstanceType, Machine, Market, Offering, OfferingId, RESERVATION_LABELS, Reservation, Zone,
 };
-pub use decode::Decoder;
+pub use decode::{Decoder, Unreadable};
 pub use devices::{Allocator, ClaimRef, DeviceClaim, DeviceProblem, Devices, Grant};
 pub use manifests::{Manifests, Reader, Workload};
 pub use node::{Node, is_ephemeral};
@@ -36,7 +37,6 @@ pub use refusal::{Obstacle, Refusal, VolumeProblem};
 pub use resources::Resources;
 pub use rules::{HostPort, NODE_NAME, NodeRule, PodTerm, Selector, Spread, Toleration, tolerates};
 pub use snapshot::{Host, Pool, Snapshot};
-use storage::Attachment;
-pub use storage::{EBS_DRIVER, Storage};
+pub use storage::{Attachment, EBS_DRIVER, Storage};
 pub use surroundings::{DisruptionBudget, Surroundings};
 pub use template::{LimitRange, PodTemplate};

@@ -68,6 +68,12 @@ pub enum Kind {
     ResourceSlice,
 }
 
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
 /// The optional features that objects ask for. While one is off, its kinds are not read.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Features {
@@ -117,13 +123,40 @@ impl Kind {
         Self::ResourceSlice,
     ];
 
+    /// Its name in the API, from which URL paths and metric names are made.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Pod => "Pod",
+            Self::Node => "Node",
+            Self::NodeClaim => "NodeClaim",
+            Self::NodePool => "NodePool",
+            Self::EC2NodeClass => "EC2NodeClass",
+            Self::DaemonSet => "DaemonSet",
+            Self::Namespace => "Namespace",
+            Self::LimitRange => "LimitRange",
+            Self::PodDisruptionBudget => "PodDisruptionBudget",
+            Self::PersistentVolumeClaim => "PersistentVolumeClaim",
+            Self::PersistentVolume => "PersistentVolume",
+            Self::StorageClass => "StorageClass",
+            Self::CSINode => "CSINode",
+            Self::VolumeAttachment => "VolumeAttachment",
+            Self::NodeOverlay => "NodeOverlay",
+            Self::CapacityBuffer => "CapacityBuffer",
+            Self::PodTemplate => "PodTemplate",
+            Self::DeviceClass => "DeviceClass",
+            Self::ResourceClaim => "ResourceClaim",
+            Self::ResourceClaimTemplate => "ResourceClaimTemplate",
+            Self::ResourceSlice => "ResourceSlice",
+        }
+    }
+
     /// Whether only an optional feature reads it.
     pub fn is_optional(self) -> bool {
         Features::default().kinds().all(|kind| kind != self)
     }
 
     pub fn named(name: &str) -> Option<Kind> {
-        Self::ALL.into_iter().find(|kind| kind.to_string() == name)
+        Self::ALL.into_iter().find(|kind| kind.as_str() == name)
     }
 
     pub fn api_version(self) -> &'static str {
@@ -143,7 +176,7 @@ impl Kind {
     }
 
     pub fn plural(self) -> String {
-        let singular = self.to_string().to_lowercase();
+        let singular = self.as_str().to_lowercase();
         if singular.ends_with('s') { singular + "es" } else { singular + "s" }
     }
 
@@ -160,12 +193,6 @@ impl Kind {
                 | Self::ResourceClaim
                 | Self::ResourceClaimTemplate
         )
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
     }
 }
 
@@ -195,6 +222,8 @@ pub enum Object {
     DeviceClaim(Arc<DeviceClaim>),
     DeviceClaimTemplate(Arc<DeviceClaim>),
     Slice(Arc<crate::devices::Slice>),
+    /// An object of any kind that exists and does not decode.
+    Unreadable(Arc<crate::Unreadable>),
 }
 
 impl Object {
@@ -202,6 +231,7 @@ impl Object {
     pub fn version(&self) -> Option<u64> {
         match self {
             Self::Pod(pod) => pod.resource_version.parse().ok(),
+            Self::Unreadable(object) => object.metadata.resource_version.parse().ok(),
             _ => self.metadata()?.resource_version.parse().ok(),
         }
     }

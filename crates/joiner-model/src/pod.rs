@@ -1,8 +1,6 @@
-use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
 use joiner_api::{Labels, Requirement, Taint, TaintEffect, Time, parse_duration};
-use rustc_hash::FxBuildHasher;
 
 use crate::{ClaimRef, HostPort, Key, NodeRule, PodTerm, Resources, Spread, Toleration, tolerates};
 
@@ -155,12 +153,8 @@ impl Pod {
         self.protected_until().is_ok_and(|until| until.is_some_and(|until| now < until))
     }
 
-    /// Equal for pods that can take each other's place in a plan.
+    /// Equal for pods that can take each other's place in a plan. Claims store it, so it never changes.
     pub fn fingerprint(&self) -> u32 {
-        fn hash(value: impl Hash) -> u64 {
-            FxBuildHasher.hash_one(value)
-        }
-        let whole = hash((&self.spec, &self.labels, &self.volumes));
-        (whole ^ (whole >> 32)) as u32
+        crate::digest::of_pod(self)
     }
 }

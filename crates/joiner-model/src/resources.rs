@@ -39,6 +39,11 @@ impl Resources {
         }
     }
 
+    /// The amounts other than those of processors, memory, pods and storage.
+    pub fn extended(&self) -> &BTreeMap<String, i64> {
+        &self.extended
+    }
+
     /// The amounts that are not zero.
     pub fn iter(&self) -> impl Iterator<Item = (&str, i64)> {
         let core =

@@ -1,6 +1,6 @@
 //! The scheduling rules that a pod can carry.
 
-use joiner_api::{Labels, Requirement, Taint, TaintEffect};
+use joiner_api::{Labels, Requirement, Taint};
 use serde::Deserialize;
 
 /// The key under which a `matchFields` test of the node's name is kept among the label tests.
@@ -52,13 +52,8 @@ pub struct Toleration {
 
 impl Toleration {
     fn covers(&self, taint: &Taint) -> bool {
-        let effect = match taint.effect {
-            TaintEffect::NoSchedule => "NoSchedule",
-            TaintEffect::PreferNoSchedule => "PreferNoSchedule",
-            TaintEffect::NoExecute => "NoExecute",
-        };
         let order = || Some(taint.value.parse::<i64>().ok()?.cmp(&self.value.parse().ok()?));
-        (self.effect.is_empty() || self.effect == effect)
+        (self.effect.is_empty() || self.effect == taint.effect.as_str())
             && (self.key.is_empty() || self.key == taint.key)
             && match self.operator.as_str() {
                 "Exists" => true,

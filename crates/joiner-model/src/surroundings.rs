@@ -77,7 +77,8 @@ impl Surroundings {
             | Object::Pool(_)
             | Object::Class(_)
             | Object::Overlay(_)
-            | Object::Buffer(_) => {}
+            | Object::Buffer(_)
+            | Object::Unreadable(_) => {}
         }
     }
 

@@ -96,12 +96,31 @@ pub enum Family {
     Windows2025,
 }
 
+impl std::fmt::Display for Family {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
 impl Family {
     const ALIASED: [Family; 6] =
         [Self::AL2, Self::AL2023, Self::Bottlerocket, Self::Windows2019, Self::Windows2022, Self::Windows2025];
 
+    /// As `amiFamily` spells it. Drift hashes depend on this text.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::AL2 => "AL2",
+            Self::AL2023 => "AL2023",
+            Self::Bottlerocket => "Bottlerocket",
+            Self::Custom => "Custom",
+            Self::Windows2019 => "Windows2019",
+            Self::Windows2022 => "Windows2022",
+            Self::Windows2025 => "Windows2025",
+        }
+    }
+
     fn alias(self) -> String {
-        format!("{self:?}").to_lowercase()
+        self.as_str().to_lowercase()
     }
 
     pub fn is_windows(self) -> bool {
@@ -123,8 +142,8 @@ fn spec_rules() -> Value {
         let aliased =
             format!("self.amiSelectorTerms.exists(t, has(t.alias) && t.alias.startsWith('{}@'))", family.alias());
         json!({
-            "rule": format!("!has(self.amiFamily) || self.amiFamily in ['{family:?}', 'Custom'] || !{aliased}"),
-            "message": format!("with the alias {}, amiFamily can only be {family:?} or Custom", family.alias()),
+            "rule": format!("!has(self.amiFamily) || self.amiFamily in ['{family}', 'Custom'] || !{aliased}"),
+            "message": format!("with the alias {}, amiFamily can only be {family} or Custom", family.alias()),
         })
     }));
     all.into()

@@ -68,8 +68,33 @@ pub enum Blocker {
 
 impl Blocker {
     /// A stable name for programs.
-    pub fn code(&self) -> String {
-        format!("{self:?}").chars().take_while(char::is_ascii_alphabetic).collect()
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Unmanaged => "Unmanaged",
+            Self::NoPool(_) => "NoPool",
+            Self::StaticPool => "StaticPool",
+            Self::HoldsBuffer { .. } => "HoldsBuffer",
+            Self::BadSettings(_) => "BadSettings",
+            Self::Starting => "Starting",
+            Self::Leaving => "Leaving",
+            Self::Awaited => "Awaited",
+            Self::ZonalShift => "ZonalShift",
+            Self::NeverConsolidated => "NeverConsolidated",
+            Self::NotEmpty { .. } => "NotEmpty",
+            Self::NotQuiet { .. } => "NotQuiet",
+            Self::MovedTooOften { .. } => "MovedTooOften",
+            Self::KeepsMissing { .. } => "KeepsMissing",
+            Self::NodeProtected => "NodeProtected",
+            Self::PodProtected { .. } => "PodProtected",
+            Self::TwoDisruptionBudgets { .. } => "TwoDisruptionBudgets",
+            Self::DisruptionBudget { .. } => "DisruptionBudget",
+            Self::PoolBudget { .. } => "PoolBudget",
+            Self::BudgetInUse { .. } => "BudgetInUse",
+            Self::Paused => "Paused",
+            Self::NoPrice => "NoPrice",
+            Self::NoRoom => "NoRoom",
+            Self::NoSaving { .. } => "NoSaving",
+        }
     }
 
     /// Whether it keeps a node that would otherwise be up for disruption, and so deserves an Event.
@@ -129,7 +154,7 @@ impl fmt::Display for Blocker {
             }
             Self::PoolBudget { index, reason, until } => write!(
                 f,
-                "the NodePool's spec.disruption.budgets[{index}] allows no disruption for the reason {reason:?}{}",
+                "the NodePool's spec.disruption.budgets[{index}] allows no disruption for the reason {reason}{}",
                 ending(until)
             ),
             Self::BudgetInUse { nodes } => {

@@ -161,14 +161,14 @@ impl Engine {
         for (reason, nodes) in REASONS.into_iter().zip(self.disruption.eligible) {
             gauge(
                 "karpenter_voluntary_disruption_eligible_nodes",
-                &[("reason", &format!("{reason:?}").to_lowercase())],
+                &[("reason", &reason.as_str().to_lowercase())],
                 nodes as f64,
             );
         }
         for pool in self.cluster.pools.values() {
             let standing = self.standing(pool);
             for reason in REASONS {
-                let labels = [("nodepool", pool.metadata.name.as_str()), ("reason", &format!("{reason:?}"))];
+                let labels = [("nodepool", pool.metadata.name.as_str()), ("reason", reason.as_str())];
                 gauge("karpenter_nodepools_allowed_disruptions", &labels, standing.allowance(reason) as f64);
                 gauge("karpenter_nodepools_nodes_consuming_budgets", &labels, standing.in_use as f64);
             }

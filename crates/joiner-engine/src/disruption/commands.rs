@@ -67,7 +67,7 @@ fn decision(replacements: &[Key]) -> &'static str {
 impl Engine {
     pub(super) fn start_command(&mut self, nodes: &[Eligible], replacements: Vec<Key>, saving: f64) {
         let (reason, pods) = (nodes[0].reason, || nodes.iter().flat_map(|each| &each.pods));
-        let name = format!("{reason:?}").to_lowercase();
+        let name = reason.as_str().to_lowercase();
         // The high bits keep commands in their order, and the low ones tell those of two processes apart.
         let id = self.provisioning.commits << 24 | self.dice.u64(..1 << 24);
         let report = Report::info("disrupting node(s)")
@@ -132,7 +132,7 @@ impl Engine {
                 / self.disruption.costs_per_pod.get(&pool.metadata.name).map_or(1.0, |cost| cost.max(1e-9)),
             pool.spec.disruption.consolidation_policy,
         );
-        let labels = [("decision", "approved"), ("nodepool", &pool.metadata.name), ("policy", &format!("{policy:?}"))];
+        let labels = [("decision", "approved"), ("nodepool", &pool.metadata.name), ("policy", policy.as_str())];
         self.emit(count("karpenter_consolidation_moves_total", &labels));
         self.emit(Effect::Record(Sample::new(Measure::Histogram, "karpenter_consolidation_score", &labels, score)));
         let found = (
@@ -190,7 +190,7 @@ impl Engine {
         let starting = alive.into_iter().filter(|claim| !claim.is_initialized() && !crate::cluster::is_draft(claim));
         for claim in starting.cloned().collect::<Vec<_>>() {
             let (event, detail) = match claim.is_launched() {
-                false => ("DisruptionLaunching", format!("it replaces nodes that are {reason:?}")),
+                false => ("DisruptionLaunching", format!("it replaces nodes that are {reason}")),
                 true => ("DisruptionWaitingReadiness", "no node is drained until it is initialized".into()),
             };
             let report = Report::debug("waiting for a replacement").about(Kind::NodeClaim, &claim.metadata);
@@ -272,7 +272,7 @@ impl Engine {
     }
 
     fn delete_claims(&mut self, id: u64, claims: &[Arc<NodeClaim>], since: Time) {
-        let Some(reason) = self.command(id).map(|command| format!("{:?}", command.reason)) else { return };
+        let Some(reason) = self.command(id).map(|command| command.reason.as_str()) else { return };
         for claim in claims.iter().filter(|claim| !claim.metadata.is_deleting()) {
             let report =
                 self.about_node_of(claim, Report::debug("deleting disrupted nodeclaim").event("DisruptionTerminating"));
@@ -328,7 +328,7 @@ impl Engine {
             let labels = [
                 kind,
                 ("decision", decision(&command.replacements)),
-                ("reason", &format!("{:?}", command.reason).to_lowercase()),
+                ("reason", &command.reason.as_str().to_lowercase()),
             ];
             self.emit(count("karpenter_voluntary_disruption_queue_failures_total", &labels));
             self.rest_pools(&command.pools);

@@ -31,7 +31,7 @@ impl Engine {
         let marks = [
             ("Consolidatable", Some(is_quiet.then_some("Consolidatable".into()))),
             ("Drifted", self.drift_of(claim).map(|reason| reason.map(String::from))),
-            ("DisruptionReason", Some(command.map(|command| format!("{:?}", command.reason)))),
+            ("DisruptionReason", Some(command.map(|command| command.reason.to_string()))),
         ];
         for (kind, verdict) in marks {
             match verdict {

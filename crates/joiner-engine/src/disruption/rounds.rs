@@ -217,7 +217,7 @@ impl Engine {
                 continue;
             };
             if nodes.iter().all(|each| each.reason == Drifted || self.is_ripe(&(&each.claim.metadata).into())) {
-                let reason = format!("{:?}", nodes[0].reason).to_lowercase();
+                let reason = nodes[0].reason.as_str().to_lowercase();
                 let launches = found
                     .launches
                     .iter()

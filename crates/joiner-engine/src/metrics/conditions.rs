@@ -50,13 +50,12 @@ impl Engine {
                 let Some((meta, conditions)) = parts(&object) else { continue };
                 for (prefix, own) in families(kind, meta) {
                     for each in conditions.iter() {
-                        let status = format!("{:?}", each.status);
                         let labels = with(
                             &own,
                             &[
                                 ("name", &meta.name),
                                 ("type", &each.kind),
-                                ("status", &status),
+                                ("status", each.status.as_str()),
                                 ("reason", &each.reason),
                             ],
                         );
@@ -88,12 +87,12 @@ impl Engine {
     }
 
     fn note_transition(&mut self, kind: Kind, meta: &Meta, was: &Condition, now: &Condition) {
-        let (from, to) = (format!("{:?}", was.status), format!("{:?}", now.status));
+        let (from, to) = (was.status.as_str(), now.status.as_str());
         for (prefix, own) in families(kind, meta) {
-            let labels = with(&own, &[("type", &now.kind), ("status", &to), ("reason", &now.reason)]);
+            let labels = with(&own, &[("type", &now.kind), ("status", to), ("reason", &now.reason)]);
             self.emit(count(format!("{prefix}status_condition_transitions_total"), &labels));
             let (labels, lasted) = (
-                with(&own, &[("type", &now.kind), ("status", &from)]),
+                with(&own, &[("type", &now.kind), ("status", from)]),
                 now.last_transition_time.since(was.last_transition_time),
             );
             self.emit(timing(format!("{prefix}status_condition_transition_seconds"), &labels, lasted));

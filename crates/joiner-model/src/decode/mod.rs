@@ -5,6 +5,7 @@ mod others;
 mod pod;
 mod requests;
 mod terms;
+mod unreadable;
 
 use std::hash::Hash;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use rustc_hash::FxHashSet;
 use serde::{Deserialize, Deserializer};
 
 pub(crate) use self::requests::PodResources;
+pub use self::unreadable::Unreadable;
 use crate::{Key, Kind, LimitRange, Object, Owner, Pod, Spec, Trivia};
 
 /// Decodes objects, and lets the pods of one workload share their spec and labels.

@@ -44,7 +44,7 @@ pub(super) fn node<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
     for each in &status.conditions {
         let known = [joiner_api::Status::True, joiner_api::Status::False]
             .into_iter()
-            .find(|known| format!("{known:?}") == each.status);
+            .find(|known| known.as_str() == each.status);
         let since = each.since.unwrap_or(metadata.created());
         conditions.set(&metadata, since, &each.kind, known.unwrap_or(joiner_api::Status::Unknown), &each.reason, "");
     }

@@ -76,7 +76,7 @@ pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
                 None => lines.push("It would go once other nodes have been moved.".into()),
             }
             lines.extend(delay.as_ref().map(|delay| format!("Waits: {delay}.")));
-            (delay.as_ref().map_or(format!("{reason:?}"), Blocker::code), delay.as_ref())
+            (delay.as_ref().map_or(reason.as_str(), Blocker::code), delay.as_ref())
         }
     };
     let claim = preview.cluster().claim_of(node);
@@ -87,7 +87,7 @@ pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
         Some(claim.metadata.creation_timestamp? + parse_duration(claim.spec.expire_after.as_deref()?)?)
     });
     lines.extend(expiry.map(|at| format!("It expires at {at}, and its drain then starts whatever the budgets say.")));
-    Explanation::new(&code, lines)
+    Explanation::new(code, lines)
 }
 
 pub fn explain_claim(preview: &mut Preview, claim: &NodeClaim) -> Explanation {

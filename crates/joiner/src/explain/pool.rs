@@ -92,7 +92,7 @@ pub fn explain(preview: &mut Preview, pool: &NodePool) -> Explanation {
     }
     lines.push(match preview.allowances(pool) {
         Ok(all) => {
-            let counts: Vec<String> = all.iter().map(|(reason, nodes)| format!("{nodes} {reason:?}")).collect();
+            let counts: Vec<String> = all.iter().map(|(reason, nodes)| format!("{nodes} {reason}")).collect();
             format!("Its budgets let these go now: {}.", counts.join(", "))
         }
         Err(problem) => format!("Held: it disrupts nothing, because {problem}."),

@@ -194,7 +194,9 @@ impl Forecast {
             tiles.extend(hosts.iter().map(|host| Tile { is_leaving: is_removed(&host.name), ..Tile::of_host(host) }));
             let kept = outlook.prospects.into_iter().filter(|(node, _)| !surplus.contains(node)).filter_map(
                 |(node, prospect)| match prospect {
-                    Prospect::Stays(blocker) => Some(Kept { node, code: blocker.code(), reason: blocker.to_string() }),
+                    Prospect::Stays(blocker) => {
+                        Some(Kept { node, code: blocker.code().into(), reason: blocker.to_string() })
+                    }
                     Prospect::Goes { .. } => None,
                 },
             );

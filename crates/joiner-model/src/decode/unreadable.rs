@@ -1,0 +1,73 @@
+//! What is kept of an object that does not decode, so that it is never mistaken for one that does not exist.
+
+use std::fmt;
+use std::sync::Arc;
+
+use joiner_api::{Conditions, Meta};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::Decoder;
+use crate::{Key, Kind, Object};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unreadable {
+    pub kind: Kind,
+    /// Only its name, namespace, UID and resource version, if the rest does not decode either.
+    pub metadata: Meta,
+    pub conditions: Conditions,
+    /// The node that it is on, if it is a VolumeAttachment or a pod that has not finished.
+    pub node: Option<String>,
+    /// Of a Node or a NodeClaim.
+    pub provider_id: Option<String>,
+    /// The field, and what is wrong with it.
+    pub error: String,
+}
+
+impl fmt::Display for Unreadable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} cannot be read ({})", self.kind, Key::from(&self.metadata), self.error)
+    }
+}
+
+fn field<T: DeserializeOwned>(document: &Value, pointer: &str) -> Option<T> {
+    T::deserialize(document.pointer(pointer)?).ok()
+}
+
+fn identity(document: &Value) -> Option<Meta> {
+    Some(Meta {
+        name: field(document, "/metadata/name")?,
+        namespace: field(document, "/metadata/namespace").unwrap_or_default(),
+        uid: field(document, "/metadata/uid").unwrap_or_default(),
+        resource_version: field(document, "/metadata/resourceVersion").unwrap_or_default(),
+        ..Meta::default()
+    })
+}
+
+impl Decoder {
+    /// Decodes an object from the API server, as [`Object::Unreadable`] if nothing better can be had. `None` means that
+    /// it has not even a name.
+    pub fn decode_or_mark(&mut self, kind: Kind, json: &[u8]) -> Option<(Key, Object)> {
+        if let Ok(decoded) = self.decode(kind, &mut serde_json::Deserializer::from_slice(json)) {
+            return Some(decoded);
+        }
+        // Tracking the path is slow, so it is done only in this second pass.
+        let document: Value = serde_json::from_slice(json).ok()?;
+        let mut track = serde_path_to_error::Track::new();
+        let error = match self.decode(kind, serde_path_to_error::Deserializer::new(&document, &mut track)) {
+            Ok(decoded) => return Some(decoded),
+            Err(error) => format!("{}: {error}", track.path()),
+        };
+        let identity = identity(&document)?;
+        let has_finished = matches!(document["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
+        let unreadable = Unreadable {
+            kind,
+            metadata: field(&document, "/metadata").unwrap_or(identity),
+            conditions: field(&document, "/status/conditions").unwrap_or_default(),
+            node: field(&document, "/spec/nodeName").filter(|_| !has_finished),
+            provider_id: field(&document, "/spec/providerID").or_else(|| field(&document, "/status/providerID")),
+            error: error.chars().take(500).collect(),
+        };
+        Some((Key::from(&unreadable.metadata), Object::Unreadable(Arc::new(unreadable))))
+    }
+}
