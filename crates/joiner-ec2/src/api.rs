@@ -7,7 +7,7 @@ use joiner_api::nodeclass::{
 };
 use joiner_api::{Labels, Time};
 use joiner_model::Market;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::TypeFacts;
 
@@ -53,7 +53,9 @@ pub struct Image {
     pub deprecated: Option<Time>,
 }
 
-#[derive(Clone, Debug, Default)]
+/// Stored on classes, so its fields keep their names.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct ClusterFacts {
     pub arn: String,
     pub endpoint: String,
@@ -101,7 +103,7 @@ pub struct Profile {
     pub roles: Vec<String>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct LaunchTemplate {
     pub name: String,
     pub image: String,

@@ -3,7 +3,7 @@
 use joiner_engine::cloud::{Cause, CloudError, Failure};
 use joiner_model::{Machine, Market};
 
-use crate::api::AwsError;
+use crate::api::{AwsError, FleetReply, Override};
 
 /// A denial can be about the instance type only if it is about running the instance itself.
 fn denial(message: &str) -> Cause {
@@ -14,6 +14,11 @@ fn denial(message: &str) -> Cause {
     if is_about_instance { Cause::Denied } else { Cause::Forbidden }
 }
 
+fn named_subnet(message: &str) -> Option<&str> {
+    message.split(|c: char| !c.is_ascii_alphanumeric() && c != '-').find(|word| word.starts_with("subnet-"))
+}
+
+/// `machine` and `subnet` are those of the override that EC2 gave the error for.
 pub fn failure(code: &str, message: &str, machine: Option<Machine>, subnet: Option<&str>) -> Failure {
     let (cause, reason) = match code {
         _ if message.contains("limit of instances in this spread placement group") => {
@@ -28,9 +33,10 @@ pub fn failure(code: &str, message: &str, machine: Option<Machine>, subnet: Opti
         "MaxSpotInstanceCountExceeded" => (Cause::Quota, "SpotQuotaExceeded"),
         "VcpuLimitExceeded" | "InstanceLimitExceeded" => (Cause::Quota, "VCPULimitExceeded"),
         "MaxFleetCountExceeded" => (Cause::Other, "FleetQuotaExceeded"),
-        "InsufficientFreeAddressesInSubnet" => {
-            (subnet.map_or(Cause::SoldOut, |id| Cause::SubnetFull(id.into())), "InsufficientFreeAddressesInSubnet")
-        }
+        "InsufficientFreeAddressesInSubnet" => (
+            subnet.or(named_subnet(message)).map_or(Cause::SoldOut, |id| Cause::SubnetUnusable(id.into())),
+            "InsufficientFreeAddressesInSubnet",
+        ),
         "AuthFailure.ServiceLinkedRoleCreationNotPermitted" => {
             (Cause::MarketClosed(Market::Spot), "SpotSLRCreationFailed")
         }
@@ -47,6 +53,8 @@ pub fn failure(code: &str, message: &str, machine: Option<Machine>, subnet: Opti
         "RequestLimitExceeded" | "Throttling" | "ThrottlingException" | "RequestThrottled" => {
             (Cause::Passing, "RequestLimitExceeded")
         }
+        // EC2 itself has answered, so the fault may be that of one zone, and may last.
+        "InternalError" | "Unavailable" | "ServiceUnavailable" if machine.is_some() => (Cause::Other, "InternalError"),
         "InternalError" | "Unavailable" | "ServiceUnavailable" | "NoAnswer" => (Cause::Passing, "InternalError"),
         "InvalidLaunchTemplateName.NotFoundException" | "InvalidLaunchTemplateId.NotFound" => {
             (Cause::Stale, "LaunchTemplateNotFound")
@@ -61,7 +69,38 @@ pub fn failure(code: &str, message: &str, machine: Option<Machine>, subnet: Opti
         "PendingVerification" => (Cause::Other, "AccountPendingVerification"),
         _ => (Cause::Other, "LaunchFailed"),
     };
+    let cause = match cause {
+        Cause::Other | Cause::Forbidden => narrower_cause(message, machine.as_ref()).unwrap_or(cause),
+        _ => cause,
+    };
     Failure { cause, machine, reason, message: format!("{code}: {message}") }
+}
+
+/// Whatever its code, an error that names a subnet, a zone or a type is about that.
+fn narrower_cause(message: &str, machine: Option<&Machine>) -> Option<Cause> {
+    if let Some(subnet) = named_subnet(message) {
+        return Some(Cause::SubnetUnusable(subnet.into()));
+    }
+    let machine = machine?;
+    let names_offering: [&str; 3] = [&machine.zone, &machine.instance_type, "Availability Zone"];
+    names_offering.iter().any(|name| message.contains(name)).then_some(Cause::NotOffered)
+}
+
+/// EC2 gives the cause on one override, and `UnfulfillableCapacity` on those that it then gave up on. That code means
+/// "sold out" only in a reply that has no other.
+pub fn fleet_failures(reply: &FleetReply, machine_of: impl Fn(&Override) -> Option<Machine>) -> Vec<Failure> {
+    const FILLER: &str = "UnfulfillableCapacity";
+    let has_cause = reply.errors.iter().any(|(_, code, _)| code != FILLER);
+    let mut failures = Vec::new();
+    for (choice, code, message) in &reply.errors {
+        let choice = choice.as_ref();
+        let mut failure = failure(code, message, choice.and_then(&machine_of), choice.map(|each| each.subnet.as_str()));
+        if has_cause && code == FILLER {
+            failure.cause = Cause::Untried;
+        }
+        failures.push(failure);
+    }
+    failures
 }
 
 pub fn cloud_error(error: AwsError) -> CloudError {

@@ -8,14 +8,14 @@ use joiner_model::{Machine, Market, Reservation};
 use serde::{Deserialize, Serialize};
 
 use crate::api::{AwsResult, Fleet, Override};
-use crate::errors::{failure, invalid};
+use crate::errors::{failure, fleet_failures, invalid};
 use crate::instances::{TOKEN_TAG, provider_id};
 use crate::labels::labels;
 use crate::templates::{Variation, reservation};
 use crate::{Provider, predict};
 
 /// EC2's limit for one fleet.
-const MOST_TEMPLATES: usize = 50;
+const MAX_TEMPLATES: usize = 50;
 
 /// All that a fleet request is built from, apart from its token and count. It is stored on claims, so that a later
 /// process, or release, can repeat the request exactly.
@@ -85,7 +85,7 @@ impl Order {
 
 impl Provider {
     pub(crate) async fn prepare(&self, needs: &LaunchNeeds, now: Time) -> AwsResult<Order> {
-        let (region, class) = (self.priced_region(now).await?.region, &needs.class);
+        let (region, class) = (self.known_region(now).await?, &needs.class);
         let mut subnets: Vec<(String, String)> = Vec::new();
         for subnet in class.status.subnets.iter().filter(|subnet| !needs.full_subnets.contains(&subnet.id)) {
             if subnets.iter().all(|(zone, _)| *zone != subnet.zone) {
@@ -103,7 +103,7 @@ impl Provider {
             let max_pods =
                 own_limit.map_or_else(|| predict(facts, &class.spec, self.settings.overheads).capacity.pods, i64::from);
             let key = Variation { image: &image.id, max_pods, efas: facts.efas * needs.devices.get(keys::EFA) };
-            if groups.len() < MOST_TEMPLATES || groups.contains_key(&key) {
+            if groups.len() < MAX_TEMPLATES || groups.contains_key(&key) {
                 groups.entry(key).or_default().entry(facts.name.clone()).or_default().push(subnet);
             }
         }
@@ -187,14 +187,10 @@ impl Provider {
                 ..invalid("CreateFleet", "the reply does not say where it launched")
             });
         };
-        let failures = reply.errors.iter().map(|(choice, code, message)| {
-            failure(
-                code,
-                message,
-                choice.as_ref().and_then(|choice| order.machine(choice)),
-                choice.as_ref().map(|choice| choice.subnet.as_str()),
-            )
-        });
-        Ok(CloudReply::Launched { instances, failures: failures.collect() })
+        let failures = fleet_failures(&reply, |choice| order.machine(choice));
+        if failures.iter().any(|failure| failure.cause == Cause::Stale) {
+            self.templates.clear().await;
+        }
+        Ok(CloudReply::Launched { instances, failures })
     }
 }

@@ -13,7 +13,7 @@ use crate::provider::CLUSTER_TAG;
 
 pub const TOKEN_TAG: &str = "joiner.dev/launch-token";
 /// EC2's limit on the values of one filter.
-const MOST_IDS: usize = 200;
+const MAX_IDS: usize = 200;
 
 pub fn provider_id(zone: &str, instance: &str) -> String {
     format!("aws:///{zone}/{instance}")
@@ -63,7 +63,7 @@ impl Provider {
     /// By a filter, because asking for IDs fails whole if one of them is not listed yet.
     async fn describe(&self, ids: &[String]) -> AwsResult<BTreeMap<String, InstanceFacts>> {
         let mut found = BTreeMap::new();
-        for ids in ids.chunks(MOST_IDS) {
+        for ids in ids.chunks(MAX_IDS) {
             found.extend(
                 self.aws
                     .instances(&[("instance-id".into(), ids.to_vec())])
@@ -93,7 +93,7 @@ impl Provider {
             .map(Into::into)
             .collect();
         let mut stopped: Vec<&String> = Vec::new();
-        for ids in doomed.chunks(MOST_IDS) {
+        for ids in doomed.chunks(MAX_IDS) {
             match self.aws.terminate(ids).await {
                 Ok(()) => stopped.extend(ids),
                 Err(error)

@@ -4,6 +4,7 @@
 pub mod api;
 mod branches;
 mod capacity;
+mod cluster;
 mod errors;
 mod family;
 mod fleet;

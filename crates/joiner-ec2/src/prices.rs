@@ -31,23 +31,44 @@ impl Provider {
         !self.settings.isolated_vpc && !self.settings.region.starts_with("us-gov")
     }
 
-    pub(crate) async fn priced_region(&self, now: Time) -> AwsResult<Priced> {
-        let mut slot = self.priced.lock().await;
-        if let Some(known) = slot.as_ref().filter(|known| now < known.refresh) {
-            return Ok(known.clone());
+    /// The last known types, however old, so that a launch never waits for a refresh.
+    pub(crate) async fn known_region(&self, now: Time) -> AwsResult<Arc<Region>> {
+        let known = self.priced.lock().await.clone();
+        match known {
+            Some(known) => Ok(known.region),
+            None => Ok(self.priced_region(now).await?.region),
         }
+    }
+
+    /// One caller refreshes what is due, and the others go on with what is known.
+    pub(crate) async fn priced_region(&self, now: Time) -> AwsResult<Priced> {
+        let _turn = match self.price_refresh.try_lock() {
+            Some(turn) => turn,
+            None => {
+                if let Some(known) = self.priced.lock().await.clone() {
+                    return Ok(known);
+                }
+                self.price_refresh.lock().await
+            }
+        };
+        let known = self.priced.lock().await.clone();
+        let priced = match known {
+            Some(known) if now < known.refresh => known,
+            _ => self.load_prices(known.as_ref(), now).await?,
+        };
+        *self.priced.lock().await = Some(priced.clone());
+        Ok(priced)
+    }
+
+    async fn load_prices(&self, known: Option<&Priced>, now: Time) -> AwsResult<Priced> {
         let (aws, settings) = (self.aws.as_ref(), &self.settings);
-        let mut region = match (Region::discover(aws, &settings.region, String::new()).await, slot.as_mut()) {
+        let mut region = match (Region::discover(aws, &settings.region, String::new()).await, known) {
             (Ok(region), _) => region,
             (Err(error), None) => return Err(error),
-            (Err(_), Some(known)) => {
-                known.refresh = now + hours(1) / 6;
-                return Ok(known.clone());
-            }
+            (Err(_), Some(known)) => return Ok(Priced { refresh: now + hours(1) / 6, ..known.clone() }),
         };
         let list_error = if self.has_pricing_api() { region.load_list_prices(aws).await.err() } else { None };
         let spot_error = region.load_spot_prices(aws).await.err();
-        let known = slot.as_ref();
         if let Some(known) = known {
             region.inherit_prices(&known.region, known.has_list_prices.then_some(1.0), known.has_spot_prices);
         }
@@ -68,7 +89,7 @@ impl Provider {
         }
         let errors: Vec<_> = list_error.iter().chain(&spot_error).collect();
         problems.extend(errors.iter().map(|error| format!("{} failed with {}", error.action, error.code)));
-        let priced = Priced {
+        Ok(Priced {
             region: known
                 .map(|known| known.region.clone())
                 .filter(|known| **known == region)
@@ -77,7 +98,6 @@ impl Provider {
             has_list_prices,
             has_spot_prices,
             refresh: now + if errors.is_empty() { hours(12) } else { hours(1) / 6 },
-        };
-        Ok(slot.insert(priced).clone())
+        })
     }
 }

@@ -16,7 +16,21 @@ fn legacy_suffix(region: &str, class: &str) -> u64 {
     joiner_api::fnv(format!("{region}{class}").as_bytes())
 }
 
+fn role_name(class: &Ec2NodeClass) -> Option<&str> {
+    class.spec.role.as_deref()?.rsplit('/').next()
+}
+
 impl Provider {
+    /// It follows from the class and the role, so a repeat after a crash makes no second profile.
+    fn profile_name(&self, class: &Ec2NodeClass, role: &str) -> String {
+        format!("{}_{}", self.settings.cluster_name, digest(&(&class.metadata.uid, role)))
+    }
+
+    /// The profile in the class's status, if its name shows that it is for the present role, whatever else was edited.
+    pub(crate) fn stored_profile(&self, class: &Ec2NodeClass) -> Option<String> {
+        Some(self.profile_name(class, role_name(class)?)).filter(|name| *name == class.status.instance_profile)
+    }
+
     pub(crate) fn cluster_path(&self) -> String {
         format!("/karpenter/{}/{}/", self.settings.region, self.settings.cluster_name)
     }
@@ -34,14 +48,13 @@ impl Provider {
 
     /// The profile's name, or why there can be none.
     pub(crate) async fn ensure_profile(&self, class: &Ec2NodeClass, now: Time) -> AwsResult<Result<String, Flaw>> {
-        let Some(role) = class.spec.role.as_deref().and_then(|role| role.rsplit('/').next()) else {
+        let Some(role) = role_name(class) else {
             return Ok(Ok(class.spec.instance_profile.clone().unwrap_or_default()));
         };
         if self.settings.is_read_only {
             return Ok(Ok(class.status.instance_profile.clone()));
         }
-        // The name follows from the class and the role, so a repeat after a crash makes no second profile.
-        let own_name = format!("{}_{}", self.settings.cluster_name, digest(&(&class.metadata.uid, role)));
+        let own_name = self.profile_name(class, role);
         if let Some(name) = self.profiles.get(&own_name, now).await {
             return Ok(Ok(name));
         }

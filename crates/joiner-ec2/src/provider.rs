@@ -3,15 +3,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::lock::Mutex;
-use joiner_api::nodeclass::{ClassSpec, ClassStatus, Family, ImageStatus};
+use joiner_api::nodeclass::{ClassStatus, ImageStatus};
 use joiner_api::{Ec2NodeClass, Labels, Time, keys};
 use joiner_engine::cloud::{CloudCall, CloudReply, CloudResult};
 use joiner_model::Catalog;
 
-use crate::api::{Aws, AwsResult, ClusterFacts, Filter, PlacementGroup, Subnet, tag_filter};
+use crate::api::{Aws, AwsResult, Filter, PlacementGroup, Subnet, tag_filter};
+use crate::cluster::KnownCluster;
 use crate::errors::{cloud_error, invalid};
 use crate::prices::Priced;
-use crate::validate::Flaw;
+use crate::validate::DryRun;
 use crate::{Overheads, Region};
 
 pub(crate) const CLUSTER_TAG: &str = "eks:eks-cluster-name";
@@ -69,7 +70,9 @@ impl<T: Clone> Cache<T> {
 
     /// Makes an entry expire no later than this.
     pub async fn shorten(&self, key: &str, latest: Time) {
-        self.0.lock().await.get_mut(key).into_iter().for_each(|(until, _)| *until = latest.min(*until));
+        if let Some((until, _)) = self.0.lock().await.get_mut(key) {
+            *until = latest.min(*until);
+        }
     }
 
     pub async fn take_keys(&self) -> Vec<String> {
@@ -90,15 +93,16 @@ pub struct Provider {
     pub(crate) settings: ProviderSettings,
     pub(crate) control_plane: Mutex<ControlPlane>,
     pub(crate) priced: Mutex<Option<Priced>>,
-    /// With the time of its next refresh.
-    cluster: Mutex<Option<(Time, ClusterFacts)>>,
+    /// Held while prices are loaded, which `priced` never is.
+    pub(crate) price_refresh: Mutex<()>,
+    pub(crate) cluster: Mutex<Option<KnownCluster>>,
     pub(crate) queue_url: Cache<String>,
     /// These three by class and generation.
     pub(crate) subnets: Cache<Vec<Subnet>>,
     pub(crate) images: Cache<Vec<ImageStatus>>,
     pub(crate) findings: Cache<(ClassStatus, Option<PlacementGroup>)>,
     /// Of dry runs, by their inputs.
-    pub(crate) verdicts: Cache<Option<Flaw>>,
+    pub(crate) verdicts: Cache<DryRun>,
     /// By name: since when each has been seen to be unused.
     pub(crate) idle_profiles: Mutex<BTreeMap<String, Time>>,
     pub(crate) parameters: Cache<String>,
@@ -118,6 +122,7 @@ impl Provider {
             settings,
             control_plane: Mutex::default(),
             priced: Mutex::default(),
+            price_refresh: Mutex::default(),
             cluster: Mutex::default(),
             queue_url: Cache::default(),
             subnets: Cache::default(),
@@ -169,25 +174,6 @@ impl Provider {
     async fn release(&self, class: &Ec2NodeClass, now: Time) -> AwsResult<()> {
         self.delete_profiles(class).await?;
         self.delete_templates(class, None, now).await
-    }
-
-    /// The last answer stands while there is no new one.
-    pub(crate) async fn cluster(&self, now: Time) -> AwsResult<ClusterFacts> {
-        let mut slot = self.cluster.lock().await;
-        let facts = match slot.clone() {
-            Some((refresh, known)) if now < refresh => return Ok(known),
-            Some((_, known)) => self.aws.cluster(&self.settings.cluster_name).await.unwrap_or(known),
-            None => self.aws.cluster(&self.settings.cluster_name).await?,
-        };
-        Ok(slot.insert((now + hours(1) / 12, facts)).1.clone())
-    }
-
-    /// What the family's user data needs. EKS is asked only if the settings do not say it all.
-    pub(crate) async fn cluster_for(&self, spec: &ClassSpec, now: Time) -> AwsResult<ClusterFacts> {
-        let endpoint = self.settings.cluster_endpoint.clone();
-        let must_ask = spec.family() == Family::AL2023 || spec.family() != Family::Custom && endpoint.is_none();
-        let facts = if must_ask { self.cluster(now).await? } else { ClusterFacts::default() };
-        Ok(ClusterFacts { endpoint: endpoint.unwrap_or(facts.endpoint), ..facts })
     }
 
     pub(crate) async fn is_ipv6(&self) -> bool {

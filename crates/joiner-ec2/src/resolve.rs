@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures::future::{join, join4};
 use joiner_api::nodeclass::{ClassSpec, ClassStatus, GroupStatus, SubnetStatus, TagSelector};
 use joiner_api::{Ec2NodeClass, Time};
 use joiner_engine::cloud::{Cause, Resolved};
 use joiner_model::Catalog;
 
-use crate::api::{AwsResult, Filter, PlacementGroup, Subnet, tag_filter};
+use crate::api::{AwsError, AwsResult, Filter, PlacementGroup, Subnet, tag_filter};
 use crate::capacity::Findings;
 use crate::errors::cloud_error;
 use crate::provider::{digest, hours};
-use crate::validate::{Flaw, idle_settings, tag_flaw};
+use crate::validate::{Flaw, Validation, idle_settings, tag_flaw};
 use crate::{Provider, Region, catalog};
 
 pub fn tag_filters(tags: Option<&TagSelector>) -> Vec<Filter> {
@@ -24,54 +25,108 @@ fn edition(class: &Ec2NodeClass) -> String {
     format!("{}/{}", class.metadata.uid, class.metadata.generation)
 }
 
-/// The lookups that were refused. One that may pass is an error instead, and is tried again within seconds.
-#[derive(Default)]
-struct Refusals(Vec<String>);
+fn may_pass(error: &AwsError) -> bool {
+    cloud_error(error.clone()).failure.cause == Cause::Passing
+}
 
-impl Refusals {
-    fn take<T>(&mut self, result: AwsResult<T>) -> AwsResult<Result<T, String>> {
-        match result {
-            Err(error) if cloud_error(error.clone()).failure.cause == Cause::Passing => Err(error),
-            Err(error) => {
-                self.0.push(format!("{} failed with {}, so what was last found is used", error.action, error.code));
-                Ok(Err(error.to_string()))
+/// The lookups that failed, and whose last answers stand in.
+#[derive(Default)]
+struct Failures(Vec<AwsError>);
+
+impl Failures {
+    /// The new answer, or else the last one. With neither, the class cannot be resolved yet.
+    fn or_last<T>(&mut self, result: AwsResult<T>, last: Option<T>) -> AwsResult<T> {
+        match (result, last) {
+            (Ok(found), _) => Ok(found),
+            (Err(error), None) => Err(error),
+            (Err(error), Some(last)) => {
+                self.0.push(error);
+                Ok(last)
             }
-            Ok(found) => Ok(Ok(found)),
         }
     }
+
+    /// With no answer at all, a refusal that will not pass makes the class unready, for `reason`.
+    fn or_flaw<T>(
+        &mut self,
+        result: AwsResult<Result<T, Flaw>>,
+        last: Option<T>,
+        reason: &'static str,
+    ) -> AwsResult<Result<T, Flaw>> {
+        match self.or_last(result, last.map(Ok)) {
+            Err(error) if !may_pass(&error) => Ok(Err((reason, error.to_string()))),
+            other => other,
+        }
+    }
+
+    /// Without the messages, which can differ from one try to the next.
+    fn problem(&self) -> Option<String> {
+        let all: Vec<String> =
+            self.0.iter().map(|error| format!("{} failed with {}", error.action, error.code)).collect();
+        (!all.is_empty()).then(|| format!("{}, so what was last found is used", all.join(" and ")))
+    }
+}
+
+fn unless_empty<T>(all: Vec<T>) -> Option<Vec<T>> {
+    Some(all).filter(|all| !all.is_empty())
 }
 
 impl Provider {
     pub(crate) async fn resolve(&self, class: &Ec2NodeClass, pool: Option<&str>, now: Time) -> AwsResult<Resolved> {
         let spec = &class.spec;
-        let essentials =
-            futures::future::try_join3(self.priced_region(now), self.subnets(class, now), self.security_groups(spec));
-        let (essentials, images, profile, reservations, group) = futures::future::join5(
-            essentials,
-            self.images(spec, &edition(class), now),
-            self.ensure_profile(class, now),
-            self.reservations(spec, now),
-            self.placement_group(spec),
+        self.recall_cluster(class, now).await;
+        // All at once, so that services that hang cost one timeout and not their sum.
+        let ((priced, subnets, security_groups, cluster), (images, profile, reservations, group)) = join(
+            join4(
+                self.priced_region(now),
+                self.subnets(class, now),
+                self.security_groups(spec),
+                self.refresh_cluster_for(spec, now),
+            ),
+            join4(
+                self.images(spec, &edition(class), now),
+                self.ensure_profile(class, now),
+                self.reservations(spec, now),
+                self.placement_group(spec),
+            ),
         )
         .await;
-        let ((priced, subnets, security_groups), mut refusals) = (essentials?, Refusals::default());
+        let priced = priced?;
+        // The status has no counts of addresses or of reserved room. While the engine has those from an earlier answer,
+        // it is better off keeping that answer.
+        let count_errors = [subnets.as_ref().err(), reservations.as_ref().err()];
+        if let Some(error) = count_errors.into_iter().flatten().find(|error| may_pass(error))
+            && self.findings.get(&edition(class), now).await.is_some()
+        {
+            return Err(error.clone());
+        }
         let (last, last_group) = self.last_findings(class, now).await;
-        let images = refusals
-            .take(images)?
-            .unwrap_or_else(|error| Some(last.amis).filter(|all| !all.is_empty()).ok_or(("AMINotFound", error)));
-        let profile = refusals.take(profile)?.unwrap_or_else(|error| {
-            Some(last.instance_profile).filter(|name| !name.is_empty()).ok_or(("InstanceProfileCreationFailed", error))
-        });
-        let (capacity_reservations, stocks): (Vec<_>, Vec<_>) = refusals
-            .take(reservations)?
-            .map_or((last.capacity_reservations, Vec::new()), |found| found.into_iter().unzip());
-        let group: Result<Option<PlacementGroup>, Flaw> = match refusals.take(group)? {
+        let mut failures = Failures::default();
+        let uncounted = |subnet: SubnetStatus| Subnet {
+            id: subnet.id,
+            zone: subnet.zone,
+            zone_id: subnet.zone_id,
+            free_addresses: 0,
+        };
+        let subnets = failures.or_last(subnets, unless_empty(last.subnets.into_iter().map(uncounted).collect()))?;
+        let security_groups = failures.or_last(security_groups, unless_empty(last.security_groups))?;
+        let images = failures.or_flaw(images, unless_empty(last.amis), "AMINotFound")?;
+        let last_profile = Some(last.instance_profile).filter(|name| !name.is_empty()).or(self.stored_profile(class));
+        let profile = failures.or_flaw(profile, last_profile, "InstanceProfileCreationFailed")?;
+        let (capacity_reservations, stocks): (Vec<_>, Vec<_>) = failures.or_last(
+            reservations.map(|found| found.into_iter().unzip()),
+            Some((last.capacity_reservations, Vec::new())),
+        )?;
+        let group = match failures.or_flaw(group.map(Ok), last_group.map(Some), "PlacementGroupResolutionFailed")? {
             Ok(None) if spec.placement_group_selector.is_some() => {
                 Err(("PlacementGroupNotFound", "spec.placementGroupSelector matches nothing".into()))
             }
-            Ok(found) => Ok(found),
-            Err(error) => last_group.map(Some).ok_or(("PlacementGroupResolutionFailed", error)),
+            other => other,
         };
+        // Nodes do not drift by what EKS says, so its failure leaves the answer fit to judge them.
+        let is_stale = !failures.0.is_empty();
+        let cluster = failures.or_flaw(cluster.map(Ok), None, "ClusterCIDRResolutionFailed")?;
+        failures.0.extend(cluster.clone().unwrap_or_default());
         let listed = |subnet: &Subnet| SubnetStatus {
             id: subnet.id.clone(),
             zone: subnet.zone.clone(),
@@ -105,15 +160,11 @@ impl Provider {
             .iter()
             .find(|(_, flaw)| flaw.is_some())
             .map(|(kind, _)| ("DependenciesNotReady", format!("{kind} is False")));
-        let no_cluster = Refusals::default()
-            .take(self.cluster_for(spec, now).await)?
-            .err()
-            .map(|error| ("ClusterCIDRResolutionFailed", error));
-        let (user_data_bytes, flaw) = match no_cluster.or(unready).or(tag_flaw(spec)) {
-            Some(flaw) => (0, Some(flaw)),
+        let validation = match cluster.err().or(unready).or(tag_flaw(spec)) {
+            Some(flaw) => Validation { flaw: Some(flaw), ..Validation::default() },
             None => self.validate(&Ec2NodeClass { status: status.clone(), ..class.clone() }, &catalog, pool, now).await,
         };
-        checks.push(("ValidationSucceeded", flaw));
+        checks.push(("ValidationSucceeded", validation.flaw));
         self.sweep_templates(class, now).await;
         // In an IPv6 cluster only the node itself needs an IPv4 address.
         let is_ipv6 = self.is_ipv6().await;
@@ -127,10 +178,13 @@ impl Provider {
             addresses: subnets.into_iter().map(room).collect(),
             reservations: status.capacity_reservations.iter().map(|each| each.id.clone()).zip(stocks).collect(),
             placement_group: group.map(|group| group.id),
-            is_stale: !refusals.0.is_empty(),
-            notes: [refusals.0, idle_settings(spec)].concat(),
+            is_stale,
+            notes: idle_settings(spec),
+            lookup_problem: failures.problem(),
+            dry_run_problem: validation.dry_run_problem,
+            cluster_record: self.cluster_record(class).await,
             price_problem: priced.problem,
-            user_data_bytes,
+            user_data_bytes: validation.user_data_bytes,
             status,
         })
     }

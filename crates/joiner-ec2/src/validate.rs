@@ -2,7 +2,7 @@
 
 use joiner_api::nodeclass::{ClassSpec, Family};
 use joiner_api::{Ec2NodeClass, Labels, Time, keys};
-use joiner_engine::cloud::{Cause, LaunchNeeds};
+use joiner_engine::cloud::{Cause, Failure, LaunchNeeds};
 use joiner_model::{Catalog, Market};
 
 use crate::Provider;
@@ -10,13 +10,13 @@ use crate::api::AwsError;
 use crate::errors::cloud_error;
 use crate::provider::{digest, hours};
 use crate::templates::Variation;
-use crate::user_data::MOST_BYTES;
+use crate::user_data::MAX_BYTES;
 
 /// A condition's reason and message.
 pub type Flaw = (&'static str, String);
 
 /// EC2 allows a resource 50, and a launch adds five.
-const MOST_TAGS: usize = 45;
+const MAX_TAGS: usize = 45;
 
 pub fn tag_flaw(spec: &ClassSpec) -> Option<Flaw> {
     let tags = spec.tags.as_ref()?;
@@ -28,8 +28,7 @@ pub fn tag_flaw(spec: &ClassSpec) -> Option<Flaw> {
     } else if let Some((key, _)) = tags.iter().find(is_too_long) {
         format!("the tag {key:?} in spec.tags is too long; EC2 takes keys of 128 characters and values of 256")
     } else {
-        (tags.len() > MOST_TAGS)
-            .then(|| format!("spec.tags has {} tags; EC2 leaves room for {MOST_TAGS}", tags.len()))?
+        (tags.len() > MAX_TAGS).then(|| format!("spec.tags has {} tags; EC2 leaves room for {MAX_TAGS}", tags.len()))?
     };
     Some(("TagValidationFailed", message))
 }
@@ -51,19 +50,42 @@ pub fn idle_settings(spec: &ClassSpec) -> Vec<String> {
     idle.into_iter().filter(|(is_set, _)| *is_set).map(|(_, note)| note.into()).collect()
 }
 
-/// A denial that could be about the sample's type, image or subnet says nothing of the class.
-fn verdict(error: AwsError) -> Result<Option<Flaw>, ()> {
+#[derive(Default)]
+pub struct Validation {
+    pub user_data_bytes: usize,
+    /// Why the class is not ready.
+    pub flaw: Option<Flaw>,
+    pub dry_run_problem: Option<String>,
+}
+
+#[derive(Clone)]
+pub enum DryRun {
+    Passed,
+    /// A policy denies the one type that was tried, which says nothing of the others.
+    TypeDenied(String),
+    /// The fault may pass, or be that of the one type, image or subnet that was tried.
+    Failed(String),
+    /// Every launch would fail.
+    Fatal(Flaw),
+}
+
+/// `None` if AWS could not say.
+fn verdict(error: AwsError) -> Option<DryRun> {
     let reason = match error.action {
         "CreateLaunchTemplate" => "CreateLaunchTemplateAuthCheckFailed",
         "CreateFleet" => "CreateFleetAuthCheckFailed",
         _ => "RunInstancesAuthCheckFailed",
     };
-    let failure = cloud_error(error).failure;
-    match failure.cause {
-        Cause::Forbidden if [":image/", ":subnet/"].iter().any(|kind| failure.message.contains(kind)) => Ok(None),
-        Cause::Forbidden => Ok(Some((reason, failure.message))),
-        Cause::Passing | Cause::Stale => Err(()),
-        _ => Ok(None),
+    // A template names no type or subnet, and every template of the class has the same disks and user data.
+    let is_template_invalid = error.action == "CreateLaunchTemplate"
+        && ["InvalidBlockDeviceMapping", "InvalidUserData.Malformed"].contains(&error.code.as_str());
+    let Failure { cause, message, .. } = cloud_error(error).failure;
+    match cause {
+        Cause::Passing | Cause::Stale => None,
+        Cause::Denied => Some(DryRun::TypeDenied(message)),
+        Cause::Forbidden if !message.contains(":image/") => Some(DryRun::Fatal((reason, message))),
+        _ if is_template_invalid => Some(DryRun::Fatal(("LaunchTemplateInvalid", message))),
+        _ => Some(DryRun::Failed(message)),
     }
 }
 
@@ -84,43 +106,61 @@ impl Provider {
         }
     }
 
-    /// Also returns the size of the user data.
     pub(crate) async fn validate(
         &self,
         class: &Ec2NodeClass,
         catalog: &Catalog,
         pool: Option<&str>,
         now: Time,
-    ) -> (usize, Option<Flaw>) {
+    ) -> Validation {
         let needs = Self::sample(class, catalog, pool);
         let image = class.status.amis.first().map_or("", |image| &image.id);
         let bytes = match self.user_data(&needs, Variation { image, max_pods: 110, efas: 0 }, now).await {
             Ok(text) => text.len(),
-            Err(error) => return (0, Some(("UserDataInvalid", error.message))),
+            Err(error) => {
+                return Validation { flaw: Some(("UserDataInvalid", error.message)), ..Validation::default() };
+            }
         };
-        let flaw = if bytes > MOST_BYTES {
+        let mut validation = Validation { user_data_bytes: bytes, ..Validation::default() };
+        if bytes > MAX_BYTES {
             let message =
-                format!("with the cluster's settings, spec.userData comes to {bytes} bytes; EC2 takes {MOST_BYTES}");
-            Some(("UserDataSizeLimitExceeded", message))
-        } else if needs.machines.is_empty() {
+                format!("with the cluster's settings, spec.userData comes to {bytes} bytes; EC2 takes {MAX_BYTES}");
+            validation.flaw = Some(("UserDataSizeLimitExceeded", message));
+        } else if catalog.offerings.is_empty() {
             let message = "no instance type in the class's zones suits its images, interfaces and placement group";
-            catalog.offerings.is_empty().then(|| ("NoInstanceTypes", message.into()))
-        } else {
-            self.check_permissions(&needs, now).await
-        };
-        (bytes, flaw)
+            validation.flaw = Some(("NoInstanceTypes", message.into()));
+        } else if let Some(machine) = needs.machines.first() {
+            match self.dry_run(&needs, now).await {
+                DryRun::Passed => {}
+                DryRun::Fatal(flaw) => validation.flaw = Some(flaw),
+                DryRun::TypeDenied(message) | DryRun::Failed(message) => {
+                    validation.dry_run_problem =
+                        Some(format!("a dry run of {machine} failed, though other launches may work: {message}"));
+                }
+            }
+        }
+        validation
     }
 
     /// A failure is looked into again every time, so that a mended policy shows within a minute.
-    async fn check_permissions(&self, needs: &LaunchNeeds, now: Time) -> Option<Flaw> {
+    async fn dry_run(&self, needs: &LaunchNeeds, now: Time) -> DryRun {
+        if self.settings.skips_dry_runs || self.settings.is_read_only {
+            return DryRun::Passed;
+        }
         let (class, status) = (&needs.class, &needs.class.status);
         let inputs = digest(&(&class.metadata.uid, &class.spec, &needs.labels, &status.amis, &status.security_groups))
             .to_string();
         let last = self.verdicts.get(&inputs, now).await;
-        if self.settings.skips_dry_runs || self.settings.is_read_only || last == Some(None) {
-            return None;
+        if let Some(settled @ (DryRun::Passed | DryRun::TypeDenied(_))) = last {
+            return settled;
         }
-        let Ok(flaw) = self.rehearse(needs, now).await.err().map_or(Ok(None), verdict) else { return last.flatten() };
-        self.verdicts.put(&inputs, flaw, now, hours(1) / 2).await
+        let outcome = match self.rehearse(needs, now).await {
+            Ok(()) => DryRun::Passed,
+            Err(error) => match verdict(error.clone()) {
+                Some(outcome) => outcome,
+                None => return last.unwrap_or(DryRun::Failed(format!("{}: {}", error.action, error.code))),
+            },
+        };
+        self.verdicts.put(&inputs, outcome, now, hours(1) / 2).await
     }
 }

@@ -8,13 +8,16 @@ use joiner_api::{Ec2NodeClass, NodeClaim, Status, Time, keys};
 use joiner_model::{Catalog, Key, Kind};
 
 use crate::agenda::{Task, backoff, minutes, seconds};
-use crate::cloud::{CloudCall, CloudReply, CloudResult, Resolved};
+use crate::cloud::{CLUSTER_ANNOTATION, CloudCall, CloudReply, CloudResult, Resolved};
 use crate::learning::ClassLessons;
 use crate::report::some_of;
 use crate::{Engine, Report};
 
-/// Present only while it is false. `Ready` does not depend on it.
+/// These conditions are present only while they are false, and `Ready` does not depend on them.
+const ADVISORIES: [&str; 3] = [PRICES, LOOKUPS, DRY_RUN];
 const PRICES: &str = "PricesCurrent";
+const LOOKUPS: &str = "LookupsCurrent";
+const DRY_RUN: &str = "DryRunSucceeded";
 
 #[derive(Default)]
 pub struct ClassState {
@@ -42,7 +45,8 @@ impl ClassState {
     /// Without asking the cloud: the class is what its status says.
     pub fn assumed(class: &Ec2NodeClass, catalog: Arc<Catalog>) -> Self {
         let conditions = &class.status.conditions;
-        let failed = conditions.iter().filter(|each| each.status == Status::False && each.kind != PRICES);
+        let failed =
+            conditions.iter().filter(|each| each.status == Status::False && !ADVISORIES.contains(&each.kind.as_str()));
         let cause = failed.min_by_key(|each| (each.kind == "Ready", each.reason == "DependenciesNotReady"));
         let failure = cause
             .filter(|_| conditions.status("Ready") == Status::False)
@@ -62,6 +66,11 @@ impl ClassState {
         self.resolved.as_ref().map(|(_, resolved)| resolved)
     }
 
+    /// Whether the last call about it failed.
+    pub fn is_failing(&self) -> bool {
+        self.error.is_some()
+    }
+
     pub fn take_addresses(&mut self, subnet: &str, count: i64) {
         *self.taken.entry(subnet.into()).or_default() += count;
     }
@@ -75,6 +84,12 @@ impl ClassState {
             self.catalog = self.lessons.apply(&resolved.catalog);
         }
     }
+}
+
+/// All that works less well than it should.
+fn impairments(resolved: &Resolved) -> impl Iterator<Item = &String> {
+    let problems = [&resolved.price_problem, &resolved.lookup_problem, &resolved.dry_run_problem];
+    resolved.notes.iter().chain(problems.into_iter().flatten())
 }
 
 /// A class that can launch.
@@ -185,7 +200,9 @@ impl Engine {
             return;
         }
         if state.asked_for != class.metadata.generation && !state.is_asking {
-            (state.asked_for, state.next_try, state.failures) = (class.metadata.generation, self.now, 0);
+            state.asked_for = class.metadata.generation;
+            state.next_try = self.now;
+            state.failures = 0;
             self.class_changed(key);
         }
         let pool = self.pools_of_class(key).first().map(ToString::to_string);
@@ -225,23 +242,18 @@ impl Engine {
                     *at != generation || !Arc::ptr_eq(&old.catalog, &resolved.catalog) || gist(old) != gist(&resolved)
                 });
                 let old = state.resolved.as_ref().map(|(_, old)| old);
-                let news: Vec<String> = resolved
-                    .notes
-                    .iter()
-                    .chain(&resolved.price_problem)
-                    .filter(|note| {
-                        old.is_none_or(|old| !old.notes.iter().chain(&old.price_problem).any(|said| said == *note))
-                    })
-                    .cloned()
-                    .collect();
+                let is_new = |note: &&String| old.is_none_or(|old| impairments(old).all(|said| said != *note));
+                let news: Vec<String> = impairments(&resolved).filter(is_new).cloned().collect();
                 state.taken.retain(|id, _| old.is_some_and(|old| old.addresses.get(id) == resolved.addresses.get(id)));
                 if old.is_none_or(|old| old.status.capacity_reservations != resolved.status.capacity_reservations) {
                     state.reservations_changed = self.now;
                 }
                 state.read_at = asked;
                 state.lessons.keep_for(&resolved);
-                (state.resolved, state.next_try, state.failures, state.error) =
-                    (Some((generation, *resolved)), self.now + minutes(1), 0, None);
+                state.resolved = Some((generation, *resolved));
+                state.next_try = self.now + minutes(1);
+                state.failures = 0;
+                state.error = None;
                 if is_news {
                     state.relearn();
                     self.class_changed(key);
@@ -263,7 +275,10 @@ impl Engine {
                         Report::error("could not reach AWS for a class").about(Kind::EC2NodeClass, &class.metadata);
                     self.remind(report.event("CloudError").detail(error.failure.message));
                 }
-                self.pools_of_class(key).into_iter().for_each(|pool| self.agenda.now(Task::Pool(pool)));
+                for pool in self.pools_of_class(key) {
+                    self.agenda.now(Task::Pool(pool));
+                }
+                self.agenda.now(Task::Launch);
                 self.agenda.now(Task::Provision);
             }
         }
@@ -287,9 +302,19 @@ impl Engine {
                 None => conditions.set_true(&next.metadata, self.now, kind),
             }
         }
-        match &resolved.price_problem {
-            Some(problem) => conditions.set(&next.metadata, self.now, PRICES, Status::False, "Estimated", problem),
-            None => conditions.remove(PRICES),
+        let advisories = [
+            (PRICES, "Estimated", resolved.price_problem.as_ref()),
+            (LOOKUPS, "LookupFailed", state.error.as_ref().or(resolved.lookup_problem.as_ref())),
+            (DRY_RUN, "DryRunFailed", resolved.dry_run_problem.as_ref()),
+        ];
+        for (kind, reason, problem) in advisories {
+            match problem {
+                Some(problem) => conditions.set(&next.metadata, self.now, kind, Status::False, reason, problem),
+                None => conditions.remove(kind),
+            }
+        }
+        if let Some(record) = &resolved.cluster_record {
+            next.metadata.annotations.insert(CLUSTER_ANNOTATION.into(), record.clone());
         }
         if resolved.checks.iter().all(|(kind, _)| *kind != "CapacityReservationsReady") {
             conditions.remove("CapacityReservationsReady");
@@ -326,8 +351,12 @@ impl Engine {
 
     pub(crate) fn class_changed(&mut self, key: &Key) {
         self.overlays.is_stale = true;
-        self.pools_of_class(key).into_iter().for_each(|pool| self.agenda.now(Task::Pool(pool)));
-        self.claims_of_class(key).iter().for_each(|claim| self.touch(Kind::NodeClaim, &(&claim.metadata).into()));
+        for pool in self.pools_of_class(key) {
+            self.agenda.now(Task::Pool(pool));
+        }
+        for claim in self.claims_of_class(key) {
+            self.touch(Kind::NodeClaim, &(&claim.metadata).into());
+        }
         self.agenda.now(Task::Provision);
         self.provision_soon();
         self.cluster_changed();

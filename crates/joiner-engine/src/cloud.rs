@@ -7,6 +7,9 @@ use joiner_api::nodeclass::ClassStatus;
 use joiner_api::{Ec2NodeClass, Labels, Taint, Time};
 use joiner_model::{Catalog, Machine, Market, Resources};
 
+/// On a class: what its nodes need to know of the cluster, kept for a restart during which the cloud cannot tell.
+pub const CLUSTER_ANNOTATION: &str = "joiner.dev/cluster";
+
 #[derive(Clone, Debug)]
 pub enum CloudCall {
     /// With the name of a pool that uses the class, if any does. Answered by [`CloudReply::Resolved`].
@@ -133,6 +136,12 @@ pub struct Resolved {
     pub notes: Vec<String>,
     /// Whether a lookup failed, so that part of the status is from before.
     pub is_stale: bool,
+    /// The lookups that failed, and whose last answers stand in.
+    pub lookup_problem: Option<String>,
+    /// How the dry run failed, if in a way that need not stop every launch.
+    pub dry_run_problem: Option<String>,
+    /// The value for [`CLUSTER_ANNOTATION`], if the cloud has one to keep.
+    pub cluster_record: Option<String>,
     /// Why prices are not the region's current ones.
     pub price_problem: Option<String>,
     pub user_data_bytes: usize,
@@ -188,9 +197,13 @@ pub enum Cause {
     /// Something that was prepared is gone; preparing again will do.
     Stale,
     SoldOut,
+    /// The cloud refuses this type, or this type in this zone. That can pass.
     NotOffered,
+    /// The cloud gave up on this offering because of another error in the same reply.
+    Untried,
     Quota,
-    SubnetFull(String),
+    /// It has no free address, or the error names it.
+    SubnetUnusable(String),
     /// A spread placement group has all the instances that it may have in the zone.
     ZoneFull,
     MarketClosed(Market),
@@ -198,5 +211,6 @@ pub enum Cause {
     Denied,
     /// Not authorised, whatever the instance type.
     Forbidden,
+    /// The error does not say what to avoid.
     Other,
 }

@@ -9,6 +9,9 @@ use crate::agenda::{Task, backoff, minutes, seconds};
 use crate::cloud::{Cause, CloudCall, CloudReply, CloudResult};
 use crate::{Engine, Report};
 
+/// How long a zonal shift is obeyed after the last answer that confirmed it.
+const MAX_SHIFT_AGE: Duration = minutes(30);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Topic {
     Queue,
@@ -45,6 +48,7 @@ pub struct Poll {
     next: Time,
     failures: u32,
     is_forbidden: bool,
+    last_answer: Time,
 }
 
 impl Engine {
@@ -80,6 +84,10 @@ impl Engine {
                 let is_forbidden = error.failure.cause == Cause::Forbidden;
                 let was_forbidden = std::mem::replace(&mut poll.is_forbidden, is_forbidden);
                 let pause = backoff(poll.failures, seconds(1), if is_forbidden { minutes(5) } else { seconds(15) });
+                let is_outdated = self.now >= poll.last_answer + MAX_SHIFT_AGE;
+                if topic == Topic::Shifts && is_outdated {
+                    self.shift_to(BTreeSet::new());
+                }
                 let report = Report::error(topic.failure()).detail(error.failure.message);
                 match (is_forbidden, was_forbidden) {
                     (true, true) => {}
@@ -89,11 +97,17 @@ impl Engine {
                 return self.poll_again(topic, (self.now + pause).max(asked + topic.period()));
             }
         };
-        (poll.failures, poll.is_forbidden) = (0, false);
+        poll.failures = 0;
+        poll.is_forbidden = false;
+        poll.last_answer = self.now;
         let may_have_more = matches!(&reply, CloudReply::Messages(messages) if !messages.is_empty());
         match reply {
             CloudReply::Off => return,
-            CloudReply::Messages(messages) => messages.into_iter().for_each(|message| self.read_message(message)),
+            CloudReply::Messages(messages) => {
+                for message in messages {
+                    self.read_message(message);
+                }
+            }
             CloudReply::Notices(notices) => self.read_health(notices),
             CloudReply::ShiftedZones(zones) => self.shift_to(zones),
             _ => {}

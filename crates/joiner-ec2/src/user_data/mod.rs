@@ -9,7 +9,7 @@ use joiner_api::nodeclass::{ClassSpec, Family, Kubelet};
 use joiner_api::{Labels, Taint, TaintEffect, keys, parse_duration};
 
 /// EC2's limit, before base64.
-pub const MOST_BYTES: usize = 16384;
+pub const MAX_BYTES: usize = 16384;
 
 pub struct Bootstrap<'a> {
     pub cluster_name: &'a str,

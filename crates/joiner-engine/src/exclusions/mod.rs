@@ -2,25 +2,40 @@
 //! mistake that stops one may spare another.
 
 mod denials;
+mod replies;
+mod suspicion;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use fixedbitset::FixedBitSet;
-use joiner_api::Time;
 use joiner_api::nodeclass::SubnetStatus;
-use joiner_model::{Catalog, Key, Kind, Machine, Market};
+use joiner_api::{Labels, Time};
+use joiner_model::{Catalog, Key, Kind, Machine, Market, OfferingId};
 
 pub use self::denials::Denials;
+pub use self::replies::LaunchOutcome;
+use self::suspicion::Suspicion;
 use crate::agenda::{Task, backoff, minutes, seconds};
-use crate::cloud::{Cause, Failure};
 use crate::report::some_of;
 use crate::{Engine, Report};
+
+/// How long an exclusion lasts. The time doubles with each repeat.
+#[derive(Clone, Copy)]
+struct Span {
+    first: Duration,
+    max: Duration,
+}
+
+const CAPACITY: Span = Span { first: minutes(3), max: minutes(15) };
+const UNEXPLAINED: Span = Span { first: seconds(10), max: minutes(5) };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Scope {
     Pool,
+    /// The offerings that have all of these labels.
+    Labelled(Labels),
     Market(Market),
     /// Quotas count processors, so a smaller machine may still launch.
     Quota {
@@ -46,8 +61,11 @@ pub struct Exclusions {
     scopes: BTreeMap<Scope, Exclusion>,
     pub denials: BTreeMap<Market, Denials>,
     pub last_denial: String,
-    /// Failures in a row that were neither about capacity nor about authorisation.
-    mysteries: u32,
+    suspicion: Suspicion,
+    /// By zone: the replies in which it refused an offering, since it last launched one.
+    zone_refusals: BTreeMap<String, u32>,
+    /// The replies that found only sold-out offerings, since the last launch.
+    sold_out_replies: u32,
     /// A launch to repeat as a dry run for other types.
     pub probe_basis: Option<crate::cloud::LaunchNeeds>,
     pub is_probing: bool,
@@ -72,21 +90,14 @@ fn quota_group(instance_type: &str) -> &'static str {
 }
 
 impl Exclusions {
-    fn add(
-        &mut self,
-        now: Time,
-        scope: Scope,
-        (first, most): (Duration, Duration),
-        reason: &'static str,
-        message: &str,
-    ) {
+    fn add(&mut self, now: Time, scope: Scope, span: Span, reason: &'static str, message: &str) {
         let fresh = || Exclusion { until: now, is_active: false, strikes: 0, reason, message: String::new() };
         let exclusion = self.scopes.entry(scope).or_insert_with(fresh);
         // Launches that were in flight together fail together, and count once.
         if !exclusion.is_active {
             exclusion.strikes += 1;
             *exclusion = Exclusion {
-                until: now + backoff(exclusion.strikes, first, most),
+                until: now + backoff(exclusion.strikes, span.first, span.max),
                 is_active: true,
                 strikes: exclusion.strikes,
                 reason,
@@ -96,88 +107,22 @@ impl Exclusions {
     }
 
     pub fn rest_pool(&mut self, now: Time, reason: &'static str, message: &str) {
-        self.add(now, Scope::Pool, (seconds(10), minutes(5)), reason, message);
+        self.add(now, Scope::Pool, UNEXPLAINED, reason, message);
     }
 
     pub fn rest_unhealthy_pool(&mut self, now: Time, message: &str) {
-        self.add(now, Scope::Pool, (minutes(5), minutes(60)), "RegistrationFailed", message);
+        self.add(now, Scope::Pool, Span { first: minutes(5), max: minutes(60) }, "RegistrationFailed", message);
     }
 
     /// For a few minutes, and in any case `until` then.
     pub fn avoid_interrupted(&mut self, now: Time, machine: Machine, until: Time) {
         let scope = Scope::Offering(machine);
-        self.add(now, scope.clone(), (minutes(3), minutes(15)), "Interrupted", "EC2 is taking such instances back");
+        self.add(now, scope.clone(), CAPACITY, "Interrupted", "EC2 is taking such instances back");
         self.scopes.entry(scope).and_modify(|exclusion| exclusion.until = exclusion.until.max(until));
     }
 
-    /// Learns from one request for `asked`.
-    pub fn learn(
-        &mut self,
-        now: Time,
-        catalog: &Catalog,
-        asked: &[Machine],
-        failures: &[Failure],
-        denied_for: Duration,
-    ) {
-        let capacity = (minutes(3), minutes(15));
-        let asked_types: BTreeSet<&str> = asked.iter().map(|machine| machine.instance_type.as_str()).collect();
-        let blamed_types = |cause: Cause| -> BTreeSet<&str> {
-            failures
-                .iter()
-                .filter(|each| each.cause == cause)
-                .filter_map(|each| Some(each.machine.as_ref()?.instance_type.as_str()))
-                .collect()
-        };
-        let (denied, odd) = (blamed_types(Cause::Denied), blamed_types(Cause::Other));
-        self.mysteries += u32::from(failures.iter().any(|each| each.cause == Cause::Other));
-        for Failure { cause, machine, reason, message } in failures {
-            let blamed = machine.as_ref().map_or(asked, std::slice::from_ref);
-            let offerings = || blamed.iter().cloned().map(Scope::Offering).collect();
-            let (scopes, span): (Vec<Scope>, _) = match cause {
-                Cause::Passing | Cause::Stale => continue,
-                Cause::SoldOut => (offerings(), capacity),
-                Cause::NotOffered => (offerings(), (minutes(60), minutes(360))),
-                Cause::Quota => (blamed.iter().filter_map(|machine| quota_scope(catalog, machine)).collect(), capacity),
-                Cause::SubnetFull(subnet) => (vec![Scope::Subnet(subnet.clone())], capacity),
-                Cause::ZoneFull => (blamed.iter().map(|machine| Scope::Zone(machine.zone.clone())).collect(), capacity),
-                Cause::MarketClosed(market) => (vec![Scope::Market(*market)], capacity),
-                Cause::Other if self.mysteries < 3 && !odd.is_empty() && odd.len() < asked_types.len() => {
-                    (offerings(), capacity)
-                }
-                Cause::Other | Cause::Forbidden => {
-                    self.rest_pool(now, reason, message);
-                    continue;
-                }
-                Cause::Denied => {
-                    let Some(market) = blamed.first().map(|machine| machine.market) else { continue };
-                    let denials = self.denials.entry(market).or_default();
-                    // Blaming every type of several says only that at least one is denied.
-                    let culprits = if asked_types.len() == 1 {
-                        &asked_types
-                    } else if denied.len() < asked_types.len() {
-                        &denied
-                    } else {
-                        &BTreeSet::new()
-                    };
-                    if culprits.is_empty()
-                        && denials.careful_until.is_some()
-                        && asked_types.iter().all(|name| denials.is_known_good(name))
-                    {
-                        *denials = Denials::default();
-                    }
-                    denials.careful_until = Some(now + denied_for);
-                    culprits.iter().for_each(|name| denials.deny(name, now + denied_for));
-                    self.last_denial.clone_from(message);
-                    continue;
-                }
-            };
-            scopes.into_iter().for_each(|scope| self.add(now, scope, span, reason, message));
-        }
-    }
-
-    pub fn launched(&mut self, machine: &Machine) {
-        self.mysteries = 0;
-        self.denials.get_mut(&machine.market).into_iter().for_each(|denials| denials.allow(&machine.instance_type));
+    fn is_active(&self, scope: &Scope) -> bool {
+        self.scopes.get(scope).is_some_and(|exclusion| exclusion.is_active)
     }
 
     fn active(&self) -> impl Iterator<Item = (&Scope, &Exclusion)> {
@@ -198,7 +143,11 @@ impl Exclusions {
         let mut wide: Vec<&Scope> = Vec::new();
         for (scope, _) in self.active() {
             match scope {
-                Scope::Offering(machine) => catalog.find(machine).into_iter().for_each(|id| available.remove(id)),
+                Scope::Offering(machine) => {
+                    if let Some(id) = catalog.find(machine) {
+                        available.remove(id);
+                    }
+                }
                 _ => wide.push(scope),
             }
         }
@@ -209,6 +158,7 @@ impl Exclusions {
             let (offering, machine) = (&catalog.offerings[id], catalog.instance_type(id));
             let covers = |scope: &&Scope| match scope {
                 Scope::Pool => true,
+                Scope::Labelled(labels) => has_labels(catalog, id, labels),
                 Scope::Market(market) => *market == offering.market,
                 Scope::Quota { market, group, from_cpu } => {
                     *market == offering.market
@@ -230,9 +180,18 @@ impl Exclusions {
     /// Returns whether anything became usable again.
     fn expire(&mut self, now: Time) -> bool {
         let before = self.entries().len();
-        self.scopes.values_mut().for_each(|exclusion| exclusion.is_active &= exclusion.until > now);
+        for exclusion in self.scopes.values_mut() {
+            exclusion.is_active &= exclusion.until > now;
+        }
+        // An exclusion that has ended is kept for a while, so that a repeat doubles it.
         self.scopes.retain(|_, exclusion| exclusion.until + minutes(30) > now);
-        self.denials.values_mut().for_each(|denials| denials.expire(now));
+        if self.scopes.is_empty() {
+            self.zone_refusals.clear();
+            self.sold_out_replies = 0;
+        }
+        for denials in self.denials.values_mut() {
+            denials.expire(now);
+        }
         self.denials.retain(|_, denials| denials.careful_until.is_some());
         self.entries().len() < before
     }
@@ -259,15 +218,16 @@ impl Exclusions {
     }
 }
 
-fn quota_scope(catalog: &Catalog, machine: &Machine) -> Option<Scope> {
-    let from_cpu = catalog.instance_type(catalog.find(machine)?).capacity.cpu;
-    Some(Scope::Quota { market: machine.market, group: quota_group(&machine.instance_type), from_cpu })
+fn has_labels(catalog: &Catalog, id: OfferingId, labels: &Labels) -> bool {
+    labels.iter().all(|(key, value)| catalog.label(id, key) == Some(value))
 }
 
 impl fmt::Display for Scope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Pool => f.write_str("the whole pool"),
+            Self::Labelled(labels) if labels.is_empty() => Self::Pool.fmt(f),
+            Self::Labelled(labels) => write!(f, "all {}", labels.values().cloned().collect::<Vec<_>>().join(" ")),
             Self::Market(market) => write!(f, "all {}", market.label()),
             Self::Quota { market, group, from_cpu } => {
                 write!(f, "{} {group} types of {} or more vCPUs", market.label(), from_cpu / 1000)
@@ -292,7 +252,9 @@ impl Engine {
             let expiries = exclusions.active().map(|(_, exclusion)| exclusion.until);
             let next = expiries.chain(exclusions.denials.values().filter_map(Denials::next_expiry)).min();
             let summary = exclusions.summary();
-            next.into_iter().for_each(|when| self.agenda.at(when, Task::Exclusions));
+            if let Some(when) = next {
+                self.agenda.at(when, Task::Exclusions);
+            }
             if has_eased {
                 self.recount(key.name());
                 self.provision_at_once();
@@ -321,7 +283,7 @@ impl Engine {
                 exclusions.last_denial
             );
             exclusions.denials.clear();
-            exclusions.add(now, Scope::Pool, (minutes(2), minutes(30)), "Unauthorized", &message);
+            exclusions.add(now, Scope::Pool, Span { first: minutes(2), max: minutes(30) }, "Unauthorized", &message);
             if let Some(pool) = self.cluster.pools.get(&pool.name.as_str().into()) {
                 self.emit(
                     Report::error("not authorised to launch")

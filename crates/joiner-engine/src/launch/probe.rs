@@ -26,7 +26,8 @@ impl Engine {
                 let (now, denied_for) = (engine.now, engine.settings.denied_for);
                 let exclusions = &mut engine.pool_state(pool.name()).exclusions;
                 // EC2 allows two of these a second.
-                (exclusions.is_probing, exclusions.next_probe) = (false, now + seconds(1) / 2);
+                exclusions.next_probe = now + seconds(1) / 2;
+                exclusions.is_probing = false;
                 match (result.map_err(|error| error.failure.cause), exclusions.denials.get_mut(&machine.market)) {
                     (Ok(_), Some(denials)) => denials.allow(&machine.instance_type),
                     (Err(Cause::Denied), Some(denials)) => denials.deny(&machine.instance_type, now + denied_for),

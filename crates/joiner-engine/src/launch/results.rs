@@ -1,14 +1,23 @@
 //! What follows from the definite end of a launch.
 
+use std::time::Duration;
+
 use joiner_api::nodeclass::ClassSpec;
 use joiner_api::{NodeClaim, keys};
 use joiner_model::{Key, Kind, Machine, Resources};
 
 use super::Stamp;
+use super::attempt::{Attempt, Member};
 use crate::agenda::{Task, backoff, seconds};
 use crate::cloud::{Cause, Failure, Instance};
+use crate::exclusions::LaunchOutcome;
 use crate::report::count;
 use crate::{Engine, Report};
+
+/// The longest pause between two requests for one claim.
+const MAX_PAUSE: Duration = seconds(10);
+/// So many requests that each narrowed the choices may follow each other at once.
+const MAX_QUICK_TRIES: u32 = 60;
 
 impl Engine {
     /// `instances` is all that the token launched or ever will.
@@ -16,60 +25,73 @@ impl Engine {
         let Some(attempt) = self.launches.attempts.remove(token) else { return };
         // Every process that sees the same instances gives each to the same claim.
         instances.sort_by_key(|instance| instance.provider_id.rsplit('/').next().map(str::to_owned));
-        let class = attempt.members.iter().find_map(|(key, ..)| self.cluster.claims.get(key));
-        if let Some(catalog) = class.and_then(|claim| self.catalog_of(claim)).cloned() {
-            let asked: Vec<Machine> = attempt.needs.as_ref().map_or_else(Vec::new, |needs| needs.machines.clone());
-            let (now, denied_for) = (self.now, self.settings.denied_for);
-            let exclusions = &mut self.pool_state(&attempt.pool).exclusions;
-            exclusions.learn(now, &catalog, &asked, &failures, denied_for);
-            instances.iter().for_each(|instance| exclusions.launched(&instance.machine));
-            if failures.iter().any(|failure| failure.cause == Cause::Denied) && attempt.needs.is_some() {
-                exclusions.probe_basis = attempt.needs;
-            }
+        let has_narrowed = self.learn_from_attempt(&attempt, &instances, &failures);
+        let causes: Vec<&Failure> = failures.iter().filter(|failure| failure.cause != Cause::Untried).collect();
+        for failure in &causes {
+            self.count_launch_failure(failure);
         }
-        for failure in &failures {
-            let (zone, market) =
-                failure.machine.as_ref().map_or(("", ""), |machine| (&machine.zone, machine.market.label()));
-            let zone_id = self.zone_id(zone).to_owned();
-            self.emit(count(
-                "karpenter_cloudprovider_instance_launch_failures_total",
-                &[("zone", zone), ("zone_id", &zone_id), ("capacity_type", market), ("reason", failure.reason)],
-            ));
+        let mut failure = causes.last().copied().cloned();
+        if let Some(failure) = failure.as_mut().filter(|_| !has_narrowed) {
+            // The same request will be made again, so the claim only waits.
+            failure.cause = Cause::Passing;
         }
-        if !failures.is_empty() {
-            self.exclusions_changed(&attempt.pool);
-        }
-        let has_learned = failures.iter().any(|failure| !matches!(failure.cause, Cause::Passing | Cause::Stale));
-        for (key, ordinal, _) in attempt.members {
-            let carries_token = self
-                .cluster
-                .claims
-                .get(&key)
-                .and_then(|claim| Stamp::of(claim))
-                .is_some_and(|stamp| stamp.token == token);
-            if let Some((claim, instance)) = self.cluster.claims.get(&key).zip(instances.get(ordinal))
-                && let Some(class) = self.classes.get_mut(&claim.spec.node_class_ref.name.as_str().into())
-            {
-                class.take_addresses(&instance.subnet, 1 + Resources::from(&claim.spec.resources.requests).pods);
-            }
+        for Member { key, ordinal } in attempt.members {
             let progress = self.launches.progress.entry(key.clone()).or_default();
             progress.attempt = None;
-            progress.instance = instances.get(ordinal).map(|instance| (token.to_owned(), instance.clone()));
-            if progress.instance.is_none() {
-                if carries_token {
-                    progress.void_token = Some(token.into());
-                }
-                progress.failure = failures.last().cloned();
+            if let Some(instance) = instances.get(ordinal) {
+                progress.instance = Some((token.to_owned(), instance.clone()));
+                self.take_addresses(&key, instance);
+            } else {
+                progress.void_tokens.insert(token.into());
+                progress.failure = failure.clone();
                 progress.failures += 1;
-                // A failure that narrowed the choices leads to a different request, which need not wait.
-                let pauses = if has_learned { progress.failures.saturating_sub(60) } else { progress.failures };
+                let pauses = progress.failures.saturating_sub(if has_narrowed { MAX_QUICK_TRIES } else { 0 });
                 progress.not_before =
-                    if pauses == 0 { self.now } else { self.now + backoff(pauses, seconds(1) / 4, seconds(15)) };
+                    if pauses == 0 { self.now } else { self.now + backoff(pauses, seconds(1) / 4, MAX_PAUSE) };
             }
             self.agenda.now(Task::Claim(key));
         }
         self.agenda.now(Task::Launch);
         self.agenda.now(Task::Provision);
+    }
+
+    /// Returns whether the next request for the same claims will differ.
+    fn learn_from_attempt(&mut self, attempt: &Attempt, instances: &[Instance], failures: &[Failure]) -> bool {
+        let claim = attempt.members.iter().find_map(|member| self.cluster.claims.get(&member.key));
+        let Some(catalog) = claim.and_then(|claim| self.catalog_of(claim)).cloned() else { return false };
+        let asked = attempt.needs.as_ref().map_or(&[][..], |needs| &needs.machines);
+        let launched: Vec<Machine> = instances.iter().map(|instance| instance.machine.clone()).collect();
+        let (now, denied_for) = (self.now, self.settings.denied_for);
+        let exclusions = &mut self.pool_state(&attempt.pool).exclusions;
+        let had_exclusions = exclusions.summary().is_some();
+        let outcome = LaunchOutcome { asked, launched: &launched, failures };
+        let has_narrowed = exclusions.learn(now, &catalog, &outcome, denied_for);
+        if failures.iter().any(|failure| failure.cause == Cause::Denied) && attempt.needs.is_some() {
+            exclusions.probe_basis.clone_from(&attempt.needs);
+        }
+        // A launch can end an exclusion.
+        if had_exclusions || !failures.is_empty() {
+            self.exclusions_changed(&attempt.pool);
+        }
+        has_narrowed
+    }
+
+    fn count_launch_failure(&mut self, failure: &Failure) {
+        let (zone, market) =
+            failure.machine.as_ref().map_or(("", ""), |machine| (&machine.zone, machine.market.label()));
+        let zone_id = self.zone_id(zone).to_owned();
+        self.emit(count(
+            "karpenter_cloudprovider_instance_launch_failures_total",
+            &[("zone", zone), ("zone_id", &zone_id), ("capacity_type", market), ("reason", failure.reason)],
+        ));
+    }
+
+    fn take_addresses(&mut self, claim: &Key, instance: &Instance) {
+        if let Some(claim) = self.cluster.claims.get(claim)
+            && let Some(class) = self.classes.get_mut(&claim.spec.node_class_ref.name.as_str().into())
+        {
+            class.take_addresses(&instance.subnet, 1 + Resources::from(&claim.spec.resources.requests).pods);
+        }
     }
 
     /// Writes a launched instance to its claim. Returns whether that is still under way.
@@ -101,7 +123,9 @@ impl Engine {
             return true;
         }
         let mut next = NodeClaim::clone(&claim);
-        Stamp { order: String::new(), ..stamp }.put_on(&mut next);
+        if stamp.problem.is_none() {
+            stamp.into_launched().put_on(&mut next);
+        }
         if let Ok(class) = class {
             let annotations = [
                 (keys::CLASS_HASH, class.resolved.hash.as_str()),

@@ -44,6 +44,10 @@ impl Aws for FakeAws {
 
     async fn products(&self, attributes: &[(&str, &str)]) -> AwsResult<Vec<String>> {
         self.call("GetProducts", |_| Ok(()))?;
+        let is_withheld = self.account().withholds_prices;
+        if is_withheld {
+            std::future::pending::<()>().await;
+        }
         let product = |facts: &TypeFacts| {
             let terms = json!({"OnDemand": {"term": {"priceDimensions": {"rate": {"pricePerUnit": {"USD": facts.price?.to_string()}}}}}});
             Some(json!({"product": {"attributes": {"instanceType": facts.name}}, "terms": terms}).to_string())

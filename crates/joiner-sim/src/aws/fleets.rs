@@ -33,9 +33,15 @@ impl FakeAws {
         let (troubles, mut reply) = (account.troubles.clone(), FleetReply::default());
         let error =
             |choice: &Override, code: &str, message: &str| (Some(choice.clone()), code.to_owned(), message.to_owned());
-        if let Some((code, message)) = &troubles.fleet_error {
-            for (.., choice) in &priced {
-                if reply.errors.is_empty() {
+        let is_faulty = |((zone, _), _, choice): &Priced| {
+            let name = format!("{}/{zone}/{}", choice.instance_type, fleet.market.label());
+            troubles.fleet_error_on.is_empty() || troubles.fleet_error_on.iter().any(|pattern| matches(pattern, &name))
+        };
+        if let Some((code, message)) = &troubles.fleet_error
+            && let Some(culprit) = priced.iter().position(is_faulty)
+        {
+            for (index, (.., choice)) in priced.iter().enumerate() {
+                if index == culprit {
                     reply.errors.push(error(choice, code, message));
                 } else {
                     reply.errors.push(error(choice, "UnfulfillableCapacity", FILLER));

@@ -43,6 +43,10 @@ pub struct Troubles {
     pub down_services: Vec<String>,
     /// A repeated token returns no instances and no errors, whatever the first request launched.
     pub repeats_are_empty: bool,
+    /// The action, code and message of a call that always fails.
+    pub failing_call: Option<(String, String, String)>,
+    /// If not empty, patterns of `type/zone/capacity-type`: `fleet_error` hits only the fleets that name one of them.
+    pub fleet_error_on: Vec<String>,
 }
 
 /// A capacity reservation.
@@ -95,6 +99,7 @@ pub(crate) struct Account {
     pub flakiness: Option<(fastrand::Rng, f64, f64)>,
     pub forgets_tokens: bool,
     withholds_answers: bool,
+    withholds_prices: bool,
     pub templates: BTreeMap<String, (LaunchTemplate, Time)>,
     pub profiles: BTreeMap<String, (String, Vec<String>)>,
     /// By receipt: the body, and from when it is visible.
@@ -221,6 +226,20 @@ impl FakeAws {
         self.account().withholds_answers = is_on;
     }
 
+    /// While this is on, requests to the Pricing API are never answered.
+    pub fn withhold_prices(&self, is_on: bool) {
+        self.account().withholds_prices = is_on;
+    }
+
+    pub fn set_troubles(&self, troubles: Troubles) {
+        self.account().troubles = troubles;
+    }
+
+    /// One request for each token that EC2 has seen.
+    pub fn fleets(&self) -> Vec<Fleet> {
+        self.account().fleets.values().map(|(fleet, _)| fleet.clone()).collect()
+    }
+
     /// Brings back an instance of an earlier process.
     pub fn restore(&self, facts: InstanceFacts) {
         let instance = FakeInstance {
@@ -254,6 +273,11 @@ impl FakeAws {
         }
         if account.troubles.forbidden.iter().any(|pattern| matches(pattern, action)) {
             return Err(refusal(action, "AccessDenied", "the role does not allow this"));
+        }
+        if let Some((failing, code, message)) = &account.troubles.failing_call
+            && failing == action
+        {
+            return Err(refusal(action, code, message));
         }
         if is_throttled {
             return Err(refusal(action, "RequestLimitExceeded", "request limit exceeded"));

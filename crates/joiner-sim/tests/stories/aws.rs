@@ -1,3 +1,8 @@
+mod fleets;
+mod outages;
+mod records;
+mod rig;
+
 use std::time::Duration;
 
 use joiner_api::keys;

@@ -1,0 +1,186 @@
+//! Fleet replies with errors: each must cost no more than its evidence covers.
+
+use joiner_api::keys;
+use joiner_engine::names;
+use joiner_model::Kind;
+use joiner_sim::{Action, Troubles};
+use joiner_testkit::*;
+use serde_json::{Value, json};
+
+use super::rig::Rig;
+use super::{markets, troubled};
+use crate::{Run, play, scale, scenario, settles};
+
+const SMALL_DISK: (&str, &str) =
+    ("InvalidBlockDeviceMapping", "Volume of size 2GB is smaller than snapshot 'snap-1', expect size >= 20GB");
+const PASSING: [(&str, &str); 6] = [
+    ("RequestLimitExceeded", "Request limit exceeded."),
+    (
+        "InvalidParameterValue",
+        "Value (p) for parameter iamInstanceProfile.name is invalid. Invalid IAM Instance Profile name",
+    ),
+    ("UnauthorizedOperation", "User: x is not authorized to perform: iam:PassRole on resource: arn:aws:iam::1:role/r"),
+    ("InternalError", "An internal error has occurred"),
+    ("NeverSeenBefore", "Something is wrong"),
+    SMALL_DISK,
+];
+
+fn failing((code, message): (&str, &str), on: &[&str]) -> Troubles {
+    let fleet_error_on = on.iter().map(ToString::to_string).collect();
+    Troubles { fleet_error: Some((code.into(), message.into())), fleet_error_on, ..Troubles::default() }
+}
+
+fn refusing(zone: &str) -> Action {
+    troubled(Troubles { refusing_zones: vec![zone.into()], ..Troubles::default() })
+}
+
+/// Without consolidation, which would hide a dear first choice.
+fn fixed(pool: Value) -> Value {
+    pool.with("/spec/disruption/consolidateAfter", "Never")
+}
+
+fn web() -> Value {
+    deployment("web", 3, "2", "6Gi")
+}
+
+/// A second pool that is dearer than the first, and used only when the first cannot launch.
+fn two_pools() -> [Value; 3] {
+    let fallback = pool("fallback", &[types(&["m4.4xlarge"])]);
+    [fixed(markets(&["spot"])).with("/spec/weight", 10), fixed(fallback), web()]
+}
+
+fn through(documents: &[Value], troubles: Troubles, seconds: u64) -> Run {
+    settles(documents, vec![(0, troubled(troubles)), (seconds, troubled(Troubles::default()))], seconds + 240)
+}
+
+#[test]
+fn errors_for_one_zone_beside_instances_delay_no_launch() {
+    let mut timeline = vec![(0, refusing("us-east-1c"))];
+    timeline.extend((1..=5).map(|pods| (5 * pods, scale("web", pods as usize))));
+    let run = settles(&[general_pool(&[]), one_per_node("web", 0)], timeline, 200);
+    assert!(run.longest_wait() < 50.0 && !run.said("the whole pool"), "{}", run.longest_wait());
+}
+
+#[test]
+fn a_zone_that_refuses_whole_requests_holds_up_no_pod_that_can_go_elsewhere() {
+    let pinned = one_per_node("pinned", 1).pod("nodeSelector", json!({keys::ZONE: "us-east-1c"}));
+    let timeline = vec![(0, refusing("us-east-1c")), (20, scale("web", 2)), (100, scale("web", 4))];
+    let run = play(scenario(&[general_pool(&[]), pinned, one_per_node("web", 0)], timeline, 170));
+    assert!(run.end().running_pods == 4 && run.longest_wait() < 50.0 && !run.said("the whole pool"));
+    assert!(run.times_said("created nodeclaim") < 12);
+}
+
+#[test]
+fn an_error_that_names_a_zone_or_a_subnet_among_fillers_moves_the_launch() {
+    let errors = [
+        (
+            "InvalidFleetConfiguration",
+            "Your requested instance type is not supported in your requested Availability Zone (us-east-1a).",
+        ),
+        ("InvalidSubnetID.NotFound", "The subnet ID 'subnet-us-east-1a' does not exist"),
+    ];
+    for error in errors {
+        let timeline = vec![(0, troubled(failing(error, &["*/us-east-1a/*"])))];
+        let run = settles(&[fixed(general_pool(&[])), web()], timeline, 200);
+        assert!(run.longest_wait() < 55.0 && !run.said("the whole pool"), "{error:?}");
+    }
+}
+
+#[test]
+fn a_passing_fault_among_fillers_makes_no_node_dearer() {
+    let one_pool = [fixed(markets(&["spot", "on-demand"])), web()];
+    for (documents, seconds) in [(&two_pools()[..], 12), (&one_pool, 12), (&one_pool, 45)] {
+        let usual = through(documents, Troubles::default(), 0).end().usd_per_hour;
+        for error in PASSING {
+            let run = through(documents, failing(error, &[]), seconds);
+            assert_eq!(run.end().usd_per_hour, usual, "{error:?} for {seconds} s");
+            assert!(run.longest_wait() < 2.0 * seconds as f64 + 55.0, "{error:?} for {seconds} s");
+        }
+    }
+}
+
+#[test]
+fn a_lasting_fault_of_one_pool_sends_its_pods_to_the_next_within_a_minute() {
+    let run = settles(&two_pools(), vec![(0, troubled(failing(SMALL_DISK, &["*/spot"])))], 300);
+    assert!(run.first("launched nodeclaim", 0) < 60.0 && run.launched("instance-type") == ["m4.4xlarge"]);
+}
+
+#[test]
+fn an_unexplained_fault_of_one_zone_or_architecture_leaves_the_rest_usable() {
+    let categories = test("karpenter.k8s.aws/instance-category", "In", &["c", "m", "r"]);
+    let any = fixed(pool("default", &[categories, test(keys::CAPACITY_TYPE, "In", &["spot", "on-demand"])]));
+    for (error, on) in [(PASSING[3], &["*/us-east-1a/*"][..]), (SMALL_DISK, &["*g.*", "*gd.*", "*gn.*", "*gb.*"])] {
+        let run = settles(&[any.clone(), web()], vec![(0, troubled(failing(error, on)))], 300);
+        assert!(run.first("launched nodeclaim", 0) < 60.0, "{error:?}");
+    }
+}
+
+#[test]
+fn capacity_that_is_sold_out_among_fillers_falls_back_within_seconds() {
+    let sold_out = failing(("InsufficientInstanceCapacity", "There is no Spot capacity available."), &["*/spot"]);
+    let pool = general_pool(&[test(keys::CAPACITY_TYPE, "In", &["spot", "on-demand"]), up_to(8)]);
+    let run = settles(&[fixed(pool), web()], vec![(0, troubled(sold_out))], 300);
+    assert!(run.first("launched nodeclaim", 0) < 60.0);
+}
+
+#[test]
+fn each_exclusion_ends_within_its_bound_however_long_the_fault_lasted() {
+    let bounds = [
+        (("InsufficientInstanceCapacity", "There is no capacity."), 15),
+        (("Unsupported", "The requested configuration is currently not supported."), 15),
+        (("VcpuLimitExceeded", "You have requested more vCPU capacity than your limit allows."), 15),
+        (("InsufficientFreeAddressesInSubnet", "There are not enough free addresses."), 15),
+        (("AuthFailure.ServiceLinkedRoleCreationNotPermitted", "The role cannot be created."), 15),
+        (SMALL_DISK, 5),
+    ];
+    let spot = pool("default", &[types(&["m5.large"]), test(keys::CAPACITY_TYPE, "In", &["spot"])]);
+    for (error, minutes) in bounds {
+        let timeline = vec![(0, troubled(failing(error, &[]))), (7200, troubled(Troubles::default()))];
+        let run = play(scenario(&[spot.clone(), one_per_node("web", 1)], timeline, 7200 + 60 * minutes + 60));
+        assert_eq!(run.end().running_pods, 1, "{error:?}");
+    }
+}
+
+#[test]
+fn a_failure_shows_on_the_claim_then_on_the_pool_until_a_retry() {
+    let mut rig = Rig::new();
+    rig.aws.set_troubles(failing(SMALL_DISK, &[]));
+    rig.add_claim("first", None);
+    rig.run(5);
+    assert!(
+        rig.condition(Kind::NodeClaim, "first", "Launched")["message"].to_string().contains("smaller than snapshot")
+    );
+    assert!(rig.condition(Kind::NodePool, "default", names::LAUNCHABLE).is_null());
+    rig.run(17);
+    assert!(rig.condition(Kind::NodePool, "default", names::LAUNCHABLE).to_string().contains("smaller than snapshot"));
+    rig.edit(Kind::NodePool, "default", &json!({"metadata": {"annotations": {names::RETRY: "1"}}}));
+    rig.run(1);
+    assert!(rig.condition(Kind::NodePool, "default", names::LAUNCHABLE).is_null());
+}
+
+#[test]
+fn a_retry_ends_a_claims_back_off() {
+    let mut rig = Rig::new();
+    rig.aws.set_troubles(failing(PASSING[0], &[]));
+    rig.add_claim("first", None);
+    rig.run(20);
+    rig.aws.set_troubles(Troubles::default());
+    rig.run(1);
+    assert!(rig.provider_ids().is_empty());
+    rig.engine.retry_launches("default");
+    rig.run(1);
+    assert_eq!(rig.provider_ids().len(), 1);
+}
+
+#[test]
+fn a_throttled_claim_is_tried_every_ten_seconds_and_excludes_nothing() {
+    let mut rig = Rig::new();
+    rig.aws.set_troubles(failing(PASSING[0], &[]));
+    rig.add_claim("first", None);
+    rig.run(240);
+    assert_eq!(rig.condition(Kind::NodeClaim, "first", "Launched")["reason"], "RequestLimitExceeded");
+    assert!(rig.condition(Kind::NodePool, "default", names::LAUNCHABLE).is_null());
+    rig.aws.set_troubles(Troubles::default());
+    rig.run(11);
+    assert_eq!(rig.provider_ids().len(), 1);
+}

@@ -1,0 +1,121 @@
+//! One AWS service fails while the others work.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::executor::block_on;
+use joiner_api::{Ec2NodeClass, Labels};
+use joiner_engine::cloud::{CloudCall, CloudReply, LaunchNeeds};
+use joiner_model::Kind;
+use joiner_sim::{Action, FakeAws, Troubles};
+use joiner_testkit::*;
+
+use super::rig::{Rig, START, provider};
+use super::troubled;
+use crate::{play, scale, scenario, settles};
+
+fn down(service: &str) -> Troubles {
+    Troubles { down_services: vec![service.into()], ..Troubles::default() }
+}
+
+fn failing(action: &str, code: &str, message: &str) -> Troubles {
+    Troubles { failing_call: Some((action.into(), code.into(), message.into())), ..Troubles::default() }
+}
+
+#[test]
+fn launches_go_on_and_nothing_drifts_after_a_restart_with_any_one_service_down() {
+    let mut outages = Vec::from(["iam", "ssm", "pricing", "eks", "sqs", "arc"].map(down));
+    outages.extend(["DescribeImages", "DescribeSubnets"].map(|action| failing(action, "ServiceUnavailable", "")));
+    for outage in outages {
+        let crash = Action::Crash { down_for: Duration::from_secs(5) };
+        let timeline = vec![(100, troubled(outage.clone())), (101, crash), (110, scale("web", 3))];
+        let run = settles(&[general_pool(&[]), one_per_node("web", 2)], timeline, 600);
+        assert_eq!((run.0.figures.launches, run.0.figures.evictions), (3, 0), "{outage:?}");
+        assert!(run.longest_wait() < 50.0, "{outage:?}");
+    }
+}
+
+#[test]
+fn a_lookup_that_fails_shows_on_the_class_until_a_minute_after_it_works() {
+    for (service, action) in [("iam", "GetInstanceProfile"), ("ssm", "GetParameter"), ("eks", "DescribeCluster")] {
+        let mut rig = Rig::new();
+        rig.run(5);
+        rig.aws.set_troubles(down(service));
+        rig.restart();
+        rig.run(200);
+        assert_eq!(rig.condition(Kind::EC2NodeClass, "default", "Ready")["status"], "True");
+        assert!(rig.condition(Kind::EC2NodeClass, "default", "LookupsCurrent").to_string().contains(action));
+        rig.aws.set_troubles(Troubles::default());
+        rig.run(62);
+        assert!(rig.condition(Kind::EC2NodeClass, "default", "LookupsCurrent").is_null(), "{service}");
+    }
+}
+
+#[test]
+fn a_new_class_says_which_service_it_waits_for_and_is_ready_half_a_minute_after_it_is_back() {
+    let mut rig = Rig::new();
+    rig.aws.set_troubles(down("iam"));
+    rig.run(600);
+    assert!(rig.condition(Kind::EC2NodeClass, "default", "Ready").to_string().contains("GetInstanceProfile"));
+    rig.aws.set_troubles(Troubles::default());
+    rig.run(31);
+    assert_eq!(rig.condition(Kind::EC2NodeClass, "default", "Ready")["status"], "True");
+}
+
+#[test]
+fn a_failed_dry_run_is_reported_and_shows_on_the_class_until_it_passes() {
+    let mut rig = Rig::new();
+    rig.aws.set_troubles(failing("RunInstances", "InvalidBlockDeviceMapping", "the volume is too small"));
+    rig.run(200);
+    assert_eq!(rig.journal.iter().filter(|report| report.detail.contains("the volume is too small")).count(), 1);
+    assert_eq!(rig.condition(Kind::EC2NodeClass, "default", "DryRunSucceeded")["status"], "False");
+    rig.aws.set_troubles(Troubles::default());
+    rig.run(62);
+    assert!(rig.condition(Kind::EC2NodeClass, "default", "DryRunSucceeded").is_null());
+}
+
+#[test]
+fn a_class_whose_launch_template_is_invalid_is_not_ready() {
+    let mut rig = Rig::new();
+    rig.aws.set_troubles(failing("CreateLaunchTemplate", "InvalidBlockDeviceMapping", "iops is not for gp2"));
+    rig.run(5);
+    assert_eq!(rig.condition(Kind::EC2NodeClass, "default", "Ready")["status"], "False");
+    assert!(rig.condition(Kind::EC2NodeClass, "default", "ValidationSucceeded").to_string().contains("iops"));
+}
+
+#[test]
+fn a_launch_does_not_wait_for_a_price_refresh() {
+    let aws = Arc::new(FakeAws::new(REGION.clone(), "i-", 0));
+    let provider = provider(&aws);
+    let class = Ec2NodeClass::plain("default");
+    let resolve = |now| provider.execute(CloudCall::Resolve(class.clone().into(), None), now);
+    let Ok(CloudReply::Resolved(resolved)) = block_on(resolve(START)) else { panic!("the class did not resolve") };
+
+    let next_day = START + Duration::from_secs(24 * 3600);
+    aws.withhold_prices(true);
+    let mut refresh = Box::pin(resolve(next_day));
+    assert!(refresh.as_mut().now_or_never().is_none());
+
+    let needs = LaunchNeeds {
+        class: Ec2NodeClass { status: resolved.status, ..class.clone() }.into(),
+        labels: Labels::new(),
+        taints: Vec::new(),
+        machines: vec![resolved.catalog.machine(0)],
+        is_ranked: false,
+        full_subnets: Vec::new(),
+        devices: Default::default(),
+        min_values_relaxed: false,
+    };
+    let prepared = provider.execute(CloudCall::Prepare(Box::new(needs)), next_day).now_or_never();
+    assert!(matches!(prepared, Some(Ok(CloudReply::Prepared(_)))));
+    assert!(matches!(resolve(next_day).now_or_never(), Some(Ok(CloudReply::Resolved(_)))));
+}
+
+#[test]
+fn a_zonal_shift_that_cannot_be_confirmed_ends_after_half_an_hour() {
+    let shift = Troubles { shifted: vec!["us-east-1a".into()], ..Troubles::default() };
+    let timeline = vec![(0, troubled(shift)), (100, troubled(down("arc")))];
+    let run = play(scenario(&[general_pool(&[]), one_per_node("web", 0)], timeline, 2100));
+    assert!((1800.0..1950.0).contains(&run.first("zonal shift ended", 0)));
+}
