@@ -5,7 +5,8 @@ use joiner_engine::names;
 use joiner_model::{Key, Kind, Object};
 use serde_json::{Value, json};
 
-use crate::world::{Event, World};
+use crate::invariants::Checker;
+use crate::world::World;
 use crate::{Action, merge};
 
 impl World {
@@ -56,27 +57,29 @@ impl World {
             }
             Action::UnreadyPods { workload, count } => self.make_unready(&workload, count),
             Action::LoseClaims => {
-                self.store.keys(Kind::NodeClaim).iter().for_each(|key| self.store.set(Kind::NodeClaim, key, None))
+                self.check(Checker::see_loss_of_claims);
+                for key in self.store.keys(Kind::NodeClaim) {
+                    self.store.set(Kind::NodeClaim, &key, None);
+                }
             }
             Action::Pause(is_on) => {
                 let patch = json!({"metadata": {"labels": {names::PAUSED: is_on.to_string()}}});
                 self.edit(Kind::Namespace, &"kube-system".into(), &patch);
             }
             Action::Crash { down_for } => self.crash(down_for),
-            Action::Overlap { lasts } => {
-                self.controllers
-                    .keys()
-                    .copied()
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .for_each(|id| self.after(lasts, Event::Stop(id)));
-                self.ledger.had_two_leaders = true;
-                self.start_controller();
-            }
+            Action::Overlap { lasts } => self.overlap(lasts),
             Action::Freeze { lasts } => {
-                self.controllers.values_mut().for_each(|controller| controller.frozen_until = now + lasts)
+                self.hinder(lasts);
+                for controller in self.controllers.values_mut() {
+                    controller.frozen_until = now + lasts;
+                }
             }
-            Action::Revoke { lasts } => self.revoked_until = now + lasts,
+            Action::Revoke { lasts } => {
+                self.hinder(lasts);
+                self.revoked_until = now + lasts;
+            }
+            Action::SilentConnections => self.silence_connections(),
+            Action::SlowEvictions { lasts } => self.slow_evictions_until = now + lasts,
         }
     }
 
@@ -128,7 +131,7 @@ impl World {
             }
             _ => {
                 if kind == Kind::Node && patch["spec"]["unschedulable"] == true {
-                    self.ledger.cordoned_by_user.insert(key.clone());
+                    self.check(|checker, _| _ = checker.ledger.cordoned_by_user.insert(key.clone()));
                 }
                 self.store.edit(kind, key, patch);
             }

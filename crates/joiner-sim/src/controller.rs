@@ -10,7 +10,7 @@ use joiner_api::nodeclass::Family;
 use joiner_ec2::{Provider, ProviderSettings};
 use joiner_engine::cloud::CloudCall;
 use joiner_engine::{Effect, Engine, Input, KubeCall, KubeReply, Level, Reply, Ticket};
-use joiner_model::{Key, Kind, Object, Pod, PodTemplate};
+use joiner_model::Kind;
 
 use crate::store::Change;
 use crate::world::{Event, World};
@@ -18,6 +18,12 @@ use crate::{Action, Faults, Sabotage};
 
 pub const CLUSTER: &str = "simulated";
 pub const LONGEST_STALL: Duration = Duration::from_secs(25);
+/// How long it takes to notice that a watch has gone silent.
+const SILENCE: Duration = Duration::from_secs(45);
+const RECONNECTION: Duration = Duration::from_secs(1);
+const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(10);
+/// A request that has failed once is sent again within this.
+const RETRY_TIME: Duration = Duration::from_secs(5);
 const LATENCY: Duration = Duration::from_millis(10);
 
 pub struct Controller {
@@ -42,12 +48,22 @@ impl World {
         self.elapsed() < self.scenario.faults.until && self.fault_dice.f64() < chance(&self.scenario.faults)
     }
 
-    fn transit(&mut self) -> Duration {
-        if self.strikes(|faults| faults.delay) {
-            Duration::from_millis(self.fault_dice.u64(100..20_000))
-        } else {
-            LATENCY
+    /// Whether a random fault makes a request fail.
+    fn fails(&mut self, chance: fn(&Faults) -> f64) -> bool {
+        let fails = self.strikes(chance);
+        if fails {
+            self.hinder(RETRY_TIME);
         }
+        fails
+    }
+
+    fn transit(&mut self) -> Duration {
+        if !self.strikes(|faults| faults.delay) {
+            return LATENCY;
+        }
+        let delay = Duration::from_millis(self.fault_dice.u64(100..20_000));
+        self.hinder(delay);
+        delay
     }
 
     pub fn start_controller(&mut self) {
@@ -82,16 +98,55 @@ impl World {
 
     pub fn crash(&mut self, down_for: Duration) {
         if !std::mem::take(&mut self.controllers).is_empty() {
+            self.hinder(down_for);
             self.after(down_for, Event::Start);
         }
     }
 
+    /// Starts a controller, and stops the others only after a while.
+    pub fn overlap(&mut self, lasts: Duration) {
+        let old: Vec<u64> = self.controllers.keys().copied().collect();
+        self.hinder(lasts);
+        self.start_controller();
+        let all: Vec<u64> = self.controllers.keys().copied().collect();
+        self.check(|checker, world| checker.ledger.rivalries.push((all, world.store.now + lasts)));
+        for id in old {
+            self.after(lasts, Event::Stop(id));
+        }
+    }
+
+    pub fn silence_connections(&mut self) {
+        self.hinder(SILENCE + RECONNECTION);
+        let noticed = self.store.now + SILENCE;
+        for id in self.controllers.keys().copied().collect::<Vec<_>>() {
+            for kind in self.scenario.settings.features.kinds() {
+                self.at(noticed, Event::Deliver(id, Input::Unwatched(kind, true)));
+                self.hold_watch(id, kind, noticed + RECONNECTION);
+            }
+            self.at(noticed + RECONNECTION, Event::Reconnect(id));
+        }
+    }
+
+    /// Each watch is sound again once it has delivered all that it missed.
+    pub fn reconnect(&mut self, id: u64) {
+        for kind in self.scenario.settings.features.kinds() {
+            self.send_on_watch(id, kind, Input::Unwatched(kind, false));
+        }
+    }
+
+    fn hold_watch(&mut self, id: u64, kind: Kind, until: Time) {
+        if let Some(controller) = self.controllers.get_mut(&id) {
+            let last = controller.watches.entry(kind).or_default();
+            *last = until.max(*last);
+        }
+    }
+
     fn send_on_watch(&mut self, id: u64, kind: Kind, input: Input) {
-        let delay = if self.strikes(|faults| faults.stall_watch) {
-            Duration::from_millis(self.fault_dice.u64(500..LONGEST_STALL.as_millis() as u64))
-        } else {
-            LATENCY
-        };
+        let mut delay = LATENCY;
+        if self.strikes(|faults| faults.stall_watch) {
+            delay = Duration::from_millis(self.fault_dice.u64(500..LONGEST_STALL.as_millis() as u64));
+            self.hinder(delay);
+        }
         let Some(controller) = self.controllers.get_mut(&id) else { return };
         let last = controller.watches.entry(kind).or_default();
         *last = (*last).max(self.store.now + delay).max(self.revoked_until);
@@ -145,7 +200,10 @@ impl World {
         }
     }
 
-    pub fn deliver(&mut self, id: u64, input: Input) {
+    pub fn deliver(&mut self, id: u64, mut input: Input) {
+        if let Some(sabotage) = self.scenario.sabotage {
+            sabotage.distort(&mut input);
+        }
         let Some(controller) = self.controllers.get_mut(&id) else { return };
         if let Input::Listed(kind, _) = &input {
             self.listing.remove(&(id, *kind));
@@ -176,6 +234,12 @@ impl World {
         let (skew, provider) = (controller.skew, controller.provider.clone());
         let (effects, next) = controller.engine.poll(Time(now.0 + skew));
         next.into_iter().for_each(|when| self.wake_at(id, Time(when.0.saturating_sub(skew))));
+        // A crash may keep some of these from leaving, but they were decided together.
+        for effect in &effects {
+            if let Effect::Kube(_, call) = effect {
+                self.check(|checker, world| checker.see_request(world, id, call));
+            }
+        }
         for effect in effects {
             let (ticket, request) = match effect {
                 Effect::Kube(ticket, call) => (ticket, Request::Kube(call)),
@@ -207,34 +271,32 @@ impl World {
         if matches!(request, Request::Cloud(_, CloudCall::Receive)) && self.aws.account().queue.is_empty() {
             return self.long_polls.push(Event::Serve(id, ticket, Box::new(request)));
         }
+        if matches!(request, Request::Kube(KubeCall::Evict { .. })) && self.store.now < self.slow_evictions_until {
+            let reply = KubeReply::Rejected { code: 500, message: "failed calling webhook: deadline exceeded".into() };
+            return self.after(WEBHOOK_TIMEOUT, Event::Deliver(id, Input::Replied(ticket, Reply::Kube(reply))));
+        }
         let is_repeated = self.strikes(|faults| faults.repeat);
         let reply = match request {
             Request::Kube(_) if self.store.now < self.revoked_until => {
                 Reply::Kube(KubeReply::Rejected { code: 401, message: "Unauthorized".into() })
             }
-            Request::Kube(_) if self.strikes(|faults| faults.throttle) => {
+            Request::Kube(_) if self.fails(|faults| faults.throttle) => {
                 Reply::Kube(KubeReply::Rejected { code: 429, message: "too many requests".into() })
             }
-            Request::Kube(_) if self.strikes(|faults| faults.lose_request) => {
+            Request::Kube(_) if self.fails(|faults| faults.lose_request) => {
                 Reply::Kube(KubeReply::Unknown("timed out".into()))
             }
             Request::Kube(call) => {
                 is_repeated.then(|| self.answer(call.clone()));
                 let reply = self.answer(call);
-                Reply::Kube(if self.strikes(|faults| faults.lose_reply) {
+                Reply::Kube(if self.fails(|faults| faults.lose_reply) {
                     KubeReply::Unknown("connection reset".into())
                 } else {
                     reply
                 })
             }
             Request::Cloud(provider, call) => {
-                let (faults, is_faulty) = (&self.scenario.faults, self.elapsed() < self.scenario.faults.until);
-                let mut account = self.aws.account();
-                (account.now, account.flakiness) = (
-                    Some(self.store.now),
-                    is_faulty.then(|| (self.fault_dice.fork(), faults.throttle, faults.lose_reply)),
-                );
-                drop(account);
+                self.prepare_cloud();
                 let result = block_on(provider.execute(call, self.store.now));
                 self.follow_instances();
                 Reply::Cloud(result)
@@ -244,82 +306,15 @@ impl World {
         self.after(transit, Event::Deliver(id, Input::Replied(ticket, reply)));
     }
 
-    fn answer(&mut self, call: KubeCall) -> KubeReply {
-        let rejected = |code: u16| KubeReply::Rejected { code, message: format!("status {code}") };
-        let done = |key: Key, object: Option<Object>| {
-            object.map_or(rejected(422), |object| KubeReply::Done(vec![(key, object)]))
-        };
-        let (kind, key) = match &call {
-            KubeCall::MaySteer => {
-                return if self.scenario.may_steer { KubeReply::Done(Vec::new()) } else { rejected(403) };
-            }
-            KubeCall::List { kind, node } => {
-                let is_listed = |object: &Object| {
-                    node.as_ref().is_none_or(
-                        |node| matches!(object, Object::Pod(pod) if pod.node.as_deref() == Some(node.name())),
-                    )
-                };
-                return KubeReply::Done(
-                    self.store
-                        .all(*kind)
-                        .filter(|(_, object)| is_listed(object))
-                        .map(|(key, object)| (key.clone(), object.clone()))
-                        .collect(),
-                );
-            }
-            KubeCall::ReadTemplate { key, .. } => {
-                let found = self.replicas.iter().map(|each| &each.workload).find(|each| each.template.key == *key);
-                let template = found.map(|found| PodTemplate::of_admitted(found.template.clone(), found.replicas));
-                return template.map_or(rejected(404), |own| done(key.clone(), Some(Object::Template(own.into()))));
-            }
-            KubeCall::Remove(_) => return rejected(404),
-            KubeCall::Read(path) => return self.read_owner(path).map_or(rejected(404), KubeReply::Document),
-            KubeCall::Evict { key, .. } => (Kind::Pod, key.clone()),
-            KubeCall::Get { kind, key }
-            | KubeCall::Create { kind, key, .. }
-            | KubeCall::Patch { kind, key, .. }
-            | KubeCall::Delete { kind, key, .. } => (*kind, key.clone()),
-        };
-        let Some(current) = self.store.get(kind, &key).cloned() else {
-            return if let KubeCall::Create { body, .. } = call {
-                done(key.clone(), self.store.create(kind, &key, body))
-            } else {
-                rejected(404)
-            };
-        };
-        let own_uid =
-            if let Object::Pod(pod) = &current { &*pod.uid } else { current.metadata().map_or("", |meta| &meta.uid) };
-        let checks_versions = self.scenario.sabotage != Some(Sabotage::VersionPrecondition);
-        match (call, &current) {
-            (KubeCall::Get { .. }, _) => done(key, Some(current)),
-            (KubeCall::Delete { uid, .. } | KubeCall::Evict { uid, .. }, _) if uid != own_uid => rejected(409),
-            (KubeCall::Patch { body, .. }, _)
-                if checks_versions
-                    && body["metadata"]["resourceVersion"].as_str().and_then(|text| text.parse().ok())
-                        != current.version() =>
-            {
-                rejected(409)
-            }
-            (KubeCall::Evict { .. }, Object::Pod(pod)) => self.evict(pod),
-            (KubeCall::Patch { .. }, Object::Pod(_)) if !self.scenario.may_steer => rejected(403),
-            (KubeCall::Patch { body, status: false, .. }, Object::Pod(pod)) => {
-                done(key, Some(Object::Pod(self.store.put_pod(crate::surge::patched(pod, &body)))))
-            }
-            (KubeCall::Patch { body, .. }, Object::Pod(pod)) => {
-                let nominated = body["status"]["nominatedNodeName"].as_str().map(Into::into);
-                done(key, Some(Object::Pod(self.store.put_pod(Pod { nominated, ..Pod::clone(pod) }))))
-            }
-            (KubeCall::Patch { body, .. }, _) => done(key.clone(), self.store.edit(kind, &key, &body)),
-            (KubeCall::Delete { grace_seconds, .. }, Object::Pod(pod)) => {
-                self.check_pod_deletion(pod);
-                self.stop_pod(pod, grace_seconds);
-                KubeReply::Done(Vec::new())
-            }
-            (KubeCall::Delete { .. }, _) => {
-                self.check_deletion(&current);
-                done(key.clone(), self.store.delete(kind, &key))
-            }
-            _ => rejected(409),
+    /// Sets the account's clock, and its chances of failing the next call.
+    fn prepare_cloud(&mut self) {
+        let Faults { until, throttle, lose_reply, .. } = self.scenario.faults;
+        let is_faulty = self.elapsed() < until;
+        if is_faulty && throttle + lose_reply > 0.0 {
+            self.hinder(Duration::ZERO);
         }
+        let mut account = self.aws.account();
+        account.now = Some(self.store.now);
+        account.flakiness = is_faulty.then(|| (self.fault_dice.fork(), throttle, lose_reply));
     }
 }

@@ -6,6 +6,7 @@
 //! preferred pod affinity and for images.
 
 mod actions;
+mod api_server;
 mod aws;
 mod billing;
 mod boot;
@@ -14,11 +15,12 @@ mod controller;
 mod daemons;
 mod device_plugins;
 mod devices;
-mod extras;
+mod hindrances;
 mod invariants;
 mod machines;
 mod notices;
 mod quirks;
+mod sabotage;
 mod scenario;
 mod scheduler;
 mod store;
@@ -28,9 +30,11 @@ mod workloads;
 mod world;
 
 pub use aws::{FakeAws, Reserved, Troubles};
-pub use campaign::random_scenario;
+pub use campaign::{plain_scenario, random_scenario};
+pub use invariants::{Invariant, Violation};
 pub use machines::node_manifest;
 pub use quirks::Quirks;
-pub use scenario::{Action, Faults, Figures, Moment, Outcome, Sabotage, Scenario};
+pub use sabotage::Sabotage;
+pub use scenario::{Action, Faults, Figures, Moment, Outcome, Scenario};
 pub use store::merge;
 pub use world::simulate;

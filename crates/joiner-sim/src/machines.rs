@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::Quirks;
 use crate::boot::Boot;
+use crate::controller::CLUSTER;
 use crate::device_plugins::hide_devices;
 use crate::scheduler::unschedulable_taint;
 use crate::world::{Event, World};
@@ -50,21 +51,34 @@ pub fn node_manifest(
 }
 
 impl World {
+    /// Instances of another cluster, and of this one but of a node group.
+    pub fn add_strangers(&mut self) {
+        let other_cluster = [("eks:eks-cluster-name", "other"), (keys::POOL, "default"), (keys::CLASS, "default")];
+        for tags in [&other_cluster[..], &[("eks:eks-cluster-name", CLUSTER)]] {
+            let facts = InstanceFacts {
+                tags: tags.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+                ..InstanceFacts::default()
+            };
+            self.strangers.insert(self.aws.account().add_instance(facts, String::new(), 0.0, String::new()));
+        }
+    }
+
     /// Follows up on what the last cloud call launched and terminated.
     pub fn follow_instances(&mut self) {
         let (launched, terminated) = {
             let mut account = self.aws.account();
             (std::mem::take(&mut account.launched), std::mem::take(&mut account.terminated))
         };
-        self.check_launches(&launched);
+        self.check(|checker, world| checker.see_launches(world, &launched));
         for id in launched {
             let (least, most) = self.scenario.boot;
             let boot = least + (most - least).mul_f64(self.dice.f64());
             self.outcome.figures.launches += 1;
+            self.sabotage_tags(&id);
             self.after(boot, Event::Join(id));
         }
         for id in terminated {
-            self.check_termination(&id);
+            self.check(|checker, world| checker.see_termination(world, &id));
             self.after(Duration::from_secs(4), Event::Vanish(id));
         }
     }
@@ -74,6 +88,9 @@ impl World {
             return;
         };
         let quirks = self.quirks.take_for(&instance.facts);
+        if quirks.never_join || quirks.never_ready || quirks.lacks_devices {
+            self.check(|checker, world| checker.ledger.failed_boots.push(world.store.now));
+        }
         if quirks.never_join {
             return;
         }

@@ -26,6 +26,10 @@ impl World {
         )
     }
 
+    fn doom(&mut self, id: &str) {
+        self.check(|checker, _| _ = checker.ledger.doomed.insert(id.into()));
+    }
+
     fn announce(&mut self, kind: &str, id: &str) {
         let event = json!({"version": "0", "source": "aws.ec2", "detail-type": kind, "time": self.store.now, "detail": {"instance-id": id}});
         self.send_message(event.to_string());
@@ -46,21 +50,21 @@ impl World {
                 &(&node.metadata).into(),
                 &json!({"status": {"conditions": conditions}}),
             );
-            self.ledger.interrupted.insert(id);
+            self.doom(&id);
         }
     }
 
     pub fn warn_spot_instances(&mut self, count: usize) {
         for id in self.some_instances(count, true) {
             self.announce("EC2 Spot Instance Interruption Warning", &id);
-            self.ledger.interrupted.insert(id.clone());
+            self.doom(&id);
             self.after(WARNING, Event::Reclaim(id));
         }
     }
 
     pub fn fail_status_checks(&mut self, count: usize) {
         for id in self.some_instances(count, false) {
-            self.ledger.interrupted.insert(id.clone());
+            self.doom(&id);
             self.aws.account().impaired.insert(id, self.store.now);
         }
     }

@@ -9,7 +9,7 @@ use joiner_engine::{Report, Settings};
 use joiner_model::{Key, Kind, Manifests, Object};
 use serde::Serialize;
 
-use crate::{Quirks, Reserved, Troubles};
+use crate::{Quirks, Reserved, Sabotage, Troubles, Violation};
 
 #[derive(Clone, Debug)]
 pub enum Action {
@@ -74,6 +74,12 @@ pub enum Action {
     Freeze {
         lasts: Duration,
     },
+    /// Every watch delivers nothing, until the controller notices 45 seconds later and connects again.
+    SilentConnections,
+    /// A webhook on evictions does not answer, so each fails after ten seconds.
+    SlowEvictions {
+        lasts: Duration,
+    },
     /// The API server refuses the controller's credentials.
     Revoke {
         lasts: Duration,
@@ -94,17 +100,6 @@ pub struct Faults {
     pub throttle: f64,
     /// The most that a controller's clock is off by.
     pub clock_skew: Duration,
-}
-
-/// Takes away one of the things that the engine relies on, to show that the invariants can fail.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sabotage {
-    /// Each fleet request counts as new.
-    LaunchToken,
-    /// The engine is made to believe a stale list over its own writes.
-    WriteOverlay,
-    /// Patches ignore the resource version that they name.
-    VersionPrecondition,
 }
 
 #[derive(Clone)]
@@ -175,9 +170,13 @@ pub struct Figures {
 #[derive(Debug, Default)]
 pub struct Outcome {
     pub figures: Figures,
+    /// The same that `figures` has as text.
+    pub violations: Vec<Violation>,
     /// What the engine reported, and when.
     pub journal: Vec<(Duration, Report)>,
     pub evicted_at: Vec<Duration>,
+    /// When each pod but those of DaemonSets was bound, and to which node.
+    pub bindings: Vec<(Duration, Key, Arc<str>)>,
     /// The launch templates and the instance profiles that are left.
     pub templates: Vec<joiner_ec2::api::LaunchTemplate>,
     pub profiles: Vec<String>,

@@ -197,6 +197,7 @@ impl World {
             }
             if let Some(node) = self.scheduler.choose(&pod, &mut self.dice) {
                 self.waits.push(self.store.now.since(pod.created));
+                self.outcome.bindings.push((self.elapsed(), key, node.clone()));
                 self.bind(&pod, node);
                 hopeless.clear();
             } else {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use joiner_model::{Owner, Phase, Pod, Surge, Workload};
 use serde_json::{Value, json};
 
-use crate::Action;
 use crate::workloads::Replicas;
 use crate::world::{EPOCH, World};
+use crate::{Action, Invariant};
 
 const HASH_LABEL: &str = "pod-template-hash";
 const HASH: &str = "1";
@@ -80,7 +80,7 @@ impl World {
         };
         let is_promised = self.scenario.may_steer && !set.workload.is_recreated && pod.volumes.is_empty();
         if is_promised && set.workload.replicas > 0 && (!is_released(pod) || self.is_calm() && !has_successor()) {
-            self.violate(format!("surge: {} was evicted before its successor ran", pod.key));
+            self.violate(Invariant::Surge, format!("{} was evicted before its successor ran", pod.key));
         }
     }
 }

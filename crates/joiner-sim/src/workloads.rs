@@ -149,7 +149,7 @@ impl World {
                     message: "the eviction would violate the pod's disruption budget".into(),
                 };
             }
-            self.check_eviction(pod);
+            self.check(|checker, world| checker.see_eviction(world, pod));
             self.check_surge(pod);
             self.outcome.evicted_at.extend((!pod.is_daemon()).then(|| self.elapsed()));
             self.stop_pod(pod, None);

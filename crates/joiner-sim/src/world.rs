@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::{Taint, Time};
+use joiner_api::{NodeClaim, Taint, Time};
 use joiner_engine::{Input, Ticket};
-use joiner_model::{Key, Kind, Object, Phase, Pod};
+use joiner_model::{Key, Kind, Node, Object, Phase, Pod};
 use serde_json::{Value, json};
 
 use crate::controller::{Controller, Request};
-use crate::invariants::Ledger;
+use crate::hindrances::Hindrances;
+use crate::invariants::{AUDIT_PERIOD, Checker};
 use crate::scheduler::Scheduler;
 use crate::store::Store;
 use crate::workloads::{Replicas, is_replica};
@@ -25,6 +26,8 @@ pub enum Event {
     Start,
     Stop(u64),
     Wake(u64),
+    /// A controller has replaced its silent connections.
+    Reconnect(u64),
     Deliver(u64, Input),
     Serve(u64, Ticket, Box<Request>),
     Join(String),
@@ -44,6 +47,7 @@ pub enum Event {
     /// The built-in controllers and the scheduler take a turn.
     Reconcile,
     Measure,
+    Audit,
 }
 
 pub struct World {
@@ -69,7 +73,13 @@ pub struct World {
     /// Apart, so that one more fault does not change every boot time.
     pub dice: fastrand::Rng,
     pub fault_dice: fastrand::Rng,
-    pub ledger: Ledger,
+    /// Until when a webhook on evictions does not answer.
+    pub slow_evictions_until: Time,
+    pub hindrances: Hindrances,
+    /// The instances that are not Joiner's.
+    pub strangers: BTreeSet<String>,
+    /// `None` only while it is looking at the world.
+    pub checker: Option<Box<Checker>>,
     pub waits: Vec<Duration>,
     pub outcome: Outcome,
     events: BTreeMap<(Time, u64), Event>,
@@ -96,7 +106,9 @@ pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outco
             world.run_meter();
         }
     }
-    world.check_end();
+    world.check(Checker::see_end);
+    world.outcome.violations = world.checker.take().unwrap_or_default().violations;
+    world.outcome.figures.violations = world.outcome.violations.iter().map(ToString::to_string).collect();
     let account = world.aws.account();
     world.outcome.templates = account.templates.values().map(|(template, _)| template.clone()).collect();
     (world.outcome.profiles, world.outcome.messages) =
@@ -143,7 +155,10 @@ impl World {
             revoked_until: EPOCH,
             fault_dice: dice.fork(),
             dice,
-            ledger: Ledger::default(),
+            slow_evictions_until: EPOCH,
+            hindrances: Hindrances::default(),
+            strangers: BTreeSet::new(),
+            checker: Some(Box::default()),
             waits: Vec::new(),
             outcome: Outcome::default(),
             events: BTreeMap::new(),
@@ -172,6 +187,8 @@ impl World {
             world.after(offset, Event::Act(action));
         }
         (1..=MOMENTS).for_each(|index| world.after(world.scenario.duration * index / MOMENTS, Event::Measure));
+        world.check(Checker::see_terms);
+        world.after(AUDIT_PERIOD, Event::Audit);
         world.after(Duration::ZERO, Event::Start);
         world.after(Duration::ZERO, Event::Reconcile);
         world.publish();
@@ -180,6 +197,14 @@ impl World {
 
     pub fn elapsed(&self) -> Duration {
         self.store.now.since(EPOCH)
+    }
+
+    pub fn node_of(&self, claim: &NodeClaim) -> Option<Arc<Node>> {
+        self.store.node(&claim.status.node_name.as_str().into())
+    }
+
+    pub fn pods_on(&self, node: &Node) -> &[Arc<Pod>] {
+        self.scheduler.hosts.get(node.metadata.name.as_str()).map_or(&[], |host| &host.pods)
     }
 
     pub fn at(&mut self, when: Time, event: Event) {
@@ -201,6 +226,7 @@ impl World {
     pub fn publish(&mut self) {
         let changes = std::mem::take(&mut self.store.changes);
         for change in &changes {
+            self.check(|checker, world| checker.see_change(world, change));
             let pod =
                 |object: &Option<Object>| if let Some(Object::Pod(pod)) = object { Some(pod.clone()) } else { None };
             match (change.kind, &change.new) {
@@ -238,10 +264,14 @@ impl World {
 
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Act(action) => self.act(action),
+            Event::Act(action) => {
+                self.act(action);
+                self.check(Checker::see_terms);
+            }
             Event::Start if self.controllers.is_empty() => self.start_controller(),
             Event::Start => {}
             Event::Stop(id) => drop(self.controllers.remove(&id)),
+            Event::Reconnect(id) => self.reconnect(id),
             Event::Wake(id) => self.wake(id),
             Event::Deliver(id, input) => self.deliver(id, input),
             Event::Serve(id, ticket, request) => self.serve(id, ticket, *request),
@@ -263,6 +293,10 @@ impl World {
                 self.schedule();
             }
             Event::Measure => self.measure(),
+            Event::Audit => {
+                self.check(Checker::audit);
+                self.after(AUDIT_PERIOD, Event::Audit);
+            }
         }
     }
 

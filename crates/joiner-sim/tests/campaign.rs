@@ -1,11 +1,14 @@
 //! The fault campaign. `JOINER_SEEDS=0..10000` widens it; `JOINER_SEEDS=7..8` also prints that seed's journal.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use joiner_sim::{Sabotage, Scenario, random_scenario, simulate};
+use joiner_sim::{Invariant, Scenario, Violation, plain_scenario, random_scenario, simulate};
 
-fn violations(seed: u64, sabotage: Option<Sabotage>) -> Vec<String> {
-    simulate(Scenario { sabotage, ..random_scenario(seed) }, &mut |_| {}).figures.violations
+fn violations(scenario: Scenario) -> Vec<Violation> {
+    simulate(scenario, &mut |_| {}).violations
 }
 
 /// Two commands that want the same room, a surged pod whose workload goes, a node that the watch has not shown, and a
@@ -13,39 +16,78 @@ fn violations(seed: u64, sabotage: Option<Sabotage>) -> Vec<String> {
 #[test]
 fn seeds_that_hit_rare_races_pass() {
     for seed in [226, 6893, 503, 3970, 864] {
-        assert_eq!(violations(seed, None), Vec::<String>::new(), "seed {seed}");
+        assert_eq!(violations(plain_scenario(seed)), [], "seed {seed}");
     }
+}
+
+fn print_run(scenario: Scenario) {
+    println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
+    for pool in &scenario.manifests.pools {
+        println!("{} {:?} {}", pool.metadata.name, pool.metadata.annotations, serde_json::json!(pool.spec));
+    }
+    for workload in &scenario.manifests.workloads {
+        println!("{} {} of {}: {:?}", workload.replicas, workload.kind, workload.template.key, workload.template.spec);
+    }
+    let mut lines = Vec::new();
+    for (at, action) in &scenario.timeline {
+        lines.push((*at, format!("* {action:?}").chars().take(400).collect()));
+    }
+    let outcome = simulate(scenario, &mut |_| {});
+    for (at, report) in outcome.journal {
+        let subject = report.subject.map(|subject| subject.key.to_string()).unwrap_or_default();
+        lines.push((at, format!("{} {subject} {} {:?}", report.headline, report.detail, report.fields)));
+    }
+    for (at, pod, node) in outcome.bindings {
+        lines.push((at, format!("+ {pod} is bound to {node}")));
+    }
+    for violation in outcome.violations {
+        lines.push((violation.at, format!("! {violation}")));
+    }
+    lines.sort_by_key(|(at, _)| *at);
+    for (at, line) in lines {
+        println!("{at:.2?} {line}");
+    }
+}
+
+/// By invariant and seed: the first violation.
+fn run_on_all_cores(seeds: Range<u64>) -> BTreeMap<Invariant, BTreeMap<u64, Violation>> {
+    let next = AtomicU64::new(seeds.start);
+    let failures: Mutex<BTreeMap<Invariant, BTreeMap<u64, Violation>>> = Mutex::default();
+    let work = || {
+        loop {
+            let seed = next.fetch_add(1, Ordering::Relaxed);
+            if seed >= seeds.end {
+                break;
+            }
+            for violation in violations(random_scenario(seed)) {
+                failures.lock().unwrap().entry(violation.invariant).or_default().entry(seed).or_insert(violation);
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    failures.into_inner().unwrap()
 }
 
 #[test]
 fn no_seed_breaks_an_invariant() {
     let range = std::env::var("JOINER_SEEDS").unwrap_or("0..200".into());
-    let seeds: Range<u64> =
-        range.split_once("..").map(|(from, to)| from.parse().unwrap()..to.parse().unwrap()).unwrap();
+    let (from, to) = range.split_once("..").expect("JOINER_SEEDS is a range, such as 0..200");
+    let seeds: Range<u64> = from.parse().unwrap()..to.parse().unwrap();
     if seeds.end == seeds.start + 1 {
-        let scenario = random_scenario(seeds.start);
-        println!(
-            "{:?}\n{:#?}",
-            scenario.faults,
-            scenario
-                .timeline
-                .iter()
-                .map(|step| format!("{step:?}").chars().take(250).collect())
-                .collect::<Vec<String>>()
-        );
-        for (at, report) in simulate(scenario, &mut |_| {}).journal {
-            println!(
-                "{at:.2?} {} {:?} {} {:?}",
-                report.headline,
-                report.subject.map(|subject| subject.key.to_string()),
-                report.detail,
-                report.fields
-            );
+        print_run(random_scenario(seeds.start));
+    }
+    let failures = run_on_all_cores(seeds);
+    for (invariant, by_seed) in &failures {
+        println!("{invariant}: {} seeds: {:?}", by_seed.len(), by_seed.keys());
+        for (seed, violation) in by_seed.iter().take(10) {
+            println!("    seed {seed} {violation}");
         }
     }
-    let failed: Vec<String> =
-        seeds.filter_map(|seed| Some(format!("seed {seed}: {}", violations(seed, None).first()?))).collect();
-    assert!(failed.is_empty(), "{} seeds failed: {failed:#?}", failed.len());
+    assert!(failures.is_empty(), "these invariants were broken: {:?}", failures.keys());
 }
 
 #[test]
@@ -54,23 +96,4 @@ fn a_seed_repeats_exactly() {
     let (first, second) = (run(), run());
     assert!(first.figures.launches > 0);
     assert_eq!((first.figures, format!("{:?}", first.journal)), (second.figures, format!("{:?}", second.journal)));
-}
-
-fn is_caught(sabotage: Sabotage) -> bool {
-    (0..300).any(|seed| !violations(seed, Some(sabotage)).is_empty())
-}
-
-#[test]
-fn a_broken_launch_token_is_caught() {
-    assert!(is_caught(Sabotage::LaunchToken));
-}
-
-#[test]
-fn a_broken_write_overlay_is_caught() {
-    assert!(is_caught(Sabotage::WriteOverlay));
-}
-
-#[test]
-fn a_broken_precondition_is_caught() {
-    assert!(is_caught(Sabotage::VersionPrecondition));
 }

@@ -70,7 +70,7 @@ pub(crate) fn matches(pattern: &str, text: &str) -> bool {
 }
 
 impl Troubles {
-    fn denies(&self, instance_type: &str) -> bool {
+    pub(crate) fn denies(&self, instance_type: &str) -> bool {
         let is_in = |patterns: &[String]| patterns.iter().any(|pattern| matches(pattern, instance_type));
         is_in(&self.denied) || !self.allowed.is_empty() && !is_in(&self.allowed)
     }

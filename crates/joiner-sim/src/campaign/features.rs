@@ -1,21 +1,15 @@
-//! Gives a scenario of the campaign some of the optional features, and says what must hold of them.
+//! Gives a scenario of the campaign some of the optional features.
 
 use std::time::Duration;
 
 use fastrand::Rng;
 use joiner_api::{Status, keys};
 use joiner_engine::{RepairPolicy, names};
-use joiner_model::limits::microdollars;
-use joiner_model::{Features, Key, Kind, Manifests, Object, Resources};
+use joiner_model::Features;
 use serde_json::{Value, json};
 
-use crate::campaign::{FAULTY_SECONDS, pool};
-use crate::world::World;
+use super::{FAULTY_SECONDS, pool, read};
 use crate::{Action, Scenario};
-
-fn read(documents: &[Value]) -> Manifests {
-    Manifests::read(documents, None).expect("the campaign's own manifests are valid")
-}
 
 fn template(cpu: &str) -> Value {
     json!({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": cpu}}}]}})
@@ -116,84 +110,4 @@ pub fn add_to(scenario: &mut Scenario, dice: &mut Rng) {
     let tolerations = vec![(crate::notices::BROKEN.into(), Status::False, Duration::from_secs(60))];
     scenario.settings.repair = Some(RepairPolicy { tolerations, threshold: 20, grace: Duration::ZERO });
     scenario.settings.features = Features::ALL;
-}
-
-impl World {
-    fn annotation(&self, key: &str) -> Option<f64> {
-        let Some(Object::Namespace(meta)) = self.store.get(Kind::Namespace, &"kube-system".into()) else { return None };
-        meta.annotation(key)?.parse().ok()
-    }
-
-    /// Whether a cap or a share may rightly keep pods waiting.
-    pub fn is_capped(&self) -> bool {
-        [names::MAX_NODES, names::MAX_CPU, names::MAX_BILL].iter().any(|key| self.annotation(key).is_some())
-    }
-
-    /// Once the cluster is at rest.
-    pub fn feature_violations(&self) -> Vec<String> {
-        let (mut found, features) = (Vec::new(), self.scenario.settings.features);
-        let claims = || self.store.claims().filter(|claim| !claim.metadata.is_deleting());
-        let cpus = |claim: &joiner_api::NodeClaim| Resources::from(&claim.status.capacity).cpu as f64 / 1e3;
-        let account = self.aws.account();
-        let price = |claim: &joiner_api::NodeClaim| {
-            claim
-                .status
-                .provider_id
-                .rsplit('/')
-                .next()
-                .and_then(|id| account.instances.get(id))
-                .filter(|each| each.facts.reservation.is_none())
-                .map_or(0.0, |each| each.price)
-        };
-        let is_repriced = self.store.all(Kind::NodeOverlay).next().is_some()
-            || self.scenario.timeline.iter().any(|(_, action)| matches!(action, Action::Reserve(_)));
-        let totals = [
-            (names::MAX_NODES, claims().count() as f64),
-            (names::MAX_CPU, claims().map(|claim| cpus(claim)).sum()),
-            (
-                names::MAX_BILL,
-                if is_repriced { 0.0 } else { claims().map(|claim| price(claim) + self.options.node_cost).sum() },
-            ),
-        ];
-        // A replacement that is called off may stay beside the node that it was to replace.
-        let is_replacement = |(name, value): &(&str, String)| *name == "decision" && value == "replace";
-        let mut troubled = self.outcome.journal.iter().filter(|(at, _)| at.as_secs() < FAULTY_SECONDS + 60);
-        let may_overlap =
-            self.ledger.had_two_leaders || troubled.any(|(_, report)| report.fields.iter().any(is_replacement));
-        for (key, used) in totals.into_iter().filter(|_| !may_overlap) {
-            found.extend(
-                self.annotation(key)
-                    .filter(|most| microdollars(used) > microdollars(*most))
-                    .map(|most| format!("cap: {used} is over {key} {most}")),
-            );
-        }
-        for pool in self.store.pools().filter(|_| features.static_pools) {
-            let (name, nodes) =
-                (&pool.metadata.name, claims().filter(|claim| claim.pool() == pool.metadata.name).count() as i64);
-            let is_off = |replicas: &i64| nodes > *replicas || nodes < *replicas && !self.is_capped();
-            found.extend(
-                pool.spec
-                    .replicas
-                    .filter(is_off)
-                    .map(|replicas| format!("static: {name} has {nodes} of {replicas} nodes")),
-            );
-        }
-        for (key, object) in self.store.all(Kind::CapacityBuffer).filter(|_| features.buffers && !self.is_capped()) {
-            let Object::Buffer(buffer) = object else { continue };
-            let verdict = buffer.status.conditions.get("Provisioning").map(|condition| condition.reason.as_str());
-            found.extend(
-                matches!(verdict, None | Some("RequiresNewCapacity")).then(|| format!("buffer: {key} has no room")),
-            );
-        }
-        let broken: Vec<Key> = self
-            .store
-            .nodes()
-            .filter(|node| node.conditions.get(crate::notices::BROKEN).is_some())
-            .map(|node| (&node.metadata).into())
-            .collect();
-        if let ([node], Some(_)) = (&broken[..], &self.scenario.settings.repair) {
-            found.push(format!("repair: {node} is still there"));
-        }
-        found
-    }
 }

@@ -1,5 +1,8 @@
 //! A small random cluster with a random mix of faults, which then stop. The seed decides everything.
 
+mod features;
+mod hardships;
+
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -11,19 +14,26 @@ use serde_json::{Value, json};
 
 use crate::{Action, Faults, Quirks, Reserved, Scenario, Troubles};
 
-pub const FAULTY_SECONDS: u64 = 900;
+const FAULTY_SECONDS: u64 = 900;
 
-/// A few families, so that a seed takes milliseconds.
-static REGION: LazyLock<Arc<Region>> = LazyLock::new(|| {
+static REGION: LazyLock<Arc<Region>> = LazyLock::new(|| small_region(&[]));
+
+/// A few families and these types, so that a seed takes milliseconds.
+fn small_region(more: &[&str]) -> Arc<Region> {
     let mut region = Region::built_in();
     region.types.retain(|facts| {
-        ["c6a.", "c6i.", "m6a.", "m6i.", "r6a."].iter().any(|family| facts.name.starts_with(family)) && facts.cpus <= 16
+        let is_common = ["c6a.", "c6i.", "m6a.", "m6i.", "r6a."].iter().any(|family| facts.name.starts_with(family));
+        is_common && facts.cpus <= 16 || more.contains(&facts.name.as_str())
     });
     region.estimate_spot_prices();
     Arc::new(region)
-});
+}
 
-pub fn pool(name: &str, dice: &mut Rng) -> Value {
+fn read(documents: &[Value]) -> Manifests {
+    Manifests::read(documents, None).expect("the campaign's own manifests are valid")
+}
+
+fn pool(name: &str, dice: &mut Rng) -> Value {
     let markets =
         dice.choice([json!(["on-demand"]), json!(["spot", "on-demand"]), json!(["reserved", "spot", "on-demand"])]);
     let policy = dice.choice(["WhenEmpty", "WhenEmptyOrUnderutilized", "WhenEmptyOrUnderutilized", "Balanced"]);
@@ -79,6 +89,13 @@ fn troubles(dice: &mut Rng) -> Troubles {
 }
 
 pub fn random_scenario(seed: u64) -> Scenario {
+    let mut scenario = plain_scenario(seed);
+    hardships::add_to(&mut scenario, &mut Rng::with_seed(seed).fork());
+    scenario
+}
+
+/// Without the hardships. Tests pin some of these seeds, so what this draws must not change.
+pub fn plain_scenario(seed: u64) -> Scenario {
     let dice = &mut Rng::with_seed(seed);
     let agent = json!({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": "100m"}}}], "tolerations": [{"operator": "Exists"}]}});
     let mut documents = vec![
@@ -94,7 +111,7 @@ pub fn random_scenario(seed: u64) -> Scenario {
     }
     let workloads = dice.usize(1..=4);
     documents.extend((0..workloads).flat_map(|index| workload(&format!("app{index}"), dice)));
-    let manifests = Manifests::read(&documents, None).expect("the campaign's own manifests are valid");
+    let manifests = read(&documents);
 
     let selects_reservations =
         json!({"spec": {"capacityReservationSelectorTerms": [{"instanceMatchCriteria": "open"}]}});
@@ -180,7 +197,7 @@ pub fn random_scenario(seed: u64) -> Scenario {
         ..Scenario::new(manifests, REGION.clone(), 6 * until)
     };
     if seed.is_multiple_of(3) {
-        crate::extras::add_to(&mut scenario, dice);
+        features::add_to(&mut scenario, dice);
     }
     scenario
 }

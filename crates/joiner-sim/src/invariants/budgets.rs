@@ -1,0 +1,203 @@
+//! Disruption budgets, as Karpenter defines them.
+//!
+//! A budget applies when a command begins, but it is the deletions that do harm. So each deletion is judged by how the
+//! pool stood when the latest of the nodes that are going was marked.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::str::FromStr;
+use std::time::Duration;
+
+use croner::Cron;
+use jiff::tz::TimeZone;
+use joiner_api::{Budget, DisruptionReason, NodeClaim, NodePool, Time, parse_duration};
+use joiner_engine::names;
+use joiner_model::Object;
+
+use super::ledger::Ledger;
+use super::{Invariant, Violation};
+use crate::store::Change;
+use crate::world::World;
+
+const REASONS: [(&str, DisruptionReason); 3] = [
+    ("Underutilized", DisruptionReason::Underutilized),
+    ("Empty", DisruptionReason::Empty),
+    ("Drifted", DisruptionReason::Drifted),
+];
+/// A node that is still not initialized this long after it registered counts in its pool's size.
+const INITIALIZATION_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+
+/// `None` if the schedule cannot be understood.
+fn is_active(pool: &NodePool, budget: &Budget, now: Time) -> Option<bool> {
+    let Some(schedule) = &budget.schedule else { return Some(true) };
+    let zone = TimeZone::get(pool.metadata.annotation(names::TIME_ZONE).unwrap_or("UTC")).ok()?;
+    let moment = jiff::ZonedDateTime::new(Time(now.0 - now.0 % 1000).timestamp(), zone);
+    let cron = Cron::from_str(&schedule.replace("@midnight", "@daily")).ok()?;
+    let opened = Time(cron.find_previous_occurrence(&moment, true).ok()?.timestamp().as_millisecond());
+    Some(now < opened + parse_duration(budget.duration.as_deref()?)?)
+}
+
+/// How many nodes of a pool of this size may be out of use. A budget that cannot be understood allows none.
+pub fn allowance(pool: &NodePool, reason: DisruptionReason, size: usize, now: Time) -> usize {
+    let mut allowed = usize::MAX;
+    for budget in &pool.spec.disruption.budgets {
+        let nodes = match budget.nodes.strip_suffix('%') {
+            Some(percent) => percent.parse::<usize>().map(|percent| (percent * size).div_ceil(100)),
+            None => budget.nodes.parse(),
+        };
+        let (Ok(nodes), Some(is_active)) = (nodes, is_active(pool, budget, now)) else { return 0 };
+        if is_active && budget.reasons.as_ref().is_none_or(|reasons| reasons.contains(&reason)) {
+            allowed = allowed.min(nodes);
+        }
+    }
+    allowed
+}
+
+fn is_in_pool_size(world: &World, claim: &NodeClaim) -> bool {
+    let conditions = &claim.status.conditions;
+    let skew = world.scenario.faults.clock_skew;
+    let is_overdue =
+        conditions.true_since("Registered").is_some_and(|at| at + INITIALIZATION_TIMEOUT <= world.store.now + skew);
+    (claim.is_initialized() || is_overdue)
+        && !conditions.is_true("InstanceTerminating")
+        && world.node_of(claim).is_some()
+}
+
+/// How a pool stood at one moment, with each doubt about what a controller knew settled in its favour.
+#[derive(Clone)]
+struct Standing {
+    at: Time,
+    horizon: Time,
+    /// In the order of `REASONS`.
+    allowances: [usize; 3],
+    /// The claims whose nodes had been deleting or not Ready since before the horizon.
+    out_of_use: BTreeSet<String>,
+}
+
+/// A claim that a controller has deleted by choice.
+struct Departure {
+    controller: u64,
+    /// An index into `REASONS`, if the claim showed its reason.
+    reason: Option<usize>,
+    when_marked: Standing,
+}
+
+impl Departure {
+    fn allows(&self, standing: &Standing, going: &BTreeSet<String>) -> bool {
+        let any_reason = standing.allowances.into_iter().max().unwrap_or(0);
+        going.union(&standing.out_of_use).count() <= self.reason.map_or(any_reason, |index| standing.allowances[index])
+    }
+}
+
+#[derive(Default)]
+pub struct Budgets {
+    /// By node: how its pool stood when a controller last asked to taint it.
+    marks: BTreeMap<String, Standing>,
+    /// By the claim's name.
+    departures: BTreeMap<String, Departure>,
+    /// By the name of a node or a claim: since when it has been deleting or not Ready.
+    unusable_since: BTreeMap<String, Time>,
+    /// By claim: its pool, and when it was last seen to be part of that pool's size.
+    members: BTreeMap<String, (String, Time)>,
+}
+
+impl Budgets {
+    pub fn note_change(&mut self, world: &World, change: &Change) {
+        let name = change.key.name();
+        let is_unusable = match (&change.old, &change.new) {
+            (_, Some(Object::Node(node))) => !node.ready || node.metadata.is_deleting(),
+            (_, Some(Object::Claim(claim))) => claim.metadata.is_deleting(),
+            (Some(Object::Node(_) | Object::Claim(_)), _) => false,
+            _ => return,
+        };
+        if is_unusable {
+            self.unusable_since.entry(name.into()).or_insert(world.store.now);
+        } else {
+            self.unusable_since.remove(name);
+        }
+        if let Some(Object::Claim(old)) = &change.old
+            && old.is_initialized()
+            && !old.status.conditions.is_true("InstanceTerminating")
+        {
+            self.members.insert(name.into(), (old.pool().into(), world.store.now));
+        }
+        if change.new.is_none() {
+            self.marks.remove(name);
+            self.departures.remove(name);
+        }
+    }
+
+    fn standing(&self, world: &World, ledger: &Ledger, pool: &str) -> Standing {
+        let now = world.store.now;
+        let horizon = world.horizon();
+        let lately = self.members.iter().filter(|(_, (own, last))| own == pool && *last >= horizon);
+        let mut members: BTreeSet<&String> = lately.map(|(name, _)| name).collect();
+        let mut out_of_use = BTreeSet::new();
+        for claim in world.store.claims().filter(|claim| claim.pool() == pool && is_in_pool_size(world, claim)) {
+            members.insert(&claim.metadata.name);
+            let is_known = |name: &String| self.unusable_since.get(name).is_some_and(|since| *since < horizon);
+            if claim.is_initialized() && (is_known(&claim.metadata.name) || is_known(&claim.status.node_name)) {
+                out_of_use.insert(claim.metadata.name.clone());
+            }
+        }
+        let skew = world.scenario.faults.clock_skew;
+        let mut allowances = [0; 3];
+        for pool in ledger.terms.since(horizon).iter().filter_map(|terms| terms.pool(pool)) {
+            for (allowed, (_, reason)) in allowances.iter_mut().zip(REASONS) {
+                for moment in [horizon - skew, now, now + skew] {
+                    *allowed = allowance(pool, reason, members.len(), moment).max(*allowed);
+                }
+            }
+        }
+        Standing { at: now, horizon, allowances, out_of_use }
+    }
+
+    pub fn note_mark(&mut self, world: &World, ledger: &Ledger, node: &str, pool: &str) {
+        self.marks.insert(node.into(), self.standing(world, ledger, pool));
+    }
+
+    /// The horizon of the command that is removing the node.
+    pub fn horizon_of_mark(&self, node: &str) -> Option<Time> {
+        self.marks.get(node).map(|standing| standing.horizon)
+    }
+
+    pub fn has_departed(&self, claim: &NodeClaim) -> bool {
+        self.departures.contains_key(&claim.metadata.name)
+    }
+
+    /// Two leaders cannot know of each other's commands, so another's nodes count only once they are deleting.
+    pub fn check_deletion(
+        &mut self,
+        world: &World,
+        ledger: &Ledger,
+        controller: u64,
+        claim: &NodeClaim,
+    ) -> Option<Violation> {
+        let current = self.standing(world, ledger, claim.pool());
+        let shown = claim.status.conditions.get("DisruptionReason").map(|condition| condition.reason.as_str());
+        let departure = Departure {
+            controller,
+            reason: REASONS.iter().position(|(name, _)| Some(*name) == shown),
+            when_marked: self.marks.get(&claim.status.node_name).unwrap_or(&current).clone(),
+        };
+        self.departures.insert(claim.metadata.name.clone(), departure);
+
+        let is_going = |other: &NodeClaim| {
+            other.pool() == claim.pool()
+                && is_in_pool_size(world, other)
+                && self.departures.get(&other.metadata.name).is_some_and(|each| each.controller == controller)
+        };
+        let going: BTreeSet<String> =
+            world.store.claims().filter(|other| is_going(other)).map(|other| other.metadata.name.clone()).collect();
+        let departures = || going.iter().map(|name| &self.departures[name]);
+        // Of the marks that were asked for at about the same time, any may have been decided last.
+        let latest = departures().map(|each| &each.when_marked).max_by_key(|standing| standing.at)?;
+        let mut last_decided = departures().filter(|each| each.when_marked.at >= latest.horizon);
+        if last_decided.any(|each| each.allows(&each.when_marked, &going) || each.allows(&current, &going)) {
+            return None;
+        }
+        let out_of_use: Vec<&String> = going.union(&latest.out_of_use).collect();
+        let detail =
+            format!("{} is disrupted, and NodePool {} may not spare {out_of_use:?}", claim.metadata.name, claim.pool());
+        Some(world.violation(Invariant::Budget, detail))
+    }
+}

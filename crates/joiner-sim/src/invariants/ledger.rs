@@ -1,0 +1,210 @@
+//! What the checks remember: the requests that left each controller, the instances that EC2 launched, and what has
+//! lately changed in the cluster. Nothing here comes from the engine's reports or memory.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use joiner_api::{Ec2NodeClass, Labels, NodeClaim, Requirement, Time, keys};
+use joiner_ec2::Overheads;
+use joiner_engine::names;
+use joiner_model::{Catalog, Host, Key, Market, Node, Object, Resources};
+use serde_json::Value;
+
+use super::terms::History;
+use crate::hindrances::MAX_STALENESS;
+use crate::store::Change;
+use crate::world::World;
+
+/// A controller's first request to create a claim.
+pub struct Order {
+    pub controller: u64,
+    pub pool: String,
+    /// The controller must have known all that happened before this.
+    pub horizon: Time,
+    pub requirements: Vec<Requirement>,
+    pub instance: Option<String>,
+    /// When the claim's deletion began.
+    pub deleted: Option<Time>,
+}
+
+/// An instance that was launched for a claim.
+pub struct Launch {
+    pub claim: String,
+    pub pool: String,
+    pub at: Time,
+    pub capacity: Resources,
+    pub labels: Labels,
+    pub list_price: f64,
+    pub is_spot: bool,
+    /// When it was last seen in a capacity reservation.
+    pub last_reserved: Option<Time>,
+}
+
+/// An instance that counts against limits and caps: it runs, and the deletion of its claim and node has not begun.
+pub struct Counted<'a> {
+    pub launch: &'a Launch,
+    pub node: Option<Arc<Node>>,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    pub terms: History,
+    /// By the claim's name.
+    pub orders: BTreeMap<String, Order>,
+    /// By instance ID.
+    pub launches: BTreeMap<String, Launch>,
+    /// By node: when a controller last asked to mark it for disruption, or it last had that taint.
+    last_marked: BTreeMap<String, Time>,
+    /// Controllers that led at the same time, and when that ended.
+    pub rivalries: Vec<(Vec<u64>, Time)>,
+    /// Instances that AWS has doomed, or that are to be repaired. No budget or protection holds for them.
+    pub doomed: BTreeSet<String>,
+    pub cordoned_by_user: BTreeSet<Key>,
+    /// When instances booted that will never be usable nodes.
+    pub failed_boots: Vec<Time>,
+    /// By pod UID: when it was bound.
+    pub bindings: BTreeMap<Box<str>, Time>,
+    /// Nodes as they were just before they lately went, shrank or got a taint.
+    pub former_hosts: VecDeque<(Time, Host)>,
+    /// When a node was last launched or drained.
+    pub last_activity: Time,
+    catalog: OnceLock<Arc<Catalog>>,
+}
+
+pub fn instance_of(claim: &NodeClaim) -> &str {
+    claim.status.provider_id.rsplit('/').next().unwrap_or_default()
+}
+
+pub fn is_marked(node: &Node) -> bool {
+    node.taints.contains(&names::disrupted_taint())
+}
+
+impl Ledger {
+    /// What a plain class can launch, as the region describes it.
+    pub fn catalog(&self, world: &World) -> &Arc<Catalog> {
+        self.catalog.get_or_init(|| {
+            let class = Ec2NodeClass::plain("plain").spec;
+            Arc::new(joiner_ec2::catalog(&world.scenario.region, &class, None, Overheads::default()))
+        })
+    }
+
+    pub fn note_order(&mut self, world: &World, controller: u64, claim: &Value) {
+        let name = claim["metadata"]["name"].as_str().unwrap_or_default();
+        self.orders.entry(name.into()).or_insert_with(|| Order {
+            controller,
+            pool: claim["metadata"]["labels"][keys::POOL].as_str().unwrap_or_default().into(),
+            horizon: world.horizon(),
+            requirements: serde_json::from_value(claim["spec"]["requirements"].clone()).unwrap_or_default(),
+            instance: None,
+            deleted: None,
+        });
+    }
+
+    pub fn note_mark(&mut self, node: &str, now: Time) {
+        self.last_marked.insert(node.into(), now);
+    }
+
+    pub fn note_launch(&mut self, world: &World, id: &str, claim: &NodeClaim) {
+        let instance = world.aws.account().instances[id].clone();
+        let market = if instance.facts.is_spot { Market::Spot } else { Market::OnDemand };
+        let machine = joiner_model::Machine {
+            instance_type: instance.facts.instance_type,
+            zone: instance.facts.zone,
+            market,
+            reservation: None,
+        };
+        let catalog = self.catalog(world);
+        let Some(offering) = catalog.find(&machine) else { return };
+        let mut labels = claim.metadata.labels.clone();
+        labels.extend(catalog.labels(offering));
+        let launch = Launch {
+            claim: claim.metadata.name.clone(),
+            pool: claim.pool().into(),
+            at: world.store.now,
+            capacity: catalog.instance_type(offering).capacity.clone(),
+            labels,
+            list_price: instance.price,
+            is_spot: instance.facts.is_spot,
+            last_reserved: instance.facts.reservation.map(|_| world.store.now),
+        };
+        self.launches.insert(id.into(), launch);
+        if let Some(order) = self.orders.get_mut(&claim.metadata.name) {
+            order.instance = Some(id.into());
+        }
+    }
+
+    pub fn note_reservations(&mut self, world: &World) {
+        for instance in world.aws.account().live().filter(|each| each.facts.reservation.is_some()) {
+            if let Some(launch) = self.launches.get_mut(&instance.facts.id) {
+                launch.last_reserved = Some(world.store.now);
+            }
+        }
+    }
+
+    /// Called before the scheduler hears of the change.
+    pub fn note_change(&mut self, world: &World, change: &Change) {
+        let now = world.store.now;
+        match (&change.old, &change.new) {
+            (Some(Object::Pod(old)), Some(Object::Pod(new))) if old.node.is_none() && new.node.is_some() => {
+                self.bindings.insert(new.uid.clone(), now);
+            }
+            (Some(Object::Pod(old)), None) => drop(self.bindings.remove(&old.uid)),
+            (Some(Object::Claim(old)), new) => {
+                let is_deleted = new.as_ref().and_then(Object::metadata).is_none_or(|meta| meta.is_deleting());
+                if let Some(order) = self.orders.get_mut(&old.metadata.name).filter(|_| is_deleted) {
+                    order.deleted.get_or_insert(now);
+                }
+            }
+            (Some(Object::Node(old)), new) => {
+                if is_marked(old) {
+                    self.note_mark(&old.metadata.name, now);
+                }
+                let is_as_usable = matches!(new, Some(Object::Node(new))
+                    if new.taints.iter().all(|taint| old.taints.contains(taint))
+                        && new.cordoned == old.cordoned
+                        && old.allocatable.fits_in(&new.allocatable));
+                if let Some(host) = world.scheduler.hosts.get(change.key.name()).filter(|_| !is_as_usable) {
+                    self.former_hosts.push_back((now, host.clone()));
+                }
+                while self.former_hosts.front().is_some_and(|(at, _)| *at + MAX_STALENESS < now) {
+                    self.former_hosts.pop_front();
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether a command has been removing the node at any time since `moment`.
+    pub fn was_marked_since(&self, node: &Node, moment: Time) -> bool {
+        is_marked(node) || self.last_marked.get(&node.metadata.name).is_some_and(|last| moment <= *last)
+    }
+
+    /// Whether another leader ordered `other`, so lately that whoever sent `order` may not have known.
+    pub fn are_rivals(&self, order: &Order, other: &Order) -> bool {
+        /// The longest that a request is under way.
+        const TRANSIT: Duration = Duration::from_secs(12);
+        let is_between = |(leaders, ended): &(Vec<u64>, Time)| {
+            leaders.contains(&order.controller)
+                && leaders.contains(&other.controller)
+                && order.horizon <= *ended + TRANSIT
+        };
+        order.controller != other.controller && self.rivalries.iter().any(is_between)
+    }
+
+    pub fn counted(&self, world: &World) -> Vec<Counted<'_>> {
+        let account = world.aws.account();
+        let mut counted = BTreeMap::new();
+        for claim in world.store.claims().filter(|claim| !claim.metadata.is_deleting()) {
+            let ordered = self.orders.get(&claim.metadata.name).and_then(|order| order.instance.as_deref());
+            let id = if claim.is_launched() { instance_of(claim) } else { ordered.unwrap_or_default() };
+            let Some((id, launch)) = self.launches.get_key_value(id) else { continue };
+            let node = world.node_of_instance.get(id).and_then(|key| world.store.node(key));
+            let is_live = account.instances.get(id).is_some_and(|instance| instance.stopped.is_none());
+            if is_live && !node.as_ref().is_some_and(|node| node.metadata.is_deleting()) {
+                counted.insert(id, Counted { launch, node });
+            }
+        }
+        counted.into_values().collect()
+    }
+}

@@ -1,0 +1,190 @@
+//! Pools' limits and the cluster's caps.
+//!
+//! A launch may exceed one only by the nodes that a command is removing, or that a rival leader has just ordered. Such
+//! an overshoot is then watched until it is gone. A limit that is lowered, or a price that rises, starts none.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use joiner_api::Time;
+use joiner_model::limits::{charge, shown};
+use joiner_model::{Node, Resources};
+
+use super::disruption::{has_movable_pods, is_pinned};
+use super::ledger::{Counted, Launch, Ledger, Order, is_marked};
+use super::terms::Terms;
+use super::{Invariant, Violation};
+use crate::world::World;
+
+/// How long a controller that runs normally may leave an overshoot that no command accounts for.
+const MAX_OVERSHOOT: Duration = Duration::from_secs(120);
+/// How long commands may account for one overshoot. Each is called off after 35 minutes.
+const MAX_OVERLAP: Duration = Duration::from_secs(40 * 60);
+/// How long it may take to notice that a reservation has ended, and its instances cost money.
+const RESERVATION_LAG: Duration = Duration::from_secs(300);
+
+/// A limit of a pool, or without a pool a cap.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Bound {
+    pool: Option<String>,
+    pub resource: String,
+}
+
+impl Bound {
+    /// Those that a node of this pool counts against.
+    pub fn all_of(terms: &Terms, pool: &str) -> Vec<Bound> {
+        let limits = terms.pool(pool).into_iter().flat_map(|pool| pool.spec.limits.keys());
+        let own = limits.map(|resource| Bound { pool: Some(pool.into()), resource: resource.clone() });
+        own.chain(terms.caps.keys().map(|cap| Bound { pool: None, resource: cap.to_string() })).collect()
+    }
+
+    pub fn amount(&self, terms: &Terms) -> i64 {
+        let amount = match &self.pool {
+            Some(pool) => {
+                let limit = terms.pool(pool).and_then(|pool| pool.spec.limits.get(&self.resource));
+                limit.map(|limit| Resources::amount(&self.resource, *limit))
+            }
+            None => terms.caps.get(self.resource.as_str()).copied(),
+        };
+        amount.unwrap_or(i64::MAX)
+    }
+
+    /// The most that it has allowed since `moment`.
+    fn highest_since(&self, ledger: &Ledger, moment: Time) -> i64 {
+        ledger.terms.since(moment).iter().map(|terms| self.amount(terms)).max().unwrap_or(i64::MAX)
+    }
+
+    pub fn covers(&self, launch: &Launch) -> bool {
+        self.pool.as_ref().is_none_or(|pool| *pool == launch.pool)
+    }
+
+    /// What the instances take of it, each at the lowest price that it has had since `moment`.
+    fn usage<'a>(&self, ledger: &Ledger, instances: impl Iterator<Item = &'a Counted<'a>>, moment: Time) -> i64 {
+        let mut used = 0;
+        for Counted { launch, node } in instances.filter(|each| self.covers(each.launch)) {
+            let is_reserved = launch.last_reserved.is_some_and(|last| moment <= last + RESERVATION_LAG);
+            let prices =
+                ledger.terms.since(moment).iter().map(|terms| terms.price_range(launch.list_price, &launch.labels).0);
+            let price = if is_reserved { 0.0 } else { prices.fold(f64::MAX, f64::min) };
+            let predicted = charge(&self.resource, &launch.capacity, price, launch.is_spot);
+            let reported = node.as_ref().map(|node| charge(&self.resource, &node.capacity, price, launch.is_spot));
+            used += predicted.min(reported.unwrap_or(predicted));
+        }
+        used
+    }
+
+    fn violation(&self, world: &World, used: i64, allowed: i64, when: &str) -> Violation {
+        let show = |amount: i64| match self.pool {
+            Some(_) => Resources::quantity(&self.resource, amount).to_string(),
+            None => shown(&self.resource, amount).to_string(),
+        };
+        let invariant = if self.pool.is_some() { Invariant::Limit } else { Invariant::Cap };
+        world.violation(invariant, format!("{self}: {} of {} {when}", show(used), show(allowed)))
+    }
+}
+
+impl fmt::Display for Bound {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.pool {
+            Some(pool) => write!(f, "{} of NodePool {pool}", self.resource),
+            None => f.write_str(&self.resource),
+        }
+    }
+}
+
+struct Overshoot {
+    /// When the launch that began it happened, and the horizon of its order.
+    began: Time,
+    horizon: Time,
+    /// When it was last accounted for.
+    last_excused: Time,
+    is_reported: bool,
+}
+
+#[derive(Default)]
+pub struct Limits {
+    overshoots: BTreeMap<Bound, Overshoot>,
+    /// By node: since when it has had the disruption taint.
+    marked_since: BTreeMap<String, Time>,
+}
+
+/// The instances that whoever sent the order had to count as staying.
+pub fn staying<'a>(
+    ledger: &'a Ledger,
+    counted: &'a [Counted],
+    order: &'a Order,
+) -> impl Iterator<Item = &'a Counted<'a>> {
+    counted.iter().filter(move |each| {
+        let is_replaced = each.node.as_ref().is_some_and(|node| ledger.was_marked_since(node, order.horizon));
+        let is_rival = ledger.orders.get(&each.launch.claim).is_some_and(|other| ledger.are_rivals(order, other));
+        !is_replaced && !is_rival
+    })
+}
+
+impl Limits {
+    /// Whether a launch has taken some limit or cap over, and it has not come back since.
+    pub fn has_overshoot(&self) -> bool {
+        !self.overshoots.is_empty()
+    }
+
+    pub fn check_launch(&mut self, world: &World, ledger: &Ledger, order: &Order) -> Vec<Violation> {
+        let now = world.store.now;
+        let mut found = Vec::new();
+        for bound in Bound::all_of(ledger.terms.current(), &order.pool) {
+            let counted = ledger.counted(world);
+            let allowed = bound.highest_since(ledger, order.horizon);
+            if bound.usage(ledger, counted.iter(), order.horizon) <= allowed {
+                continue;
+            }
+            let used = bound.usage(ledger, staying(ledger, &counted, order), order.horizon);
+            if used > allowed {
+                found.push(bound.violation(world, used, allowed, "after a launch that replaces nothing"));
+            }
+            let overshoot = Overshoot { began: now, horizon: order.horizon, last_excused: now, is_reported: false };
+            self.overshoots.entry(bound).or_insert(overshoot);
+        }
+        found
+    }
+
+    pub fn audit(&mut self, world: &World, ledger: &Ledger) -> Vec<Violation> {
+        if self.overshoots.is_empty() {
+            self.marked_since.clear();
+            return Vec::new();
+        }
+        let now = world.store.now;
+        let counted = ledger.counted(world);
+        let marked = counted.iter().filter_map(|each| each.node.as_deref()).filter(|node| is_marked(node));
+        let since = |node: &Node| self.marked_since.get(&node.metadata.name).copied().unwrap_or(now);
+        self.marked_since = marked.map(|node| (node.metadata.name.clone(), since(node))).collect();
+        let is_replaced = |each: &Counted| {
+            let since = each.node.as_ref().and_then(|node| self.marked_since.get(&node.metadata.name));
+            since.is_some_and(|since| now < *since + MAX_OVERLAP)
+        };
+        self.overshoots.retain(|bound, overshoot| {
+            bound.usage(ledger, counted.iter(), overshoot.horizon) > bound.highest_since(ledger, overshoot.horizon)
+        });
+        let mut found = Vec::new();
+        for (bound, overshoot) in &mut self.overshoots {
+            let allowed = bound.highest_since(ledger, overshoot.horizon);
+            let used = bound.usage(ledger, counted.iter().filter(|each| !is_replaced(each)), overshoot.horizon);
+            let mut surplus =
+                counted.iter().filter(|each| bound.covers(each.launch) && each.launch.at >= overshoot.began);
+            if used <= allowed || surplus.all(|each| is_kept_by_user(world, ledger, each)) {
+                overshoot.last_excused = now;
+            }
+            let deadline = overshoot.last_excused.max(world.hindrances.steady_since()) + MAX_OVERSHOOT;
+            if now > deadline && !overshoot.is_reported {
+                overshoot.is_reported = true;
+                found.push(bound.violation(world, used, allowed, "two minutes after the last command or fault"));
+            }
+        }
+        found
+    }
+}
+
+/// A surplus node with pods stays for as long as the user pauses disruption or protects one of them.
+fn is_kept_by_user(world: &World, ledger: &Ledger, instance: &Counted) -> bool {
+    let Some(node) = &instance.node else { return false };
+    is_pinned(world, node) || ledger.terms.current().is_paused && has_movable_pods(world, node)
+}

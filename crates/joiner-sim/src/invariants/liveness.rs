@@ -1,0 +1,220 @@
+//! Whenever a healthy offering could run a pending pod, the pod runs within a stated time.
+//!
+//! That time is `MAX_WAIT` and two boots, counted while one controller runs normally. A node that never becomes usable
+//! takes a timeout to find out, so each of the first two adds that. No outage of a service other than EC2 adds anything.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use joiner_api::{NodePool, Time, keys};
+use joiner_check::Filters;
+use joiner_model::limits::charge;
+use joiner_model::{Catalog, Host, Machine, Market, OfferingId, Pod, Pool, Resources};
+
+use super::ledger::{Counted, Ledger};
+use super::limits::Bound;
+use super::terms::Terms;
+use super::{Invariant, Violation};
+use crate::aws::matches;
+use crate::world::World;
+use crate::{Quirks, Troubles};
+
+const MAX_WAIT: Duration = Duration::from_secs(10 * 60);
+const FAILED_BOOT: Duration = Duration::from_secs(16 * 60);
+const MAX_FAILED_BOOTS: usize = 2;
+/// An offering that has failed may be avoided for this long after it has recovered, or as long as a denied type is.
+const MAX_AVOIDANCE: Duration = Duration::from_secs(15 * 60);
+/// Pending pods are looked at this often, and only once they are this old.
+const PERIOD: Duration = Duration::from_secs(60);
+
+fn stops_every_launch(troubles: &Troubles) -> bool {
+    troubles.is_down || troubles.fleet_error.is_some() || !troubles.forbidden.is_empty()
+}
+
+/// Quirks that hit only the next few nodes are faults of those nodes, and not of an offering.
+fn spoils_nodes(quirks: &Quirks) -> bool {
+    let stays_tainted = quirks.extra_taint.is_some() && quirks.extra_taint_for.is_none_or(|time| time > PERIOD);
+    quirks.only_next.is_none() && (quirks.never_join || quirks.never_ready || quirks.lacks_devices || stays_tainted)
+}
+
+/// Whether every on-demand offering launches and becomes a usable node.
+pub fn is_all_healthy(terms: &Terms) -> bool {
+    let troubles = &terms.troubles;
+    let lists = [&troubles.sold_out, &troubles.denied, &troubles.allowed, &troubles.shifted, &troubles.refusing_zones];
+    !stops_every_launch(troubles) && !spoils_nodes(&terms.quirks) && lists.iter().all(|list| list.is_empty())
+}
+
+fn is_healthy(terms: &Terms, machine: &Machine) -> bool {
+    let Terms { troubles, quirks, .. } = terms;
+    let name = format!("{}/{}/{}", machine.instance_type, machine.zone, machine.market.label());
+    let is_faulty = stops_every_launch(troubles)
+        || troubles.sold_out.iter().any(|pattern| matches(pattern, &name))
+        || troubles.denies(&machine.instance_type)
+        || troubles.spot_quota.is_some() && machine.market == Market::Spot
+        || troubles.shifted.contains(&machine.zone)
+        || troubles.refusing_zones.contains(&machine.zone)
+        || spoils_nodes(quirks) && quirks.hit(&machine.instance_type, &machine.zone);
+    !is_faulty
+}
+
+/// What one pool could launch now.
+struct Supply<'a> {
+    pool: Pool,
+    terms: &'a Terms,
+    /// Those that have been in force for as long as a failure is remembered.
+    recent: &'a [Terms],
+    /// What is left of each limit and cap, with every node at its highest price.
+    headroom: Vec<(Bound, i64)>,
+}
+
+impl<'a> Supply<'a> {
+    fn new(world: &World, ledger: &'a Ledger, pool: &NodePool, counted: &[Counted]) -> Self {
+        let terms = ledger.terms.current();
+        let mut headroom = Vec::new();
+        for bound in Bound::all_of(terms, &pool.metadata.name) {
+            let mut left = bound.amount(terms);
+            for Counted { launch, .. } in counted.iter().filter(|each| bound.covers(each.launch)) {
+                let (_, price) = terms.price_range(launch.list_price, &launch.labels);
+                left -= charge(&bound.resource, &launch.capacity, price, launch.is_spot);
+            }
+            headroom.push((bound, left));
+        }
+        let remembered = MAX_AVOIDANCE.max(world.scenario.settings.denied_for);
+        Self {
+            pool: Pool::new(pool, ledger.catalog(world).clone(), &Resources::default()),
+            terms,
+            recent: ledger.terms.since(world.store.now - remembered),
+            headroom,
+        }
+    }
+
+    fn has_room(&self, capacity: &Resources, price: f64) -> bool {
+        self.headroom.iter().all(|(bound, left)| charge(&bound.resource, capacity, price, false) <= *left)
+    }
+
+    /// The node that an offering would become, with its DaemonSets' pods and as the current quirks would have it.
+    fn host(&self, world: &World, offering: OfferingId) -> Host {
+        let catalog: &Catalog = &self.pool.catalog;
+        let quirks = &self.terms.quirks;
+        let mut labels = catalog.labels(offering);
+        labels.extend(self.pool.labels.clone());
+        labels.extend(quirks.late_label.clone());
+        labels.insert(keys::HOSTNAME.into(), "new".into());
+        let machine = catalog.instance_type(offering);
+        let mut allocatable = machine.allocatable.clone();
+        allocatable.cpu -= quirks.static_pod_cpu.unwrap_or(0);
+        allocatable.memory -= (machine.capacity.memory as f64 * 2.0 * quirks.lost_memory) as i64;
+        let mut host = Host {
+            name: "new".into(),
+            labels: labels.into(),
+            taints: self.pool.taints.clone(),
+            allocatable,
+            ..Host::default()
+        };
+        host.pods = world.daemons.iter().filter(|daemon| host.admits(daemon)).cloned().collect();
+        host
+    }
+
+    /// The smallest few machines of each zone that are large enough stand for the rest.
+    fn machine_for(&self, world: &World, pod: &Pod) -> Option<Machine> {
+        const TRIES_PER_ZONE: usize = 3;
+        let catalog = &self.pool.catalog;
+        let mut offerings = self.pool.available.clone();
+        offerings.intersect_with(
+            &catalog.meeting(pod.spec.nodes.terms.first()?.iter().filter(|test| catalog.decides(&test.key))),
+        );
+        let mut needed: Resources = world.daemons.iter().map(|daemon| &daemon.spec.requests).sum();
+        needed += &pod.spec.requests;
+        let mut offerings: Vec<OfferingId> = offerings.ones().collect();
+        offerings.retain(|id| {
+            let machine = catalog.instance_type(*id);
+            needed.fits_in(&machine.allocatable) && self.has_room(&machine.capacity, 0.0)
+        });
+        offerings.sort_by(|a, b| catalog.offerings[*a].price.total_cmp(&catalog.offerings[*b].price));
+        let keeps_share = self.terms.min_on_demand(&self.pool.name).is_some();
+        let mut tries: BTreeMap<usize, usize> = BTreeMap::new();
+        for id in offerings {
+            let offering = &catalog.offerings[id];
+            let tries = tries.entry(offering.zone).or_default();
+            if *tries == TRIES_PER_ZONE || keeps_share && offering.market == Market::Spot {
+                continue;
+            }
+            let machine = catalog.machine(id);
+            if !self.recent.iter().all(|terms| is_healthy(terms, &machine)) {
+                continue;
+            }
+            *tries += 1;
+            let host = self.host(world, id);
+            let (_, price) = self.terms.price_range(offering.price, &host.labels);
+            let hosts = world.scheduler.hosts.values().chain([&host]);
+            if self.has_room(&catalog.instance_type(id).capacity, price)
+                && Filters::new(&world.scheduler.context, pod, hosts).objection(&host).is_none()
+            {
+                return Some(machine);
+            }
+        }
+        None
+    }
+}
+
+#[derive(Default)]
+pub struct Liveness {
+    last_audit: Time,
+    /// By the UID of a pending pod: since when some offering could have run it.
+    runnable_since: BTreeMap<Box<str>, Time>,
+    reported: BTreeSet<Box<str>>,
+}
+
+fn deadline(world: &World, ledger: &Ledger, runnable_since: Time) -> Time {
+    let start = runnable_since.max(world.hindrances.steady_since());
+    let boot = world.scenario.boot.1;
+    let failures = ledger.failed_boots.iter().filter(|booted| **booted + FAILED_BOOT > start).count();
+    start + MAX_WAIT + 2 * boot + (FAILED_BOOT + boot) * failures.min(MAX_FAILED_BOOTS) as u32
+}
+
+impl Liveness {
+    pub fn audit(&mut self, world: &World, ledger: &Ledger) -> Option<Violation> {
+        let now = world.store.now;
+        if now < self.last_audit + PERIOD {
+            return None;
+        }
+        self.last_audit = now;
+        let before = std::mem::take(&mut self.runnable_since);
+        let min_priority = ledger.terms.current().min_priority.unwrap_or(i32::MIN);
+        // No node is launched for the devices that a pod claims, nor for a pod below the least priority.
+        let is_owed_a_node = |pod: &&Arc<Pod>| {
+            !pod.is_daemon()
+                && pod.device_claims.is_empty()
+                && pod.spec.priority >= min_priority
+                && pod.created + PERIOD <= now
+        };
+        let pending = world.scheduler.queue.values().filter_map(|key| world.store.pod(key));
+        let pending: Vec<&Arc<Pod>> = pending.filter(is_owed_a_node).collect();
+        if pending.is_empty() {
+            return None;
+        }
+        let counted = ledger.counted(world);
+        let pools = world.store.pools().filter(|pool| pool.spec.replicas.is_none() && !pool.metadata.is_deleting());
+        let supplies: Vec<Supply> = pools.map(|pool| Supply::new(world, ledger, pool, &counted)).collect();
+        let mut verdicts = BTreeMap::new();
+        let mut found = None;
+        for pod in pending {
+            let verdict = verdicts
+                .entry((Arc::as_ptr(&pod.spec), Arc::as_ptr(&pod.labels), &pod.volumes))
+                .or_insert_with(|| supplies.iter().find_map(|supply| supply.machine_for(world, pod)));
+            let Some(machine) = verdict else { continue };
+            let since = before.get(&pod.uid).copied().unwrap_or(now);
+            self.runnable_since.insert(pod.uid.clone(), since);
+            if now > deadline(world, ledger, since) && self.reported.insert(pod.uid.clone()) {
+                let detail = format!(
+                    "{} has waited {} s, and {machine} could run it",
+                    pod.key,
+                    now.since(pod.created).as_secs()
+                );
+                found.get_or_insert(world.violation(Invariant::Liveness, detail));
+            }
+        }
+        found
+    }
+}

@@ -1,0 +1,175 @@
+//! What must hold at the end of a run that is required to come to rest.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use joiner_api::{CapacityBuffer, NodeClaim};
+use joiner_model::{Key, Kind, Object, Phase, Pod, Resources};
+
+use super::ledger::{Ledger, instance_of};
+use super::liveness::is_all_healthy;
+use super::{Invariant, Violation};
+use crate::notices::BROKEN;
+use crate::surge::is_released;
+use crate::world::World;
+
+const HELD_UNTIL: &str = "joiner.dev/held-until";
+
+struct Inspection<'a> {
+    world: &'a World,
+    ledger: &'a Ledger,
+    is_capped: bool,
+    found: Vec<Violation>,
+}
+
+pub fn judge(world: &World, ledger: &Ledger, rest: Duration) -> Vec<Violation> {
+    let is_capped = !ledger.terms.current().caps.is_empty();
+    let mut inspection = Inspection { world, ledger, is_capped, found: Vec::new() };
+    inspection.check_instances();
+    inspection.check_nodes();
+    inspection.check_pods();
+    inspection.check_static_pools();
+    inspection.check_buffers();
+    inspection.check_repair();
+    if world.store.now < ledger.last_activity + rest {
+        inspection.report(Invariant::Restless, "nodes are still being launched or drained".into());
+    }
+    inspection.found
+}
+
+/// The pod that a buffer keeps room for, and at least how many. `None` if its limits may make that fewer.
+fn units(world: &World, buffer: &CapacityBuffer) -> Option<(Pod, i64)> {
+    let spec = Some(&buffer.spec).filter(|spec| spec.limits.is_empty())?;
+    let replicas = i64::from(spec.replicas.unwrap_or(0));
+    let key = |name: &str| Key::new(&buffer.metadata.namespace, name);
+    if let Some(reference) = &spec.pod_template_ref {
+        let Object::Template(template) = world.store.get(Kind::PodTemplate, &key(&reference.name))? else {
+            return None;
+        };
+        return Some((template.pod(std::iter::empty()), replicas));
+    }
+    let reference = spec.scalable_ref.as_ref()?;
+    let mut workloads = world.replicas.iter().map(|each| &each.workload);
+    let workload = workloads.find(|each| each.kind == reference.kind && each.template.key == key(&reference.name))?;
+    let share = workload.replicas as i64 * i64::from(spec.percentage.unwrap_or(0)) / 100;
+    Some((workload.template.clone(), replicas.max(share)))
+}
+
+/// How many more such pods the nodes have the resources for.
+fn room_for(world: &World, pod: &Pod) -> i64 {
+    let mut room = 0;
+    for host in world.scheduler.hosts.values().filter(|host| host.admits(pod)) {
+        let used: Resources = host.pods.iter().map(|other| &other.spec.requests).sum();
+        let times =
+            pod.spec.requests.iter().map(|(name, amount)| (host.allocatable.get(name) - used.get(name)) / amount);
+        room += times.min().unwrap_or(0).max(0);
+    }
+    room
+}
+
+impl Inspection<'_> {
+    fn report(&mut self, invariant: Invariant, detail: String) {
+        self.found.push(self.world.violation(invariant, detail));
+    }
+
+    /// A drain may wait for ever for a protected pod, or for one whose siblings a cap keeps pending.
+    fn is_drain_blocked(&self, instance: &str) -> bool {
+        let store = &self.world.store;
+        let may_stay = |pod: &Arc<Pod>| {
+            pod.is_protected(store.now)
+                || self.is_capped && store.pods().any(|other| other.node.is_none() && other.spec == pod.spec)
+        };
+        let node = self.world.node_of_instance.get(instance).and_then(|key| store.node(key));
+        node.is_some_and(|node| node.metadata.is_deleting() && self.world.pods_on(&node).iter().any(may_stay))
+    }
+
+    fn check_instances(&mut self) {
+        let world = self.world;
+        let live: BTreeSet<String> = world.aws.account().live().map(|each| each.facts.id.clone()).collect();
+        for id in live.difference(&world.strangers) {
+            let claims = world.store.claims().filter(|claim| instance_of(claim) == id).count();
+            if claims > 1 || claims == 0 && !self.is_drain_blocked(id) {
+                self.report(Invariant::Leaked, format!("{id} is not recorded by exactly one claim"));
+            }
+        }
+        for claim in world.store.claims() {
+            let id = instance_of(claim);
+            let is_at_rest =
+                if claim.metadata.is_deleting() { self.is_drain_blocked(id) } else { claim.is_initialized() };
+            if !is_at_rest || !live.contains(id) {
+                self.report(Invariant::Stuck, claim.metadata.name.clone());
+            }
+        }
+    }
+
+    fn check_nodes(&mut self) {
+        let is_joiners = |key: &str| key.starts_with("karpenter.sh/") || key.starts_with("joiner.dev/");
+        for node in self.world.store.nodes().filter(|node| !node.metadata.is_deleting()) {
+            let name = &node.metadata.name;
+            if let Some(taint) = node.taints.iter().find(|taint| is_joiners(&taint.key)) {
+                self.report(Invariant::Tainted, format!("{name} has {taint}"));
+            }
+            let is_cordoned = node.cordoned && !self.ledger.cordoned_by_user.contains(&Key::from(&node.metadata));
+            if is_cordoned || node.metadata.annotation(HELD_UNTIL).is_some() {
+                self.report(Invariant::Tainted, format!("{name} is still held"));
+            }
+        }
+    }
+
+    fn check_pods(&mut self) {
+        let store = &self.world.store;
+        for pod in store.pods().filter(|pod| is_released(pod)) {
+            let node = pod.node.as_deref().and_then(|name| store.node(&name.into()));
+            if !node.is_some_and(|node| node.metadata.is_deleting()) {
+                self.report(Invariant::Surge, format!("{} has no owner", pod.key));
+            }
+        }
+        // Where limits, caps or a lasting fault bind, it takes the liveness check to tell which pods may wait.
+        let has_free_pool = !self.is_capped
+            && is_all_healthy(self.ledger.terms.current())
+            && store.pools().any(|pool| pool.spec.limits.is_empty() && pool.spec.replicas.is_none());
+        let is_waiting = |pod: &&Arc<Pod>| {
+            !pod.is_daemon() && pod.phase != Phase::Running && (has_free_pool || pod.nominated.is_some())
+        };
+        let waiting: Vec<&Arc<Pod>> = store.pods().filter(is_waiting).collect();
+        if let [first, more @ ..] = &waiting[..] {
+            self.report(Invariant::Waiting, format!("{} and {} more are not running", first.key, more.len()));
+        }
+    }
+
+    fn check_static_pools(&mut self) {
+        let world = self.world;
+        for pool in world.store.pools().filter(|_| world.scenario.settings.features.static_pools) {
+            let Some(replicas) = pool.spec.replicas else { continue };
+            let name = &pool.metadata.name;
+            let is_own = |claim: &&Arc<NodeClaim>| claim.pool() == name && !claim.metadata.is_deleting();
+            let nodes = world.store.claims().filter(is_own).count() as i64;
+            if nodes > replicas || nodes < replicas && !self.is_capped {
+                self.report(Invariant::StaticPool, format!("{name} has {nodes} of {replicas} nodes"));
+            }
+        }
+    }
+
+    fn check_buffers(&mut self) {
+        if self.is_capped || !self.world.scenario.settings.features.buffers {
+            return;
+        }
+        for (key, object) in self.world.store.all(Kind::CapacityBuffer) {
+            let Object::Buffer(buffer) = object else { continue };
+            let verdict = buffer.status.conditions.get("Provisioning").map(|condition| condition.reason.as_str());
+            let lacks_room = units(self.world, buffer).is_some_and(|(pod, count)| room_for(self.world, &pod) < count);
+            if lacks_room || matches!(verdict, None | Some("RequiresNewCapacity")) {
+                self.report(Invariant::Buffer, format!("{key} has no room"));
+            }
+        }
+    }
+
+    /// With more than one unhealthy node, the threshold may rightly stop repair.
+    fn check_repair(&mut self) {
+        let broken: Vec<_> = self.world.store.nodes().filter(|node| node.conditions.get(BROKEN).is_some()).collect();
+        if let ([node], Some(_)) = (&broken[..], &self.world.scenario.settings.repair) {
+            self.report(Invariant::Repair, format!("{} is still there", node.metadata.name));
+        }
+    }
+}
