@@ -1,14 +1,21 @@
-//! A naive judge of plans. It shares no code with the solver: it binds one pod at a time by kube-scheduler's
-//! filters, and counts everything afresh for each.
+//! A naive judge of plans and of consolidation's moves. It shares no code with the solver: it binds one pod at a time
+//! by kube-scheduler's filters, and counts everything afresh for each.
 
 mod filters;
+mod limits;
+mod moves;
+mod places;
 
 use std::collections::BTreeSet;
 
 use joiner_api::{Labels, keys};
-use joiner_model::{EBS_DRIVER, Host, OfferingId, Placement, Plan, PlannedNode, Pool, Resources, Snapshot};
+use joiner_model::{
+    EBS_DRIVER, Host, OfferingId, Placement, Plan, PlannedNode, Pool, Reservation, Resources, Snapshot,
+};
 
 pub use crate::filters::Filters;
+use crate::limits::{Step, judge_limits, judge_spot_shares};
+pub use crate::moves::{Budget, Cluster, Move, OldNode, judge_moves};
 
 /// A node as it will be once launched as this offering, with its DaemonSet pods.
 fn new_host(snapshot: &Snapshot, pool: &Pool, labels: &Labels, offering: OfferingId, name: &str) -> Host {
@@ -64,12 +71,8 @@ pub fn candidates(snapshot: &Snapshot, plan: &Plan) -> Vec<Host> {
                 labelings.iter().flat_map(|labels| test.values.iter().map(move |value| with(labels, value))).collect();
         }
         let is_affordable = |id: &OfferingId| {
-            let planned = || plan.nodes.iter().filter(|node| node.pool == index).map(|node| node.offering).chain([*id]);
-            pool.catalog.reservation(*id).is_none_or(|reservation| reserved_room(snapshot, plan, &reservation.id) > 0)
-                && pool
-                    .headroom
-                    .iter()
-                    .all(|(resource, left)| planned().map(|id| charge(pool, id, resource)).sum::<i64>() <= *left)
+            let has_room = |reservation: &Reservation| reserved_room(snapshot, &plan.nodes, &reservation.id) > 0;
+            pool.catalog.reservation(*id).is_none_or(has_room) && is_within_limits(snapshot, plan, index, *id)
         };
         for offering in pool.available.ones().filter(is_affordable) {
             found.extend(labelings.iter().map(|labels| new_host(snapshot, pool, labels, offering, "candidate")));
@@ -78,8 +81,29 @@ pub fn candidates(snapshot: &Snapshot, plan: &Plan) -> Vec<Host> {
     found
 }
 
-fn charge(pool: &Pool, offering: OfferingId, resource: &str) -> i64 {
-    if resource == "nodes" { 1 } else { pool.catalog.instance_type(offering).capacity.get(resource) }
+/// Whether one more node would be within limits, caps and shares, if each planned one is launched as it was sized.
+fn is_within_limits(snapshot: &Snapshot, plan: &Plan, pool: usize, offering: OfferingId) -> bool {
+    let as_sized = |pool: usize, offering: OfferingId| PlannedNode {
+        pool,
+        offering,
+        price: 0.0,
+        commitment: None,
+        alternatives: vec![offering],
+        labels: Labels::new(),
+        requirements: Vec::new(),
+        min_values_relaxed: false,
+        requests: Resources::default(),
+        pods: Vec::new(),
+    };
+    let mut launches: Vec<PlannedNode> = plan.nodes.iter().map(|node| as_sized(node.pool, node.offering)).collect();
+    launches.push(as_sized(pool, offering));
+    judge_launches(snapshot, &launches).is_ok()
+}
+
+fn judge_launches(snapshot: &Snapshot, launches: &[PlannedNode]) -> Result<(), String> {
+    let step = Step { launches, removes: Vec::new() };
+    judge_limits(snapshot, std::slice::from_ref(&step))?;
+    judge_spot_shares(snapshot, &[&step])
 }
 
 /// Binds the plan's pods in its order. Returns the cluster after that, or the first thing that is wrong.
@@ -108,30 +132,22 @@ pub fn judge(snapshot: &Snapshot, plan: &Plan) -> Result<Vec<Host>, String> {
     for (index, node) in plan.nodes.iter().enumerate() {
         judge_claim(snapshot, node).map_err(|problem| format!("new-{index}: {problem}"))?;
     }
-    for (index, pool) in snapshot.pools.iter().enumerate() {
-        for (resource, left) in &pool.headroom {
-            let takes = |id: &OfferingId| charge(pool, *id, resource);
-            let worst: i64 = plan
-                .nodes
-                .iter()
-                .filter(|node| node.pool == index)
-                .filter_map(|node| node.alternatives.iter().map(takes).max())
-                .sum();
-            if worst > (*left).max(0) {
-                return Err(format!("{} may exceed its limit on {resource}", pool.name));
-            }
-        }
-    }
-    let mut held = plan.nodes.iter().filter_map(|node| snapshot.pools[node.pool].catalog.reservation(node.offering));
-    match held.find(|reservation| reserved_room(snapshot, plan, &reservation.id) < 0) {
+    judge_launches(snapshot, &plan.nodes)?;
+    judge_reservations(snapshot, &plan.nodes)?;
+    Ok(hosts)
+}
+
+fn judge_reservations(snapshot: &Snapshot, nodes: &[PlannedNode]) -> Result<(), String> {
+    let mut held = nodes.iter().filter_map(|node| snapshot.pools[node.pool].catalog.reservation(node.offering));
+    match held.find(|reservation| reserved_room(snapshot, nodes, &reservation.id) < 0) {
         Some(reservation) => Err(format!("{} is over-committed", reservation.id)),
-        None => Ok(hosts),
+        None => Ok(()),
     }
 }
 
-/// What the plan leaves of a reservation.
-fn reserved_room(snapshot: &Snapshot, plan: &Plan, id: &str) -> i64 {
-    let held = plan.nodes.iter().filter_map(|node| snapshot.pools[node.pool].catalog.reservation(node.offering));
+/// What these nodes leave of a reservation.
+fn reserved_room(snapshot: &Snapshot, nodes: &[PlannedNode], id: &str) -> i64 {
+    let held = nodes.iter().filter_map(|node| snapshot.pools[node.pool].catalog.reservation(node.offering));
     snapshot.reservations.get(id).unwrap_or(&0) - held.filter(|reservation| reservation.id == id).count() as i64
 }
 

@@ -1,6 +1,7 @@
 //! Manifests for tests and benchmarks, as the JSON that a user's YAML would give.
 
 mod cases;
+mod controls;
 mod features;
 mod mutations;
 mod programs;
@@ -15,6 +16,7 @@ use joiner_model::{Catalog, Host, Manifests, Node, Pool, Resources, Snapshot};
 use serde_json::{Value, json};
 
 pub use crate::cases::{CASE_TYPES, random_case};
+pub use crate::controls::add_random_controls;
 pub use crate::features::*;
 pub use crate::mutations::mutations;
 pub use crate::programs::{Process, free_port, installed, moto};
