@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use croner::Cron;
 use jiff::tz::TimeZone;
-use joiner_api::{Budget, DisruptionReason, NodeClaim, NodePool, Time, parse_duration};
+use joiner_api::{Budget, DisruptionReason, NodeClaim, NodePool, Time, keys, parse_duration};
 use joiner_engine::names;
-use joiner_model::Object;
+use joiner_model::{Node, Object};
 
 use super::ledger::Ledger;
 use super::{Invariant, Violation};
@@ -73,12 +73,21 @@ struct Standing {
     out_of_use: BTreeSet<String>,
 }
 
+/// The last request to give a node the disruption taint.
+struct Mark {
+    /// Who sent it. `None` once the removal of the taint has been asked for.
+    controller: Option<u64>,
+    standing: Standing,
+}
+
 /// A claim that a controller has deleted by choice.
 struct Departure {
     controller: u64,
     /// An index into `REASONS`, if the claim showed its reason.
     reason: Option<usize>,
     when_marked: Standing,
+    /// Its command took over a taint that was there already, so it is not known when the command began.
+    has_inherited_mark: bool,
 }
 
 impl Departure {
@@ -90,8 +99,8 @@ impl Departure {
 
 #[derive(Default)]
 pub struct Budgets {
-    /// By node: how its pool stood when a controller last asked to taint it.
-    marks: BTreeMap<String, Standing>,
+    /// By node.
+    marks: BTreeMap<String, Mark>,
     /// By the claim's name.
     departures: BTreeMap<String, Departure>,
     /// By the name of a node or a claim: since when it has been deleting or not Ready.
@@ -151,13 +160,20 @@ impl Budgets {
         Standing { at: now, horizon, allowances, out_of_use }
     }
 
-    pub fn note_mark(&mut self, world: &World, ledger: &Ledger, node: &str, pool: &str) {
-        self.marks.insert(node.into(), self.standing(world, ledger, pool));
+    pub fn note_mark(&mut self, world: &World, ledger: &Ledger, controller: u64, node: &Node) {
+        let standing = self.standing(world, ledger, node.metadata.label(keys::POOL).unwrap_or_default());
+        self.marks.insert(node.metadata.name.clone(), Mark { controller: Some(controller), standing });
+    }
+
+    pub fn note_unmark(&mut self, node: &str) {
+        if let Some(mark) = self.marks.get_mut(node) {
+            mark.controller = None;
+        }
     }
 
     /// The horizon of the command that is removing the node.
     pub fn horizon_of_mark(&self, node: &str) -> Option<Time> {
-        self.marks.get(node).map(|standing| standing.horizon)
+        self.marks.get(node).map(|mark| mark.standing.horizon)
     }
 
     pub fn has_departed(&self, claim: &NodeClaim) -> bool {
@@ -174,10 +190,12 @@ impl Budgets {
     ) -> Option<Violation> {
         let current = self.standing(world, ledger, claim.pool());
         let shown = claim.status.conditions.get("DisruptionReason").map(|condition| condition.reason.as_str());
+        let mark = self.marks.get(&claim.status.node_name);
         let departure = Departure {
             controller,
             reason: REASONS.iter().position(|(name, _)| Some(*name) == shown),
-            when_marked: self.marks.get(&claim.status.node_name).unwrap_or(&current).clone(),
+            when_marked: mark.map_or(&current, |mark| &mark.standing).clone(),
+            has_inherited_mark: mark.is_none_or(|mark| mark.controller != Some(controller)),
         };
         self.departures.insert(claim.metadata.name.clone(), departure);
 
@@ -192,7 +210,9 @@ impl Budgets {
         // Of the marks that were asked for at about the same time, any may have been decided last.
         let latest = departures().map(|each| &each.when_marked).max_by_key(|standing| standing.at)?;
         let mut last_decided = departures().filter(|each| each.when_marked.at >= latest.horizon);
-        if last_decided.any(|each| each.allows(&each.when_marked, &going) || each.allows(&current, &going)) {
+        if last_decided.any(|each| each.allows(&each.when_marked, &going))
+            || departures().any(|each| each.has_inherited_mark && each.allows(&current, &going))
+        {
             return None;
         }
         let out_of_use: Vec<&String> = going.union(&latest.out_of_use).collect();

@@ -112,9 +112,11 @@ impl Checker {
                 if let Some(node) =
                     world.store.node(key).filter(|node| !is_marked(node) && !node.metadata.is_deleting())
                 {
-                    let pool = node.metadata.label(keys::POOL).unwrap_or_default();
-                    self.budgets.note_mark(world, &self.ledger, key.name(), pool);
+                    self.budgets.note_mark(world, &self.ledger, controller, &node);
                 }
+            }
+            KubeCall::Patch { kind: Kind::Node, key, body, .. } if body["spec"].get("taints").is_some() => {
+                self.budgets.note_unmark(key.name());
             }
             KubeCall::Patch { kind: Kind::NodeClaim, key, body, .. } if adds_disruption_reason(body) => {
                 if let Some(claim) = claim(key) {
