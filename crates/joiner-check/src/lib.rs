@@ -101,9 +101,9 @@ fn is_within_limits(snapshot: &Snapshot, plan: &Plan, pool: usize, offering: Off
 }
 
 fn judge_launches(snapshot: &Snapshot, launches: &[PlannedNode]) -> Result<(), String> {
-    let step = Step { launches, removes: Vec::new() };
-    judge_limits(snapshot, std::slice::from_ref(&step))?;
-    judge_spot_shares(snapshot, &[&step])
+    let steps = [Step { launches, removes: Vec::new(), is_for_drift: false }];
+    judge_limits(snapshot, &steps)?;
+    judge_spot_shares(snapshot, &steps)
 }
 
 /// Binds the plan's pods in its order. Returns the cluster after that, or the first thing that is wrong.

@@ -8,6 +8,8 @@ pub struct Step<'a> {
     pub launches: &'a [PlannedNode],
     /// Each with its pool, if that is in the snapshot.
     pub removes: Vec<(Option<usize>, &'a Footprint)>,
+    /// Its nodes have to go, even if that costs their pool its share on demand.
+    pub is_for_drift: bool,
 }
 
 pub fn footprint(pool: &Pool, id: OfferingId) -> Footprint {
@@ -45,10 +47,10 @@ impl Step<'_> {
         total
     }
 
-    pub fn launches_spot(&self, snapshot: &Snapshot) -> bool {
-        self.launches
-            .iter()
-            .any(|node| node.alternatives.iter().any(|id| footprint(&snapshot.pools[node.pool], *id).is_spot))
+    fn must_keep_share(&self, snapshot: &Snapshot, pool: usize) -> bool {
+        let mut alternatives =
+            self.launches.iter().filter(|node| node.pool == pool).flat_map(|node| &node.alternatives);
+        !self.is_for_drift || alternatives.any(|id| footprint(&snapshot.pools[pool], *id).is_spot)
     }
 }
 
@@ -70,14 +72,15 @@ pub fn judge_limits(snapshot: &Snapshot, steps: &[Step]) -> Result<(), String> {
 }
 
 /// Whichever of the steps are carried out, no pool may fall short of its share on demand, or further short than it was.
-pub fn judge_spot_shares(snapshot: &Snapshot, steps: &[&Step]) -> Result<(), String> {
+pub fn judge_spot_shares(snapshot: &Snapshot, steps: &[Step]) -> Result<(), String> {
     /// In millicores.
     const ROUNDING: f64 = 1.0;
     for (index, pool) in snapshot.pools.iter().enumerate() {
         let Some(mix) = pool.mix else { continue };
         let share = mix.least_on_demand;
         let spare = mix.on_demand as f64 - share * (mix.on_demand + mix.spot) as f64;
-        let loss: f64 = steps.iter().map(|step| (-step.on_demand_gain(snapshot, index, share)).max(0.0)).sum();
+        let bound = steps.iter().filter(|step| step.must_keep_share(snapshot, index));
+        let loss: f64 = bound.map(|step| (-step.on_demand_gain(snapshot, index, share)).max(0.0)).sum();
         if loss > spare.max(0.0) + ROUNDING {
             return Err(format!("{} may fall short of its share on demand", pool.name));
         }

@@ -76,14 +76,7 @@ pub fn judge_moves(cluster: &Cluster, moves: &[Move]) -> Result<(), String> {
     judge_reservations(snapshot, &moves.iter().flat_map(|each| each.launches.clone()).collect::<Vec<_>>())?;
     let steps: Vec<Step> = moves.iter().map(|each| cluster.step(each)).collect();
     judge_limits(snapshot, &steps)?;
-    // A drifted node has to go even if that costs its pool the share, but it must not be replaced by spot then.
-    let mut avoidable = Vec::new();
-    for (each, step) in moves.iter().zip(&steps) {
-        if !cluster.is_for_drift(each) || step.launches_spot(snapshot) {
-            avoidable.push(step);
-        }
-    }
-    judge_spot_shares(snapshot, &avoidable)
+    judge_spot_shares(snapshot, &steps)
 }
 
 impl Cluster {
@@ -98,6 +91,7 @@ impl Cluster {
     fn step<'a>(&'a self, each: &'a Move) -> Step<'a> {
         Step {
             launches: &each.launches,
+            is_for_drift: self.is_for_drift(each),
             removes: self.removed(each).map(|node| (node.pool, &node.footprint)).collect(),
         }
     }

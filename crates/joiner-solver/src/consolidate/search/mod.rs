@@ -1,5 +1,6 @@
 //! Tries sets of candidates on one layout, in which every pod starts where it is now.
 
+mod spreads;
 mod trial;
 
 use std::collections::BTreeMap;
@@ -52,7 +53,7 @@ pub struct Search<'a> {
     pods: Vec<Vec<(ShapeId, usize)>>,
     /// `None` when looking for the end state.
     allowances: Option<Vec<Allowance>>,
-    /// By pool, after the moves so far.
+    /// By pool, after the moves so far. Of the moves to start now, only those count that leave less room for spot.
     mixes: Vec<Option<Mix>>,
     deadline: usize,
     pub moves: Vec<Move>,

@@ -179,6 +179,9 @@ impl Search<'_> {
         if swaps_spot && !launches.iter().all(|node| self.may_replace_spot(node, set.len())) {
             return None;
         }
+        if self.miscounts_a_spread(set) || self.adds_a_domain_for_others(&launches) {
+            return None;
+        }
         let worsens = |(before, after): (&Option<Mix>, Option<Mix>)| {
             before.zip(after).is_some_and(|(before, after)| after.spot_room() < before.spot_room().min(0))
         };
@@ -220,7 +223,13 @@ impl Search<'_> {
         }
         // It may be called off, so what it frees of the limits is not for others to spend.
         self.refund(&found.removes, -1);
-        self.mixes = self.mixes_after(&found.removes, &found.launches);
+        for (after, mix) in self.mixes_after(&found.removes, &found.launches).into_iter().zip(&mut self.mixes) {
+            // Nor may a move that starts now count on the room for spot that another one makes.
+            let makes_room = after.map(Mix::spot_room) > mix.map(Mix::spot_room);
+            if !makes_room || self.allowances.is_none() {
+                *mix = after;
+            }
+        }
         self.moves.push(found);
     }
 }
