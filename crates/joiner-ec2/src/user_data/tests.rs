@@ -99,13 +99,13 @@ fn windows_runs_the_users_script_first() {
 
 #[test]
 fn bottlerocket_keeps_the_users_settings_under_the_clusters() {
-    let own = "[settings.kubernetes]\nmax-pods = 1\nbrand-new = true\nkube-reserved = {cpu = '1'}\nsystem-reserved = {cpu = '1'}\n\
+    let own = "[settings.kubernetes]\nmax-pods = 1\nseccomp-default = true\nkube-reserved = {cpu = '1'}\nsystem-reserved = {cpu = '1'}\n\
         [settings.kubernetes.node-labels]\nteam = 'b'\nown = 'c'\n[settings.ntp]\ntime-servers = ['t']";
     let spec = json!({"amiFamily": "Bottlerocket", "userData": own, "instanceStorePolicy": "RAID0", "kubelet": {"kubeReserved": {"memory": "1Gi"}}});
     let settings = &toml::from_str::<Value>(&rendered(spec, "c", HOSTILE).unwrap()).unwrap()["settings"];
     let expected = json!({
         "cluster-name": "c", "api-server": "e", "cluster-certificate": "Q0E=", "max-pods": 29, "cluster-dns-ip": "fd00::a",
-        "brand-new": true, "kube-reserved": {"memory": "1Gi"}, "system-reserved": {"cpu": "1"},
+        "seccomp-default": true, "kube-reserved": {"memory": "1Gi"}, "system-reserved": {"cpu": "1"},
         "node-labels": {"team": "a", "own": "c", "karpenter.sh/do-not-sync-taints": "true"},
         "node-taints": {"k": [format!("{HOSTILE}:NoSchedule")], "karpenter.sh/unregistered": [":NoExecute"]},
     });
