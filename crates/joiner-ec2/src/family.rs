@@ -72,7 +72,7 @@ pub fn parameters(family: Family, version: &str, kubernetes: &str) -> Vec<(Strin
             (eks("2-gpu", "gpu-node"), Neuron),
         ],
         (_, Some(build)) => {
-            let year = format!("{family:?}").replace("Windows", "");
+            let year = family.as_str().trim_start_matches("Windows");
             let image = format!("Windows_Server-{year}-English-Core-EKS_Optimized-{kubernetes}");
             vec![(format!("/aws/service/ami-windows-latest/{image}/image_id"), Variant::Windows(build))]
         }

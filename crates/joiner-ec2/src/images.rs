@@ -47,9 +47,10 @@ impl Provider {
         }
         let mut found: Vec<(Image, Variant)> = Vec::new();
         if let Some((family, version)) = spec.alias() {
-            let kubernetes = match self.settings.eks_control_plane {
-                true => self.cluster(now).await?.version,
-                false => self.control_plane.lock().await.version.clone(),
+            let kubernetes = if self.settings.eks_control_plane {
+                self.cluster(now).await?.version
+            } else {
+                self.control_plane.lock().await.version.clone()
             };
             if let Some(message) = unpublished(family, &kubernetes) {
                 return Ok(Err(("UnsupportedAlias", message)));
@@ -57,7 +58,7 @@ impl Provider {
             found = self.aliased_images(parameters(family, version, &kubernetes), now).await?;
             if found.is_empty() {
                 let message =
-                    format!("{family:?} has no release {version:?} for Kubernetes {kubernetes}; correct the alias");
+                    format!("{family} has no release {version:?} for Kubernetes {kubernetes}; correct the alias");
                 return Ok(Err(("AMINotFound", message)));
             }
         }

@@ -10,7 +10,7 @@ use crate::api::AwsError;
 use crate::errors::cloud_error;
 use crate::provider::{digest, hours};
 use crate::templates::Variation;
-use crate::user_data::MAX_BYTES;
+use crate::user_data::{MAX_BYTES, dropped_keys};
 
 /// A condition's reason and message.
 pub type Flaw = (&'static str, String);
@@ -47,7 +47,17 @@ pub fn idle_settings(spec: &ClassSpec) -> Vec<String> {
             "spec.instanceStorePolicy mounts nothing on Windows; do that in spec.userData",
         ),
     ];
-    idle.into_iter().filter(|(is_set, _)| *is_set).map(|(_, note)| note.into()).collect()
+    let mut notes: Vec<String> = idle.into_iter().filter(|(is_set, _)| *is_set).map(|(_, note)| note.into()).collect();
+    if family == Family::Bottlerocket {
+        let dropped = dropped_keys(spec.user_data.as_deref().unwrap_or_default());
+        if !dropped.is_empty() {
+            notes.push(format!(
+                "as under Karpenter, spec.userData cannot set {}; correct or remove that",
+                dropped.join(", ")
+            ));
+        }
+    }
+    notes
 }
 
 #[derive(Default)]

@@ -3,14 +3,17 @@
 use joiner_api::nodeclass::ClassSpec;
 use serde_json::{Value, json};
 
-use super::{Bootstrap, mime, pairs};
+use super::mime::{self, Part};
+use super::{Bootstrap, pairs};
 
 pub const NODE_CONFIG: &str = "application/node.eks.aws";
 
 /// Written as JSON, which is YAML too, so that no label or taint can change the document's structure.
 fn node_config(spec: &ClassSpec, node: &Bootstrap) -> Result<String, String> {
     let mut config = json!(node.kubelet(spec)?);
-    config.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    if let Some(fields) = config.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
     config["registerWithTaints"] = json!(node.taints());
     let mut body = json!({
         "cluster": {"name": node.cluster_name, "apiServerEndpoint": node.endpoint, "certificateAuthority": node.ca_bundle, "cidr": node.service_cidr},
@@ -22,10 +25,19 @@ fn node_config(spec: &ClassSpec, node: &Bootstrap) -> Result<String, String> {
     Ok(json!({"apiVersion": "node.eks.aws/v1alpha1", "kind": "NodeConfig", "spec": body}).to_string())
 }
 
+/// nodeadm reads only the first YAML document, so a `---` after it does no harm.
+fn is_node_config(text: &str) -> bool {
+    let documents = serde_saphyr::from_multiple::<Value>(text).unwrap_or_default();
+    !text.trim_start().starts_with("#!") && documents.first().is_some_and(Value::is_object)
+}
+
 pub fn render(own: &str, spec: &ClassSpec, node: &Bootstrap) -> Result<String, String> {
-    let is_config = !own.trim_start().starts_with("#!")
-        && serde_saphyr::from_str::<Value>(own).is_ok_and(|value| value.is_object());
-    let mut parts = mime::own_parts(own, if is_config { NODE_CONFIG } else { mime::SHELL_SCRIPT }, true)?;
-    parts.push(mime::part(NODE_CONFIG, &node_config(spec, node)?));
-    Ok(mime::join(parts))
+    let mut parts = Vec::new();
+    for part in mime::own_parts(own, if is_node_config(own) { NODE_CONFIG } else { mime::SHELL_SCRIPT })? {
+        // Karpenter drops the other headers too, and a file name would change the order in which scripts run. nodeadm
+        // does not heed a base64 transfer encoding.
+        parts.push(part.bare().decoded_if(NODE_CONFIG)?);
+    }
+    parts.push(Part::new(NODE_CONFIG, &node_config(spec, node)?));
+    Ok(mime::join(&parts))
 }

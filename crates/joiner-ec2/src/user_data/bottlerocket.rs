@@ -4,6 +4,7 @@ use joiner_api::nodeclass::ClassSpec;
 use toml::{Table, Value};
 
 use super::Bootstrap;
+use super::bottlerocket_keys::drop_unknown;
 
 /// From this release on, Bottlerocket knows by itself which folders belong on the local disks.
 const BINDS_BY_ITSELF: [u32; 2] = [1, 46];
@@ -36,6 +37,23 @@ fn mount_local_disks(is_recent: bool) -> Table {
     fields.into_iter().map(|(name, value)| (name.into(), value)).collect()
 }
 
+/// The value for `cluster-dns-ip`, which is one address or a list. `None` leaves the user's.
+fn resolvers(kubernetes: &Table, spec: &ClassSpec, node: &Bootstrap) -> Option<Value> {
+    match spec.kubelet.as_ref().and_then(|kubelet| kubelet.cluster_dns.as_deref()).unwrap_or_default() {
+        // Karpenter writes over a single address of the user's, but refuses a list, so no class relies on losing one.
+        [] if kubernetes.get("cluster-dns-ip").is_some_and(Value::is_array) => None,
+        [] => node.dns.map(Into::into),
+        [only] => Some(only.as_str().into()),
+        several => Some(several.to_vec().into()),
+    }
+}
+
+/// The paths of the user's settings that do not reach the node.
+pub fn dropped_keys(own: &str) -> Vec<String> {
+    let mut document: Table = own.parse().unwrap_or_default();
+    table(&mut document, "settings").map(drop_unknown).unwrap_or_default()
+}
+
 pub fn render(own: &str, spec: &ClassSpec, node: &Bootstrap) -> Result<String, String> {
     let mut document: Table = own.parse().map_err(|error: toml::de::Error| {
         let line = error.span().and_then(|span| own.get(..span.start)).map_or(1, |before| before.split('\n').count());
@@ -43,13 +61,15 @@ pub fn render(own: &str, spec: &ClassSpec, node: &Bootstrap) -> Result<String, S
     })?;
     document.retain(|name, _| name == "settings");
     let (settings, kubelet) = (table(&mut document, "settings")?, node.kubelet(spec)?);
+    drop_unknown(settings);
+    let resolvers = resolvers(table(settings, "kubernetes")?, spec, node);
     if spec.instance_store_policy.is_some() {
         let command = mount_local_disks(is_recent(spec, node.image_name));
         table(settings, "bootstrap-commands")?.insert("000-mount-instance-storage".into(), command.into());
     }
     let mut taints: std::collections::BTreeMap<String, Vec<String>> = Default::default();
     for taint in node.taints() {
-        taints.entry(taint.key).or_default().push(format!("{}:{:?}", taint.value, taint.effect));
+        taints.entry(taint.key).or_default().push(format!("{}:{}", taint.value, taint.effect));
     }
     let percent = |value: Option<i32>| value.map(|value| value.to_string().into());
     let fields: [(&str, Option<Value>); 15] = [
@@ -57,7 +77,7 @@ pub fn render(own: &str, spec: &ClassSpec, node: &Bootstrap) -> Result<String, S
         ("api-server", Some(node.endpoint.into())),
         ("cluster-certificate", Some(node.ca_bundle.into())),
         ("max-pods", Some(node.max_pods.into())),
-        ("cluster-dns-ip", kubelet.cluster_dns.and_then(|all| Some(all.into_iter().next()?.into()))),
+        ("cluster-dns-ip", resolvers),
         ("node-taints", Some(taints.into())),
         ("system-reserved", kubelet.system_reserved.map(Into::into)),
         ("kube-reserved", kubelet.kube_reserved.map(Into::into)),

@@ -1,61 +1,137 @@
 //! The multipart documents that cloud-init and nodeadm read.
+//!
+//! A mail library reads the headers, but bodies are cut from the user's text as they stand: such libraries convert
+//! character sets, and take a boundary in the middle of a line for a delimiter.
 
-use mail_parser::{Message, MessageParser, MessagePart, MimeHeaders, PartType};
+use std::borrow::Cow;
+
+use mail_parser::decoders::base64::base64_decode;
+use mail_parser::{HeaderName, Message, MessageParser, MimeHeaders};
 
 pub const SHELL_SCRIPT: &str = "text/x-shellscript; charset=\"us-ascii\"";
 
-pub fn part(content_type: &str, body: &str) -> String {
-    format!("Content-Type: {content_type}\n\n{body}")
+const MAX_DEPTH: usize = 8;
+const NOT_MULTIPART: &str = "spec.userData starts like MIME, but is not multipart with a boundary that its parts use";
+
+pub struct Part {
+    /// Whole lines, each with its line end.
+    headers: String,
+    body: String,
 }
 
-/// `None` if the text does not start like MIME.
-fn parse(text: &str) -> Result<Option<Message<'_>>, String> {
-    if !text.starts_with("MIME-Version:") && !text.starts_with("Content-Type:") {
-        return Ok(None);
+impl Part {
+    pub fn new(content_type: &str, body: &str) -> Self {
+        Self { headers: format!("Content-Type: {content_type}\n"), body: body.into() }
     }
-    let message = MessageParser::default().parse(text).filter(|message| message.root_part().is_multipart());
-    message
-        .map(Some)
-        .ok_or("spec.userData starts like MIME, but is not multipart with a boundary that its parts use".into())
+
+    fn parse(text: &str) -> Self {
+        let lines = text.split_inclusive('\n').take_while(|line| *line != "\n");
+        let (headers, rest) = text.split_at(lines.map(str::len).sum());
+        let headers = headers.lines().flat_map(|line| [line, "\n"]).collect();
+        Self { headers, body: rest.strip_prefix('\n').unwrap_or(rest).into() }
+    }
+
+    fn fields(&self) -> Message<'_> {
+        MessageParser::default().parse_headers(&self.headers).unwrap_or_default()
+    }
+
+    /// `None` unless it is multipart.
+    fn boundary(&self) -> Option<String> {
+        let fields = self.fields();
+        Some(fields.content_type().filter(|kind| kind.ctype() == "multipart")?.attribute("boundary")?.into())
+    }
+
+    /// Without any header that is not needed to read the body.
+    pub fn bare(self) -> Self {
+        let fields = self.fields();
+        let needed = fields
+            .headers()
+            .iter()
+            .filter(|header| matches!(header.name, HeaderName::ContentType | HeaderName::ContentTransferEncoding));
+        let lines = needed.filter_map(|each| self.headers.get(each.offset_field as usize..each.offset_end as usize));
+        Self { headers: lines.collect(), body: self.body }
+    }
+
+    /// Takes it out of base64 if it has this type.
+    pub fn decoded_if(self, content_type: &str) -> Result<Self, String> {
+        let (fields, (main, sub)) = (self.fields(), content_type.split_once('/').unwrap_or_default());
+        let is_base64 = fields.content_transfer_encoding().is_some_and(|name| name.eq_ignore_ascii_case("base64"));
+        if !is_base64 || !fields.is_content_type(main, sub) {
+            return Ok(self);
+        }
+        let text = base64_decode(self.body.as_bytes()).and_then(|bytes| String::from_utf8(bytes).ok());
+        Ok(Self::new(content_type, &text.ok_or(format!("the {content_type} part of spec.userData is not text"))?))
+    }
 }
 
-/// The user's parts, each with its headers. `plain_type` types text that is no MIME. With `decode`, each part is taken
-/// out of its transfer encoding and keeps only its type.
-pub fn own_parts(text: &str, plain_type: &str, decode: bool) -> Result<Vec<String>, String> {
+/// A shell cannot run a script that was saved with Windows line ends. Any other carriage return is the user's own.
+fn with_unix_line_ends(text: &str) -> Cow<'_, str> {
+    if text.split_once('\n').is_some_and(|(first, _)| first.ends_with('\r')) {
+        return text.replace("\r\n", "\n").into();
+    }
+    text.into()
+}
+
+/// The text between the delimiters. As in RFC 2046, a delimiter is a whole line, and owns the line end before it.
+fn split(body: &str, boundary: &str) -> Vec<String> {
+    let (opening, closing) = (format!("--{boundary}"), format!("--{boundary}--"));
+    let mut parts: Vec<Vec<&str>> = Vec::new();
+    for line in body.split('\n') {
+        let trimmed = line.trim_end_matches([' ', '\t', '\r']);
+        if trimmed == closing {
+            break;
+        } else if trimmed == opening {
+            parts.push(Vec::new());
+        } else if let Some(lines) = parts.last_mut() {
+            lines.push(line);
+        }
+    }
+    parts.iter().map(|lines| lines.join("\n")).collect()
+}
+
+/// nodeadm does not look into nested documents, so their parts are lifted out.
+fn leaves(part: Part, depth: usize) -> Result<Vec<Part>, String> {
+    let Some(boundary) = part.boundary() else {
+        return if depth == 0 { Err(NOT_MULTIPART.into()) } else { Ok(vec![part]) };
+    };
+    if depth == MAX_DEPTH {
+        return Err(format!("spec.userData nests MIME documents more than {MAX_DEPTH} deep; flatten it"));
+    }
+    let texts = split(&part.body, &boundary);
+    if texts.is_empty() {
+        return Err(NOT_MULTIPART.into());
+    }
+    let mut all = Vec::new();
+    for text in texts.iter().filter(|text| !text.trim().is_empty()) {
+        all.extend(leaves(Part::parse(text), depth + 1)?);
+    }
+    Ok(all)
+}
+
+/// The user's parts. `plain_type` types text that is no MIME.
+pub fn own_parts(text: &str, plain_type: &str) -> Result<Vec<Part>, String> {
+    let text = with_unix_line_ends(text);
     let start = text.trim_start();
-    let Some(message) = parse(start)? else {
-        let content_type = if start.starts_with("#cloud-config") { "text/cloud-config" } else { plain_type };
-        return Ok((!start.is_empty()).then(|| part(content_type, text)).into_iter().collect());
-    };
-    let leaves = message.parts.iter().filter(|part| !matches!(part.body, PartType::Multipart(_)));
-    let rewrite = |leaf: &MessagePart| {
-        let content_type = leaf.content_type();
-        let kind = content_type
-            .map_or("text/plain".into(), |kind| format!("{}/{}", kind.ctype(), kind.subtype().unwrap_or("plain")));
-        // Any other character set has been decoded.
-        let charset = content_type
-            .and_then(|kind| kind.attribute("charset"))
-            .filter(|name| ["us-ascii", "utf-8"].contains(&&*name.to_lowercase()));
-        let full_type = charset.map_or(kind.clone(), |name| format!("{kind}; charset=\"{name}\""));
-        let text = match decode {
-            true => str::from_utf8(leaf.contents()).ok().map(|body| part(&full_type, body)),
-            false => start.get(leaf.raw_header_offset() as usize..leaf.raw_end_offset() as usize).map(str::to_owned),
-        };
-        text.ok_or(format!("the {kind} part of spec.userData is not text"))
-    };
-    leaves.map(rewrite).collect()
+    if start.starts_with("MIME-Version:") || start.starts_with("Content-Type:") {
+        return leaves(Part::parse(&with_unix_line_ends(start)), 0);
+    }
+    if start.is_empty() {
+        return Ok(Vec::new());
+    }
+    let content_type = if start.starts_with("#cloud-config") { "text/cloud-config" } else { plain_type };
+    Ok(vec![Part::new(content_type, &text)])
 }
 
 /// The boundary is one that no part holds.
-pub fn join(mut parts: Vec<String>) -> String {
-    parts.iter_mut().for_each(|part| part.retain(|c| c != '\r'));
+pub fn join(parts: &[Part]) -> String {
+    let texts: Vec<String> = parts.iter().map(|part| format!("{}\n{}", part.headers, part.body)).collect();
     let mut boundary = "//".to_owned();
-    while parts.iter().any(|part| part.contains(&format!("--{boundary}"))) {
+    while texts.iter().any(|text| text.contains(&format!("--{boundary}"))) {
         boundary.push('x');
     }
-    let parts: Vec<String> = parts.iter().map(|part| format!("--{boundary}\n{part}\n")).collect();
-    format!(
-        "MIME-Version: 1.0\nContent-Type: multipart/mixed; boundary=\"{boundary}\"\n\n{}--{boundary}--\n",
-        parts.concat()
-    )
+    let mut document = format!("MIME-Version: 1.0\nContent-Type: multipart/mixed; boundary=\"{boundary}\"\n\n");
+    for text in texts {
+        document.push_str(&format!("--{boundary}\n{text}\n"));
+    }
+    format!("{document}--{boundary}--\n")
 }

@@ -2,11 +2,14 @@
 
 mod al2023;
 mod bottlerocket;
+mod bottlerocket_keys;
 mod mime;
 mod scripts;
 
 use joiner_api::nodeclass::{ClassSpec, Family, Kubelet};
 use joiner_api::{Labels, Taint, TaintEffect, keys, parse_duration};
+
+pub use self::bottlerocket::dropped_keys;
 
 /// EC2's limit, before base64.
 pub const MAX_BYTES: usize = 16384;

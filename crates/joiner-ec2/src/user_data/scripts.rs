@@ -3,7 +3,8 @@
 use joiner_api::Labels;
 use joiner_api::nodeclass::{ClassSpec, Kubelet};
 
-use super::{Bootstrap, is_plain, mime, pairs};
+use super::mime::{self, Part};
+use super::{Bootstrap, is_plain, pairs};
 
 /// The bootstrap scripts paste this into a unit file or a command line, past any quoting of ours. So text that is not
 /// plain is refused.
@@ -36,6 +37,8 @@ fn kubelet_flags(kubelet: &Kubelet, node: &Bootstrap) -> Result<String, String> 
         ("node-labels", listed(&Some(node.labels()), '=')),
         ("register-with-taints", Some(quoted(taints.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")))),
         ("max-pods", number(kubelet.max_pods)),
+        // The bootstrap scripts' own option takes only the first address.
+        ("cluster-dns", kubelet.cluster_dns.as_ref().filter(|all| all.len() > 1).map(|all| all.join(","))),
         ("pods-per-core", number(kubelet.pods_per_core)),
         ("system-reserved", listed(&kubelet.system_reserved, '=')),
         ("kube-reserved", listed(&kubelet.kube_reserved, '=')),
@@ -69,9 +72,9 @@ pub fn al2(own: &str, spec: &ClassSpec, node: &Bootstrap) -> Result<String, Stri
         options.into_iter().filter_map(|(name, value)| Some(format!(" \\\n--{name} {}", value?))).collect();
     let log = "exec > >(tee /var/log/user-data.log | logger -t user-data -s 2>/dev/console) 2>&1";
     let script = format!("#!/bin/bash -xe\n{log}\n/etc/eks/bootstrap.sh {}{options}", quote(node.cluster_name));
-    let mut parts = mime::own_parts(own, mime::SHELL_SCRIPT, false)?;
-    parts.push(mime::part(mime::SHELL_SCRIPT, &script));
-    Ok(mime::join(parts))
+    let mut parts = mime::own_parts(own, mime::SHELL_SCRIPT)?;
+    parts.push(Part::new(mime::SHELL_SCRIPT, &script));
+    Ok(mime::join(&parts))
 }
 
 pub fn windows(own: &str, spec: &ClassSpec, node: &Bootstrap) -> Result<String, String> {

@@ -1,3 +1,5 @@
+mod fidelity;
+
 use mail_parser::{MessageParser, MimeHeaders};
 use serde_json::{Value, json};
 
@@ -7,9 +9,13 @@ const HOSTILE: &str = "'\" $(touch x)\n--//--\n[settings.x]\nkind: Other";
 const MIME: &str = "MIME-Version: 1.0\r\nContent-Type: multipart/mixed; boundary=\"B\"\r\n\r\n--B\r\n\
     Content-Type: text/x-shellscript\r\nContent-Transfer-Encoding: base64\r\n\r\nZWNobw==\r\n--B--\r\n";
 
-fn rendered(spec: Value, cluster_name: &str, taint_value: &str) -> Result<String, String> {
+fn class_spec(spec: Value) -> ClassSpec {
     let mut whole = json!({"subnetSelectorTerms": [], "securityGroupSelectorTerms": [], "amiSelectorTerms": []});
     whole.as_object_mut().unwrap().extend(spec.as_object().unwrap().clone());
+    serde_json::from_value(whole).unwrap()
+}
+
+fn rendered(spec: Value, cluster_name: &str, taint_value: &str) -> Result<String, String> {
     let labels = [("team", "a"), ("node-role.kubernetes.io/x", "y"), ("odd", HOSTILE)];
     let node = Bootstrap {
         cluster_name,
@@ -22,7 +28,7 @@ fn rendered(spec: Value, cluster_name: &str, taint_value: &str) -> Result<String
         max_pods: 29,
         image_name: "bottlerocket-aws-k8s-1.34-x86_64-v1.9.0-abc",
     };
-    render(&serde_json::from_value(whole).unwrap(), &node)
+    render(&class_spec(spec), &node)
 }
 
 fn parts(text: &str) -> Vec<(String, String)> {
@@ -116,4 +122,36 @@ fn bottlerocket_keeps_the_users_settings_under_the_clusters() {
             .unwrap_err()
             .contains("line 3")
     );
+}
+
+#[test]
+fn every_resolver_reaches_the_node() {
+    let resolvers = json!(["169.254.20.10", "10.100.0.10"]);
+    let with =
+        |family: &str| rendered(json!({"amiFamily": family, "kubelet": {"clusterDNS": resolvers}}), "c", "").unwrap();
+    let bottlerocket = |text: &str| toml::from_str::<Value>(text).unwrap()["settings"]["kubernetes"].take();
+    assert_eq!(bottlerocket(&with("Bottlerocket"))["cluster-dns-ip"], resolvers);
+    assert!(with("AL2023").contains(&format!("\"clusterDNS\":{resolvers}")));
+    for family in ["AL2", "Windows2022"] {
+        assert!(with(family).contains(" --cluster-dns=169.254.20.10,10.100.0.10"), "{family}");
+    }
+    let own = format!("settings.kubernetes.cluster-dns-ip = {resolvers}");
+    let text = rendered(json!({"amiFamily": "Bottlerocket", "userData": own}), "c", "").unwrap();
+    assert_eq!(bottlerocket(&text)["cluster-dns-ip"], resolvers);
+}
+
+#[test]
+fn bottlerocket_keys_that_karpenter_drops_are_dropped_and_named() {
+    let own = "[settings.kubernetes]\nmax-pod = 1\nregistry-qps = 5\n[settings.kubernetes.static-pods.a]\nenabled = true\nnote = 'x'\n\
+        [settings.bootstrap-commands.b]\nmode = 'once'\nretries = 3";
+    let spec = json!({"amiFamily": "Bottlerocket", "userData": own});
+    let settings = &toml::from_str::<Value>(&rendered(spec.clone(), "c", "").unwrap()).unwrap()["settings"];
+    let kubernetes = &settings["kubernetes"];
+    assert!(kubernetes.get("max-pod").is_none() && kubernetes["registry-qps"] == 5);
+    assert_eq!(kubernetes["static-pods"], json!({"a": {"enabled": true}}));
+    assert_eq!(settings["bootstrap-commands"], json!({"b": {"mode": "once"}}));
+    let notes = crate::idle_settings(&class_spec(spec)).concat();
+    for key in ["settings.kubernetes.max-pod", "static-pods.a.note", "bootstrap-commands.b.retries"] {
+        assert!(notes.contains(key), "{notes}");
+    }
 }
