@@ -48,6 +48,13 @@ impl Quirks {
             && self.only_types.as_ref().is_none_or(|pattern| matches(pattern, instance_type))
     }
 
+    /// Whether no node that they hit is usable within a minute. Quirks that hit only a few are faults of those nodes.
+    pub(crate) fn spoil_nodes(&self) -> bool {
+        let is_lifted_soon = self.extra_taint_for.is_some_and(|time| time <= Duration::from_secs(60));
+        let stays_tainted = self.extra_taint.is_some() && !is_lifted_soon;
+        self.only_next.is_none() && (self.never_join || self.never_ready || self.lacks_devices || stays_tainted)
+    }
+
     /// The quirks of an instance that has booted, which counts against `only_next`.
     pub(crate) fn take_for(&mut self, instance: &InstanceFacts) -> Quirks {
         if !self.hit(&instance.instance_type, &instance.zone) {

@@ -1,5 +1,6 @@
 //! What must hold of a node that is disrupted by choice, and of the pods that are taken off any node.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use joiner_api::{NodeClaim, Time, keys, parse_duration};
@@ -101,12 +102,9 @@ pub fn judge_places(world: &World, ledger: &Ledger, node: &Node, bound_by: Time)
         let filters = Filters::new(&world.scheduler.context, &alone, staying);
         let places: Vec<usize> = (0..hosts.len()).filter(|index| filters.objection(&hosts[*index]).is_none()).collect();
         if places.is_empty() {
-            return Some(
-                world.violation(
-                    Invariant::NoPlace,
-                    format!("{} has nowhere to go from {}", pod.key, node.metadata.name),
-                ),
-            );
+            let objections: BTreeSet<&str> = hosts.iter().filter_map(|host| filters.objection(host)).collect();
+            let detail = format!("{} has nowhere to go from {}: {objections:?}", pod.key, node.metadata.name);
+            return Some(world.violation(Invariant::NoPlace, detail));
         }
         for index in places {
             is_used[index] = true;

@@ -37,6 +37,8 @@ pub struct Launch {
     pub labels: Labels,
     pub list_price: f64,
     pub is_spot: bool,
+    /// A lasting fault of its zone or type will keep it from becoming a usable node.
+    pub is_spoiled: bool,
     /// When it was last seen in a capacity reservation.
     pub last_reserved: Option<Time>,
 }
@@ -67,7 +69,7 @@ pub struct Ledger {
     pub bindings: BTreeMap<Box<str>, Time>,
     /// Nodes as they were just before they lately went, shrank or got a taint.
     pub former_hosts: VecDeque<(Time, Host)>,
-    /// When a node was last launched or drained.
+    /// When a pod was last evicted, or a sound node launched.
     pub last_activity: Time,
     catalog: OnceLock<Arc<Catalog>>,
 }
@@ -126,8 +128,12 @@ impl Ledger {
             labels,
             list_price: instance.price,
             is_spot: instance.facts.is_spot,
+            is_spoiled: world.quirks.spoil_nodes() && world.quirks.hit(&machine.instance_type, &machine.zone),
             last_reserved: instance.facts.reservation.map(|_| world.store.now),
         };
+        if !launch.is_spoiled {
+            self.last_activity = world.store.now;
+        }
         self.launches.insert(id.into(), launch);
         if let Some(order) = self.orders.get_mut(&claim.metadata.name) {
             order.instance = Some(id.into());

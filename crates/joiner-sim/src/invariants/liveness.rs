@@ -16,12 +16,13 @@ use super::ledger::{Counted, Ledger};
 use super::limits::Bound;
 use super::terms::Terms;
 use super::{Invariant, Violation};
+use crate::Troubles;
 use crate::aws::matches;
 use crate::world::World;
-use crate::{Quirks, Troubles};
 
 const MAX_WAIT: Duration = Duration::from_secs(10 * 60);
-const FAILED_BOOT: Duration = Duration::from_secs(16 * 60);
+/// How long it takes to give up a node that has booted and never becomes usable.
+pub const FAILED_BOOT: Duration = Duration::from_secs(16 * 60);
 const MAX_FAILED_BOOTS: usize = 2;
 /// An offering that has failed may be avoided for this long after it has recovered, or as long as a denied type is.
 const MAX_AVOIDANCE: Duration = Duration::from_secs(15 * 60);
@@ -32,17 +33,11 @@ fn stops_every_launch(troubles: &Troubles) -> bool {
     troubles.is_down || troubles.fleet_error.is_some() || !troubles.forbidden.is_empty()
 }
 
-/// Quirks that hit only the next few nodes are faults of those nodes, and not of an offering.
-fn spoils_nodes(quirks: &Quirks) -> bool {
-    let stays_tainted = quirks.extra_taint.is_some() && quirks.extra_taint_for.is_none_or(|time| time > PERIOD);
-    quirks.only_next.is_none() && (quirks.never_join || quirks.never_ready || quirks.lacks_devices || stays_tainted)
-}
-
 /// Whether every on-demand offering launches and becomes a usable node.
 pub fn is_all_healthy(terms: &Terms) -> bool {
     let troubles = &terms.troubles;
     let lists = [&troubles.sold_out, &troubles.denied, &troubles.allowed, &troubles.shifted, &troubles.refusing_zones];
-    !stops_every_launch(troubles) && !spoils_nodes(&terms.quirks) && lists.iter().all(|list| list.is_empty())
+    !stops_every_launch(troubles) && !terms.quirks.spoil_nodes() && lists.iter().all(|list| list.is_empty())
 }
 
 fn is_healthy(terms: &Terms, machine: &Machine) -> bool {
@@ -54,7 +49,7 @@ fn is_healthy(terms: &Terms, machine: &Machine) -> bool {
         || troubles.spot_quota.is_some() && machine.market == Market::Spot
         || troubles.shifted.contains(&machine.zone)
         || troubles.refusing_zones.contains(&machine.zone)
-        || spoils_nodes(quirks) && quirks.hit(&machine.instance_type, &machine.zone);
+        || quirks.spoil_nodes() && quirks.hit(&machine.instance_type, &machine.zone);
     !is_faulty
 }
 

@@ -155,7 +155,6 @@ impl Checker {
     pub fn see_launches(&mut self, world: &World, ids: &[String]) {
         let mut last_claim = None;
         for (ordinal, id) in ids.iter().enumerate() {
-            self.ledger.last_activity = world.store.now;
             match self.instances.serve(world, id, ordinal) {
                 Ok(claim) => {
                     self.ledger.note_launch(world, id, &claim);

@@ -1,4 +1,7 @@
 //! What must hold at the end of a run that is required to come to rest.
+//!
+//! Where a fault lasts to the end, Joiner must keep probing what it avoids. So a launch that such a fault spoils is no
+//! sign of restlessness, and until it must have been given up, its claim and the taints of its command may be there.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,8 +10,8 @@ use std::time::Duration;
 use joiner_api::{CapacityBuffer, NodeClaim};
 use joiner_model::{Key, Kind, Object, Phase, Pod, Resources};
 
-use super::ledger::{Ledger, instance_of};
-use super::liveness::is_all_healthy;
+use super::ledger::{Ledger, Order, instance_of};
+use super::liveness::{FAILED_BOOT, is_all_healthy};
 use super::{Invariant, Violation};
 use crate::notices::BROKEN;
 use crate::surge::is_released;
@@ -84,6 +87,13 @@ impl Inspection<'_> {
         node.is_some_and(|node| node.metadata.is_deleting() && self.world.pods_on(&node).iter().any(may_stay))
     }
 
+    fn is_recent_probe(&self, order: &Order) -> bool {
+        let launch = order.instance.as_ref().and_then(|id| self.ledger.launches.get(id));
+        !is_all_healthy(self.ledger.terms.current())
+            && launch.is_none_or(|launch| launch.is_spoiled)
+            && self.world.store.now < order.horizon + self.world.scenario.boot.1 + FAILED_BOOT
+    }
+
     fn check_instances(&mut self) {
         let world = self.world;
         let live: BTreeSet<String> = world.aws.account().live().map(|each| each.facts.id.clone()).collect();
@@ -97,13 +107,18 @@ impl Inspection<'_> {
             let id = instance_of(claim);
             let is_at_rest =
                 if claim.metadata.is_deleting() { self.is_drain_blocked(id) } else { claim.is_initialized() };
-            if !is_at_rest || !live.contains(id) {
+            let is_probe =
+                self.ledger.orders.get(&claim.metadata.name).is_some_and(|order| self.is_recent_probe(order));
+            if !is_probe && (!is_at_rest || !live.contains(id)) {
                 self.report(Invariant::Stuck, claim.metadata.name.clone());
             }
         }
     }
 
     fn check_nodes(&mut self) {
+        if self.ledger.orders.values().any(|order| self.is_recent_probe(order)) {
+            return;
+        }
         let is_joiners = |key: &str| key.starts_with("karpenter.sh/") || key.starts_with("joiner.dev/");
         for node in self.world.store.nodes().filter(|node| !node.metadata.is_deleting()) {
             let name = &node.metadata.name;
