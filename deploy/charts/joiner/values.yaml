@@ -37,6 +37,8 @@ settings:
   # Karpenter's namespace, while it runs in another than this release's.
   leaderElectionNamespace: ""
   steering: true
+  # Grants the right to patch any pod, which the annotation joiner.dev/surge needs. That right can change a pod's image.
+  surge: false
   leanMetrics: false
   # Grants the right to delete leases in every namespace, since no Role is put outside this release's.
   collectNodeLeases: false

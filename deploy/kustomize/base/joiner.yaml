@@ -49,7 +49,8 @@ rules:
   - {apiGroups: [karpenter.sh], resources: [nodeclaims/status, nodepools, nodepools/status], verbs: [patch]}
   - {apiGroups: [karpenter.sh], resources: [nodeclaims/finalizers, nodepools/finalizers], verbs: [update]}
   - {apiGroups: [karpenter.k8s.aws], resources: [ec2nodeclasses, ec2nodeclasses/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [nodes, pods], verbs: [patch, delete]}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 ---

@@ -1,6 +1,6 @@
 //! Asks the API server whether the controller's account has each right that it uses.
 
-use joiner_model::Kind;
+use joiner_model::{Kind, Surge};
 use serde_json::{Value, json};
 
 use super::controllers::Controller;
@@ -9,7 +9,7 @@ use crate::flags::LEASE_NAME;
 use crate::{Api, ApiError};
 
 /// The group, resources and verbs; and, for a right that Joiner can do without, what is lost.
-const WRITES: [(&str, &str, &str, &str); 9] = [
+const WRITES: [(&str, &str, &str, &str); 8] = [
     ("karpenter.sh", "nodeclaims", "create patch delete", ""),
     ("karpenter.sh", "nodeclaims/status nodepools nodepools/status", "patch", ""),
     ("karpenter.k8s.aws", "ec2nodeclasses ec2nodeclasses/status", "patch", ""),
@@ -18,7 +18,6 @@ const WRITES: [(&str, &str, &str, &str); 9] = [
     ("", "pods/eviction", "create", ""),
     ("", "events", "create", "no Event is recorded"),
     ("", "pods/status", "patch", "pods are not steered to their nodes"),
-    ("", "pods", "patch", "surge is off"),
 ];
 
 fn right(group: &str, resource: &str, verb: &str) -> Value {
@@ -31,7 +30,7 @@ fn named(mut right: Value, namespace: &str, name: &str) -> Value {
     right
 }
 
-fn rights(controller: &Controller) -> Vec<(Value, &'static str)> {
+fn rights(controller: &Controller, is_surge_wanted: bool) -> Vec<(Value, &'static str)> {
     let mut all =
         vec![(named(right("", "services", "get"), "kube-system", "kube-dns"), "nodes guess the cluster's DNS address")];
     for kind in joiner_model::Features::default().kinds() {
@@ -49,6 +48,9 @@ fn rights(controller: &Controller) -> Vec<(Value, &'static str)> {
                 .split(' ')
                 .flat_map(|resource| verbs.split(' ').map(move |verb| (right(group, resource, verb), loss))),
         );
+    }
+    if is_surge_wanted {
+        all.push((right("", "pods", "patch"), "surge is off, though a Deployment asks for it (see settings.surge)"));
     }
     if let Some((namespace, name)) = &controller.lease {
         all.extend(
@@ -83,6 +85,10 @@ pub async fn check(
             "name its account with --service-account",
         );
     }
+    // The check of the lease has reported it if these cannot be listed.
+    let deployments = api.items("/apis/apps/v1/deployments").await.unwrap_or_default();
+    let is_surge_wanted =
+        deployments.iter().any(|each| each["spec"]["template"]["metadata"]["annotations"][Surge::WANTED] == "true");
     for controller in chosen {
         let (namespace, account) = (&controller.namespace, &controller.account);
         let groups = [
@@ -90,7 +96,7 @@ pub async fn check(
             "system:serviceaccounts".into(),
             format!("system:serviceaccounts:{namespace}"),
         ];
-        for (right, loss) in rights(controller) {
+        for (right, loss) in rights(controller, is_surge_wanted) {
             let spec = json!({"user": format!("system:serviceaccount:{namespace}:{account}"), "groups": groups, "resourceAttributes": right});
             let answer = api
                 .json("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", Some(&json!({"spec": spec})))

@@ -124,6 +124,14 @@ async fn the_chart_installs_works_under_its_own_account_and_tears_down() {
     let (is_well, findings) = plane.doctor();
     assert!(is_well && findings.lines().all(|line| line.starts_with("ok")), "{findings}");
 
+    let mut surging = deployment("surging", 0, "1", "1Gi");
+    surging["spec"]["template"]["metadata"]["annotations"] = json!({"joiner.dev/surge": "true"});
+    plane.create(&surging).await;
+    let lack = "scaling/joiner may not patch pods, so surge is off";
+    assert!(plane.doctor().1.contains(lack));
+    plane.tool("helm upgrade joiner @joiner -n scaling --reuse-values --set settings.surge=true");
+    eventually("the right is granted", async || (!plane.doctor().1.contains(lack)).then_some(())).await;
+
     let unconfirmed = plane.joiner("teardown").output().unwrap();
     assert!(!unconfirmed.status.success() && said(&unconfirmed).contains("NodePool default, with 1 claim\n"));
     assert!(plane.list(POOLS).await[0]["metadata"]["deletionTimestamp"].is_null());

@@ -43,10 +43,14 @@ rules:
   - {apiGroups: [karpenter.sh], resources: [nodeclaims/status, nodepools, nodepools/status], verbs: [patch]}
   - {apiGroups: [karpenter.sh], resources: [nodeclaims/finalizers, nodepools/finalizers], verbs: [update]}
   - {apiGroups: [karpenter.k8s.aws], resources: [ec2nodeclasses, ec2nodeclasses/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [nodes, pods], verbs: [patch, delete]}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   {{- if $settings.steering }}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  {{- end }}
+  {{- if $settings.surge }}
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
   {{- end }}
   {{- if $settings.collectNodeLeases }}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [delete]}
