@@ -70,6 +70,16 @@ async fn list(api: &Api, kind: Kind) -> anyhow::Result<Vec<Value>> {
     })
 }
 
+/// Whether a make-believe cloud resolved the claim's class. That cloud names each subnet after its zone, as EC2 never does.
+fn has_simulated_class(claim: &NodeClaim, classes: &[Value]) -> bool {
+    let class_ref = &claim.spec.node_class_ref;
+    let Some(class) = classes.iter().find(|class| class["metadata"]["name"] == class_ref.name.as_str()) else {
+        return false;
+    };
+    let subnet = &class["status"]["subnets"][0];
+    class_ref.is_managed() && subnet["zone"].as_str().is_some_and(|zone| subnet["id"] == format!("subnet-{zone}"))
+}
+
 /// Refuses a cluster with real machines, which would all look lost to a make-believe cloud. Brings back the machines of
 /// an earlier run, and returns their nodes by instance ID.
 async fn take_over(api: &Api, aws: &FakeAws) -> anyhow::Result<BTreeMap<String, String>> {
@@ -83,16 +93,14 @@ async fn take_over(api: &Api, aws: &FakeAws) -> anyhow::Result<BTreeMap<String, 
             bail!(refuse("managed node", node["metadata"]["name"].as_str().unwrap_or_default()));
         }
     }
+    let classes = list(api, Kind::EC2NodeClass).await?;
     let mut booted = BTreeMap::new();
-    for claim in list(api, Kind::NodeClaim).await? {
-        let claim: NodeClaim = serde_json::from_value(claim)?;
+    for document in list(api, Kind::NodeClaim).await? {
+        let claim: NodeClaim = serde_path_to_error::deserialize(&document)
+            .with_context(|| format!("cannot read the NodeClaim {}", document["metadata"]["name"]))?;
         let id = claim.status.provider_id.rsplit('/').next().unwrap_or_default();
-        let is_own_launch = !claim.is_launched()
-            && claim
-                .metadata
-                .annotation(joiner_engine::names::LAUNCH)
-                .is_some_and(|stamp| stamp.contains("cluster/simulated"));
-        if !id.starts_with(ID_PREFIX) && !is_own_launch {
+        let is_own = if id.is_empty() { has_simulated_class(&claim, &classes) } else { id.starts_with(ID_PREFIX) };
+        if !is_own {
             bail!(refuse("NodeClaim", &claim.metadata.name));
         }
         let Some(Machine { instance_type, zone, market, reservation }) =
