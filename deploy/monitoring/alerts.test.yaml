@@ -6,7 +6,16 @@ tests:
       - {series: 'karpenter_nodepools_usage{nodepool="a",resource_type="cpu"}', values: 95x30}
       - {series: 'karpenter_nodepools_limit{nodepool="a",resource_type="cpu"}', values: 100x30}
       - {series: 'karpenter_nodepools_usage{nodepool="unlimited",resource_type="cpu"}', values: 95x30}
+      - {series: 'joiner_unreadable_objects{kind="NodePool"}', values: 1x30}
+      - {series: 'joiner_unreadable_objects{kind="Pod"}', values: 0x30}
     alert_rule_test:
+      - {alertname: JoinerCannotReadObjects, eval_time: 4m, exp_alerts: []}
+      - alertname: JoinerCannotReadObjects
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: NodePool}
+            exp_annotations:
+              summary: Some NodePool objects cannot be read, so nodes that they concern stay. Run `joiner doctor`.
       - {alertname: JoinerHasNoLeader, eval_time: 10m, exp_alerts: []}
       - alertname: JoinerHasNoLeader
         eval_time: 20m

@@ -19,6 +19,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Many instances have no NodeClaim, and none is being removed. Restore the claims, or raise --max-orphans.
+      - alert: JoinerCannotReadObjects
+        expr: joiner_unreadable_objects > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Some {{ $labels.kind }} objects cannot be read, so nodes that they concern stay. Run `joiner doctor`.
       - alert: JoinerPodsUnschedulable
         expr: karpenter_scheduler_unschedulable_pods_count > 0
         for: 15m
