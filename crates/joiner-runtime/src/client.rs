@@ -1,51 +1,38 @@
-//! Plain requests to the API server. kube supplies the connection and the credentials; retries are the engine's.
+//! Plain requests to the API server, each with a time limit. kube supplies the connections and the credentials.
 
-use std::sync::{Arc, RwLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use http::header::{CONTENT_TYPE, USER_AGENT};
-use http::{HeaderValue, Method, Request, Response};
+use http::header::CONTENT_TYPE;
+use http::{Method, Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use joiner_engine::{Measure, Sample};
 use joiner_model::{Key, Kind};
+use kube::Config;
 use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
 use serde_json::Value;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::record;
+use crate::connections::Connections;
+use crate::limits::Limits;
+use crate::{ApiError, Pacer, record};
 
 const PAGE: usize = 500;
-const TIMEOUT: Duration = Duration::from_secs(60);
-
-#[derive(Debug)]
-pub struct ApiError {
-    /// `None` if no answer came.
-    pub code: Option<u16>,
-    pub message: String,
-}
-
-impl ApiError {
-    pub(crate) fn unanswered(error: &dyn std::error::Error) -> Self {
-        let causes = std::iter::successors(Some(error), |error| error.source());
-        Self { code: None, message: causes.last().map(ToString::to_string).unwrap_or_default() }
-    }
-}
-
-impl std::fmt::Display for ApiError {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for ApiError {}
+/// How often one page is asked for while the API server answers with `Retry-After`.
+const MAX_PAGE_TRIES: usize = 4;
 
 #[derive(Clone)]
 pub struct Api {
-    config: Arc<Config>,
-    client: Arc<RwLock<Client>>,
+    pub(crate) connections: Arc<Connections>,
+    pub(crate) limits: Limits,
+    /// `None` if requests are sent as fast as they come.
+    pacer: Option<Arc<Pacer>>,
+    /// Held while a request waits for the pacer. The clones that share it have one place in the pacer's queue.
+    turn: Arc<Mutex<()>>,
 }
 
 impl Api {
@@ -67,45 +54,27 @@ impl Api {
         Self::new(Config::from_custom_kubeconfig(file, &options).await?)
     }
 
+    pub(crate) fn new(config: Config) -> anyhow::Result<Self> {
+        let connections = Arc::new(Connections::new(config)?);
+        Ok(Self { connections, limits: Limits::default(), pacer: None, turn: Arc::default() })
+    }
+
+    /// A client whose requests, with those of all the clients made from it, keep to the pacer's rate.
+    pub(crate) fn paced(&self, pacer: Pacer) -> Self {
+        Self { pacer: Some(Arc::new(pacer)), ..self.with_own_turn() }
+    }
+
+    /// A client that takes turns with this one, so that neither waits for all of the other's requests.
+    pub(crate) fn with_own_turn(&self) -> Self {
+        Self { turn: Arc::default(), ..self.clone() }
+    }
+
     pub fn server(&self) -> String {
-        self.config.cluster_url.to_string()
-    }
-
-    /// All the objects of a collection, for those that are few.
-    pub async fn items(&self, path: &str) -> Result<Vec<Value>, ApiError> {
-        Ok(serde_json::from_value(self.json("GET", path, None).await?["items"].take()).unwrap_or_default())
-    }
-
-    /// Gives `each` the JSON of every object of a collection, page by page. Returns the version to watch from.
-    pub async fn list(&self, path: &str, query: &str, mut each: impl FnMut(&str)) -> Result<String, ApiError> {
-        #[derive(serde::Deserialize)]
-        struct Page<'a> {
-            metadata: Value,
-            #[serde(borrow)]
-            items: Option<Vec<&'a serde_json::value::RawValue>>,
-        }
-        let mut next = String::new();
-        loop {
-            let bytes = self.send(Method::GET, &format!("{path}?limit={PAGE}&continue={next}{query}"), None).await?;
-            let page: Page = serde_json::from_slice(&bytes).map_err(|error| ApiError::unanswered(&error))?;
-            page.items.iter().flatten().for_each(|item| each(item.get()));
-            next = page.metadata["continue"].as_str().unwrap_or_default().into();
-            if next.is_empty() {
-                return Ok(page.metadata["resourceVersion"].as_str().unwrap_or_default().into());
-            }
-        }
-    }
-
-    fn new(mut config: Config) -> anyhow::Result<Self> {
-        // It would repeat a 429, which is also how a PodDisruptionBudget refuses an eviction.
-        config.default_retry = false;
-        config.headers.push((USER_AGENT, HeaderValue::from_static(concat!("joiner/", env!("CARGO_PKG_VERSION")))));
-        let client = Client::try_from(config.clone()).context("cannot use the cluster's credentials")?;
-        Ok(Self { config: Arc::new(config), client: Arc::new(RwLock::new(client)) })
+        self.connections.config.cluster_url.to_string()
     }
 
     pub fn namespace(&self) -> &str {
-        &self.config.default_namespace
+        &self.connections.config.default_namespace
     }
 
     /// The authority that Joiner itself trusts, in base64, byte for byte as it was given: it is part of the class hash.
@@ -142,53 +111,51 @@ impl Api {
         )
     }
 
-    pub(crate) async fn open(
-        &self,
-        method: Method,
-        path: &str,
-        body: Option<&Value>,
-    ) -> Result<Response<Body>, ApiError> {
-        let content_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
-        let bytes = body.map_or_else(Vec::new, |body| body.to_string().into_bytes());
-        let (verb, began) = (method.to_string(), Instant::now());
-        let request =
-            Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type).body(Body::from(bytes));
-        let request = request.map_err(|error| ApiError { code: Some(400), message: error.to_string() })?;
-        let client = self.client.read().unwrap_or_else(|poisoned| poisoned.into_inner()).clone();
-        let outcome = tokio::time::timeout(TIMEOUT, client.send(request)).await;
-        let code =
-            outcome.iter().flatten().next().map_or("<error>".into(), |response| response.status().as_u16().to_string());
-        record(Sample::new(Measure::Counter, "client_go_request_total", &[("code", &code), ("method", &verb)], 1.0));
-        record(Sample::new(
-            Measure::Histogram,
-            "client_go_request_duration_seconds",
-            &[("verb", &verb)],
-            began.elapsed().as_secs_f64(),
-        ));
-        let response = match outcome {
-            Ok(response) => response.map_err(|error| ApiError::unanswered(&error))?,
-            Err(elapsed) => return Err(ApiError::unanswered(&elapsed)),
-        };
-        let status = response.status();
-        if status.is_success() {
-            return Ok(response);
-        }
-        // A new client reads the token afresh, which the old one would do only within a minute.
-        if status == 401
-            && let Ok(fresh) = Client::try_from(Config::clone(&self.config))
-            && let Ok(mut client) = self.client.write()
-        {
-            *client = fresh;
-        }
-        let details: Value = serde_json::from_slice(&read(response).await.unwrap_or_default()).unwrap_or_default();
-        Err(ApiError {
-            code: Some(status.as_u16()),
-            message: details["message"].as_str().map_or(status.to_string(), Into::into),
-        })
+    /// All the objects of a collection, for those that are few.
+    pub async fn items(&self, path: &str) -> Result<Vec<Value>, ApiError> {
+        let items = self.json("GET", path, None).await?["items"].take();
+        let items: Option<Vec<Value>> = serde_json::from_value(items).map_err(|error| ApiError::unanswered(&error))?;
+        Ok(items.unwrap_or_default())
     }
 
-    pub async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Vec<u8>, ApiError> {
-        read(self.open(method, path, body).await?).await
+    /// Gives `each` the JSON of every object of a collection, page by page, until it fails. Returns the version to
+    /// watch from.
+    pub async fn list(
+        &self,
+        path: &str,
+        query: &str,
+        mut each: impl FnMut(&str) -> Result<(), ApiError>,
+    ) -> Result<String, ApiError> {
+        #[derive(serde::Deserialize)]
+        struct Page<'a> {
+            metadata: Value,
+            #[serde(borrow)]
+            items: Option<Vec<&'a serde_json::value::RawValue>>,
+        }
+        let mut next = String::new();
+        loop {
+            let bytes = self.page(&format!("{path}?limit={PAGE}&continue={next}{query}")).await?;
+            let page: Page = serde_json::from_slice(&bytes).map_err(|error| ApiError::unanswered(&error))?;
+            for item in page.items.unwrap_or_default() {
+                each(item.get())?;
+            }
+            next = page.metadata["continue"].as_str().unwrap_or_default().into();
+            if next.is_empty() {
+                return Ok(page.metadata["resourceVersion"].as_str().unwrap_or_default().into());
+            }
+        }
+    }
+
+    /// Repeats a page that was throttled, since starting the list again would cost a busy server far more.
+    async fn page(&self, path: &str) -> Result<Vec<u8>, ApiError> {
+        let mut tries = 1;
+        loop {
+            match self.send_within(self.limits.page, Method::GET, path, None).await {
+                Err(error) if !error.retry_after.is_zero() && tries < MAX_PAGE_TRIES => sleep(error.retry_after).await,
+                outcome => return outcome,
+            }
+            tries += 1;
+        }
     }
 
     /// `method` is HTTP's; a PATCH is a JSON merge patch.
@@ -196,11 +163,79 @@ impl Api {
         let method = Method::from_bytes(method.as_bytes()).map_err(|error| ApiError::unanswered(&error))?;
         serde_json::from_slice(&self.send(method, path, body).await?).map_err(|error| ApiError::unanswered(&error))
     }
+
+    pub async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Vec<u8>, ApiError> {
+        self.send_within(self.limits.request, method, path, body).await
+    }
+
+    async fn send_within(
+        &self,
+        limit: Duration,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Vec<u8>, ApiError> {
+        let response = self.open(limit, method, path, body).await?;
+        self.read(limit, response).await
+    }
+
+    /// Returns the body of a successful response, as soon as its headers have come.
+    pub(crate) async fn open(
+        &self,
+        limit: Duration,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Body, ApiError> {
+        let content_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+        let bytes = body.map_or_else(Vec::new, |body| body.to_string().into_bytes());
+        let request = Request::builder()
+            .method(&method)
+            .uri(path)
+            .header(CONTENT_TYPE, content_type)
+            .body(Body::from(bytes))
+            .map_err(|error| ApiError::new(Some(400), error.to_string()))?;
+        if let Some(pacer) = &self.pacer {
+            let _turn = self.turn.lock().await;
+            pacer.wait().await;
+        }
+        let began = Instant::now();
+        let outcome = self.within(limit, self.connections.client().send(request)).await;
+        measure(&method, outcome.as_ref().ok().map(Response::status), began.elapsed());
+        let (head, body) = outcome?.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        // The old client would read a rotated token only within a minute.
+        if head.status == StatusCode::UNAUTHORIZED {
+            self.connections.replace_if_older_than(began);
+        }
+        Err(ApiError::from_response(&head, &self.read(limit, body).await.unwrap_or_default()))
+    }
+
+    async fn read(&self, limit: Duration, body: Body) -> Result<Vec<u8>, ApiError> {
+        Ok(self.within(limit, body.collect()).await?.to_bytes().into())
+    }
+
+    async fn within<T>(&self, limit: Duration, work: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
+        let began = Instant::now();
+        let Ok(outcome) = timeout(limit, work).await else {
+            self.connections.replace_if_older_than(began);
+            return Err(ApiError::new(None, format!("the API server did not answer in {}s", limit.as_secs_f64())));
+        };
+        outcome.map_err(|error| ApiError::unanswered(&error))
+    }
 }
 
-async fn read(response: Response<Body>) -> Result<Vec<u8>, ApiError> {
-    match tokio::time::timeout(TIMEOUT, response.into_body().collect()).await {
-        Ok(body) => Ok(body.map_err(|error| ApiError::unanswered(&error))?.to_bytes().into()),
-        Err(elapsed) => Err(ApiError::unanswered(&elapsed)),
-    }
+/// Under the names that client-go uses.
+fn measure(method: &Method, status: Option<StatusCode>, took: Duration) {
+    let code = status.as_ref().map_or("<error>", StatusCode::as_str);
+    let verb = method.as_str();
+    record(Sample::new(Measure::Counter, "client_go_request_total", &[("code", code), ("method", verb)], 1.0));
+    record(Sample::new(
+        Measure::Histogram,
+        "client_go_request_duration_seconds",
+        &[("verb", verb)],
+        took.as_secs_f64(),
+    ));
 }

@@ -18,9 +18,9 @@ pub struct Events {
 impl Events {
     pub fn start(api: &Api) -> Self {
         Self {
-            ordinary: start_queue(api.clone(), 1000, Pacer::new(50, 20)),
-            nominations: start_queue(api.clone(), 10, Pacer::new(10, 5)),
-            transitions: start_queue(api.clone(), 1000, Pacer::new(10, 5)),
+            ordinary: start_queue(api.with_own_turn(), 1000, Pacer::new(50, 20)),
+            nominations: start_queue(api.with_own_turn(), 10, Pacer::new(10, 5)),
+            transitions: start_queue(api.with_own_turn(), 1000, Pacer::new(10, 5)),
         }
     }
 
@@ -59,6 +59,7 @@ fn start_queue(api: Api, length: usize, pacer: Pacer) -> Sender<Report> {
                 format!("/api/v1/namespaces/{}/events", if namespace.is_empty() { "default" } else { namespace });
             if let Err(error) = api.json("POST", &path, Some(&event)).await {
                 tracing::debug!(%error, "could not record an event");
+                tokio::time::sleep(error.retry_after).await;
             }
         }
     });

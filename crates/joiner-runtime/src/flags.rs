@@ -91,10 +91,10 @@ pub struct Flags {
     /// The address that both ports listen on
     #[arg(long, env, default_value = "0.0.0.0")]
     pub bind_address: std::net::IpAddr,
-    /// Requests a second to the API server
+    /// Requests a second to the API server, of all kinds but those for the lease
     #[arg(long, env, default_value_t = 200)]
     pub kube_client_qps: u32,
-    /// Requests at once to the API server
+    /// Requests that may go beyond that rate in a burst
     #[arg(long, env, default_value_t = 300)]
     pub kube_client_burst: u32,
     /// Act without holding the lease; only for a single replica
@@ -221,7 +221,7 @@ fn toleration(text: &str) -> Result<(String, Status, Duration), String> {
         let (kind, (status, span)) =
             text.trim().split_once('=').and_then(|(kind, rest)| Some((kind, rest.split_once(':')?)))?;
         let status =
-            [Status::True, Status::False, Status::Unknown].into_iter().find(|known| format!("{known:?}") == status)?;
+            [Status::True, Status::False, Status::Unknown].into_iter().find(|known| known.as_str() == status)?;
         Some((kind.to_owned(), status, joiner_api::parse_duration(span)?))
     };
     match read().ok_or("write it like KernelReady=False:30m; a status is True, False or Unknown")? {

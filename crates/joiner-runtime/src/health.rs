@@ -8,10 +8,10 @@ use anyhow::Context;
 use axum::Router;
 use axum::routing::get;
 use http::StatusCode;
+use joiner_model::Kind;
 use tokio::net::TcpListener;
-use tokio::time::Instant;
-
 use tokio::sync::mpsc::Sender;
+use tokio::time::Instant;
 
 use crate::Change;
 use crate::flags::Flags;
@@ -28,6 +28,8 @@ pub struct Vitals {
     pub last_turn: Option<Instant>,
     /// Why Joiner is not ready, by source.
     problems: BTreeMap<String, String>,
+    /// Since when each kind's watch has been broken.
+    unwatched: BTreeMap<Kind, Instant>,
 }
 
 #[derive(Clone, Default)]
@@ -49,6 +51,19 @@ impl Health {
             None if problems.remove(source).is_some() && problems.is_empty() => tracing::info!("ready"),
             _ => {}
         }
+    }
+
+    pub fn set_watch_problem(&self, kind: Kind, problem: Option<String>) {
+        if problem.is_some() {
+            self.vitals().unwatched.entry(kind).or_insert_with(Instant::now);
+        } else {
+            self.vitals().unwatched.remove(&kind);
+        }
+        self.set_problem(&kind.plural(), problem);
+    }
+
+    pub fn kinds_unwatched_for(&self, length: Duration) -> Vec<Kind> {
+        self.vitals().unwatched.iter().filter(|(_, since)| since.elapsed() >= length).map(|(kind, _)| *kind).collect()
     }
 
     /// Forgets all that only a leader knows.
@@ -81,9 +96,12 @@ impl Health {
 
     pub async fn serve(&self, flags: &Flags) -> anyhow::Result<()> {
         let (live, ready, metrics) = (self.clone(), self.clone(), self.clone());
-        let verdict = |problems: Vec<String>| match problems.is_empty() {
-            true => (StatusCode::OK, "ok\n".to_owned()),
-            false => (StatusCode::INTERNAL_SERVER_ERROR, problems.join("\n") + "\n"),
+        let verdict = |problems: Vec<String>| {
+            if problems.is_empty() {
+                (StatusCode::OK, "ok\n".to_owned())
+            } else {
+                (StatusCode::INTERNAL_SERVER_ERROR, problems.join("\n") + "\n")
+            }
         };
         let probes = Router::new()
             .route("/healthz", get(move || std::future::ready(verdict(live.stall().into_iter().collect()))))

@@ -1,24 +1,38 @@
 //! Runs the engine against a real cluster: watches in, effects out, with a lease, logs, metrics and probes.
 //! It makes no decisions. The checks and prompts that both binaries offer a person are here too.
+//!
+//! `driver` takes turns at the `lease`, and runs a `leader` while it has it. The leader feeds the engine from one `watch`
+//! for each kind, and gives its effects to the `executor`, which makes `requests` and records `events`. All of these use
+//! one `client`, and so one pool of `connections`.
 
 mod client;
+mod connections;
+mod decoding;
 pub mod doctor;
 mod driver;
+mod error;
 mod events;
+mod executor;
 pub mod flags;
 mod health;
+mod leader;
 mod lease;
+mod limits;
 pub mod logging;
 mod managed;
 mod metrics;
 mod pacer;
 mod requests;
 mod schemas;
+#[cfg(test)]
+mod scripted;
 pub mod terminal;
 mod watch;
 
-pub use client::{Api, ApiError};
-pub use driver::{Cloud, read_control_plane, run};
+pub use client::Api;
+pub use driver::{Cloud, run};
+pub use error::ApiError;
+pub use leader::read_control_plane;
 pub use managed::Managed;
 pub use metrics::record;
 pub use pacer::Pacer;

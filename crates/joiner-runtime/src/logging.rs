@@ -62,7 +62,12 @@ pub fn start(flags: &Flags) -> anyhow::Result<()> {
 
 fn write(level: Level, mut fields: Map<String, Value>) {
     let Some(log) = LOG.get().filter(|log| level >= log.least) else { return };
-    let (level, message) = (format!("{level:?}").to_uppercase(), fields.remove("message").unwrap_or_default());
+    let level = match level {
+        Level::Debug => "DEBUG",
+        Level::Info => "INFO",
+        Level::Error => "ERROR",
+    };
+    let message = fields.remove("message").unwrap_or_default();
     if !log.keeps(message.as_str().unwrap_or_default(), jiff::Timestamp::now().as_second()) {
         return;
     }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use joiner_api::{Ec2NodeClass, NodeClaim, NodePool, Status};
-use joiner_model::{Kind, Node, Object};
+use joiner_api::{Ec2NodeClass, NodeClaim, NodePool, Status, keys};
+use joiner_model::{Kind, Node, Object, Unreadable};
 
-use crate::watch::SharedDecoder;
+use crate::decoding::SharedDecoder;
 use crate::{Api, ApiError};
 
 /// Without the pools and claims of other providers, such as EKS Auto Mode, which share the CRDs.
@@ -15,6 +15,8 @@ pub struct Managed {
     pub classes: Vec<Arc<Ec2NodeClass>>,
     pub claims: Vec<Arc<NodeClaim>>,
     pub nodes: Vec<Arc<Node>>,
+    /// Those of these four kinds that do not decode. Whose they are cannot be told, so they may be another provider's.
+    pub unreadable: Vec<Arc<Unreadable>>,
 }
 
 impl Managed {
@@ -32,11 +34,26 @@ impl Managed {
                     Object::Class(class) => managed.classes.push(class),
                     Object::Claim(claim) if claim.spec.node_class_ref.is_managed() => managed.claims.push(claim),
                     Object::Node(node) if node.is_managed() => managed.nodes.push(node),
+                    Object::Unreadable(object) if kind != Kind::Node || object.metadata.label(keys::POOL).is_some() => {
+                        managed.unreadable.push(object);
+                    }
                     _ => {}
                 }
             }
         }
         Ok(managed)
+    }
+
+    pub(crate) fn has_pool(&self, name: &str) -> bool {
+        self.pools.iter().any(|pool| pool.metadata.name == name)
+            || self.unreadable.iter().any(|object| object.kind == Kind::NodePool && object.metadata.name == name)
+    }
+
+    pub(crate) fn has_claim_with(&self, provider_id: &str) -> bool {
+        let is_match = |object: &Arc<Unreadable>| {
+            object.kind == Kind::NodeClaim && object.provider_id.as_deref() == Some(provider_id)
+        };
+        self.claims.iter().any(|claim| claim.status.provider_id == provider_id) || self.unreadable.iter().any(is_match)
     }
 
     /// What a claim that is starting or being deleted waits for.

@@ -109,10 +109,13 @@ impl Page {
     }
 
     fn series(&mut self, name: &str, measure: Measure, labels: &str, series: &Series) {
-        let kind = format!("{measure:?}").to_lowercase();
-        let mut line = |suffix: &str, more: String, value: f64| {
-            self.line((name, &kind), suffix, &format!("{labels}{more}"), value)
+        let kind = match measure {
+            Measure::Counter => "counter",
+            Measure::Histogram => "histogram",
+            Measure::Summary => "summary",
         };
+        let mut line =
+            |suffix: &str, more: String, value: f64| self.line((name, kind), suffix, &format!("{labels}{more}"), value);
         match measure {
             Measure::Counter => return line("", String::new(), series.sum),
             Measure::Histogram => {

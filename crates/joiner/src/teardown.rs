@@ -33,6 +33,15 @@ fn is_empty(left: &Managed) -> bool {
     left.pools.is_empty() && left.claims.is_empty() && left.nodes.is_empty() && left.classes.is_empty()
 }
 
+/// An object that cannot be read may be another provider's, or may stand for an instance that still needs its class.
+fn refuse_unreadable(left: &Managed) -> anyhow::Result<()> {
+    if left.unreadable.is_empty() {
+        return Ok(());
+    }
+    let lines: Vec<String> = left.unreadable.iter().map(ToString::to_string).collect();
+    bail!("{}\ncorrect what is named, and run this again", lines.join("\n"))
+}
+
 fn listing(server: &str, all: &Managed) -> String {
     let pools = all.pools.iter().map(|pool| {
         let claims = all.claims.iter().filter(|claim| claim.pool() == pool.metadata.name).count();
@@ -63,8 +72,7 @@ async fn delete<'a>(api: &Api, kind: Kind, all: impl Iterator<Item = &'a Meta>) 
 }
 
 /// Deletes what may go now, and says what is being waited for; `None` once nothing is left.
-async fn step(api: &Api) -> Result<Option<String>, ApiError> {
-    let left = Managed::read(api).await?;
+async fn step(api: &Api, left: &Managed) -> Result<Option<String>, ApiError> {
     delete(api, Kind::NodePool, left.pools.iter().map(|pool| &pool.metadata)).await?;
     delete(api, Kind::NodeClaim, left.claims.iter().map(|claim| &claim.metadata)).await?;
     if left.pools.is_empty() && left.claims.is_empty() && left.nodes.is_empty() {
@@ -89,6 +97,7 @@ async fn step(api: &Api) -> Result<Option<String>, ApiError> {
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let api = arguments.cluster.connect().await?;
     let all = Managed::read(&api).await.with_context(|| format!("cannot read the cluster at {}", api.server()))?;
+    refuse_unreadable(&all)?;
     if is_empty(&all) {
         return print("There is nothing to remove.");
     }
@@ -101,11 +110,22 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     }
     let (began, mut said) = (Instant::now(), String::new());
     loop {
-        let progress = match step(&api).await {
+        let outcome = match Managed::read(&api).await {
+            Ok(left) => {
+                refuse_unreadable(&left)?;
+                step(&api, &left).await
+            }
+            Err(error) => Err(error),
+        };
+        let mut pause = Duration::from_secs(1);
+        let progress = match outcome {
             Ok(None) => return print("All is removed. The controller can be uninstalled now."),
             Ok(Some(progress)) => progress,
             Err(error) if error.code.is_some_and(|code| code < 500 && code != 429) => bail!("{error}"),
-            Err(error) => format!("waiting for the API server: {error}"),
+            Err(error) => {
+                pause = pause.max(error.retry_after);
+                format!("waiting for the API server: {error}")
+            }
         };
         if progress != said {
             eprintln!("{}", printable(&progress));
@@ -114,6 +134,6 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
         if began.elapsed() >= arguments.timeout {
             bail!("still {said}\nsee that the controller runs, remove what blocks it, and run this again");
         }
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        tokio::time::sleep(pause).await;
     }
 }

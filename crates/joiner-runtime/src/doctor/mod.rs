@@ -11,6 +11,8 @@ use serde_json::Value;
 use crate::terminal::{ClusterFlags, print, printable};
 use crate::{Api, ApiError, crd_problems};
 
+const READ_EVERYTHING: &str = "run this as someone who may read the whole cluster";
+
 #[derive(Args)]
 pub struct DoctorFlags {
     #[command(flatten)]
@@ -58,11 +60,9 @@ impl Check {
     /// `all_well` is said if nothing else was.
     pub fn finish(mut self, outcome: Result<(), ApiError>, all_well: &str) -> Vec<Finding> {
         match outcome {
-            Err(ApiError { code: Some(403), message }) => self.add(
-                Verdict::Warning,
-                format!("not checked: {message}"),
-                "run this as someone who may read the whole cluster",
-            ),
+            Err(ApiError { code: Some(403), message, .. }) => {
+                self.add(Verdict::Warning, format!("not checked: {message}"), READ_EVERYTHING)
+            }
             Err(error) => {
                 self.add(Verdict::Error, format!("not checked: {error}"), "mend the errors above, and run this again")
             }
@@ -128,6 +128,7 @@ pub async fn examine(api: &Api, flags: &DoctorFlags) -> anyhow::Result<Vec<Findi
     run!("rbac", "the controller has every right that it uses", |check| rights::check(
         api, account, &found, &mut check
     ));
+    run!("objects", "every object can be read", |check| objects::unreadable(api, &mut check));
     run!("pools", "every NodePool and EC2NodeClass is ready", |check| objects::pools_and_classes(api, &mut check));
     run!("claims", "no claim is stuck, and no claim or node is orphaned", |check| objects::claims(api, &mut check));
     Ok(all)
@@ -136,8 +137,12 @@ pub async fn examine(api: &Api, flags: &DoctorFlags) -> anyhow::Result<Vec<Findi
 /// Fails if any finding is an error.
 pub fn report(findings: &[Finding], flags: &DoctorFlags) -> anyhow::Result<()> {
     let line = |each: &Finding| {
-        let (verdict, one_line) =
-            (format!("{:?}", each.verdict).to_lowercase(), |text: &str| printable(&text.replace('\n', " ")));
+        let verdict = match each.verdict {
+            Verdict::Ok => "ok",
+            Verdict::Warning => "warning",
+            Verdict::Error => "error",
+        };
+        let one_line = |text: &str| printable(&text.replace('\n', " "));
         let fix = if each.fix.is_empty() { String::new() } else { format!("{:20}fix: {}\n", "", one_line(&each.fix)) };
         format!("{verdict:9}{:11}{}\n{fix}", each.check, one_line(&each.message))
     };

@@ -1,12 +1,13 @@
-//! Pools, classes and claims that are not as they should be.
+//! Objects that are not as they should be.
 
 use std::time::Duration;
 
 use joiner_api::{Conditions, Meta, Status, Time, keys};
 use joiner_engine::names;
-use joiner_model::Kind;
+use joiner_model::{Features, Kind, Object};
 
 use super::{Check, Verdict};
+use crate::decoding::SharedDecoder;
 use crate::{Api, ApiError, Managed};
 
 /// Longer than any step of starting a node may take.
@@ -36,9 +37,32 @@ fn advise(check: &mut Check, kind: Kind, meta: &Meta, conditions: &Conditions) {
     }
 }
 
+pub async fn unreadable(api: &Api, check: &mut Check) -> Result<(), ApiError> {
+    let decoder = SharedDecoder::default();
+    for kind in Features::ALL.kinds() {
+        let each = |json: &str| {
+            if let (_, Object::Unreadable(object)) = decoder.decode(kind, json.as_bytes())? {
+                let fix = "correct that field or upgrade Joiner; until then no node that it could concern is removed";
+                check.add(Verdict::Error, object, fix);
+            }
+            Ok(())
+        };
+        match api.list(&Api::path(kind, None), "", each).await {
+            // Another check reports missing CRDs.
+            Ok(_) | Err(ApiError { code: Some(404), .. }) => {}
+            Err(ApiError { code: Some(403), .. }) if kind.is_optional() => {}
+            Err(ApiError { code: Some(403), message, .. }) => {
+                check.add(Verdict::Warning, format!("not checked: {message}"), super::READ_EVERYTHING);
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
 pub async fn pools_and_classes(api: &Api, check: &mut Check) -> Result<(), ApiError> {
     let managed = Managed::read(api).await?;
-    if managed.pools.is_empty() {
+    if managed.pools.is_empty() && !managed.unreadable.iter().any(|object| object.kind == Kind::NodePool) {
         check.add(Verdict::Warning, "there is no NodePool, so nothing is launched", "apply one, with its EC2NodeClass");
     }
     managed
@@ -66,10 +90,7 @@ pub async fn claims(api: &Api, check: &mut Check) -> Result<(), ApiError> {
                 format!("NodeClaim {name} is stuck starting: {cause}"),
                 format!("mend that, or {delete}"),
             );
-        } else if !claim.pool().is_empty()
-            && !claim.metadata.is_deleting()
-            && managed.pools.iter().all(|pool| pool.metadata.name != claim.pool())
-        {
+        } else if !claim.pool().is_empty() && !claim.metadata.is_deleting() && !managed.has_pool(claim.pool()) {
             check.add(
                 Verdict::Warning,
                 format!("NodeClaim {name} has lost its NodePool {}", claim.pool()),
@@ -79,7 +100,7 @@ pub async fn claims(api: &Api, check: &mut Check) -> Result<(), ApiError> {
     }
     for node in managed.nodes.iter().filter(|node| is_long_ago(node.metadata.created())) {
         let name = &node.metadata.name;
-        if managed.claims.iter().all(|claim| claim.status.provider_id != node.provider_id) {
+        if !managed.has_claim_with(&node.provider_id) {
             check.add(
                 Verdict::Error,
                 format!("Node {name} has no NodeClaim"),

@@ -9,8 +9,8 @@ use anyhow::bail;
 use clap::Args;
 use joiner_api::Time;
 use joiner_model::{Kind, Reader};
-use joiner_runtime::Api;
 use joiner_runtime::terminal::ClusterFlags;
+use joiner_runtime::{Api, ApiError};
 use serde_json::Value;
 
 use self::anonymize::Aliases;
@@ -62,8 +62,10 @@ async fn list(api: &Api) -> anyhow::Result<Vec<String>> {
         kinds.map(|kind| (kind.to_string(), Api::path(kind, None), is_essential(kind))).chain([priorities])
     {
         let each = |json: &str| {
-            items.extend(serde_json::from_str(json).ok().and_then(|object| item(&kind, object)));
+            let object = serde_json::from_str(json).map_err(|error| ApiError::unanswered(&error))?;
+            items.extend(item(&kind, object));
             progress.count(items.len());
+            Ok(())
         };
         match api.list(&path, "", each).await {
             Ok(_) => {}
@@ -90,9 +92,10 @@ pub fn capture(cluster: &ClusterFlags) -> anyhow::Result<(Source, String)> {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let sources = match arguments.files.is_empty() {
-        true => vec![capture(&arguments.cluster)?.0],
-        false => input::sources(&arguments.files)?,
+    let sources = if arguments.files.is_empty() {
+        vec![capture(&arguments.cluster)?.0]
+    } else {
+        input::sources(&arguments.files)?
     };
     let (documents, taken_at) = input::documents(&sources)?;
     let (mut items, mut workloads) = (Vec::new(), 0);

@@ -5,6 +5,8 @@ mod controller;
 mod differential;
 mod end_to_end;
 mod failover;
+mod faults;
 mod features;
 mod install;
 mod plane;
+mod unreadable;

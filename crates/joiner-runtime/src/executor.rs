@@ -1,0 +1,123 @@
+//! Carries out the engine's effects. Dropping the executor abandons every call that has not ended.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use joiner_api::Time;
+use joiner_engine::cloud::{Cause, CloudCall, CloudReply, CloudResult};
+use joiner_engine::{Effect, Input, KubeReply, Measure, Outcome, Reply, Sample};
+use tokio::sync::mpsc::Sender;
+use tokio::task::JoinSet;
+
+use crate::decoding::SharedDecoder;
+use crate::events::Events;
+use crate::requests::Requests;
+use crate::{Api, Change, Cloud, logging, record};
+
+pub struct Executor {
+    requests: Arc<Requests>,
+    cloud: Cloud,
+    events: Option<Events>,
+    is_shadow: bool,
+    changes: Sender<Change>,
+    tasks: JoinSet<()>,
+}
+
+impl Executor {
+    /// Replies go to `changes`.
+    pub fn new(api: &Api, decoder: SharedDecoder, cloud: Cloud, is_shadow: bool, changes: Sender<Change>) -> Self {
+        Self {
+            requests: Arc::new(Requests::new(api.clone(), decoder)),
+            cloud,
+            events: (!is_shadow).then(|| Events::start(api)),
+            is_shadow,
+            changes,
+            tasks: JoinSet::new(),
+        }
+    }
+
+    pub fn forget_finished(&mut self) {
+        while self.tasks.try_join_next().is_some() {}
+    }
+
+    pub fn start(&mut self, effect: Effect, now: Time) {
+        let (requests, cloud) = (self.requests.clone(), self.cloud.clone());
+        match effect {
+            Effect::Kube(ticket, call) if self.is_shadow && !call.is_read() => {
+                let refusal = KubeReply::Rejected { code: 403, message: "shadow mode writes nothing".into() };
+                self.spawn(ticket, std::future::ready(Reply::Kube(refusal)));
+            }
+            Effect::Kube(ticket, call) => self.spawn(ticket, async move { Reply::Kube(requests.execute(call).await) }),
+            Effect::Cloud(ticket, call) => {
+                self.spawn(ticket, async move { Reply::Cloud(measured(&cloud, call, now).await) })
+            }
+            Effect::Compute(ticket, job) => {
+                self.spawn(ticket, async move {
+                    Reply::Computed(tokio::task::spawn_blocking(|| job.run()).await.unwrap_or_else(|_| Outcome::lost()))
+                });
+            }
+            Effect::Record(sample) => record(sample),
+            Effect::Report(report) => {
+                logging::report(&report);
+                if report.event.is_some() && self.events.as_ref().is_some_and(|events| !events.record(*report)) {
+                    record(Sample::new(Measure::Counter, "joiner_events_dropped_total", &[], 1.0));
+                }
+            }
+        }
+    }
+
+    fn spawn(&mut self, ticket: joiner_engine::Ticket, work: impl Future<Output = Reply> + Send + 'static) {
+        let changes = self.changes.clone();
+        self.tasks.spawn(async move {
+            // Nobody listens once the lease is lost.
+            let _ = changes.send(Change::Input(Input::Replied(ticket, work.await))).await;
+        });
+    }
+}
+
+/// Under the names of the methods of Karpenter's cloud provider.
+async fn measured(cloud: &Cloud, call: CloudCall, now: Time) -> CloudResult {
+    let (controller, method, batch) = match &call {
+        CloudCall::Launch { count, .. } => ("nodeclaim.lifecycle", "Create", Some(("create_fleet", *count))),
+        CloudCall::Inspect(all) if all.iter().any(|(_, terminate)| *terminate) => {
+            ("node.termination", "Delete", Some(("terminate_instances", all.len())))
+        }
+        CloudCall::Inspect(all) => ("node.termination", "Get", Some(("describe_instances", all.len()))),
+        CloudCall::List { .. } => ("instance.garbagecollection", "List", None),
+        CloudCall::Resolve(..) => ("nodeclass", "GetInstanceTypes", None),
+        _ => return cloud.execute(call, now).await,
+    };
+    if let Some((batcher, size)) = batch {
+        record(Sample::new(
+            Measure::Histogram,
+            "karpenter_cloudprovider_batcher_batch_size",
+            &[("batcher", batcher)],
+            size as f64,
+        ));
+    }
+    let began = Instant::now();
+    let result = cloud.execute(call, now).await;
+    let error = match &result {
+        Ok(CloudReply::Launched { instances, failures }) if instances.is_empty() => {
+            Some(if failures.iter().all(|each| matches!(each.cause, Cause::SoldOut | Cause::Quota)) {
+                "InsufficientCapacityError"
+            } else {
+                ""
+            })
+        }
+        Ok(_) => None,
+        Err(_) => Some(""),
+    };
+    let labels =
+        [("controller", controller), ("method", method), ("provider", "aws"), ("error", error.unwrap_or_default())];
+    record(Sample::new(
+        Measure::Histogram,
+        "karpenter_cloudprovider_duration_seconds",
+        &labels[..3],
+        began.elapsed().as_secs_f64(),
+    ));
+    if error.is_some() {
+        record(Sample::new(Measure::Counter, "karpenter_cloudprovider_errors_total", &labels, 1.0));
+    }
+    result
+}
