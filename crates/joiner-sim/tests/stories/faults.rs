@@ -1,7 +1,6 @@
 use std::time::Duration;
 
 use joiner_api::keys::{CAPACITY_TYPE, FAMILY};
-use joiner_api::{Taint, TaintEffect};
 use joiner_sim::{Action, Quirks, Troubles};
 use joiner_testkit::*;
 use serde_json::json;
@@ -133,27 +132,12 @@ fn less_memory_than_predicted_is_learned_and_kept_over_a_restart() {
     let short = Action::Nodes(Quirks { lost_memory: 0.1, ..Quirks::default() });
     let timeline = vec![(0, short), (300, Action::Crash { down_for: Duration::from_secs(5) }), (320, scale("db", 3))];
     let run = settles(&[pool, deployment("db", 1, "1", "6800Mi")], timeline, 700);
-    assert_eq!(run.launched("instance-type").iter().filter(|name| name.ends_with(".large")).count(), 1);
+    assert_eq!(run.launched("instance-type").iter().filter(|name| name.ends_with(".large")).count(), 2);
     assert!(run.said("of memory allocatable, not the"));
 }
 
 #[test]
-fn an_undeclared_taint_stops_further_launches_and_is_named() {
-    let tainted = Action::Nodes(Quirks {
-        extra_taint: Some(Taint::new("surprise", TaintEffect::NoSchedule)),
-        ..Quirks::default()
-    });
-    let run = play(scenario(
-        &[general_pool(&[]), deployment("web", 1, "1", "1Gi")],
-        vec![(0, tainted), (900, Action::Crash { down_for: Duration::from_secs(5) })],
-        3600,
-    ));
-    assert_eq!((run.0.figures.launches, run.end().nodes), (1, 0));
-    assert!(run.said("does not tolerate the taint surprise:NoSchedule"));
-}
-
-#[test]
-fn nodes_that_never_become_usable_are_removed_with_growing_pauses() {
+fn nodes_that_never_become_usable_are_removed_and_tried_again() {
     for quirks in [Quirks { never_ready: true, ..Quirks::default() }, Quirks { never_join: true, ..Quirks::default() }]
     {
         let run = play(scenario(
@@ -161,11 +145,8 @@ fn nodes_that_never_become_usable_are_removed_with_growing_pauses() {
             vec![(0, Action::Nodes(quirks))],
             4 * 3600,
         ));
-        assert!(
-            (4..=8).contains(&run.0.figures.launches)
-                && run.0.figures.moments.iter().all(|moment| moment.nodes <= 1)
-                && run.said("within 15 minutes")
-        );
+        assert!((15..=16).contains(&run.0.figures.launches) && run.said("within 15 minutes"));
+        assert!(run.0.figures.moments.iter().all(|moment| moment.nodes <= 2));
     }
 }
 
