@@ -118,6 +118,15 @@ pub fn is_label_value(text: &str) -> bool {
     text.is_empty() || text.len() <= 63 && inner && text.starts_with(edge) && text.ends_with(edge)
 }
 
+/// Whether an object can have this name, which is then safe in a URL's path.
+pub fn is_object_name(name: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let is_part = |part: &str| {
+        part.starts_with(is_plain) && part.ends_with(is_plain) && part.chars().all(|c| is_plain(c) || c == '-')
+    };
+    name.len() <= 253 && name.split('.').all(is_part)
+}
+
 pub(crate) fn is_qualified_name(key: &str) -> bool {
     let dns_label = |part: &str| {
         !part.is_empty() && !part.contains(|c: char| c == '_' || c.is_ascii_uppercase()) && is_label_value(part)

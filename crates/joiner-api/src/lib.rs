@@ -26,7 +26,7 @@ pub use condition::{Condition, Conditions, Status};
 pub use duration::{format_duration, parse_duration};
 pub use hash::fnv;
 pub use meta::{Labels, Meta, OwnerReference};
-use nodeclaim::ClassRef;
+pub use nodeclaim::ClassRef;
 pub use nodeclaim::{ClaimResources, ClaimSpec, NodeClaim};
 pub use nodeclass::Ec2NodeClass;
 pub use nodepool::{Budget, ConsolidationPolicy, Disruption, DisruptionReason, NodePool, Template};

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use joiner_api::{BufferSpec, CapacityBuffer, ScalableRef, Status, Time};
 use joiner_model::{Key, Kind, Object, Owner, Phase, Placement, Plan, Pod, PodTemplate, Resources, Snapshot};
 
-use crate::agenda::{Task, seconds};
+use crate::agenda::{Task, minutes, seconds};
 use crate::protocol::{Product, Work};
+use crate::provision::futile_pause_end;
 use crate::{Engine, KubeCall, KubeReply, Report};
 
 /// A slip in `replicas` must not exhaust the controller's memory.
@@ -38,6 +39,16 @@ struct BufferState {
     units: Vec<Arc<Pod>>,
     /// `None` until a pass has seen these units.
     verdict: Option<Verdict>,
+    /// How often in a row a node that was launched for its units could not hold one, and when that last happened.
+    futile_launches: u32,
+    last_futile_launch: Time,
+}
+
+impl BufferState {
+    /// Until when no node is launched for its units.
+    fn paused_until(&self) -> Time {
+        futile_pause_end(self.futile_launches, self.last_futile_launch)
+    }
 }
 
 impl Buffers {
@@ -47,6 +58,12 @@ impl Buffers {
 
     pub fn hold(&mut self, host: &str, unit: Arc<Pod>) {
         self.held.entry(host.into()).or_default().push(unit);
+    }
+
+    pub fn forget_futile_launches(&mut self) {
+        for state in self.states.values_mut() {
+            state.futile_launches = 0;
+        }
     }
 
     pub fn units(&self) -> impl Iterator<Item = &Arc<Pod>> {
@@ -70,11 +87,9 @@ fn buffer_of(unit: &Pod) -> Key {
 }
 
 fn is_readable(workload: &ScalableRef) -> bool {
-    let is_plain =
-        workload.name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c)) && !workload.name.starts_with('.');
     ["Deployment", "StatefulSet", "ReplicaSet"].contains(&&*workload.kind)
         && ["apps", ""].contains(&workload.api_group.as_deref().unwrap_or_default())
-        && is_plain
+        && joiner_api::keys::is_object_name(&workload.name)
 }
 
 impl Engine {
@@ -273,6 +288,32 @@ impl Engine {
         kept
     }
 
+    /// Counts a launch against a buffer if its unit needs a new node again, though no pod has taken its room.
+    fn note_futile_launches(&mut self, snapshot: &Snapshot, plan: &Plan, before: &BTreeMap<String, Vec<Arc<Pod>>>) {
+        let homeless: BTreeSet<&Key> =
+            plan.nodes.iter().flat_map(|node| &node.pods).map(|unit| &snapshot.pods[*unit].key).collect();
+        for (host, units) in before {
+            let Some(claim) = self.claim_of_host(host).filter(|claim| claim.is_launched() && self.is_staying(claim))
+            else {
+                continue;
+            };
+            let node = self.cluster.node_of(claim).map_or("", |node| &node.metadata.name);
+            if self.cluster.pods_on(node).any(|pod| pod.is_reschedulable()) {
+                continue;
+            }
+            let launched = claim.metadata.created();
+            for unit in units.iter().filter(|unit| homeless.contains(&unit.key)) {
+                let Some(state) = self.buffers.states.get_mut(&buffer_of(unit)) else { continue };
+                // The nodes of one plan fail together, and count once.
+                if state.last_futile_launch < launched + seconds(1) {
+                    let is_recent = self.now < state.last_futile_launch + minutes(60);
+                    state.futile_launches = if is_recent { state.futile_launches + 1 } else { 1 };
+                    state.last_futile_launch = self.now;
+                }
+            }
+        }
+    }
+
     fn commit_units(&mut self, snapshot: &Snapshot, plan: &Plan) {
         let before = std::mem::take(&mut self.buffers.held);
         for host in &snapshot.hosts {
@@ -282,14 +323,27 @@ impl Engine {
                 .for_each(|unit| self.buffers.hold(&host.name, unit.clone()));
         }
         let mut claims = Vec::new();
+        self.note_futile_launches(snapshot, plan, &before);
+        let paused_until = |engine: &Self, unit: &Pod| {
+            engine
+                .buffers
+                .states
+                .get(&buffer_of(unit))
+                .map(BufferState::paused_until)
+                .filter(|until| engine.now < *until)
+        };
         for node in &plan.nodes {
+            if node.pods.iter().all(|unit| paused_until(self, &snapshot.pods[*unit]).is_some()) {
+                claims.push(None);
+                continue;
+            }
             self.note_launch_for(node.pods.iter().map(|pod| &snapshot.pods[*pod]), node.price);
             claims.push(self.draft_claim(snapshot, node, "provisioned"));
         }
-        if !claims.is_empty() {
+        if claims.iter().any(Option::is_some) {
             self.emit(Report::info("launching for buffers").detail(format!(
                 "{} node(s), {:.4} USD an hour",
-                claims.len(),
+                claims.iter().flatten().count(),
                 plan.price()
             )));
         }
@@ -299,7 +353,13 @@ impl Engine {
                 Placement::Host(host) => self.buffers.hold(&snapshot.hosts[host].name, unit.clone()),
                 Placement::New(node) => {
                     claims[node].iter().for_each(|claim| self.buffers.hold(claim.name(), unit.clone()));
-                    short.entry(buffer_of(unit)).or_insert("nodes are being launched for it".into());
+                    let message = match paused_until(self, unit) {
+                        Some(until) => {
+                            format!("the last nodes launched for it were of no use, so no more are before {until}")
+                        }
+                        None => "nodes are being launched for it".into(),
+                    };
+                    short.entry(buffer_of(unit)).or_insert(message);
                 }
                 Placement::Refused(why) => {
                     drop(short.insert(buffer_of(unit), format!("a unit gets no node: {}", plan.refusals[why])))

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_api::{CapacityBuffer, Ec2NodeClass, NodeClaim, NodeOverlay, NodePool};
-use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Surroundings};
+use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Surroundings, Unreadable};
 use rustc_hash::FxHashMap;
 
 /// From a name to the objects that refer to it, in the order of their keys.
@@ -51,6 +51,8 @@ pub struct Cluster {
     pub overlays: BTreeMap<Key, Arc<NodeOverlay>>,
     pub buffers: BTreeMap<Key, Arc<CapacityBuffer>>,
     pub surroundings: Surroundings,
+    /// The objects that exist and do not decode.
+    pub unreadable: BTreeMap<(Kind, Key), Arc<Unreadable>>,
     pods_by_node: Index<Pod>,
     nodes_by_provider: Index<Node>,
     claims_by_provider: Index<NodeClaim>,
@@ -85,6 +87,8 @@ impl Cluster {
         mark(&mut self.pending, key, pod.as_ref().is_some_and(|pod| pod.needs_node()));
         if let Some(pod) = pod {
             self.surroundings.insert(key.clone(), Object::Pod(pod));
+        } else if let Some(old) = &old {
+            self.surroundings.replace_observed_daemon(old, self.pods.values());
         }
         old
     }
@@ -111,7 +115,30 @@ impl Cluster {
         store(&mut self.classes, key, class)
     }
 
+    pub fn set_unreadable(
+        &mut self,
+        kind: Kind,
+        key: &Key,
+        object: Option<Arc<Unreadable>>,
+    ) -> Option<Arc<Unreadable>> {
+        match object {
+            Some(object) => self.unreadable.insert((kind, key.clone()), object),
+            None => self.unreadable.remove(&(kind, key.clone())),
+        }
+    }
+
+    /// The unreadable pods or VolumeAttachments of a node.
+    pub fn unreadable_on<'a>(&'a self, kind: Kind, node: &'a str) -> impl Iterator<Item = &'a Arc<Unreadable>> {
+        self.unreadable.values().filter(move |object| object.kind == kind && object.node.as_deref() == Some(node))
+    }
+
     pub fn keys(&self, kind: Kind) -> BTreeSet<Key> {
+        let mut keys = self.readable_keys(kind);
+        keys.extend(self.unreadable.keys().filter(|(own, _)| *own == kind).map(|(_, key)| key.clone()));
+        keys
+    }
+
+    fn readable_keys(&self, kind: Kind) -> BTreeSet<Key> {
         match kind {
             Kind::Pod => self.pods.keys().cloned().collect(),
             Kind::Node => self.nodes.keys().cloned().collect(),
@@ -140,6 +167,9 @@ impl Cluster {
     }
 
     pub fn version(&self, kind: Kind, key: &Key) -> Option<u64> {
+        if let Some(object) = self.unreadable.get(&(kind, key.clone())) {
+            return object.metadata.resource_version.parse().ok();
+        }
         match kind {
             Kind::Pod => self.pods.get(key)?.resource_version.parse().ok(),
             _ => self.whole(kind, key)?.version(),

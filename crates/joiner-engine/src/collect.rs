@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{NodeClaim, Time};
-use joiner_model::{Key, Kind, Object};
+use joiner_model::{Key, Kind, Node, Object};
 
 use crate::agenda::{Task, minutes, seconds};
 use crate::cloud::{CloudCall, CloudReply, Instance};
@@ -95,7 +95,7 @@ impl Engine {
             self.collector.next_list = self.now + SECOND_LOOK;
         }
         self.collector.orphans = orphans.len();
-        if self.is_paused() {
+        if self.is_paused() || self.is_collection_in_doubt() {
             return;
         }
         for claim in lost.iter().filter(|claim| is_confirmed(&claim.status.provider_id)) {
@@ -120,14 +120,42 @@ impl Engine {
         });
         if !orphans.is_empty() {
             self.ask_kube(KubeCall::List { kind: Kind::NodeClaim, node: None }, move |engine, reply| {
-                let KubeReply::Done(objects) = reply else { return };
-                let stored = objects
-                    .iter()
-                    .filter_map(|(_, object)| if let Object::Claim(claim) = object { Some(claim) } else { None });
-                let certain = unclaimed(orphans.iter(), stored.chain(engine.cluster.claims.values()));
-                certain.iter().for_each(|instance| engine.remove_orphan(&instance.provider_id));
+                if let KubeReply::Done(claims) = reply {
+                    engine.confirm_orphans(&orphans, &claims);
+                }
             });
         }
+    }
+
+    /// `listed` is a consistent read of all claims.
+    fn confirm_orphans(&mut self, orphans: &[Instance], listed: &[(Key, Object)]) {
+        let mut claims: Vec<&Arc<NodeClaim>> = self.cluster.claims.values().collect();
+        for (_, object) in listed {
+            match object {
+                Object::Claim(claim) => claims.push(claim),
+                Object::Unreadable(claim) if !claim.is_foreign => return,
+                _ => {}
+            }
+        }
+        let mut without_node = Vec::new();
+        for Instance { provider_id, .. } in unclaimed(orphans.iter(), claims.into_iter()) {
+            let node = self.cluster.nodes_with(&provider_id).next().cloned();
+            match node {
+                Some(node) => self.drain_orphan(&node),
+                None => without_node.push(provider_id),
+            }
+        }
+        if without_node.is_empty() {
+            return;
+        }
+        // The watch may not have shown a node that has pods by now.
+        self.ask_kube(KubeCall::List { kind: Kind::Node, node: None }, move |engine, reply| {
+            let KubeReply::Done(nodes) = reply else { return };
+            without_node.retain(|id| nodes.iter().all(|(_, node)| node.provider_id() != Some(id)));
+            for provider_id in without_node {
+                engine.terminate_orphan(&provider_id);
+            }
+        });
     }
 
     fn raise_orphan_alarm(&mut self, orphans: &[Instance]) {
@@ -142,22 +170,20 @@ impl Engine {
         }));
     }
 
-    /// An instance with a node is drained first: its node is deleted under the finalizer.
-    fn remove_orphan(&mut self, provider_id: &str) {
-        let Some(node) = self.cluster.nodes_with(provider_id).next().cloned() else {
-            self.emit(Report::info("garbage collecting instance").field("provider-id", provider_id));
-            self.emit(count("joiner_orphans_terminated_total", &[]));
-            self.is_gone(provider_id, None, true);
-            return;
-        };
+    fn terminate_orphan(&mut self, provider_id: &str) {
+        self.emit(Report::info("garbage collecting instance").field("provider-id", provider_id));
+        self.emit(count("joiner_orphans_terminated_total", &[]));
+        self.is_gone(provider_id, None, true);
+    }
+
+    /// The node is deleted under the finalizer. Once it has gone, its instance is an orphan with no node.
+    fn drain_orphan(&mut self, node: &Node) {
         if !node.metadata.is_deleting() {
             self.collect_soon();
         }
         let report = Report::error("draining orphaned node").about(Kind::Node, &node.metadata).event("Orphaned");
-        self.delete_with_drain(
-            &node,
-            vec![report.detail(format!("no NodeClaim records its instance {provider_id}")).into()],
-        );
+        let detail = format!("no NodeClaim records its instance {}", node.provider_id);
+        self.delete_with_drain(node, vec![report.detail(detail).into()]);
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_api::Time;
-use joiner_model::{Key, Kind, Object};
+use joiner_model::{Key, Kind, Object, Owner};
 use rustc_hash::FxHashMap;
 
 use crate::agenda::{Agenda, Task, minutes};
@@ -19,6 +19,7 @@ use crate::launch::Launches;
 use crate::metrics::PodClocks;
 use crate::options::ClusterOptions;
 use crate::overlays::Overlays;
+use crate::overshoot::Overshoot;
 use crate::polls::{Poll, Topic};
 use crate::pools::PoolState;
 use crate::protocol::{Product, Work};
@@ -51,6 +52,7 @@ pub struct Engine {
     pub(crate) pools: BTreeMap<Key, PoolState>,
     pub(crate) options: ClusterOptions,
     pub(crate) overlays: Overlays,
+    pub(crate) overshoot: Overshoot,
     pub(crate) buffers: Buffers,
     pub(crate) provisioning: Provisioning,
     pub(crate) launches: Launches,
@@ -61,6 +63,7 @@ pub struct Engine {
     pub(crate) polls: BTreeMap<Topic, Poll>,
     /// The IDs of the zones that a zonal shift has closed.
     pub(crate) shifted: BTreeSet<String>,
+    pub(crate) shifts_read: Time,
     pub(crate) pod_clocks: PodClocks,
     pub(crate) shadow: Shadow,
     /// How often each controller's tasks have run since this was last taken.
@@ -94,6 +97,7 @@ impl Engine {
             pools: BTreeMap::new(),
             options: ClusterOptions::default(),
             overlays: Overlays::default(),
+            overshoot: Overshoot::default(),
             buffers: Buffers::default(),
             provisioning: Provisioning::default(),
             launches: Launches::default(),
@@ -103,6 +107,7 @@ impl Engine {
             interruptions: Interruptions::default(),
             polls: BTreeMap::new(),
             shifted: BTreeSet::new(),
+            shifts_read: now,
             pod_clocks: PodClocks::default(),
             shadow: Shadow::default(),
             runs: BTreeMap::new(),
@@ -155,7 +160,7 @@ impl Engine {
 
     /// Whether, after [`Engine::stop`], no launch is half done and no node is held.
     pub fn is_stopped(&self) -> bool {
-        let is_held = |node: &Arc<joiner_model::Node>| node.taints.iter().any(crate::names::is_hold);
+        let is_held = |node: &Arc<joiner_model::Node>| crate::names::is_held(node) && !self.is_leaving(node);
         let is_unrecorded = self.launches.progress.values().any(|progress| progress.instance.is_some());
         let is_busy = self.launches.is_imminent() || is_unrecorded || self.cluster.nodes.values().any(is_held);
         self.is_stopping && (!is_busy || !self.is_synced() || self.settings.is_shadow)
@@ -183,6 +188,9 @@ impl Engine {
                 Task::Claim(key) => self.tend_claim(&key),
                 Task::Node(key) => self.tend_node(&key),
                 Task::Pool(key) => self.tend_pool(&key),
+                Task::Lessons(pool) => self.review_lessons(&pool),
+                Task::Unreadable => self.report_unreadable(),
+                Task::Shifts => self.expire_shifts(),
                 Task::Poll(topic) => self.ask_about(topic),
                 Task::Acknowledge => self.acknowledge_messages(),
                 Task::Exclusions => self.tend_exclusions(),
@@ -261,7 +269,7 @@ impl Engine {
         let version = removed_at.or(object.as_ref().and_then(Object::version));
         let is_known = object.as_ref().is_some_and(|object| {
             version.is_some() && version == self.cluster.version(kind, key)
-                || self.cluster.surroundings.has(key, object)
+                || self.cluster.surroundings.has(key, object) && self.cluster.unreadable.is_empty()
         });
         if !self.writes.is_outdated(kind, key, version) && !is_known {
             self.store(kind, key, object);
@@ -269,6 +277,12 @@ impl Engine {
     }
 
     pub(crate) fn store(&mut self, kind: Kind, key: &Key, object: Option<Object>) {
+        if let Some(Object::Unreadable(object)) = object {
+            return self.mark_unreadable(key, object);
+        }
+        if !self.cluster.unreadable.is_empty() {
+            self.store_unreadable(kind, key, None);
+        }
         self.touch(kind, key);
         self.note_transitions(kind, self.cluster.whole(kind, key).as_ref(), object.as_ref());
         match (kind, object) {
@@ -304,6 +318,10 @@ impl Engine {
 
     fn store_pod(&mut self, key: &Key, pod: Option<Arc<joiner_model::Pod>>) {
         let old = self.cluster.set_pod(key, pod.clone());
+        let static_pod = pod.as_ref().filter(|pod| old.is_none() && pod.owner == Owner::Node);
+        if let Some(claim) = static_pod.and_then(|pod| self.claim_of_host(pod.node.as_deref()?)).cloned() {
+            self.review_lessons_soon(claim.pool());
+        }
         self.time_pod(key, old.as_deref(), pod.as_deref());
         self.provisioning_sees_pod(old.as_deref(), pod.as_deref());
         self.disruption_sees_pod(old.as_deref(), pod.as_deref());
@@ -311,6 +329,12 @@ impl Engine {
 
     fn store_node(&mut self, key: &Key, node: Option<Arc<joiner_model::Node>>) {
         let old = self.cluster.set_node(key, node.clone());
+        if let Some(node) = &node
+            && old.as_ref().is_some_and(|old| old.metadata.labels != node.metadata.labels)
+            && let Some(pool) = node.metadata.label(joiner_api::keys::POOL)
+        {
+            self.review_lessons_soon(pool);
+        }
         let bearing = |node: &Arc<joiner_model::Node>| {
             (node.ready, node.cordoned, node.metadata.is_deleting(), node.taints.clone(), node.allocatable.clone())
         };
@@ -336,7 +360,7 @@ impl Engine {
             Kind::Pod => {
                 let node = cluster.pods.get(key).and_then(|pod| cluster.nodes.get(&pod.node.as_deref()?.into()));
                 node.into_iter()
-                    .filter(|node| node.metadata.is_deleting())
+                    .filter(|node| node.metadata.is_deleting() || crate::names::is_held(node))
                     .for_each(|node| agenda.now(Task::Node((&node.metadata).into())));
             }
             Kind::Node => {

@@ -23,6 +23,7 @@ mod metrics;
 pub mod names;
 mod options;
 mod overlays;
+mod overshoot;
 mod polls;
 mod pools;
 mod preview;
@@ -34,8 +35,10 @@ mod reservations;
 mod settings;
 mod shadow;
 mod shifts;
+mod startups;
 mod static_pools;
 mod termination;
+mod unreadable;
 mod usage;
 mod writes;
 

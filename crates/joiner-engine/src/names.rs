@@ -1,6 +1,7 @@
 //! Joiner's own annotations and taints. `docs/annotations.md` describes them for users.
 
 use joiner_api::{Taint, TaintEffect, keys};
+use joiner_model::Node;
 
 pub(crate) const DOMAIN: &str = "joiner.dev/";
 /// On a claim: the launch that it takes part in.
@@ -11,7 +12,12 @@ pub const PODS: &str = "joiner.dev/pods";
 pub const MAX_PRICE: &str = "joiner.dev/max-price";
 /// On a pool or class: what its nodes turned out to be like.
 pub const LEARNED: &str = "joiner.dev/learned";
-/// On a pool, set by users: a new value clears its exclusions and what was learned.
+/// On a claim: the limits and caps that were in force when it was planned.
+pub const LIMITS: &str = "joiner.dev/limits";
+/// On a node that Joiner has cordoned: when that ends at the latest.
+pub const HELD_UNTIL: &str = "joiner.dev/held-until";
+/// Set by users. On a pool, a new value clears its holds, exclusions, back-offs and lessons. On a claim, it ends the
+/// waits of the drain.
 pub const RETRY: &str = "joiner.dev/retry";
 /// On a pool whose hash Joiner cannot compute as Karpenter does: Joiner's own hash of the template.
 pub const TEMPLATE_HASH: &str = "joiner.dev/template-hash";
@@ -81,4 +87,19 @@ pub fn due_taint() -> Taint {
 
 pub fn is_hold(taint: &Taint) -> bool {
     taint.key == keys::DISRUPTED_TAINT && taint.value == HOLD_VALUE
+}
+
+/// Whether the node's cordon is Joiner's own.
+pub fn is_held_by_cordon(node: &Node) -> bool {
+    node.metadata.annotation(HELD_UNTIL).is_some()
+}
+
+/// Whether Joiner keeps the node shut, in either way.
+pub fn is_held(node: &Node) -> bool {
+    is_held_by_cordon(node) || node.taints.iter().any(is_hold)
+}
+
+/// The taint that Kubernetes gives a cordoned node.
+pub fn cordon_taint() -> Taint {
+    Taint::new("node.kubernetes.io/unschedulable", TaintEffect::NoSchedule)
 }

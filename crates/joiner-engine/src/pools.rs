@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use joiner_api::{Meta, NodeClaim, NodePool, Status, Template, keys};
+use joiner_api::{Meta, NodeClaim, NodePool, Operator, Requirement, Status, Template, keys};
 use joiner_model::{Key, Kind, Pool, Resources};
 
 use crate::agenda::{Task, seconds};
@@ -13,6 +13,7 @@ use crate::disruption::pool_problem;
 use crate::exclusions::Exclusions;
 use crate::learning::PoolLessons;
 use crate::options::PoolOptions;
+use crate::startups::Startups;
 use crate::{Engine, names};
 use joiner_model::limits::SPOT_CPU;
 
@@ -20,6 +21,10 @@ const HEALTH: &str = "NodeRegistrationHealthy";
 pub const NO_STATIC_POOLS: &str = "spec.replicas needs the feature gate StaticCapacity";
 const APPLIED: &str = "SettingsApplied";
 const DISRUPTABLE: &str = "DisruptionSettingsValid";
+pub const PREDICTED: &str = "NodesAsPredicted";
+const PROCEEDING: &str = "DisruptionProceeding";
+/// Below any weight that a pool can have.
+const LAST_RESORT_WEIGHT: i32 = -1;
 /// Addresses enough for a node with a usual number of pods.
 pub const ROOMY_SUBNET: i64 = 64;
 
@@ -27,11 +32,21 @@ pub const ROOMY_SUBNET: i64 = 64;
 pub struct PoolState {
     pub exclusions: Exclusions,
     pub lessons: PoolLessons,
+    pub startups: Startups,
     /// The pool's UID and generation, its class's generation and the retry annotation that the rest applies to.
     basis: (String, i64, i64, String),
     /// Whether each of the last few claims got a working node.
     outcomes: VecDeque<bool>,
     health: Option<Result<(), String>>,
+}
+
+impl PoolState {
+    /// How the pool's nodes are known to differ from what its objects say. Empty if they do not.
+    pub fn predictions(&self) -> String {
+        let mut phrases = self.lessons.describe();
+        phrases.extend(self.startups.describe());
+        phrases.join("; ")
+    }
 }
 
 impl Engine {
@@ -44,6 +59,7 @@ impl Engine {
             let claims: Vec<Key> = self.cluster.claims_in(key.name()).map(|claim| (&claim.metadata).into()).collect();
             claims.iter().for_each(|claim| self.touch(Kind::NodeClaim, claim));
             self.overlays.is_stale = true;
+            self.review_lessons_soon(key.name());
             self.provision_soon();
             self.cluster_changed();
         }
@@ -69,39 +85,38 @@ impl Engine {
                 Some((Status::False, message)) => ([false, false].into(), Some(Err(message.clone()))),
                 _ => (VecDeque::new(), None),
             };
-            let lessons = PoolLessons::stored(
-                pool,
-                format!("{}/{class_generation}/{}", pool.spec.template.drift_hash(), basis.3),
-            );
+            let lessons = PoolLessons::stored(pool, class_generation);
             let mut exclusions = Exclusions::default();
             for (machine, until) in lessons.interrupted.iter().filter(|(_, until)| self.now < *until) {
                 exclusions.avoid_interrupted(self.now, machine.clone(), *until);
                 self.agenda.now(Task::Exclusions);
             }
-            *state = PoolState { exclusions, lessons, basis, outcomes, health };
+            *state = PoolState { exclusions, lessons, startups: Startups::default(), basis, outcomes, health };
         }
         state
     }
 
-    /// Notes whether a claim got a working node. A pool whose nodes keep failing is rested, so that others get its pods.
+    /// Notes whether a claim got a working node. What keeps failing is tried last.
     pub(crate) fn record_outcome(&mut self, claim: &NodeClaim, outcome: Result<(), String>) {
         let is_own =
             |pool: &Arc<NodePool>| claim.metadata.owner_references.iter().any(|owner| owner.uid == pool.metadata.uid);
         if !self.cluster.pool_of(claim).is_some_and(is_own) {
             return;
         }
+        let others: Vec<Arc<NodeClaim>> =
+            self.cluster.claims_in(claim.pool()).filter(|_| outcome.is_err()).cloned().collect();
         let (now, state) = (self.now, self.pool_state(claim.pool()));
+        match outcome {
+            Ok(()) => state.startups.note_success(claim),
+            Err(_) => state.startups.note_failure(now, claim, others.iter().map(Arc::as_ref)),
+        }
         state.outcomes.push_back(outcome.is_ok());
         if state.outcomes.len() > 4 {
             state.outcomes.pop_front();
         }
         match (outcome, state.outcomes.iter().filter(|worked| !**worked).count() >= 2) {
             (Ok(()), false) => state.health = Some(Ok(())),
-            (Err(message), true) => {
-                state.exclusions.rest_unhealthy_pool(now, &message);
-                state.health = Some(Err(message));
-                self.exclusions_changed(claim.pool());
-            }
+            (Err(message), true) => state.health = Some(Err(message)),
             _ => {}
         }
         self.recount(claim.pool());
@@ -131,7 +146,7 @@ impl Engine {
     /// `caps` is what is left of the cluster's.
     pub(crate) fn solver_pool(&mut self, pool: &NodePool, caps: &[(String, i64)]) -> Option<Pool> {
         let (name, now) = (&pool.metadata.name, self.now);
-        let learned_taints = self.pool_state(name).lessons.taints(now);
+        let learned_taints = self.pool_state(name).lessons.taints.believed(now);
         let class = self.class_for_launch(pool).ok()?;
         let catalog = self.overlays.catalog(name).unwrap_or(class.catalog);
         let usage = if pool.spec.limits.is_empty() { Resources::default() } else { self.usage(name, true) };
@@ -142,15 +157,19 @@ impl Engine {
         usable.headroom.extend(usable.mix.map(|mix| (SPOT_CPU.into(), mix.spot_room().max(0))));
         if let Some(state) = self.pools.get(&name.as_str().into()) {
             state.exclusions.apply(catalog, &class.resolved.status.subnets, &mut usable.available);
+            usable.discouraged = state.startups.discouraged_offerings(catalog);
+            if state.startups.is_pool_discouraged() {
+                usable.weight = LAST_RESORT_WEIGHT;
+            }
         }
         self.avoid_shifted_zones(catalog, &mut usable.available);
-        let zones = catalog.zones.iter().enumerate();
-        usable.crowded_zones =
-            zones.filter(|(_, zone)| class.addresses_in(&zone.name) < ROOMY_SUBNET).map(|(index, _)| index).collect();
-        // Where all are alike there is nothing to steer, and consolidation must see true prices.
-        if usable.crowded_zones.len() == catalog.zones.len() {
-            usable.crowded_zones.clear();
+        let crowded = catalog.zones.iter().filter(|zone| class.addresses_in(&zone.name) < ROOMY_SUBNET);
+        let crowded = Requirement::new(keys::ZONE, Operator::In, crowded.map(|zone| &zone.name));
+        if !crowded.values.is_empty() {
+            usable.discouraged.push(catalog.passing(&crowded));
         }
+        // Where all are alike there is nothing to steer, and consolidation must see true prices.
+        usable.discouraged.retain(|set| !usable.available.is_subset(set));
         Some(usable)
     }
 
@@ -159,6 +178,9 @@ impl Engine {
             self.pools.retain(|name, _| name != key || name.name().is_empty());
             return;
         };
+        if self.pool_state(key.name()).lessons.awaits_retry(&pool) {
+            self.retry_pool(&pool);
+        }
         self.resize_static_pool(&pool);
         let mut next = NodePool::clone(&pool);
         let claims: Vec<Arc<NodeClaim>> = self.cluster.claims_in(key.name()).cloned().collect();
@@ -186,14 +208,28 @@ impl Engine {
         self.save_pool(&pool, &next);
     }
 
+    /// Acts on a new value of `joiner.dev/retry`. The pool's own state has been started afresh by `pool_state`.
+    fn retry_pool(&mut self, pool: &NodePool) {
+        let (name, now) = (&pool.metadata.name, self.now);
+        self.pool_state(name).lessons.note_retry(now);
+        self.forget_capacity(&pool.class_ref().name.as_str().into());
+        self.provisioning.promises.forget_refusals();
+        self.buffers.forget_futile_launches();
+        self.end_holds(name);
+        self.end_backoffs(name);
+        self.terminations.retry_surges();
+        self.provision_at_once();
+    }
+
     fn set_pool_conditions(&mut self, pool: &mut NodePool) {
         let problems: Vec<String> = pool.problems().iter().map(ToString::to_string).collect();
         let (class, disruption_problem) =
             (self.usable_class(&pool.class_ref().name).err(), pool_problem(pool, self.now));
-        let mut idle = PoolOptions::of(pool).problems;
+        let mut idle = PoolOptions::of(pool).problems();
         idle.extend(
             (pool.spec.replicas.is_some() && !self.settings.features.static_pools).then(|| NO_STATIC_POOLS.into()),
         );
+        let backoff = self.report_backoff(&pool.metadata.name);
         let (now, state) = (self.now, self.pool_state(&pool.metadata.name));
         let (meta, conditions) = (&pool.metadata, &mut pool.status.conditions);
         match problems.is_empty() {
@@ -231,6 +267,14 @@ impl Engine {
         match state.exclusions.summary() {
             Some((reason, message)) => conditions.set(meta, now, names::LAUNCHABLE, Status::False, reason, &message),
             None => conditions.remove(names::LAUNCHABLE),
+        }
+        match state.predictions() {
+            phrases if phrases.is_empty() => conditions.remove(PREDICTED),
+            phrases => conditions.set(meta, now, PREDICTED, Status::False, "Learned", &phrases),
+        }
+        match backoff {
+            Some(message) => conditions.set(meta, now, PROCEEDING, Status::False, "BackingOff", &message),
+            None => conditions.remove(PROCEEDING),
         }
         match disruption_problem {
             Some(problem) => conditions.set(

@@ -44,8 +44,12 @@ impl Preview {
                     drop(cluster.overlays.insert(key, overlay))
                 }
                 Object::Buffer(buffer) if engine.settings.features.buffers => drop(cluster.buffers.insert(key, buffer)),
+                Object::Unreadable(object) => drop(cluster.set_unreadable(object.kind, &key, Some(object))),
                 other => cluster.surroundings.insert(key, other),
             }
+        }
+        for pool in engine.cluster.pools.keys().cloned().collect::<Vec<Key>>() {
+            engine.pool_state(pool.name());
         }
         engine.read_options();
         engine.apply_overlays();
@@ -103,13 +107,14 @@ impl Preview {
         let of_pools = self.0.cluster.pools.keys().flat_map(|name| {
             self.0
                 .pool_options(name.name())
-                .problems
+                .problems()
                 .into_iter()
                 .map(move |problem| format!("In NodePool {name}, {problem}"))
         });
         let of_cluster =
             self.0.options.problems.iter().map(|problem| format!("On the namespace kube-system, {problem}"));
-        of_cluster.chain(of_pools).chain(self.0.overlays.problems()).collect()
+        let unreadable = self.0.cluster.unreadable.values().map(ToString::to_string);
+        of_cluster.chain(of_pools).chain(self.0.overlays.problems()).chain(unreadable).collect()
     }
 
     /// Each cap's name, its use and its value.

@@ -48,6 +48,8 @@ impl Engine {
         let (all, unhealthy) = (peers().count(), peers().filter(|node| policy.due(node).is_some()).count());
         if self.is_paused() {
             Some(crate::Blocker::Paused.to_string())
+        } else if let Some(doubt) = self.doubt_about(claim) {
+            Some(doubt.to_string())
         } else if self.is_shifted(claim) {
             Some(crate::Blocker::ZonalShift.to_string())
         } else {

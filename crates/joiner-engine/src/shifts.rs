@@ -1,13 +1,17 @@
 //! Zonal shifts. Nothing is launched in a zone that is shifted away from, and nothing there is terminated.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use fixedbitset::FixedBitSet;
 use joiner_api::{NodeClaim, Requirement, keys};
 use joiner_model::{Catalog, Key, Kind};
 
-use crate::agenda::Task;
+use crate::agenda::{Task, minutes};
 use crate::{Engine, Report};
+
+/// While the shifts cannot be read, the last answer stands for this long.
+const MAX_AGE: Duration = minutes(60);
 
 impl Engine {
     /// Empty if no class has a subnet there.
@@ -26,7 +30,15 @@ impl Engine {
             .for_each(|id| available.difference_with(&catalog.passing(&Requirement::equals(keys::ZONE_ID, id))));
     }
 
+    pub(crate) fn expire_shifts(&mut self) {
+        if !self.shifted.is_empty() && self.is_due(self.shifts_read + MAX_AGE, Task::Shifts) {
+            self.shift_to(BTreeSet::new());
+        }
+    }
+
     pub(crate) fn shift_to(&mut self, zones: BTreeSet<String>) {
+        self.shifts_read = self.now;
+        self.agenda.at(self.now + MAX_AGE, Task::Shifts);
         let before = std::mem::replace(&mut self.shifted, zones);
         for id in &before ^ &self.shifted {
             for pool in self.cluster.pools.values().cloned().collect::<Vec<_>>() {

@@ -56,6 +56,9 @@ impl Engine {
     pub(crate) fn resize_static_pool(&mut self, pool: &NodePool) {
         let Some(replicas) = self.replicas(pool) else { return };
         for claim in self.surplus(pool).iter().filter(|claim| !is_draft(claim)) {
+            if self.doubt_about(claim).is_some() {
+                continue;
+            }
             let report =
                 Report::info("deleting surplus nodeclaim").detail(format!("its NodePool has {replicas} replicas"));
             self.give_up(claim, "deprovisioned", report);

@@ -240,7 +240,10 @@ impl Engine {
         let (kind, key) = (Kind::Node, Key::from(&old.metadata));
         let mut body = json!({"metadata": metadata_patch(&old.metadata, &new.metadata)});
         if old.taints != new.taints {
-            body["spec"] = json!({"taints": new.taints});
+            body["spec"]["taints"] = json!(new.taints);
+        }
+        if old.cordoned != new.cordoned {
+            body["spec"]["unschedulable"] = json!(new.cordoned);
         }
         self.write(kind, &key, KubeCall::Patch { kind, key: key.clone(), status: false, body }, on_success);
         true

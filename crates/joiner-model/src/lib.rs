@@ -32,7 +32,7 @@ pub use node::{Node, is_ephemeral};
 pub use object::{Features, Key, Kind, Object};
 pub use plan::{Placement, Plan, PlannedNode};
 use pod::Trivia;
-pub use pod::{Owner, Phase, Pod, Spec, Surge};
+pub use pod::{Owner, Phase, Pod, Release, Spec, Surge};
 pub use refusal::{Obstacle, Refusal, VolumeProblem};
 pub use resources::Resources;
 pub use rules::{HostPort, NODE_NAME, NodeRule, PodTerm, Selector, Spread, Toleration, tolerates};

@@ -236,6 +236,15 @@ impl Object {
         }
     }
 
+    /// Of a Node, even one that does not decode.
+    pub fn provider_id(&self) -> Option<&str> {
+        match self {
+            Self::Node(node) => Some(&node.provider_id),
+            Self::Unreadable(object) => object.provider_id.as_deref(),
+            _ => None,
+        }
+    }
+
     /// The metadata, of the kinds that Joiner writes as a whole.
     pub fn metadata(&self) -> Option<&Meta> {
         match self {

@@ -63,13 +63,21 @@ pub enum Surge {
     #[default]
     Off,
     Wanted,
-    /// It has left this ReplicaSet, which is making the successor.
-    Released(Arc<str>),
+    /// It has left its ReplicaSet, which is making the successor.
+    Released(Arc<Release>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Release {
+    pub replica_set: String,
+    /// How many of the ReplicaSet's pods were Ready just before. The first release did not record it.
+    pub ready_pods: Option<usize>,
 }
 
 impl Surge {
     pub const WANTED: &str = "joiner.dev/surge";
     pub const RELEASED: &str = "joiner.dev/surged-from";
+    pub const READY_PODS: &str = "joiner.dev/surged-ready-pods";
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -89,8 +89,9 @@ pub struct Pool {
     pub catalog: Arc<Catalog>,
     /// Offerings that meet the requirements and are not known to fail.
     pub available: FixedBitSet,
-    /// Indices into the catalogue's zones: those whose subnets are short of addresses, and are used only if need be.
-    pub crowded_zones: Vec<usize>,
+    /// Sets of offerings that are used only if need be: where subnets are short of addresses, or nodes have failed to
+    /// start. An offering in two sets comes after one in only one.
+    pub discouraged: Vec<FixedBitSet>,
     /// What is left of each limit, `nodes` included. The cluster's caps come first, and are the same in every pool.
     pub headroom: Vec<(String, i64)>,
     /// With it, the last of the limits is that on spot processors.
@@ -124,7 +125,7 @@ impl Pool {
             labels,
             taints: template.taints().to_vec(),
             available: catalog.meeting(&requirements),
-            crowded_zones: Vec::new(),
+            discouraged: Vec::new(),
             mix: None,
             headroom: limits
                 .map(|(name, limit)| (name.clone(), Resources::amount(name, *limit) - usage.get(name)))

@@ -82,6 +82,20 @@ impl Surroundings {
         }
     }
 
+    /// If the pod that is gone stood for its DaemonSet, the newest of the `remaining` ones takes its place.
+    pub fn replace_observed_daemon<'a>(&mut self, gone: &Pod, remaining: impl Iterator<Item = &'a Arc<Pod>>) {
+        let Owner::DaemonSet(name) = &gone.owner else { return };
+        let set = Key::new(gone.key.namespace(), name);
+        if self.observed_daemons.get(&set).is_none_or(|observed| observed.key != gone.key) {
+            return;
+        }
+        let siblings = remaining.filter(|pod| pod.owner == gone.owner && pod.spec.namespace == gone.spec.namespace);
+        match siblings.max_by_key(|pod| (pod.created, &pod.key)) {
+            Some(newest) => self.observed_daemons.insert(set, newest.clone()),
+            None => self.observed_daemons.remove(&set),
+        };
+    }
+
     pub fn remove(&mut self, kind: Kind, key: &Key) {
         match kind {
             Kind::DaemonSet => drop((self.observed_daemons.remove(key), self.daemon_sets.remove(key))),

@@ -1,8 +1,10 @@
 //! What surge needs of the cluster: Deployments and ReplicaSets to read, and pods that can leave their ReplicaSet.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use joiner_model::{Owner, Phase, Pod, Surge, Workload};
+use joiner_api::keys;
+use joiner_model::{Owner, Phase, Pod, Release, Surge, Workload};
 use serde_json::{Value, json};
 
 use crate::workloads::Replicas;
@@ -34,9 +36,24 @@ pub fn patched(pod: &Pod, patch: &Value) -> Pod {
         pod.owner = Owner::Other;
     }
     if let Some(set) = meta["annotations"][Surge::RELEASED].as_str() {
-        pod.surge = Surge::Released(set.into());
+        let ready_pods = meta["annotations"][Surge::READY_PODS].as_str().and_then(|count| count.parse().ok());
+        pod.surge = Surge::Released(Release { replica_set: set.into(), ready_pods }.into());
     }
     pod
+}
+
+/// Whether the pod is of a kind for which a surge is promised.
+fn can_surge(workload: &Workload, pod: &Pod) -> bool {
+    let max_surge = &workload.strategy["rollingUpdate"]["maxSurge"];
+    let has_domains = pod.spec.spreads.iter().any(|spread| spread.required)
+        || pod.spec.anti_affinity.iter().any(|term| term.weight.is_none() && term.key != keys::HOSTNAME);
+    workload.strategy["type"] != "Recreate"
+        && *max_surge != 0
+        && *max_surge != "0%"
+        && pod.volumes.is_empty()
+        && pod.phase == Phase::Running
+        && !pod.unready
+        && !(has_domains && workload.replicas > 1)
 }
 
 impl World {
@@ -53,24 +70,40 @@ impl World {
             [name, "replicasets", namespace, ..] => &self.replica_set(namespace, name)?.workload,
             _ => return None,
         };
-        let strategy = if workload.is_recreated { "Recreate" } else { "RollingUpdate" };
-        Some(json!({"spec": {"replicas": workload.replicas, "strategy": {"type": strategy}}}))
+        let mut strategy = json!({"type": "RollingUpdate"});
+        if workload.strategy.is_object() {
+            crate::merge(&mut strategy, &workload.strategy);
+        }
+        let spec = json!({"replicas": workload.replicas, "strategy": strategy, "progressDeadlineSeconds": workload.progress_deadline});
+        Some(json!({"metadata": {"name": workload.template.key.name(), "uid": "1"}, "spec": spec}))
     }
 
     /// Whether it is a released pod whose workload has been scaled to nothing since it was made.
     pub fn has_outlived_its_set(&self, pod: &Pod) -> bool {
-        let Surge::Released(set) = &pod.surge else { return false };
-        let own = self.replica_set(&pod.spec.namespace, set).map(|set| &set.workload.template.key);
+        let Surge::Released(release) = &pod.surge else { return false };
+        let own = self.replica_set(&pod.spec.namespace, &release.replica_set).map(|set| &set.workload.template.key);
         self.scenario.timeline.iter().any(|(at, action)| {
             matches!(action, Action::Scale { workload, replicas: 0 } if Some(workload) == own)
                 && (pod.created..=self.store.now).contains(&(EPOCH + *at))
         })
     }
 
+    /// Whether the drain has lasted past the Deployment's progress deadline, or a user has asked it not to wait.
+    fn has_surge_lapsed(&self, workload: &Workload, pod: &Pod) -> bool {
+        let Some(node) = pod.node.as_deref().and_then(|node| self.store.node(&node.into())) else { return false };
+        let deadline = Duration::from_secs(workload.progress_deadline.as_u64().unwrap_or(600));
+        // A controller goes by its own clock, and by times that are cut to the second.
+        let now = self.store.now + 2 * self.scenario.faults.clock_skew + Duration::from_secs(1);
+        let mut claims = self.store.claims().filter(|claim| claim.status.node_name == node.metadata.name);
+        node.metadata.deletion_timestamp.is_some_and(|deleted| now >= deleted + deadline)
+            || claims.any(|claim| claim.metadata.annotation(joiner_engine::names::RETRY).is_some())
+    }
+
     /// Called as a pod is evicted. While faults last, a successor may have died unseen.
     pub fn check_surge(&mut self, pod: &Pod) {
         let set = match (&pod.surge, &pod.owner) {
-            (Surge::Released(set), _) | (Surge::Wanted, Owner::ReplicaSet(set)) => set,
+            (Surge::Released(release), _) => release.replica_set.as_str(),
+            (Surge::Wanted, Owner::ReplicaSet(set)) => set,
             _ => return,
         };
         let Some(set) = self.replica_set(&pod.spec.namespace, set) else { return };
@@ -78,7 +111,8 @@ impl World {
             let mut others = set.pods.iter().filter(|key| **key != pod.key).filter_map(|key| self.store.pod(key));
             others.any(|other| other.phase == Phase::Running)
         };
-        let is_promised = self.scenario.may_steer && !set.workload.is_recreated && pod.volumes.is_empty();
+        let is_promised =
+            self.scenario.may_steer && can_surge(&set.workload, pod) && !self.has_surge_lapsed(&set.workload, pod);
         if is_promised && set.workload.replicas > 0 && (!is_released(pod) || self.is_calm() && !has_successor()) {
             self.violate(Invariant::Surge, format!("{} was evicted before its successor ran", pod.key));
         }

@@ -19,7 +19,7 @@ pub type SiteId = usize;
 /// Bare metal boots slowly, accelerators are scarce and dedicated tenancy has a surcharge, so they must be this much
 /// cheaper to be chosen.
 const EXOTIC_HANDICAP: f64 = 1.02;
-const CROWDED_ZONE_HANDICAP: f64 = 3.0;
+const DISCOURAGED_HANDICAP: f64 = 3.0;
 
 /// An offering worth packing for.
 pub struct Size {
@@ -189,7 +189,8 @@ fn sizes(
     let cost = |id: &OfferingId| {
         let offering = &catalog.offerings[*id];
         let exotic = if is_dedicated || catalog.instance_type(*id).exotic { EXOTIC_HANDICAP } else { 1.0 };
-        offering.price * exotic * if pool.crowded_zones.contains(&offering.zone) { CROWDED_ZONE_HANDICAP } else { 1.0 }
+        let objections = pool.discouraged.iter().filter(|set| set.contains(*id)).count();
+        offering.price * exotic * DISCOURAGED_HANDICAP.powi(objections as i32)
     };
     let size = |id: &OfferingId| {
         let mut room = allocatable[catalog.offerings[*id].instance_type].clone();

@@ -6,17 +6,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{NodeClaim, Status, keys, parse_duration};
-use joiner_model::{Key, Kind, Resources};
+use joiner_model::{Key, Kind, Object, Resources};
 use serde_json::json;
 
 pub use self::startup::INITIALIZATION_TIMEOUT;
-use crate::agenda::{Task, minutes};
+use crate::agenda::{Task, minutes, seconds};
 use crate::cloud::Cause;
 use crate::cluster::is_draft;
 use crate::report::{count_disruption, some_of};
 use crate::{Effect, Engine, KubeCall, KubeReply, Report};
 
 const LAUNCH_TIMEOUT: Duration = minutes(5);
+/// No node expires before it has worked for this long, or a short `expireAfter` would launch without end.
+pub const MIN_WORKING_LIFE: Duration = minutes(1);
 
 impl Engine {
     pub(crate) fn store_claim(&mut self, key: &Key, claim: Option<Arc<NodeClaim>>) {
@@ -119,6 +121,9 @@ impl Engine {
             key,
             KubeCall::Create { kind, key: key.clone(), body },
             move |engine, reply| match reply {
+                KubeReply::Done(created) if matches!(created[..], [(_, Object::Unreadable(_))]) => {
+                    engine.back_off_from_creating(draft.pool(), "the NodeClaims that it creates cannot be read back");
+                }
                 KubeReply::Done(_) => {
                     let types = draft
                         .spec
@@ -133,14 +138,18 @@ impl Engine {
                 }
                 // Any other refusal may pass, or hide an earlier try that worked.
                 KubeReply::Rejected { code: 400 | 422, message } => {
-                    let now = engine.now;
-                    engine.pool_state(draft.pool()).exclusions.rest_pool(now, "NodeClaimRejected", message);
-                    engine.exclusions_changed(draft.pool());
+                    engine.back_off_from_creating(draft.pool(), message);
                     engine.store(kind, &(&draft.metadata).into(), None);
                 }
                 _ => {}
             },
         );
+    }
+
+    fn back_off_from_creating(&mut self, pool: &str, message: &str) {
+        let now = self.now;
+        self.pool_state(pool).exclusions.rest_pool(now, "NodeClaimRejected", message);
+        self.exclusions_changed(pool);
     }
 
     fn await_launch(&mut self, key: &Key, claim: &mut NodeClaim) {
@@ -169,6 +178,9 @@ impl Engine {
 
     /// Deletes a claim, and says why once that is done.
     pub(crate) fn give_up(&mut self, claim: &NodeClaim, reason: &str, report: Report) {
+        if claim.is_launched() && self.unreadable_part_of(claim).is_some() {
+            return;
+        }
         let news: Vec<Effect> =
             vec![report.about(Kind::NodeClaim, &claim.metadata).into(), count_disruption(claim, reason)];
         self.delete(Kind::NodeClaim, &claim.metadata, news);
@@ -177,6 +189,10 @@ impl Engine {
     /// Gives up a claim in a way that counts against its pool's health.
     pub(crate) fn fail(&mut self, claim: &NodeClaim, reason: &str, message: String) {
         let key = Key::from(&claim.metadata);
+        // Its node may have started unseen.
+        if claim.is_launched() && (self.unwatched.contains(&Kind::Node) || self.unreadable_part_of(claim).is_some()) {
+            return self.agenda.at(self.now + seconds(10), Task::Claim(key));
+        }
         if !self.writes.is_busy(Kind::NodeClaim, &key) && self.writes.is_in_first_try(Kind::NodeClaim, &key) {
             self.record_outcome(claim, Err(format!("NodeClaim {key}: {message}")));
         }
@@ -184,9 +200,13 @@ impl Engine {
     }
 
     fn expire(&mut self, key: &Key, claim: &NodeClaim) -> bool {
-        let lifetime = claim.spec.expire_after.as_deref().and_then(parse_duration);
-        let has_expired =
-            lifetime.is_some_and(|lifetime| self.is_due(claim.metadata.created() + lifetime, Task::Claim(key.clone())));
+        let Some(lifetime) = claim.spec.expire_after.as_deref().and_then(parse_duration) else { return false };
+        let conditions = &claim.status.conditions;
+        // A node that does not register has a deadline of its own.
+        let overdue = conditions.true_since("Registered").map(|since| since + INITIALIZATION_TIMEOUT);
+        let Some(started) = conditions.true_since("Initialized").or(overdue) else { return false };
+        let expiry = (claim.metadata.created() + lifetime).max(started + MIN_WORKING_LIFE);
+        let has_expired = self.is_due(expiry, Task::Claim(key.clone())) && self.unreadable_part_of(claim).is_none();
         if has_expired {
             self.give_up(claim, "expired", Report::info("deleting expired nodeclaim"));
         }

@@ -60,7 +60,11 @@ impl Engine {
         if claim.metadata.label(keys::PARTITION) == Some("") {
             return self.await_partition(key, claim);
         }
-        let (synced, had_label) = (self.synced(key, claim, node), node.metadata.labels.contains_key(keys::REGISTERED));
+        let had_label = node.metadata.labels.contains_key(keys::REGISTERED);
+        let mut synced = synced(claim, node);
+        if synced != **node {
+            self.begin_hold(key, claim, &mut synced);
+        }
         let was_unguarded = !had_label && !node.taints.iter().any(|taint| taint.key == keys::UNREGISTERED_TAINT);
         let warning = Report::error("node joined without the unregistered taint")
             .about(Kind::NodeClaim, &claim.metadata)
@@ -93,29 +97,6 @@ impl Engine {
                 self.agenda.at(self.now + seconds(5), Task::Claim(key.clone()));
             }
         }
-    }
-
-    /// The node with all that its claim says it should have.
-    fn synced(&self, key: &Key, claim: &NodeClaim, node: &Node) -> Node {
-        let mut next = node.clone();
-        let meta = &mut next.metadata;
-        if meta.labels.insert(keys::REGISTERED.into(), "true".into()).is_some() && meta.has_finalizer(keys::FINALIZER) {
-            return node.clone();
-        }
-        if !meta.has_finalizer(keys::FINALIZER) && !meta.is_deleting() {
-            meta.finalizers.push(keys::FINALIZER.into());
-        }
-        meta.owner_references.retain(|owner| owner.uid != claim.metadata.uid);
-        meta.owner_references.push(claim.metadata.as_owner("NodeClaim"));
-        meta.labels.extend(claim.metadata.labels.clone());
-        let is_bookkeeping = |key: &str| [names::LAUNCH, names::PODS, names::MAX_PRICE].contains(&key);
-        meta.annotations.extend(claim.metadata.annotations.clone().into_iter().filter(|(key, _)| !is_bookkeeping(key)));
-        let syncs_taints = meta.label(keys::DO_NOT_SYNC_TAINTS) != Some("true");
-        let hold = self.should_hold(key, claim).then(names::hold_taint);
-        let wanted = claim.spec.taints.iter().chain(&claim.spec.startup_taints).filter(|_| syncs_taints).chain(&hold);
-        next.taints.extend(wanted.filter(|taint| !node.taints.iter().any(|present| present.same_as(taint))).cloned());
-        next.taints.retain(|taint| taint.key != keys::UNREGISTERED_TAINT);
-        next
     }
 
     fn initialize(&mut self, key: &Key, claim: &mut NodeClaim, node: Option<&Arc<Node>>, news: &mut Vec<Effect>) {
@@ -162,12 +143,18 @@ impl Engine {
         Some(("DRADriverPoolsNotPublished", format!("the driver {driver} has not published the node's devices yet")))
     }
 
+    /// A node that works for some pods is replaced like a drifted one, so that they have a place before it goes.
     fn abandon_uninitialized(&mut self, key: &Key, claim: &NodeClaim, node: Option<&Arc<Node>>, message: String) {
-        let is_empty =
-            node.is_none_or(|node| !self.cluster.pods_on(&node.metadata.name).any(|pod| pod.is_reschedulable()));
+        let is_in_use = node.is_some_and(|node| {
+            node.ready && self.cluster.pods_on(&node.metadata.name).any(|pod| pod.is_reschedulable())
+        });
         let is_protected = node.is_some_and(|node| node.metadata.annotation(keys::DO_NOT_DISRUPT) == Some("true"));
-        if is_empty && !is_protected {
+        if !is_in_use && !is_protected {
             return self.fail(claim, "initialization_timeout", message);
+        }
+        if !claim.status.conditions.is_true("Drifted") && !self.writes.is_busy(Kind::NodeClaim, key) {
+            self.record_outcome(claim, Err(format!("NodeClaim {key}: {message}")));
+            self.provision_at_once();
         }
         self.remind(
             Report::error("node is not initialized")
@@ -204,6 +191,28 @@ impl Engine {
             }
         }
     }
+}
+
+/// The node with all that its claim says it should have.
+fn synced(claim: &NodeClaim, node: &Node) -> Node {
+    let mut next = node.clone();
+    let meta = &mut next.metadata;
+    if meta.labels.insert(keys::REGISTERED.into(), "true".into()).is_some() && meta.has_finalizer(keys::FINALIZER) {
+        return node.clone();
+    }
+    if !meta.has_finalizer(keys::FINALIZER) && !meta.is_deleting() {
+        meta.finalizers.push(keys::FINALIZER.into());
+    }
+    meta.owner_references.retain(|owner| owner.uid != claim.metadata.uid);
+    meta.owner_references.push(claim.metadata.as_owner("NodeClaim"));
+    meta.labels.extend(claim.metadata.labels.clone());
+    let is_bookkeeping = |key: &str| [names::LAUNCH, names::PODS, names::MAX_PRICE, names::LIMITS].contains(&key);
+    meta.annotations.extend(claim.metadata.annotations.clone().into_iter().filter(|(key, _)| !is_bookkeeping(key)));
+    let syncs_taints = meta.label(keys::DO_NOT_SYNC_TAINTS) != Some("true");
+    let wanted = claim.spec.taints.iter().chain(&claim.spec.startup_taints).filter(|_| syncs_taints);
+    next.taints.extend(wanted.filter(|taint| !node.taints.iter().any(|present| present.same_as(taint))).cloned());
+    next.taints.retain(|taint| taint.key != keys::UNREGISTERED_TAINT);
+    next
 }
 
 fn progress(headline: &'static str, claim: &NodeClaim) -> Report {

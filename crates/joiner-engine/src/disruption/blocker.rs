@@ -3,7 +3,7 @@
 use std::fmt;
 
 use joiner_api::{DisruptionReason, Time, keys};
-use joiner_model::Key;
+use joiner_model::{Key, Kind};
 
 use crate::names;
 
@@ -59,6 +59,13 @@ pub enum Blocker {
         nodes: usize,
     },
     Paused,
+    /// The watch of this kind is broken.
+    Unwatched(Kind),
+    /// Names the object and the field.
+    Unreadable(String),
+    ReplacementFailed {
+        until: Time,
+    },
     NoPrice,
     NoRoom,
     NoSaving {
@@ -91,6 +98,9 @@ impl Blocker {
             Self::PoolBudget { .. } => "PoolBudget",
             Self::BudgetInUse { .. } => "BudgetInUse",
             Self::Paused => "Paused",
+            Self::Unwatched(_) => "Unwatched",
+            Self::Unreadable(_) => "Unreadable",
+            Self::ReplacementFailed { .. } => "ReplacementFailed",
             Self::NoPrice => "NoPrice",
             Self::NoRoom => "NoRoom",
             Self::NoSaving { .. } => "NoSaving",
@@ -106,6 +116,7 @@ impl Blocker {
                 | Leaving
                 | Awaited
                 | ZonalShift
+                | Unwatched(_)
                 | NeverConsolidated
                 | NotEmpty { .. }
                 | NotQuiet { .. }
@@ -161,6 +172,11 @@ impl fmt::Display for Blocker {
                 write!(f, "its NodePool's budget is used up by nodes that are leaving or not ready ({nodes})")
             }
             Self::Paused => write!(f, "the namespace kube-system has the label {}", names::PAUSED),
+            Self::Unwatched(kind) => {
+                write!(f, "the watch of {} is broken, so what is known may be stale", kind.plural())
+            }
+            Self::Unreadable(object) => f.write_str(object),
+            Self::ReplacementFailed { until } => write!(f, "its replacement has failed, and is tried again at {until}"),
             Self::NoPrice => f.write_str("the catalogue has no price for its instance type, zone and capacity type"),
             Self::NoRoom => f.write_str("it is outdated, but some of its pods would find no other node"),
             Self::NoSaving { is_held_to_spot } => {

@@ -1,61 +1,18 @@
 //! A pool's disruption settings, and how many of its nodes may go now.
 
 use std::str::FromStr;
-use std::time::Duration;
 
 use croner::Cron;
 use jiff::tz::TimeZone;
-use joiner_api::{Budget, ConsolidationPolicy, DisruptionReason, NodePool, Time, parse_duration};
+use joiner_api::{Budget, DisruptionReason, NodePool, Time, parse_duration};
 
 use super::Blocker;
+use crate::Engine;
 use crate::metrics::Gauges;
-use crate::options::{amount, read};
-use crate::{Engine, names};
+use crate::options::PoolOptions;
 
 /// What Karpenter's metrics show for no limit.
 const UNLIMITED: usize = i32::MAX as usize;
-
-/// As a share of a node's price. For less, its pods would be moved again and again for pennies.
-const LEAST_WORTHWHILE: f64 = 0.05;
-/// A hair under one half, so that a score of exactly that passes.
-const BALANCED_RATE: f64 = 0.499_999;
-/// Without it, the last few percent of a bill would take as many evictions as all the rest.
-const USUAL_RATE: f64 = 0.1;
-
-/// The opt-in settings in a pool's annotations.
-pub struct Tuning {
-    time_zone: TimeZone,
-    /// As a share of a node's price, and in dollars an hour.
-    pub min_saving: (f64, f64),
-    /// The least share of the pool's cost that a move must save, for each share of its pods that it evicts.
-    pub eviction_rate: f64,
-    pub moves_per_hour: usize,
-    pub expire_ahead: Option<Duration>,
-}
-
-impl Tuning {
-    pub fn of(pool: &NodePool) -> Result<Self, String> {
-        let saving = |text: &str| {
-            text.strip_suffix('%')
-                .map_or_else(|| Some((0.0, amount(text)?)), |share| Some((amount(share)? / 100.0, 0.0)))
-        };
-        read(&pool.metadata, names::VOLUME_WAIT, "\"10m\"", parse_duration)?;
-        let min_saving = read(&pool.metadata, names::MIN_SAVING, "\"10%\" or \"0.05\"", saving)?;
-        Ok(Self {
-            time_zone: read(&pool.metadata, names::TIME_ZONE, "\"Europe/Berlin\"", |name| TimeZone::get(name).ok())?
-                .unwrap_or(TimeZone::UTC),
-            min_saving: min_saving.unwrap_or((LEAST_WORTHWHILE, 0.0)),
-            eviction_rate: match pool.spec.disruption.consolidation_policy {
-                ConsolidationPolicy::Balanced => BALANCED_RATE,
-                _ if min_saving.is_some() => 0.0,
-                _ => USUAL_RATE,
-            },
-            moves_per_hour: read(&pool.metadata, names::MOVES_PER_HOUR, "\"2\"", |text| text.parse().ok())?
-                .unwrap_or(usize::MAX),
-            expire_ahead: read(&pool.metadata, names::EXPIRE_AHEAD, "\"24h\"", parse_duration)?,
-        })
-    }
-}
 
 /// The end of the budget's latest window, which may have passed.
 fn window_end(budget: &Budget, zone: &TimeZone, now: Time) -> Result<Time, String> {
@@ -78,7 +35,7 @@ fn covers(budget: &Budget, reason: DisruptionReason) -> bool {
 pub fn closure(pool: &NodePool, reason: DisruptionReason, now: Time) -> Option<Blocker> {
     /// So many windows in a row are taken to go on for ever.
     const MOST_WINDOWS: usize = 50;
-    let zone = Tuning::of(pool).ok()?.time_zone;
+    let zone = PoolOptions::for_disruption(pool).ok()?.time_zone;
     let shut_at = |at: Time| {
         let budgets = pool.spec.disruption.budgets.iter().enumerate();
         let shut =
@@ -94,7 +51,7 @@ pub fn closure(pool: &NodePool, reason: DisruptionReason, now: Time) -> Option<B
 
 /// The most nodes, of `size`, that the pool's budgets let go at once for a reason.
 fn allowance(pool: &NodePool, reason: DisruptionReason, size: usize, now: Time) -> Result<usize, String> {
-    let (tuning, mut least) = (Tuning::of(pool)?, UNLIMITED);
+    let (options, mut least) = (PoolOptions::for_disruption(pool)?, UNLIMITED);
     for (index, budget) in pool.spec.disruption.budgets.iter().enumerate() {
         let complaint = |problem: String| format!("spec.disruption.budgets[{index}] {problem}");
         let nodes = match budget.nodes.strip_suffix('%') {
@@ -103,7 +60,7 @@ fn allowance(pool: &NodePool, reason: DisruptionReason, size: usize, now: Time) 
         };
         let nodes =
             nodes.map_err(|_| complaint(format!("has nodes {:?}; write a number or a percentage", budget.nodes)))?;
-        if now < window_end(budget, &tuning.time_zone, now).map_err(complaint)? && covers(budget, reason) {
+        if now < window_end(budget, &options.time_zone, now).map_err(complaint)? && covers(budget, reason) {
             least = least.min(nodes);
         }
     }
@@ -141,7 +98,8 @@ impl Engine {
         let claims = self
             .cluster
             .claims_in(&pool.metadata.name)
-            .filter(|claim| claim.is_initialized() && !claim.status.conditions.is_true("InstanceTerminating"));
+            .filter(|claim| claim.is_initialized() || self.is_overdue(claim))
+            .filter(|claim| !claim.status.conditions.is_true("InstanceTerminating"));
         let nodes: Vec<_> = claims.filter_map(|claim| self.cluster.node_of(claim)).collect();
         let in_use = nodes.iter().filter(|node| !node.ready || self.is_leaving(node)).count();
         Standing {
@@ -181,6 +139,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::names;
 
     fn allowed(budgets: Value, zone: &str, size: usize, at: &str) -> Result<usize, String> {
         let mut pool = NodePool::default();

@@ -8,8 +8,8 @@ use joiner_model::{Key, Node, Pod};
 use rustc_hash::FxBuildHasher;
 
 use super::Blocker;
-use super::budgets::Tuning;
 use crate::agenda::minutes;
+use crate::options::PoolOptions;
 use crate::termination::is_evicted_by_drain;
 use crate::{Engine, Report};
 
@@ -40,15 +40,20 @@ pub fn disruption_cost<'a>(pods: impl Iterator<Item = &'a Arc<Pod>>) -> f64 {
 impl Engine {
     /// When a node that is to be replaced ahead of its expiry falls due. Its name picks the moment, so that nodes which
     /// were launched together do not go together.
-    fn retirement(claim: &NodeClaim, tuning: &Tuning) -> Option<Time> {
+    fn retirement(claim: &NodeClaim, options: &PoolOptions) -> Option<Time> {
         let lifetime = parse_duration(claim.spec.expire_after.as_deref()?)?;
         let share = 0.5 + (FxBuildHasher.hash_one(&claim.metadata.name) % 1000) as f64 / 2000.0;
-        Some(claim.metadata.created() + lifetime - tuning.expire_ahead?.min(lifetime / 2).mul_f64(share))
+        Some(claim.metadata.created() + lifetime - options.expire_ahead?.min(lifetime / 2).mul_f64(share))
     }
 
     /// `None` if there is no reason to disrupt the node, or something protects it; an Event then says what.
-    pub(super) fn eligible(&mut self, claim: &Arc<NodeClaim>, pool: &NodePool, tuning: &Tuning) -> Option<Eligible> {
-        let verdict = self.assess(claim, pool, tuning, true);
+    pub(super) fn eligible(
+        &mut self,
+        claim: &Arc<NodeClaim>,
+        pool: &NodePool,
+        options: &PoolOptions,
+    ) -> Option<Eligible> {
+        let verdict = self.assess(claim, pool, options, true);
         if verdict.as_ref().is_err_and(|blocker| !blocker.is_noteworthy()) {
             return None;
         }
@@ -69,10 +74,11 @@ impl Engine {
         &self,
         claim: &Arc<NodeClaim>,
         pool: &NodePool,
-        tuning: &Tuning,
+        options: &PoolOptions,
         heeds_timer: bool,
     ) -> Result<Eligible, Blocker> {
-        let node = self.cluster.node_of(claim).filter(|_| self.is_open(claim)).ok_or(Blocker::Starting)?.clone();
+        let has_started = self.is_open(claim) || self.is_given_up(claim);
+        let node = self.cluster.node_of(claim).filter(|_| has_started).ok_or(Blocker::Starting)?.clone();
         let key = Key::from(&claim.metadata);
         let is_awaited = self.provisioning.promises.pods_of(&key).next().is_some()
             || self.provisioning.expecting.get(&(&node.metadata).into()).is_some_and(|until| self.now < *until)
@@ -81,7 +87,7 @@ impl Engine {
             .status
             .conditions
             .true_since("Drifted")
-            .or(Self::retirement(claim, tuning).filter(|due| *due <= self.now));
+            .or(Self::retirement(claim, options).filter(|due| *due <= self.now));
         match self.quiet_from(claim) {
             _ if self.is_leaving(&node) => return Err(Blocker::Leaving),
             _ if is_awaited => return Err(Blocker::Awaited),
@@ -108,8 +114,16 @@ impl Engine {
             }
             (None, Some(_)) => DisruptionReason::Underutilized,
         };
-        let churn = (reason == DisruptionReason::Underutilized).then(|| self.churn(&pods, tuning)).flatten();
-        if let Some(blocker) = churn
+        let churn = (reason == DisruptionReason::Underutilized).then(|| self.churn(&pods, options)).flatten();
+        let backoff = self
+            .disruption
+            .backoffs
+            .of_claim(&key, self.now)
+            .filter(|_| !pods.is_empty() || pool.spec.replicas.is_some());
+        if let Some(blocker) = self
+            .doubt_about(claim)
+            .or(backoff.map(|until| Blocker::ReplacementFailed { until }))
+            .or(churn)
             .or_else(|| self.protection(claim, &node, &all, reason))
             .or_else(|| self.exhausted_budget(claim, &all, reason))
         {
@@ -119,9 +133,21 @@ impl Engine {
         Ok(Eligible { claim: claim.clone(), node, reason, pods, since: outdated.unwrap_or_default() })
     }
 
+    /// Whether a node that never initialized may be replaced now. The pods that it failed get a new node first, which
+    /// may have room for those that run on it, and shows whether the fault is this node's alone.
+    fn is_given_up(&self, claim: &NodeClaim) -> bool {
+        let Some(marked) = claim.status.conditions.true_since("Drifted").filter(|_| self.is_overdue(claim)) else {
+            return false;
+        };
+        let siblings = || self.cluster.claims_in(claim.pool());
+        let has_successor = siblings().any(|other| other.status.conditions.true_since("Initialized") >= Some(marked));
+        let is_starting = |other: &Arc<NodeClaim>| !other.is_initialized() && !self.is_overdue(other);
+        has_successor || self.now >= marked + minutes(1) / 2 && !siblings().any(is_starting)
+    }
+
     /// A workload that consolidation has troubled enough.
-    fn churn(&self, pods: &[Arc<Pod>], tuning: &Tuning) -> Option<Blocker> {
-        let (state, times) = (&self.disruption, tuning.moves_per_hour);
+    fn churn(&self, pods: &[Arc<Pod>], options: &PoolOptions) -> Option<Blocker> {
+        let (state, times) = (&self.disruption, options.moves_per_hour);
         let recent = || state.history.iter().filter(|past| self.now < past.at + minutes(60));
         pods.iter().find_map(|pod| {
             if times < usize::MAX && recent().filter(|past| past.workloads.contains(&workload(pod))).count() >= times {
@@ -133,7 +159,7 @@ impl Engine {
     }
 
     /// A `do-not-disrupt` that keeps the node: of several, the one that lasts longest.
-    pub(super) fn protection(
+    pub(crate) fn protection(
         &self,
         claim: &NodeClaim,
         node: &Node,
@@ -149,7 +175,12 @@ impl Engine {
         (self.now < until).then(|| Blocker::PodProtected { pod: pod.clone(), until })
     }
 
-    fn exhausted_budget(&self, claim: &NodeClaim, pods: &[Arc<Pod>], reason: DisruptionReason) -> Option<Blocker> {
+    pub(crate) fn exhausted_budget(
+        &self,
+        claim: &NodeClaim,
+        pods: &[Arc<Pod>],
+        reason: DisruptionReason,
+    ) -> Option<Blocker> {
         let mut evicted =
             pods.iter().filter(|pod| pod.is_active() && is_evicted_by_drain(pod) && !has_deadline(claim, reason));
         evicted.find_map(|pod| {

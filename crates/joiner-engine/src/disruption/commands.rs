@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::{ConsolidationPolicy, DisruptionReason, NodeClaim, Time};
-use joiner_model::{Key, Kind, Object, Pod};
+use joiner_api::{ConsolidationPolicy, DisruptionReason, NodeClaim, Taint, Time};
+use joiner_model::{Key, Kind, Node, Object, Pod};
 
 use super::candidates::{Eligible, disruption_cost, workload};
-use crate::agenda::{Task, backoff, minutes, seconds};
+use crate::agenda::{Task, minutes, seconds};
+use crate::learning::{TAINT_PATIENCE, undeclared_taints};
 use crate::report::{count, count_disruption, some_of};
 use crate::{Effect, Engine, KubeCall, KubeReply, Measure, Report, Sample, names};
 
@@ -21,7 +22,7 @@ pub struct Command {
     pub reason: DisruptionReason,
     pub claims: Vec<Key>,
     pub replacements: Vec<Key>,
-    pools: BTreeSet<String>,
+    pub pools: BTreeSet<String>,
     workloads: BTreeSet<u64>,
     saving: f64,
     began: Time,
@@ -186,7 +187,9 @@ impl Engine {
         let nodes: Vec<Key> =
             claims.iter().filter_map(|claim| self.cluster.node_of(claim)).map(|node| (&node.metadata).into()).collect();
         let is_tainted = |node: &Key| self.cluster.nodes[node].taints.contains(&names::disrupted_taint());
-        let is_ready = alive.iter().all(|claim| self.is_open(claim)) && nodes.iter().all(is_tainted);
+        let repelling = alive.iter().find_map(|claim| self.repelled_pod(claim));
+        let is_ready =
+            repelling.is_none() && alive.iter().all(|claim| self.is_open(claim)) && nodes.iter().all(is_tainted);
         let starting = alive.into_iter().filter(|claim| !claim.is_initialized() && !crate::cluster::is_draft(claim));
         for claim in starting.cloned().collect::<Vec<_>>() {
             let (event, detail) = match claim.is_launched() {
@@ -199,10 +202,17 @@ impl Engine {
         if self.is_paused() {
             return self.back_out(id, "disruption was paused", false);
         }
+        if let Some((claim, node, pod)) = repelling
+            && self.is_due(node.metadata.created() + TAINT_PATIENCE, Task::Disrupt)
+        {
+            let cause = self.learn_from_refusal(&claim, &node, &pod).unwrap_or_default();
+            return self.back_out(id, &format!("its replacement cannot take pod {}: {cause}", pod.key), true);
+        }
         if self.is_due(began + TIMEOUT, Task::Disrupt) {
             return self.back_out(id, "its replacements were not ready in time", true);
         }
-        if !is_ready || !self.is_due(not_before, Task::Disrupt) {
+        // The command waits out a broken watch, which would not be worth the loss of its replacements.
+        if !is_ready || !self.unwatched.is_empty() || !self.is_due(not_before, Task::Disrupt) {
             return;
         }
         let stage = if nodes.is_empty() {
@@ -219,6 +229,17 @@ impl Engine {
         }
     }
 
+    /// A pod that an undeclared taint keeps off the replacement that it was planned for.
+    fn repelled_pod(&self, claim: &Arc<NodeClaim>) -> Option<(Arc<NodeClaim>, Arc<Node>, Arc<Pod>)> {
+        let node = self.cluster.node_of(claim).filter(|_| claim.is_initialized())?;
+        let taints: Vec<Taint> = undeclared_taints(claim, node).cloned().collect();
+        let promised = self.provisioning.promises.pods_of(&(&claim.metadata).into());
+        let pod = promised
+            .filter_map(|key| self.cluster.pods.get(key))
+            .find(|pod| pod.spec.repelled_by(&taints).is_some())?;
+        Some((claim.clone(), node.clone(), pod.clone()))
+    }
+
     fn pods_read(&mut self, id: u64, node: &Key, reply: KubeReply) {
         self.agenda.now(Task::Disrupt);
         let now = self.now;
@@ -233,10 +254,14 @@ impl Engine {
                 .into_iter()
                 .for_each(|command| command.stage = Stage::Preparing { not_before: now + seconds(15) });
         };
-        let pods: Vec<Arc<Pod>> = objects
-            .into_iter()
-            .filter_map(|(_, object)| if let Object::Pod(pod) = object { Some(pod) } else { None })
-            .collect();
+        let mut pods: Vec<Arc<Pod>> = Vec::new();
+        for (_, object) in objects {
+            match object {
+                Object::Pod(pod) => pods.push(pod),
+                Object::Unreadable(pod) if pod.node.is_some() => return self.back_out(id, &pod.to_string(), false),
+                _ => {}
+            }
+        }
         let pair =
             self.cluster.nodes.get(node).and_then(|node| Some((self.cluster.claim_of(node)?.clone(), node.clone())));
         let is_unseen = |pod: &Pod| self.cluster.pods.get(&pod.key).is_none_or(|known| known.node != pod.node);
@@ -244,9 +269,10 @@ impl Engine {
             .iter()
             .find(|pod| pod.is_reschedulable() && (reason == DisruptionReason::Empty || is_unseen(pod)))
             .map(|pod| format!("pod {} has arrived", pod.key));
-        if let Some(blocker) = newcomer
-            .or_else(|| pair.and_then(|(claim, node)| Some(self.protection(&claim, &node, &pods, reason)?.to_string())))
-        {
+        let protection = pair.and_then(|(claim, node)| {
+            self.protection(&claim, &node, &pods, reason).or_else(|| self.doubt_about(&claim))
+        });
+        if let Some(blocker) = newcomer.or(protection.map(|blocker| blocker.to_string())) {
             return self.back_out(id, &blocker, false);
         }
         let Some(command) = self.command(id) else { return };
@@ -259,6 +285,10 @@ impl Engine {
         let now = self.now;
         let Some(command) = self.command(id) else { return };
         command.stage = Stage::Deleting { since: now };
+        let command = &self.disruption.commands[&id];
+        for pool in command.pools.iter().filter(|_| !command.replacements.is_empty()) {
+            self.disruption.backoffs.note_success(pool);
+        }
         if command.reason == DisruptionReason::Underutilized {
             let past = Past {
                 at: now,
@@ -331,7 +361,8 @@ impl Engine {
                 ("reason", &command.reason.as_str().to_lowercase()),
             ];
             self.emit(count("karpenter_voluntary_disruption_queue_failures_total", &labels));
-            self.rest_pools(&command.pools);
+            let pools: Vec<&str> = command.pools.iter().map(String::as_str).collect();
+            self.note_failed_replacement(&command.claims, &pools, command.began);
         } else {
             command
                 .claims
@@ -339,14 +370,6 @@ impl Engine {
                 .for_each(|_| self.emit(count("karpenter_voluntary_disruption_failed_validations_total", &[kind])));
         }
         self.look_again_after(Duration::ZERO);
-    }
-
-    fn rest_pools(&mut self, pools: &BTreeSet<String>) {
-        for pool in pools {
-            let (failures, until) = self.disruption.rests.entry(pool.clone()).or_default();
-            *failures = if self.now > *until + minutes(60) { 1 } else { *failures + 1 };
-            *until = self.now + backoff(*failures, seconds(30), minutes(15));
-        }
     }
 
     /// Charges a node that had to be launched for pods which consolidation has just moved against that move's saving.
@@ -375,7 +398,9 @@ impl Engine {
             let pools = past.pools.clone();
             self.emit(Report::info("consolidation missed its saving").detail(detail));
             self.emit(count("joiner_consolidation_misses_total", &[]));
-            self.rest_pools(&pools);
+            for pool in pools {
+                self.note_missed_saving(&pool);
+            }
         }
     }
 }

@@ -25,8 +25,15 @@ impl Engine {
     /// The reason, if any; `None` if it cannot be told now.
     pub(super) fn drift_of(&self, claim: &NodeClaim) -> Option<Option<&'static str>> {
         let (pool, meta) = (self.cluster.pool_of(claim)?, &claim.metadata);
+        let stored = claim.status.conditions.get("Drifted").map(|drifted| drifted.reason.as_str());
+        if stored == Some("InitializationTimeout") && !self.is_overdue(claim) {
+            return Some(None);
+        }
         if let Some(reason) = pool_drift(pool, meta).or_else(|| self.elective_drift(claim, pool)) {
             return Some(Some(reason));
+        }
+        if self.is_overdue(claim) {
+            return Some(Some("InitializationTimeout"));
         }
         let class = self.usable_class(&pool.class_ref().name).ok()?;
         let status = &class.resolved.status;
@@ -66,7 +73,6 @@ impl Engine {
             }
         } else {
             // Only a listed instance can confirm or clear these.
-            let stored = claim.status.conditions.get("Drifted").map(|drifted| drifted.reason.as_str());
             return (!matches!(stored, Some("SecurityGroupDrift" | "SubnetDrift" | "CapacityReservationDrift")))
                 .then_some(None);
         };

@@ -32,7 +32,7 @@ impl Engine {
         let pods = || self.cluster.pods_on(&host.name).filter(|pod| pod.is_active());
         let is_current =
             |daemon: &Pod| pods().any(|pod| is_of(pod, daemon) && daemon.spec.requests.fits_in(&pod.spec.requests));
-        let mut lacking: Vec<Arc<Pod>> = self.daemons();
+        let mut lacking: Vec<Arc<Pod>> = self.admitted_daemons();
         lacking.retain(|daemon| host.admits(daemon) && !is_current(daemon));
         let Some(priority) = lacking.iter().map(|daemon| daemon.spec.priority).min() else { return false };
         let staying =

@@ -4,6 +4,7 @@ use joiner_api::{NodeClaim, Status, TaintEffect, Time, keys};
 use joiner_model::{Key, Node};
 
 use crate::agenda::{Task, seconds};
+use crate::provision::lift_hold;
 use crate::{Engine, names};
 
 impl Engine {
@@ -59,9 +60,15 @@ impl Engine {
         }
         let key = claim.map(|claim| Key::from(&claim.metadata)).unwrap_or_default();
         let (is_removing, is_due) = (self.disruption.is_removing(key.name()), self.disruption.due.contains(&key));
+        if let Some(claim) = claim {
+            self.review_hold(claim, node);
+        }
         let mut next = node.clone();
+        if !self.provisioning.holds.contains_key(&key) {
+            lift_hold(&mut next);
+        }
         next.taints.retain(|taint| match (taint.key.as_str(), taint.effect) {
-            _ if names::is_hold(taint) => self.is_gated(&key),
+            _ if names::is_hold(taint) => true,
             (keys::DISRUPTED_TAINT, TaintEffect::NoSchedule) => is_removing,
             (names::DUE_TAINT, _) => is_due,
             _ => true,

@@ -4,6 +4,7 @@
 //! A node must have been *wanted* gone for 15 seconds, and still be, before a *command* may take it. Commands live only in
 //! memory: the taints and conditions that show them are derived from it, so a new process clears them by itself.
 
+mod backoff;
 mod blocker;
 mod budgets;
 mod candidates;
@@ -28,8 +29,8 @@ pub use self::candidates::disruption_cost;
 use self::commands::Command;
 pub use self::drift::pool_drift;
 pub use self::outlook::{Outlook, Prospect};
+use crate::Engine;
 use crate::agenda::{Task, seconds};
-use crate::{Engine, names};
 
 /// The least time between two rounds, unless a budget has been freed or a wait has ended.
 const ROUND_GAP: Duration = seconds(10);
@@ -52,8 +53,7 @@ pub struct Disruption {
     course: Vec<Vec<Key>>,
     /// By node: the last pod event, which is stored on the claim only every few seconds.
     pod_events: BTreeMap<Key, Time>,
-    /// By pool: failures in a row, and until when it is left alone.
-    rests: BTreeMap<String, (u32, Time)>,
+    backoffs: backoff::Backoffs,
     /// Commands that have evicted their pods, kept for an hour.
     history: Vec<commands::Past>,
     /// By workload: how many moves have left one of its pods without a node, and when the last did.
@@ -88,6 +88,11 @@ impl Disruption {
         self.command_removing(claim).is_some()
     }
 
+    /// Whether a command is under way that removes a claim of this pool.
+    pub fn is_busy_with(&self, pool: &str) -> bool {
+        self.commands.values().any(|command| command.pools.contains(pool))
+    }
+
     pub fn draining_since(&self, claim: &str) -> Option<Time> {
         self.command_removing(claim)?.draining_since()
     }
@@ -107,15 +112,19 @@ impl Disruption {
 }
 
 impl Engine {
-    /// Whether the switch that stops all voluntary disruption and collection is on. Only "false" reads as off.
+    /// Whether the switch that stops all voluntary disruption and collection is on.
     pub(crate) fn is_paused(&self) -> bool {
-        let labels = self.cluster.surroundings.namespaces.get(&"kube-system".into());
-        labels.and_then(|labels| labels.get(names::PAUSED)).is_some_and(|value| value != "false")
+        self.options.is_paused
     }
 
     pub(crate) fn cluster_changed(&mut self) {
         self.look_again_after(ROUND_GAP);
         self.review_buffers_soon();
+    }
+
+    pub(crate) fn look_again_at(&mut self, when: Time) {
+        self.disruption.next_round = self.disruption.next_round.min(when);
+        self.agenda.at(self.disruption.next_round, Task::Disrupt);
     }
 
     fn look_again_after(&mut self, gap: Duration) {

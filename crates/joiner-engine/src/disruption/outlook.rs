@@ -8,10 +8,11 @@ use joiner_model::Node;
 use joiner_solver::{Allowance, Move, Survey};
 
 use super::Blocker;
-use super::budgets::{Tuning, closure, pool_problem};
+use super::budgets::{closure, pool_problem};
 use super::candidates::Eligible;
 use super::rounds::PoolRound;
 use crate::Engine;
+use crate::options::PoolOptions;
 
 pub enum Prospect {
     Stays(Blocker),
@@ -34,8 +35,8 @@ impl Engine {
     /// Waiting times, the pause and the pace that budgets set only delay a node; a budget of no nodes keeps it.
     pub(crate) fn outlook(&mut self) -> Outlook {
         let round = |pool: &Arc<NodePool>| {
-            let tuning = Tuning::of(pool).ok()?;
-            let round = PoolRound { pool: pool.clone(), tuning, standing: self.standing(pool), eligible: Vec::new() };
+            let options = PoolOptions::for_disruption(pool).ok()?;
+            let round = PoolRound { pool: pool.clone(), options, standing: self.standing(pool), eligible: Vec::new() };
             Some((pool.metadata.name.clone(), round))
         };
         let mut rounds: BTreeMap<String, PoolRound> = self.cluster.pools.values().filter_map(round).collect();
@@ -73,7 +74,7 @@ impl Engine {
         let (None, Some(round)) = (pool_problem(pool, self.now), rounds.get_mut(claim.pool())) else {
             return Err(Blocker::BadSettings(pool_problem(pool, self.now).unwrap_or_default()));
         };
-        let eligible: Eligible = self.assess(claim, pool, &round.tuning, false)?;
+        let eligible: Eligible = self.assess(claim, pool, &round.options, false)?;
         let reason = eligible.reason;
         if let Some(blocker) = closure(pool, reason, self.now).filter(|_| round.standing.allowance(reason) == 0) {
             return Err(blocker);
@@ -83,7 +84,7 @@ impl Engine {
         }
         let in_use =
             (round.standing.available(reason) == 0).then_some(Blocker::BudgetInUse { nodes: round.standing.in_use });
-        let waiting = self.assess(claim, pool, &round.tuning, true).err();
+        let waiting = self.assess(claim, pool, &round.options, true).err();
         let delay = self.is_paused().then_some(Blocker::Paused).or(waiting).or(in_use);
         round.eligible.extend(pool.spec.replicas.is_none().then_some(eligible));
         Ok(Prospect::Goes { reason, step: None, delay })

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use joiner_model::{Placement, Pod, Snapshot};
+use joiner_model::{Key, Placement, Pod, Snapshot};
 
 use crate::Engine;
 use crate::protocol::{Product, Work};
@@ -48,12 +48,27 @@ impl Engine {
             let is_refused = |pod: usize| !matches!(&product, Product::Plan(_, plan) if matches!(plan.placements[pod], Placement::Host(_)));
             let failed: BTreeSet<u64> = (0..owners.len()).filter(|pod| is_refused(*pod)).map(|pod| owners[pod]).collect();
             for id in owners.into_iter().collect::<BTreeSet<u64>>() {
-                let has_launched = engine.disruption.commands.get(&id).is_some_and(|command| !command.replacements.is_empty());
-                match failed.contains(&id) {
-                    true => engine.back_out(id, "the room for its pods has been taken", has_launched),
-                    false => engine.proceed(id),
+                if failed.contains(&id) {
+                    engine.handle_lack_of_room(id);
+                } else {
+                    engine.proceed(id);
                 }
             }
         });
+    }
+
+    fn handle_lack_of_room(&mut self, id: u64) {
+        let Some(command) = self.disruption.commands.get(&id) else { return };
+        let is_used = |key: &Key| {
+            let claim = self.cluster.claims.get(key);
+            claim.is_some_and(|claim| self.cluster.pods_on(&claim.status.node_name).any(|pod| pod.is_reschedulable()))
+        };
+        // Other pods, often those of another command, have made good use of such a replacement.
+        let is_wasted = !command.replacements.iter().all(is_used);
+        if !is_wasted && self.would_overshoot(&command.claims, &command.replacements) {
+            // Either the old nodes or the new ones must go, and only the first is progress.
+            return self.proceed(id);
+        }
+        self.back_out(id, "the room for its pods has been taken", is_wasted);
     }
 }

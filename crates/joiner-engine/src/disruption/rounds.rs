@@ -11,9 +11,10 @@ use joiner_model::{Key, Kind, Pod};
 use joiner_solver::{Allowance, Proposal, Survey};
 use rustc_hash::FxBuildHasher;
 
-use super::budgets::{REASONS, Standing, Tuning, closure};
+use super::budgets::{REASONS, Standing, closure};
 use super::candidates::Eligible;
 use crate::agenda::{Task, minutes, seconds};
+use crate::options::PoolOptions;
 use crate::protocol::{Product, Work};
 use crate::report::timing;
 use crate::{Engine, Report};
@@ -22,7 +23,7 @@ use crate::{Engine, Report};
 const SECOND_THOUGHTS: Duration = seconds(15);
 pub struct PoolRound {
     pub pool: Arc<NodePool>,
-    pub tuning: Tuning,
+    pub options: PoolOptions,
     pub standing: Standing,
     pub eligible: Vec<Eligible>,
 }
@@ -38,7 +39,9 @@ impl Engine {
     pub(super) fn begin_round(&mut self) {
         // Schedules open and protections lapse with no event to say so.
         (self.disruption.not_before, self.disruption.next_round) = (self.now + seconds(1) / 2, self.now + minutes(1));
-        self.agenda.at(self.disruption.next_round, Task::Disrupt);
+        self.disruption.backoffs.expire(self.now);
+        self.look_again_at(self.disruption.backoffs.next_end(self.now).unwrap_or(Time::NEVER));
+        self.remove_overshoot();
         let (nodes, now) = (&self.cluster.nodes, self.now);
         self.disruption.pod_events.retain(|node, _| nodes.contains_key(node));
         self.disruption.stranded.retain(|_, (_, last)| now < *last + minutes(360));
@@ -121,15 +124,15 @@ impl Engine {
 
     fn pool_round(&mut self, pool: Arc<NodePool>) -> Option<PoolRound> {
         let name = &pool.metadata.name;
-        let (tuning, standing) = (
-            Tuning::of(&pool).ok().filter(|_| {
+        let (options, standing) = (
+            PoolOptions::for_disruption(&pool).ok().filter(|_| {
                 (pool.spec.replicas.is_none() || self.replicas(&pool).is_some()) && !pool.metadata.is_deleting()
             })?,
             self.standing(&pool),
         );
         let claims: Vec<_> = self.cluster.claims_in(name).cloned().collect();
         let mut eligible: Vec<Eligible> =
-            claims.iter().filter_map(|claim| self.eligible(claim, &pool, &tuning)).collect();
+            claims.iter().filter_map(|claim| self.eligible(claim, &pool, &options)).collect();
         let blocked = eligible.iter().find(|each| standing.allowance(each.reason) == 0);
         if let Some(detail) = blocked.and_then(|each| closure(&pool, each.reason, self.now)) {
             self.remind(
@@ -139,9 +142,6 @@ impl Engine {
                     .detail(detail),
             );
         }
-        let rest = self.disruption.rests.get(name).map(|(_, until)| *until).filter(|until| self.now < *until);
-        self.disruption.next_round = rest.into_iter().fold(self.disruption.next_round, Ord::min);
-        self.agenda.at(self.disruption.next_round, Task::Disrupt);
         // An outdated node that is empty may go under either budget.
         for each in eligible
             .iter_mut()
@@ -156,11 +156,11 @@ impl Engine {
             }
         }
         eligible.retain(|each| {
-            standing.allowance(each.reason) > 0
-                && (rest.is_none() || each.pods.is_empty() && pool.spec.replicas.is_none())
+            let is_paused = self.disruption.backoffs.of_pool(name, each.reason, self.now).is_some();
+            standing.allowance(each.reason) > 0 && (!is_paused || each.pods.is_empty() && pool.spec.replicas.is_none())
         });
         eligible.sort_by_key(|each| each.since);
-        Some(PoolRound { pool, tuning, standing, eligible })
+        Some(PoolRound { pool, options, standing, eligible })
     }
 
     /// Each outdated node gets one replacement from the template, with no search.
@@ -258,7 +258,7 @@ impl Engine {
         let (pool, candidate) = (self.cluster.pool_of(&claim)?.clone(), &survey.candidates[index]);
         let was_planned =
             |pod: &Arc<Pod>| candidate.pods.iter().any(|known| survey.snapshot.pods[*known].uid == pod.uid);
-        self.eligible(&claim, &pool, &Tuning::of(&pool).ok()?)
+        self.eligible(&claim, &pool, &PoolOptions::for_disruption(&pool).ok()?)
             .filter(|each| (each.reason == Drifted) == candidate.is_outdated && each.pods.iter().all(was_planned))
     }
 

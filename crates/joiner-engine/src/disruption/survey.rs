@@ -60,12 +60,11 @@ impl Engine {
             let weight = round.pool.spec.weight.unwrap_or(0);
             let has_better =
                 survey.snapshot.pools.iter().any(|other| other.weight > weight && !other.available.is_clear());
-            let returns_above =
-                (has_better && self.pool_options(&round.pool.metadata.name).returns_to_preferred).then_some(weight);
+            let returns_above = (has_better && round.options.returns_to_preferred).then_some(weight);
             let (name, standing) = (&round.pool.metadata.name, round.standing);
             let cost_per_pod = self.cost_per_pod(&round.pool);
             self.disruption.costs_per_pod.insert(name.clone(), cost_per_pod);
-            let rate = round.tuning.eviction_rate * cost_per_pod;
+            let rate = round.options.eviction_rate * cost_per_pod;
             for each in &round.eligible {
                 let Some(&host) = hosts.get(&each.node.metadata.name) else { continue };
                 let (key, footprint) = (Key::from(&each.claim.metadata), self.footprint(&each.claim));
@@ -83,8 +82,8 @@ impl Engine {
                     returns_above,
                     allowance: survey.allowances.len(),
                     price,
-                    toll: (round.tuning.min_saving.0 * price)
-                        .max(round.tuning.min_saving.1)
+                    toll: (round.options.min_saving.share * price)
+                        .max(round.options.min_saving.usd_per_hour)
                         .max(if prepaid > 0.0 || each.claim.metadata.labels.contains_key(keys::RESERVATION) {
                             paid_for_toll
                         } else {

@@ -74,6 +74,10 @@ impl Engine {
         for wanted in [requests.pods + 1, ROOMY_SUBNET] {
             prefer(&|id| addresses[catalog.offerings[*id].zone] >= wanted);
         }
+        let state = self.pools.get(&claim.pool().into());
+        for discouraged in state.into_iter().flat_map(|state| state.startups.discouraged_offerings(catalog)) {
+            prefer(&|id| !discouraged.contains(*id));
+        }
         prefer(&|id| catalog.offerings[*id].market == Market::Spot);
         let mut types = BTreeSet::new();
         found.retain(|id| {

@@ -42,6 +42,7 @@ impl Engine {
         self.offering_gauges(gauge);
         self.shadow_gauges(gauge);
         self.cap_gauges(gauge);
+        self.unreadable_gauges(gauge);
         if self.settings.observes_cluster_state {
             self.pool_gauges(gauge);
             self.node_gauges(gauge);

@@ -30,6 +30,7 @@ impl Engine {
         }
         (self.provisioning.unschedulable, self.provisioning.ignored) = (0, 0);
         self.provisioning.is_at_limit = plan.refusals.iter().any(|refusal| refusal.code() == "Limit");
+        self.provisioning.with_room.clear();
         self.provisioning.expecting.retain(|_, until| *until > self.now);
         for (pod, placement) in snapshot.pods.iter().zip(&plan.placements) {
             self.time_decision(pod, !matches!(placement, Placement::Refused(_)));
@@ -72,7 +73,9 @@ impl Engine {
         }
         let until = self.now + (2 * self.settings.batch_max).max(seconds(20));
         self.provisioning.expecting.insert(host.into(), until);
-        if pod.node.is_none() {
+        if pod.node.is_some() {
+            self.provisioning.with_room.insert(pod.key.clone());
+        } else {
             self.remind(
                 Report::debug("pod fits an existing node")
                     .about_pod(pod)
@@ -138,6 +141,9 @@ impl Engine {
                     && key != names::PODS
                     && (key != names::MAX_PRICE || !is_open || is_capped)
             });
+        }
+        if let Some(limits) = self.limits_in_force(&pool) {
+            annotations.insert(names::LIMITS.into(), limits);
         }
         let (repriced, resized) = self.overlays.applied(&usable.name, &node.alternatives);
         let marks = [(keys::PRICE_OVERLAID, repriced), (keys::CAPACITY_OVERLAID, resized)];

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use joiner_api::{NodeClaim, Taint, TaintEffect, keys};
-use joiner_model::{EBS_DRIVER, Host, Key, Node, Pod, Resources, is_ephemeral};
+use joiner_api::{NodeClaim, Taint, keys};
+use joiner_model::{EBS_DRIVER, Host, Key, Kind, Node, Pod, Resources, is_ephemeral};
 
 use crate::claims::INITIALIZATION_TIMEOUT;
 use crate::{Engine, names};
@@ -41,13 +41,13 @@ impl Engine {
 
     pub(crate) fn host_of_node(&self, node: &Arc<Node>) -> Host {
         let (name, is_leaving) = (&node.metadata.name, self.is_leaving(node));
-        let mut taints: Vec<Taint> = node
-            .taints
-            .iter()
-            .filter(|taint| !names::is_hold(taint) && taint.key != names::DUE_TAINT)
-            .cloned()
-            .collect();
-        taints.extend(node.cordoned.then(|| Taint::new("node.kubernetes.io/unschedulable", TaintEffect::NoSchedule)));
+        let mut taints: Vec<Taint> = node.taints.clone();
+        taints.retain(|taint| {
+            !names::is_hold(taint) && taint.key != names::DUE_TAINT && !taint.same_as(&names::cordon_taint())
+        });
+        if node.cordoned && !names::is_held_by_cordon(node) {
+            taints.push(names::cordon_taint());
+        }
         // A pod with a promise counts where it is going.
         let stays = |pod: &&Arc<Pod>| !(self.provisioning.promises.has(&pod.key) || is_leaving && self.will_move(pod));
         let preempting = self.provisioning.steering.preempting(name).filter_map(|key| self.cluster.pods.get(key));
@@ -64,7 +64,7 @@ impl Engine {
                 .cloned()
                 .unwrap_or_default(),
             pods: self.cluster.pods_on(name).filter(stays).chain(preempting).cloned().collect(),
-            closed: is_leaving,
+            closed: is_leaving || self.cluster.unreadable_on(Kind::Pod, name).next().is_some(),
         }
     }
 

@@ -1,18 +1,22 @@
 //! Pending pods become claims: batching, the pass through the solver, and committing its plan.
 
 mod commit;
+mod holds;
 mod hosts;
 mod promises;
 mod steering;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::Time;
 use joiner_model::{Key, Node, Pod, Snapshot};
 
+use self::holds::Holds;
+pub use self::holds::lift_hold;
 use self::promises::Promises;
+pub use self::promises::futile_pause_end;
 use self::steering::Steering;
 use crate::agenda::{Task, seconds};
 use crate::protocol::{Product, Work};
@@ -33,6 +37,9 @@ pub struct Provisioning {
     pub(crate) commits: u64,
     pub(crate) promises: Promises,
     steering: Steering,
+    pub(crate) holds: Holds,
+    /// The pods on nodes that are leaving for which the last pass found room on an open node.
+    pub(crate) with_room: BTreeSet<Key>,
     /// Nodes that a pending pod is expected to land on, and until when that keeps them from disruption.
     pub(crate) expecting: BTreeMap<Key, Time>,
     /// Of the last pass: the pods that no pool could take, and those that were tried on none.

@@ -37,8 +37,21 @@ impl Promises {
         self.claim_by_pod.contains_key(pod)
     }
 
+    pub fn claim_of(&self, pod: &Key) -> Option<&Key> {
+        self.claim_by_pod.get(pod)
+    }
+
     pub fn pods_of(&self, claim: &Key) -> impl Iterator<Item = &Key> + use<'_> {
         self.pods_by_claim.get(claim).into_iter().flatten()
+    }
+
+    pub fn forget_refusals(&mut self) {
+        self.futile.clear();
+    }
+
+    /// Those whose cause is unknown keep their back-off.
+    pub fn forget_explained_refusals(&mut self) {
+        self.futile.retain(|_, futile| futile.cause.is_none());
     }
 
     fn withdraw(&mut self, pod: &Key) -> Option<Key> {
@@ -48,6 +61,11 @@ impl Promises {
         }
         Some(claim)
     }
+}
+
+/// When the next launch may follow so many in a row that were of no use. One alone causes no pause.
+pub fn futile_pause_end(launches: u32, last: Time) -> Time {
+    if launches < 2 { Time::default() } else { last + backoff(launches - 1, minutes(2), minutes(15)) }
 }
 
 pub fn write_counts(counts: &BTreeMap<u32, usize>) -> String {
@@ -220,7 +238,7 @@ impl Engine {
         else {
             return false;
         };
-        let until = futile.last + backoff(futile.launches - 1, minutes(2), minutes(60));
+        let until = futile_pause_end(futile.launches, futile.last);
         let cause = futile.cause.as_deref().unwrap_or("see the scheduler's own FailedScheduling event for its reason");
         let detail = format!(
             "the scheduler refused the last {} nodes launched for it, so no more are before {until}: {cause}",

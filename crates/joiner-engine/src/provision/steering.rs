@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::{NodeClaim, Taint, TaintEffect, Time, keys};
-use joiner_model::{Key, Kind, Node, Pod, tolerates};
+use joiner_api::{NodeClaim, Time, keys};
+use joiner_model::{Key, Kind, Node, Pod};
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
@@ -102,30 +102,16 @@ impl Engine {
     }
 
     pub(crate) fn is_gated(&self, claim: &Key) -> bool {
-        !self.is_stopping
-            && self
-                .provisioning
-                .steering
-                .gates
-                .iter()
-                .any(|gate| gate.holds && gate.opened.is_none() && gate.claims.contains(claim))
-    }
-
-    /// Not if the hold could keep out an agent that the node needs in order to start.
-    pub(crate) fn should_hold(&self, key: &Key, claim: &NodeClaim) -> bool {
-        let not_ready = Taint::new("node.kubernetes.io/not-ready", TaintEffect::NoSchedule);
-        let is_kept_out = |daemon: &Arc<Pod>| {
-            let tolerations = &daemon.spec.tolerations;
-            claim.spec.startup_taints.iter().chain([&not_ready]).any(|taint| tolerates(tolerations, taint))
-                && !tolerates(tolerations, &names::hold_taint())
-        };
-        self.is_gated(key) && !self.cluster.surroundings.daemons().iter().any(is_kept_out)
+        self.provisioning
+            .steering
+            .gates
+            .iter()
+            .any(|gate| gate.holds && gate.opened.is_none() && gate.claims.contains(claim))
     }
 
     /// Whether pods can be bound to the claim's node.
     pub(crate) fn is_open(&self, claim: &NodeClaim) -> bool {
-        claim.is_initialized()
-            && self.cluster.node_of(claim).is_some_and(|node| !node.taints.iter().any(names::is_hold))
+        claim.is_initialized() && self.cluster.node_of(claim).is_some_and(|node| !names::is_held(node))
     }
 
     pub(super) fn note_binding(&mut self, claim: &Key) {

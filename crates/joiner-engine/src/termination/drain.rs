@@ -7,6 +7,7 @@ use std::time::Duration;
 use joiner_api::{NodeClaim, Time};
 use joiner_model::{Key, Kind, Node, Object, Owner, Phase, Pod, tolerates};
 
+use super::surge::Patience;
 use crate::agenda::{Task, minutes, seconds};
 use crate::report::{count, some_of};
 use crate::{Engine, KubeCall, KubeReply, Report, names};
@@ -32,23 +33,29 @@ fn head_start_of_larger_pods(pod: &Pod) -> Duration {
 pub(super) enum LastLook {
     Asked,
     Again(Time),
-    Clear,
+    /// Since when.
+    Clear(Time),
 }
 
 impl Engine {
     /// Whether the API server itself shows nothing left to wait for. The watch may be behind.
-    pub(super) fn is_surely_drained(&mut self, node: &Key) -> bool {
+    pub(super) fn is_surely_drained(&mut self, node: &Key, deadline: Option<Time>) -> bool {
         match self.terminations.last_looks.get(node).copied() {
-            Some(LastLook::Clear) => return true,
+            Some(LastLook::Clear(_)) => return true,
             Some(LastLook::Asked) => return false,
             Some(LastLook::Again(when)) if !self.is_due(when, Task::Node(node.clone())) => return false,
             _ => self.terminations.last_looks.insert(node.clone(), LastLook::Asked),
         };
         let node = node.clone();
         self.ask_kube(KubeCall::List { kind: Kind::Pod, node: Some(node.clone()) }, move |engine, reply| {
-            let lingers = |(_, object): &(Key, Object)| matches!(object, Object::Pod(pod) if pod.phase != Phase::Finished && engine.is_waited_for(pod));
+            let lingers = |(_, object): &(Key, Object)| match object {
+                Object::Pod(pod) => pod.phase != Phase::Finished && engine.is_waited_for(pod),
+                Object::Unreadable(pod) => pod.node.is_some() && deadline.is_none_or(|deadline| engine.now < deadline),
+                _ => false,
+            };
             let is_clear = matches!(reply, KubeReply::Done(pods) if !pods.iter().any(lingers));
-            engine.terminations.last_looks.insert(node.clone(), if is_clear { LastLook::Clear } else { LastLook::Again(engine.now + seconds(2)) });
+            let look = if is_clear { LastLook::Clear(engine.now) } else { LastLook::Again(engine.now + seconds(2)) };
+            engine.terminations.last_looks.insert(node.clone(), look);
             engine.agenda.now(Task::Node(node));
         });
         false
@@ -65,21 +72,29 @@ impl Engine {
             self.cluster.pods_on(&node.metadata.name).filter(|pod| self.is_waited_for(pod)).cloned().collect();
         pods.sort_by_key(|pod| head_start_of_larger_pods(pod));
         let tier = |pod: &Pod| (pod.spec.critical, pod.is_daemon());
-        let first_tier = pods.iter().map(|pod| tier(pod)).min()?;
+        let first_tier = pods.iter().map(|pod| tier(pod)).min();
+        let mut blockers: BTreeSet<String> =
+            self.cluster.unreadable_on(Kind::Pod, &node.metadata.name).map(ToString::to_string).collect();
+        if !blockers.is_empty() && deadline.is_some_and(|deadline| self.is_due(deadline, task.clone())) {
+            blockers.clear();
+        }
+        if pods.is_empty() && blockers.is_empty() {
+            return None;
+        }
         let reason = claim
             .and_then(|claim| claim.status.conditions.get("DisruptionReason"))
             .map_or("Forceful Termination", |found| &found.reason);
         let began = claim.and_then(|claim| self.disruption.draining_since(&claim.metadata.name));
-        let mut blockers = BTreeSet::new();
+        let patience = Patience::of(self.now, node, claim);
         for pod in &pods {
             let grace = seconds(pod.spec.grace_seconds.max(0).unsigned_abs());
             if let Some(deadline) = deadline.filter(|deadline| self.is_due(*deadline - grace, task.clone())) {
                 self.delete_for_deadline(pod, deadline);
             } else if pod.deleted.is_none()
-                && tier(pod) == first_tier
+                && Some(tier(pod)) == first_tier
                 && began.is_none_or(|began| self.is_due(began + head_start_of_larger_pods(pod), task.clone()))
             {
-                blockers.extend(self.evict_unless_protected(pod, reason, &task));
+                blockers.extend(self.evict_unless_protected(pod, reason, patience, &task));
             }
             pod.deleted
                 .into_iter()
@@ -99,7 +114,13 @@ impl Engine {
     }
 
     /// Returns what keeps the pod where it is.
-    fn evict_unless_protected(&mut self, pod: &Arc<Pod>, reason: &str, task: &Task) -> Option<String> {
+    fn evict_unless_protected(
+        &mut self,
+        pod: &Arc<Pod>,
+        reason: &str,
+        patience: Patience,
+        task: &Task,
+    ) -> Option<String> {
         self.report_timed_protection(pod);
         match pod.protected_until() {
             Ok(Some(until)) if !self.is_due(until, task.clone()) => {
@@ -111,7 +132,7 @@ impl Engine {
         if self.delete_if_unwanted(pod) {
             return None;
         }
-        if let Some(blocker) = self.surge_blocker(pod, task) {
+        if let Some(blocker) = self.advance_surge(pod, patience, task) {
             return Some(blocker);
         }
         let (evicted, reason) = (pod.clone(), reason.to_owned());
@@ -191,8 +212,10 @@ impl Engine {
         let staying = self.cluster.pods_on(&node.metadata.name).filter(|pod| !self.is_waited_for(pod));
         let in_use: BTreeSet<&str> = staying.flat_map(|pod| surroundings.storage.volume_names(pod)).collect();
         let here = surroundings.attachments.iter().filter(|(_, each)| each.node == node.metadata.name);
+        let unreadable = self.cluster.unreadable_on(Kind::VolumeAttachment, &node.metadata.name);
         here.filter(|(_, each)| each.volume.as_deref().is_some_and(|volume| !in_use.contains(volume)))
             .map(|(key, _)| key.clone())
+            .chain(unreadable.map(|attachment| Key::from(&attachment.metadata)))
             .collect()
     }
 }

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::{NodeClaim, Status, Time, keys, parse_duration};
+use joiner_api::{NodeClaim, Status, Time, keys};
 use joiner_model::{Key, Kind, Node};
 
 pub use self::drain::is_evicted_by_drain;
@@ -28,7 +28,8 @@ pub struct Terminations {
     is_inspecting: bool,
     /// By path.
     lookups: BTreeMap<String, surge::Lookup>,
-    may_not_surge: bool,
+    /// After the API server has refused what a surge needs: until when pods are evicted as usual.
+    surges_refused_until: Time,
     roll_call: roll_call::RollCall,
     /// By node.
     last_looks: BTreeMap<Key, drain::LastLook>,
@@ -40,9 +41,21 @@ pub fn deadline(claim: &NodeClaim) -> Option<Time> {
     Time::parse(claim.metadata.annotation(keys::TERMINATION_DEADLINE)?)
 }
 
+/// Whether a user has asked that the claim's drain wait for no surge and no volume.
+fn is_impatient(claim: &NodeClaim) -> bool {
+    claim.metadata.annotation(names::RETRY).is_some()
+}
+
+impl Terminations {
+    pub fn retry_surges(&mut self) {
+        self.surges_refused_until = Time::default();
+    }
+}
+
 impl Engine {
     pub(crate) fn forget_claim(&mut self, key: &Key) {
         self.terminations.tagging.remove(key);
+        self.provisioning.holds.remove(key);
         self.disruption.forget(key);
         self.interruptions.forget(key);
     }
@@ -185,11 +198,11 @@ impl Engine {
             let began = node.metadata.deletion_timestamp.unwrap_or(self.now);
             return drain_blocker.is_none()
                 && self.is_due(began + MINIMUM_DRAIN, Task::Node(key.clone()))
-                && self.is_surely_drained(key)
-                && self.attached_volumes(node).is_empty();
+                && self.is_surely_drained(key, None)
+                && self.are_unclaimed_volumes_detached(key, node);
         };
         let mut next = NodeClaim::clone(claim);
-        let is_done = self.is_drained(key, &mut next, drain_blocker)
+        let is_done = self.is_drained(key, &mut next, drain_blocker, deadline)
             && self.are_volumes_detached(node, &mut next, deadline)
             && self.is_terminated(claim, &mut next);
         if !is_done {
@@ -200,12 +213,19 @@ impl Engine {
         is_done
     }
 
-    fn is_drained(&mut self, node: &Key, claim: &mut NodeClaim, blocker: Option<String>) -> bool {
+    fn is_drained(
+        &mut self,
+        node: &Key,
+        claim: &mut NodeClaim,
+        blocker: Option<String>,
+        deadline: Option<Time>,
+    ) -> bool {
         let conditions = &mut claim.status.conditions;
         let since = conditions.get("Drained").map_or(self.now, |drained| drained.last_transition_time.min(self.now));
         let is_drained = blocker.is_none()
             && (conditions.is_true("Drained")
-                || self.is_due(since + MINIMUM_DRAIN, Task::Node(node.clone())) && self.is_surely_drained(node));
+                || self.is_due(since + MINIMUM_DRAIN, Task::Node(node.clone()))
+                    && self.is_surely_drained(node, deadline));
         match is_drained {
             true => conditions.set_true(&claim.metadata, self.now, "Drained"),
             false => conditions.set(
@@ -223,19 +243,15 @@ impl Engine {
     fn are_volumes_detached(&mut self, node: &Node, claim: &mut NodeClaim, deadline: Option<Time>) -> bool {
         const KIND: &str = "VolumesDetached";
         let attached = self.attached_volumes(node);
-        let bound =
-            self.cluster.pool_of(claim).and_then(|pool| parse_duration(pool.metadata.annotation(names::VOLUME_WAIT)?));
+        let wait = if is_impatient(claim) { Duration::ZERO } else { self.pool_options(claim.pool()).volume_wait };
         let conditions = &mut claim.status.conditions;
         if attached.is_empty() {
             conditions.set_true(&claim.metadata, self.now, KIND);
             return true;
         }
         let message = format!("waiting for the VolumeAttachments {}", some_of(attached));
-        let until = deadline
-            .into_iter()
-            .chain(bound.zip(conditions.true_since("Drained")).map(|(bound, since)| since + bound))
-            .min();
-        if until.is_some_and(|until| self.is_due(until, Task::Node((&node.metadata).into()))) {
+        let until = conditions.true_since("Drained").unwrap_or(self.now) + wait;
+        if self.is_due(until.min(deadline.unwrap_or(Time::NEVER)), Task::Node((&node.metadata).into())) {
             conditions.set(
                 &claim.metadata,
                 self.now,
@@ -246,14 +262,32 @@ impl Engine {
             );
             return true;
         }
+        let message = format!("{message}, until {until} at the latest");
         conditions.set(&claim.metadata, self.now, KIND, Status::Unknown, "AwaitingVolumeDetachment", &message);
+        self.report_volume_wait(node, message);
+        false
+    }
+
+    /// The same for a node that has no claim to keep the time in.
+    fn are_unclaimed_volumes_detached(&mut self, key: &Key, node: &Node) -> bool {
+        let attached = self.attached_volumes(node);
+        let Some(&drain::LastLook::Clear(drained)) = self.terminations.last_looks.get(key) else { return false };
+        let until = drained + self.pool_options(node.metadata.label(keys::POOL).unwrap_or_default()).volume_wait;
+        if attached.is_empty() || self.is_due(until, Task::Node(key.clone())) {
+            return true;
+        }
+        let message = format!("waiting for the VolumeAttachments {}, until {until} at the latest", some_of(attached));
+        self.report_volume_wait(node, message);
+        false
+    }
+
+    fn report_volume_wait(&mut self, node: &Node, message: String) {
         self.remind(
             Report::info("awaiting volume detachment")
                 .about(Kind::Node, &node.metadata)
                 .event("AwaitingVolumeDetachment")
                 .detail(message),
         );
-        false
     }
 
     fn is_terminated(&mut self, claim: &NodeClaim, next: &mut NodeClaim) -> bool {

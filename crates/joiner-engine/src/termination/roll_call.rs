@@ -40,13 +40,9 @@ impl Engine {
     }
 
     fn nodes_read(&mut self, reply: KubeReply) {
-        let unseen_id = |(key, object): (Key, Object)| match object {
-            Object::Node(node)
-                if self.cluster.nodes.get(&key).is_none_or(|known| known.provider_id != node.provider_id) =>
-            {
-                Some(node.provider_id.clone())
-            }
-            _ => None,
+        let unseen_id = |(key, object): (Key, Object)| {
+            let id = object.provider_id()?;
+            self.cluster.nodes.get(&key).is_none_or(|known| known.provider_id != id).then(|| id.to_owned())
         };
         let unseen = if let KubeReply::Done(nodes) = reply {
             Some(nodes.into_iter().filter_map(unseen_id).collect())

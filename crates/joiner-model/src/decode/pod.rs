@@ -6,7 +6,8 @@ use super::requests::{PodResources, Requirements, Role};
 use super::terms::{WireNodeAffinity, WirePodAffinity, WireSpread};
 use super::{Decoder, WireCondition, condition};
 use crate::{
-    ClaimRef, HostPort, Key, LimitRange, Owner, Phase, Pod, PodTemplate, Resources, Spec, Surge, Toleration, Trivia,
+    ClaimRef, HostPort, Key, LimitRange, Owner, Phase, Pod, PodTemplate, Release, Resources, Spec, Surge, Toleration,
+    Trivia,
 };
 
 #[derive(Default, Deserialize)]
@@ -243,18 +244,37 @@ impl WirePod {
                 .annotation("controller.kubernetes.io/pod-deletion-cost")
                 .and_then(|text| text.parse().ok())
                 .unwrap_or(0),
-            surge: match (meta.annotation(Surge::RELEASED), meta.annotation(Surge::WANTED)) {
-                (Some(set), _) => Surge::Released(set.into()),
-                // Whoever mistyped the value still wanted no outage.
-                (_, Some(value)) if value != "false" => Surge::Wanted,
-                _ => Surge::Off,
-            },
+            surge: surge(&meta),
             trivia,
             uid: meta.uid.into(),
             resource_version: meta.resource_version.into(),
             labels: decoder.labels.share(meta.labels),
         }
     }
+}
+
+fn surge(meta: &Meta) -> Surge {
+    // Whoever mistyped the value still wanted no outage.
+    if meta.annotation(Surge::WANTED).is_none_or(|value| value == "false") {
+        return Surge::Off;
+    }
+    match meta.annotation(Surge::RELEASED).filter(|set| could_have_left(meta, set)) {
+        Some(set) => {
+            let ready_pods = meta.annotation(Surge::READY_PODS).and_then(|count| count.parse().ok());
+            Surge::Released(Release { replica_set: set.into(), ready_pods }.into())
+        }
+        None => Surge::Wanted,
+    }
+}
+
+/// A released pod may be deleted with no eviction, so an annotation that was copied or made up must not be believed.
+fn could_have_left(meta: &Meta, set: &str) -> bool {
+    /// The API server cuts `generateName` to this length.
+    const MAX_PREFIX: usize = 58;
+    let prefix: String = format!("{set}-").chars().take(MAX_PREFIX).collect();
+    let is_controlled =
+        meta.owner_references.iter().any(|owner| owner.controller == Some(true) || owner.kind == "ReplicaSet");
+    keys::is_object_name(set) && meta.name.starts_with(&prefix) && !is_controlled
 }
 
 fn owner(meta: &Meta) -> Owner {

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use joiner_api::{Conditions, Meta};
+use joiner_api::{ClassRef, Conditions, Meta};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -15,11 +16,14 @@ pub struct Unreadable {
     pub kind: Kind,
     /// Only its name, namespace, UID and resource version, if the rest does not decode either.
     pub metadata: Meta,
-    pub conditions: Conditions,
+    /// `None` if they do not decode either.
+    pub conditions: Option<Conditions>,
     /// The node that it is on, if it is a VolumeAttachment or a pod that has not finished.
     pub node: Option<String>,
     /// Of a Node or a NodeClaim.
     pub provider_id: Option<String>,
+    /// Whether it is a NodePool or a NodeClaim of some other controller.
+    pub is_foreign: bool,
     /// The field, and what is wrong with it.
     pub error: String,
 }
@@ -60,12 +64,18 @@ impl Decoder {
         };
         let identity = identity(&document)?;
         let has_finished = matches!(document["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
+        let class: Option<ClassRef> =
+            field(&document, "/spec/nodeClassRef").or_else(|| field(&document, "/spec/template/spec/nodeClassRef"));
         let unreadable = Unreadable {
             kind,
             metadata: field(&document, "/metadata").unwrap_or(identity),
-            conditions: field(&document, "/status/conditions").unwrap_or_default(),
+            conditions: match document.pointer("/status/conditions") {
+                Some(conditions) => Conditions::deserialize(conditions).ok(),
+                None => Some(Conditions::default()),
+            },
             node: field(&document, "/spec/nodeName").filter(|_| !has_finished),
             provider_id: field(&document, "/spec/providerID").or_else(|| field(&document, "/status/providerID")),
+            is_foreign: class.is_some_and(|class| !class.is_managed()),
             error: error.chars().take(500).collect(),
         };
         Some((Key::from(&unreadable.metadata), Object::Unreadable(Arc::new(unreadable))))

@@ -280,9 +280,16 @@ impl Reader {
         }
         let claims = document["spec"]["volumeClaimTemplates"].as_array().map_or(&[][..], Vec::as_slice);
         let claim_templates = claims.iter().map(|claim| text(claim, "/metadata/name").to_owned()).collect();
-        let is_recreated = text(&document, "/spec/strategy/type") == "Recreate";
-        let workload =
-            Workload { kind, replicas: count, template: pod, is_recreated, claim_templates, keeps_its_size, is_stored };
+        let workload = Workload {
+            kind,
+            replicas: count,
+            template: pod,
+            strategy: document["spec"]["strategy"].clone(),
+            progress_deadline: document["spec"]["progressDeadlineSeconds"].clone(),
+            claim_templates,
+            keeps_its_size,
+            is_stored,
+        };
         for claim in claims {
             self.add_volume_claims(&workload, claim)?;
         }

@@ -12,8 +12,9 @@ pub struct Workload {
     pub replicas: usize,
     /// Under the workload's own name.
     pub template: Pod,
-    /// A Deployment whose old pods must be gone before new ones start.
-    pub is_recreated: bool,
+    /// Of a Deployment: its `strategy` and `progressDeadlineSeconds` as they are written, and `Null` where they are not.
+    pub strategy: serde_json::Value,
+    pub progress_deadline: serde_json::Value,
     /// The names of a StatefulSet's volume claim templates.
     pub(super) claim_templates: Vec<String>,
     /// Whether it leaves its size to something else, such as an autoscaler.
@@ -131,7 +132,8 @@ impl Manifests {
                 kind: kind.into(),
                 replicas,
                 template: Pod { key: key.clone(), node: None, nominated: None, unready: false, ..pod.clone() },
-                is_recreated: false,
+                strategy: serde_json::Value::Null,
+                progress_deadline: serde_json::Value::Null,
                 claim_templates: Vec::new(),
                 keeps_its_size: false,
                 is_stored: true,

@@ -176,3 +176,14 @@ fn nothing_is_replaced_for_a_rebalance_or_a_daemon_set_unless_the_pool_asks() {
     let run = with_gates(&[mixed_pool(), deployment("web", 4, "1900m", "1Gi")], timeline, 600);
     assert!(run.said("raised risk") && !run.said("disrupting node(s)"));
 }
+
+#[test]
+fn launches_that_are_of_no_use_to_a_buffer_pause_for_at_most_15_minutes() {
+    let spare = buffer(json!({"podTemplateRef": {"name": "spare"}, "replicas": 1}));
+    let taint = joiner_api::Taint::new("surprise", joiner_api::TaintEffect::NoSchedule);
+    let tainted = Action::Nodes(joiner_sim::Quirks { extra_taint: Some(taint), ..Default::default() });
+    let run = with_gates(&[general_pool(&[]), pod_template("spare", "2"), spare], vec![(0, tainted)], 7200);
+    let launches = run.times_of("launched nodeclaim");
+    let longest = launches.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap();
+    assert!(launches.len() < 14 && (900..1020).contains(&longest), "{launches:?}");
+}

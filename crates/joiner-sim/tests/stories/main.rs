@@ -4,13 +4,20 @@ mod aws;
 mod disruption;
 mod faults;
 mod features;
+mod holds;
+mod lessons;
+mod limits;
+mod startup;
+mod unreadable;
+mod waits;
 
 use std::time::Duration;
 
-use joiner_model::Key;
+use joiner_api::Condition;
+use joiner_model::{Key, Kind, Object};
 use joiner_sim::{Action, Moment, Outcome, Scenario, simulate};
-use joiner_testkit::{REGION, manifests};
-use serde_json::Value;
+use joiner_testkit::{REGION, With, deployment, manifests};
+use serde_json::{Value, json};
 
 struct Run(Outcome);
 
@@ -44,7 +51,36 @@ fn apply(pool: &Value) -> Action {
     Action::ApplyPool(Box::new(manifests(std::slice::from_ref(pool)).pools.remove(0)))
 }
 
+fn crash(seconds: u64) -> Action {
+    Action::Crash { down_for: Duration::from_secs(seconds) }
+}
+
+/// Gives every object of the kind a value for `joiner.dev/retry`.
+fn retry(kind: Kind) -> Action {
+    Action::Edit(kind, Key::default(), json!({"metadata": {"annotations": {"joiner.dev/retry": "1"}}}))
+}
+
+fn with_gpus(app: &str, replicas: usize, gpus: usize) -> Value {
+    deployment(app, replicas, "1", "1Gi")
+        .with("/spec/template/spec/containers/0/resources/requests/nvidia.com~1gpu", gpus)
+}
+
 impl Run {
+    /// When each report with this headline came, in seconds.
+    fn times_of(&self, headline: &str) -> Vec<u64> {
+        let matching = self.0.journal.iter().filter(|(_, report)| report.headline == headline);
+        matching.map(|(at, _)| at.as_secs()).collect()
+    }
+
+    /// A condition of the first pool or claim that has it at the end.
+    fn condition_of(&self, kind: Kind, name: &str) -> Option<&Condition> {
+        self.0.objects.iter().filter(|(own, ..)| *own == kind).find_map(|(.., object)| match object {
+            Object::Pool(pool) => pool.status.conditions.get(name),
+            Object::Claim(claim) => claim.status.conditions.get(name),
+            _ => None,
+        })
+    }
+
     fn at(&self, seconds: u64) -> &Moment {
         self.0.figures.moments.iter().find(|moment| moment.seconds >= seconds).unwrap()
     }

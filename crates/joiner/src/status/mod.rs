@@ -118,7 +118,7 @@ impl NodeRow {
             (is("DisruptionReason"), "Replacing"),
             (claim.is_some_and(|claim| !claim.is_initialized()), "Starting"),
             (!node.ready, "NotReady"),
-            (node.cordoned, "Cordoned"),
+            (node.cordoned && !joiner_engine::names::is_held_by_cordon(node), "Cordoned"),
             (is("Drifted"), "Drifted"),
         ];
         Self {

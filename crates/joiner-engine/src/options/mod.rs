@@ -1,12 +1,13 @@
 //! The opt-in settings that users write as annotations: on a NodePool, and for the whole cluster on kube-system.
 
-use std::time::Duration;
+mod pool;
 
 use joiner_api::admission::nearest;
-use joiner_api::{Meta, NodePool, Operator, Quantity, Requirement, keys, parse_duration};
+use joiner_api::{Meta, Operator, Quantity, Requirement, keys};
 use joiner_model::limits::{CLUSTER_CPU, CLUSTER_NODES, CLUSTER_PRICE, Commitment, microdollars};
 use joiner_model::{Kind, Resources};
 
+pub use self::pool::PoolOptions;
 use crate::agenda::Task;
 use crate::{Engine, Report, names};
 
@@ -17,12 +18,12 @@ const CAPS: [(&str, &str, &str); 3] = [
 ];
 
 /// `Ok(None)` if the annotation is missing.
-pub fn read<T>(meta: &Meta, key: &str, example: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>, String> {
+fn read<T>(meta: &Meta, key: &str, example: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>, String> {
     let complaint = |text: &str| format!("the annotation {key} is {text:?}; write it like {example}");
     meta.annotation(key).map(|text| parse(text.trim()).ok_or_else(|| complaint(text))).transpose()
 }
 
-pub fn amount(text: &str) -> Option<f64> {
+fn amount(text: &str) -> Option<f64> {
     text.parse().ok().filter(|amount| (0.0..1e9).contains(amount))
 }
 
@@ -70,9 +71,15 @@ fn commitments(text: &str) -> Option<Vec<Commitment>> {
     text.split([';', '\n']).filter(|entry| !entry.trim().is_empty()).map(commitment).collect()
 }
 
+/// The name within a key that is in Joiner's domain, or in a mistyped one such as `joiner.io`.
+fn own_name(key: &str) -> Option<&str> {
+    let (domain, name) = key.split_once('/')?;
+    (domain.split('.').next() == Some("joiner") && domain.matches('.').count() <= 1).then_some(name)
+}
+
 /// The annotations in Joiner's domain that are none of `known`, each with the one that was probably meant.
 fn strays<'a>(meta: &'a Meta, known: &'a [&'static str]) -> impl Iterator<Item = (String, Option<&'a str>)> {
-    let own = meta.annotations.keys().filter_map(|key| Some((key, key.strip_prefix(names::DOMAIN)?)));
+    let own = meta.annotations.keys().filter_map(|key| Some((key, own_name(key)?)));
     own.filter(|(key, _)| !known.contains(&key.as_str())).map(|(key, name)| {
         let near = nearest(name, known.iter().filter_map(|each| each.strip_prefix(names::DOMAIN)));
         let fix = near.map_or("remove it".into(), |near| format!("did you mean {}{near}?", names::DOMAIN));
@@ -80,11 +87,21 @@ fn strays<'a>(meta: &'a Meta, known: &'a [&'static str]) -> impl Iterator<Item =
     })
 }
 
+/// The key of a label or annotation that asks for the pause. One that is mistyped or misplaced counts too.
+fn pause_key(meta: &Meta) -> Option<&str> {
+    let asks_for_pause = |(key, value): &(&String, &String)| {
+        *value != "false" && own_name(key).is_some_and(|name| nearest(name, ["paused"]).is_some())
+    };
+    meta.labels.iter().chain(&meta.annotations).find(asks_for_pause).map(|(key, _)| key.as_str())
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ClusterOptions {
     /// By the name of the limit.
     pub(crate) caps: Vec<(&'static str, i64)>,
     pub(crate) least_priority: Option<i32>,
+    /// Whether voluntary disruption and collection are stopped.
+    pub(crate) is_paused: bool,
     pub node_cost: f64,
     pub commitments: Vec<Commitment>,
     pub problems: Vec<String>,
@@ -118,54 +135,16 @@ impl ClusterOptions {
         let least_priority = read(meta, names::MIN_PRIORITY, "\"0\"", |text| text.parse().ok());
         let node_cost = read(meta, names::NODE_COST, "\"0.02\"", amount);
         let committed = read(meta, names::COMMITMENTS, "\"family=m6i cpus=64 discount=37%\"", commitments);
+        let pause = pause_key(meta);
+        if let Some(key) = pause.filter(|key| *key != names::PAUSED || meta.label(key).is_none()) {
+            problems.push(format!("{key} is taken to pause disruption; write it as the label {}", names::PAUSED));
+        }
         Self {
             caps,
+            is_paused: pause.is_some(),
             least_priority: or_last(least_priority, last.least_priority, &mut problems),
             node_cost: or_last(node_cost, Some(last.node_cost), &mut problems).unwrap_or(0.0),
             commitments: or_last(committed, Some(last.commitments.clone()), &mut problems).unwrap_or_default(),
-            problems,
-        }
-    }
-}
-
-/// Those of a pool's settings that are not about when it may be disrupted. One that cannot be read is off.
-#[derive(Clone, Debug, Default)]
-pub struct PoolOptions {
-    pub least_on_demand: Option<f64>,
-    pub avoids_interrupted_for: Option<Duration>,
-    pub replaces_on_rebalance: bool,
-    pub returns_to_preferred: bool,
-    pub replaces_for_daemons: bool,
-    pub problems: Vec<String>,
-}
-
-impl PoolOptions {
-    pub fn of(pool: &NodePool) -> Self {
-        let meta = &pool.metadata;
-        let mut problems: Vec<String> = strays(meta, &names::ON_POOLS).map(|(problem, _)| problem).collect();
-        let switches = [names::REPLACE_ON_REBALANCE, names::RETURN_TO_PREFERRED, names::REPLACE_FOR_DAEMONS];
-        let [replaces_on_rebalance, returns_to_preferred, replaces_for_daemons] = switches.map(|key| {
-            let found = read(meta, key, "\"true\"", |text| text.parse().ok());
-            found.map_err(|problem| problems.push(problem)) == Ok(Some(true))
-        });
-        let memory = read(meta, names::AVOID_INTERRUPTED, "\"6h\"", parse_duration);
-        let avoids_interrupted_for = memory.map_err(|problem| problems.push(problem)).ok().flatten();
-        let least = read(meta, names::MIN_ON_DEMAND, "\"30%\"", share);
-        let mut least_on_demand =
-            least.map_err(|problem| problems.push(problem)).ok().flatten().filter(|share| *share > 0.0);
-        let mut markets = pool.spec.template.spec.requirements.iter().filter(|test| test.key == keys::CAPACITY_TYPE);
-        if markets.any(|test| !test.admits(Some("on-demand"))) && least_on_demand.take().is_some() {
-            problems.push(format!(
-                "the annotation {} needs on-demand among the pool's capacity types",
-                names::MIN_ON_DEMAND
-            ));
-        }
-        Self {
-            least_on_demand,
-            avoids_interrupted_for,
-            replaces_on_rebalance,
-            returns_to_preferred,
-            replaces_for_daemons,
             problems,
         }
     }

@@ -1,0 +1,258 @@
+//! The pods that come with a pool's nodes, where the DaemonSets' templates do not foretell them: a DaemonSet that
+//! selects a label which nodes get only after joining, static pods, and requests that admission has raised.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use joiner_api::{NodeClaim, Operator, Quantities, Requirement, Time, keys};
+use joiner_model::{Key, Node, NodeRule, Owner, Pod, Resources, Spec, Toleration};
+use serde::{Deserialize, Serialize};
+
+use crate::Engine;
+use crate::agenda::minutes;
+
+/// A lesson lasts this long after the last node that showed it has gone.
+const LIFETIME: Duration = minutes(6 * 60);
+/// The time of the last sighting is stored no more often than this, since each change costs a write.
+const REFRESH_PERIOD: Duration = minutes(30);
+/// A node of this age has had the time to get its labels and its static pods.
+const SETTLING_TIME: Duration = minutes(5);
+
+/// The evidence for pods that the pool's nodes were not expected to have.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Unforeseen {
+    /// The first two nodes that had them.
+    nodes: BTreeSet<String>,
+    /// The instance types that had them, and those of the settled nodes that do not.
+    seen_on: BTreeSet<String>,
+    absent_from: BTreeSet<String>,
+    last_seen: Time,
+    /// For static pods, what they request together.
+    #[serde(skip_serializing_if = "Quantities::is_empty")]
+    requests: Quantities,
+}
+
+/// A node that is evidence for or against such pods.
+struct Witness<'a> {
+    claim: &'a NodeClaim,
+    node: &'a Node,
+    is_settled: bool,
+}
+
+impl Witness<'_> {
+    fn instance_type(&self) -> String {
+        self.claim.metadata.label(keys::INSTANCE_TYPE).unwrap_or_default().into()
+    }
+}
+
+impl Unforeseen {
+    fn record(&mut self, now: Time, with: &[&Witness], without: &[&Witness]) {
+        for witness in with {
+            if self.nodes.len() < 2 {
+                self.nodes.insert(witness.node.metadata.name.clone());
+            }
+            self.seen_on.insert(witness.instance_type());
+        }
+        self.absent_from = without.iter().filter(|each| each.is_settled).map(|each| each.instance_type()).collect();
+        if !with.is_empty() && now >= self.last_seen + REFRESH_PERIOD {
+            self.last_seen = now;
+        }
+    }
+
+    /// The nodes that are expected to have the pods: the whole pool, unless some of its nodes show otherwise.
+    fn scope(&self, pool: &str) -> Option<Vec<Requirement>> {
+        let mut tests = vec![Requirement::equals(keys::POOL, pool)];
+        if !self.absent_from.is_empty() {
+            tests.push(Requirement::new(keys::INSTANCE_TYPE, Operator::In, self.seen_on.difference(&self.absent_from)));
+        }
+        self.is_believed().then_some(tests)
+    }
+
+    fn is_believed(&self) -> bool {
+        self.nodes.len() >= 2 && !self.seen_on.is_subset(&self.absent_from)
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DaemonLessons {
+    /// By DaemonSet: what its template requests, and what admission made of that.
+    daemons: BTreeMap<String, (Quantities, Quantities)>,
+    /// When a pod last showed those.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    daemons_seen: Option<Time>,
+    /// By DaemonSet.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    late_daemons: BTreeMap<String, Unforeseen>,
+    /// By namespace.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    static_pods: BTreeMap<String, Unforeseen>,
+}
+
+impl DaemonLessons {
+    pub fn is_empty(&self) -> bool {
+        self.daemons.is_empty() && self.late_daemons.is_empty() && self.static_pods.is_empty()
+    }
+
+    pub fn describe(&self) -> Vec<String> {
+        let mut phrases = Vec::new();
+        for (name, (_, admitted)) in &self.daemons {
+            phrases.push(format!("the pods of DaemonSet {name} request {}", Resources::from(admitted)));
+        }
+        for (name, _) in self.late_daemons.iter().filter(|(_, lesson)| lesson.is_believed()) {
+            phrases.push(format!("DaemonSet {name} selects a label that nodes get after joining"));
+        }
+        for (namespace, lesson) in self.static_pods.iter().filter(|(_, lesson)| lesson.is_believed()) {
+            phrases.push(format!("static pods in {namespace} request {}", Resources::from(&lesson.requests)));
+        }
+        phrases
+    }
+
+    fn review_late_daemons(&mut self, now: Time, witnesses: &[Witness], daemons: &[Arc<Pod>]) {
+        let is_selective = |daemon: &&Arc<Pod>| daemon.spec.nodes.terms.iter().all(|term| !term.is_empty());
+        for daemon in daemons.iter().filter(is_selective) {
+            let rule = &daemon.spec.nodes;
+            let (with, without): (Vec<&Witness>, Vec<&Witness>) = witnesses
+                .iter()
+                .filter(|each| !rule.matches(&each.node.metadata.name, &each.claim.metadata.labels))
+                .filter(|each| daemon.spec.repelled_by(&each.claim.spec.taints).is_none())
+                .partition(|each| rule.matches(&each.node.metadata.name, &each.node.metadata.labels));
+            let name = daemon.key.to_string();
+            if !with.is_empty() || self.late_daemons.contains_key(&name) {
+                self.late_daemons.entry(name).or_default().record(now, &with, &without);
+            }
+        }
+    }
+
+    /// `requests` has, for each witness, what its static pods request in each namespace.
+    fn review_static_pods(&mut self, now: Time, witnesses: &[Witness], requests: &[BTreeMap<String, Resources>]) {
+        for namespace in requests.iter().flat_map(BTreeMap::keys) {
+            self.static_pods.entry(namespace.clone()).or_default();
+        }
+        for (namespace, lesson) in &mut self.static_pods {
+            let (mut with, mut without) = (Vec::new(), Vec::new());
+            for (witness, own) in witnesses.iter().zip(requests) {
+                if own.contains_key(namespace) { with.push(witness) } else { without.push(witness) }
+            }
+            lesson.record(now, &with, &without);
+            let smallest = requests.iter().filter_map(|own| own.get(namespace)).min_by_key(|own| (own.cpu, own.memory));
+            if let Some(smallest) = smallest {
+                lesson.requests = smallest.quantities();
+            }
+        }
+    }
+
+    fn expire(&mut self, now: Time, is_admission_current: bool) {
+        self.late_daemons.retain(|_, lesson| now < lesson.last_seen + LIFETIME);
+        self.static_pods.retain(|_, lesson| now < lesson.last_seen + LIFETIME);
+        if self.daemons.is_empty() {
+            return;
+        }
+        let seen = self.daemons_seen.get_or_insert(now);
+        if is_admission_current && now >= *seen + REFRESH_PERIOD {
+            *seen = now;
+        } else if now >= *seen + LIFETIME {
+            self.daemons.clear();
+            self.daemons_seen = None;
+        }
+    }
+}
+
+/// Stands for all the static pods of one namespace.
+fn static_pod(namespace: &str, pool: &str, requests: &Quantities, scope: Vec<Requirement>) -> Arc<Pod> {
+    let spec = Spec {
+        namespace: namespace.into(),
+        requests: requests.into(),
+        nodes: NodeRule { terms: vec![scope] },
+        tolerations: vec![Toleration { operator: "Exists".into(), ..Toleration::default() }],
+        ..Spec::default()
+    };
+    let key = Key::new(namespace, &format!("static-pods-of-{pool}"));
+    Arc::new(Pod { key, owner: Owner::Node, spec: Arc::new(spec), ..Pod::default() })
+}
+
+impl Engine {
+    /// One pod for each DaemonSet, as large as it has been seen to be.
+    pub(crate) fn admitted_daemons(&self) -> Vec<Arc<Pod>> {
+        let mut daemons = self.cluster.surroundings.daemons();
+        for (name, (declared, admitted)) in self.pools.values().flat_map(|state| &state.lessons.daemons.daemons) {
+            let is_unchanged =
+                |daemon: &&mut Arc<Pod>| daemon.key == name.as_str().into() && daemon.spec.requests == declared.into();
+            if let Some(daemon) = daemons.iter_mut().find(is_unchanged) {
+                Arc::make_mut(&mut Arc::make_mut(daemon).spec).requests = admitted.into();
+            }
+        }
+        daemons
+    }
+
+    /// All the pods that new nodes are expected to come with.
+    pub(crate) fn daemons(&self) -> Vec<Arc<Pod>> {
+        let mut daemons = self.admitted_daemons();
+        for (pool, state) in &self.pools {
+            for (name, lesson) in &state.lessons.daemons.late_daemons {
+                let daemon = daemons.iter_mut().find(|daemon| daemon.key == name.as_str().into());
+                if let (Some(daemon), Some(scope)) = (daemon, lesson.scope(pool.name())) {
+                    Arc::make_mut(&mut Arc::make_mut(daemon).spec).nodes.terms.push(scope);
+                }
+            }
+            for (namespace, lesson) in &state.lessons.daemons.static_pods {
+                if let Some(scope) = lesson.scope(pool.name()) {
+                    daemons.push(static_pod(namespace, pool.name(), &lesson.requests, scope));
+                }
+            }
+        }
+        daemons
+    }
+
+    /// Each DaemonSet whose pods request more than its template: as it is declared, and as it is admitted.
+    fn grown_daemons(&self) -> Vec<(Arc<Pod>, Arc<Pod>)> {
+        let surroundings = &self.cluster.surroundings;
+        let pairs = surroundings.declared_daemons().into_iter().zip(surroundings.daemons());
+        pairs.filter(|(declared, admitted)| declared.spec.requests != admitted.spec.requests).collect()
+    }
+
+    /// Holds the pool's lessons against the nodes that it has now.
+    pub(super) fn review_daemons(&mut self, pool: &str) {
+        let is_admission_current = !self.grown_daemons().is_empty();
+        let (cluster, now) = (&self.cluster, self.now);
+        let Some(lessons) = self.pools.get_mut(&pool.into()).map(|state| &mut state.lessons) else { return };
+        let mut witnesses = Vec::new();
+        let mut static_requests = Vec::new();
+        for claim in cluster.claims_in(pool).filter(|claim| Some(claim.metadata.created()) >= lessons.since) {
+            let Some(node) = cluster.node_of(claim).filter(|_| claim.is_registered()) else { continue };
+            let is_settled = claim.is_initialized()
+                && now >= node.metadata.created() + SETTLING_TIME
+                && !claim.metadata.is_deleting()
+                && !claim.status.conditions.is_true("Drifted");
+            witnesses.push(Witness { claim, node, is_settled });
+            let mut requests: BTreeMap<String, Resources> = BTreeMap::new();
+            for pod in cluster.pods_on(&node.metadata.name).filter(|pod| pod.owner == Owner::Node) {
+                *requests.entry(pod.spec.namespace.clone()).or_default() += &pod.spec.requests;
+            }
+            static_requests.push(requests);
+        }
+        lessons.daemons.review_late_daemons(now, &witnesses, &cluster.surroundings.declared_daemons());
+        lessons.daemons.review_static_pods(now, &witnesses, &static_requests);
+        lessons.daemons.expire(now, is_admission_current);
+    }
+
+    /// Returns the cause, if the pods that came with the node left too little room for this one.
+    pub(super) fn learn_from_daemons(&mut self, claim: &NodeClaim, node: &Node, pod: &Pod) -> Option<String> {
+        let grown = self.grown_daemons();
+        let lessons = &mut self.pool_state(claim.pool()).lessons.daemons;
+        for (declared, admitted) in &grown {
+            let requests = (declared.spec.requests.quantities(), admitted.spec.requests.quantities());
+            lessons.daemons.insert(declared.key.to_string(), requests);
+        }
+        if let Some((_, admitted)) = grown.first() {
+            let Pod { key, spec, .. } = &**admitted;
+            return Some(format!("the pods of DaemonSet {key} request {}, more than its template says", spec.requests));
+        }
+        let own = self.cluster.pods_on(&node.metadata.name).filter(|other| other.belongs_to_node());
+        let taken: Resources = own.map(|other| &other.spec.requests).sum();
+        let needed: Resources = [&taken, &pod.spec.requests].into_iter().sum();
+        (!needed.fits_in(&node.allocatable)).then(|| format!("its DaemonSets and static pods request {taken}"))
+    }
+}

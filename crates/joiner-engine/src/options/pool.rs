@@ -1,0 +1,141 @@
+//! The one reader of a NodePool's `joiner.dev/` annotations.
+
+use std::time::Duration;
+
+use jiff::tz::TimeZone;
+use joiner_api::{ConsolidationPolicy, Meta, NodePool, keys, parse_duration};
+
+use super::{amount, read, share, strays};
+use crate::agenda::minutes;
+use crate::claims::MIN_WORKING_LIFE;
+use crate::names;
+
+/// For a smaller share of a node's price, its pods would be moved again and again for pennies.
+const DEFAULT_MIN_SAVING: MinSaving = MinSaving { share: 0.05, usd_per_hour: 0.0 };
+/// A hair under one half, so that a score of exactly that passes.
+const BALANCED_EVICTION_RATE: f64 = 0.499_999;
+/// Without it, the last few percent of a bill would take as many evictions as all the rest.
+const DEFAULT_EVICTION_RATE: f64 = 0.1;
+/// A volume detaches in seconds once its pod has stopped, and EC2 detaches what is left when the instance goes.
+const DEFAULT_VOLUME_WAIT: Duration = minutes(5);
+
+/// What consolidation must save for each node that it removes.
+#[derive(Clone, Copy, Debug)]
+pub struct MinSaving {
+    pub share: f64,
+    pub usd_per_hour: f64,
+}
+
+impl MinSaving {
+    fn parse(text: &str) -> Option<Self> {
+        Some(match text.strip_suffix('%') {
+            Some(percent) => Self { share: amount(percent)? / 100.0, usd_per_hour: 0.0 },
+            None => Self { share: 0.0, usd_per_hour: amount(text)? },
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct PoolOptions {
+    /// That of the budgets' schedules.
+    pub time_zone: TimeZone,
+    pub min_saving: MinSaving,
+    /// The least share of the pool's cost that a move must save, for each share of its pods that it evicts.
+    pub eviction_rate: f64,
+    pub moves_per_hour: usize,
+    pub expire_ahead: Option<Duration>,
+    pub volume_wait: Duration,
+    pub least_on_demand: Option<f64>,
+    pub avoids_interrupted_for: Option<Duration>,
+    pub replaces_on_rebalance: bool,
+    pub returns_to_preferred: bool,
+    pub replaces_for_daemons: bool,
+    /// The annotations that are unknown or invalid. Any of them may be a guard, so each stops voluntary disruption.
+    pub errors: Vec<String>,
+    /// The settings that are understood, and cannot apply as they are written.
+    pub warnings: Vec<String>,
+}
+
+struct Annotations<'a> {
+    meta: &'a Meta,
+    errors: Vec<String>,
+}
+
+impl Annotations<'_> {
+    fn parse<T>(&mut self, key: &str, example: &str, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+        read(self.meta, key, example, parse).unwrap_or_else(|error| {
+            self.errors.push(error);
+            None
+        })
+    }
+
+    fn parse_switch(&mut self, key: &str) -> bool {
+        self.parse(key, "\"true\"", |text| text.parse().ok()).unwrap_or(false)
+    }
+}
+
+impl Default for PoolOptions {
+    fn default() -> Self {
+        Self::of(&NodePool::default())
+    }
+}
+
+impl PoolOptions {
+    /// An annotation that cannot be read has its default, and is among the `errors`.
+    pub fn of(pool: &NodePool) -> Self {
+        let errors = strays(&pool.metadata, &names::ON_POOLS).map(|(error, _)| error).collect();
+        let mut annotations = Annotations { meta: &pool.metadata, errors };
+        let min_saving = annotations.parse(names::MIN_SAVING, "\"10%\" or \"0.05\"", MinSaving::parse);
+        let time_zone = annotations.parse(names::TIME_ZONE, "\"Europe/Berlin\"", |name| TimeZone::get(name).ok());
+        let moves_per_hour = annotations.parse(names::MOVES_PER_HOUR, "\"2\"", |text| text.parse().ok());
+        let mut options = Self {
+            time_zone: time_zone.unwrap_or(TimeZone::UTC),
+            min_saving: min_saving.unwrap_or(DEFAULT_MIN_SAVING),
+            eviction_rate: match pool.spec.disruption.consolidation_policy {
+                ConsolidationPolicy::Balanced => BALANCED_EVICTION_RATE,
+                _ if min_saving.is_some() => 0.0,
+                _ => DEFAULT_EVICTION_RATE,
+            },
+            moves_per_hour: moves_per_hour.unwrap_or(usize::MAX),
+            expire_ahead: annotations.parse(names::EXPIRE_AHEAD, "\"24h\"", parse_duration),
+            volume_wait: annotations
+                .parse(names::VOLUME_WAIT, "\"10m\"", parse_duration)
+                .unwrap_or(DEFAULT_VOLUME_WAIT),
+            replaces_on_rebalance: annotations.parse_switch(names::REPLACE_ON_REBALANCE),
+            returns_to_preferred: annotations.parse_switch(names::RETURN_TO_PREFERRED),
+            replaces_for_daemons: annotations.parse_switch(names::REPLACE_FOR_DAEMONS),
+            avoids_interrupted_for: annotations.parse(names::AVOID_INTERRUPTED, "\"6h\"", parse_duration),
+            least_on_demand: annotations.parse(names::MIN_ON_DEMAND, "\"30%\"", share).filter(|share| *share > 0.0),
+            errors: annotations.errors,
+            warnings: Vec::new(),
+        };
+        options.check_against_template(pool);
+        options
+    }
+
+    /// The options, or the error that stops the pool's voluntary disruption.
+    pub fn for_disruption(pool: &NodePool) -> Result<Self, String> {
+        let options = Self::of(pool);
+        options.errors.first().cloned().map_or(Ok(options), Err)
+    }
+
+    pub fn problems(self) -> Vec<String> {
+        [self.errors, self.warnings].concat()
+    }
+
+    fn check_against_template(&mut self, pool: &NodePool) {
+        let template = &pool.spec.template.spec;
+        let mut capacity_types = template.requirements.iter().filter(|test| test.key == keys::CAPACITY_TYPE);
+        if self.least_on_demand.is_some() && capacity_types.any(|test| !test.admits(Some("on-demand"))) {
+            self.least_on_demand = None;
+            let key = names::MIN_ON_DEMAND;
+            self.warnings.push(format!("the annotation {key} needs on-demand among the pool's capacity types"));
+        }
+        let lifetime = template.expire_after.as_deref().and_then(parse_duration);
+        if lifetime.is_some_and(|lifetime| lifetime < MIN_WORKING_LIFE) {
+            self.warnings.push(
+                "spec.template.spec.expireAfter is so short that each node goes a minute after it has started; write Never for nodes that do not expire".into(),
+            );
+        }
+    }
+}

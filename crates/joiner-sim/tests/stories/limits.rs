@@ -1,0 +1,32 @@
+//! A pool that Joiner itself has taken over a limit is brought back, and no other.
+
+use joiner_sim::Action;
+use joiner_testkit::*;
+
+use crate::*;
+
+fn limited(nodes: usize) -> Value {
+    general_pool(&[]).with("/spec/limits/nodes", nodes)
+}
+
+#[test]
+fn a_replacement_that_is_called_off_does_not_stay_over_a_limit_or_a_cap() {
+    for documents in [vec![limited(2)], vec![general_pool(&[]), cluster_settings(&[("max-nodes", "2")])]] {
+        let timeline = vec![(120, Action::NewImage), (130, crash(5)), (131, Action::Pause(true))];
+        let run = settles(&[documents, vec![one_per_node("web", 2)]].concat(), timeline, 900);
+        assert_eq!((run.at(128).nodes, run.at(200).nodes, run.0.figures.evictions), (3, 2, 0));
+    }
+}
+
+#[test]
+fn a_limit_that_a_user_lowers_removes_no_node() {
+    let timeline = vec![(100, apply(&limited(4))), (200, apply(&limited(2)))];
+    let run = play(scenario(&[limited(2), one_per_node("web", 4)], timeline, 900));
+    assert_eq!((run.end().nodes, run.0.figures.evictions), (4, 0));
+}
+
+#[test]
+fn a_pool_at_its_limit_with_pods_pending_still_rolls() {
+    let run = play(scenario(&[limited(2), one_per_node("web", 4)], vec![(120, Action::NewImage)], 1800));
+    assert_eq!((run.0.figures.launches, run.end().nodes, run.end().running_pods), (4, 2, 2));
+}
