@@ -6,12 +6,16 @@ use anyhow::Context;
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{AppName, BehaviorVersion, ConfigLoader, Region, SdkConfig};
-use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
 use aws_smithy_http_client::tls::{Provider, TlsContext, TrustStore};
 use joiner_runtime::Pacer;
 
 use crate::measuring::Measuring;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
+/// A page of prices is about a megabyte.
+const PRICING_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Sdk {
     pub region: String,
@@ -51,15 +55,16 @@ fn trust() -> anyhow::Result<TlsContext> {
 
 async fn config(loader: ConfigLoader) -> anyhow::Result<SdkConfig> {
     let trust = trust()?;
+    let proxy = crate::proxy::from_env()?;
     let http = aws_smithy_http_client::Builder::new().build_with_connector_fn(move |settings, components| {
         let mut connector =
             aws_smithy_http_client::ConnectorBuilder::default().tls_provider(Provider::Rustls(CryptoMode::Ring));
         connector.set_connector_settings(settings.cloned());
         connector.set_sleep_impl(components.and_then(|components| components.sleep_impl()));
-        connector.tls_context(trust.clone()).proxy_config(ProxyConfig::from_env()).build()
+        connector.tls_context(trust.clone()).proxy_config(proxy.clone()).build()
     });
     let timeouts = TimeoutConfig::builder()
-        .connect_timeout(Duration::from_secs(5))
+        .connect_timeout(CONNECT_TIMEOUT)
         .operation_attempt_timeout(Duration::from_secs(90))
         .build();
     let name = AppName::new(concat!("karpenter.sh-joiner-", env!("CARGO_PKG_VERSION")))?;
@@ -70,6 +75,13 @@ async fn config(loader: ConfigLoader) -> anyhow::Result<SdkConfig> {
         .app_name(name)
         .load()
         .await)
+}
+
+/// For services that a launch can do without. The limit covers all tries of a call, so that one which hangs is soon
+/// replaced by its last answer.
+fn with_time_limit(config: &SdkConfig, limit: Duration) -> SdkConfig {
+    let timeouts = TimeoutConfig::builder().connect_timeout(CONNECT_TIMEOUT).operation_timeout(limit).build();
+    config.to_builder().timeout_config(timeouts).build()
 }
 
 macro_rules! client {
@@ -87,16 +99,19 @@ impl Sdk {
             .into_iter()
             .find(|(prefix, _)| region.starts_with(prefix))
             .map_or("us-east-1", |(_, name)| name);
+        let lookups = with_time_limit(&config, LOOKUP_TIMEOUT);
+        let pricing =
+            with_time_limit(&config, PRICING_TIMEOUT).to_builder().region(Region::new(pricing_region)).build();
         Ok(Self {
             region,
             ec2: client!(aws_sdk_ec2, &config),
             ec2_once: client!(aws_sdk_ec2, &config.to_builder().retry_config(RetryConfig::disabled()).build()),
-            eks: client!(aws_sdk_eks, &config),
-            iam: client!(aws_sdk_iam, &config),
-            pricing: client!(aws_sdk_pricing, &config.to_builder().region(Region::new(pricing_region)).build()),
-            shifts: client!(aws_sdk_arczonalshift, &config),
+            eks: client!(aws_sdk_eks, &lookups),
+            iam: client!(aws_sdk_iam, &lookups),
+            pricing: client!(aws_sdk_pricing, &pricing),
+            shifts: client!(aws_sdk_arczonalshift, &lookups),
             sqs: client!(aws_sdk_sqs, &config),
-            ssm: client!(aws_sdk_ssm, &config),
+            ssm: client!(aws_sdk_ssm, &lookups),
             fleets: Pacer::new(45, 5),
             new_templates: Pacer::new(45, 5),
             old_templates: Pacer::new(45, 5),

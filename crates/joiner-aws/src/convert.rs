@@ -1,6 +1,8 @@
 //! From the SDK's types to Joiner's.
 
-use aws_sdk_ec2::error::{DisplayErrorContext, ProvideErrorMetadata, SdkError};
+use std::error::Error;
+
+use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_ec2::types::{self, InstanceTypeInfo};
 use joiner_api::Time;
 use joiner_api::nodeclass::ReservationStatus;
@@ -10,7 +12,7 @@ use joiner_ec2::{Accelerator, TypeFacts};
 type Response = aws_sdk_ec2::config::http::HttpResponse;
 
 /// For `map_err`.
-pub fn failed<E: ProvideErrorMetadata + std::error::Error + 'static>(
+pub fn failed<E: ProvideErrorMetadata + Error + 'static>(
     action: &'static str,
 ) -> impl Fn(SdkError<E, Response>) -> AwsError {
     move |error| match (&error, error.code()) {
@@ -21,12 +23,13 @@ pub fn failed<E: ProvideErrorMetadata + std::error::Error + 'static>(
             // EC2 throttles with 503, before it does anything.
             is_doubtful: service.raw().status().is_server_error() && code != "RequestLimitExceeded",
         },
-        _ => {
-            let message = DisplayErrorContext(&error).to_string();
-            let message = message.split(" (").next().unwrap_or_default().to_owned();
-            AwsError { action, code: "NoAnswer".into(), message, is_doubtful: true }
-        }
+        _ => AwsError { action, code: "NoAnswer".into(), message: with_causes(&error), is_doubtful: true },
     }
+}
+
+/// The SDK's own rendering appends a dump of the whole response, and the root cause alone lacks its context.
+fn with_causes(error: &(dyn Error + 'static)) -> String {
+    anyhow::Chain::new(error).map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
 pub fn text(value: Option<&str>) -> String {
@@ -41,8 +44,23 @@ fn number(value: Option<i32>) -> i64 {
     value.unwrap_or(0).into()
 }
 
+/// The bandwidth of the whole instance, as in Karpenter's label. Several cards often share it, so their sum is too much.
+fn baseline_mbps(name: &str, network: &types::NetworkInfo) -> i64 {
+    let cards = network.network_cards();
+    let stated = network.network_performance().and_then(|text| text.strip_suffix(" Gigabit")?.parse::<f64>().ok());
+    let gbps = match (name, stated) {
+        // Karpenter's table has less for these than EC2's API states, and users' requirements go by that table.
+        ("i7ie.48xlarge" | "i7ie.metal-48xl", _) => 100.0,
+        ("i8ge.48xlarge" | "i8ge.metal-48xl", _) => 180.0,
+        (_, Some(stated)) if cards.len() > 1 => stated,
+        _ => cards.iter().filter_map(|card| card.baseline_bandwidth_in_gbps()).sum(),
+    };
+    (gbps * 1000.0).round() as i64
+}
+
 /// `None` for a type that cannot run a Linux node.
 pub fn type_facts(info: &InstanceTypeInfo) -> Option<TypeFacts> {
+    let name = info.instance_type()?.as_str();
     let (processor, network, storage) = (info.processor_info()?, info.network_info()?, info.instance_storage_info());
     let architecture = processor
         .supported_architectures()
@@ -103,7 +121,7 @@ pub fn type_facts(info: &InstanceTypeInfo) -> Option<TypeFacts> {
         no_ena: network.ena_support().is_some_and(|support| support.as_str() == "unsupported"),
         nests: processor.supported_features().iter().any(|feature| feature.as_str() == "nested-virtualization"),
         no_placement: ["cluster", "partition", "spread"].into_iter().filter(is_unsupported).map(Into::into).collect(),
-        name: info.instance_type()?.as_str().into(),
+        name: name.into(),
         cpus: info.v_cpu_info()?.default_v_cpus()?.into(),
         mib: info.memory_info()?.size_in_mib()?,
         arm: architecture == "arm64",
@@ -112,9 +130,7 @@ pub fn type_facts(info: &InstanceTypeInfo) -> Option<TypeFacts> {
         hypervisor: text(info.hypervisor().map(|name| name.as_str())),
         enis: number(card.and_then(|card| card.maximum_network_interfaces()).or(network.maximum_network_interfaces())),
         ips: number(network.ipv4_addresses_per_interface()),
-        mbps: (network.network_cards().iter().filter_map(|card| card.baseline_bandwidth_in_gbps()).sum::<f64>()
-            * 1000.0)
-            .round() as i64,
+        mbps: baseline_mbps(name, network),
         ebs_mbps: number(optimised.and_then(|info| info.maximum_bandwidth_in_mbps())),
         volumes: number(
             ebs.filter(|ebs| ebs.attachment_limit_type().is_some_and(|kind| kind.as_str() == "dedicated"))

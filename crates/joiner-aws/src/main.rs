@@ -4,6 +4,7 @@ mod clients;
 mod convert;
 mod launching;
 mod measuring;
+mod proxy;
 mod sdk;
 #[cfg(test)]
 mod tests;

@@ -133,6 +133,17 @@ async fn a_class_is_resolved_launched_from_and_released() {
 }
 
 #[tokio::test]
+async fn the_bandwidth_of_a_type_with_several_cards_is_that_of_the_whole_instance() {
+    let Some(account) = Account::open().await else { return };
+    let types = account.sdk.instance_types().await.unwrap();
+    let mbps = |name: &str| types.iter().find(|facts| facts.name == name).unwrap().mbps;
+    assert_eq!(["m5.large", "c6in.32xlarge", "p4d.24xlarge"].map(mbps), [750, 200_000, 400_000]);
+    for built_in in &joiner_ec2::Region::built_in().types {
+        assert_eq!(mbps(&built_in.name), built_in.mbps, "{}", built_in.name);
+    }
+}
+
+#[tokio::test]
 async fn messages_stay_on_the_queue_until_they_are_acknowledged() {
     let Some(account) = Account::open().await else { return };
     let (provider, sqs) = (account.provider("test"), &account.sdk.sqs);

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::process::Command;
 use std::sync::mpsc::{Receiver, channel};
 
-use joiner_testkit::moto;
+use joiner_testkit::{free_port, moto};
 use serde_json::json;
 
 /// Answers every request with `body`, and passes on its head.
@@ -98,4 +98,31 @@ fn a_private_authority_is_trusted_only_when_it_is_named() {
         sweep(&endpoint, &[KEYS[0], KEYS[1], ("AWS_CA_BUNDLE", bundle.to_str().unwrap())]),
         "There is nothing to remove.\n"
     );
+}
+
+#[test]
+fn a_wildcard_exempts_a_domain_from_the_proxy() {
+    let ((proxy, proxied), (aws, direct)) = (stub("{}".into()), stub("{}".into()));
+    let aws = aws.replace("127.0.0.1", "localhost");
+    sweep(&aws, &[KEYS[0], KEYS[1], ("HTTP_PROXY", &proxy), ("NO_PROXY", "*.invalid")]);
+    assert!(proxied.try_recv().is_ok() && direct.try_recv().is_err());
+    sweep(&aws, &[KEYS[0], KEYS[1], ("HTTP_PROXY", &proxy), ("NO_PROXY", "*.invalid, *.localhost")]);
+    assert!(direct.try_recv().is_ok() && proxied.try_recv().is_err());
+}
+
+#[test]
+fn an_error_keeps_its_root_cause() {
+    let missing =
+        [("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/joiner"), ("AWS_WEB_IDENTITY_TOKEN_FILE", "/no/token")];
+    let printed = sweep(&stub("{}".into()).0, &missing);
+    assert!(printed.contains("No such file or directory"), "{printed}");
+    let printed = sweep(&format!("http://127.0.0.1:{}", free_port()), &KEYS);
+    assert!(printed.contains("Connection refused (os error"), "{printed}");
+}
+
+#[test]
+fn a_call_to_a_silent_service_ends() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let printed = sweep(&format!("http://{}", silent.local_addr().unwrap()), &KEYS);
+    assert!(printed.contains("timeout") && printed.contains("10s"), "{printed}");
 }
