@@ -375,6 +375,13 @@ impl Engine {
             let report = Report::info("waiting on nodeclaim termination").about(Kind::EC2NodeClass, &class.metadata);
             return self.remind(report.event("WaitingOnNodeClaimTermination").detail(detail));
         }
+        // An unknown claim's instance may still use the class's instance profile.
+        if self.are_claims_in_doubt() {
+            let report = Report::info("waiting on nodeclaim termination").about(Kind::EC2NodeClass, &class.metadata);
+            let detail = "waiting until all NodeClaims can be read, since one of them may use the class";
+            self.remind(report.event("WaitingOnNodeClaimTermination").detail(detail));
+            return self.agenda.at(self.now + seconds(10), Task::Class(key.clone()));
+        }
         let Some(state) = self.classes.get_mut(key) else { return };
         if state.is_released {
             let mut next = Ec2NodeClass::clone(class);

@@ -9,9 +9,6 @@ use crate::agenda::{Task, backoff, minutes, seconds};
 use crate::cloud::{Cause, CloudCall, CloudReply, CloudResult};
 use crate::{Engine, Report};
 
-/// How long a zonal shift is obeyed after the last answer that confirmed it.
-const MAX_SHIFT_AGE: Duration = minutes(30);
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Topic {
     Queue,
@@ -48,7 +45,6 @@ pub struct Poll {
     next: Time,
     failures: u32,
     is_forbidden: bool,
-    last_answer: Time,
 }
 
 impl Engine {
@@ -84,10 +80,6 @@ impl Engine {
                 let is_forbidden = error.failure.cause == Cause::Forbidden;
                 let was_forbidden = std::mem::replace(&mut poll.is_forbidden, is_forbidden);
                 let pause = backoff(poll.failures, seconds(1), if is_forbidden { minutes(5) } else { seconds(15) });
-                let is_outdated = self.now >= poll.last_answer + MAX_SHIFT_AGE;
-                if topic == Topic::Shifts && is_outdated {
-                    self.shift_to(BTreeSet::new());
-                }
                 let report = Report::error(topic.failure()).detail(error.failure.message);
                 match (is_forbidden, was_forbidden) {
                     (true, true) => {}
@@ -99,7 +91,6 @@ impl Engine {
         };
         poll.failures = 0;
         poll.is_forbidden = false;
-        poll.last_answer = self.now;
         let may_have_more = matches!(&reply, CloudReply::Messages(messages) if !messages.is_empty());
         match reply {
             CloudReply::Off => return,
@@ -123,6 +114,6 @@ impl Engine {
         let of_claims = launched.map(|claim| claim.metadata.annotation(keys::PROFILE).map(str::to_owned));
         // Orphans have no claim to say what they use.
         let all = of_classes.chain(resolved).map(|status| Some(status.instance_profile.clone())).chain(of_claims);
-        all.collect::<Option<_>>().filter(|_| self.collector.orphans == 0)
+        all.collect::<Option<_>>().filter(|_| self.collector.orphans == 0 && !self.is_collection_in_doubt())
     }
 }

@@ -217,6 +217,7 @@ impl Engine {
         self.buffers.forget_futile_launches();
         self.end_holds(name);
         self.end_backoffs(name);
+        self.retry_launches(name);
         self.terminations.retry_surges();
         self.provision_at_once();
     }

@@ -11,7 +11,7 @@ use crate::agenda::{Task, minutes};
 use crate::{Engine, Report};
 
 /// While the shifts cannot be read, the last answer stands for this long.
-const MAX_AGE: Duration = minutes(60);
+const MAX_AGE: Duration = minutes(30);
 
 impl Engine {
     /// Empty if no class has a subnet there.

@@ -128,10 +128,17 @@ impl Engine {
         unwatched.or(unreadable.map(|object| Blocker::Unreadable(object.to_string())))
     }
 
-    /// Whether the collector could mistake an instance for an orphan, or miss the pause.
+    /// Whether a claim may exist that the engine does not know.
+    pub(crate) fn are_claims_in_doubt(&self) -> bool {
+        self.unwatched.contains(&Kind::NodeClaim)
+            || self.cluster.unreadable.keys().any(|(kind, _)| *kind == Kind::NodeClaim)
+    }
+
+    /// Whether the collector could mistake an instance or an instance profile for unused, or miss the pause.
     pub(crate) fn is_collection_in_doubt(&self) -> bool {
         let concerns = |object: &Arc<Unreadable>| {
-            object.kind == Kind::NodeClaim || object.kind == Kind::Namespace && bears_on_all(object)
+            matches!(object.kind, Kind::NodeClaim | Kind::EC2NodeClass)
+                || object.kind == Kind::Namespace && bears_on_all(object)
         };
         !self.unwatched.is_empty() || self.cluster.unreadable.values().any(concerns)
     }

@@ -110,10 +110,6 @@ impl Exclusions {
         self.add(now, Scope::Pool, UNEXPLAINED, reason, message);
     }
 
-    pub fn rest_unhealthy_pool(&mut self, now: Time, message: &str) {
-        self.add(now, Scope::Pool, Span { first: minutes(5), max: minutes(60) }, "RegistrationFailed", message);
-    }
-
     /// For a few minutes, and in any case `until` then.
     pub fn avoid_interrupted(&mut self, now: Time, machine: Machine, until: Time) {
         let scope = Scope::Offering(machine);

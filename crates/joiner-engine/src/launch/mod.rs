@@ -99,7 +99,7 @@ impl Engine {
 
     /// Ends the back-offs of a pool's claims and of its class. A search for instances that may exist runs at once, but
     /// keeps its deadline, since an earlier end could double a launch.
-    pub fn retry_launches(&mut self, pool: &str) {
+    pub(crate) fn retry_launches(&mut self, pool: &str) {
         for claim in self.cluster.claims_in(pool) {
             if let Some(progress) = self.launches.progress.get_mut(&(&claim.metadata).into()) {
                 progress.failures = 0;

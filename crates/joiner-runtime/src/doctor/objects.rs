@@ -106,11 +106,16 @@ pub async fn claims(api: &Api, check: &mut Check) -> Result<(), ApiError> {
                 format!("Node {name} has no NodeClaim"),
                 "restore the claim, or let the controller collect it: it must not be paused, nor over --max-orphans",
             );
-        } else if node.taints.iter().any(names::is_hold) {
+        } else if names::is_held(node) {
+            let by_hand = if names::is_held_by_cordon(node) {
+                format!("kubectl uncordon {name} && kubectl annotate node {name} {}-", names::HELD_UNTIL)
+            } else {
+                format!("kubectl taint node {name} {}-", keys::DISRUPTED_TAINT)
+            };
             check.add(
                 Verdict::Error,
                 format!("Node {name} is still held shut"),
-                format!("start a controller, or kubectl taint node {name} {}-", keys::DISRUPTED_TAINT),
+                format!("start a controller, or {by_hand}"),
             );
         }
     }

@@ -1,3 +1,4 @@
+mod doubt;
 mod fleets;
 mod outages;
 mod records;

@@ -125,13 +125,13 @@ fn commands_that_take_each_others_room_do_not_pause_a_rollout() {
 }
 
 #[test]
-fn a_zonal_shift_that_cannot_be_read_any_more_is_forgotten_after_an_hour() {
+fn a_zonal_shift_that_cannot_be_read_any_more_is_forgotten_after_half_an_hour() {
     let shift = || joiner_sim::Troubles { shifted: vec!["us-east-1a".into()], ..Default::default() };
     let outage = joiner_sim::Troubles { down_services: vec!["arc".into()], ..shift() };
     let pinned = one_per_node("web", 0).pod("nodeSelector", json!({keys::ZONE: "us-east-1a"}));
     let timeline = vec![(0, Action::Cloud(shift())), (100, Action::Cloud(outage)), (100, scale("web", 1))];
-    let run = play(scenario(&[general_pool(&[]), pinned], timeline, 4000));
-    assert!((3660..3720).contains(&run.times_of("launched nodeclaim")[0]));
+    let run = play(scenario(&[general_pool(&[]), pinned], timeline, 2100));
+    assert!((1860..1920).contains(&run.times_of("launched nodeclaim")[0]));
 }
 
 #[test]
@@ -153,4 +153,42 @@ fn no_pod_is_evicted_to_a_replacement_that_a_taint_keeps_it_off() {
         first_eviction(&run)
     };
     assert!((210..230).contains(&evicted_at(Some(60))) && (380..420).contains(&evicted_at(None)));
+}
+
+#[test]
+fn surges_are_tried_again_ten_minutes_after_a_refusal_or_when_asked() {
+    let refusals = |more: Vec<(u64, Action)>| {
+        let timeline = [100, 400, 800].map(|at| (at, Action::DeleteNode)).to_vec();
+        let scenario = scenario(&[general_pool(&[]), surging(1)], [timeline, more].concat(), 1000);
+        let times = play(Scenario { may_steer: false, ..scenario }).times_of("not surging pods");
+        times.iter().map(|at| at / 100 * 100).collect::<Vec<u64>>()
+    };
+    assert_eq!(refusals(vec![]), [100, 800]);
+    assert_eq!(refusals(vec![(300, retry(Kind::NodePool))]), [100, 400]);
+}
+
+/// Twice, consolidation moves a workload, which then needs another node. At 1,000 seconds it shrinks for good.
+fn swinging(more: Vec<(u64, Action)>, seconds: u64) -> Run {
+    let pool = general_pool(&[]).with("/spec/disruption", json!({"consolidateAfter": "0s"}));
+    let sizes = [(120, 3), (240, 15), (500, 3), (620, 15), (1000, 3)].map(|(at, pods)| (at, scale("web", pods)));
+    play(scenario(&[pool, deployment("web", 15, "1", "1Gi")], [sizes.to_vec(), more].concat(), seconds))
+}
+
+#[test]
+fn a_missed_saving_pauses_consolidation_for_half_a_minute_or_until_a_retry() {
+    let is_paused =
+        |more, seconds| swinging(more, seconds).condition_of(Kind::NodePool, "DisruptionProceeding").is_some();
+    assert!(is_paused(vec![], 265) && !is_paused(vec![], 280));
+    assert!(!is_paused(vec![(255, retry(Kind::NodePool))], 265));
+}
+
+#[test]
+fn a_stranded_workload_is_left_alone_for_six_hours_or_until_a_retry() {
+    let next_eviction = |more| {
+        let run = swinging(more, 23_000);
+        run.0.evicted_at.iter().map(Duration::as_secs).find(|at| *at > 1000).unwrap()
+    };
+    let six_hours_later = 620 + 6 * 3600;
+    assert!((six_hours_later..six_hours_later + 450).contains(&next_eviction(vec![])));
+    assert!((2000..2100).contains(&next_eviction(vec![(2000, retry(Kind::NodePool))])));
 }

@@ -1,7 +1,7 @@
 //! Fleet replies with errors: each must cost no more than its evidence covers.
 
 use joiner_api::keys;
-use joiner_engine::names;
+use joiner_engine::{Settings, names};
 use joiner_model::Kind;
 use joiner_sim::{Action, Troubles};
 use joiner_testkit::*;
@@ -131,6 +131,8 @@ fn each_exclusion_ends_within_its_bound_however_long_the_fault_lasted() {
         (("VcpuLimitExceeded", "You have requested more vCPU capacity than your limit allows."), 15),
         (("InsufficientFreeAddressesInSubnet", "There are not enough free addresses."), 15),
         (("AuthFailure.ServiceLinkedRoleCreationNotPermitted", "The role cannot be created."), 15),
+        (("InsufficientInstanceCapacity", "You've reached the limit of instances in this spread placement group."), 15),
+        (("UnauthorizedOperation", "You are not authorized to perform this operation."), 30),
         (SMALL_DISK, 5),
     ];
     let spot = pool("default", &[types(&["m5.large"]), test(keys::CAPACITY_TYPE, "In", &["spot"])]);
@@ -167,7 +169,7 @@ fn a_retry_ends_a_claims_back_off() {
     rig.aws.set_troubles(Troubles::default());
     rig.run(1);
     assert!(rig.provider_ids().is_empty());
-    rig.engine.retry_launches("default");
+    rig.edit(Kind::NodePool, "default", &json!({"metadata": {"annotations": {names::RETRY: "1"}}}));
     rig.run(1);
     assert_eq!(rig.provider_ids().len(), 1);
 }
@@ -183,4 +185,44 @@ fn a_throttled_claim_is_tried_every_ten_seconds_and_excludes_nothing() {
     rig.aws.set_troubles(Troubles::default());
     rig.run(11);
     assert_eq!(rig.provider_ids().len(), 1);
+}
+
+#[test]
+fn a_zone_that_refused_one_type_after_another_is_tried_again_within_two_minutes() {
+    let in_zone = |app, pods| one_per_node(app, pods).pod("nodeSelector", json!({keys::ZONE: "us-east-1c"}));
+    let timeline = vec![(0, refusing("us-east-1c")), (1000, troubled(Troubles::default()))];
+    let run = settles(&[general_pool(&[]), in_zone("web", 1)], timeline, 1300);
+    assert!(run.said("avoiding us-east-1c") && run.first("launched nodeclaim", 0) < 1125.0);
+}
+
+#[test]
+fn a_denied_family_is_used_again_once_the_denial_is_forgotten() {
+    let denied_for = Settings::default().denied_for.as_secs();
+    let timeline = vec![
+        (0, troubled(Troubles { denied: vec!["c6a.*".into()], ..Troubles::default() })),
+        (60, troubled(Troubles::default())),
+        (denied_for - 60, scale("web", 2)),
+        (denied_for + 60, scale("web", 3)),
+    ];
+    let pool = pool("default", &[types(&["c6a.large", "m4.xlarge"])]);
+    let run = settles(&[fixed(pool), one_per_node("web", 1)], timeline, denied_for + 300);
+    assert_eq!(run.launched("instance-type"), ["m4.xlarge", "m4.xlarge", "c6a.large"]);
+}
+
+#[test]
+fn an_interrupted_offering_is_used_again_after_three_minutes() {
+    let only =
+        [types(&["m5.large"]), test(keys::CAPACITY_TYPE, "In", &["spot"]), test(keys::ZONE, "In", &["us-east-1a"])];
+    let run = settles(&[pool("default", &only), one_per_node("web", 1)], vec![(100, Action::SpotWarnings(1))], 500);
+    assert!((280.0..290.0).contains(&run.first("launched nodeclaim", 100)));
+}
+
+#[test]
+fn a_claim_waits_for_those_of_more_important_pods_for_five_seconds_at_most() {
+    let in_zone = |app, zone| one_per_node(app, 1).pod("nodeSelector", json!({keys::ZONE: zone}));
+    let documents =
+        [general_pool(&[]), in_zone("vital", "us-east-1a").pod("priority", 1000), in_zone("web", "us-east-1b")];
+    let run = play(scenario(&documents, vec![(0, troubled(failing(PASSING[0], &["*/us-east-1a/*"])))], 30));
+    let waited = run.first("launched nodeclaim", 0) - run.first("created nodeclaim", 0);
+    assert!((3.0..6.0).contains(&waited), "{waited}");
 }

@@ -113,9 +113,12 @@ fn a_launch_does_not_wait_for_a_price_refresh() {
 }
 
 #[test]
-fn a_zonal_shift_that_cannot_be_confirmed_ends_after_half_an_hour() {
-    let shift = Troubles { shifted: vec!["us-east-1a".into()], ..Troubles::default() };
-    let timeline = vec![(0, troubled(shift)), (100, troubled(down("arc")))];
-    let run = play(scenario(&[general_pool(&[]), one_per_node("web", 0)], timeline, 2100));
-    assert!((1800.0..1950.0).contains(&run.first("zonal shift ended", 0)));
+fn the_queue_is_read_again_within_the_bound_of_its_back_off() {
+    let forbidden = Troubles { forbidden: vec!["ReceiveMessage".into()], ..Troubles::default() };
+    for (fault, bound) in [(down("sqs"), 15.0), (forbidden, 300.0)] {
+        let timeline =
+            vec![(0, troubled(fault)), (1, Action::Message("x".into())), (3600, troubled(Troubles::default()))];
+        let run = play(scenario(&[general_pool(&[]), one_per_node("web", 0)], timeline, 4000));
+        assert!((3600.0..3601.0 + bound).contains(&run.first("dropped a queue message", 0)));
+    }
 }

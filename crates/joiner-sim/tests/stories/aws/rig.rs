@@ -104,6 +104,11 @@ impl Rig {
         self.store(kind, document);
     }
 
+    /// Stores an object that the watch does not show.
+    pub fn create_unseen(&mut self, kind: Kind, document: Value) {
+        self.documents.insert((kind, decode(kind, &document).0), document);
+    }
+
     pub fn edit(&mut self, kind: Kind, name: &str, patch: &Value) -> (Key, Object) {
         let mut document = self.get(kind, name).clone();
         merge(&mut document, patch);
