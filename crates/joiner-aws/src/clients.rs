@@ -14,6 +14,8 @@ use crate::measuring::Measuring;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
+/// DescribeImages can take many seconds when all is well.
+const EC2_LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 /// A page of prices is about a megabyte.
 const PRICING_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -22,6 +24,8 @@ pub struct Sdk {
     pub ec2: aws_sdk_ec2::Client,
     /// For requests whose outcome must be known try by try.
     pub ec2_once: aws_sdk_ec2::Client,
+    /// For what a class's answer waits for, but can do without.
+    pub ec2_lookups: aws_sdk_ec2::Client,
     pub eks: aws_sdk_eks::Client,
     pub iam: aws_sdk_iam::Client,
     pub pricing: aws_sdk_pricing::Client,
@@ -106,6 +110,7 @@ impl Sdk {
             region,
             ec2: client!(aws_sdk_ec2, &config),
             ec2_once: client!(aws_sdk_ec2, &config.to_builder().retry_config(RetryConfig::disabled()).build()),
+            ec2_lookups: client!(aws_sdk_ec2, &with_time_limit(&config, EC2_LOOKUP_TIMEOUT)),
             eks: client!(aws_sdk_eks, &lookups),
             iam: client!(aws_sdk_iam, &lookups),
             pricing: client!(aws_sdk_pricing, &pricing),

@@ -77,8 +77,11 @@ impl Aws for Sdk {
     }
 
     async fn spot_prices(&self) -> AwsResult<Vec<SpotPrice>> {
-        let request =
-            self.ec2.describe_spot_price_history().max_results(1000).start_time(DateTime::from_millis(Time::now().0));
+        let request = self
+            .ec2_lookups
+            .describe_spot_price_history()
+            .max_results(1000)
+            .start_time(DateTime::from_millis(Time::now().0));
         let request = request.product_descriptions("Linux/UNIX").product_descriptions("Linux/UNIX (Amazon VPC)");
         let row = |row: &ec2::SpotPrice| {
             Some(SpotPrice {
@@ -100,13 +103,13 @@ impl Aws for Sdk {
         };
         all_pages!(
             "DescribeSubnets",
-            self.ec2.describe_subnets().max_results(500).set_filters(filters(tests)),
+            self.ec2_lookups.describe_subnets().max_results(500).set_filters(filters(tests)),
             |page| page.subnets().iter().map(subnet)
         )
     }
 
     async fn security_groups(&self, tests: &[Filter]) -> AwsResult<Vec<(String, String)>> {
-        let request = self.ec2.describe_security_groups().max_results(500).set_filters(filters(tests));
+        let request = self.ec2_lookups.describe_security_groups().max_results(500).set_filters(filters(tests));
         all_pages!("DescribeSecurityGroups", request, |page| page
             .security_groups()
             .iter()
@@ -114,7 +117,8 @@ impl Aws for Sdk {
     }
 
     async fn images(&self, tests: &[Filter], owners: &[String]) -> AwsResult<Vec<Image>> {
-        let request = self.ec2.describe_images().max_results(1000).include_deprecated(true).set_filters(filters(tests));
+        let request =
+            self.ec2_lookups.describe_images().max_results(1000).include_deprecated(true).set_filters(filters(tests));
         let image = |image: &ec2::Image| Image {
             id: text(image.image_id()),
             name: text(image.name()),
@@ -148,7 +152,7 @@ impl Aws for Sdk {
     }
 
     async fn reservations(&self, id: Option<&str>, tests: &[Filter]) -> AwsResult<Vec<Reservation>> {
-        let request = self.ec2.describe_capacity_reservations().set_filters(filters(tests));
+        let request = self.ec2_lookups.describe_capacity_reservations().set_filters(filters(tests));
         // EC2 refuses a page size beside IDs.
         let request = if let Some(id) = id { request.capacity_reservation_ids(id) } else { request.max_results(1000) };
         all_pages!("DescribeCapacityReservations", request, |page| page.capacity_reservations().iter().map(reservation))
@@ -159,7 +163,7 @@ impl Aws for Sdk {
         selector: &PlacementGroupSelector,
         tests: &[Filter],
     ) -> AwsResult<Vec<PlacementGroup>> {
-        let request = self.ec2.describe_placement_groups().set_filters(filters(tests));
+        let request = self.ec2_lookups.describe_placement_groups().set_filters(filters(tests));
         let request = match &selector.id {
             Some(id) => request.group_ids(id),
             None => request.group_names(text(selector.name.as_deref())),
@@ -229,7 +233,7 @@ impl Aws for Sdk {
     }
 
     async fn templates(&self, tests: &[Filter]) -> AwsResult<Vec<(String, Time)>> {
-        let request = self.ec2.describe_launch_templates().max_results(200).set_filters(filters(tests));
+        let request = self.ec2_lookups.describe_launch_templates().max_results(200).set_filters(filters(tests));
         let pair = |template: &ec2::LaunchTemplate| {
             (text(template.launch_template_name()), time(template.create_time()).unwrap_or_default())
         };
@@ -253,7 +257,7 @@ impl Aws for Sdk {
 
     async fn delete_template(&self, name: &str) -> AwsResult<()> {
         self.old_templates.wait().await;
-        self.ec2
+        self.ec2_lookups
             .delete_launch_template()
             .launch_template_name(name)
             .send()
@@ -281,7 +285,7 @@ impl Aws for Sdk {
     async fn dry_run_fleet(&self, fleet: &Fleet) -> AwsResult<()> {
         self.fleets.wait().await;
         permitted(
-            fleet_request(self.ec2_once.create_fleet(), fleet)
+            fleet_request(self.ec2_lookups.create_fleet(), fleet)
                 .dry_run(true)
                 .send()
                 .await
@@ -292,7 +296,7 @@ impl Aws for Sdk {
     async fn dry_run(&self, template: &str, choice: &Override, labels: &Labels) -> AwsResult<()> {
         self.dry_runs.wait().await;
         let request = self
-            .ec2_once
+            .ec2_lookups
             .run_instances()
             .dry_run(true)
             .min_count(1)

@@ -262,7 +262,9 @@ impl Engine {
         for (key, object) in objects {
             self.observe(kind, &key, Some(object), None);
         }
-        self.unlisted.remove(&kind);
+        if self.unlisted.remove(&kind) && self.is_synced() {
+            self.refresh_pool_states();
+        }
     }
 
     fn observe(&mut self, kind: Kind, key: &Key, object: Option<Object>, removed_at: Option<u64>) {
@@ -312,6 +314,9 @@ impl Engine {
             (Kind::CapacityBuffer, None) => drop(self.cluster.buffers.remove(key)),
             (_, Some(object)) => self.cluster.surroundings.insert(key.clone(), object),
             (_, None) => self.cluster.surroundings.remove(kind, key),
+        }
+        if matches!(kind, Kind::NodePool | Kind::EC2NodeClass) && self.is_synced() {
+            self.refresh_pool_states();
         }
         self.touch(kind, key);
     }

@@ -65,11 +65,21 @@ impl Engine {
         }
     }
 
-    /// The pool's state, cleared of whatever an edit may have cured. Standalone claims share that of the empty name.
+    /// Standalone claims share the state of the empty name.
     pub(crate) fn pool_state(&mut self, name: &str) -> &mut PoolState {
-        let key = Key::from(name);
+        self.pools.entry(name.into()).or_default()
+    }
+
+    /// Clears the state of each pool of whatever an edit of the pool or its class may have cured.
+    pub(crate) fn refresh_pool_states(&mut self) {
+        for key in self.cluster.pools.keys().cloned().collect::<Vec<Key>>() {
+            self.refresh_pool_state(&key);
+        }
+    }
+
+    fn refresh_pool_state(&mut self, key: &Key) {
         let state = self.pools.entry(key.clone()).or_default();
-        let Some(pool) = self.cluster.pools.get(&key) else { return state };
+        let Some(pool) = self.cluster.pools.get(key) else { return };
         let class = self.cluster.classes.get(&pool.class_ref().name.as_str().into());
         let class_generation = class.map_or(0, |class| class.metadata.generation);
         let retry = pool.metadata.annotation(names::RETRY).unwrap_or_default().to_owned();
@@ -93,7 +103,6 @@ impl Engine {
             }
             *state = PoolState { exclusions, lessons, startups: Startups::default(), basis, outcomes, health };
         }
-        state
     }
 
     /// Notes whether a claim got a working node. What keeps failing is tried last.
@@ -208,7 +217,7 @@ impl Engine {
         self.save_pool(&pool, &next);
     }
 
-    /// Acts on a new value of `joiner.dev/retry`. The pool's own state has been started afresh by `pool_state`.
+    /// Acts on a new value of `joiner.dev/retry`. The pool's own state has been started afresh by then.
     fn retry_pool(&mut self, pool: &NodePool) {
         let (name, now) = (&pool.metadata.name, self.now);
         self.pool_state(name).lessons.note_retry(now);

@@ -48,9 +48,7 @@ impl Preview {
                 other => cluster.surroundings.insert(key, other),
             }
         }
-        for pool in engine.cluster.pools.keys().cloned().collect::<Vec<Key>>() {
-            engine.pool_state(pool.name());
-        }
+        engine.refresh_pool_states();
         engine.read_options();
         engine.apply_overlays();
         engine.choose_excess_spot();

@@ -72,12 +72,15 @@ pub struct Release {
     pub replica_set: String,
     /// How many of the ReplicaSet's pods were Ready just before. The first release did not record it.
     pub ready_pods: Option<usize>,
+    /// When it was released. The first release did not record that either.
+    pub at: Option<Time>,
 }
 
 impl Surge {
     pub const WANTED: &str = "joiner.dev/surge";
     pub const RELEASED: &str = "joiner.dev/surged-from";
     pub const READY_PODS: &str = "joiner.dev/surged-ready-pods";
+    pub const RELEASED_AT: &str = "joiner.dev/surged-at";
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

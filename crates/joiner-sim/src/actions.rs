@@ -79,6 +79,7 @@ impl World {
                 self.revoked_until = now + lasts;
             }
             Action::SilentConnections => self.silence_connections(),
+            Action::SlowClaimCreation(delay) => self.next_creation_delay = Some(delay),
             Action::SlowEvictions { lasts } => self.slow_evictions_until = now + lasts,
         }
     }

@@ -275,6 +275,12 @@ impl World {
             let reply = KubeReply::Rejected { code: 500, message: "failed calling webhook: deadline exceeded".into() };
             return self.after(WEBHOOK_TIMEOUT, Event::Deliver(id, Input::Replied(ticket, Reply::Kube(reply))));
         }
+        if matches!(request, Request::Kube(KubeCall::Create { .. }))
+            && let Some(delay) = self.next_creation_delay.take()
+        {
+            self.hinder(delay);
+            return self.after(delay, Event::Serve(id, ticket, Box::new(request)));
+        }
         let is_repeated = self.strikes(|faults| faults.repeat);
         let reply = match request {
             Request::Kube(_) if self.store.now < self.revoked_until => {

@@ -80,6 +80,8 @@ pub enum Action {
     SlowEvictions {
         lasts: Duration,
     },
+    /// A webhook holds up the creation of the next NodeClaim for this long.
+    SlowClaimCreation(Duration),
     /// The API server refuses the controller's credentials.
     Revoke {
         lasts: Duration,

@@ -37,7 +37,8 @@ pub fn patched(pod: &Pod, patch: &Value) -> Pod {
     }
     if let Some(set) = meta["annotations"][Surge::RELEASED].as_str() {
         let ready_pods = meta["annotations"][Surge::READY_PODS].as_str().and_then(|count| count.parse().ok());
-        pod.surge = Surge::Released(Release { replica_set: set.into(), ready_pods }.into());
+        let at = meta["annotations"][Surge::RELEASED_AT].as_str().and_then(joiner_api::Time::parse);
+        pod.surge = Surge::Released(Release { replica_set: set.into(), ready_pods, at }.into());
     }
     pod
 }

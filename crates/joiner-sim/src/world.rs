@@ -75,6 +75,8 @@ pub struct World {
     pub fault_dice: fastrand::Rng,
     /// Until when a webhook on evictions does not answer.
     pub slow_evictions_until: Time,
+    /// For how long a webhook holds up the creation of the next NodeClaim.
+    pub next_creation_delay: Option<Duration>,
     pub hindrances: Hindrances,
     /// The instances that are not Joiner's.
     pub strangers: BTreeSet<String>,
@@ -156,6 +158,7 @@ impl World {
             fault_dice: dice.fork(),
             dice,
             slow_evictions_until: EPOCH,
+            next_creation_delay: None,
             hindrances: Hindrances::default(),
             strangers: BTreeSet::new(),
             checker: Some(Box::default()),

@@ -25,10 +25,10 @@ impl Part {
     }
 
     fn parse(text: &str) -> Self {
-        let lines = text.split_inclusive('\n').take_while(|line| *line != "\n");
+        let lines = text.split_inclusive('\n').take_while(|line| !["\n", "\r\n"].contains(line));
         let (headers, rest) = text.split_at(lines.map(str::len).sum());
         let headers = headers.lines().flat_map(|line| [line, "\n"]).collect();
-        Self { headers, body: rest.strip_prefix('\n').unwrap_or(rest).into() }
+        Self { headers, body: rest.split_once('\n').map_or("", |(_, body)| body).into() }
     }
 
     fn fields(&self) -> Message<'_> {
@@ -75,18 +75,19 @@ fn with_unix_line_ends(text: &str) -> Cow<'_, str> {
 /// The text between the delimiters. As in RFC 2046, a delimiter is a whole line, and owns the line end before it.
 fn split(body: &str, boundary: &str) -> Vec<String> {
     let (opening, closing) = (format!("--{boundary}"), format!("--{boundary}--"));
-    let mut parts: Vec<Vec<&str>> = Vec::new();
-    for line in body.split('\n') {
-        let trimmed = line.trim_end_matches([' ', '\t', '\r']);
+    // Each part's lines, with the line end that its delimiter has.
+    let mut parts: Vec<(String, &str)> = Vec::new();
+    for line in body.split_inclusive('\n') {
+        let trimmed = line.trim_end_matches([' ', '\t', '\r', '\n']);
         if trimmed == closing {
             break;
         } else if trimmed == opening {
-            parts.push(Vec::new());
-        } else if let Some(lines) = parts.last_mut() {
-            lines.push(line);
+            parts.push((String::new(), if line.ends_with("\r\n") { "\r\n" } else { "\n" }));
+        } else if let Some((text, _)) = parts.last_mut() {
+            text.push_str(line);
         }
     }
-    parts.iter().map(|lines| lines.join("\n")).collect()
+    parts.iter().map(|(text, line_end)| text.strip_suffix(line_end).unwrap_or(text).into()).collect()
 }
 
 /// nodeadm does not look into nested documents, so their parts are lifted out.

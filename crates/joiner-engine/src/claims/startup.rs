@@ -15,6 +15,8 @@ pub const NOT_JOINED: &str = "the instance has not joined the cluster";
 const REGISTRATION_TIMEOUT: Duration = minutes(15);
 /// From registration.
 pub const INITIALIZATION_TIMEOUT: Duration = minutes(15);
+/// Kubernetes leaves pods on a node that is not Ready for as long.
+const NOT_READY_PATIENCE: Duration = minutes(5);
 const TAGGED: [&str; 2] = ["karpenter.k8s.aws/tagged", "compatibility.karpenter.k8s.aws/cluster-name-tagged"];
 
 impl Engine {
@@ -146,7 +148,9 @@ impl Engine {
     /// A node that works for some pods is replaced like a drifted one, so that they have a place before it goes.
     fn abandon_uninitialized(&mut self, key: &Key, claim: &NodeClaim, node: Option<&Arc<Node>>, message: String) {
         let is_in_use = node.is_some_and(|node| {
-            node.ready && self.cluster.pods_on(&node.metadata.name).any(|pod| pod.is_reschedulable())
+            let changed = node.conditions.get("Ready").map(|ready| ready.last_transition_time);
+            let is_alive = node.ready || changed.is_some_and(|changed| self.now < changed + NOT_READY_PATIENCE);
+            is_alive && self.cluster.pods_on(&node.metadata.name).any(|pod| pod.is_reschedulable())
         });
         let is_protected = node.is_some_and(|node| node.metadata.annotation(keys::DO_NOT_DISRUPT) == Some("true"));
         if !is_in_use && !is_protected {

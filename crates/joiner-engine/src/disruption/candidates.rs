@@ -9,6 +9,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::Blocker;
 use crate::agenda::minutes;
+use crate::claims::MIN_WORKING_LIFE;
 use crate::options::PoolOptions;
 use crate::termination::is_evicted_by_drain;
 use crate::{Engine, Report};
@@ -43,7 +44,8 @@ impl Engine {
     fn retirement(claim: &NodeClaim, options: &PoolOptions) -> Option<Time> {
         let lifetime = parse_duration(claim.spec.expire_after.as_deref()?)?;
         let share = 0.5 + (FxBuildHasher.hash_one(&claim.metadata.name) % 1000) as f64 / 2000.0;
-        Some(claim.metadata.created() + lifetime - options.expire_ahead?.min(lifetime / 2).mul_f64(share))
+        let due = claim.metadata.created() + lifetime - options.expire_ahead?.min(lifetime / 2).mul_f64(share);
+        Some(due.max(claim.status.conditions.true_since("Initialized")? + MIN_WORKING_LIFE))
     }
 
     /// `None` if there is no reason to disrupt the node, or something protects it; an Event then says what.

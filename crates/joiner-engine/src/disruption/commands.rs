@@ -229,10 +229,13 @@ impl Engine {
         }
     }
 
-    /// A pod that an undeclared taint keeps off the replacement that it was planned for.
-    fn repelled_pod(&self, claim: &Arc<NodeClaim>) -> Option<(Arc<NodeClaim>, Arc<Node>, Arc<Pod>)> {
-        let node = self.cluster.node_of(claim).filter(|_| claim.is_initialized())?;
+    /// A pod that an undeclared taint keeps off the node that it was planned for.
+    pub(crate) fn repelled_pod(&self, claim: &Arc<NodeClaim>) -> Option<(Arc<NodeClaim>, Arc<Node>, Arc<Pod>)> {
+        let node = self.cluster.node_of(claim).filter(|node| claim.is_registered() && node.ready)?;
         let taints: Vec<Taint> = undeclared_taints(claim, node).cloned().collect();
+        if taints.is_empty() {
+            return None;
+        }
         let promised = self.provisioning.promises.pods_of(&(&claim.metadata).into());
         let pod = promised
             .filter_map(|key| self.cluster.pods.get(key))

@@ -5,8 +5,11 @@
 //! takes one request for each family that is cheaper.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use joiner_api::Time;
+
+use crate::agenda::{backoff, minutes, seconds};
 
 /// After this many families were refused at one size, and nothing has launched, the size is the likelier cause.
 const SUSPICIOUS: usize = 3;
@@ -15,11 +18,44 @@ const SUSPICIOUS: usize = 3;
 pub struct Denials {
     /// When each refusal is forgotten.
     denied: BTreeMap<String, Time>,
+    /// The type that was refused first, and so the one that is wanted most.
+    first_denied: Option<String>,
     allowed: BTreeSet<String>,
     families: BTreeSet<String>,
     sizes: BTreeSet<String>,
     /// While set, each request names only types that are known to launch, or else a single one.
     pub careful_until: Option<Time>,
+}
+
+/// When a denied type is next tried in a dry run. A denial may only be a change of policy that is still spreading.
+#[derive(Default)]
+pub struct Rechecks {
+    count: u32,
+    next: Time,
+    last_denial: Time,
+}
+
+impl Rechecks {
+    const FIRST_PAUSE: Duration = seconds(10);
+    const MAX_PAUSE: Duration = minutes(15);
+
+    /// A dry run can pass where a launch does not, so the pause stays long until the denials have ceased.
+    pub fn note_denial(&mut self, now: Time, denied_for: Duration) {
+        if now >= self.last_denial + denied_for {
+            self.count = 0;
+            self.next = now + Self::FIRST_PAUSE;
+        }
+        self.last_denial = now;
+    }
+
+    pub fn note_recheck(&mut self, now: Time) {
+        self.count += 1;
+        self.next = now + backoff(self.count, Self::FIRST_PAUSE, Self::MAX_PAUSE);
+    }
+
+    pub fn next(&self) -> Time {
+        self.next
+    }
 }
 
 fn parts(instance_type: &str) -> (&str, &str) {
@@ -33,6 +69,7 @@ impl Denials {
             self.allowed.clear();
         }
         self.denied.insert(instance_type.into(), until);
+        self.first_denied.get_or_insert_with(|| instance_type.into());
         self.infer();
     }
 
@@ -64,6 +101,10 @@ impl Denials {
         self.families.contains(family) || self.sizes.contains(size) || self.denied.contains_key(instance_type)
     }
 
+    pub fn first_denied(&self) -> Option<&str> {
+        self.first_denied.as_deref()
+    }
+
     pub fn is_known_good(&self, instance_type: &str) -> bool {
         self.allowed.contains(instance_type)
     }
@@ -93,6 +134,7 @@ impl Denials {
 
     pub fn expire(&mut self, now: Time) {
         self.denied.retain(|_, until| *until > now);
+        self.first_denied.take_if(|name| !self.denied.contains_key(name));
         if self.careful_until.is_some_and(|until| until <= now) {
             *self = Self::default();
         }

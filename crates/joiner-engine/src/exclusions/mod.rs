@@ -30,6 +30,7 @@ struct Span {
 
 const CAPACITY: Span = Span { first: minutes(3), max: minutes(15) };
 const UNEXPLAINED: Span = Span { first: seconds(10), max: minutes(5) };
+const BLANKET_DENIAL: Span = Span { first: seconds(15), max: minutes(15) };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Scope {
@@ -70,6 +71,7 @@ pub struct Exclusions {
     pub probe_basis: Option<crate::cloud::LaunchNeeds>,
     pub is_probing: bool,
     pub next_probe: Time,
+    pub rechecks: denials::Rechecks,
 }
 
 /// EC2's vCPU quotas, by the start of a type's name. All other families share the standard quota.
@@ -279,7 +281,7 @@ impl Engine {
                 exclusions.last_denial
             );
             exclusions.denials.clear();
-            exclusions.add(now, Scope::Pool, Span { first: minutes(2), max: minutes(30) }, "Unauthorized", &message);
+            exclusions.add(now, Scope::Pool, BLANKET_DENIAL, "Unauthorized", &message);
             if let Some(pool) = self.cluster.pools.get(&pool.name.as_str().into()) {
                 self.emit(
                     Report::error("not authorised to launch")

@@ -33,6 +33,13 @@ impl LaunchOutcome<'_> {
         }
     }
 
+    /// Whether the request launched something, and all that it was denied is in one zone. The policy may be on the zone.
+    fn is_denied_in_one_zone(&self) -> bool {
+        let denials = self.failures.iter().filter(|failure| failure.cause == Cause::Denied);
+        let zones: BTreeSet<Option<&String>> = denials.map(|each| Some(&each.machine.as_ref()?.zone)).collect();
+        !self.launched.is_empty() && zones.len() == 1 && !zones.contains(&None)
+    }
+
     /// Whether the cloud got as far as trying single offerings, so that nothing is wrong with the request as a whole.
     fn is_request_sound(&self) -> bool {
         let is_local = |failure: &Failure| {
@@ -48,12 +55,14 @@ impl Exclusions {
         // This comes first, since it must see which of the refusals are new.
         self.learn_of_zones(now, outcome);
         let is_request_sound = outcome.is_request_sound();
-        let mut has_narrowed = self.learn_of_denials(now, outcome, denied_for);
+        let is_denial_local = outcome.is_denied_in_one_zone();
+        let mut has_narrowed = !is_denial_local && self.learn_of_denials(now, outcome, denied_for);
         for failure in outcome.failures {
             let blamed = outcome.blamed(failure);
             let offerings = || blamed.iter().cloned().map(Scope::Offering).collect();
             let (scopes, span): (Vec<Scope>, Span) = match &failure.cause {
                 Cause::SoldOut | Cause::NotOffered => (offerings(), CAPACITY),
+                Cause::Denied if is_denial_local => (offerings(), CAPACITY),
                 Cause::Quota => (blamed.iter().filter_map(|machine| quota_scope(catalog, machine)).collect(), CAPACITY),
                 Cause::SubnetUnusable(subnet) => (vec![Scope::Subnet(subnet.clone())], CAPACITY),
                 Cause::ZoneFull => (blamed.iter().map(|machine| Scope::Zone(machine.zone.clone())).collect(), CAPACITY),
@@ -144,6 +153,7 @@ impl Exclusions {
             denials.deny(name, now + denied_for);
         }
         self.last_denial.clone_from(&last.message);
+        self.rechecks.note_denial(now, denied_for);
         true
     }
 }
@@ -151,4 +161,29 @@ impl Exclusions {
 fn quota_scope(catalog: &Catalog, machine: &Machine) -> Option<Scope> {
     let from_cpu = catalog.instance_type(catalog.find(machine)?).capacity.cpu;
     Some(Scope::Quota { market: machine.market, group: quota_group(&machine.instance_type), from_cpu })
+}
+
+#[cfg(test)]
+mod tests {
+    use joiner_model::Market;
+
+    use super::*;
+
+    #[test]
+    fn a_denial_in_one_zone_beside_an_instance_bars_no_type() {
+        let machine = |name: &str, zone: &str| Machine {
+            instance_type: name.into(),
+            zone: zone.into(),
+            market: Market::Spot,
+            reservation: None,
+        };
+        let asked = [machine("m5.large", "a"), machine("m5.large", "b"), machine("c5.large", "b")];
+        let denial =
+            Failure { cause: Cause::Denied, machine: Some(asked[0].clone()), reason: "Denied", message: String::new() };
+        let outcome = LaunchOutcome { asked: &asked, launched: &asked[2..], failures: &[denial] };
+        let mut exclusions = Exclusions::default();
+        exclusions.learn(Time(0), &Catalog::default(), &outcome, minutes(60));
+        let avoided: Vec<String> = exclusions.entries().into_iter().map(|(name, ..)| name).collect();
+        assert_eq!(avoided, ["spot m5.large in a"]);
+    }
 }

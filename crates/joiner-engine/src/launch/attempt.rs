@@ -14,6 +14,9 @@ use crate::{Engine, names};
 /// EC2 does not say how long it remembers a token, so an old request is never repeated.
 const REPEATABLE_FOR: Duration = minutes(30);
 
+/// A repeat that fails for a lasting cause most likely echoes the first request, so the search after it is short.
+const SEARCH_AFTER_REFUSAL: Duration = seconds(20);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     Prepare,
@@ -44,7 +47,7 @@ pub(super) struct Attempt {
     failures: u32,
     /// The last moment at which a request with an unknown outcome may have been sent.
     doubt_since: Option<Time>,
-    /// The errors of a repeat that returned no instance. They stand if the next search finds none either.
+    /// The errors of a repeat that returned no instance. They stand if the searches find none either.
     unconfirmed: Vec<Failure>,
 }
 
@@ -172,13 +175,14 @@ impl Engine {
 
     fn search_answered(&mut self, token: &str, asked: Time, found: Vec<Instance>) {
         let Some(attempt) = self.launches.attempts.get_mut(token) else { return };
-        let failures = std::mem::take(&mut attempt.unconfirmed);
-        if found.is_empty() && !failures.is_empty() {
-            return self.conclude_attempt(token, found, failures);
-        }
-        let deadline = attempt.doubt_since.unwrap_or(self.now) + VISIBILITY_LAG;
+        let is_refused = found.is_empty()
+            && !attempt.unconfirmed.is_empty()
+            && attempt.unconfirmed.iter().all(|failure| failure.cause != Cause::Passing);
+        let search_time = if is_refused { SEARCH_AFTER_REFUSAL } else { VISIBILITY_LAG };
+        let deadline = attempt.doubt_since.unwrap_or(self.now) + search_time;
         if found.len() >= attempt.stamp.count || asked >= deadline {
-            return self.conclude_attempt(token, found, Vec::new());
+            let failures = if found.is_empty() { std::mem::take(&mut attempt.unconfirmed) } else { Vec::new() };
+            return self.conclude_attempt(token, found, failures);
         }
         attempt.back_off(self.now);
         let message =

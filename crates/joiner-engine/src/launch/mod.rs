@@ -30,6 +30,8 @@ use crate::{Engine, Report, names};
 pub const VISIBILITY_LAG: Duration = minutes(3);
 /// The longest that a claim waits for those of more important pods to be launched.
 const PRECEDENCE: Duration = seconds(5);
+/// The longest that a claim waits for others to be created, which a webhook may hold up.
+const WAIT_FOR_DRAFTS: Duration = seconds(3);
 /// Each stamp names all of its request's claims, in 19 bytes each.
 const MAX_PER_REQUEST: usize = 100;
 
@@ -121,10 +123,7 @@ impl Engine {
     fn begin_attempts(&mut self) {
         let claims: Vec<Arc<NodeClaim>> =
             self.cluster.unlaunched.iter().filter_map(|key| self.cluster.claims.get(key)).cloned().collect();
-        // The claims of one plan are created together; waiting for all lets the identical ones share a request.
-        let more_are_coming = claims
-            .iter()
-            .any(|claim| is_draft(claim) && self.writes.is_in_first_try(Kind::NodeClaim, &(&claim.metadata).into()));
+        let drafts_expected_until = self.drafts_expected_until(&claims);
         let first_in_line = self.highest_fresh_priority(&claims);
         let mut groups: Vec<(LaunchNeeds, Vec<Arc<NodeClaim>>)> = Vec::new();
         for claim in claims {
@@ -135,7 +134,8 @@ impl Engine {
                 self.resume(&claim, stamp);
                 continue;
             }
-            if more_are_coming {
+            let latest = claim.metadata.created() + WAIT_FOR_DRAFTS;
+            if !self.is_due(drafts_expected_until.min(latest), Task::Launch) {
                 continue;
             }
             let Some(needs) = self.needs_or_cancel(&claim) else {
@@ -162,6 +162,15 @@ impl Engine {
                 self.launches.enlist(&token, claim, ordinal);
             }
         }
+    }
+
+    /// The claims of one plan are created together, and waiting for all of them lets the identical ones share a request.
+    fn drafts_expected_until(&self, claims: &[Arc<NodeClaim>]) -> Time {
+        let is_coming = |claim: &&Arc<NodeClaim>| {
+            is_draft(claim) && self.writes.is_in_first_try(Kind::NodeClaim, &(&claim.metadata).into())
+        };
+        let deadlines = claims.iter().filter(is_coming).map(|draft| draft.metadata.created() + WAIT_FOR_DRAFTS);
+        deadlines.max().unwrap_or_default()
     }
 
     /// Among the claims that were just created and have no instance yet.

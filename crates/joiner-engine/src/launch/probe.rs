@@ -1,4 +1,4 @@
-//! Dry runs that tell a policy on instance sizes from one on families, without launching the wrong machine.
+//! Dry runs that tell a policy on instance sizes from one on families, and that show when a policy has gone.
 
 use joiner_model::{Key, Machine};
 
@@ -19,7 +19,9 @@ impl Engine {
             if !self.is_due(not_before, Task::Launch) {
                 continue;
             }
-            let Some(needs) = self.next_probe(&pool) else { continue };
+            let recheck = self.due_recheck(&pool);
+            let is_recheck = recheck.is_some();
+            let Some(needs) = recheck.or_else(|| self.next_probe(&pool, None)) else { continue };
             let machine = needs.machines[0].clone();
             self.pool_state(pool.name()).exclusions.is_probing = true;
             self.ask_cloud(CloudCall::Probe(Box::new(needs)), move |engine, result| {
@@ -29,6 +31,8 @@ impl Engine {
                 exclusions.next_probe = now + seconds(1) / 2;
                 exclusions.is_probing = false;
                 match (result.map_err(|error| error.failure.cause), exclusions.denials.get_mut(&machine.market)) {
+                    (Ok(_), Some(_)) if is_recheck => drop(exclusions.denials.remove(&machine.market)),
+                    (Err(_), _) if is_recheck => {}
                     (Ok(_), Some(denials)) => denials.allow(&machine.instance_type),
                     (Err(Cause::Denied), Some(denials)) => denials.deny(&machine.instance_type, now + denied_for),
                     (Err(Cause::Passing), _) => exclusions.next_probe = now + seconds(5),
@@ -40,7 +44,19 @@ impl Engine {
         }
     }
 
-    fn next_probe(&self, pool: &Key) -> Option<LaunchNeeds> {
+    fn due_recheck(&mut self, pool: &Key) -> Option<LaunchNeeds> {
+        let exclusions = &self.pools.get(pool)?.exclusions;
+        let market = exclusions.probe_basis.as_ref()?.machines.first()?.market;
+        let (denied, due) = (exclusions.denials.get(&market)?.first_denied()?.to_owned(), exclusions.rechecks.next());
+        if !self.is_due(due, Task::Launch) {
+            return None;
+        }
+        self.pools.get_mut(pool)?.exclusions.rechecks.note_recheck(self.now);
+        self.next_probe(pool, Some(&denied))
+    }
+
+    /// A dry run of this type, or else of the one that would tell the most.
+    fn next_probe(&self, pool: &Key, instance_type: Option<&str>) -> Option<LaunchNeeds> {
         let exclusions = &self.pools.get(pool)?.exclusions;
         let basis = exclusions.probe_basis.as_ref()?;
         let (market, catalog) =
@@ -51,7 +67,8 @@ impl Engine {
         offerings.dedup_by_key(|id| catalog.offerings[*id].instance_type);
         offerings.sort_by(|a, b| catalog.offerings[*a].price.total_cmp(&catalog.offerings[*b].price));
         let name = |id: &usize| catalog.instance_type(*id).name.as_str();
-        let chosen = exclusions.denials.get(&market)?.next_probe(offerings.iter().map(name))?;
+        let chosen =
+            instance_type.or_else(|| exclusions.denials.get(&market)?.next_probe(offerings.iter().map(name)))?;
         let machine: Machine = catalog.machine(*offerings.iter().find(|id| name(id) == chosen)?);
         Some(LaunchNeeds { machines: vec![machine], ..basis.clone() })
     }

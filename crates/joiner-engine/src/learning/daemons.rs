@@ -32,6 +32,15 @@ struct Unforeseen {
     /// For static pods, what they request together.
     #[serde(skip_serializing_if = "Quantities::is_empty")]
     requests: Quantities,
+    /// The two newest nodes that had them, the older first. They are not stored, or each launch would cost a write.
+    #[serde(skip)]
+    newest: Vec<Sighting>,
+}
+
+struct Sighting {
+    launched: Time,
+    node: String,
+    requests: Resources,
 }
 
 /// A node that is evidence for or against such pods.
@@ -48,14 +57,30 @@ impl Witness<'_> {
 }
 
 impl Unforeseen {
-    fn record(&mut self, now: Time, with: &[&Witness], without: &[&Witness]) {
-        for witness in with {
+    /// `with` has each node that has the pods, and what they request there.
+    fn record(&mut self, now: Time, with: &[(&Witness, Resources)], without: &[&Witness]) {
+        for (witness, requests) in with {
+            let node = &witness.node.metadata.name;
             if self.nodes.len() < 2 {
-                self.nodes.insert(witness.node.metadata.name.clone());
+                self.nodes.insert(node.clone());
             }
             self.seen_on.insert(witness.instance_type());
+            let launched = witness.claim.metadata.created();
+            self.newest.retain(|known| known.node != *node);
+            self.newest.push(Sighting { launched, node: node.clone(), requests: requests.clone() });
+            self.newest.sort_by(|a, b| (a.launched, &a.node).cmp(&(b.launched, &b.node)));
+            self.newest.drain(..self.newest.len().saturating_sub(2));
         }
-        self.absent_from = without.iter().filter(|each| each.is_settled).map(|each| each.instance_type()).collect();
+        // A node may be from before whatever brings the pods, so it cannot outweigh two later ones.
+        let confirmed = if let [older, _] = &self.newest[..] { older.launched } else { Time::default() };
+        let is_outweighed =
+            |each: &Witness| each.claim.metadata.created() < confirmed && self.seen_on.contains(&each.instance_type());
+        let absent = without.iter().filter(|each| each.is_settled && !is_outweighed(each));
+        self.absent_from = absent.map(|each| each.instance_type()).collect();
+        let smallest = self.newest.iter().map(|each| &each.requests).min_by_key(|own| (own.cpu, own.memory));
+        if let Some(smallest) = smallest {
+            self.requests = smallest.quantities();
+        }
         if !with.is_empty() && now >= self.last_seen + REFRESH_PERIOD {
             self.last_seen = now;
         }
@@ -121,6 +146,7 @@ impl DaemonLessons {
                 .partition(|each| rule.matches(&each.node.metadata.name, &each.node.metadata.labels));
             let name = daemon.key.to_string();
             if !with.is_empty() || self.late_daemons.contains_key(&name) {
+                let with: Vec<_> = with.into_iter().map(|witness| (witness, Resources::default())).collect();
                 self.late_daemons.entry(name).or_default().record(now, &with, &without);
             }
         }
@@ -134,13 +160,12 @@ impl DaemonLessons {
         for (namespace, lesson) in &mut self.static_pods {
             let (mut with, mut without) = (Vec::new(), Vec::new());
             for (witness, own) in witnesses.iter().zip(requests) {
-                if own.contains_key(namespace) { with.push(witness) } else { without.push(witness) }
+                match own.get(namespace) {
+                    Some(requests) => with.push((witness, requests.clone())),
+                    None => without.push(witness),
+                }
             }
             lesson.record(now, &with, &without);
-            let smallest = requests.iter().filter_map(|own| own.get(namespace)).min_by_key(|own| (own.cpu, own.memory));
-            if let Some(smallest) = smallest {
-                lesson.requests = smallest.quantities();
-            }
         }
     }
 

@@ -74,6 +74,26 @@ impl Annotations<'_> {
     }
 }
 
+/// The settings that are written where they have no effect.
+fn misplaced_settings(pool: &NodePool) -> Vec<String> {
+    let template = &pool.spec.template.metadata;
+    let places = [
+        ("metadata.labels", Some(&pool.metadata.labels)),
+        ("spec.template.metadata.annotations", template.annotations.as_ref()),
+        ("spec.template.metadata.labels", template.labels.as_ref()),
+    ];
+    let mut errors = Vec::new();
+    for (place, entries) in places {
+        for key in entries.into_iter().flat_map(|entries| entries.keys()) {
+            // A claim can have `retry` too.
+            if names::ON_POOLS.contains(&key.as_str()) && key != names::RETRY {
+                errors.push(format!("{key} means nothing in {place}; move it to metadata.annotations"));
+            }
+        }
+    }
+    errors
+}
+
 impl Default for PoolOptions {
     fn default() -> Self {
         Self::of(&NodePool::default())
@@ -83,7 +103,8 @@ impl Default for PoolOptions {
 impl PoolOptions {
     /// An annotation that cannot be read has its default, and is among the `errors`.
     pub fn of(pool: &NodePool) -> Self {
-        let errors = strays(&pool.metadata, &names::ON_POOLS).map(|(error, _)| error).collect();
+        let mut errors: Vec<String> = strays(&pool.metadata, &names::ON_POOLS).map(|(error, _)| error).collect();
+        errors.extend(misplaced_settings(pool));
         let mut annotations = Annotations { meta: &pool.metadata, errors };
         let min_saving = annotations.parse(names::MIN_SAVING, "\"10%\" or \"0.05\"", MinSaving::parse);
         let time_zone = annotations.parse(names::TIME_ZONE, "\"Europe/Berlin\"", |name| TimeZone::get(name).ok());
@@ -136,6 +157,23 @@ impl PoolOptions {
             self.warnings.push(
                 "spec.template.spec.expireAfter is so short that each node goes a minute after it has started; write Never for nodes that do not expire".into(),
             );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guard_in_the_wrong_place_stops_disruption() {
+        let guard = || [(names::MIN_SAVING.to_owned(), "50".to_owned())].into();
+        let mut pools = [NodePool::default(), NodePool::default(), NodePool::default()];
+        pools[0].metadata.labels = guard();
+        pools[1].spec.template.metadata.annotations = Some(guard());
+        pools[2].spec.template.metadata.labels = Some(guard());
+        for pool in pools {
+            assert!(PoolOptions::for_disruption(&pool).unwrap_err().contains("move it to metadata.annotations"));
         }
     }
 }

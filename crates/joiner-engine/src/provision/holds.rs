@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use joiner_api::{NodeClaim, Time};
+use joiner_api::{NodeClaim, Taint, TaintEffect, Time, keys};
 use joiner_model::{Key, Kind, Node, Pod, is_ephemeral, tolerates};
 
 use crate::agenda::{Task, seconds};
@@ -64,11 +64,16 @@ impl Engine {
         }
     }
 
-    /// Whether a DaemonSet's pod has yet to come, and could lose its room to other pods. One that tolerates every
-    /// taint comes before them in any case.
+    /// Whether a DaemonSet's pod has yet to come, and could lose its room to other pods. One that tolerates all the
+    /// taints of a starting node comes before them in any case.
     fn awaits_daemon(&self, claim: &NodeClaim) -> bool {
         let mut daemons = self.daemons();
-        daemons.retain(|daemon| is_kept_out_by_taints(daemon));
+        let unregistered = Taint::new(keys::UNREGISTERED_TAINT, TaintEffect::NoExecute);
+        daemons.retain(|daemon| {
+            is_kept_out_by_taints(daemon)
+                || !tolerates(&daemon.spec.tolerations, &unregistered)
+                || daemon.spec.repelled_by(&claim.spec.startup_taints).is_some()
+        });
         !daemons.is_empty()
             && self.bare_host_of_claim(claim).is_some_and(|host| daemons.iter().any(|daemon| host.awaits(daemon)))
     }

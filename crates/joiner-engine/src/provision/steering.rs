@@ -236,11 +236,11 @@ impl Engine {
         let promised: Vec<Key> = self.provisioning.promises.pods_by_claim.keys().cloned().collect();
         self.provisioning.steering.releases.retain(|claim, _| promised.binary_search(claim).is_ok());
         for key in promised {
-            let Some(claim) =
-                self.cluster.claims.get(&key).filter(|claim| self.is_open(claim) && !self.disruption.awaits(&key))
-            else {
+            let Some(claim) = self.cluster.claims.get(&key).filter(|_| !self.disruption.awaits(&key)) else { continue };
+            // A taint that keeps out the pods may keep out what the node needs to initialize, too.
+            if !self.is_open(claim) && self.repelled_pod(claim).is_none() {
                 continue;
-            };
+            }
             let is_repelled = |node: &Arc<Node>| undeclared_taints(claim, node).next().is_some();
             let patience = self
                 .cluster

@@ -30,6 +30,8 @@ pub struct Terminations {
     lookups: BTreeMap<String, surge::Lookup>,
     /// After the API server has refused what a surge needs: until when pods are evicted as usual.
     surges_refused_until: Time,
+    /// By UID, the pods that wait to be released, and since when.
+    surges_began: BTreeMap<Box<str>, (Key, Time)>,
     roll_call: roll_call::RollCall,
     /// By node.
     last_looks: BTreeMap<Key, drain::LastLook>,

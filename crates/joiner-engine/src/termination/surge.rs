@@ -43,11 +43,12 @@ impl Patience {
         };
         Self { drain_began: drain_began.unwrap_or(now), is_waived: claim.is_some_and(super::is_impatient) }
     }
+}
 
-    fn ends(self, deployment: Option<&Value>) -> Time {
-        let own = deployment.and_then(|found| found["spec"]["progressDeadlineSeconds"].as_u64()).map(seconds);
-        self.drain_began + own.unwrap_or(DEFAULT_PROGRESS_DEADLINE).min(MAX_WAIT)
-    }
+/// How long a surge may wait before the release, and again after it.
+fn progress_deadline(deployment: Option<&Value>) -> Duration {
+    let own = deployment.and_then(|found| found["spec"]["progressDeadlineSeconds"].as_u64()).map(seconds);
+    own.unwrap_or(DEFAULT_PROGRESS_DEADLINE).min(MAX_WAIT)
 }
 
 fn is_serving(pod: &Pod) -> bool {
@@ -79,13 +80,17 @@ fn would_displace_successor(pod: &Pod) -> bool {
 }
 
 /// GitOps tools prune what carries their label and has no owner, so the pod is never left without one.
-fn release_patch(pod: &Pod, replica_set: &str, deployment: &Value, ready_pods: usize) -> Value {
+fn release_patch(pod: &Pod, replica_set: &str, deployment: &Value, ready_pods: usize, now: Time) -> Value {
     let meta = &deployment["metadata"];
     let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": meta["name"], "uid": meta["uid"]});
     json!({"metadata": {
         "resourceVersion": pod.resource_version,
         "labels": {HASH_LABEL: null},
-        "annotations": {Surge::RELEASED: replica_set, Surge::READY_PODS: ready_pods.to_string()},
+        "annotations": {
+            Surge::RELEASED: replica_set,
+            Surge::READY_PODS: ready_pods.to_string(),
+            Surge::RELEASED_AT: now.to_string(),
+        },
         "ownerReferences": [owner],
     }})
 }
@@ -133,7 +138,11 @@ impl Engine {
             return None;
         }
         let deployment = self.look_up("deployments", &pod.spec.namespace, deployment_of(replica_set)?);
-        let until = patience.ends(deployment.as_ref());
+        let began = match &pod.surge {
+            Surge::Released(release) => release.at.unwrap_or(patience.drain_began),
+            _ => self.begin_surge(pod),
+        };
+        let until = began + progress_deadline(deployment.as_ref());
         if self.now >= until {
             let report = Report::error("gave up a surge").about_pod(pod).event("SurgeTimedOut");
             self.remind(report.detail("no successor was Ready in time, so the pod is evicted as usual"));
@@ -148,6 +157,28 @@ impl Engine {
         Some(format!("the surge of pod {}, which waits for {awaited} until {until} at the latest", pod.key))
     }
 
+    /// Returns when the pod's turn came, which can be long after the drain began.
+    fn begin_surge(&mut self, pod: &Pod) -> Time {
+        let began = &mut self.terminations.surges_began;
+        if !began.contains_key(&pod.uid) {
+            began.retain(|_, (key, _)| self.cluster.pods.contains_key(key));
+        }
+        began.entry(pod.uid.clone()).or_insert((pod.key.clone(), self.now)).1
+    }
+
+    /// Whether another replica serves while this one is gone. Of those on nodes that are leaving, the one with the last
+    /// name stays, so that no two rely on each other.
+    fn has_stand_in(&self, pod: &Pod) -> bool {
+        let is_staying = |other: &Pod| {
+            let node = other.node.as_deref().and_then(|name| self.cluster.nodes.get(&name.into()));
+            node.is_some_and(|node| !self.is_leaving(node))
+        };
+        self.cluster.pods.values().any(|other| {
+            let is_sibling = other.owner == pod.owner && other.spec.namespace == pod.spec.namespace;
+            is_sibling && is_serving(other) && (other.key > pod.key || is_staying(other))
+        })
+    }
+
     /// Releases the pod if its Deployment and its rules allow that. Returns what it waits for.
     fn release(&mut self, pod: &Pod, replica_set: &str, deployment: &Value) -> Option<&'static str> {
         if !allows_surge(deployment) || !pod.labels.contains_key(HASH_LABEL) {
@@ -155,9 +186,13 @@ impl Engine {
         }
         // The other replicas serve meanwhile. With its new node there, this one is gone only for as long as it starts.
         if would_displace_successor(pod) && deployment["spec"]["replicas"] != 1 {
+            if !self.has_stand_in(pod) {
+                return Some("another replica to be Ready");
+            }
             return (!self.has_room_elsewhere(pod)).then_some("a node with room for its successor");
         }
-        let body = release_patch(pod, replica_set, deployment, self.pods_to_restore(&pod.spec.namespace, replica_set));
+        let ready_pods = self.pods_to_restore(&pod.spec.namespace, replica_set);
+        let body = release_patch(pod, replica_set, deployment, ready_pods, self.now);
         let call = KubeCall::Patch { kind: Kind::Pod, key: pod.key.clone(), status: false, body };
         self.write_then(Kind::Pod, &pod.key, call, |engine, reply| {
             if matches!(reply, KubeReply::Rejected { code: 403, .. }) {
@@ -229,7 +264,7 @@ mod tests {
     #[test]
     fn a_released_pod_belongs_to_its_deployment_which_does_not_control_it() {
         let deployment = json!({"metadata": {"name": "web", "uid": "1234"}});
-        let patch = release_patch(&Pod::default(), "web-7d9f", &deployment, 2);
+        let patch = release_patch(&Pod::default(), "web-7d9f", &deployment, 2, Time(0));
         let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web", "uid": "1234"});
         assert_eq!(patch["metadata"]["ownerReferences"], json!([owner]));
     }

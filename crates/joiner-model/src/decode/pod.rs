@@ -261,7 +261,8 @@ fn surge(meta: &Meta) -> Surge {
     match meta.annotation(Surge::RELEASED).filter(|set| could_have_left(meta, set)) {
         Some(set) => {
             let ready_pods = meta.annotation(Surge::READY_PODS).and_then(|count| count.parse().ok());
-            Surge::Released(Release { replica_set: set.into(), ready_pods }.into())
+            let at = meta.annotation(Surge::RELEASED_AT).and_then(joiner_api::Time::parse);
+            Surge::Released(Release { replica_set: set.into(), ready_pods, at }.into())
         }
         None => Surge::Wanted,
     }

@@ -223,7 +223,10 @@ impl Aws for FakeAws {
                 return Err(refusal("CreateFleet", "InvalidLaunchTemplateName.NotFoundException", "no such template"));
             }
             match account.fleets.get(&fleet.token).filter(|_| !account.forgets_tokens) {
-                Some((first, _)) if first == fleet && account.troubles.repeats_are_empty => Ok(FleetReply::default()),
+                Some((first, _)) if first == fleet && account.troubles.repeats_are_empty => {
+                    let errors = account.troubles.repeat_error.iter().map(|code| (None, code.clone(), String::new()));
+                    Ok(FleetReply { instances: Vec::new(), errors: errors.collect() })
+                }
                 Some((first, reply)) if first == fleet => Ok(reply.clone()),
                 Some(_) => Err(refusal(
                     "CreateFleet",

@@ -43,6 +43,8 @@ pub struct Troubles {
     pub down_services: Vec<String>,
     /// A repeated token returns no instances and no errors, whatever the first request launched.
     pub repeats_are_empty: bool,
+    /// The code of an error that such a repeat has all the same.
+    pub repeat_error: Option<String>,
     /// The action, code and message of a call that always fails.
     pub failing_call: Option<(String, String, String)>,
     /// If not empty, patterns of `type/zone/capacity-type`: `fleet_error` hits only the fleets that name one of them.

@@ -82,3 +82,16 @@ fn a_taint_that_an_agent_lifts_within_three_minutes_costs_no_second_node() {
     let run = settles(&[general_pool(&[]), deployment("web", 1, "1", "1Gi")], vec![(0, Action::Nodes(quirks))], 600);
     assert_eq!(run.0.figures.launches, 1);
 }
+
+#[test]
+fn a_node_waits_for_a_daemon_set_that_tolerates_the_hold_but_cannot_come_before_it() {
+    let documents = [pool("default", &[types(&["m5.large"])]), deployment("web", 1, "1", "1Gi")];
+    let wait = |tolerations: Value| {
+        let agent = plain_daemon("100m").pod("tolerations", tolerations);
+        let Some((.., set, _)) = manifests(&[agent]).others.pop() else { panic!("no DaemonSet") };
+        let timeline = vec![(0, Action::Put(Kind::DaemonSet, Key::new("default", "agent"), Some(set)))];
+        settles(&documents, timeline, 200).longest_wait()
+    };
+    let delay = wait(json!([{"operator": "Exists", "effect": "NoSchedule"}])) - wait(json!([{"operator": "Exists"}]));
+    assert!((9.0..11.0).contains(&delay), "{delay}");
+}

@@ -175,3 +175,23 @@ fn what_the_first_release_learned_about_a_pool_still_holds() {
     assert!(run.said("does not tolerate the taint surprise:NoSchedule"));
     assert_eq!(run.launched("instance-type"), ["m6a.xlarge"]);
 }
+
+#[test]
+fn a_tainted_node_that_never_initializes_keeps_its_pod_waiting_no_longer() {
+    let taint = Some(Taint::new("surprise", TaintEffect::NoSchedule));
+    let quirks = Quirks { extra_taint: taint, lacks_devices: true, only_next: Some(1), ..Quirks::default() };
+    let run = settles(&[only(&["g4dn.xlarge"]), with_gpus("job", 1, 1)], vec![(0, Action::Nodes(quirks))], 1200);
+    assert!(run.0.figures.launches == 2 && run.longest_wait() < 280.0, "{}", run.longest_wait());
+}
+
+#[test]
+fn an_older_node_does_not_outweigh_what_the_two_newest_have_shown() {
+    let (agent, late) = late_daemon();
+    let with_static_pod = |cpu| Quirks { static_pod_cpu: Some(cpu), ..Quirks::default() };
+    for (older, newer) in [(Quirks::default(), late), (with_static_pod(100), with_static_pod(1000))] {
+        let pool = only(&["m5.large", "m5.xlarge"]).with("/spec/disruption/consolidationPolicy", "WhenEmpty");
+        let timeline = vec![(0, Action::Nodes(older)), (600, Action::Nodes(newer)), (600, scale("web", 2))];
+        let run = settles(&[pool, agent.clone(), deployment("web", 1, "1500m", "1Gi")], timeline, 2400);
+        assert_eq!(run.launched("instance-type"), ["m5.large", "m5.large", "m5.large", "m5.xlarge"]);
+    }
+}

@@ -85,3 +85,26 @@ fn a_lifetime_of_nothing_still_lets_each_node_work_for_a_minute() {
         assert!(run.condition_of(Kind::NodePool, "SettingsApplied").unwrap().message.contains("expireAfter"));
     }
 }
+
+#[test]
+fn a_moment_of_not_being_ready_does_not_cost_a_lodger_its_node() {
+    let ready = |status: &str, at: &str| {
+        let condition = json!({"type": "Ready", "status": status, "lastTransitionTime": at});
+        Action::Edit(Kind::Node, Key::default(), json!({"status": {"conditions": [condition]}}))
+    };
+    let documents = [gpu_pool(), with_gpus("job", 1, 1), deployment("small", 0, "200m", "128Mi")];
+    let timeline = vec![
+        (0, without_devices(None)),
+        (60, scale("small", 1)),
+        (1200, ready("False", "2026-01-05T00:20:00Z")),
+        (1220, ready("True", "2026-01-05T00:20:20Z")),
+    ];
+    assert_eq!(play(scenario(&documents, timeline, 1500)).0.figures.evictions, 0);
+}
+
+#[test]
+fn replacing_ahead_of_a_lifetime_of_nothing_also_lets_each_node_work_for_a_minute() {
+    let pool = annotated(general_pool(&[]).pod("expireAfter", "0s"), "expire-ahead", "1h");
+    let run = play(scenario(&[pool, deployment("web", 1, "1", "1Gi")], vec![], 600));
+    assert!((5..=7).contains(&run.0.figures.launches), "{}", run.0.figures.launches);
+}

@@ -184,11 +184,37 @@ fn a_missed_saving_pauses_consolidation_for_half_a_minute_or_until_a_retry() {
 
 #[test]
 fn a_stranded_workload_is_left_alone_for_six_hours_or_until_a_retry() {
-    let next_eviction = |more| {
+    let last_blocked = |more| {
         let run = swinging(more, 23_000);
-        run.0.evicted_at.iter().map(Duration::as_secs).find(|at| *at > 1000).unwrap()
+        let blocked = run.0.journal.iter().rfind(|(_, report)| report.detail.contains("has twice cost an extra node"));
+        blocked.unwrap().0.as_secs()
     };
+    // The Event is repeated every two minutes.
     let six_hours_later = 620 + 6 * 3600;
-    assert!((six_hours_later..six_hours_later + 450).contains(&next_eviction(vec![])));
-    assert!((2000..2100).contains(&next_eviction(vec![(2000, retry(Kind::NodePool))])));
+    assert!((six_hours_later - 130..six_hours_later + 10).contains(&last_blocked(vec![])));
+    assert!((1870..2000).contains(&last_blocked(vec![(2000, retry(Kind::NodePool))])));
+}
+
+#[test]
+fn spread_replicas_whose_nodes_go_together_are_never_down_together() {
+    let zones = test(keys::ZONE, "In", &["us-east-1a", "us-east-1b"]);
+    let web = surging(2).pod("topologySpreadConstraints", json!([spread("web", keys::ZONE, 1)]));
+    let deletion = json!({"metadata": {"deletionTimestamp": "2026-01-05T00:01:40Z"}});
+    let timeline = vec![(100, Action::Edit(Kind::Node, Key::default(), deletion))];
+    let boot = (Duration::from_secs(30), Duration::from_secs(30));
+    let run =
+        play(Scenario { boot, ..scenario(&[pool("default", &[types(&["m5.large"]), zones]), web], timeline, 400) });
+    let [first, second] = run.0.evicted_at[..] else { panic!("{:?}", run.0.evicted_at) };
+    let mut successors = run.0.bindings.iter().filter(|(at, ..)| *at >= first);
+    assert!(
+        successors.next().is_some_and(|(bound, ..)| *bound + Duration::from_secs(1) < second),
+        "{first:?} {second:?}"
+    );
+}
+
+#[test]
+fn a_surge_that_begins_late_in_a_drain_gets_its_whole_time() {
+    let web = surging(1).with("/spec/template/metadata/annotations/karpenter.sh~1do-not-disrupt", "20m");
+    let run = settles(&[general_pool(&[]), web], vec![(100, Action::DeleteNode)], 1800);
+    assert!(run.0.figures.evictions == 1 && !run.said("gave up a surge"));
 }

@@ -56,7 +56,9 @@ fn the_parts_of_a_mime_document_are_unchanged() {
     for seed in 0..SEEDS {
         let dice = &mut Rng::with_seed(seed);
         let boundary = dice.choice(BOUNDARIES).unwrap();
-        let mut own = format!("MIME-Version: 1.0\nContent-Type: multipart/mixed; boundary=\"{boundary}\"\n\n");
+        // Terraform's `cloudinit_config` ends its first line with LF, and the rest of its framing with CRLF.
+        let end = dice.choice(["\n", "\r\n"]).unwrap();
+        let mut own = format!("Content-Type: multipart/mixed; boundary=\"{boundary}\"\nMIME-Version: 1.0{end}{end}");
         let mut parts = Vec::new();
         for _ in 0..dice.usize(1..4) {
             let kind = dice.choice(["text/x-shellscript", "text/cloud-config", "application/node.eks.aws"]).unwrap();
@@ -67,7 +69,7 @@ fn the_parts_of_a_mime_document_are_unchanged() {
                 headers.push_str("\nContent-Transfer-Encoding: base64");
                 body = BASE64_STANDARD.encode(dice.u128(..).to_le_bytes());
             }
-            own.push_str(&format!("--{boundary}\n{headers}\n\n{body}\n"));
+            own.push_str(&format!("--{boundary}{end}{}{end}{end}{body}{end}", headers.replace('\n', end)));
             parts.push((headers, body));
         }
         own.push_str(&format!("--{boundary}--{}", dice.choice(["", "\n", " \n\n"]).unwrap()));

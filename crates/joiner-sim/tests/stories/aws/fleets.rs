@@ -132,7 +132,7 @@ fn each_exclusion_ends_within_its_bound_however_long_the_fault_lasted() {
         (("InsufficientFreeAddressesInSubnet", "There are not enough free addresses."), 15),
         (("AuthFailure.ServiceLinkedRoleCreationNotPermitted", "The role cannot be created."), 15),
         (("InsufficientInstanceCapacity", "You've reached the limit of instances in this spread placement group."), 15),
-        (("UnauthorizedOperation", "You are not authorized to perform this operation."), 30),
+        (("UnauthorizedOperation", "You are not authorized to perform this operation."), 15),
         (SMALL_DISK, 5),
     ];
     let spot = pool("default", &[types(&["m5.large"]), test(keys::CAPACITY_TYPE, "In", &["spot"])]);
@@ -191,16 +191,18 @@ fn a_throttled_claim_is_tried_every_ten_seconds_and_excludes_nothing() {
 fn a_zone_that_refused_one_type_after_another_is_tried_again_within_two_minutes() {
     let in_zone = |app, pods| one_per_node(app, pods).pod("nodeSelector", json!({keys::ZONE: "us-east-1c"}));
     let timeline = vec![(0, refusing("us-east-1c")), (1000, troubled(Troubles::default()))];
-    let run = settles(&[general_pool(&[]), in_zone("web", 1)], timeline, 1300);
+    let run = play(scenario(&[general_pool(&[]), in_zone("web", 1)], timeline, 1300));
     assert!(run.said("avoiding us-east-1c") && run.first("launched nodeclaim", 0) < 1125.0);
 }
 
 #[test]
 fn a_denied_family_is_used_again_once_the_denial_is_forgotten() {
     let denied_for = Settings::default().denied_for.as_secs();
+    let dry_runs_fail = ("RunInstances".into(), "InternalError".into(), String::new());
     let timeline = vec![
         (0, troubled(Troubles { denied: vec!["c6a.*".into()], ..Troubles::default() })),
-        (60, troubled(Troubles::default())),
+        // Without dry runs, nothing shows that the policy has gone.
+        (60, troubled(Troubles { failing_call: Some(dry_runs_fail), ..Troubles::default() })),
         (denied_for - 60, scale("web", 2)),
         (denied_for + 60, scale("web", 3)),
     ];
@@ -225,4 +227,33 @@ fn a_claim_waits_for_those_of_more_important_pods_for_five_seconds_at_most() {
     let run = play(scenario(&documents, vec![(0, troubled(failing(PASSING[0], &["*/us-east-1a/*"])))], 30));
     let waited = run.first("launched nodeclaim", 0) - run.first("created nodeclaim", 0);
     assert!((3.0..6.0).contains(&waited), "{waited}");
+}
+
+#[test]
+fn a_denial_that_passes_is_forgotten_at_the_next_dry_run() {
+    let launched = |lasts: u64, next_pod: u64| {
+        let timeline = vec![
+            (0, troubled(Troubles { denied: vec!["c6a.*".into()], ..Troubles::default() })),
+            (lasts, troubled(Troubles::default())),
+            (next_pod, scale("web", 2)),
+        ];
+        let pool = pool("default", &[types(&["c6a.large", "m4.xlarge"])]);
+        settles(&[fixed(pool), one_per_node("web", 1)], timeline, next_pod + 200).launched("instance-type").join(" ")
+    };
+    assert_eq!(launched(10, 30), "m4.xlarge c6a.large");
+    assert_eq!(launched(2000, 2000 + 15 * 60), "m4.xlarge c6a.large");
+}
+
+#[test]
+fn a_short_denial_of_every_type_stops_a_pool_for_seconds() {
+    let documents = [pool("default", &[types(&["m5.large"])]), one_per_node("web", 1)];
+    let run = through(&documents, Troubles { denied: vec!["*".into()], ..Troubles::default() }, 10);
+    assert!(run.first("launched nodeclaim", 0) < 30.0);
+}
+
+#[test]
+fn a_slow_creation_of_one_claim_holds_up_no_other() {
+    let timeline = vec![(0, Action::SlowClaimCreation(std::time::Duration::from_secs(30)))];
+    let run = settles(&[general_pool(&[]), one_per_node("web", 3)], timeline, 200);
+    assert!(run.first("launched nodeclaim", 0) < 6.0);
 }

@@ -110,6 +110,23 @@ fn an_empty_repeat_is_settled_by_the_tag() {
 }
 
 #[test]
+fn an_empty_repeat_with_errors_waits_for_the_lists_to_catch_up() {
+    for (code, lag) in [("InsufficientInstanceCapacity", 15), ("RequestLimitExceeded", 120)] {
+        let mut rig = with_claims(1);
+        rig.aws.set_troubles(Troubles {
+            repeats_are_empty: true,
+            repeat_error: Some(code.into()),
+            invisible_for: Duration::from_secs(lag),
+            ..Troubles::default()
+        });
+        assert!(rig.run_until(20, |rig| !rig.aws.running().is_empty()));
+        rig.restart();
+        rig.run(lag + 15);
+        assert_one_instance_each(&rig, 1);
+    }
+}
+
+#[test]
 fn the_last_releases_annotation_repeats_the_same_request() {
     let mut rig = Rig::new();
     let template =
