@@ -70,8 +70,12 @@ fn a_kill_while_a_failed_launch_is_retried_delays_no_claim() {
     let mut rig = with_claims(4);
     let fleet_error = Some(("RequestLimitExceeded".into(), "Request limit exceeded.".into()));
     rig.aws.set_troubles(Troubles { fleet_error, ..Troubles::default() });
-    kill_after_records(&mut rig, 4);
-    kill_after_records(&mut rig, 2);
+    let is_half_retried = |rig: &Rig| {
+        let Some(failed) = rig.aws.fleets().pop() else { return false };
+        records(rig).iter().filter(|record| record["token"] != failed.token).count() == 2
+    };
+    assert!(rig.run_until(20, is_half_retried));
+    rig.restart();
     rig.aws.set_troubles(Troubles::default());
     rig.run(5);
     assert_one_instance_each(&rig, 4);
