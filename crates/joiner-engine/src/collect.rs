@@ -173,6 +173,8 @@ impl Engine {
     fn terminate_orphan(&mut self, provider_id: &str) {
         self.emit(Report::info("garbage collecting instance").field("provider-id", provider_id));
         self.emit(count("joiner_orphans_terminated_total", &[]));
+        // The list has just shown it running, whatever earlier reads made of it.
+        self.terminations.forget_instance(provider_id);
         self.is_gone(provider_id, None, true);
     }
 

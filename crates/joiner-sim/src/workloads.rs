@@ -168,7 +168,7 @@ impl World {
 
     pub fn start_pod(&mut self, key: &Key, uid: &str) {
         if let Some(pod) = self.live_pod(key, uid) {
-            self.store.put_pod(Pod { phase: Phase::Running, ..Pod::clone(&pod) });
+            self.store.put_pod(Pod { phase: Phase::Running, started: Some(self.store.now), ..Pod::clone(&pod) });
             self.advertise_devices(&pod);
         }
     }

@@ -65,6 +65,8 @@ pub struct Exclusions {
     suspicion: Suspicion,
     /// By zone: the replies in which it refused an offering, since it last launched one.
     zone_refusals: BTreeMap<String, u32>,
+    /// By zone: the replies that blamed it for any cause, since it last launched.
+    zone_failures: BTreeMap<String, u32>,
     /// The replies that found only sold-out offerings, since the last launch.
     sold_out_replies: u32,
     /// A launch to repeat as a dry run for other types.
@@ -185,6 +187,7 @@ impl Exclusions {
         self.scopes.retain(|_, exclusion| exclusion.until + minutes(30) > now);
         if self.scopes.is_empty() {
             self.zone_refusals.clear();
+            self.zone_failures.clear();
             self.sold_out_replies = 0;
         }
         for denials in self.denials.values_mut() {

@@ -54,6 +54,7 @@ impl Exclusions {
     pub fn learn(&mut self, now: Time, catalog: &Catalog, outcome: &LaunchOutcome, denied_for: Duration) -> bool {
         // This comes first, since it must see which of the refusals are new.
         self.learn_of_zones(now, outcome);
+        self.count_zone_failures(outcome);
         let is_request_sound = outcome.is_request_sound();
         let is_denial_local = outcome.is_denied_in_one_zone();
         let mut has_narrowed = !is_denial_local && self.learn_of_denials(now, outcome, denied_for);
@@ -90,6 +91,22 @@ impl Exclusions {
             }
         }
         has_narrowed
+    }
+
+    /// Whether reply after reply has blamed the zone, so that the next launch there will most likely fail too.
+    pub fn is_zone_failing(&self, zone: &str) -> bool {
+        self.zone_failures.get(zone).is_some_and(|replies| *replies >= CONFIRMATIONS)
+    }
+
+    fn count_zone_failures(&mut self, outcome: &LaunchOutcome) {
+        let blamed = outcome.failures.iter().filter_map(|failure| failure.machine.as_ref());
+        let zones: BTreeSet<&String> = blamed.map(|machine| &machine.zone).collect();
+        for zone in zones {
+            *self.zone_failures.entry(zone.clone()).or_default() += 1;
+        }
+        for machine in outcome.launched {
+            self.zone_failures.remove(&machine.zone);
+        }
     }
 
     /// A zone that refuses one offering after another is avoided whole, or each of its types would cost a request.

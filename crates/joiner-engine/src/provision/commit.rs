@@ -1,12 +1,13 @@
 //! Turns a plan into claims, promises and reports.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{ClaimResources, ClaimSpec, Meta, NodeClaim, Template, keys};
 use joiner_model::{Key, Kind, Obstacle, Placement, Plan, PlannedNode, Pod, Refusal, Snapshot};
 
+use super::steering::spreads_widely;
 use crate::agenda::seconds;
 use crate::pools::pool_hash;
 use crate::report::{count, some_of};
@@ -53,7 +54,7 @@ impl Engine {
             .field("pods", for_new_nodes().count());
         self.emit(report.field("usd-per-hour", format!("{:.4}", plan.price())));
         let mut claims = Vec::new();
-        for node in &plan.nodes {
+        for node in self.nodes_to_launch(snapshot, plan) {
             let pods: Vec<&Arc<Pod>> =
                 node.pods.iter().map(|pod| &snapshot.pods[*pod]).filter(|pod| self.still_waits(pod)).collect();
             if let Some(claim) = self.draft_claim(snapshot, node, "provisioned") {
@@ -63,6 +64,21 @@ impl Engine {
             }
         }
         self.open_together(claims);
+    }
+
+    /// The scheduler binds the pods of a hard spread only while every zone keeps up. So if the plan counts on a zone that
+    /// keeps failing, the nodes that are only for the same workloads in other zones are left to a later pass.
+    fn nodes_to_launch<'a>(&self, snapshot: &Snapshot, plan: &'a Plan) -> Vec<&'a PlannedNode> {
+        let is_in_failing_zone = |node: &PlannedNode| {
+            let pool = &snapshot.pools[node.pool];
+            let zone = &pool.catalog.zones[pool.catalog.offerings[node.offering].zone].name;
+            self.pools.get(&pool.name.as_str().into()).is_some_and(|state| state.exclusions.is_zone_failing(zone))
+        };
+        let at_risk = plan.nodes.iter().filter(|node| is_in_failing_zone(node)).flat_map(|node| &node.pods);
+        let spread = at_risk.map(|pod| &snapshot.pods[*pod]).filter(|pod| spreads_widely(pod));
+        let workloads: BTreeSet<_> = spread.map(|pod| Arc::as_ptr(&pod.spec)).collect();
+        let is_held_up = |pod: &usize| workloads.contains(&Arc::as_ptr(&snapshot.pods[*pod].spec));
+        plan.nodes.iter().filter(|node| is_in_failing_zone(node) || !node.pods.iter().all(is_held_up)).collect()
     }
 
     fn expect_on_host(&mut self, pod: &Arc<Pod>, host: &str) {

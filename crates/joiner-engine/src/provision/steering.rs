@@ -68,7 +68,7 @@ impl Steering {
 }
 
 /// Nominees count against each other's skew, so several of one spread on a node would refuse each other.
-fn spreads_widely(pod: &Pod) -> bool {
+pub(super) fn spreads_widely(pod: &Pod) -> bool {
     pod.spec.spreads.iter().any(|spread| spread.required && spread.key != keys::HOSTNAME)
 }
 

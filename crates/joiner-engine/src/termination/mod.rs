@@ -49,6 +49,10 @@ fn is_impatient(claim: &NodeClaim) -> bool {
 }
 
 impl Terminations {
+    pub fn forget_instance(&mut self, provider_id: &str) {
+        self.watched.remove(provider_id);
+    }
+
     pub fn retry_surges(&mut self) {
         self.surges_refused_until = Time::default();
     }

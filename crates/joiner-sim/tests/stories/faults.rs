@@ -170,3 +170,21 @@ fn a_lost_instance_is_replaced() {
         3
     );
 }
+
+#[test]
+fn a_spread_that_waits_for_a_failing_zone_buys_no_node_elsewhere_with_each_try() {
+    let zones = test(joiner_api::keys::ZONE, "In", &["us-east-1a", "us-east-1b"]);
+    let rule = serde_json::json!([spread("web", joiner_api::keys::ZONE, 1)]);
+    let web = deployment("web", 2, "1500m", "1Gi").pod("topologySpreadConstraints", rule);
+    let faults = [
+        Troubles { refusing_zones: vec!["us-east-1a".into()], ..Troubles::default() },
+        Troubles { sold_out: vec!["*/us-east-1a/*".into()], ..Troubles::default() },
+    ];
+    for fault in faults {
+        let timeline =
+            vec![(100, Action::Cloud(fault)), (100, scale("web", 6)), (7200, Action::Cloud(Troubles::default()))];
+        let run = settles(&[pool("default", &[types(&["m5.large"]), zones.clone()]), web.clone()], timeline, 8500);
+        let launches = run.times_of("launched nodeclaim");
+        assert!(!launches.iter().any(|at| (1500..7200).contains(at)), "{launches:?}");
+    }
+}

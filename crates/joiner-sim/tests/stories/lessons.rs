@@ -189,7 +189,7 @@ fn an_older_node_does_not_outweigh_what_the_two_newest_have_shown() {
     let (agent, late) = late_daemon();
     let with_static_pod = |cpu| Quirks { static_pod_cpu: Some(cpu), ..Quirks::default() };
     for (older, newer) in [(Quirks::default(), late), (with_static_pod(100), with_static_pod(1000))] {
-        let pool = only(&["m5.large", "m5.xlarge"]).with("/spec/disruption/consolidationPolicy", "WhenEmpty");
+        let pool = only(&["m5.large", "m5.xlarge"]).with("/spec/disruption", json!({"consolidateAfter": "Never"}));
         let timeline = vec![(0, Action::Nodes(older)), (600, Action::Nodes(newer)), (600, scale("web", 2))];
         let run = settles(&[pool, agent.clone(), deployment("web", 1, "1500m", "1Gi")], timeline, 2400);
         assert_eq!(run.launched("instance-type"), ["m5.large", "m5.large", "m5.large", "m5.xlarge"]);
