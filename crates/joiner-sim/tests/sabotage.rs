@@ -67,16 +67,19 @@ fn a_second_instance_for_a_claim_is_caught() {
     assert_caught(lossy, Sabotage::LaunchToken, Invariant::Doubled, "second instance");
 }
 
-/// These two need a race, which only the campaign's faults bring about.
+/// These two need a race, which only some seeds bring about.
 #[test]
 fn a_broken_write_overlay_and_a_broken_precondition_each_double_a_launch() {
-    for sabotage in [Sabotage::WriteOverlay, Sabotage::VersionPrecondition] {
-        let doubles = |seed: u64| {
-            let outcome = simulate(Scenario { sabotage: Some(sabotage), ..plain_scenario(seed) }, &mut |_| {});
-            outcome.violations.iter().any(|each| each.invariant == Invariant::Doubled)
-        };
-        assert!((0..300).any(doubles), "{sabotage:?}");
-    }
+    let is_doubled = |scenario: Scenario| {
+        simulate(scenario, &mut |_| {}).violations.iter().any(|each| each.invariant == Invariant::Doubled)
+    };
+    let faults = Faults { until: Duration::from_secs(60), restart_watch: 0.3, delay: 0.05, ..Faults::default() };
+    let growth = (1..8).map(|step| (step as u64 * 7, scale(step))).collect();
+    let relisting = Scenario { faults, ..scenario(&[small_pool().with("/spec/limits/nodes", 5), web(0)], growth, 200) };
+    let stale = |seed| Scenario { seed, sabotage: Some(Sabotage::WriteOverlay), ..relisting.clone() };
+    assert!((0..300).map(stale).any(is_doubled));
+    let blind = |seed| Scenario { sabotage: Some(Sabotage::VersionPrecondition), ..plain_scenario(seed) };
+    assert!((0..300).map(blind).any(is_doubled));
 }
 
 #[test]
