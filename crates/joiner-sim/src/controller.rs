@@ -233,6 +233,9 @@ impl World {
         }
         let (skew, provider) = (controller.skew, controller.provider.clone());
         let (effects, next) = controller.engine.poll(Time(now.0 + skew));
+        if let Some(trace) = &mut self.outcome.trace {
+            trace.record_effects(now, &effects);
+        }
         next.into_iter().for_each(|when| self.wake_at(id, Time(when.0.saturating_sub(skew))));
         // A crash may keep some of these from leaving, but they were decided together.
         for effect in &effects {
@@ -304,12 +307,24 @@ impl World {
             Request::Cloud(provider, call) => {
                 self.prepare_cloud();
                 let result = block_on(provider.execute(call, self.store.now));
+                if let Some(trace) = &mut self.outcome.trace {
+                    for request in self.aws.take_requests() {
+                        trace.record(self.store.now, &request);
+                    }
+                }
                 self.follow_instances();
                 Reply::Cloud(result)
             }
         };
         let transit = self.transit() + if matches!(reply, Reply::Cloud(_)) { 20 * LATENCY } else { Duration::ZERO };
         self.after(transit, Event::Deliver(id, Input::Replied(ticket, reply)));
+    }
+
+    pub fn trace_gauges(&mut self) {
+        let Some(trace) = &mut self.outcome.trace else { return };
+        for controller in self.controllers.values() {
+            trace.record_gauges(self.store.now, &controller.engine);
+        }
     }
 
     /// Sets the account's clock, and its chances of failing the next call.

@@ -9,7 +9,7 @@ use joiner_engine::{Report, Settings};
 use joiner_model::{Key, Kind, Manifests, Object};
 use serde::Serialize;
 
-use crate::{Quirks, Reserved, Sabotage, Troubles, Violation};
+use crate::{Quirks, Reserved, Sabotage, Trace, Troubles, Violation};
 
 #[derive(Clone, Debug)]
 pub enum Action {
@@ -123,6 +123,8 @@ pub struct Scenario {
     pub sabotage: Option<Sabotage>,
     /// For how long before the end the cluster must be at rest, with every pod running, if that is required.
     pub rests_for: Option<Duration>,
+    /// An empty trace, which the outcome gets back filled.
+    pub trace: Option<Trace>,
 }
 
 impl Scenario {
@@ -140,6 +142,7 @@ impl Scenario {
             faults: Faults::default(),
             sabotage: None,
             rests_for: None,
+            trace: None,
         }
     }
 }
@@ -189,4 +192,5 @@ pub struct Outcome {
     pub objects: Vec<(Kind, Key, Object)>,
     /// The last moment at which the most pods ran, and its nodes.
     pub peak: (Moment, Vec<joiner_model::Host>),
+    pub trace: Option<Trace>,
 }

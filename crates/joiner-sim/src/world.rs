@@ -20,6 +20,8 @@ use crate::{Action, FakeAws, Moment, Outcome, Quirks, Sabotage, Scenario};
 /// Monday 5 January 2026, 00:00 UTC.
 pub const EPOCH: Time = Time(1_767_571_200_000);
 const MOMENTS: u32 = 240;
+/// A trace has the gauges of only some moments, since there are thousands of them.
+const MOMENTS_PER_SCRAPE: usize = 30;
 
 pub enum Event {
     Act(Action),
@@ -170,6 +172,10 @@ impl World {
             bill: (0.0, EPOCH),
         };
         world.store.now = EPOCH;
+        world.outcome.trace = world.scenario.trace.take();
+        if world.outcome.trace.is_some() {
+            world.aws.log_requests();
+        }
         (world.scheduler.context.storage, world.scheduler.context.namespaces) =
             (manifests.surroundings.storage, manifests.surroundings.namespaces);
         let mut account = world.aws.account();
@@ -327,5 +333,8 @@ impl World {
             self.outcome.peak = (moment.clone(), self.scheduler.hosts.values().cloned().collect());
         }
         self.outcome.figures.moments.push(moment);
+        if self.outcome.figures.moments.len().is_multiple_of(MOMENTS_PER_SCRAPE) {
+            self.trace_gauges();
+        }
     }
 }

@@ -1,14 +1,20 @@
 //! The fault campaign. `JOINER_SEEDS=0..10000` widens it; `JOINER_SEEDS=7..8` also prints that seed's journal.
 
+mod traces;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use joiner_sim::{Invariant, Scenario, Violation, plain_scenario, random_scenario, simulate};
+use joiner_api::Time;
+use joiner_engine::{Effect, Engine, Input, Level, Report, Settings};
+use joiner_sim::{Invariant, Scenario, Trace, Violation, plain_scenario, random_scenario, simulate};
 
 fn violations(scenario: Scenario) -> Vec<Violation> {
-    simulate(scenario, &mut |_| {}).violations
+    let outcome = simulate(Scenario { trace: traces::begin(), ..scenario }, &mut |_| {});
+    traces::save(&traces::next_name(), outcome.trace.as_ref());
+    outcome.violations
 }
 
 /// Two commands that want the same room, a surged pod whose workload goes, a node that the watch has not shown, and a
@@ -59,7 +65,9 @@ fn run_on_all_cores(seeds: Range<u64>) -> BTreeMap<Invariant, BTreeMap<u64, Viol
             if seed >= seeds.end {
                 break;
             }
-            for violation in violations(random_scenario(seed)) {
+            let outcome = simulate(Scenario { trace: traces::begin(), ..random_scenario(seed) }, &mut |_| {});
+            traces::save(&format!("seed-{seed}"), outcome.trace.as_ref());
+            for violation in outcome.violations {
                 failures.lock().unwrap().entry(violation.invariant).or_default().entry(seed).or_insert(violation);
             }
         }
@@ -92,8 +100,39 @@ fn no_seed_breaks_an_invariant() {
 
 #[test]
 fn a_seed_repeats_exactly() {
-    let run = || simulate(random_scenario(3), &mut |_| {});
+    let run = || simulate(Scenario { trace: Some(Trace::default()), ..random_scenario(3) }, &mut |_| {});
     let (first, second) = (run(), run());
     assert!(first.figures.launches > 0);
-    assert_eq!((first.figures, format!("{:?}", first.journal)), (second.figures, format!("{:?}", second.journal)));
+    assert_eq!(first.figures, second.figures);
+    assert_eq!(first.trace.unwrap().digest(), second.trace.unwrap().digest());
+}
+
+#[test]
+fn a_trace_changes_when_any_two_effects_are_swapped() {
+    let effects = || {
+        let mut engine = Engine::new(Settings::default(), Time(0), 1);
+        for kind in Settings::default().features.kinds() {
+            engine.handle(Time(0), Input::Listed(kind, Vec::new()));
+        }
+        let (mut effects, _) = engine.poll(Time(0));
+        // Calls to the cloud differ only once they reach AWS, so one stands for all.
+        let mut cloud_calls = effects.extract_if(.., |effect| matches!(effect, Effect::Cloud(..))).collect::<Vec<_>>();
+        effects.extend(cloud_calls.pop());
+        effects.extend(["one", "another"].map(|text| Report::new(Level::Debug, text).into()));
+        effects
+    };
+    let digest = |effects: &[Effect]| {
+        let mut trace = Trace::default();
+        trace.record_effects(Time(0), effects);
+        trace.digest()
+    };
+    let (count, original) = (effects().len(), digest(&effects()));
+    assert_eq!((count, digest(&effects())), (4, original));
+    for one in 0..count {
+        for other in 0..one {
+            let mut swapped = effects();
+            swapped.swap(one, other);
+            assert_ne!(digest(&swapped), original, "{one} and {other}");
+        }
+    }
 }

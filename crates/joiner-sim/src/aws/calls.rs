@@ -23,6 +23,15 @@ fn has_tags(tags: &Labels, filters: &[Filter]) -> bool {
     })
 }
 
+fn fleet_parameters(fleet: &Fleet) -> serde_json::Value {
+    let mut overrides = Vec::new();
+    for (template, choices) in &fleet.overrides {
+        overrides.extend(choices.iter().map(|choice| [template, &choice.instance_type, &choice.subnet]));
+    }
+    let reservation = fleet.reservation.as_ref().map(|reservation| &reservation.id);
+    json!([fleet.token, fleet.count, fleet.market, reservation, overrides, fleet.ranking, fleet.tags, fleet.context])
+}
+
 #[async_trait]
 impl Aws for FakeAws {
     async fn instance_types(&self) -> AwsResult<Vec<TypeFacts>> {
@@ -174,6 +183,7 @@ impl Aws for FakeAws {
     }
 
     async fn create_profile(&self, name: &str, path: &str, _: &Labels) -> AwsResult<()> {
+        self.log(|| json!([name, path]));
         self.call("CreateInstanceProfile", |account| {
             Ok(_ = account.profiles.entry(name.into()).or_insert((path.into(), Vec::new())))
         })
@@ -192,6 +202,7 @@ impl Aws for FakeAws {
     }
 
     async fn delete_profile(&self, name: &str) -> AwsResult<()> {
+        self.log(|| json!(name));
         self.call("DeleteInstanceProfile", |account| Ok(_ = account.profiles.remove(name)))
     }
 
@@ -206,6 +217,7 @@ impl Aws for FakeAws {
     }
 
     async fn create_template(&self, template: &LaunchTemplate) -> AwsResult<()> {
+        self.log(|| json!(template));
         self.call("CreateLaunchTemplate", |account| {
             let now = account.now();
             account.templates.entry(template.name.clone()).or_insert((template.clone(), now));
@@ -214,10 +226,12 @@ impl Aws for FakeAws {
     }
 
     async fn delete_template(&self, name: &str) -> AwsResult<()> {
+        self.log(|| json!(name));
         self.call("DeleteLaunchTemplate", |account| Ok(_ = account.templates.remove(name)))
     }
 
     async fn create_fleet(&self, fleet: &Fleet) -> AwsResult<FleetReply> {
+        self.log(|| fleet_parameters(fleet));
         let reply = self.call("CreateFleet", |account| {
             if !fleet.overrides.iter().all(|(template, _)| account.templates.contains_key(template)) {
                 return Err(refusal("CreateFleet", "InvalidLaunchTemplateName.NotFoundException", "no such template"));
@@ -249,6 +263,7 @@ impl Aws for FakeAws {
     }
 
     async fn dry_run(&self, _: &str, choice: &Override, _: &Labels) -> AwsResult<()> {
+        self.log(|| json!([choice.instance_type, choice.subnet]));
         self.call("RunInstances", |account| {
             if account.troubles.denies(&choice.instance_type) {
                 Err(refusal("RunInstances", "UnauthorizedOperation", DENIAL))
@@ -263,6 +278,7 @@ impl Aws for FakeAws {
     }
 
     async fn instances(&self, filters: &[Filter]) -> AwsResult<Vec<InstanceFacts>> {
+        self.log(|| json!(filters));
         self.call("DescribeInstances", |account| {
             let now = account.now();
             account.instances.retain(|_, instance| instance.stopped.is_none_or(|stopped| now < stopped + AFTERLIFE));
@@ -280,6 +296,7 @@ impl Aws for FakeAws {
     }
 
     async fn terminate(&self, ids: &[String]) -> AwsResult<()> {
+        self.log(|| json!(ids));
         self.call("TerminateInstances", |account| {
             let now = account.now();
             for instance in
@@ -293,6 +310,7 @@ impl Aws for FakeAws {
     }
 
     async fn tag(&self, id: &str, tags: &Labels) -> AwsResult<()> {
+        self.log(|| json!([id, tags]));
         self.call("CreateTags", |account| {
             Ok(_ = account.instances.get_mut(id).map(|instance| instance.facts.tags.extend(tags.clone())))
         })
@@ -337,6 +355,7 @@ impl Aws for FakeAws {
     }
 
     async fn delete_message(&self, _: &str, receipt: &str) -> AwsResult<()> {
+        self.log(|| json!(receipt));
         self.call("DeleteMessage", |account| Ok(_ = account.queue.remove(receipt)))
     }
 }

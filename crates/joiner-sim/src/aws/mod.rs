@@ -111,6 +111,8 @@ pub(crate) struct Account {
     /// Each with its end.
     reservations: Vec<(Reserved, Option<Time>)>,
     fleets: BTreeMap<String, (Fleet, FleetReply)>,
+    /// The requests since these were last taken, if they are logged.
+    requests: Option<Vec<String>>,
     id_prefix: &'static str,
     serial: u64,
 }
@@ -255,8 +257,24 @@ impl FakeAws {
         self.account().instances.insert(instance.facts.id.clone(), instance);
     }
 
+    pub fn log_requests(&self) {
+        self.account().requests = Some(Vec::new());
+    }
+
+    /// Each action since the last call, after a line with its parameters if it has any that the engine chooses.
+    pub fn take_requests(&self) -> Vec<String> {
+        self.account().requests.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    fn log(&self, line: impl FnOnce() -> serde_json::Value) {
+        if let Some(requests) = &mut self.account().requests {
+            requests.push(format!("AWS {}", line()));
+        }
+    }
+
     /// Fails if the action's service is down.
     fn reach(&self, action: &'static str) -> AwsResult<()> {
+        self.log(|| action.into());
         if self.account().troubles.down_services.iter().any(|service| service == service_of(action)) {
             return Err(refusal(action, "ServiceUnavailable", "Service Unavailable"));
         }

@@ -8,6 +8,8 @@ mod holds;
 mod lessons;
 mod limits;
 mod startup;
+#[path = "../traces/mod.rs"]
+mod traces;
 mod unreadable;
 mod waits;
 
@@ -27,7 +29,8 @@ fn scenario(documents: &[Value], timeline: Vec<(u64, Action)>, seconds: u64) -> 
 }
 
 fn play(scenario: Scenario) -> Run {
-    let outcome = simulate(scenario, &mut |_| {});
+    let outcome = simulate(Scenario { trace: traces::begin(), ..scenario }, &mut |_| {});
+    traces::save(&traces::next_name(), outcome.trace.as_ref());
     // Shown only if the test fails.
     outcome
         .journal

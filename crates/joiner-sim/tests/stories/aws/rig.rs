@@ -10,9 +10,11 @@ use joiner_api::{Time, keys};
 use joiner_ec2::{Provider, ProviderSettings};
 use joiner_engine::{Effect, Engine, Input, KubeCall, KubeReply, Reply, Report, Settings, names};
 use joiner_model::{Decoder, Key, Kind, Object};
-use joiner_sim::{FakeAws, merge};
+use joiner_sim::{FakeAws, Trace, merge};
 use joiner_testkit::*;
 use serde_json::{Value, json};
+
+use crate::traces;
 
 pub const START: Time = Time(1_767_571_200_000);
 const STEP: Duration = Duration::from_millis(50);
@@ -25,6 +27,13 @@ pub struct Rig {
     provider: Provider,
     documents: BTreeMap<(Kind, Key), Value>,
     version: u64,
+    trace: Option<Trace>,
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        traces::save(&traces::next_name(), self.trace.as_ref());
+    }
 }
 
 pub fn provider(aws: &Arc<FakeAws>) -> Provider {
@@ -51,7 +60,9 @@ impl Rig {
             engine: Engine::new(Settings::default(), START, 0),
             documents: BTreeMap::new(),
             version: 0,
+            trace: traces::begin(),
         };
+        rig.aws.log_requests();
         rig.create(Kind::EC2NodeClass, class());
         rig.create(Kind::NodePool, general_pool(&[]));
         rig.restart();
@@ -160,7 +171,15 @@ impl Rig {
         while self.now < end {
             self.now = self.now + STEP;
             self.aws.advance_to(self.now);
-            for effect in self.engine.poll(self.now).0 {
+            let (effects, _) = self.engine.poll(self.now);
+            let requests = self.aws.take_requests();
+            if let Some(trace) = &mut self.trace {
+                for request in requests {
+                    trace.record(self.now, &request);
+                }
+                trace.record_effects(self.now, &effects);
+            }
+            for effect in effects {
                 let (ticket, reply) = match effect {
                     Effect::Kube(ticket, call) => (ticket, Reply::Kube(self.answer(call))),
                     Effect::Cloud(ticket, call) => {
