@@ -112,11 +112,13 @@ impl Requirement {
         if self.operator != Operator::In {
             return None;
         }
-        let markets = self.key == keys::CAPACITY_TYPE;
-        let usable =
-            self.values.iter().filter(|value| !markets || ["on-demand", "spot", "reserved"].contains(&value.as_str()));
+        let capacity_types = self.key == keys::CAPACITY_TYPE;
+        let usable = self
+            .values
+            .iter()
+            .filter(|value| !capacity_types || ["on-demand", "spot", "reserved"].contains(&value.as_str()));
         match (usable.count(), self.min_values.unwrap_or(1)) {
-            (0, _) if markets => at("values", "list at least one of on-demand, spot and reserved".into()),
+            (0, _) if capacity_types => at("values", "list at least one of on-demand, spot and reserved".into()),
             (0, _) => at("values", "operator In needs at least one value".into()),
             (have, need) if have < need => {
                 at("minValues", format!("{need} exceeds the {have} values; list more or lower it"))

@@ -110,7 +110,8 @@ pub fn type_facts(info: &InstanceTypeInfo) -> Option<TypeFacts> {
                 .collect()
         }
     };
-    let is_sold = |market: &str| info.supported_usage_classes().iter().any(|class| class.as_str() == market);
+    let is_sold =
+        |capacity_type: &str| info.supported_usage_classes().iter().any(|class| class.as_str() == capacity_type);
     let strategies = info.placement_group_info().map_or(&[][..], |placement| placement.supported_strategies());
     let is_unsupported = |name: &&str| strategies.iter().all(|strategy| strategy.as_str() != *name);
     let mut cards: Vec<_> = network.network_cards().iter().filter(|_| network.network_cards().len() > 1).collect();

@@ -4,7 +4,7 @@ use aws_sdk_ec2::operation::create_fleet::builders::CreateFleetFluentBuilder;
 use aws_sdk_ec2::types::*;
 use joiner_api::Labels;
 use joiner_ec2::api::{Disk, Fleet, Interface, LaunchTemplate};
-use joiner_model::{Market, Reservation};
+use joiner_model::{CapacityType, Reservation};
 
 const INTERRUPTIBLE: &str = "interruptible-capacity-reservation";
 
@@ -121,14 +121,15 @@ pub fn template_data(template: &LaunchTemplate) -> RequestLaunchTemplateData {
         .set_group_id(template.placement_group.clone())
         .set_partition_number(template.partition);
     let nesting = |value: &str| LaunchTemplateCpuOptionsRequest::builder().nested_virtualization(value.into()).build();
-    let market = template.reservation.as_ref().and_then(special_market);
+    let capacity_type = template.reservation.as_ref().and_then(special_market);
     RequestLaunchTemplateData::builder()
         .placement(placement.build())
         .set_cpu_options(template.nested_virtualization.as_deref().map(nesting))
         .enclave_options(LaunchTemplateEnclaveOptionsRequest::builder().enabled(template.has_enclaves).build())
         .set_capacity_reservation_specification(reservation_specification(template))
         .set_instance_market_options(
-            market.map(|name| LaunchTemplateInstanceMarketOptionsRequest::builder().market_type(name.into()).build()),
+            capacity_type
+                .map(|name| LaunchTemplateInstanceMarketOptionsRequest::builder().market_type(name.into()).build()),
         )
         .image_id(&template.image)
         .user_data(&template.user_data)
@@ -169,7 +170,7 @@ pub fn fleet_request(request: CreateFleetFluentBuilder, fleet: &Fleet) -> Create
     let capacity_type = match fleet.reservation.as_ref().and_then(special_market) {
         Some(INTERRUPTIBLE) => "reserved-capacity",
         Some(block) => block,
-        None if fleet.market == Market::Spot => "spot",
+        None if fleet.capacity_type == CapacityType::Spot => "spot",
         None => "on-demand",
     };
     let target = TargetCapacitySpecificationRequest::builder()

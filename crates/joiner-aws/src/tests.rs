@@ -7,7 +7,7 @@ use joiner_api::{Ec2NodeClass, Labels, Time, keys};
 use joiner_ec2::api::Aws;
 use joiner_ec2::{Provider, ProviderSettings};
 use joiner_engine::cloud::*;
-use joiner_model::{Machine, Market};
+use joiner_model::{CapacityType, OfferingKey};
 use joiner_testkit::{Process, With, class, moto};
 use serde_json::json;
 
@@ -69,14 +69,14 @@ impl Account {
         assert!(resolved.checks.iter().all(|(_, flaw)| flaw.is_none()), "{:?}", resolved.checks);
         assert_eq!((resolved.status.subnets.len(), &resolved.status.amis[0].id), (1, &image.id));
         class.status = resolved.status.clone();
-        let needs = LaunchNeeds {
+        let needs = LaunchSpec {
             class: Arc::new(class),
             labels: Labels::from([(keys::POOL.into(), "default".into())]),
             taints: Vec::new(),
-            machines: vec![Machine {
+            machines: vec![OfferingKey {
                 instance_type: "m5.large".into(),
                 zone: "us-east-1a".into(),
-                market: Market::OnDemand,
+                capacity_type: CapacityType::OnDemand,
                 reservation: None,
             }],
             is_ranked: true,
@@ -126,8 +126,11 @@ async fn a_class_is_resolved_launched_from_and_released() {
     assert_eq!(sdk.instances(&[("instance-id".into(), vec![id.into()])]).await.unwrap()[0].tags, tags);
 
     let wanted = vec![(provider_id, true), ("aws:///us-east-1a/i-0123456789abcdef0".into(), true)];
-    let CloudReply::Fates(fates) = call(&provider, CloudCall::Inspect(wanted)).await else { panic!() };
-    assert_eq!((fates[0].1, fates[1].1, live(&provider, None).await.len()), (Fate::Stopping, Fate::Unseen, 1));
+    let CloudReply::InstanceStates(fates) = call(&provider, CloudCall::Inspect(wanted)).await else { panic!() };
+    assert_eq!(
+        (fates[0].1, fates[1].1, live(&provider, None).await.len()),
+        (InstanceState::ShuttingDown, InstanceState::Unlisted, 1)
+    );
     call(&provider, CloudCall::Release(class)).await;
     assert!(sdk.templates(&[]).await.unwrap().is_empty() && sdk.profiles("/").await.unwrap().is_empty());
 }

@@ -168,7 +168,7 @@ fn judge_claim(snapshot: &Snapshot, node: &PlannedNode) -> Result<(), String> {
         let suits =
             pods().all(|pod| pod.spec.nodes.matches(&host.name, &host.labels)) && requests.fits_in(&host.allocatable);
         if !suits || !pool.requirements.iter().all(|test| test.matches(&host.labels)) {
-            return Err(format!("{} would not do", pool.catalog.machine(offering)));
+            return Err(format!("{} would not do", pool.catalog.offering_key(offering)));
         }
     }
     let is_exempt =

@@ -1,7 +1,7 @@
 //! Pools' limits, the cluster's caps and the spot share, whichever of a node's alternatives EC2 picks.
 
 use joiner_model::limits::{Footprint, SPOT_CPU, is_cap};
-use joiner_model::{Market, OfferingId, PlannedNode, Pool, Snapshot};
+use joiner_model::{CapacityType, OfferingId, PlannedNode, Pool, Snapshot};
 
 /// Nodes that come and go together.
 pub struct Step<'a> {
@@ -15,7 +15,7 @@ pub struct Step<'a> {
 pub fn footprint(pool: &Pool, id: OfferingId) -> Footprint {
     let offering = &pool.catalog.offerings[id];
     let capacity = pool.catalog.instance_type(id).capacity.clone();
-    Footprint { capacity, price: offering.price, is_spot: offering.market == Market::Spot }
+    Footprint { capacity, price: offering.price, is_spot: offering.capacity_type == CapacityType::Spot }
 }
 
 impl Step<'_> {
@@ -77,7 +77,7 @@ pub fn judge_spot_shares(snapshot: &Snapshot, steps: &[Step]) -> Result<(), Stri
     const ROUNDING: f64 = 1.0;
     for (index, pool) in snapshot.pools.iter().enumerate() {
         let Some(mix) = pool.mix else { continue };
-        let share = mix.least_on_demand;
+        let share = mix.min_on_demand;
         let spare = mix.on_demand as f64 - share * (mix.on_demand + mix.spot) as f64;
         let bound = steps.iter().filter(|step| step.must_keep_share(snapshot, index));
         let loss: f64 = bound.map(|step| (-step.on_demand_gain(snapshot, index, share)).max(0.0)).sum();

@@ -69,8 +69,8 @@ fn limits_caps_and_the_share_on_demand_are_judged() {
         snapshot.pools[0].headroom = vec![(limit.into(), enough)];
         assert_eq!(verdict_on(snapshot.clone()), Ok(()));
     }
-    snapshot.pools[0].mix = Some(Mix { least_on_demand: 0.5, on_demand: 4000, spot: 2000 });
+    snapshot.pools[0].mix = Some(Mix { min_on_demand: 0.5, on_demand: 4000, spot: 2000 });
     assert_eq!(verdict_on(snapshot.clone()), Ok(()));
-    snapshot.pools[0].mix = Some(Mix { least_on_demand: 0.5, on_demand: 4000, spot: 4000 });
+    snapshot.pools[0].mix = Some(Mix { min_on_demand: 0.5, on_demand: 4000, spot: 4000 });
     assert!(verdict_on(snapshot).unwrap_err().contains("share on demand"));
 }

@@ -6,7 +6,7 @@ use joiner_api::nodeclass::{
     BlockDeviceMapping, ConnectionTracking, MetadataOptions, PlacementGroupSelector, ReservationStatus,
 };
 use joiner_api::{Labels, Time};
-use joiner_model::Market;
+use joiner_model::CapacityType;
 use serde::{Deserialize, Serialize};
 
 use crate::TypeFacts;
@@ -158,7 +158,7 @@ pub struct Override {
 pub struct Fleet {
     pub token: String,
     pub count: usize,
-    pub market: Market,
+    pub capacity_type: CapacityType,
     pub reservation: Option<joiner_model::Reservation>,
     /// By template name.
     pub overrides: Vec<(String, Vec<Override>)>,

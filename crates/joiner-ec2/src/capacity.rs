@@ -2,7 +2,7 @@
 
 use joiner_api::nodeclass::{ClassSpec, ClassStatus, Family, Kubelet, NetworkInterface, ReservationStatus};
 use joiner_api::{Labels, Quantity, keys};
-use joiner_model::{Catalog, InstanceType, Market, Reservation, Resources, Zone};
+use joiner_model::{CapacityType, Catalog, InstanceType, Reservation, Resources, Zone};
 
 use crate::api::PlacementGroup;
 use crate::branches::branch_interfaces;
@@ -185,9 +185,9 @@ pub fn catalog(region: &Region, spec: &ClassSpec, findings: Option<Findings>, ov
         let offered = || zones.iter().enumerate().filter(|(_, (zone, _))| suits && facts.zones.contains(zone));
         let prices = offered().flat_map(|(index, (zone, _))| {
             let spot = facts.spot.get(zone).copied().filter(|_| !facts.no_spot);
-            [(Market::OnDemand, facts.price.filter(|_| !facts.no_on_demand)), (Market::Spot, spot)]
+            [(CapacityType::OnDemand, facts.price.filter(|_| !facts.no_on_demand)), (CapacityType::Spot, spot)]
                 .into_iter()
-                .filter_map(move |(market, price)| Some((index, market, price?)))
+                .filter_map(move |(capacity_type, price)| Some((index, capacity_type, price?)))
         });
         catalog.push(predict(facts, spec, overheads), labels, prices);
         let reservations = status.iter().flat_map(|status| &status.capacity_reservations);

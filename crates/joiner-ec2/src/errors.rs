@@ -1,7 +1,7 @@
 //! What an AWS error means for the next try.
 
 use joiner_engine::cloud::{Cause, CloudError, Failure};
-use joiner_model::{Machine, Market};
+use joiner_model::{CapacityType, OfferingKey};
 
 use crate::api::{AwsError, FleetReply, Override};
 
@@ -11,7 +11,7 @@ fn denial(message: &str) -> Cause {
     let is_about_instance = after("to perform: ")
         .is_none_or(|action| ["ec2:RunInstances", "ec2:CreateFleet"].contains(&action))
         && after("on resource: ").is_none_or(|resource| resource.contains(":instance/"));
-    if is_about_instance { Cause::Denied } else { Cause::Forbidden }
+    if is_about_instance { Cause::TypeDenied } else { Cause::ActionDenied }
 }
 
 fn named_subnet(message: &str) -> Option<&str> {
@@ -19,7 +19,7 @@ fn named_subnet(message: &str) -> Option<&str> {
 }
 
 /// `machine` and `subnet` are those of the override that EC2 gave the error for.
-pub fn failure(code: &str, message: &str, machine: Option<Machine>, subnet: Option<&str>) -> Failure {
+pub fn failure(code: &str, message: &str, machine: Option<OfferingKey>, subnet: Option<&str>) -> Failure {
     let (cause, reason) = match code {
         _ if message.contains("limit of instances in this spread placement group") => {
             (Cause::ZoneFull, "InsufficientCapacity")
@@ -28,34 +28,34 @@ pub fn failure(code: &str, message: &str, machine: Option<Machine>, subnet: Opti
         | "InsufficientInstanceCapacity"
         | "UnfulfillableCapacity"
         | "InsufficientCapacity"
-        | "SpotMaxPriceTooLow" => (Cause::SoldOut, "InsufficientCapacity"),
+        | "SpotMaxPriceTooLow" => (Cause::InsufficientCapacity, "InsufficientCapacity"),
         "Unsupported" => (Cause::NotOffered, "Unsupported"),
         "MaxSpotInstanceCountExceeded" => (Cause::Quota, "SpotQuotaExceeded"),
         "VcpuLimitExceeded" | "InstanceLimitExceeded" => (Cause::Quota, "VCPULimitExceeded"),
         "MaxFleetCountExceeded" => (Cause::Other, "FleetQuotaExceeded"),
         "InsufficientFreeAddressesInSubnet" => (
-            subnet.or(named_subnet(message)).map_or(Cause::SoldOut, |id| Cause::SubnetUnusable(id.into())),
+            subnet.or(named_subnet(message)).map_or(Cause::InsufficientCapacity, |id| Cause::SubnetUnusable(id.into())),
             "InsufficientFreeAddressesInSubnet",
         ),
         "AuthFailure.ServiceLinkedRoleCreationNotPermitted" => {
-            (Cause::MarketClosed(Market::Spot), "SpotSLRCreationFailed")
+            (Cause::CapacityTypeClosed(CapacityType::Spot), "SpotSLRCreationFailed")
         }
         "UnauthorizedOperation" => (denial(message), "Unauthorized"),
         _ if message.contains("Not authorized for images") => (Cause::Other, "AMIAuthorizationFailure"),
-        "AccessDenied" | "AccessDeniedException" => (Cause::Forbidden, "Unauthorized"),
+        "AccessDenied" | "AccessDeniedException" => (Cause::ActionDenied, "Unauthorized"),
         "AuthFailure"
         | "ExpiredToken"
         | "RequestExpired"
         | "InvalidClientTokenId"
         | "NoCredentials"
         | "ExpiredTokenException"
-        | "UnrecognizedClientException" => (Cause::Passing, "Unauthorized"),
+        | "UnrecognizedClientException" => (Cause::Transient, "Unauthorized"),
         "RequestLimitExceeded" | "Throttling" | "ThrottlingException" | "RequestThrottled" => {
-            (Cause::Passing, "RequestLimitExceeded")
+            (Cause::Transient, "RequestLimitExceeded")
         }
         // EC2 itself has answered, so the fault may be that of one zone, and may last.
         "InternalError" | "Unavailable" | "ServiceUnavailable" if machine.is_some() => (Cause::Other, "InternalError"),
-        "InternalError" | "Unavailable" | "ServiceUnavailable" | "NoAnswer" => (Cause::Passing, "InternalError"),
+        "InternalError" | "Unavailable" | "ServiceUnavailable" | "NoAnswer" => (Cause::Transient, "InternalError"),
         "InvalidLaunchTemplateName.NotFoundException" | "InvalidLaunchTemplateId.NotFound" => {
             (Cause::Stale, "LaunchTemplateNotFound")
         }
@@ -63,21 +63,21 @@ pub fn failure(code: &str, message: &str, machine: Option<Machine>, subnet: Opti
         _ if message.contains("iamInstanceProfile.name") => (Cause::Other, "InstanceProfileNameInvalid"),
         _ if message.contains("belong to different networks") => (Cause::Other, "SecurityGroupSubnetVPCMismatch"),
         _ if message.contains("User data is limited to") => (Cause::Other, "UserDataSizeLimitExceeded"),
-        _ if message.contains("not eligible for Free Tier") => (Cause::Denied, "FreeTierIneligible"),
+        _ if message.contains("not eligible for Free Tier") => (Cause::TypeDenied, "FreeTierIneligible"),
         "InvalidAMIID.Malformed" => (Cause::Other, "InvalidAMIID"),
         "InvalidAMIID.NotFound" => (Cause::Other, "AMINotFound"),
         "PendingVerification" => (Cause::Other, "AccountPendingVerification"),
         _ => (Cause::Other, "LaunchFailed"),
     };
     let cause = match cause {
-        Cause::Other | Cause::Forbidden => narrower_cause(message, machine.as_ref()).unwrap_or(cause),
+        Cause::Other | Cause::ActionDenied => narrower_cause(message, machine.as_ref()).unwrap_or(cause),
         _ => cause,
     };
     Failure { cause, machine, reason, message: format!("{code}: {message}") }
 }
 
 /// Whatever its code, an error that names a subnet, a zone or a type is about that.
-fn narrower_cause(message: &str, machine: Option<&Machine>) -> Option<Cause> {
+fn narrower_cause(message: &str, machine: Option<&OfferingKey>) -> Option<Cause> {
     if let Some(subnet) = named_subnet(message) {
         return Some(Cause::SubnetUnusable(subnet.into()));
     }
@@ -88,7 +88,7 @@ fn narrower_cause(message: &str, machine: Option<&Machine>) -> Option<Cause> {
 
 /// EC2 gives the cause on one override, and `UnfulfillableCapacity` on those that it then gave up on. That code means
 /// "sold out" only in a reply that has no other.
-pub fn fleet_failures(reply: &FleetReply, machine_of: impl Fn(&Override) -> Option<Machine>) -> Vec<Failure> {
+pub fn fleet_failures(reply: &FleetReply, machine_of: impl Fn(&Override) -> Option<OfferingKey>) -> Vec<Failure> {
     const FILLER: &str = "UnfulfillableCapacity";
     let has_cause = reply.errors.iter().any(|(_, code, _)| code != FILLER);
     let mut failures = Vec::new();
@@ -107,9 +107,9 @@ pub fn cloud_error(error: AwsError) -> CloudError {
     let mut failure = failure(&error.code, &error.message, None, None);
     failure.message = error.to_string();
     if error.is_doubtful {
-        failure.cause = Cause::Passing;
-    } else if failure.cause == Cause::Denied && !["CreateFleet", "RunInstances"].contains(&error.action) {
-        failure.cause = Cause::Forbidden;
+        failure.cause = Cause::Transient;
+    } else if failure.cause == Cause::TypeDenied && !["CreateFleet", "RunInstances"].contains(&error.action) {
+        failure.cause = Cause::ActionDenied;
     }
     // The token is taken, so an earlier request with it may have launched.
     CloudError { is_doubtful: error.is_doubtful || error.code == "IdempotentParameterMismatch", failure }
@@ -136,9 +136,9 @@ mod tests {
                 "User: x is not authorized to perform: {action} on resource: arn:aws:ec2:r:1:{resource} because"
             ))
         };
-        assert_eq!(said("ec2:RunInstances", "instance/*"), Cause::Denied);
-        assert_eq!(denial("You are not authorized to perform this operation."), Cause::Denied);
-        assert_eq!(said("ec2:RunInstances", "volume/*"), Cause::Forbidden);
-        assert_eq!(said("ec2:CreateTags", "instance/*"), Cause::Forbidden);
+        assert_eq!(said("ec2:RunInstances", "instance/*"), Cause::TypeDenied);
+        assert_eq!(denial("You are not authorized to perform this operation."), Cause::TypeDenied);
+        assert_eq!(said("ec2:RunInstances", "volume/*"), Cause::ActionDenied);
+        assert_eq!(said("ec2:CreateTags", "instance/*"), Cause::ActionDenied);
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use joiner_api::{Labels, Time, keys};
-use joiner_engine::cloud::{Cause, CloudReply, Instance, LaunchNeeds};
-use joiner_model::{Machine, Market, Reservation};
+use joiner_engine::cloud::{Cause, CloudReply, Instance, LaunchSpec};
+use joiner_model::{CapacityType, OfferingKey, Reservation};
 use serde::{Deserialize, Serialize};
 
 use crate::api::{AwsResult, Fleet, Override};
@@ -21,7 +21,8 @@ const MAX_TEMPLATES: usize = 50;
 /// process, or release, can repeat the request exactly.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Order {
-    market: Market,
+    #[serde(rename = "market")]
+    capacity_type: CapacityType,
     tags: Labels,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     context: Option<String>,
@@ -58,13 +59,13 @@ impl Order {
             .collect()
     }
 
-    fn machine(&self, choice: &Override) -> Option<Machine> {
+    fn offering_key(&self, choice: &Override) -> Option<OfferingKey> {
         let (zone, _) = self.subnets.iter().find(|(_, subnet)| *subnet == choice.subnet)?;
         let reservation = self.reservation.as_ref().map(|reservation| reservation.id.clone());
-        Some(Machine {
+        Some(OfferingKey {
             instance_type: choice.instance_type.clone(),
             zone: zone.clone(),
-            market: self.market,
+            capacity_type: self.capacity_type,
             reservation,
         })
     }
@@ -73,7 +74,7 @@ impl Order {
         Fleet {
             token: token.into(),
             count,
-            market: self.market,
+            capacity_type: self.capacity_type,
             reservation: self.reservation.clone(),
             overrides: self.overrides(),
             ranking: self.ranking.clone(),
@@ -84,16 +85,16 @@ impl Order {
 }
 
 impl Provider {
-    pub(crate) async fn prepare(&self, needs: &LaunchNeeds, now: Time) -> AwsResult<Order> {
-        let (region, class) = (self.known_region(now).await?, &needs.class);
+    pub(crate) async fn prepare(&self, launch_spec: &LaunchSpec, now: Time) -> AwsResult<Order> {
+        let (region, class) = (self.known_region(now).await?, &launch_spec.class);
         let mut subnets: Vec<(String, String)> = Vec::new();
-        for subnet in class.status.subnets.iter().filter(|subnet| !needs.full_subnets.contains(&subnet.id)) {
+        for subnet in class.status.subnets.iter().filter(|subnet| !launch_spec.full_subnets.contains(&subnet.id)) {
             if subnets.iter().all(|(zone, _)| *zone != subnet.zone) {
                 subnets.push((subnet.zone.clone(), subnet.id.clone()));
             }
         }
         let mut groups: BTreeMap<Variation, BTreeMap<String, Vec<usize>>> = BTreeMap::new();
-        for machine in &needs.machines {
+        for machine in &launch_spec.machines {
             let Some(facts) = region.types.iter().find(|facts| facts.name == machine.instance_type) else { continue };
             let Some(image) = class.status.image_for(&labels(facts, class.spec.family(), &region.region)) else {
                 continue;
@@ -102,53 +103,54 @@ impl Provider {
             let own_limit = class.spec.kubelet.as_ref().and_then(|kubelet| kubelet.max_pods);
             let max_pods =
                 own_limit.map_or_else(|| predict(facts, &class.spec, self.settings.overheads).capacity.pods, i64::from);
-            let key = Variation { image: &image.id, max_pods, efas: facts.efas * needs.devices.get(keys::EFA) };
+            let key = Variation { image: &image.id, max_pods, efas: facts.efas * launch_spec.devices.get(keys::EFA) };
             if groups.len() < MAX_TEMPLATES || groups.contains_key(&key) {
                 groups.entry(key).or_default().entry(facts.name.clone()).or_default().push(subnet);
             }
         }
-        let market = needs
+        let capacity_type = launch_spec
             .machines
             .first()
             .filter(|_| !groups.is_empty())
             .ok_or_else(|| invalid("CreateFleet", "no type has both an image and a subnet"))?
-            .market;
+            .capacity_type;
         let names =
-            futures::future::try_join_all(groups.keys().map(|key| self.ensure_template(needs, *key, now))).await?;
+            futures::future::try_join_all(groups.keys().map(|key| self.ensure_template(launch_spec, *key, now)))
+                .await?;
         let templates = names
             .into_iter()
             .zip(groups)
             .map(|(name, (variation, types))| Group { name, image: variation.image.into(), types })
             .collect();
-        let context = class.spec.context.clone().filter(|_| !needs.min_values_relaxed);
+        let context = class.spec.context.clone().filter(|_| !launch_spec.min_values_relaxed);
         let mut ranking: Vec<String> = Vec::new();
-        for machine in needs.machines.iter().filter(|_| needs.is_ranked) {
+        for machine in launch_spec.machines.iter().filter(|_| launch_spec.is_ranked) {
             ranking.extend((!ranking.contains(&machine.instance_type)).then(|| machine.instance_type.clone()));
         }
         Ok(Order {
             ranking,
-            market,
-            tags: self.launch_tags(needs),
+            capacity_type,
+            tags: self.launch_tags(launch_spec),
             context,
-            reservation: reservation(needs),
+            reservation: reservation(launch_spec),
             subnets,
             templates,
         })
     }
 
     /// Dry runs of both actions that a launch is authorised by.
-    pub(crate) async fn rehearse(&self, needs: &LaunchNeeds, now: Time) -> AwsResult<()> {
-        let order = self.prepare(needs, now).await?;
+    pub(crate) async fn rehearse(&self, launch_spec: &LaunchSpec, now: Time) -> AwsResult<()> {
+        let order = self.prepare(launch_spec, now).await?;
         let outcome = self.aws.dry_run_fleet(&order.fleet(&format!("joiner-dry-run-{}", now.0), 1)).await;
         if outcome.as_ref().is_err_and(|error| failure(&error.code, "", None, None).cause == Cause::Stale) {
             self.templates.clear().await;
         }
         outcome?;
-        self.probe(needs, now).await
+        self.probe(launch_spec, now).await
     }
 
-    pub(crate) async fn probe(&self, needs: &LaunchNeeds, now: Time) -> AwsResult<()> {
-        let order = self.prepare(needs, now).await?;
+    pub(crate) async fn probe(&self, launch_spec: &LaunchSpec, now: Time) -> AwsResult<()> {
+        let order = self.prepare(launch_spec, now).await?;
         let overrides = order.overrides();
         let first = overrides.first().and_then(|(template, choices)| Some((template, choices.first()?)));
         let (template, choice) = first.ok_or_else(|| invalid("RunInstances", "there is no type to try"))?;
@@ -164,7 +166,7 @@ impl Provider {
         }
         let reply = reply?;
         let instance = |(id, choice): &(String, Override)| {
-            let machine = order.machine(choice)?;
+            let machine = order.offering_key(choice)?;
             let image =
                 order.templates.iter().find(|group| group.types.contains_key(&choice.instance_type))?.image.clone();
             let (subnet, token) = (choice.subnet.clone(), Some(token.clone()));
@@ -187,7 +189,7 @@ impl Provider {
                 ..invalid("CreateFleet", "the reply does not say where it launched")
             });
         };
-        let failures = fleet_failures(&reply, |choice| order.machine(choice));
+        let failures = fleet_failures(&reply, |choice| order.offering_key(choice));
         if failures.iter().any(|failure| failure.cause == Cause::Stale) {
             self.templates.clear().await;
         }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use joiner_api::{Labels, keys};
-use joiner_engine::cloud::{Fate, Instance};
-use joiner_model::{Machine, Market};
+use joiner_engine::cloud::{Instance, InstanceState};
+use joiner_model::{CapacityType, OfferingKey};
 
 use crate::Provider;
 use crate::api::{AwsResult, InstanceFacts, tag_filter};
@@ -40,13 +40,13 @@ impl Provider {
         let instance = |mut facts: InstanceFacts| Instance {
             provider_id: provider_id(&facts.zone, &facts.id),
             is_live: !["shutting-down", "terminated"].contains(&facts.state.as_str()),
-            machine: Machine {
+            machine: OfferingKey {
                 instance_type: facts.instance_type,
                 zone: facts.zone,
-                market: match facts.reservation {
-                    _ if facts.is_spot => Market::Spot,
-                    Some(_) => Market::Reserved,
-                    None => Market::OnDemand,
+                capacity_type: match facts.reservation {
+                    _ if facts.is_spot => CapacityType::Spot,
+                    Some(_) => CapacityType::Reserved,
+                    None => CapacityType::OnDemand,
                 },
                 reservation: facts.reservation,
             },
@@ -75,20 +75,20 @@ impl Provider {
         Ok(found)
     }
 
-    pub(crate) async fn inspect(&self, wanted: Vec<(String, bool)>) -> AwsResult<Vec<(String, Fate)>> {
+    pub(crate) async fn inspect(&self, wanted: Vec<(String, bool)>) -> AwsResult<Vec<(String, InstanceState)>> {
         let ids: Vec<String> =
             wanted.iter().filter_map(|(provider_id, _)| instance_id(provider_id)).map(Into::into).collect();
         let found = self.describe(&ids).await?;
         let fate = |provider_id: &str| match instance_id(provider_id).map(|id| found.get(id)) {
-            Some(None) => Fate::Unseen,
-            Some(Some(facts)) if facts.state == "terminated" => Fate::Gone,
-            Some(Some(facts)) if facts.state == "shutting-down" => Fate::Stopping,
-            Some(Some(facts)) if self.is_ours(facts) => Fate::Alive,
-            _ => Fate::Foreign,
+            Some(None) => InstanceState::Unlisted,
+            Some(Some(facts)) if facts.state == "terminated" => InstanceState::Terminated,
+            Some(Some(facts)) if facts.state == "shutting-down" => InstanceState::ShuttingDown,
+            Some(Some(facts)) if self.is_ours(facts) => InstanceState::Running,
+            _ => InstanceState::Foreign,
         };
         let doomed: Vec<String> = wanted
             .iter()
-            .filter(|(id, terminate)| *terminate && fate(id) == Fate::Alive)
+            .filter(|(id, terminate)| *terminate && fate(id) == InstanceState::Running)
             .filter_map(|(id, _)| instance_id(id))
             .map(Into::into)
             .collect();
@@ -115,7 +115,10 @@ impl Provider {
             }
         }
         let is_stopped = |provider_id: &str| stopped.iter().any(|id| Some(id.as_str()) == instance_id(provider_id));
-        Ok(wanted.iter().map(|(id, _)| (id.clone(), if is_stopped(id) { Fate::Stopping } else { fate(id) })).collect())
+        Ok(wanted
+            .iter()
+            .map(|(id, _)| (id.clone(), if is_stopped(id) { InstanceState::ShuttingDown } else { fate(id) }))
+            .collect())
     }
 
     /// Adds only the keys that are missing, so that a user's own `Name` stays.

@@ -88,9 +88,9 @@ impl Provider {
     async fn try_launch(&self, class: &Ec2NodeClass, now: Time) -> Trial {
         let outcome = async {
             let resolved = self.resolve(class, None, now).await?;
-            let needs =
+            let launch_spec =
                 Self::sample(&Ec2NodeClass { status: resolved.status, ..class.clone() }, &resolved.catalog, None);
-            let rehearsed = self.rehearse(&needs, now).await;
+            let rehearsed = self.rehearse(&launch_spec, now).await;
             for name in self.templates.take_keys().await {
                 self.aws.delete_template(&name).await?;
             }
@@ -102,8 +102,9 @@ impl Provider {
             error.as_ref().map_or("CreateFleet", |error| error.action),
             class.metadata.name
         );
-        let may_be_the_type =
-            error.clone().is_some_and(|error| cloud_error(error).failure.cause == joiner_engine::cloud::Cause::Denied);
+        let may_be_the_type = error
+            .clone()
+            .is_some_and(|error| cloud_error(error).failure.cause == joiner_engine::cloud::Cause::TypeDenied);
         Trial {
             action,
             loss: may_be_the_type.then_some("at least the one instance type that was tried cannot launch"),

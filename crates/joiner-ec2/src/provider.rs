@@ -159,13 +159,14 @@ impl Provider {
                 .await
                 .map(|resolved| CloudReply::Resolved(Box::new(resolved))),
             CloudCall::Release(class) => self.release(&class, now).await.map(done),
-            CloudCall::Prepare(needs) => {
-                self.prepare(&needs, now).await.map(|order| CloudReply::Prepared(serde_json::json!(order).to_string()))
-            }
-            CloudCall::Probe(needs) => self.probe(&needs, now).await.map(done),
+            CloudCall::Prepare(launch_spec) => self
+                .prepare(&launch_spec, now)
+                .await
+                .map(|order| CloudReply::Prepared(serde_json::json!(order).to_string())),
+            CloudCall::Probe(launch_spec) => self.probe(&launch_spec, now).await.map(done),
             CloudCall::Launch { token, order, count } => self.launch(token, &order, count).await,
             CloudCall::List { token } => self.list(token.as_deref()).await.map(CloudReply::Instances),
-            CloudCall::Inspect(instances) => self.inspect(instances).await.map(CloudReply::Fates),
+            CloudCall::Inspect(instances) => self.inspect(instances).await.map(CloudReply::InstanceStates),
             CloudCall::Tag { provider_id, node, claim } => self.tag(&provider_id, node, claim).await.map(done),
         };
         result.map_err(cloud_error)

@@ -26,7 +26,7 @@ fn edition(class: &Ec2NodeClass) -> String {
 }
 
 fn may_pass(error: &AwsError) -> bool {
-    cloud_error(error.clone()).failure.cause == Cause::Passing
+    cloud_error(error.clone()).failure.cause == Cause::Transient
 }
 
 /// The lookups that failed, and whose last answers stand in.
@@ -202,10 +202,11 @@ impl Provider {
         let status = findings.status;
         let zones: BTreeMap<&String, &String> =
             status.subnets.iter().map(|subnet| (&subnet.zone, &subnet.zone_id)).collect();
-        let needs: Vec<_> = status.amis.iter().map(|image| &image.requirements).collect();
+        let launch_spec: Vec<_> = status.amis.iter().map(|image| &image.requirements).collect();
         let machine = ClassSpec { user_data: None, tags: None, role: None, instance_profile: None, ..spec.clone() };
         let inputs =
-            digest(&(machine.drift_hash(""), zones, needs, &status.capacity_reservations, findings.group)).to_string();
+            digest(&(machine.drift_hash(""), zones, launch_spec, &status.capacity_reservations, findings.group))
+                .to_string();
         let catalog = match self.catalogs.get(&inputs, now).await.filter(|(basis, _)| Arc::ptr_eq(basis, &region)) {
             Some((_, known)) => known,
             None => Arc::new(catalog(&region, spec, Some(findings), self.settings.overheads)),

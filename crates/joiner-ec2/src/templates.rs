@@ -3,8 +3,8 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use joiner_api::nodeclass::{BlockDeviceMapping, ClassSpec, NetworkInterface};
 use joiner_api::{Ec2NodeClass, Labels, Quantity, Time, keys};
-use joiner_engine::cloud::LaunchNeeds;
-use joiner_model::{Market, Reservation};
+use joiner_engine::cloud::LaunchSpec;
+use joiner_model::{CapacityType, Reservation};
 
 use crate::api::{AwsResult, Disk, Interface, LaunchTemplate, tag_filter};
 use crate::errors::{invalid, unless};
@@ -43,23 +43,23 @@ fn interfaces(spec: &ClassSpec, efas: i64) -> Vec<Interface> {
     }
 }
 
-pub fn reservation(needs: &LaunchNeeds) -> Option<Reservation> {
-    let id = needs.machines.first()?.reservation.as_ref()?;
-    needs.class.status.capacity_reservations.iter().find(|each| each.id == *id).map(capacity::reservation)
+pub fn reservation(launch_spec: &LaunchSpec) -> Option<Reservation> {
+    let id = launch_spec.machines.first()?.reservation.as_ref()?;
+    launch_spec.class.status.capacity_reservations.iter().find(|each| each.id == *id).map(capacity::reservation)
 }
 
 impl Provider {
-    pub(crate) fn launch_tags(&self, needs: &LaunchNeeds) -> Labels {
-        self.tags(&needs.class, (keys::POOL, needs.labels.get(keys::POOL).map_or("", String::as_str)))
+    pub(crate) fn launch_tags(&self, launch_spec: &LaunchSpec) -> Labels {
+        self.tags(&launch_spec.class, (keys::POOL, launch_spec.labels.get(keys::POOL).map_or("", String::as_str)))
     }
 
     pub(crate) async fn user_data(
         &self,
-        needs: &LaunchNeeds,
+        launch_spec: &LaunchSpec,
         variation: Variation<'_>,
         now: Time,
     ) -> AwsResult<String> {
-        let (spec, images) = (&needs.class.spec, &needs.class.status.amis);
+        let (spec, images) = (&launch_spec.class.spec, &launch_spec.class.status.amis);
         let (cluster, dns) = (self.cluster_for(spec, now).await?, self.control_plane.lock().await.dns.clone());
         let node = Bootstrap {
             cluster_name: &self.settings.cluster_name,
@@ -67,8 +67,8 @@ impl Provider {
             ca_bundle: &self.settings.ca_bundle,
             service_cidr: &cluster.service_cidr,
             dns: dns.as_deref(),
-            labels: &needs.labels,
-            taints: &needs.taints,
+            labels: &launch_spec.labels,
+            taints: &launch_spec.taints,
             max_pods: variation.max_pods,
             image_name: images.iter().find(|image| image.id == variation.image).map_or("", |image| &image.name),
         };
@@ -78,19 +78,19 @@ impl Provider {
     /// Returns its name.
     pub(crate) async fn ensure_template(
         &self,
-        needs: &LaunchNeeds,
+        launch_spec: &LaunchSpec,
         variation: Variation<'_>,
         now: Time,
     ) -> AwsResult<String> {
         let (spec, status, (_, group)) =
-            (&needs.class.spec, &needs.class.status, self.last_findings(&needs.class, now).await);
+            (&launch_spec.class.spec, &launch_spec.class.status, self.last_findings(&launch_spec.class, now).await);
         if spec.placement_group_selector.is_some() && group.is_none() {
             return Err(invalid("CreateLaunchTemplate", "the placement group has not been found"));
         }
         let mut template = LaunchTemplate {
             name: String::new(),
             image: variation.image.into(),
-            user_data: BASE64_STANDARD.encode(self.user_data(needs, variation, now).await?),
+            user_data: BASE64_STANDARD.encode(self.user_data(launch_spec, variation, now).await?),
             instance_profile: status.instance_profile.clone(),
             security_groups: status.security_groups.iter().map(|group| group.id.clone()).collect(),
             disks: disks(spec),
@@ -103,14 +103,14 @@ impl Provider {
             connection_tracking: spec.connection_tracking.clone(),
             interfaces: interfaces(spec, variation.efas),
             nested_virtualization: spec.cpu_options.as_ref().and_then(|options| options.nested_virtualization.clone()),
-            has_enclaves: needs.devices.get(keys::ENCLAVE_SLOTS) > 0,
-            tenancy: needs.labels.get(keys::TENANCY).map_or("default", String::as_str).into(),
+            has_enclaves: launch_spec.devices.get(keys::ENCLAVE_SLOTS) > 0,
+            tenancy: launch_spec.labels.get(keys::TENANCY).map_or("default", String::as_str).into(),
             placement_group: group.map(|group| group.id),
-            partition: needs.labels.get(keys::PARTITION).and_then(|number| number.parse().ok()),
+            partition: launch_spec.labels.get(keys::PARTITION).and_then(|number| number.parse().ok()),
             shuns_reservations: !self.settings.ignores_reservations,
-            reservation: reservation(needs),
-            is_spot: needs.machines.first().is_some_and(|machine| machine.market == Market::Spot),
-            tags: self.launch_tags(needs),
+            reservation: reservation(launch_spec),
+            is_spot: launch_spec.machines.first().is_some_and(|machine| machine.capacity_type == CapacityType::Spot),
+            tags: self.launch_tags(launch_spec),
         };
         template.name = format!("karpenter.k8s.aws/{}", digest(&template));
         if self.templates.get(&template.name, now).await.is_none() {

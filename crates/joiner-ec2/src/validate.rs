@@ -2,8 +2,8 @@
 
 use joiner_api::nodeclass::{ClassSpec, Family};
 use joiner_api::{Ec2NodeClass, Labels, Time, keys};
-use joiner_engine::cloud::{Cause, Failure, LaunchNeeds};
-use joiner_model::{Catalog, Market};
+use joiner_engine::cloud::{Cause, Failure, LaunchSpec};
+use joiner_model::{CapacityType, Catalog};
 
 use crate::Provider;
 use crate::api::AwsError;
@@ -91,9 +91,9 @@ fn verdict(error: AwsError) -> Option<DryRun> {
         && ["InvalidBlockDeviceMapping", "InvalidUserData.Malformed"].contains(&error.code.as_str());
     let Failure { cause, message, .. } = cloud_error(error).failure;
     match cause {
-        Cause::Passing | Cause::Stale => None,
-        Cause::Denied => Some(DryRun::TypeDenied(message)),
-        Cause::Forbidden if !message.contains(":image/") => Some(DryRun::Fatal((reason, message))),
+        Cause::Transient | Cause::Stale => None,
+        Cause::TypeDenied => Some(DryRun::TypeDenied(message)),
+        Cause::ActionDenied if !message.contains(":image/") => Some(DryRun::Fatal((reason, message))),
         _ if is_template_invalid => Some(DryRun::Fatal(("LaunchTemplateInvalid", message))),
         _ => Some(DryRun::Failed(message)),
     }
@@ -101,14 +101,15 @@ fn verdict(error: AwsError) -> Option<DryRun> {
 
 impl Provider {
     /// A launch of the cheapest plain type. `class` has its resolved status.
-    pub(crate) fn sample(class: &Ec2NodeClass, catalog: &Catalog, pool: Option<&str>) -> LaunchNeeds {
-        let on_demand = (0..catalog.offerings.len()).filter(|id| catalog.offerings[*id].market == Market::OnDemand);
+    pub(crate) fn sample(class: &Ec2NodeClass, catalog: &Catalog, pool: Option<&str>) -> LaunchSpec {
+        let on_demand =
+            (0..catalog.offerings.len()).filter(|id| catalog.offerings[*id].capacity_type == CapacityType::OnDemand);
         let rank = |id: &usize| (catalog.instance_type(*id).exotic, catalog.offerings[*id].price.to_bits());
-        LaunchNeeds {
+        LaunchSpec {
             class: class.clone().into(),
             labels: Labels::from([(keys::POOL.into(), pool.unwrap_or(&class.metadata.name).into())]),
             taints: Vec::new(),
-            machines: on_demand.min_by_key(rank).map(|id| catalog.machine(id)).into_iter().collect(),
+            machines: on_demand.min_by_key(rank).map(|id| catalog.offering_key(id)).into_iter().collect(),
             is_ranked: false,
             full_subnets: Vec::new(),
             devices: Default::default(),
@@ -123,9 +124,9 @@ impl Provider {
         pool: Option<&str>,
         now: Time,
     ) -> Validation {
-        let needs = Self::sample(class, catalog, pool);
+        let launch_spec = Self::sample(class, catalog, pool);
         let image = class.status.amis.first().map_or("", |image| &image.id);
-        let bytes = match self.user_data(&needs, Variation { image, max_pods: 110, efas: 0 }, now).await {
+        let bytes = match self.user_data(&launch_spec, Variation { image, max_pods: 110, efas: 0 }, now).await {
             Ok(text) => text.len(),
             Err(error) => {
                 return Validation { flaw: Some(("UserDataInvalid", error.message)), ..Validation::default() };
@@ -139,8 +140,8 @@ impl Provider {
         } else if catalog.offerings.is_empty() {
             let message = "no instance type in the class's zones suits its images, interfaces and placement group";
             validation.flaw = Some(("NoInstanceTypes", message.into()));
-        } else if let Some(machine) = needs.machines.first() {
-            match self.dry_run(&needs, now).await {
+        } else if let Some(machine) = launch_spec.machines.first() {
+            match self.dry_run(&launch_spec, now).await {
                 DryRun::Passed => {}
                 DryRun::Fatal(flaw) => validation.flaw = Some(flaw),
                 DryRun::TypeDenied(message) | DryRun::Failed(message) => {
@@ -153,18 +154,19 @@ impl Provider {
     }
 
     /// A failure is looked into again every time, so that a mended policy shows within a minute.
-    async fn dry_run(&self, needs: &LaunchNeeds, now: Time) -> DryRun {
+    async fn dry_run(&self, launch_spec: &LaunchSpec, now: Time) -> DryRun {
         if self.settings.skips_dry_runs || self.settings.is_read_only {
             return DryRun::Passed;
         }
-        let (class, status) = (&needs.class, &needs.class.status);
-        let inputs = digest(&(&class.metadata.uid, &class.spec, &needs.labels, &status.amis, &status.security_groups))
-            .to_string();
+        let (class, status) = (&launch_spec.class, &launch_spec.class.status);
+        let inputs =
+            digest(&(&class.metadata.uid, &class.spec, &launch_spec.labels, &status.amis, &status.security_groups))
+                .to_string();
         let last = self.verdicts.get(&inputs, now).await;
         if let Some(settled @ (DryRun::Passed | DryRun::TypeDenied(_))) = last {
             return settled;
         }
-        let outcome = match self.rehearse(needs, now).await {
+        let outcome = match self.rehearse(launch_spec, now).await {
             Ok(()) => DryRun::Passed,
             Err(error) => match verdict(error.clone()) {
                 Some(outcome) => outcome,

@@ -15,7 +15,7 @@ use crate::provision::futile_pause_end;
 use crate::{Engine, KubeCall, KubeReply, Report};
 
 /// A slip in `replicas` must not exhaust the controller's memory.
-const MOST_UNITS: usize = 10_000;
+const MAX_UNITS: usize = 10_000;
 const FITS: &str = "FitsExistingCapacity";
 
 /// A reason and a message.
@@ -78,7 +78,7 @@ fn unit_count(spec: &BufferSpec, replicas: usize, requests: &Resources) -> usize
     let wanted = spec.replicas.map(|count| count.max(0) as usize).max(relative);
     let allowed =
         spec.limits.iter().filter_map(|(name, most)| Resources::amount(name, *most).checked_div(requests.get(name)));
-    wanted.into_iter().chain(allowed.map(|count| count as usize)).min().unwrap_or(0).min(MOST_UNITS)
+    wanted.into_iter().chain(allowed.map(|count| count as usize)).min().unwrap_or(0).min(MAX_UNITS)
 }
 
 /// The buffer that a unit belongs to.
@@ -155,7 +155,7 @@ impl Engine {
         let failed = |message: &str| Some(Err(("ResolutionFailed", message.into())));
         match (&spec.pod_template_ref, &spec.scalable_ref) {
             (Some(own), _) => {
-                let found = self.cluster.surroundings.templates.get(&Key::new(key.namespace(), &own.name)).cloned();
+                let found = self.cluster.supporting.templates.get(&Key::new(key.namespace(), &own.name)).cloned();
                 Some(found.ok_or((
                     "PodTemplateNotFound",
                     format!("spec.podTemplateRef: there is no PodTemplate {}", own.name),
@@ -177,7 +177,7 @@ impl Engine {
         let resolution = self.resolve(key, spec)?;
         let mut units = Vec::new();
         if let Ok(template) = &resolution {
-            let mut pod = template.pod(self.cluster.surroundings.limit_ranges_in(key.namespace()));
+            let mut pod = template.pod(self.cluster.supporting.limit_ranges_in(key.namespace()));
             Arc::make_mut(&mut pod.spec).priority = i32::MIN;
             (pod.owner, pod.phase, pod.node, pod.volumes, pod.do_not_disrupt) =
                 (Owner::Buffer, Phase::Unschedulable, None, Vec::new(), None);
@@ -215,8 +215,8 @@ impl Engine {
         status.pod_template_generation =
             status.pod_template_ref.as_ref().and(resolution.as_ref().ok()).map(|own| own.generation);
         status.replicas = resolution.is_ok().then_some(state.units.len() as i32);
-        let note = if state.units.len() == MOST_UNITS {
-            format!("no buffer has more than {MOST_UNITS} units")
+        let note = if state.units.len() == MAX_UNITS {
+            format!("no buffer has more than {MAX_UNITS} units")
         } else {
             String::new()
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use joiner_api::nodeclass::ClassStatus;
 use joiner_api::{Ec2NodeClass, Labels, Taint, Time};
-use joiner_model::{Catalog, Machine, Market, Resources};
+use joiner_model::{CapacityType, Catalog, OfferingKey, Resources};
 
 /// On a class: what its nodes need to know of the cluster, kept for a restart during which the cloud cannot tell.
 pub const CLUSTER_ANNOTATION: &str = "joiner.dev/cluster";
@@ -27,9 +27,9 @@ pub enum CloudCall {
     /// Removes all that was created for a class.
     Release(Arc<Ec2NodeClass>),
     /// Gets everything ready for a launch, and launches nothing. Answered by [`CloudReply::Prepared`].
-    Prepare(Box<LaunchNeeds>),
+    Prepare(Box<LaunchSpec>),
     /// A dry run of launching the first machine.
-    Probe(Box<LaunchNeeds>),
+    Probe(Box<LaunchSpec>),
     /// Repeating it with the same arguments launches nothing more. Answered by [`CloudReply::Launched`].
     Launch {
         token: String,
@@ -40,7 +40,7 @@ pub enum CloudCall {
     List {
         token: Option<String>,
     },
-    /// Reads instances by provider ID, and terminates those that are marked. Answered by [`CloudReply::Fates`].
+    /// Reads instances by provider ID, and terminates those that are marked. Answered by [`CloudReply::InstanceStates`].
     Inspect(Vec<(String, bool)>),
     Tag {
         provider_id: String,
@@ -50,12 +50,12 @@ pub enum CloudCall {
 }
 
 #[derive(Clone, Debug)]
-pub struct LaunchNeeds {
+pub struct LaunchSpec {
     pub class: Arc<Ec2NodeClass>,
     pub labels: Labels,
     pub taints: Vec<Taint>,
-    /// All of one market, cheapest first.
-    pub machines: Vec<Machine>,
+    /// All of one capacity type, cheapest first.
+    pub machines: Vec<OfferingKey>,
     /// Whether their order comes from prices that the cloud does not know, and so must be passed on.
     pub is_ranked: bool,
     pub full_subnets: Vec<String>,
@@ -78,7 +78,7 @@ pub enum CloudReply {
         failures: Vec<Failure>,
     },
     Instances(Vec<Instance>),
-    Fates(Vec<(String, Fate)>),
+    InstanceStates(Vec<(String, InstanceState)>),
     Messages(Vec<Message>),
     /// With instance IDs.
     Notices(Vec<(String, Notice)>),
@@ -150,7 +150,7 @@ pub struct Resolved {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Instance {
     pub provider_id: String,
-    pub machine: Machine,
+    pub machine: OfferingKey,
     pub image: String,
     pub subnet: String,
     /// Empty in the reply to a launch.
@@ -163,12 +163,12 @@ pub struct Instance {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
-    Alive,
-    Stopping,
-    Gone,
+pub enum InstanceState {
+    Running,
+    ShuttingDown,
+    Terminated,
     /// Long gone, or too young to be listed.
-    Unseen,
+    Unlisted,
     /// It lacks this cluster's tags, and was left alone.
     Foreign,
 }
@@ -184,7 +184,7 @@ pub struct CloudError {
 pub struct Failure {
     pub cause: Cause,
     /// What the cloud blames, if anything.
-    pub machine: Option<Machine>,
+    pub machine: Option<OfferingKey>,
     /// One word, for a condition.
     pub reason: &'static str,
     pub message: String,
@@ -193,10 +193,10 @@ pub struct Failure {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cause {
     /// Throttling, an outage or lost credentials: nothing about the request is wrong.
-    Passing,
+    Transient,
     /// Something that was prepared is gone; preparing again will do.
     Stale,
-    SoldOut,
+    InsufficientCapacity,
     /// The cloud refuses this type, or this type in this zone. That can pass.
     NotOffered,
     /// The cloud gave up on this offering because of another error in the same reply.
@@ -206,11 +206,11 @@ pub enum Cause {
     SubnetUnusable(String),
     /// A spread placement group has all the instances that it may have in the zone.
     ZoneFull,
-    MarketClosed(Market),
+    CapacityTypeClosed(CapacityType),
     /// Not authorised, perhaps because of the instance type.
-    Denied,
+    TypeDenied,
     /// Not authorised, whatever the instance type.
-    Forbidden,
+    ActionDenied,
     /// The error does not say what to avoid.
     Other,
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_api::{CapacityBuffer, Ec2NodeClass, NodeClaim, NodeOverlay, NodePool};
-use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Surroundings, Unreadable};
+use joiner_model::{Key, Kind, Node, Object, Phase, Pod, SupportingObjects, Unreadable};
 use rustc_hash::FxHashMap;
 
 /// From a name to the objects that refer to it, in the order of their keys.
@@ -50,7 +50,7 @@ pub struct Cluster {
     pub classes: BTreeMap<Key, Arc<Ec2NodeClass>>,
     pub overlays: BTreeMap<Key, Arc<NodeOverlay>>,
     pub buffers: BTreeMap<Key, Arc<CapacityBuffer>>,
-    pub surroundings: Surroundings,
+    pub supporting: SupportingObjects,
     /// The objects that exist and do not decode.
     pub unreadable: BTreeMap<(Kind, Key), Arc<Unreadable>>,
     pods_by_node: Index<Pod>,
@@ -86,9 +86,9 @@ impl Cluster {
         self.pods_by_node.update(key, old.as_ref(), pod.as_ref(), |pod| pod.node.as_deref().unwrap_or_default());
         mark(&mut self.pending, key, pod.as_ref().is_some_and(|pod| pod.needs_node()));
         if let Some(pod) = pod {
-            self.surroundings.insert(key.clone(), Object::Pod(pod));
+            self.supporting.insert(key.clone(), Object::Pod(pod));
         } else if let Some(old) = &old {
-            self.surroundings.replace_observed_daemon(old, self.pods.values());
+            self.supporting.replace_observed_daemon(old, self.pods.values());
         }
         old
     }
@@ -149,7 +149,7 @@ impl Cluster {
             Kind::EC2NodeClass => self.classes.keys().cloned().collect(),
             Kind::NodeOverlay => self.overlays.keys().cloned().collect(),
             Kind::CapacityBuffer => self.buffers.keys().cloned().collect(),
-            _ => self.surroundings.keys(kind),
+            _ => self.supporting.keys(kind),
         }
     }
 

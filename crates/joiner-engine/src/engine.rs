@@ -27,7 +27,7 @@ use crate::provision::Provisioning;
 use crate::shadow::Shadow;
 use crate::termination::Terminations;
 use crate::writes::Writes;
-use crate::{Effect, Input, Job, KubeCall, KubeReply, Reply, Settings, Ticket};
+use crate::{Effect, Input, KubeCall, KubeReply, Reply, RequestId, Settings, SolverJob};
 
 type Handler<T> = Box<dyn FnOnce(&mut Engine, T) + Send>;
 
@@ -35,14 +35,14 @@ type Handler<T> = Box<dyn FnOnce(&mut Engine, T) + Send>;
 pub(crate) enum Sequel {
     Kube(Handler<KubeReply>),
     Cloud(Handler<CloudResult>),
-    Computed(Handler<Product>),
+    Solved(Handler<Product>),
 }
 
 pub struct Engine {
     pub(crate) now: Time,
     pub(crate) started: Time,
     pub(crate) settings: Settings,
-    pub(crate) dice: fastrand::Rng,
+    pub(crate) rng: fastrand::Rng,
     pub(crate) agenda: Agenda,
     pub(crate) effects: Vec<Effect>,
     pub(crate) reminded: FxHashMap<(&'static str, Option<Key>), Time>,
@@ -73,7 +73,7 @@ pub struct Engine {
     pub(crate) unwatched: BTreeSet<Kind>,
     /// Whether the process is about to exit.
     pub(crate) is_stopping: bool,
-    sequels: FxHashMap<Ticket, Sequel>,
+    sequels: FxHashMap<RequestId, Sequel>,
     tickets: u64,
 }
 
@@ -87,7 +87,7 @@ impl Engine {
             unwatched: BTreeSet::new(),
             is_stopping: false,
             settings,
-            dice: fastrand::Rng::with_seed(seed),
+            rng: fastrand::Rng::with_seed(seed),
             agenda: Agenda::default(),
             effects: Vec::new(),
             reminded: FxHashMap::default(),
@@ -134,10 +134,10 @@ impl Engine {
             Input::Changed(kind, key, object) => self.observe(kind, &key, Some(object), None),
             Input::Removed(kind, key, version) => self.observe(kind, &key, None, Some(version)),
             Input::Unwatched(kind, is_broken) => self.note_watch(kind, is_broken),
-            Input::Replied(ticket, reply) => match (self.sequels.remove(&ticket), reply) {
+            Input::Replied(request_id, reply) => match (self.sequels.remove(&request_id), reply) {
                 (Some(Sequel::Kube(sequel)), Reply::Kube(reply)) => sequel(self, reply),
                 (Some(Sequel::Cloud(sequel)), Reply::Cloud(result)) => sequel(self, result),
-                (Some(Sequel::Computed(sequel)), Reply::Computed(outcome)) => sequel(self, outcome.0),
+                (Some(Sequel::Solved(sequel)), Reply::Solved(outcome)) => sequel(self, outcome.0),
                 _ => {}
             },
         }
@@ -219,15 +219,15 @@ impl Engine {
         std::mem::take(&mut self.runs)
     }
 
-    fn ticket(&mut self, sequel: Sequel) -> Ticket {
+    fn request_id(&mut self, sequel: Sequel) -> RequestId {
         self.tickets += 1;
-        self.sequels.insert(Ticket(self.tickets), sequel);
-        Ticket(self.tickets)
+        self.sequels.insert(RequestId(self.tickets), sequel);
+        RequestId(self.tickets)
     }
 
     pub(crate) fn ask_kube(&mut self, call: KubeCall, sequel: impl FnOnce(&mut Engine, KubeReply) + Send + 'static) {
-        let ticket = self.ticket(Sequel::Kube(Box::new(sequel)));
-        self.emit(Effect::Kube(ticket, call));
+        let request_id = self.request_id(Sequel::Kube(Box::new(sequel)));
+        self.emit(Effect::Kube(request_id, call));
     }
 
     pub(crate) fn ask_cloud(
@@ -235,13 +235,13 @@ impl Engine {
         call: CloudCall,
         sequel: impl FnOnce(&mut Engine, CloudResult) + Send + 'static,
     ) {
-        let ticket = self.ticket(Sequel::Cloud(Box::new(sequel)));
-        self.emit(Effect::Cloud(ticket, call));
+        let request_id = self.request_id(Sequel::Cloud(Box::new(sequel)));
+        self.emit(Effect::Cloud(request_id, call));
     }
 
     pub(crate) fn compute(&mut self, work: Work, sequel: impl FnOnce(&mut Engine, Product) + Send + 'static) {
-        let ticket = self.ticket(Sequel::Computed(Box::new(sequel)));
-        self.emit(Effect::Compute(ticket, Job(work)));
+        let request_id = self.request_id(Sequel::Solved(Box::new(sequel)));
+        self.emit(Effect::Solve(request_id, SolverJob(work)));
     }
 
     /// Whether the moment has come. If not, the task runs again when it does.
@@ -271,7 +271,7 @@ impl Engine {
         let version = removed_at.or(object.as_ref().and_then(Object::version));
         let is_known = object.as_ref().is_some_and(|object| {
             version.is_some() && version == self.cluster.version(kind, key)
-                || self.cluster.surroundings.has(key, object) && self.cluster.unreadable.is_empty()
+                || self.cluster.supporting.has(key, object) && self.cluster.unreadable.is_empty()
         });
         if !self.writes.is_outdated(kind, key, version) && !is_known {
             self.store(kind, key, object);
@@ -312,8 +312,8 @@ impl Engine {
             }
             (_, Some(Object::Buffer(buffer))) => drop(self.cluster.buffers.insert(key.clone(), buffer)),
             (Kind::CapacityBuffer, None) => drop(self.cluster.buffers.remove(key)),
-            (_, Some(object)) => self.cluster.surroundings.insert(key.clone(), object),
-            (_, None) => self.cluster.surroundings.remove(kind, key),
+            (_, Some(object)) => self.cluster.supporting.insert(key.clone(), object),
+            (_, None) => self.cluster.supporting.remove(kind, key),
         }
         if matches!(kind, Kind::NodePool | Kind::EC2NodeClass) && self.is_synced() {
             self.refresh_pool_states();
@@ -387,7 +387,7 @@ impl Engine {
             Kind::EC2NodeClass => agenda.now(Task::Class(key.clone())),
             Kind::VolumeAttachment => {
                 cluster
-                    .surroundings
+                    .supporting
                     .attachments
                     .get(key)
                     .into_iter()

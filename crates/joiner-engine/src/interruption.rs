@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{NodeClaim, Time, keys};
-use joiner_model::{Key, Kind, Machine, Pod};
+use joiner_model::{Key, Kind, OfferingKey, Pod};
 
 use crate::agenda::{Task, minutes, seconds};
 use crate::cloud::{CloudCall, Message, Notice};
@@ -19,7 +19,7 @@ const VISIBILITY: Duration = seconds(20);
 const FORCED_ONE_IN: usize = 5;
 
 /// Keeps a pool's annotation small.
-const MOST_REMEMBERED: usize = 200;
+const MAX_REMEMBERED: usize = 200;
 
 #[derive(Default)]
 pub struct Interruptions {
@@ -162,7 +162,7 @@ impl Engine {
             return None;
         }
         if is_at_risk || matches!(notice, Notice::SpotInterrupted | Notice::ReservationInterrupted) {
-            Machine::from_labels(&claim.metadata.labels)
+            OfferingKey::from_labels(&claim.metadata.labels)
                 .into_iter()
                 .for_each(|machine| self.avoid_interrupted(&machine));
         }
@@ -179,7 +179,7 @@ impl Engine {
         Some(key)
     }
 
-    fn avoid_interrupted(&mut self, machine: &Machine) {
+    fn avoid_interrupted(&mut self, machine: &OfferingKey) {
         for pool in self.cluster.pools.keys().cloned().collect::<Vec<_>>() {
             let (now, span) = (self.now, self.pool_options(pool.name()).avoids_interrupted_for);
             let state = self.pool_state(pool.name());
@@ -188,7 +188,7 @@ impl Engine {
             let remembered = &mut state.lessons.interrupted;
             remembered.retain(|(other, until)| other != machine && now < *until);
             remembered.extend(span.map(|span| (machine.clone(), now + span)));
-            remembered.drain(..remembered.len().saturating_sub(MOST_REMEMBERED));
+            remembered.drain(..remembered.len().saturating_sub(MAX_REMEMBERED));
             self.exclusions_changed(pool.name());
         }
     }

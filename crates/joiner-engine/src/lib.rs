@@ -43,11 +43,11 @@ mod usage;
 mod writes;
 
 pub use cluster::Cluster;
-pub use disruption::{Blocker, Outlook, Prospect, pool_drift};
+pub use disruption::{Blocker, DisruptionPreview, NodeVerdict, pool_drift};
 pub use engine::Engine;
 pub use options::ClusterOptions;
 pub use preview::Preview;
-pub use protocol::{Effect, Input, Job, KubeCall, KubeReply, Outcome, Reply, Ticket};
+pub use protocol::{Effect, Input, KubeCall, KubeReply, Reply, RequestId, SolverJob, SolverResult};
 pub use repair::RepairPolicy;
 pub use report::{Level, Measure, Report, Sample, Subject, first_few};
 pub use settings::Settings;

@@ -77,7 +77,7 @@ impl Engine {
             Ok(reply) => reply,
             Err(error) => {
                 poll.failures += 1;
-                let is_forbidden = error.failure.cause == Cause::Forbidden;
+                let is_forbidden = error.failure.cause == Cause::ActionDenied;
                 let was_forbidden = std::mem::replace(&mut poll.is_forbidden, is_forbidden);
                 let pause = backoff(poll.failures, seconds(1), if is_forbidden { minutes(5) } else { seconds(15) });
                 let report = Report::error(topic.failure()).detail(error.failure.message);

@@ -9,12 +9,12 @@ use joiner_model::{
 
 use crate::classes::ClassState;
 use crate::cluster::Cluster;
-use crate::disruption::{Outlook, pool_problem};
+use crate::disruption::{DisruptionPreview, pool_problem};
 use crate::usage::Coverage;
 use crate::{Engine, Settings, StaticPlan};
 
 /// Kubernetes supports no more.
-const MOST_STATIC_NODES: usize = 5000;
+const MAX_STATIC_NODES: usize = 5000;
 
 /// It knows what is stored in the cluster, and nothing that a running controller keeps in memory.
 pub struct Preview(Engine, Coverage);
@@ -45,7 +45,7 @@ impl Preview {
                 }
                 Object::Buffer(buffer) if engine.settings.features.buffers => drop(cluster.buffers.insert(key, buffer)),
                 Object::Unreadable(object) => drop(cluster.set_unreadable(object.kind, &key, Some(object))),
-                other => cluster.surroundings.insert(key, other),
+                other => cluster.supporting.insert(key, other),
             }
         }
         engine.refresh_pool_states();
@@ -93,7 +93,7 @@ impl Preview {
                 removed.push(claim.status.node_name.clone());
             }
             let missing = replicas.saturating_sub(engine.staying_claims(pool).len());
-            let plan = engine.plan_static(pool, missing.min(MOST_STATIC_NODES), None);
+            let plan = engine.plan_static(pool, missing.min(MAX_STATIC_NODES), None);
             plan.nodes.iter().for_each(|node| drop(engine.draft_claim(&plan.snapshot, node, "provisioned")));
             plans.push(plan);
         }
@@ -170,14 +170,14 @@ impl Preview {
         }
     }
 
-    pub fn outlook(&mut self) -> Outlook {
-        self.0.outlook()
+    pub fn disruption_preview(&mut self) -> DisruptionPreview {
+        self.0.disruption_preview()
     }
 
     /// Dollars an hour. A node of no pool is priced too, if some class knows its type.
     pub fn price(&self, node: &Node) -> Option<f64> {
         self.0.cluster.claim_of(node).and_then(|claim| self.0.bill_of(claim, &self.1)).or_else(|| {
-            let machine = node.machine()?;
+            let machine = node.offering_key()?;
             let mut catalogs = self.0.classes.values().filter_map(|state| Some(&state.resolved()?.catalog));
             catalogs.find_map(|catalog| Some(catalog.offerings[catalog.find(&machine)?].price))
         })

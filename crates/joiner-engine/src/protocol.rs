@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joiner_model::{Key, Kind, Object, Plan, Snapshot};
-use joiner_solver::{Options, Proposal, Survey};
+use joiner_solver::{ConsolidationInput, Options, Proposal};
 use serde_json::Value;
 
 use crate::cloud::{CloudCall, CloudResult};
@@ -11,7 +11,7 @@ use crate::{Report, Sample};
 
 /// Pairs a reply with its request. Every request must get exactly one reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ticket(pub(crate) u64);
+pub struct RequestId(pub(crate) u64);
 
 #[derive(Debug)]
 pub enum Input {
@@ -24,14 +24,14 @@ pub enum Input {
     Removed(Kind, Key, u64),
     /// Whether the watch of this kind is broken, so that what is known of the kind may be stale.
     Unwatched(Kind, bool),
-    Replied(Ticket, Reply),
+    Replied(RequestId, Reply),
 }
 
 #[derive(Debug)]
 pub enum Effect {
-    Kube(Ticket, KubeCall),
-    Cloud(Ticket, CloudCall),
-    Compute(Ticket, Job),
+    Kube(RequestId, KubeCall),
+    Cloud(RequestId, CloudCall),
+    Solve(RequestId, SolverJob),
     /// Boxed, since a large plan makes effects by the hundred thousand.
     Report(Box<Report>),
     Record(Sample),
@@ -41,7 +41,7 @@ pub enum Effect {
 pub enum Reply {
     Kube(KubeReply),
     Cloud(CloudResult),
-    Computed(Outcome),
+    Solved(SolverResult),
 }
 
 #[derive(Clone, Debug)]
@@ -112,27 +112,27 @@ pub enum KubeReply {
 
 /// Work that takes too long for the engine's own thread.
 #[derive(Debug)]
-pub struct Job(pub(crate) Work);
+pub struct SolverJob(pub(crate) Work);
 
 #[derive(Debug)]
 pub(crate) enum Work {
     Solve(Arc<Snapshot>, Options),
-    Consolidate(Arc<Survey>, Options),
+    Consolidate(Arc<ConsolidationInput>, Options),
 }
 
 #[derive(Debug)]
-pub struct Outcome(pub(crate) Product);
+pub struct SolverResult(pub(crate) Product);
 
 #[derive(Debug)]
 pub(crate) enum Product {
     Plan(Arc<Snapshot>, Plan),
-    Proposal(Arc<Survey>, Proposal),
+    Proposal(Arc<ConsolidationInput>, Proposal),
     Lost,
 }
 
-impl Job {
-    pub fn run(self) -> Outcome {
-        Outcome(match self.0 {
+impl SolverJob {
+    pub fn run(self) -> SolverResult {
+        SolverResult(match self.0 {
             Work::Consolidate(survey, options) => {
                 let proposal = joiner_solver::consolidate(&survey, options);
                 Product::Proposal(survey, proposal)
@@ -145,7 +145,7 @@ impl Job {
     }
 }
 
-impl Outcome {
+impl SolverResult {
     /// For a job that did not finish.
     pub fn lost() -> Self {
         Self(Product::Lost)

@@ -28,14 +28,14 @@ pub struct Report {
     /// An Event made from an error is a warning.
     pub level: Level,
     /// A fixed phrase to search the log for.
-    pub headline: &'static str,
+    pub message: &'static str,
     pub subject: Option<Subject>,
     pub detail: String,
     pub fields: Vec<(&'static str, String)>,
     /// The reason of the Event to record, if any.
     pub event: Option<Cow<'static, str>>,
     /// Another object that gets the same Event.
-    pub twin: Option<Subject>,
+    pub also_about: Option<Subject>,
     /// Karpenter's name for the loop that it comes from, if it comes from one.
     pub controller: Option<&'static str>,
 }
@@ -108,29 +108,29 @@ impl Report {
     /// The headline of the routine reports of a changed condition or a removed finalizer.
     pub const TRANSITION: &str = "object changed state";
 
-    pub fn new(level: Level, headline: &'static str) -> Self {
+    pub fn new(level: Level, message: &'static str) -> Self {
         Self {
             level,
-            headline,
+            message,
             subject: None,
             detail: String::new(),
             fields: Vec::new(),
             event: None,
-            twin: None,
+            also_about: None,
             controller: None,
         }
     }
 
-    pub(crate) fn debug(headline: &'static str) -> Self {
-        Self::new(Level::Debug, headline)
+    pub(crate) fn debug(message: &'static str) -> Self {
+        Self::new(Level::Debug, message)
     }
 
-    pub(crate) fn info(headline: &'static str) -> Self {
-        Self::new(Level::Info, headline)
+    pub(crate) fn info(message: &'static str) -> Self {
+        Self::new(Level::Info, message)
     }
 
-    pub(crate) fn error(headline: &'static str) -> Self {
-        Self::new(Level::Error, headline)
+    pub(crate) fn error(message: &'static str) -> Self {
+        Self::new(Level::Error, message)
     }
 
     pub(crate) fn about(self, kind: Kind, meta: &Meta) -> Self {
@@ -168,9 +168,9 @@ impl Engine {
 
     /// Makes a report about a claim, with an Event on its node too.
     pub(crate) fn about_node_of(&self, claim: &NodeClaim, report: Report) -> Report {
-        let twin =
+        let also_about =
             self.cluster.node_of(claim).and_then(|node| report.clone().about(Kind::Node, &node.metadata).subject);
-        Report { twin, ..report.about(Kind::NodeClaim, &claim.metadata) }
+        Report { also_about, ..report.about(Kind::NodeClaim, &claim.metadata) }
     }
 
     /// Reports a lasting state, at most every few minutes for one subject and headline.
@@ -180,7 +180,7 @@ impl Engine {
             Some("FailedScheduling") => 300,
             _ => 120,
         });
-        let topic = (report.headline, report.subject.as_ref().map(|subject| subject.key.clone()));
+        let topic = (report.message, report.subject.as_ref().map(|subject| subject.key.clone()));
         if self.reminded.get(&topic).is_none_or(|until| *until <= self.now) {
             if self.reminded.len() == self.reminded.capacity() {
                 self.reminded.retain(|_, until| *until > self.now);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use joiner_api::{NodeClaim, Operator, Time, keys};
-use joiner_model::{Kind, Market, Node, RESERVATION_LABELS};
+use joiner_model::{CapacityType, Kind, Node, RESERVATION_LABELS};
 
 use crate::agenda::seconds;
 use crate::cloud::{Instance, Stock};
@@ -69,12 +69,12 @@ impl Engine {
             _ => {}
         }
         let instance = self.collector.instances.get(&claim.status.provider_id);
-        if instance.is_none_or(|instance| instance.machine.market != Market::OnDemand) {
+        if instance.is_none_or(|instance| instance.machine.capacity_type != CapacityType::OnDemand) {
             return false;
         }
         let demote = |labels: &mut joiner_api::Labels| {
             labels.retain(|key, _| !RESERVATION_LABELS.contains(&key.as_str()));
-            labels.insert(keys::CAPACITY_TYPE.into(), Market::OnDemand.label().into());
+            labels.insert(keys::CAPACITY_TYPE.into(), CapacityType::OnDemand.label().into());
         };
         // The node goes first: once the claim is relabelled, nothing is left to show that the node must be.
         if let Some(node) = self.cluster.node_of(claim).cloned() {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use joiner_api::Time;
 use joiner_model::{Key, Placement, Plan, PlannedNode, Pod, Snapshot};
-use joiner_solver::{Proposal, Survey};
+use joiner_solver::{ConsolidationInput, Proposal};
 
 use crate::agenda::{Task, minutes, seconds};
 use crate::metrics::Gauges;
@@ -43,7 +43,7 @@ struct Episode {
 }
 
 fn machines<'a>(snapshot: &Snapshot, nodes: impl Iterator<Item = &'a PlannedNode>) -> String {
-    some_of(nodes.map(|node| snapshot.pools[node.pool].catalog.machine(node.offering)))
+    some_of(nodes.map(|node| snapshot.pools[node.pool].catalog.offering_key(node.offering)))
 }
 
 impl Task {
@@ -149,7 +149,7 @@ impl Engine {
     }
 
     /// Says so whenever the answer changes.
-    pub(crate) fn report_removals(&mut self, survey: &Survey, proposal: &Proposal) {
+    pub(crate) fn report_removals(&mut self, survey: &ConsolidationInput, proposal: &Proposal) {
         let removed = proposal.moves.iter().flat_map(|each| &each.removes);
         let nodes: Vec<String> =
             removed.map(|index| survey.snapshot.hosts[survey.candidates[*index].host].name.clone()).collect();

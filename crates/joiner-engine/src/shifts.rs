@@ -45,7 +45,7 @@ impl Engine {
                 let Ok(class) = self.usable_class(&pool.class_ref().name) else { continue };
                 let in_zone = Requirement::equals(keys::ZONE_ID, &id);
                 let usable = class.catalog.meeting(pool.spec.template.spec.requirements.iter().chain([&in_zone]));
-                let Some(zone) = usable.minimum().map(|offering| class.catalog.machine(offering).zone) else {
+                let Some(zone) = usable.minimum().map(|offering| class.catalog.offering_key(offering).zone) else {
                     continue;
                 };
                 let report = match self.shifted.contains(&id) {

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_api::{NodeClaim, NodePool, Quantity, Requirement, keys, parse_duration};
-use joiner_model::{HostPort, Key, Kind, Market, PlannedNode, Pod, Resources, Snapshot, Spec, Toleration};
+use joiner_model::{
+    CapacityType, HostPort, Key, Kind, PlannedNode, Pod, Resources, SchedulingSpec, Snapshot, Toleration,
+};
 
 use crate::agenda::{Task, seconds};
 use crate::cluster::is_draft;
@@ -13,7 +15,7 @@ use crate::disruption::disruption_cost;
 use crate::{Engine, Report};
 
 /// A larger shortfall is made up in several steps, so that the loop is not held up.
-const MOST_AT_ONCE: usize = 200;
+const MAX_AT_ONCE: usize = 200;
 
 /// New nodes for a static pool. The snapshot has only that pool.
 #[derive(Default)]
@@ -32,12 +34,12 @@ fn zone_of(claim: &NodeClaim) -> &str {
 
 /// A pod that needs nothing but a node of its own, by preference in this zone.
 fn placeholder(zone: &str) -> Arc<Pod> {
-    let spec = Spec {
+    let spec = SchedulingSpec {
         tolerations: vec![Toleration { operator: "Exists".into(), ..Toleration::default() }],
         ports: vec![HostPort { protocol: String::new(), port: 0, ip: String::new() }],
         preferred_nodes: vec![(1, vec![Requirement::equals(keys::ZONE, zone)])],
         requests: Resources::from(&[("pods".into(), Quantity::from_units(1))].into()),
-        ..Spec::default()
+        ..SchedulingSpec::default()
     };
     Arc::new(Pod { spec: Arc::new(spec), ..Pod::default() })
 }
@@ -65,7 +67,7 @@ impl Engine {
         }
         let (have, key) = (self.staying_claims(pool).len(), Key::from(&pool.metadata));
         if have < replicas {
-            let plan = self.plan_static(pool, (replicas - have).min(MOST_AT_ONCE), None);
+            let plan = self.plan_static(pool, (replicas - have).min(MAX_AT_ONCE), None);
             plan.nodes.iter().for_each(|node| drop(self.draft_claim(&plan.snapshot, node, "provisioned")));
             if let Some(obstacle) = plan.obstacle {
                 let report = Report::error("static pool is short of nodes").about(Kind::NodePool, &pool.metadata);
@@ -110,7 +112,7 @@ impl Engine {
         let snapshot = Snapshot {
             pods: (0..wanted).map(next).collect(),
             pools: vec![usable],
-            least_priority: None,
+            min_priority: None,
             ..self.setting()
         };
         let plan = joiner_solver::solve(
@@ -121,7 +123,10 @@ impl Engine {
         for node in &mut nodes {
             (node.pods, node.requests) = (Vec::new(), Resources::default());
             // As with Karpenter, the type is left to the launch, unless something depends on it.
-            if !is_bound && node.commitment.is_none() && catalog.offerings[node.offering].market != Market::Reserved {
+            if !is_bound
+                && node.commitment.is_none()
+                && catalog.offerings[node.offering].capacity_type != CapacityType::Reserved
+            {
                 let is_narrowed = |test: &Requirement| [keys::INSTANCE_TYPE, keys::CAPACITY_TYPE].contains(&&*test.key);
                 node.requirements.retain(|test| !is_narrowed(test));
                 node.requirements

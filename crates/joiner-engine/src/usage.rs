@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use joiner_api::{NodeClaim, keys};
 use joiner_model::limits::{Commitment, Footprint, Mix};
-use joiner_model::{Catalog, Key, Machine, Market, OfferingId, Resources};
+use joiner_model::{CapacityType, Catalog, Key, OfferingId, OfferingKey, Resources};
 
 use crate::{Engine, names};
 
@@ -35,7 +35,7 @@ impl Engine {
     pub(crate) fn offering_of(&self, claim: &NodeClaim) -> Option<(&Arc<Catalog>, OfferingId)> {
         let catalog = self.catalog_of(claim)?;
         let id = match claim.is_launched() {
-            true => catalog.find(&Machine::from_labels(&claim.metadata.labels)?)?,
+            true => catalog.find(&OfferingKey::from_labels(&claim.metadata.labels)?)?,
             false => *self.choices(claim, catalog).first()?,
         };
         Some((catalog, id))
@@ -58,7 +58,7 @@ impl Engine {
             let mut capacity = Resources::from(&claim.status.capacity);
             let reported = self.cluster.node_of(claim).into_iter().flat_map(|node| node.capacity.iter());
             reported.for_each(|(name, amount)| capacity.set(name, amount));
-            let is_spot = claim.metadata.label(keys::CAPACITY_TYPE) == Some(Market::Spot.label());
+            let is_spot = claim.metadata.label(keys::CAPACITY_TYPE) == Some(CapacityType::Spot.label());
             return Footprint { capacity, price: self.price_of(claim).unwrap_or(0.0), is_spot };
         }
         let (mut worst, Some(catalog)) = (Footprint::default(), self.catalog_of(claim)) else {
@@ -69,7 +69,7 @@ impl Engine {
         for id in catalog.meeting(&claim.spec.requirements).ones() {
             worst.capacity.raise_to(&catalog.instance_type(id).capacity);
             worst.price = worst.price.max(catalog.offerings[id].price.min(most));
-            worst.is_spot |= catalog.offerings[id].market == Market::Spot;
+            worst.is_spot |= catalog.offerings[id].capacity_type == CapacityType::Spot;
         }
         worst
     }
@@ -102,7 +102,7 @@ impl Engine {
     }
 
     pub(crate) fn mix(&self, pool: &str) -> Option<Mix> {
-        let mut mix = Mix { least_on_demand: self.pool_options(pool).least_on_demand?, on_demand: 0, spot: 0 };
+        let mut mix = Mix { min_on_demand: self.pool_options(pool).min_on_demand?, on_demand: 0, spot: 0 };
         for footprint in
             self.cluster.claims_in(pool).filter(|claim| self.is_staying(claim)).map(|claim| self.footprint(claim))
         {

@@ -14,14 +14,14 @@ pub type OfferingId = usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Market {
+pub enum CapacityType {
     OnDemand,
     Spot,
     Reserved,
 }
 
-impl Market {
-    pub const ALL: [Market; 3] = [Market::OnDemand, Market::Spot, Market::Reserved];
+impl CapacityType {
+    pub const ALL: [CapacityType; 3] = [CapacityType::OnDemand, CapacityType::Spot, CapacityType::Reserved];
 
     /// The value of `karpenter.sh/capacity-type`.
     pub fn label(self) -> &'static str {
@@ -72,14 +72,14 @@ impl Reservation {
 
 pub const RESERVATION_LABELS: [&str; 3] = [keys::RESERVATION, keys::RESERVATION_TYPE, keys::RESERVATION_INTERRUPTIBLE];
 
-/// An instance type in one zone and market.
+/// An instance type in one zone and capacity type.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Offering {
     /// An index into the catalogue's types.
     pub instance_type: usize,
     /// An index into the catalogue's zones.
     pub zone: usize,
-    pub market: Market,
+    pub capacity_type: CapacityType,
     /// An index into the catalogue's reservations.
     pub reservation: Option<u16>,
     /// Dollars an hour.
@@ -89,31 +89,33 @@ pub struct Offering {
 /// An offering by name, which keeps its meaning when the catalogue changes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Machine {
+pub struct OfferingKey {
     pub instance_type: String,
     pub zone: String,
-    #[serde(rename = "capacityType")]
-    pub market: Market,
+    pub capacity_type: CapacityType,
     /// Its ID.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reservation: Option<String>,
 }
 
-impl Machine {
-    pub fn from_labels(labels: &Labels) -> Option<Machine> {
-        let market = labels.get(keys::CAPACITY_TYPE)?;
-        Some(Machine {
+impl OfferingKey {
+    pub fn from_labels(labels: &Labels) -> Option<OfferingKey> {
+        let capacity_type = labels.get(keys::CAPACITY_TYPE)?;
+        Some(OfferingKey {
             instance_type: labels.get(keys::INSTANCE_TYPE)?.clone(),
             zone: labels.get(keys::ZONE)?.clone(),
-            market: Market::ALL.into_iter().find(|known| known.label() == market)?,
-            reservation: labels.get(keys::RESERVATION).filter(|_| market == Market::Reserved.label()).cloned(),
+            capacity_type: CapacityType::ALL.into_iter().find(|known| known.label() == capacity_type)?,
+            reservation: labels
+                .get(keys::RESERVATION)
+                .filter(|_| capacity_type == CapacityType::Reserved.label())
+                .cloned(),
         })
     }
 }
 
-impl fmt::Display for Machine {
+impl fmt::Display for OfferingKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} in {}", self.market.label(), self.instance_type, self.zone)
+        write!(f, "{} {} in {}", self.capacity_type.label(), self.instance_type, self.zone)
     }
 }
 
@@ -148,19 +150,24 @@ impl Catalog {
         Self { zones, ..Self::default() }
     }
 
-    /// Adds a type with its labels and, as (zone index, market, price), its offerings.
+    /// Adds a type with its labels and, as (zone index, capacity type, price), its offerings.
     pub fn push(
         &mut self,
         instance_type: InstanceType,
         labels: Labels,
-        offers: impl IntoIterator<Item = (usize, Market, f64)>,
+        offers: impl IntoIterator<Item = (usize, CapacityType, f64)>,
     ) {
         let index = self.types.len();
         Arc::make_mut(&mut self.type_indices).insert(instance_type.name.clone(), index);
         self.types.push(instance_type);
         self.first_offerings.push(self.offerings.len());
-        let offering =
-            |(zone, market, price)| Offering { instance_type: index, zone, market, reservation: None, price };
+        let offering = |(zone, capacity_type, price)| Offering {
+            instance_type: index,
+            zone,
+            capacity_type,
+            reservation: None,
+            price,
+        };
         self.offerings.extend(offers.into_iter().map(offering));
         for (key, value) in labels {
             let column = Arc::make_mut(&mut self.columns).entry(key).or_default();
@@ -181,7 +188,7 @@ impl Catalog {
         self.offerings.push(Offering {
             instance_type,
             zone,
-            market: Market::Reserved,
+            capacity_type: CapacityType::Reserved,
             reservation: Some(index),
             price,
         });
@@ -201,24 +208,24 @@ impl Catalog {
 
     /// What a node of this offering takes of a limit.
     pub fn charge(&self, offering: OfferingId, limit: &str) -> i64 {
-        let Offering { price, market, .. } = self.offerings[offering];
-        crate::limits::charge(limit, &self.instance_type(offering).capacity, price, market == Market::Spot)
+        let Offering { price, capacity_type, .. } = self.offerings[offering];
+        crate::limits::charge(limit, &self.instance_type(offering).capacity, price, capacity_type == CapacityType::Spot)
     }
 
-    pub fn machine(&self, offering: OfferingId) -> Machine {
-        let Offering { zone, market, .. } = self.offerings[offering];
-        Machine {
+    pub fn offering_key(&self, offering: OfferingId) -> OfferingKey {
+        let Offering { zone, capacity_type, .. } = self.offerings[offering];
+        OfferingKey {
             instance_type: self.instance_type(offering).name.clone(),
             zone: self.zones[zone].name.clone(),
-            market,
+            capacity_type,
             reservation: self.reservation(offering).map(|reservation| reservation.id.clone()),
         }
     }
 
-    pub fn find(&self, machine: &Machine) -> Option<OfferingId> {
+    pub fn find(&self, machine: &OfferingKey) -> Option<OfferingId> {
         self.offerings_of(*self.type_indices.get(&machine.instance_type)?).find(|id| {
             self.reservation(*id).map(|reservation| &reservation.id) == machine.reservation.as_ref()
-                && self.offerings[*id].market == machine.market
+                && self.offerings[*id].capacity_type == machine.capacity_type
                 && self.zones[self.offerings[*id].zone].name == machine.zone
         })
     }
@@ -246,7 +253,7 @@ impl Catalog {
             _ if RESERVATION_LABELS.contains(&key) => Some(self.reservation(id)?.label(key)),
             keys::ZONE => Some(&self.zones[offering.zone].name),
             keys::ZONE_ID => Some(&self.zones[offering.zone].id),
-            keys::CAPACITY_TYPE => Some(offering.market.label()),
+            keys::CAPACITY_TYPE => Some(offering.capacity_type.label()),
             _ => {
                 let column = self.columns.get(key)?;
                 Some(&column.values[usize::from((*column.cells.get(offering.instance_type)?)?)])
@@ -285,13 +292,13 @@ impl Catalog {
         for test in tests.extract_if(.., |test| self.columns.contains_key(&test.key)) {
             self.narrow_types(&mut types, test);
         }
-        // Any other label is the same for all types in one zone and market, reservations aside.
-        let mut verdicts = vec![[None; Market::ALL.len()]; self.zones.len()];
+        // Any other label is the same for all types in one zone and capacity type, reservations aside.
+        let mut verdicts = vec![[None; CapacityType::ALL.len()]; self.zones.len()];
         let mut found = FixedBitSet::with_capacity(self.offerings.len());
         for id in types.into_iter().flat_map(|instance_type| self.offerings_of(instance_type)) {
             let (offering, admits) =
                 (&self.offerings[id], || tests.iter().all(|test| test.admits(self.label(id, &test.key))));
-            let verdict = &mut verdicts[offering.zone][offering.market as usize];
+            let verdict = &mut verdicts[offering.zone][offering.capacity_type as usize];
             found.set(id, if offering.reservation.is_some() { admits() } else { *verdict.get_or_insert_with(admits) });
         }
         found

@@ -8,7 +8,7 @@ use std::hash::Hasher;
 use joiner_api::{Operator, Requirement};
 use rustc_hash::FxHasher;
 
-use crate::{Pod, PodTerm, Resources, Selector, Spec, Spread};
+use crate::{Pod, PodTerm, Resources, SchedulingSpec, Selector, Spread};
 
 #[derive(Default)]
 struct Digest(FxHasher);
@@ -97,7 +97,7 @@ impl Digest {
         self.list(term.weight, Self::int32);
     }
 
-    fn spec(&mut self, spec: &Spec) {
+    fn spec(&mut self, spec: &SchedulingSpec) {
         self.text(&spec.namespace);
         self.resources(&spec.requests);
         self.int32(spec.priority);

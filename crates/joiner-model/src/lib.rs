@@ -1,7 +1,7 @@
 //! The compact cluster.
 //!
 //! [`Decoder`] turns API objects into slim structs; whole Pods and Nodes are never kept. Pods of one workload share
-//! one [`Spec`]. A [`Catalog`] holds what a node class can launch. A [`Snapshot`] is the question put to the solver,
+//! one [`SchedulingSpec`]. A [`Catalog`] holds what a node class can launch. A [`Snapshot`] is the question put to the solver,
 //! and a [`Plan`] is its answer.
 
 mod catalog;
@@ -19,11 +19,11 @@ mod resources;
 mod rules;
 mod snapshot;
 mod storage;
-mod surroundings;
+mod supporting;
 mod template;
 
 pub use catalog::{
-    Catalog, InstanceType, Machine, Market, Offering, OfferingId, RESERVATION_LABELS, Reservation, Zone,
+    CapacityType, Catalog, InstanceType, Offering, OfferingId, OfferingKey, RESERVATION_LABELS, Reservation, Zone,
 };
 pub use decode::{Decoder, Unreadable};
 pub use devices::{Allocator, ClaimRef, DeviceClaim, DeviceProblem, Devices, Grant};
@@ -31,12 +31,12 @@ pub use manifests::{Manifests, Reader, Workload};
 pub use node::{Node, is_ephemeral};
 pub use object::{Features, Key, Kind, Object};
 pub use plan::{Placement, Plan, PlannedNode};
-use pod::Trivia;
-pub use pod::{Owner, Phase, Pod, Release, Spec, Surge};
+use pod::PodMetricsInfo;
+pub use pod::{Owner, Phase, Pod, Release, SchedulingSpec, Surge};
 pub use refusal::{Obstacle, Refusal, VolumeProblem};
 pub use resources::Resources;
 pub use rules::{HostPort, NODE_NAME, NodeRule, PodTerm, Selector, Spread, Toleration, tolerates};
 pub use snapshot::{Host, Pool, Snapshot};
 pub use storage::{Attachment, EBS_DRIVER, Storage};
-pub use surroundings::{DisruptionBudget, Surroundings};
+pub use supporting::{DisruptionBudget, SupportingObjects};
 pub use template::{LimitRange, PodTemplate};

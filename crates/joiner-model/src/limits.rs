@@ -2,7 +2,7 @@
 
 use joiner_api::Requirement;
 
-use crate::{Market, Resources};
+use crate::{CapacityType, Resources};
 
 /// The names, among a pool's limits, of the caps on the whole cluster.
 pub const CLUSTER_NODES: &str = "the cluster's nodes";
@@ -17,7 +17,7 @@ pub fn is_cap(limit: &str) -> bool {
 
 /// Dollars as a whole number, of millionths.
 pub fn microdollars(dollars: f64) -> i64 {
-    ((dollars * 1e6).round() as i64).min(Resources::MOST)
+    ((dollars * 1e6).round() as i64).min(Resources::MAX)
 }
 
 /// An amount of a cap, in the unit that users write it in.
@@ -53,10 +53,10 @@ impl Footprint {
     }
 }
 
-/// A pool's processors by market, in thousandths, and the least share of them that must not be spot.
+/// A pool's processors by capacity type, in thousandths, and the least share of them that must not be spot.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Mix {
-    pub least_on_demand: f64,
+    pub min_on_demand: f64,
     pub on_demand: i64,
     pub spot: i64,
 }
@@ -68,7 +68,7 @@ impl Mix {
 
     /// How many more processors may be spot; negative if too many are.
     pub fn spot_room(self) -> i64 {
-        ((self.on_demand as f64 * (1.0 / self.least_on_demand - 1.0) + 0.5) as i64).min(Resources::MOST) - self.spot
+        ((self.on_demand as f64 * (1.0 / self.min_on_demand - 1.0) + 0.5) as i64).min(Resources::MAX) - self.spot
     }
 }
 
@@ -92,7 +92,7 @@ impl Commitment {
     /// How much of the quantity an offering takes, if it is covered.
     pub fn amount(&self, catalog: &crate::Catalog, id: crate::OfferingId) -> Option<i64> {
         let offering = &catalog.offerings[id];
-        let is_covered = offering.market == Market::OnDemand
+        let is_covered = offering.capacity_type == CapacityType::OnDemand
             && self.covers.iter().all(|test| test.admits(catalog.label(id, &test.key)));
         let capacity = &catalog.instance_type(id).capacity;
         is_covered.then(|| charge(self.unit, capacity, offering.price - catalog.node_cost, false).max(1))

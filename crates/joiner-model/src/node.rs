@@ -1,6 +1,6 @@
 use joiner_api::{Conditions, Meta, Taint, TaintEffect, keys};
 
-use crate::{Machine, Resources};
+use crate::{OfferingKey, Resources};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
@@ -21,11 +21,11 @@ impl Node {
     }
 
     /// Also of a node in one of EKS's own groups.
-    pub fn machine(&self) -> Option<Machine> {
+    pub fn offering_key(&self) -> Option<OfferingKey> {
         let (mut labels, is_spot) =
             (self.metadata.labels.clone(), self.metadata.label("eks.amazonaws.com/capacityType") == Some("SPOT"));
         labels.entry(keys::CAPACITY_TYPE.into()).or_insert(if is_spot { "spot" } else { "on-demand" }.into());
-        Machine::from_labels(&labels)
+        OfferingKey::from_labels(&labels)
     }
 }
 

@@ -6,7 +6,7 @@ use crate::{ClaimRef, HostPort, Key, NodeRule, PodTerm, Resources, Spread, Toler
 
 /// What the scheduler reads of a pod, apart from its labels and volumes. Replicas share one copy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Spec {
+pub struct SchedulingSpec {
     pub namespace: String,
     /// Includes the pod's own slot in `pods`.
     pub requests: Resources,
@@ -25,7 +25,7 @@ pub struct Spec {
     pub grace_seconds: i64,
 }
 
-impl Spec {
+impl SchedulingSpec {
     /// The first of these taints that keeps the pod off a node.
     pub fn repelled_by<'a>(&self, taints: &'a [Taint]) -> Option<&'a Taint> {
         taints
@@ -89,7 +89,7 @@ pub struct Pod {
     pub uid: Box<str>,
     pub resource_version: Box<str>,
     pub created: Time,
-    pub spec: Arc<Spec>,
+    pub spec: Arc<SchedulingSpec>,
     pub labels: Arc<Labels>,
     /// Names of PersistentVolumeClaims.
     pub volumes: Vec<String>,
@@ -106,12 +106,12 @@ pub struct Pod {
     pub do_not_disrupt: Option<Box<str>>,
     pub deletion_cost: i32,
     pub surge: Surge,
-    pub trivia: Arc<Trivia>,
+    pub metrics_info: Arc<PodMetricsInfo>,
 }
 
 /// What only metrics show of a pod. Replicas share one copy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Trivia {
+pub struct PodMetricsInfo {
     pub limits: Resources,
     /// The API path of its first owner.
     pub owner_path: String,

@@ -16,7 +16,7 @@ pub struct Resources {
 
 impl Resources {
     /// No amount exceeds this (a pebibyte), so sums over a node's pods cannot overflow.
-    pub const MOST: i64 = 1 << 50;
+    pub const MAX: i64 = 1 << 50;
 
     pub fn get(&self, name: &str) -> i64 {
         match name {
@@ -65,7 +65,7 @@ impl Resources {
 
     /// A quantity in the unit that this type uses for the resource.
     pub fn amount(name: &str, quantity: Quantity) -> i64 {
-        if name == "cpu" { quantity.milli() } else { quantity.units() }.clamp(0, Self::MOST)
+        if name == "cpu" { quantity.milli() } else { quantity.units() }.clamp(0, Self::MAX)
     }
 
     pub fn quantity(name: &str, amount: i64) -> Quantity {

@@ -20,7 +20,7 @@ pub struct Snapshot {
     pub reservations: BTreeMap<String, i64>,
     pub commitments: Vec<Commitment>,
     /// No node is launched for a pending pod of a lower priority.
-    pub least_priority: Option<i32>,
+    pub min_priority: Option<i32>,
     /// `None` while dynamic resource allocation is off.
     pub devices: Option<Arc<Devices>>,
     pub storage: Arc<Storage>,

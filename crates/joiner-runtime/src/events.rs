@@ -27,12 +27,13 @@ impl Events {
     /// Returns false if the Event was dropped.
     pub fn record(&self, report: Report) -> bool {
         let queue = match report.event.as_deref() {
-            _ if report.headline == Report::TRANSITION => &self.transitions,
+            _ if report.message == Report::TRANSITION => &self.transitions,
             Some("Nominated") => &self.nominations,
             _ => &self.ordinary,
         };
-        let twin = report.twin.clone().map(|twin| Report { subject: Some(twin), ..report.clone() });
-        [report].into_iter().chain(twin).all(|report| queue.try_send(report).is_ok())
+        let also_about =
+            report.also_about.clone().map(|also_about| Report { subject: Some(also_about), ..report.clone() });
+        [report].into_iter().chain(also_about).all(|report| queue.try_send(report).is_ok())
     }
 }
 
@@ -43,7 +44,7 @@ fn start_queue(api: Api, length: usize, pacer: Pacer) -> Sender<Report> {
             let Some(subject) = &report.subject else { continue };
             pacer.wait().await;
             let (name, namespace, now) = (subject.key.name(), subject.key.namespace(), Time::now());
-            let message = if report.detail.is_empty() { report.headline } else { &report.detail };
+            let message = if report.detail.is_empty() { report.message } else { &report.detail };
             let event = json!({
                 "metadata": {"generateName": format!("{name}-")},
                 "involvedObject": {"apiVersion": subject.kind.api_version(), "kind": subject.kind.to_string(), "name": name, "namespace": namespace, "uid": subject.uid},

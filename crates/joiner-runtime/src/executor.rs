@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use joiner_api::Time;
 use joiner_engine::cloud::{Cause, CloudCall, CloudReply, CloudResult};
-use joiner_engine::{Effect, Input, KubeReply, Measure, Outcome, Reply, Sample};
+use joiner_engine::{Effect, Input, KubeReply, Measure, Reply, Sample, SolverResult};
 use tokio::sync::mpsc::Sender;
 use tokio::task::JoinSet;
 
@@ -43,17 +43,21 @@ impl Executor {
     pub fn start(&mut self, effect: Effect, now: Time) {
         let (requests, cloud) = (self.requests.clone(), self.cloud.clone());
         match effect {
-            Effect::Kube(ticket, call) if self.is_shadow && !call.is_read() => {
+            Effect::Kube(request_id, call) if self.is_shadow && !call.is_read() => {
                 let refusal = KubeReply::Rejected { code: 403, message: "shadow mode writes nothing".into() };
-                self.spawn(ticket, std::future::ready(Reply::Kube(refusal)));
+                self.spawn(request_id, std::future::ready(Reply::Kube(refusal)));
             }
-            Effect::Kube(ticket, call) => self.spawn(ticket, async move { Reply::Kube(requests.execute(call).await) }),
-            Effect::Cloud(ticket, call) => {
-                self.spawn(ticket, async move { Reply::Cloud(measured(&cloud, call, now).await) })
+            Effect::Kube(request_id, call) => {
+                self.spawn(request_id, async move { Reply::Kube(requests.execute(call).await) })
             }
-            Effect::Compute(ticket, job) => {
-                self.spawn(ticket, async move {
-                    Reply::Computed(tokio::task::spawn_blocking(|| job.run()).await.unwrap_or_else(|_| Outcome::lost()))
+            Effect::Cloud(request_id, call) => {
+                self.spawn(request_id, async move { Reply::Cloud(measured(&cloud, call, now).await) })
+            }
+            Effect::Solve(request_id, job) => {
+                self.spawn(request_id, async move {
+                    Reply::Solved(
+                        tokio::task::spawn_blocking(|| job.run()).await.unwrap_or_else(|_| SolverResult::lost()),
+                    )
                 });
             }
             Effect::Record(sample) => record(sample),
@@ -66,11 +70,11 @@ impl Executor {
         }
     }
 
-    fn spawn(&mut self, ticket: joiner_engine::Ticket, work: impl Future<Output = Reply> + Send + 'static) {
+    fn spawn(&mut self, request_id: joiner_engine::RequestId, work: impl Future<Output = Reply> + Send + 'static) {
         let changes = self.changes.clone();
         self.tasks.spawn(async move {
             // Nobody listens once the lease is lost.
-            let _ = changes.send(Change::Input(Input::Replied(ticket, work.await))).await;
+            let _ = changes.send(Change::Input(Input::Replied(request_id, work.await))).await;
         });
     }
 }
@@ -99,7 +103,7 @@ async fn measured(cloud: &Cloud, call: CloudCall, now: Time) -> CloudResult {
     let result = cloud.execute(call, now).await;
     let error = match &result {
         Ok(CloudReply::Launched { instances, failures }) if instances.is_empty() => {
-            Some(if failures.iter().all(|each| matches!(each.cause, Cause::SoldOut | Cause::Quota)) {
+            Some(if failures.iter().all(|each| matches!(each.cause, Cause::InsufficientCapacity | Cause::Quota)) {
                 "InsufficientCapacityError"
             } else {
                 ""

@@ -89,7 +89,7 @@ pub(crate) fn report(report: &Report) {
     }
     let mut fields: Map<String, Value> =
         report.fields.iter().map(|(key, value)| (key.to_string(), json!(value))).collect();
-    fields.insert("message".into(), json!(report.headline));
+    fields.insert("message".into(), json!(report.message));
     fields.extend(report.controller.map(|name| ("controller".into(), name.into())));
     if let Some(subject) = &report.subject {
         let (name, namespace) = (subject.key.name(), subject.key.namespace());

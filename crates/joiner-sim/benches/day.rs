@@ -11,7 +11,7 @@ fn main() {
 
 #[divan::bench(sample_count = 3)]
 fn day(bencher: divan::Bencher) {
-    let (hour, dice) = (Duration::from_secs(3600), &mut fastrand::Rng::with_seed(1));
+    let (hour, rng) = (Duration::from_secs(3600), &mut fastrand::Rng::with_seed(1));
     let mut scenario = Scenario::new(
         manifests(&[workloads::services(1000), vec![general_pool(&[up_to(8)])]].concat()),
         REGION.clone(),
@@ -20,9 +20,9 @@ fn day(bencher: divan::Bencher) {
     for (hours, workload) in
         (1..24).flat_map(|hours| scenario.manifests.workloads.iter().map(move |workload| (hours, workload)))
     {
-        let replicas = (workload.replicas as f64 * (0.5 + dice.f64())).round() as usize;
+        let replicas = (workload.replicas as f64 * (0.5 + rng.f64())).round() as usize;
         scenario.timeline.extend(
-            (dice.u8(..10) == 0)
+            (rng.u8(..10) == 0)
                 .then(|| (hours * hour, Action::Scale { workload: workload.template.key.clone(), replicas })),
         );
     }

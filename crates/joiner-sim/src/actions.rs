@@ -25,8 +25,8 @@ impl World {
             Action::Apply(manifests) => self.apply(&manifests),
             Action::Rebalance(count) => self.recommend_rebalance(count),
             Action::BreakNodes(count) => self.break_nodes(count),
-            Action::Cloud(troubles) => self.aws.account().troubles = troubles,
-            Action::Nodes(quirks) => self.quirks = quirks,
+            Action::Cloud(cloud_faults) => self.aws.account().cloud_faults = cloud_faults,
+            Action::Nodes(node_faults) => self.node_faults = node_faults,
             Action::NewImage => {
                 for key in self.store.keys(Kind::EC2NodeClass) {
                     let Some(Object::Class(class)) = self.store.get(Kind::EC2NodeClass, &key) else { continue };
@@ -37,7 +37,7 @@ impl World {
                 }
             }
             Action::LoseInstance => {
-                let Some(id) = self.dice.choice(self.node_of_instance.keys()).cloned() else { return };
+                let Some(id) = self.rng.choice(self.node_of_instance.keys()).cloned() else { return };
                 self.reclaim(&id);
             }
             Action::SpotWarnings(count) => self.warn_spot_instances(count),
@@ -102,7 +102,7 @@ impl World {
     fn apply(&mut self, manifests: &joiner_model::Manifests) {
         manifests.pools.iter().for_each(|pool| self.apply_pool(pool));
         manifests.others.iter().for_each(|other| self.apply_other(other));
-        for daemon in manifests.surroundings.daemons() {
+        for daemon in manifests.supporting.daemons() {
             self.apply_daemon(daemon);
         }
     }

@@ -1,7 +1,7 @@
 //! The hourly bill: list and spot prices, with the fixed costs and the commitments that the cluster declares.
 
 use joiner_engine::ClusterOptions;
-use joiner_model::Market;
+use joiner_model::CapacityType;
 use joiner_model::limits::charge;
 
 use crate::world::World;
@@ -18,9 +18,9 @@ impl World {
                 .get(&instance.facts.id)
                 .filter(|_| !left.is_empty())
                 .and_then(|key| self.store.node(key));
-            let Some(node) =
-                node.filter(|node| node.machine().is_some_and(|machine| machine.market == Market::OnDemand))
-            else {
+            let Some(node) = node.filter(|node| {
+                node.offering_key().is_some_and(|machine| machine.capacity_type == CapacityType::OnDemand)
+            }) else {
                 continue;
             };
             let covering = commitments

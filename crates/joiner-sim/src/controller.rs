@@ -9,7 +9,7 @@ use joiner_api::Time;
 use joiner_api::nodeclass::Family;
 use joiner_ec2::{Provider, ProviderSettings};
 use joiner_engine::cloud::CloudCall;
-use joiner_engine::{Effect, Engine, Input, KubeCall, KubeReply, Level, Reply, Ticket};
+use joiner_engine::{Effect, Engine, Input, KubeCall, KubeReply, Level, Reply, RequestId};
 use joiner_model::Kind;
 
 use crate::store::Change;
@@ -45,7 +45,7 @@ pub enum Request {
 impl World {
     /// Whether a random fault strikes now.
     fn strikes(&mut self, chance: fn(&Faults) -> f64) -> bool {
-        self.elapsed() < self.scenario.faults.until && self.fault_dice.f64() < chance(&self.scenario.faults)
+        self.elapsed() < self.scenario.faults.until && self.fault_rng.f64() < chance(&self.scenario.faults)
     }
 
     /// Whether a random fault makes a request fail.
@@ -61,25 +61,24 @@ impl World {
         if !self.strikes(|faults| faults.delay) {
             return LATENCY;
         }
-        let delay = Duration::from_millis(self.fault_dice.u64(100..20_000));
+        let delay = Duration::from_millis(self.fault_rng.u64(100..20_000));
         self.hinder(delay);
         delay
     }
 
     pub fn start_controller(&mut self) {
         let most_skew = self.scenario.faults.clock_skew.as_millis() as i64;
-        let (id, skew) = (self.fault_dice.u64(..), self.fault_dice.i64(-most_skew..=most_skew));
-        let settings = ProviderSettings {
-            region: self.scenario.region.region.clone(),
-            cluster_name: CLUSTER.into(),
-            queue: Some(CLUSTER.into()),
-            follows_zonal_shift: self
-                .scenario
-                .timeline
-                .iter()
-                .any(|(_, action)| matches!(action, Action::Cloud(troubles) if !troubles.shifted.is_empty())),
-            ..ProviderSettings::default()
-        };
+        let (id, skew) = (self.fault_rng.u64(..), self.fault_rng.i64(-most_skew..=most_skew));
+        let settings =
+            ProviderSettings {
+                region: self.scenario.region.region.clone(),
+                cluster_name: CLUSTER.into(),
+                queue: Some(CLUSTER.into()),
+                follows_zonal_shift: self.scenario.timeline.iter().any(
+                    |(_, action)| matches!(action, Action::Cloud(cloud_faults) if !cloud_faults.shifted.is_empty()),
+                ),
+                ..ProviderSettings::default()
+            };
         let provider = Arc::new(Provider::new(self.aws.clone(), settings));
         block_on(provider.set_control_plane(self.kubernetes_version().into(), None));
         let engine = Engine::new(self.scenario.settings.clone(), Time(self.store.now.0 + skew), id);
@@ -144,7 +143,7 @@ impl World {
     fn send_on_watch(&mut self, id: u64, kind: Kind, input: Input) {
         let mut delay = LATENCY;
         if self.strikes(|faults| faults.stall_watch) {
-            delay = Duration::from_millis(self.fault_dice.u64(500..LONGEST_STALL.as_millis() as u64));
+            delay = Duration::from_millis(self.fault_rng.u64(500..LONGEST_STALL.as_millis() as u64));
             self.hinder(delay);
         }
         let Some(controller) = self.controllers.get_mut(&id) else { return };
@@ -244,12 +243,12 @@ impl World {
             }
         }
         for effect in effects {
-            let (ticket, request) = match effect {
-                Effect::Kube(ticket, call) => (ticket, Request::Kube(call)),
-                Effect::Cloud(ticket, call) => (ticket, Request::Cloud(provider.clone(), call)),
-                Effect::Compute(ticket, job) => {
+            let (request_id, request) = match effect {
+                Effect::Kube(request_id, call) => (request_id, Request::Kube(call)),
+                Effect::Cloud(request_id, call) => (request_id, Request::Cloud(provider.clone(), call)),
+                Effect::Solve(request_id, job) => {
                     let transit = self.transit() / 4;
-                    self.after(transit, Event::Deliver(id, Input::Replied(ticket, Reply::Computed(job.run()))));
+                    self.after(transit, Event::Deliver(id, Input::Replied(request_id, Reply::Solved(job.run()))));
                     continue;
                 }
                 Effect::Report(report)
@@ -261,28 +260,28 @@ impl World {
                 Effect::Report(_) | Effect::Record(_) => continue,
             };
             if self.strikes(|faults| faults.crash) {
-                let down_for = Duration::from_secs(self.fault_dice.u64(15..60));
+                let down_for = Duration::from_secs(self.fault_rng.u64(15..60));
                 return self.crash(down_for);
             }
             // A request that has left is carried out even if its sender dies.
             let transit = self.transit().min(Duration::from_secs(12));
-            self.after(transit, Event::Serve(id, ticket, Box::new(request)));
+            self.after(transit, Event::Serve(id, request_id, Box::new(request)));
         }
     }
 
-    pub fn serve(&mut self, id: u64, ticket: Ticket, request: Request) {
+    pub fn serve(&mut self, id: u64, request_id: RequestId, request: Request) {
         if matches!(request, Request::Cloud(_, CloudCall::Receive)) && self.aws.account().queue.is_empty() {
-            return self.long_polls.push(Event::Serve(id, ticket, Box::new(request)));
+            return self.long_polls.push(Event::Serve(id, request_id, Box::new(request)));
         }
         if matches!(request, Request::Kube(KubeCall::Evict { .. })) && self.store.now < self.slow_evictions_until {
             let reply = KubeReply::Rejected { code: 500, message: "failed calling webhook: deadline exceeded".into() };
-            return self.after(WEBHOOK_TIMEOUT, Event::Deliver(id, Input::Replied(ticket, Reply::Kube(reply))));
+            return self.after(WEBHOOK_TIMEOUT, Event::Deliver(id, Input::Replied(request_id, Reply::Kube(reply))));
         }
         if matches!(request, Request::Kube(KubeCall::Create { .. }))
             && let Some(delay) = self.next_creation_delay.take()
         {
             self.hinder(delay);
-            return self.after(delay, Event::Serve(id, ticket, Box::new(request)));
+            return self.after(delay, Event::Serve(id, request_id, Box::new(request)));
         }
         let is_repeated = self.strikes(|faults| faults.repeat);
         let reply = match request {
@@ -317,7 +316,7 @@ impl World {
             }
         };
         let transit = self.transit() + if matches!(reply, Reply::Cloud(_)) { 20 * LATENCY } else { Duration::ZERO };
-        self.after(transit, Event::Deliver(id, Input::Replied(ticket, reply)));
+        self.after(transit, Event::Deliver(id, Input::Replied(request_id, reply)));
     }
 
     pub fn trace_gauges(&mut self) {
@@ -336,6 +335,6 @@ impl World {
         }
         let mut account = self.aws.account();
         account.now = Some(self.store.now);
-        account.flakiness = is_faulty.then(|| (self.fault_dice.fork(), throttle, lose_reply));
+        account.flakiness = is_faulty.then(|| (self.fault_rng.fork(), throttle, lose_reply));
     }
 }

@@ -10,7 +10,7 @@ use joiner_ec2::{Overheads, Region, predict};
 use joiner_model::{Key, Kind, Node, Object};
 use serde_json::{Value, json};
 
-use crate::Quirks;
+use crate::NodeFaults;
 use crate::boot::Boot;
 use crate::controller::CLUSTER;
 use crate::device_plugins::hide_devices;
@@ -25,11 +25,12 @@ pub fn node_manifest(
     instance: &InstanceFacts,
     user_data: &str,
     class: Option<&ClassSpec>,
-    quirks: &Quirks,
+    node_faults: &NodeFaults,
 ) -> Option<Value> {
     let facts = region.types.iter().find(|facts| facts.name == instance.instance_type)?;
-    let Boot { mut labels, mut taints, spec } = if quirks.is_bare { Boot::default() } else { Boot::read(user_data)? };
-    let spec = class.filter(|_| !quirks.is_bare).unwrap_or(&spec);
+    let Boot { mut labels, mut taints, spec } =
+        if node_faults.is_bare { Boot::default() } else { Boot::read(user_data)? };
+    let spec = class.filter(|_| !node_faults.is_bare).unwrap_or(&spec);
     let name = format!("node-{}", instance.id.trim_start_matches("i-"));
     let own = [
         (keys::HOSTNAME, name.as_str()),
@@ -39,8 +40,8 @@ pub fn node_manifest(
         (keys::INSTANCE_TYPE, &facts.name),
     ];
     labels.extend(own.map(|(key, value)| (key.into(), value.into())));
-    taints.extend(quirks.extra_taint.clone());
-    let machine = predict(facts, spec, Overheads { vm_memory: 0.06 + quirks.lost_memory, reserved_enis: 0 });
+    taints.extend(node_faults.extra_taint.clone());
+    let machine = predict(facts, spec, Overheads { vm_memory: 0.06 + node_faults.lost_memory, reserved_enis: 0 });
     Some(json!({
         "apiVersion": "v1",
         "kind": "Node",
@@ -52,14 +53,14 @@ pub fn node_manifest(
 
 impl World {
     /// Instances of another cluster, and of this one but of a node group.
-    pub fn add_strangers(&mut self) {
+    pub fn add_foreign_instances(&mut self) {
         let other_cluster = [("eks:eks-cluster-name", "other"), (keys::POOL, "default"), (keys::CLASS, "default")];
         for tags in [&other_cluster[..], &[("eks:eks-cluster-name", CLUSTER)]] {
             let facts = InstanceFacts {
                 tags: tags.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
                 ..InstanceFacts::default()
             };
-            self.strangers.insert(self.aws.account().add_instance(facts, String::new(), 0.0, String::new()));
+            self.foreign_instances.insert(self.aws.account().add_instance(facts, String::new(), 0.0, String::new()));
         }
     }
 
@@ -72,7 +73,7 @@ impl World {
         self.check(|checker, world| checker.see_launches(world, &launched));
         for id in launched {
             let (least, most) = self.scenario.boot;
-            let boot = least + (most - least).mul_f64(self.dice.f64());
+            let boot = least + (most - least).mul_f64(self.rng.f64());
             self.outcome.figures.launches += 1;
             self.sabotage_tags(&id);
             self.after(boot, Event::Join(id));
@@ -87,11 +88,11 @@ impl World {
         let Some(instance) = self.aws.account().instances.get(id).filter(|each| each.stopped.is_none()).cloned() else {
             return;
         };
-        let quirks = self.quirks.take_for(&instance.facts);
-        if quirks.never_join || quirks.never_ready || quirks.lacks_devices {
+        let node_faults = self.node_faults.take_for(&instance.facts);
+        if node_faults.never_join || node_faults.never_ready || node_faults.lacks_devices {
             self.check(|checker, world| checker.ledger.failed_boots.push(world.store.now));
         }
-        if quirks.never_join {
+        if node_faults.never_join {
             return;
         }
         let class = instance
@@ -100,7 +101,8 @@ impl World {
             .get(keys::CLASS)
             .and_then(|name| self.store.get(Kind::EC2NodeClass, &name.as_str().into()));
         let class = if let Some(Object::Class(class)) = class { Some(&class.spec) } else { None };
-        let Some(mut node) = node_manifest(&self.scenario.region, &instance.facts, &instance.user_data, class, &quirks)
+        let Some(mut node) =
+            node_manifest(&self.scenario.region, &instance.facts, &instance.user_data, class, &node_faults)
         else {
             return;
         };
@@ -109,15 +111,15 @@ impl World {
             taints.push(json!(Taint::new(NOT_READY, TaintEffect::NoSchedule)));
         }
         let key = Key::from(node["metadata"]["name"].as_str().unwrap_or_default());
-        if quirks.lacks_devices {
+        if node_faults.lacks_devices {
             hide_devices(&mut node);
         } else if self.scenario.device_plugin.is_some() {
             self.hidden_devices.insert(key.clone(), hide_devices(&mut node));
         }
         self.node_of_instance.insert(id.into(), key.clone());
         self.store.create(Kind::Node, &key, node);
-        self.start_agents(&key, &quirks);
-        if !quirks.never_ready {
+        self.start_agents(&key, &node_faults);
+        if !node_faults.never_ready {
             self.after(Duration::from_secs(1), Event::BecomeReady(key));
         }
     }

@@ -20,7 +20,7 @@ impl World {
     fn some_instances(&mut self, count: usize, only_spot: bool) -> Vec<String> {
         let account = self.aws.account();
         let joined = account.live().filter(|each| self.node_of_instance.contains_key(&each.facts.id));
-        self.dice.choose_multiple(
+        self.rng.choose_multiple(
             joined.filter(|each| each.facts.is_spot || !only_spot).map(|each| each.facts.id.clone()),
             count,
         )

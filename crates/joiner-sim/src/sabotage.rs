@@ -17,7 +17,7 @@ pub enum Sabotage {
     /// Patches ignore the resource version that they name.
     VersionPrecondition,
     /// Other people's instances get the tags of Joiner's.
-    TagStrangers,
+    TagForeignInstances,
     /// Joiner's instances lose their tags.
     UntagInstances,
     HideLimits,
@@ -116,9 +116,11 @@ impl World {
         let Some(instance) = account.instances.get_mut(id) else { return };
         match self.scenario.sabotage {
             Some(Sabotage::UntagInstances) => instance.facts.tags.clear(),
-            Some(Sabotage::TagStrangers) => {
+            Some(Sabotage::TagForeignInstances) => {
                 let facts = instance.facts.clone();
-                for stranger in account.instances.values_mut().filter(|each| self.strangers.contains(&each.facts.id)) {
+                for stranger in
+                    account.instances.values_mut().filter(|each| self.foreign_instances.contains(&each.facts.id))
+                {
                     stranger.facts = joiner_ec2::api::InstanceFacts { id: stranger.facts.id.clone(), ..facts.clone() };
                     stranger.facts.tags.retain(|key, _| !key.starts_with("joiner.dev/"));
                 }

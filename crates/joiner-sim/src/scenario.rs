@@ -9,7 +9,7 @@ use joiner_engine::{Report, Settings};
 use joiner_model::{Key, Kind, Manifests, Object};
 use serde::Serialize;
 
-use crate::{Quirks, Reserved, Sabotage, Trace, Troubles, Violation};
+use crate::{CloudFaults, NodeFaults, Reserved, Sabotage, Trace, Violation};
 
 #[derive(Clone, Debug)]
 pub enum Action {
@@ -23,9 +23,9 @@ pub enum Action {
     /// Creates or replaces pools, DaemonSets, namespaces, overlays, buffers and pod templates.
     Apply(Box<Manifests>),
     /// Replaces all that is wrong with the cloud.
-    Cloud(Troubles),
+    Cloud(CloudFaults),
     /// Replaces all that is odd about nodes that boot from now on.
-    Nodes(Quirks),
+    Nodes(NodeFaults),
     /// Every class is edited to name a newer image.
     NewImage,
     /// One of the running instances vanishes without warning.

@@ -91,7 +91,7 @@ impl Scheduler {
         Filters::new(&self.context, pod, hosts).objection(&crowded).is_none()
     }
 
-    fn choose(&self, pod: &Pod, dice: &mut fastrand::Rng) -> Option<Arc<str>> {
+    fn choose(&self, pod: &Pod, rng: &mut fastrand::Rng) -> Option<Arc<str>> {
         let mut open: Vec<&Host> =
             self.hosts.values().filter(|host| pod.spec.repelled_by(&host.taints).is_none()).collect();
         if open.is_empty() {
@@ -106,7 +106,7 @@ impl Scheduler {
             return Some(nominated.clone());
         }
         open.retain(|host| self.passes(pod, &filters, host));
-        dice.shuffle(&mut open);
+        rng.shuffle(&mut open);
         let crowding: Vec<f64> = self.crowding(pod, &open);
         let (least, most) =
             crowding.iter().fold((f64::MAX, 0.0_f64), |(least, most), each| (least.min(*each), most.max(*each)));
@@ -195,7 +195,7 @@ impl World {
             {
                 continue;
             }
-            if let Some(node) = self.scheduler.choose(&pod, &mut self.dice) {
+            if let Some(node) = self.scheduler.choose(&pod, &mut self.rng) {
                 self.waits.push(self.store.now.since(pod.created));
                 self.outcome.bindings.push((self.elapsed(), key, node.clone()));
                 self.bind(&pod, node);

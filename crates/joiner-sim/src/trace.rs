@@ -45,7 +45,7 @@ impl Trace {
             let item = match effect {
                 Effect::Kube(_, call) => request_line(call),
                 Effect::Cloud(..) => "cloud call".into(),
-                Effect::Compute(..) => "solver job".into(),
+                Effect::Solve(..) => "solver job".into(),
                 Effect::Report(report) => report_line(report),
                 Effect::Record(sample) => sample_line(sample),
             };
@@ -99,9 +99,9 @@ fn report_line(report: &Report) -> String {
     };
     let parts = [
         report.controller.unwrap_or_default(),
-        report.headline,
+        report.message,
         &object(&report.subject),
-        &object(&report.twin),
+        &object(&report.also_about),
         report.event.as_deref().unwrap_or_default(),
         &report.detail,
         &pairs(report.fields.iter().map(|(name, value)| (*name, value.as_str()))),

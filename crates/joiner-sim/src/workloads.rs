@@ -77,7 +77,7 @@ impl World {
             surplus.extend(replicas.pods.iter().filter_map(|key| store.pod(key)).cloned());
             let mut siblings: BTreeMap<Option<Arc<str>>, usize> = BTreeMap::new();
             surplus.iter().for_each(|pod| *siblings.entry(pod.node.clone()).or_default() += 1);
-            self.dice.shuffle(&mut surplus);
+            self.rng.shuffle(&mut surplus);
             surplus.sort_by_key(|pod| (pod.node.is_some(), std::cmp::Reverse(siblings[&pod.node])));
             surplus.truncate(replicas.pods.len() - replicas.workload.replicas);
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{NodeClaim, Taint, Time};
-use joiner_engine::{Input, Ticket};
+use joiner_engine::{Input, RequestId};
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod};
 use serde_json::{Value, json};
 
@@ -15,7 +15,7 @@ use crate::invariants::{AUDIT_PERIOD, Checker};
 use crate::scheduler::Scheduler;
 use crate::store::Store;
 use crate::workloads::{Replicas, is_replica};
-use crate::{Action, FakeAws, Moment, Outcome, Quirks, Sabotage, Scenario};
+use crate::{Action, FakeAws, Moment, NodeFaults, Outcome, Sabotage, Scenario};
 
 /// Monday 5 January 2026, 00:00 UTC.
 pub const EPOCH: Time = Time(1_767_571_200_000);
@@ -31,7 +31,7 @@ pub enum Event {
     /// A controller has replaced its silent connections.
     Reconnect(u64),
     Deliver(u64, Input),
-    Serve(u64, Ticket, Box<Request>),
+    Serve(u64, RequestId, Box<Request>),
     Join(String),
     BecomeReady(Key),
     /// An agent's merge patch.
@@ -67,21 +67,21 @@ pub struct World {
     pub has_lost_node: bool,
     pub daemons: Vec<Arc<Pod>>,
     pub node_of_instance: BTreeMap<String, Key>,
-    pub quirks: Quirks,
+    pub node_faults: NodeFaults,
     /// By node: the patch that its device plugin will make once it runs.
     pub hidden_devices: BTreeMap<Key, Value>,
     pub options: joiner_engine::ClusterOptions,
     pub revoked_until: Time,
     /// Apart, so that one more fault does not change every boot time.
-    pub dice: fastrand::Rng,
-    pub fault_dice: fastrand::Rng,
+    pub rng: fastrand::Rng,
+    pub fault_rng: fastrand::Rng,
     /// Until when a webhook on evictions does not answer.
     pub slow_evictions_until: Time,
     /// For how long a webhook holds up the creation of the next NodeClaim.
     pub next_creation_delay: Option<Duration>,
     pub hindrances: Hindrances,
     /// The instances that are not Joiner's.
-    pub strangers: BTreeSet<String>,
+    pub foreign_instances: BTreeSet<String>,
     /// `None` only while it is looking at the world.
     pub checker: Option<Box<Checker>>,
     pub waits: Vec<Duration>,
@@ -130,7 +130,7 @@ pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outco
 
 impl World {
     fn new(scenario: Scenario) -> Self {
-        let (manifests, mut dice) = (scenario.manifests.clone(), fastrand::Rng::with_seed(scenario.seed));
+        let (manifests, mut rng) = (scenario.manifests.clone(), fastrand::Rng::with_seed(scenario.seed));
         let mut world = Self {
             aws: Arc::new(FakeAws::new(scenario.region.clone(), "i-", 0)),
             scenario,
@@ -151,18 +151,18 @@ impl World {
                 .collect(),
             lost_pods: Vec::new(),
             has_lost_node: false,
-            daemons: manifests.surroundings.daemons(),
+            daemons: manifests.supporting.daemons(),
             node_of_instance: BTreeMap::new(),
-            quirks: Quirks::default(),
+            node_faults: NodeFaults::default(),
             hidden_devices: BTreeMap::new(),
             options: Default::default(),
             revoked_until: EPOCH,
-            fault_dice: dice.fork(),
-            dice,
+            fault_rng: rng.fork(),
+            rng,
             slow_evictions_until: EPOCH,
             next_creation_delay: None,
             hindrances: Hindrances::default(),
-            strangers: BTreeSet::new(),
+            foreign_instances: BTreeSet::new(),
             checker: Some(Box::default()),
             waits: Vec::new(),
             outcome: Outcome::default(),
@@ -177,12 +177,12 @@ impl World {
             world.aws.log_requests();
         }
         (world.scheduler.context.storage, world.scheduler.context.namespaces) =
-            (manifests.surroundings.storage, manifests.surroundings.namespaces);
+            (manifests.supporting.storage, manifests.supporting.namespaces);
         let mut account = world.aws.account();
         (account.now, account.forgets_tokens) = (Some(EPOCH), world.scenario.sabotage == Some(Sabotage::LaunchToken));
         drop(account);
-        world.add_strangers();
-        world.scheduler.devices = joiner_model::Devices::clone(&manifests.surroundings.devices);
+        world.add_foreign_instances();
+        world.scheduler.devices = joiner_model::Devices::clone(&manifests.supporting.devices);
         manifests.others.iter().for_each(|other| world.apply_other(other));
         manifests.classes.iter().for_each(|class| {
             drop(world.store.create(
@@ -283,7 +283,7 @@ impl World {
             Event::Reconnect(id) => self.reconnect(id),
             Event::Wake(id) => self.wake(id),
             Event::Deliver(id, input) => self.deliver(id, input),
-            Event::Serve(id, ticket, request) => self.serve(id, ticket, *request),
+            Event::Serve(id, request_id, request) => self.serve(id, request_id, *request),
             Event::Join(id) => self.join(&id),
             Event::BecomeReady(node) => self.become_ready(&node),
             Event::Reclaim(id) => self.reclaim(&id),

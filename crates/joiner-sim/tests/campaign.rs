@@ -41,7 +41,7 @@ fn print_run(scenario: Scenario) {
     let outcome = simulate(scenario, &mut |_| {});
     for (at, report) in outcome.journal {
         let subject = report.subject.map(|subject| subject.key.to_string()).unwrap_or_default();
-        lines.push((at, format!("{} {subject} {} {:?}", report.headline, report.detail, report.fields)));
+        lines.push((at, format!("{} {subject} {} {:?}", report.message, report.detail, report.fields)));
     }
     for (at, pod, node) in outcome.bindings {
         lines.push((at, format!("+ {pod} is bound to {node}")));

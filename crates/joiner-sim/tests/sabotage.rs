@@ -7,7 +7,7 @@ use joiner_api::Status;
 use joiner_api::keys::CAPACITY_TYPE;
 use joiner_engine::RepairPolicy;
 use joiner_model::{Features, Key, Kind};
-use joiner_sim::{Action, Faults, Invariant, Quirks, Sabotage, Scenario, Troubles, plain_scenario, simulate};
+use joiner_sim::{Action, CloudFaults, Faults, Invariant, NodeFaults, Sabotage, Scenario, plain_scenario, simulate};
 use joiner_testkit::*;
 use serde_json::{Value, json};
 
@@ -84,7 +84,12 @@ fn a_broken_write_overlay_and_a_broken_precondition_each_double_a_launch() {
 
 #[test]
 fn the_termination_of_a_strangers_instance_is_caught() {
-    assert_caught(scenario(&[small_pool(), web(1)], vec![], 600), Sabotage::TagStrangers, Invariant::Foreign, "");
+    assert_caught(
+        scenario(&[small_pool(), web(1)], vec![], 600),
+        Sabotage::TagForeignInstances,
+        Invariant::Foreign,
+        "",
+    );
 }
 
 #[test]
@@ -198,10 +203,10 @@ fn too_much_spot_is_caught_at_a_launch_and_when_it_stays() {
 #[test]
 fn a_pod_that_stays_pending_is_caught_whatever_single_thing_is_faulty() {
     let faults = [
-        Action::Cloud(Troubles::default()),
-        Action::Cloud(Troubles { sold_out: vec!["*/us-east-1a/*".into()], ..Troubles::default() }),
-        Action::Cloud(Troubles { down_services: vec!["pricing".into()], ..Troubles::default() }),
-        Action::Nodes(Quirks { only_next: Some(1), never_join: true, ..Quirks::default() }),
+        Action::Cloud(CloudFaults::default()),
+        Action::Cloud(CloudFaults { sold_out: vec!["*/us-east-1a/*".into()], ..CloudFaults::default() }),
+        Action::Cloud(CloudFaults { down_services: vec!["pricing".into()], ..CloudFaults::default() }),
+        Action::Nodes(NodeFaults { only_next: Some(1), never_join: true, ..NodeFaults::default() }),
     ];
     for fault in faults {
         let limited = scenario(&[small_pool().with("/spec/limits/nodes", 2), web(1)], vec![(0, fault)], 1200);

@@ -1,7 +1,7 @@
 //! Each run compiles the problem and solves it, on the whole catalogue.
 
 use divan::Bencher;
-use joiner_solver::{Allowance, Candidate, Options, Survey, consolidate, solve};
+use joiner_solver::{Allowance, Candidate, ConsolidationInput, Options, consolidate, solve};
 use joiner_testkit::{general_pool, snapshot, up_to, workloads};
 use serde_json::Value;
 
@@ -45,15 +45,15 @@ fn consolidation(bencher: Bencher) {
         .enumerate()
         .map(|(host, node)| Candidate { host, pool: Some(0), price: node.price, ..Candidate::default() })
         .collect();
-    let mut survey = Survey {
+    let mut input = ConsolidationInput {
         snapshot: full.clone(),
         candidates,
         allowances: vec![Allowance { at_most: 100, to_save: 100, to_update: 100 }],
-        ..Survey::default()
+        ..ConsolidationInput::default()
     };
-    survey.snapshot.hosts = joiner_check::hosts_of(&full, &plan);
-    survey.snapshot.pods = kept[..30_000].iter().map(|(_, pod)| full.pods[*pod].clone()).collect();
-    kept[..30_000].iter().enumerate().for_each(|(index, (host, _))| survey.candidates[*host].pods.push(index));
-    assert_eq!(survey.snapshot.hosts.len(), 1000);
-    bencher.bench(|| assert!(!consolidate(&survey, Options::default()).moves.is_empty()));
+    input.snapshot.hosts = joiner_check::hosts_of(&full, &plan);
+    input.snapshot.pods = kept[..30_000].iter().map(|(_, pod)| full.pods[*pod].clone()).collect();
+    kept[..30_000].iter().enumerate().for_each(|(index, (host, _))| input.candidates[*host].pods.push(index));
+    assert_eq!(input.snapshot.hosts.len(), 1000);
+    bencher.bench(|| assert!(!consolidate(&input, Options::default()).moves.is_empty()));
 }

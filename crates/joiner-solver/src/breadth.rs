@@ -1,7 +1,7 @@
 //! The other offerings that a planned node may be launched as.
 
 use joiner_api::{Requirement, keys};
-use joiner_model::{Market, OfferingId};
+use joiner_model::{CapacityType, OfferingId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::budget::Stock;
@@ -19,7 +19,7 @@ const SPOT_TOLERANCE: f64 = 1.5;
 /// With fewer spot types than this, up to twice the price is accepted to make up the number.
 const ENOUGH_SPOT_TYPES: usize = 10;
 /// A fleet request stays small, as in Karpenter.
-const MOST_TYPES: usize = 60;
+const MAX_TYPES: usize = 60;
 
 /// Whether the bin's pods, and everyone else's, would be as well off if it were launched at the other site.
 fn is_interchangeable(layout: &Layout, bin: BinId, other: SiteId) -> bool {
@@ -120,13 +120,13 @@ pub fn thin_out(layout: &mut Layout, bin: BinId) -> bool {
 pub fn alternatives(layout: &Layout, bin: BinId, template: &Template, spare: Option<&Vector>) -> Vec<OfferingId> {
     let (pool, catalog, own_id) = (template.pool, &template.pool.catalog, layout.size(bin).offering);
     let own = catalog.offerings[own_id];
-    if own.market == Market::Reserved {
+    if own.capacity_type == CapacityType::Reserved {
         return vec![own_id];
     }
     let suitable = suitable(layout, bin, template);
     let any_market = minimums(template).any(|(test, wanted)| test.key == keys::CAPACITY_TYPE && wanted > 1);
     let in_markets = |id: &OfferingId| {
-        catalog.offerings[*id].market == own.market || any_market && catalog.reservation(*id).is_none()
+        catalog.offerings[*id].capacity_type == own.capacity_type || any_market && catalog.reservation(*id).is_none()
     };
     let offered = |instance_type: usize| catalog.offerings_of(instance_type).filter(in_markets);
     let suits = |id: OfferingId| suitable.binary_search(&id).is_ok();
@@ -172,13 +172,13 @@ fn within_tolerance(template: &Template, own_id: OfferingId, others: Vec<Offerin
     let mut kept = vec![own_id];
     for id in others {
         let offering = catalog.offerings[id];
-        let tolerance = match own.market {
-            Market::OnDemand | Market::Reserved => ON_DEMAND_TOLERANCE,
-            Market::Spot if types.len() < ENOUGH_SPOT_TYPES => 2.0,
-            Market::Spot => SPOT_TOLERANCE,
+        let tolerance = match own.capacity_type {
+            CapacityType::OnDemand | CapacityType::Reserved => ON_DEMAND_TOLERANCE,
+            CapacityType::Spot if types.len() < ENOUGH_SPOT_TYPES => 2.0,
+            CapacityType::Spot => SPOT_TOLERANCE,
         };
         let is_plain = !catalog.instance_type(id).exotic || catalog.instance_type(own_id).exotic;
-        let has_room = types.len() < MOST_TYPES || types.contains(&offering.instance_type);
+        let has_room = types.len() < MAX_TYPES || types.contains(&offering.instance_type);
         let is_needed =
             seen.iter().any(|(key, wanted, values)| values.len() < *wanted && !values.contains(value(id, key)));
         if is_needed || is_plain && has_room && offering.price <= own.price * tolerance {

@@ -4,7 +4,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use joiner_api::{Labels, Operator, keys};
-use joiner_model::{HostPort, NodeRule, Pod, PodTerm, Selector, Snapshot, Spec, Spread, Toleration};
+use joiner_model::{HostPort, NodeRule, Pod, PodTerm, SchedulingSpec, Selector, Snapshot, Spread, Toleration};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -132,7 +132,7 @@ impl<'a> Counters<'a> {
     }
 
     /// Notes a pod, pending or not, that keeps others away.
-    pub fn add_repeller(&mut self, spec: &'a Spec) {
+    pub fn add_repeller(&mut self, spec: &'a SchedulingSpec) {
         for term in spec.anti_affinity.iter().filter(|term| term.weight.is_none()) {
             self.counter(&term.key, Subject::Repelling(term));
         }
@@ -147,7 +147,7 @@ impl<'a> Counters<'a> {
         Check::Join(terms.iter().map(|term| self.counter(&term.key, Subject::Selected(terms.clone()))).collect())
     }
 
-    pub fn spread(&mut self, spec: &'a Spec, spread: &'a Spread) -> Check {
+    pub fn spread(&mut self, spec: &'a SchedulingSpec, spread: &'a Spread) -> Check {
         let together = spec.spreads.iter().filter(|other| other.required || *other == spread);
         let field = Field {
             key: self.keys.id(&spread.key),
@@ -161,7 +161,7 @@ impl<'a> Counters<'a> {
         Check::Spread { counter, field, max_skew: spread.max_skew, min_domains: spread.min_domains.max(1) as usize }
     }
 
-    pub fn required_checks(&mut self, spec: &'a Spec) -> Vec<Check> {
+    pub fn required_checks(&mut self, spec: &'a SchedulingSpec) -> Vec<Check> {
         let mut checks: Vec<Check> =
             spec.ports.iter().map(|port| Check::Avoid(self.counter(keys::HOSTNAME, Subject::Port(port)))).collect();
         checks.extend(spec.anti_affinity.iter().filter(|term| term.weight.is_none()).map(|term| self.avoid(term)));
@@ -177,7 +177,7 @@ impl<'a> Counters<'a> {
         if self.all.values.is_empty() {
             return found;
         }
-        let (spec, labels): (&Spec, &Arc<Labels>) = (&pod.spec, &pod.labels);
+        let (spec, labels): (&SchedulingSpec, &Arc<Labels>) = (&pod.spec, &pod.labels);
         let selects =
             |term: &PodTerm| term.selects(&spec.namespace, snapshot.namespace_labels(&spec.namespace), labels);
         let indexed =

@@ -16,7 +16,7 @@ use crate::space::{Dimension, fits_beside};
 pub fn refusal(layout: &mut Layout, shape: ShapeId) -> Refusal {
     let sample = layout.problem.shapes[shape].sample;
     if let Some(least) =
-        layout.problem.snapshot.least_priority.filter(|least| sample.spec.priority < *least && !sample.is_buffer_unit())
+        layout.problem.snapshot.min_priority.filter(|least| sample.spec.priority < *least && !sample.is_buffer_unit())
     {
         return Refusal::LowPriority { own: sample.spec.priority, least };
     }

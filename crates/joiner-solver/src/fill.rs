@@ -7,7 +7,7 @@ use crate::shapes::{ShapeId, Tier};
 use crate::space::{CPU, MEMORY, Weights, add, extended_mask, fits_beside, times_beside};
 
 /// How many pods of a queue may be turned away from one bin. This keeps a fill from scanning every waiting pod.
-const MOST_MISSES: usize = 48;
+const MAX_MISSES: usize = 48;
 /// The room to spare beside loose pods, as a share of their requests. With less, a second round of launches is usual.
 /// Without steering that round comes anyway, and half as much gives the lowest bill.
 const SPARE_SHARE: f64 = 0.12;
@@ -18,7 +18,7 @@ struct Queue {
     sites: usize,
     shapes: Vec<ShapeId>,
     /// The least memory per processor among them.
-    least_ratio: f64,
+    min_ratio: f64,
 }
 
 pub struct Queues {
@@ -50,11 +50,11 @@ impl Queues {
             let others = extended_mask(&shape.need);
             let key = (shape.tier, sites, others, (ratio.max(1.0).log2() * 1.5) as i32, (cpu.log2() / 2.0) as i32);
             let at = *index.entry(key).or_insert_with(|| {
-                queues.push(Queue { tier: shape.tier, sites, shapes: Vec::new(), least_ratio: ratio });
+                queues.push(Queue { tier: shape.tier, sites, shapes: Vec::new(), min_ratio: ratio });
                 queues.len() - 1
             });
             queues[at].shapes.push(id);
-            queues[at].least_ratio = queues[at].least_ratio.min(ratio);
+            queues[at].min_ratio = queues[at].min_ratio.min(ratio);
         }
         Self { queues, loose, levels: levels.iter().copied().collect() }
     }
@@ -115,7 +115,7 @@ impl Queues {
                 taken.insert(shape, before + count);
             }
             misses += usize::from(fitting < due);
-            if misses == MOST_MISSES {
+            if misses == MAX_MISSES {
                 return;
             }
         }
@@ -154,14 +154,14 @@ impl Cursor<'_> {
     /// Moves to the largest waiting shape that fits; false if there is none.
     fn advance(&mut self, layout: &Layout, bin: BinId) -> bool {
         let (shapes, used, room) = (&layout.problem.shapes, &layout.bins[bin].used, &layout.size(bin).room);
-        while self.position < self.queue.shapes.len() && self.misses < MOST_MISSES {
+        while self.position < self.queue.shapes.len() && self.misses < MAX_MISSES {
             if layout.left[self.head()] == 0 {
                 self.position += 1;
             } else if fits_beside(&shapes[self.head()].need, used, room) {
                 return true;
             } else {
                 let most_cpu =
-                    ((room[CPU] - used[CPU]) as f64).min((room[MEMORY] - used[MEMORY]) as f64 / self.queue.least_ratio);
+                    ((room[CPU] - used[CPU]) as f64).min((room[MEMORY] - used[MEMORY]) as f64 / self.queue.min_ratio);
                 let too_large = self.queue.shapes[self.position..]
                     .partition_point(|shape| shapes[*shape].need[CPU] as f64 > most_cpu);
                 self.position += too_large.max(1);

@@ -32,7 +32,7 @@ fn improve_pools(layout: &mut Layout, weight: i32) {
     appraiser.is_frozen = true;
 
     let (deadline, patience) = (layout.work + BASE_WORK + WORK_PER_POD * pods, (16 * pods.saturating_sub(1)).min(400));
-    let (mut dice, mut failures) = (Rng::with_seed(1), 0);
+    let (mut rng, mut failures) = (Rng::with_seed(1), 0);
     let mut ranked: Vec<(f64, BinId)> = Vec::new();
     while layout.work < deadline && failures < patience {
         if failures == 0 {
@@ -47,14 +47,14 @@ fn improve_pools(layout: &mut Layout, weight: i32) {
         }
         // Mostly the wasteful ones.
         let mut chosen: Vec<BinId> =
-            (0..dice.usize(2..=5)).map(|_| ranked[(dice.f64().powi(2) * ranked.len() as f64) as usize].1).collect();
+            (0..rng.usize(2..=5)).map(|_| ranked[(rng.f64().powi(2) * ranked.len() as f64) as usize].1).collect();
         chosen.sort_unstable();
         chosen.dedup();
-        failures = if repack(layout, &chosen, weight, &mut appraiser, &mut dice) { 0 } else { failures + 1 };
+        failures = if repack(layout, &chosen, weight, &mut appraiser, &mut rng) { 0 } else { failures + 1 };
     }
 }
 
-fn repack(layout: &mut Layout, chosen: &[BinId], weight: i32, appraiser: &mut Appraiser, dice: &mut Rng) -> bool {
+fn repack(layout: &mut Layout, chosen: &[BinId], weight: i32, appraiser: &mut Appraiser, rng: &mut Rng) -> bool {
     let mut levels: Vec<(ShapeId, usize)> =
         chosen.iter().flat_map(|bin| &layout.bins[*bin].items).map(|item| (item.shape, item.level)).collect();
     levels.sort_unstable();
@@ -68,7 +68,7 @@ fn repack(layout: &mut Layout, chosen: &[BinId], weight: i32, appraiser: &mut Ap
     chosen.iter().for_each(|bin| layout.set_open(*bin, false));
     let first_new = layout.bins.len();
     let absorbed = absorb::into_gaps(layout, &levels, weight);
-    pack(layout, &levels, weight, appraiser, Some(dice));
+    pack(layout, &levels, weight, appraiser, Some(rng));
 
     let new_cost: f64 = (first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
     let is_simpler = layout.bins.len() - first_new < chosen.len() && new_cost < old_cost + 1e-9;

@@ -32,7 +32,7 @@ mod templates;
 
 use joiner_model::{Plan, Snapshot};
 
-pub use crate::consolidate::{Allowance, Candidate, Move, Proposal, Survey, consolidate};
+pub use crate::consolidate::{Allowance, Candidate, ConsolidationInput, Move, Proposal, consolidate};
 use crate::layout::Layout;
 use crate::problem::Problem;
 pub use crate::remedy::{Change, Remedy, remedy};
@@ -60,7 +60,7 @@ pub fn solve(snapshot: &Snapshot, options: Options) -> Plan {
     let mut problem = Problem::compile(snapshot, options);
     problem.mark_loose_shapes();
     let is_expendable =
-        |shape: &shapes::Shape| Some(shape.priority()) < snapshot.least_priority && !shape.sample.is_buffer_unit();
+        |shape: &shapes::Shape| Some(shape.priority()) < snapshot.min_priority && !shape.sample.is_buffer_unit();
     problem.shapes.iter_mut().for_each(|shape| shape.launchable &= !is_expendable(shape));
     mix::keeping_shares(&mut problem, by_priority)
 }

@@ -4,7 +4,7 @@
 //! tighter limit.
 
 use joiner_model::limits::Mix;
-use joiner_model::{Market, Plan, PlannedNode, Pool, Resources};
+use joiner_model::{CapacityType, Plan, PlannedNode, Pool, Resources};
 
 use crate::problem::Problem;
 
@@ -14,7 +14,7 @@ const ATTEMPTS: usize = 5;
 pub fn keeping_shares(problem: &mut Problem, solve: impl Fn(&Problem) -> Plan) -> Plan {
     let pools = problem.snapshot.pools.iter().enumerate();
     let mixed: Vec<(usize, Mix)> = pools.filter_map(|(index, pool)| Some((index, pool.mix?))).collect();
-    mixed.iter().for_each(|(pool, _)| limit_spot(&mut problem.budget.headroom[*pool], Resources::MOST));
+    mixed.iter().for_each(|(pool, _)| limit_spot(&mut problem.budget.headroom[*pool], Resources::MAX));
     let mut plan = solve(problem);
     for attempt in 1..=ATTEMPTS {
         let mut holds = true;
@@ -24,7 +24,7 @@ pub fn keeping_shares(problem: &mut Problem, solve: impl Fn(&Problem) -> Plan) -
                 add_worst_case(&mut after, &problem.snapshot.pools[pool], node);
             }
             let is_broken = after.spot > before.spot && after.spot_room() < 0;
-            let fair = (after.on_demand + after.spot) as f64 * (1.0 - after.least_on_demand) - before.spot as f64;
+            let fair = (after.on_demand + after.spot) as f64 * (1.0 - after.min_on_demand) - before.spot as f64;
             let tighter = fair.min((after.spot - before.spot) as f64 * 0.8) as i64;
             if is_broken || attempt == ATTEMPTS {
                 let room = if attempt == ATTEMPTS { before.spot_room() } else { tighter.max(before.spot_room()) };
@@ -46,7 +46,7 @@ pub fn limit_spot(headroom: &mut [i64], room: i64) {
 
 /// As if EC2 picked the largest of a spot node's alternatives, and the smallest of any other's.
 pub fn add_worst_case(mix: &mut Mix, pool: &Pool, node: &PlannedNode) {
-    let is_spot = node.alternatives.iter().any(|id| pool.catalog.offerings[*id].market == Market::Spot);
+    let is_spot = node.alternatives.iter().any(|id| pool.catalog.offerings[*id].capacity_type == CapacityType::Spot);
     let sizes = node.alternatives.iter().map(|id| pool.catalog.instance_type(*id).capacity.cpu);
     mix.add(if is_spot { sizes.max() } else { sizes.min() }.unwrap_or(0), is_spot);
 }

@@ -94,13 +94,13 @@ fn demands(problem: &Problem, items: impl Iterator<Item = Item>) -> Vec<(Class, 
     found.into_iter().collect()
 }
 
-/// Opens nodes in pools of one weight until no more of these pods can be placed. With `dice`, the choices vary.
+/// Opens nodes in pools of one weight until no more of these pods can be placed. With `rng`, the choices vary.
 pub fn pack(
     layout: &mut Layout,
     levels: &[(ShapeId, usize)],
     weight: i32,
     appraiser: &mut Appraiser,
-    dice: Option<&mut Rng>,
+    rng: Option<&mut Rng>,
 ) {
     let problem = layout.problem;
     let has_site = |(shape, level): &(ShapeId, usize)| {
@@ -118,9 +118,9 @@ pub fn pack(
         let worth = appraiser.worth(problem, &Item { shape, level, count: 1 });
         (scarce == 0, problem.new_sites(sites).count(), problem.shapes[shape].tier, Reverse(worth.to_bits()))
     });
-    let mut packer = Packer { queues: Queues::new(layout, &seeds), layout, appraiser, dice, demand, weight };
-    if let Some(dice) = packer.dice.as_mut().and_then(|dice| dice.bool().then_some(dice)) {
-        dice.shuffle(&mut seeds);
+    let mut packer = Packer { queues: Queues::new(layout, &seeds), layout, appraiser, rng, demand, weight };
+    if let Some(rng) = packer.rng.as_mut().and_then(|rng| rng.bool().then_some(rng)) {
+        rng.shuffle(&mut seeds);
     }
     // A pod that waits for another gets its turn again.
     loop {
@@ -137,14 +137,14 @@ pub fn pack(
 struct Packer<'p, 'a> {
     layout: &'p mut Layout<'a>,
     appraiser: &'p mut Appraiser,
-    dice: Option<&'p mut Rng>,
+    rng: Option<&'p mut Rng>,
     queues: Queues,
     demand: Vec<(Class, Vector)>,
     weight: i32,
 }
 
 /// All that waits for one site, and its mean prices.
-struct Market {
+struct SiteDemand {
     site: SiteId,
     demand: Vector,
     prices: Weights,
@@ -175,29 +175,30 @@ impl Packer<'_, '_> {
         // Equal sites take turns, which spreads nodes over zones.
         let turn = self.layout.bins.len() % sites.len();
         sites.rotate_left(turn);
-        let markets: Vec<Market> = sites.into_iter().map(|site| self.market(site)).collect();
+        let site_demands: Vec<SiteDemand> = sites.into_iter().map(|site| self.site_demand(site)).collect();
 
-        let count = if self.dice.is_some() { TRIALS + 1 } else { TRIALS };
-        let mut picks =
-            self.best_sizes(&markets, seed, count, |market, room| capped_worth(&market.prices, room, &market.demand));
-        picks.extend(self.best_sizes(&markets, seed, count, proportional_worth));
+        let count = if self.rng.is_some() { TRIALS + 1 } else { TRIALS };
+        let mut picks = self.best_sizes(&site_demands, seed, count, |site_demand, room| {
+            capped_worth(&site_demand.prices, room, &site_demand.demand)
+        });
+        picks.extend(self.best_sizes(&site_demands, seed, count, proportional_worth));
         if shape.tier != Tier::Filler
-            && let Some(probe) = picks
-                .first()
-                .and_then(|&(market, size)| self.trial(&markets[market], size, (seed, level), &[shape.tier]))
+            && let Some(probe) = picks.first().and_then(|&(site_demand, size)| {
+                self.trial(&site_demands[site_demand], size, (seed, level), &[shape.tier])
+            })
         {
-            picks.extend(
-                self.best_sizes(&markets, seed, count, |market, room| capped_worth(&market.prices, room, &probe.used)),
-            );
+            picks.extend(self.best_sizes(&site_demands, seed, count, |site_demand, room| {
+                capped_worth(&site_demand.prices, room, &probe.used)
+            }));
         }
         picks.extend(self.best_sizes(
-            &markets,
+            &site_demands,
             seed,
             1,
-            |market, room| if fits(&market.demand, room) { 1.0 } else { 0.0 },
+            |site_demand, room| if fits(&site_demand.demand, room) { 1.0 } else { 0.0 },
         ));
-        if self.dice.is_some() {
-            picks.extend(self.best_sizes(&markets, seed, 1, |_, _| 1.0));
+        if self.rng.is_some() {
+            picks.extend(self.best_sizes(&site_demands, seed, 1, |_, _| 1.0));
         }
         let tiers: &[Tier] = if shape.tier == Tier::Loose {
             &[Tier::Anchor, Tier::Loose, Tier::Filler]
@@ -205,9 +206,9 @@ impl Packer<'_, '_> {
             &[Tier::Anchor, Tier::Filler]
         };
         let mut best: Option<Trial> = None;
-        for (index, &(market, size)) in picks.iter().enumerate() {
-            if !picks[..index].contains(&(market, size))
-                && let Some(trial) = self.trial(&markets[market], size, (seed, level), tiers)
+        for (index, &(site_demand, size)) in picks.iter().enumerate() {
+            if !picks[..index].contains(&(site_demand, size))
+                && let Some(trial) = self.trial(&site_demands[site_demand], size, (seed, level), tiers)
                 && best.as_ref().is_none_or(|best| trial.score > best.score * (1.0 + 1e-9))
             {
                 best = Some(trial);
@@ -216,7 +217,7 @@ impl Packer<'_, '_> {
         best.map(|best| self.commit(best)).is_some()
     }
 
-    fn market(&mut self, site: SiteId) -> Market {
+    fn site_demand(&mut self, site: SiteId) -> SiteDemand {
         let problem = self.layout.problem;
         let mut demand = problem.space.zero();
         let mut worth = Weights::from_elem(0.0, demand.len());
@@ -233,29 +234,29 @@ impl Packer<'_, '_> {
                 .for_each(|((worth, price), wanted)| *worth += price * *wanted as f64);
         }
         let prices = worth.iter().zip(&demand).map(|(worth, demand)| worth / (*demand).max(1) as f64).collect();
-        Market { site, demand, prices }
+        SiteDemand { site, demand, prices }
     }
 
-    /// The sizes, as (market, size), with the highest estimated worth for their cost; one for each distinct room.
+    /// The sizes, as (index of the site, size), with the highest estimated worth for their cost; one for each distinct room.
     fn best_sizes(
         &mut self,
-        markets: &[Market],
+        site_demands: &[SiteDemand],
         seed: ShapeId,
         count: usize,
-        estimate: impl Fn(&Market, &[i64]) -> f64,
+        estimate: impl Fn(&SiteDemand, &[i64]) -> f64,
     ) -> Vec<(usize, usize)> {
         let problem = self.layout.problem;
         let need = &problem.shapes[seed].need;
         let mut best: Vec<(f64, &Vector, (usize, usize))> = Vec::new();
-        for (at, market) in markets.iter().enumerate() {
-            let sizes = &problem.sites[market.site].sizes;
+        for (at, site_demand) in site_demands.iter().enumerate() {
+            let sizes = &problem.sites[site_demand.site].sizes;
             self.layout.work += sizes.len() / 2;
             for (index, size) in sizes.iter().enumerate().filter(|(_, size)| fits(need, &size.room)) {
-                let noise = self.dice.as_mut().map_or(1.0, |dice| 1.0 + 0.08 * dice.f64());
-                let score = estimate(market, &size.room) / size.cost.max(1e-9) * noise;
+                let noise = self.rng.as_mut().map_or(1.0, |rng| 1.0 + 0.08 * rng.f64());
+                let score = estimate(site_demand, &size.room) / size.cost.max(1e-9) * noise;
                 let is_rival = score > 0.0 && (best.len() < count || score > best[count - 1].0);
                 if is_rival
-                    && self.layout.can_afford(market.site, size)
+                    && self.layout.can_afford(site_demand.site, size)
                     && !best.iter().any(|other| *other.1 == size.room && other.0 >= score)
                 {
                     best.retain(|other| *other.1 != size.room);
@@ -269,15 +270,15 @@ impl Packer<'_, '_> {
 
     fn trial(
         &mut self,
-        market: &Market,
+        site_demand: &SiteDemand,
         size: usize,
         (seed, level): (ShapeId, usize),
         tiers: &[Tier],
     ) -> Option<Trial> {
         let problem = self.layout.problem;
-        let bin = self.layout.open(market.site, size);
+        let bin = self.layout.open(site_demand.site, size);
         self.layout.place(bin, Item { shape: seed, level, count: 1 });
-        self.queues.fill(self.layout, bin, tiers, &market.demand);
+        self.queues.fill(self.layout, bin, tiers, &site_demand.demand);
         let is_broad = breadth::thin_out(self.layout, bin);
         self.layout.shrink(bin);
         let (size, cost, used) =
@@ -288,11 +289,11 @@ impl Packer<'_, '_> {
             .iter()
             .map(|item| self.appraiser.worth(problem, item) * urgency(problem.shapes[item.shape].tier))
             .sum();
-        let noise = self.dice.as_mut().map_or(1.0, |dice| 1.0 + 0.3 * dice.f64().powi(4));
+        let noise = self.rng.as_mut().map_or(1.0, |rng| 1.0 + 0.3 * rng.f64().powi(4));
         // Loose pods waste a little on every node, so fewer nodes are worth a slightly higher price.
         let bulk = if problem.shapes[seed].tier == Tier::Loose { cost.powf(0.01) } else { 1.0 };
         is_broad.then(|| Trial {
-            site: market.site,
+            site: site_demand.site,
             size,
             items,
             used,
@@ -323,11 +324,11 @@ fn capped_worth(prices: &[f64], room: &[i64], demand: &[i64]) -> f64 {
 }
 
 /// The worth of a room filled with a fair sample of the demand.
-fn proportional_worth(market: &Market, room: &[i64]) -> f64 {
+fn proportional_worth(site_demand: &SiteDemand, room: &[i64]) -> f64 {
     let shares = room
         .iter()
-        .zip(&market.demand)
+        .zip(&site_demand.demand)
         .filter(|(_, demand)| **demand > 0)
         .map(|(room, demand)| *room as f64 / *demand as f64);
-    dot(&market.prices, &market.demand) * shares.fold(1.0, f64::min)
+    dot(&site_demand.prices, &site_demand.demand) * shares.fold(1.0, f64::min)
 }

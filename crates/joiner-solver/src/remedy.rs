@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use joiner_api::{Operator, Requirement, Taint};
-use joiner_model::{Obstacle, Placement, Plan, Pool, Refusal, Resources, Snapshot, Spec, Toleration, limits};
+use joiner_model::{Obstacle, Placement, Plan, Pool, Refusal, Resources, SchedulingSpec, Snapshot, Toleration, limits};
 
 use crate::{Options, solve};
 
-const MOST_CHANGES: usize = 3;
-const MOST_POOLS: usize = 4;
+const MAX_CHANGES: usize = 3;
+const MAX_POOLS: usize = 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
@@ -89,7 +89,7 @@ impl fmt::Display for Change {
 }
 
 impl Change {
-    fn edit_pod(&self, spec: &mut Spec) {
+    fn edit_pod(&self, spec: &mut SchedulingSpec) {
         match self {
             Self::Tolerate(taint) => {
                 spec.tolerations.push(Toleration {
@@ -162,18 +162,15 @@ pub fn remedy(snapshot: &Snapshot, options: Options, pod: usize, refusal: &Refus
             .collect(),
         _ => (0..snapshot.pools.len()).collect(),
     };
-    (1..=MOST_CHANGES).find_map(|depth| {
-        pools
-            .iter()
-            .take(MOST_POOLS)
-            .find_map(|&pool| Case { snapshot, options, pod, pool }.search(&[], refusal, depth))
+    (1..=MAX_CHANGES).find_map(|depth| {
+        pools.iter().take(MAX_POOLS).find_map(|&pool| Case { snapshot, options, pod, pool }.search(&[], refusal, depth))
     })
 }
 
 impl Case<'_> {
     fn solve(&self, changes: &[Change]) -> Plan {
         let (mut snapshot, before) = (self.snapshot.clone(), &self.snapshot.pods[self.pod].spec);
-        let mut spec = Spec::clone(before);
+        let mut spec = SchedulingSpec::clone(before);
         for change in changes {
             change.edit_pod(&mut spec);
             let is_shared = matches!(change, Change::RaiseLimit { resource, .. } if limits::is_cap(resource));
@@ -311,7 +308,7 @@ impl Case<'_> {
     fn higher_limit(&self, made: &[Change], resource: String) -> Change {
         let pool = &self.snapshot.pools[self.pool];
         let plan =
-            self.solve(&[made, &[Change::RaiseLimit { resource: resource.clone(), by: Resources::MOST }]].concat());
+            self.solve(&[made, &[Change::RaiseLimit { resource: resource.clone(), by: Resources::MAX }]].concat());
         let counted = plan.nodes.iter().filter(|node| node.pool == self.pool || limits::is_cap(&resource));
         let used: i64 =
             counted.map(|node| self.snapshot.pools[node.pool].catalog.charge(node.offering, &resource)).sum();

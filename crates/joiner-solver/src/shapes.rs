@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use joiner_model::{Key, NodeRule, Pod, PodTerm, Refusal, Snapshot, Spec, VolumeProblem};
+use joiner_model::{Key, NodeRule, Pod, PodTerm, Refusal, SchedulingSpec, Snapshot, VolumeProblem};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::counters::{Appearance, Check, Counted, Counters, Numbered};
@@ -74,7 +74,7 @@ pub struct Demands {
 
 impl Demands {
     pub fn new<'a>(
-        spec: &'a Spec,
+        spec: &'a SchedulingSpec,
         preferences: bool,
         counters: &mut Counters<'a>,
         rules: &mut Numbered<NodeRule>,
@@ -148,7 +148,7 @@ pub fn group<'a>(
         counters.add_repeller(&pod.spec);
         taken.extend(snapshot.storage.needs(pod).flatten().filter(|needs| needs.single_pod).map(|needs| needs.claim));
     }
-    let mut specs: FxHashMap<*const Spec, usize> = FxHashMap::default();
+    let mut specs: FxHashMap<*const SchedulingSpec, usize> = FxHashMap::default();
     let (mut accepted, mut pins) = (Vec::new(), crate::devices::pins(snapshot, &order));
     for index in order {
         let pod = &snapshot.pods[index];

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fixedbitset::FixedBitSet;
 use joiner_api::{Labels, Requirement, Taint, keys};
 use joiner_model::limits::Commitment;
-use joiner_model::{Host, NodeRule, OfferingId, Pod, Resources, Snapshot, Spec};
+use joiner_model::{Host, NodeRule, OfferingId, Pod, Resources, SchedulingSpec, Snapshot};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
@@ -59,7 +59,7 @@ pub struct SiteBuilder<'a, 'b> {
     pub rules: &'b [NodeRule],
     pub daemons_counted_by: Vec<Counted>,
     /// For the hosts' pods, by their shared spec and labels, and whether they are terminating.
-    pub counted_by: FxHashMap<(*const Spec, *const Labels, bool), Counted>,
+    pub counted_by: FxHashMap<(*const SchedulingSpec, *const Labels, bool), Counted>,
     /// The values of each topology key.
     pub domains: Vec<Numbered<String>>,
 }
@@ -93,7 +93,7 @@ impl<'a> SiteBuilder<'a, '_> {
             }
         }
         let limit = |driver: &str| {
-            host.attach_limits.iter().find(|(name, _)| name == driver).map_or(Resources::MOST, |found| found.1)
+            host.attach_limits.iter().find(|(name, _)| name == driver).map_or(Resources::MAX, |found| found.1)
         };
         let mut room = self.space.vector(&host.allocatable, limit);
         add(&mut room, &self.space.vector(&used, |driver| self.attached(host, driver)), -1);
@@ -131,9 +131,9 @@ impl<'a> SiteBuilder<'a, '_> {
         let mut parts = vec![catalog.meeting(&pool.requirements)];
         parts.retain(|part| !part.is_clear());
         matching.iter().chain(&daemons).for_each(|divider| split(&mut parts, divider));
-        // Where spot is limited, each type needs a size in both markets.
-        let market = pool.mix.map(|_| &keys::CAPACITY_TYPE);
-        for key in self.counters.keys.values.iter().chain(market).filter(|key| catalog.defines(key)) {
+        // Where spot is limited, each type needs a size in both capacity types.
+        let capacity_type = pool.mix.map(|_| &keys::CAPACITY_TYPE);
+        for key in self.counters.keys.values.iter().chain(capacity_type).filter(|key| catalog.defines(key)) {
             let values: std::collections::BTreeSet<&str> =
                 parts.iter().flat_map(FixedBitSet::ones).filter_map(|id| catalog.label(id, key)).collect();
             values.iter().for_each(|value| split(&mut parts, &catalog.passing(&Requirement::equals(key, value))));

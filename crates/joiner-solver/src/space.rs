@@ -44,7 +44,7 @@ impl<'a> Space<'a> {
     }
 
     pub fn allocatable(&self, machine: &InstanceType) -> Vector {
-        let limit = |driver: &str| if driver == EBS_DRIVER { machine.attach_limit } else { Resources::MOST };
+        let limit = |driver: &str| if driver == EBS_DRIVER { machine.attach_limit } else { Resources::MAX };
         self.vector(&machine.allocatable, limit)
     }
 }

@@ -7,7 +7,7 @@ use joiner_api::{Labels, Operator, Requirement, keys};
 use joiner_model::{NODE_NAME, NodeRule, Pool};
 
 /// Bounds the product of open labels that are also topology keys.
-const MOST_PER_TERM: usize = 64;
+const MAX_PER_TERM: usize = 64;
 
 pub struct Template<'a> {
     pub pool_index: usize,
@@ -42,12 +42,12 @@ impl<'a> Template<'a> {
                 let tests: Vec<&Requirement> =
                     own.iter().chain(term.iter().filter(|test| test.key == *key)).copied().collect();
                 let mut values = candidates(&tests);
-                values.truncate(if topology_keys.contains(key) { MOST_PER_TERM } else { 1 });
+                values.truncate(if topology_keys.contains(key) { MAX_PER_TERM } else { 1 });
                 let with = |labels: &Labels, value: &Option<String>| {
                     labels.clone().into_iter().chain(value.clone().map(|value| (key.to_string(), value))).collect()
                 };
                 let product = choices.iter().flat_map(|labels| values.iter().map(|value| with(labels, value)));
-                choices = product.take(MOST_PER_TERM).collect();
+                choices = product.take(MAX_PER_TERM).collect();
             }
             found.extend(choices);
         }

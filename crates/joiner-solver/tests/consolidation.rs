@@ -6,15 +6,15 @@ use std::sync::Arc;
 use fastrand::Rng;
 use joiner_check::{Budget, Cluster, OldNode, judge, judge_moves};
 use joiner_model::limits::{Footprint, SPOT_CPU, is_cap};
-use joiner_model::{Catalog, Market, Plan, PlannedNode, Snapshot};
-use joiner_solver::{Allowance, Candidate, Options, Survey, consolidate, solve};
+use joiner_model::{CapacityType, Catalog, Plan, PlannedNode, Snapshot};
+use joiner_solver::{Allowance, Candidate, ConsolidationInput, Options, consolidate, solve};
 use joiner_testkit::*;
 use serde_json::Value;
 
 /// Cases with no rule between pods make larger clusters, where limits and budgets matter more.
 fn plain_case(rng: &mut Rng) -> Vec<Value> {
-    let markets = test(joiner_api::keys::CAPACITY_TYPE, "In", &["spot", "on-demand"]);
-    let mut documents = vec![pool("default", &[markets, up_to(4)])];
+    let capacity_types = test(joiner_api::keys::CAPACITY_TYPE, "In", &["spot", "on-demand"]);
+    let mut documents = vec![pool("default", &[capacity_types, up_to(4)])];
     for app in ["a", "b", "c"] {
         documents.push(deployment(app, rng.usize(1..8), &format!("{}m", rng.usize(3..30) * 100), "1Gi"));
     }
@@ -23,7 +23,7 @@ fn plain_case(rng: &mut Rng) -> Vec<Value> {
 
 fn footprint(snapshot: &Snapshot, node: &PlannedNode) -> Footprint {
     let catalog = &snapshot.pools[node.pool].catalog;
-    let is_spot = catalog.offerings[node.offering].market == Market::Spot;
+    let is_spot = catalog.offerings[node.offering].capacity_type == CapacityType::Spot;
     Footprint { capacity: catalog.instance_type(node.offering).capacity.clone(), price: node.price, is_spot }
 }
 
@@ -47,7 +47,7 @@ fn charge(snapshot: &mut Snapshot, plan: &Plan) {
 }
 
 /// Launches nodes for a random case, and then takes some of their pods away.
-fn survey(seed: u64, catalog: &Arc<Catalog>) -> Survey {
+fn survey(seed: u64, catalog: &Arc<Catalog>) -> ConsolidationInput {
     let rng = &mut Rng::with_seed(seed);
     let documents = if seed.is_multiple_of(3) { plain_case(rng) } else { random_case(seed) };
     let mut snapshot = snapshot_of(&manifests(&documents), |_| catalog.clone());
@@ -69,32 +69,32 @@ fn survey(seed: u64, catalog: &Arc<Catalog>) -> Survey {
             footprint: footprint(&snapshot, node),
             allowance: node.pool,
             price: node.price,
-            toll: node.price * f64::from(rng.u8(..3)) / 10.0,
+            min_saving: node.price * f64::from(rng.u8(..3)) / 10.0,
             is_outdated: rng.u8(..4) == 0,
             ..Candidate::default()
         });
     }
     let allowance = |_| Allowance { at_most: 4, to_save: rng.usize(..=4), to_update: rng.usize(..=4) };
     let allowances = snapshot.pools.iter().map(allowance).collect();
-    Survey { snapshot, candidates, allowances, spot_to_spot: rng.bool(), ..Survey::default() }
+    ConsolidationInput { snapshot, candidates, allowances, spot_to_spot: rng.bool(), ..ConsolidationInput::default() }
 }
 
-fn for_the_judge(survey: &Survey) -> Cluster {
+fn for_the_judge(input: &ConsolidationInput) -> Cluster {
     let node = |each: &Candidate| OldNode {
         host: each.host,
         pods: each.pods.clone(),
         pool: each.pool,
         budget: each.allowance,
         footprint: each.footprint.clone(),
-        min_saving: each.toll,
+        min_saving: each.min_saving,
         is_drifted: each.is_outdated,
     };
     let budget = |each: &Allowance| Budget { underutilized: each.to_save, drifted: each.to_update };
     Cluster {
-        snapshot: survey.snapshot.clone(),
-        nodes: survey.candidates.iter().map(node).collect(),
-        budgets: survey.allowances.iter().map(budget).collect(),
-        spot_to_spot: survey.spot_to_spot,
+        snapshot: input.snapshot.clone(),
+        nodes: input.candidates.iter().map(node).collect(),
+        budgets: input.allowances.iter().map(budget).collect(),
+        spot_to_spot: input.spot_to_spot,
     }
 }
 
@@ -106,9 +106,9 @@ fn every_proposal_is_sound() {
     let mut removals = 0;
     let mut replacements = 0;
     for seed in 0..count {
-        let survey = survey(seed, &catalog);
+        let input = survey(seed, &catalog);
         let mut moves = Vec::new();
-        for found in consolidate(&survey, Options::default()).moves {
+        for found in consolidate(&input, Options::default()).moves {
             if found.launches.is_empty() {
                 removals += 1;
             } else {
@@ -116,7 +116,7 @@ fn every_proposal_is_sound() {
             }
             moves.push(joiner_check::Move { removes: found.removes, launches: found.launches, saving: found.saving });
         }
-        if let Err(objection) = judge_moves(&for_the_judge(&survey), &moves) {
+        if let Err(objection) = judge_moves(&for_the_judge(&input), &moves) {
             wrong.push(format!("seed {seed}: {objection}"));
         }
     }

@@ -65,13 +65,13 @@ fn optimum(snapshot: &Snapshot) -> f64 {
 fn small_plans_are_close_to_the_exact_optimum() {
     let mut excesses = Vec::new();
     for seed in 0..120 {
-        let mut dice = fastrand::Rng::with_seed(seed);
+        let mut rng = fastrand::Rng::with_seed(seed);
         let pod = |index| {
             deployment(
                 &format!("p{index}"),
                 1,
-                &format!("{}m", dice.usize(1..40) * 100),
-                &format!("{}Mi", 256 << dice.u32(..7)),
+                &format!("{}m", rng.usize(1..40) * 100),
+                &format!("{}Mi", 256 << rng.u32(..7)),
             )
         };
         let pods = (0..2 + seed % 8).map(pod);

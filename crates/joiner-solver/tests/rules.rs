@@ -177,9 +177,9 @@ fn new_nodes_have_an_attach_limit() {
 
 #[test]
 fn a_spot_claim_is_broad_and_an_on_demand_claim_is_never_much_dearer() {
-    let breadth = |market: &str| {
+    let breadth = |capacity_type: &str| {
         let Solved(snapshot, plan) =
-            solved(&[general_pool(&[test(CAPACITY_TYPE, "In", &[market])]), deployment("web", 7, "1", "1Gi")]);
+            solved(&[general_pool(&[test(CAPACITY_TYPE, "In", &[capacity_type])]), deployment("web", 7, "1", "1Gi")]);
         let offerings = || plan.nodes[0].alternatives.iter().map(|id| snapshot.pools[0].catalog.offerings[*id]);
         let types: std::collections::BTreeSet<usize> = offerings().map(|offering| offering.instance_type).collect();
         (types.len(), offerings().map(|offering| offering.price).fold(0.0, f64::max) / plan.nodes[0].price)

@@ -48,7 +48,7 @@ impl Dice {
     }
 
     fn node_terms(&mut self) -> Value {
-        json!({"nodeSelectorTerms": self.up_to(2, |dice| json!({"matchExpressions": dice.up_to(2, Self::node_test)}))})
+        json!({"nodeSelectorTerms": self.up_to(2, |rng| json!({"matchExpressions": rng.up_to(2, Self::node_test)}))})
     }
 
     fn taint(&mut self) -> Value {
@@ -94,7 +94,7 @@ impl Dice {
                     format!("affinity/nodeAffinity/{PREFERRED}"),
                     json!([{"weight": weight, "preference": {"matchExpressions": [self.node_test()]}}]),
                 ),
-                3 | 4 => (format!("affinity/podAffinity/{REQUIRED}"), self.up_to(2, |dice| dice.pod_term(app)).into()),
+                3 | 4 => (format!("affinity/podAffinity/{REQUIRED}"), self.up_to(2, |rng| rng.pod_term(app)).into()),
                 5 | 6 => (format!("affinity/podAntiAffinity/{REQUIRED}"), json!([self.pod_term(app)])),
                 7 => (
                     format!("affinity/{}/{PREFERRED}", self.pick(&["podAffinity", "podAntiAffinity"])),
@@ -166,7 +166,7 @@ impl Dice {
     fn volume(&mut self, name: &str) -> [Value; 2] {
         let (modes, size) =
             (json!([self.pick(&["ReadWriteOnce", "ReadWriteOnce", "ReadWriteOncePod"])]), json!({"storage": "1Gi"}));
-        let zones = self.up_to(2, |dice| json!({"matchExpressions": [test(ZONE, "In", &[dice.pick(&ZONES)])]}));
+        let zones = self.up_to(2, |rng| json!({"matchExpressions": [test(ZONE, "In", &[rng.pick(&ZONES)])]}));
         let spec = json!({"accessModes": modes, "capacity": size, "csi": {"driver": "ebs.csi.aws.com", "volumeHandle": name}, "nodeAffinity": {"required": {"nodeSelectorTerms": zones}}});
         let metadata =
             json!({"name": name, "namespace": "default", "annotations": {"pv.kubernetes.io/bind-completed": "yes"}});
@@ -187,34 +187,34 @@ fn pod_of(workload: &Value, name: &str, namespace: &str) -> Value {
 
 /// NodePools, DaemonSets, Nodes with Pods on them, volumes, and bare Pods that are pending.
 pub fn random_case(seed: u64) -> Vec<Value> {
-    let dice = &mut Dice(Rng::with_seed(seed));
-    let mut all: Vec<Value> = (0..dice.0.usize(1..=2)).map(|index| dice.pool(&format!("pool{index}"))).collect();
-    for index in 0..dice.0.usize(..3) {
-        let daemon = daemon_set(&format!("agent{index}"), dice.pick(&["50m", "400m"]), "64Mi");
-        all.push(match dice.0.u8(..5) {
-            0 => daemon.pod("affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution", dice.node_terms()),
+    let rng = &mut Dice(Rng::with_seed(seed));
+    let mut all: Vec<Value> = (0..rng.0.usize(1..=2)).map(|index| rng.pool(&format!("pool{index}"))).collect();
+    for index in 0..rng.0.usize(..3) {
+        let daemon = daemon_set(&format!("agent{index}"), rng.pick(&["50m", "400m"]), "64Mi");
+        all.push(match rng.0.u8(..5) {
+            0 => daemon.pod("affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution", rng.node_terms()),
             1 => daemon.pod("containers/0/ports", json!([{"containerPort": 80, "hostPort": 80}])),
             2 => daemon.pod("tolerations", json!([])),
             _ => daemon,
         });
     }
-    for node in (0..dice.0.usize(..3)).map(|index| format!("old-{index}")) {
-        all.push(dice.node(&node));
+    for node in (0..rng.0.usize(..3)).map(|index| format!("old-{index}")) {
+        all.push(rng.node(&node));
         all.push(json!({"kind": "CSINode", "metadata": {"name": node}, "spec": {"drivers": [{"name": "ebs.csi.aws.com", "nodeID": node, "allocatable": {"count": 1}}]}}));
-        for index in 0..dice.0.usize(..3) {
-            let app = dice.pick(&APPS);
+        for index in 0..rng.0.usize(..3) {
+            let app = rng.pick(&APPS);
             all.push(
-                pod_of(&dice.workload(app), &format!("{node}-{index}"), dice.pick(&["default", "default", "other"]))
+                pod_of(&rng.workload(app), &format!("{node}-{index}"), rng.pick(&["default", "default", "other"]))
                     .with("/spec/nodeName", node.as_str()),
             );
         }
     }
-    for app in &APPS[..dice.0.usize(1..=3)] {
+    for app in &APPS[..rng.0.usize(1..=3)] {
         let (workload, has_volumes, namespace) =
-            (dice.workload(app), dice.one_in(6), if dice.one_in(8) { "other" } else { "default" });
-        for name in (0..dice.0.usize(1..=5)).map(|index| format!("{app}-{index}")) {
+            (rng.workload(app), rng.one_in(6), if rng.one_in(8) { "other" } else { "default" });
+        for name in (0..rng.0.usize(1..=5)).map(|index| format!("{app}-{index}")) {
             let pod = pod_of(&workload, &name, if has_volumes { "default" } else { namespace });
-            all.extend(has_volumes.then(|| dice.volume(&name)).into_iter().flatten());
+            all.extend(has_volumes.then(|| rng.volume(&name)).into_iter().flatten());
             all.push(if has_volumes {
                 pod.with("/spec/volumes", json!([{"name": "data", "persistentVolumeClaim": {"claimName": name}}]))
             } else {

@@ -52,7 +52,7 @@ pub fn snapshot_of(all: &Manifests, catalog_for: impl Fn(&NodePool) -> Arc<Catal
         labels: node.into(),
         taints: node.taints.clone(),
         allocatable: node.allocatable.clone(),
-        attach_limits: all.surroundings.attach_limits.get(&(&node.metadata).into()).cloned().unwrap_or_default(),
+        attach_limits: all.supporting.attach_limits.get(&(&node.metadata).into()).cloned().unwrap_or_default(),
         pods: all.pods.iter().filter(|pod| pod.node.as_deref() == Some(&node.metadata.name)).cloned().collect(),
         closed: node.cordoned || node.metadata.is_deleting(),
     };
@@ -70,10 +70,10 @@ pub fn snapshot_of(all: &Manifests, catalog_for: impl Fn(&NodePool) -> Arc<Catal
             .collect(),
         hosts: all.nodes.iter().map(host).collect(),
         pools: all.pools.iter().filter(|pool| pool.spec.replicas.is_none()).map(pool).collect(),
-        daemons: all.surroundings.daemons(),
-        devices: Some(all.surroundings.devices.clone()),
-        storage: all.surroundings.storage.clone(),
-        namespaces: all.surroundings.namespaces.clone(),
+        daemons: all.supporting.daemons(),
+        devices: Some(all.supporting.devices.clone()),
+        storage: all.supporting.storage.clone(),
+        namespaces: all.supporting.namespaces.clone(),
         ..Snapshot::default()
     }
 }
@@ -119,11 +119,11 @@ pub fn types(names: &[&str]) -> Value {
 
 /// On demand, unless a requirement names the capacity type.
 pub fn pool(name: &str, requirements: &[Value]) -> Value {
-    let market = requirements
+    let capacity_type = requirements
         .iter()
         .all(|each| each["key"] != keys::CAPACITY_TYPE)
         .then(|| test(keys::CAPACITY_TYPE, "In", &["on-demand"]));
-    let requirements: Vec<Value> = requirements.iter().cloned().chain(market).collect();
+    let requirements: Vec<Value> = requirements.iter().cloned().chain(capacity_type).collect();
     let spec = json!({"nodeClassRef": {"group": keys::CLASS_GROUP, "kind": keys::CLASS_KIND, "name": "default"}, "requirements": requirements});
     json!({"apiVersion": keys::API_VERSION, "kind": "NodePool", "metadata": {"name": name}, "spec": {"template": {"spec": spec}}})
 }

@@ -37,17 +37,17 @@ const PIECES: [&str; 32] = [
 
 pub fn mutations(samples: &[&str], count: usize) -> impl Iterator<Item = String> {
     let factor: usize = std::env::var("JOINER_FUZZ").ok().and_then(|text| text.parse().ok()).unwrap_or(1);
-    let mut dice = fastrand::Rng::with_seed(1);
+    let mut rng = fastrand::Rng::with_seed(1);
     (0..count * factor).map(move |_| {
-        let mut text: Vec<char> = samples[dice.usize(..samples.len())].chars().collect();
-        for _ in 0..dice.usize(1..4) {
-            let start = dice.usize(..=text.len());
+        let mut text: Vec<char> = samples[rng.usize(..samples.len())].chars().collect();
+        for _ in 0..rng.usize(1..4) {
+            let start = rng.usize(..=text.len());
             let word = text[start..].iter().take_while(|c| c.is_alphanumeric()).count();
-            let end = [start, (start + 1).min(text.len()), start + word][dice.usize(..3)];
-            let piece: Vec<char> = match dice.u8(..4) {
+            let end = [start, (start + 1).min(text.len()), start + word][rng.usize(..3)];
+            let piece: Vec<char> = match rng.u8(..4) {
                 0 => Vec::new(),
-                1 => text[dice.usize(..=start)..start].iter().take(12).copied().collect(),
-                _ => PIECES[dice.usize(..PIECES.len())].chars().collect(),
+                1 => text[rng.usize(..=start)..start].iter().take(12).copied().collect(),
+                _ => PIECES[rng.usize(..PIECES.len())].chars().collect(),
             };
             text.splice(start..end, piece);
         }

@@ -56,10 +56,10 @@ impl StoredMachine {
         static CATALOG: std::sync::LazyLock<std::sync::Arc<joiner_model::Catalog>> =
             std::sync::LazyLock::new(|| crate::catalog(|_| true));
         let pool: NodePool = serde_json::from_value(pool.clone()).expect("it is a pool");
-        let machine = joiner_model::Machine {
+        let machine = joiner_model::OfferingKey {
             instance_type: instance_type.into(),
             zone: zone.into(),
-            market: joiner_model::Market::OnDemand,
+            capacity_type: joiner_model::CapacityType::OnDemand,
             reservation: None,
         };
         let offering = CATALOG.find(&machine).expect("it is on offer");
@@ -103,7 +103,8 @@ impl Stored {
                 .expect("it was planned from")
         };
         let built = |(index, node): (usize, &joiner_model::PlannedNode)| {
-            let (pool, machine) = (&problem.pools[node.pool], problem.pools[node.pool].catalog.machine(node.offering));
+            let (pool, machine) =
+                (&problem.pools[node.pool], problem.pools[node.pool].catalog.offering_key(node.offering));
             let empty = StoredMachine::new(
                 &format!("node-{index}"),
                 named("NodePool", &pool.name),

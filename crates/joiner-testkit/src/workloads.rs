@@ -13,22 +13,22 @@ fn with_daemons(workloads: impl IntoIterator<Item = Value>) -> Vec<Value> {
         .collect()
 }
 
-fn pick<T: Copy>(dice: &mut Rng, options: &[T]) -> T {
-    options[dice.usize(..options.len())]
+fn pick<T: Copy>(rng: &mut Rng, options: &[T]) -> T {
+    options[rng.usize(..options.len())]
 }
 
 /// A few large services and many small ones. A quarter spread over zones, and some keep to one pod a node.
 pub fn services(pods: usize) -> Vec<Value> {
     const MILLICORES: [usize; 20] =
         [100, 100, 100, 250, 250, 250, 250, 250, 500, 500, 500, 500, 500, 1000, 1000, 1000, 1000, 2000, 2000, 4000];
-    let (dice, mut left, mut all) = (&mut Rng::with_seed(1), pods, Vec::new());
+    let (rng, mut left, mut all) = (&mut Rng::with_seed(1), pods, Vec::new());
     while left > 0 {
         let (app, replicas) =
-            (format!("svc-{}", all.len()), ((2.0 / (1.0 - dice.f64()).powf(1.11)) as usize).min(200).min(left));
-        let cpu = pick(dice, &MILLICORES);
+            (format!("svc-{}", all.len()), ((2.0 / (1.0 - rng.f64()).powf(1.11)) as usize).min(200).min(left));
+        let cpu = pick(rng, &MILLICORES);
         let plain =
-            deployment(&app, replicas, &format!("{cpu}m"), &format!("{}Mi", (cpu * 512 / 1000) << dice.u32(..5)));
-        all.push(match dice.u8(..20) {
+            deployment(&app, replicas, &format!("{cpu}m"), &format!("{}Mi", (cpu * 512 / 1000) << rng.u32(..5)));
+        all.push(match rng.u8(..20) {
             0..5 => plain.pod("topologySpreadConstraints", json!([spread(&app, ZONE, 1)])),
             5..7 if replicas <= 12 => plain.pod("affinity", affinity("podAntiAffinity", &app, HOSTNAME)),
             _ => plain,
@@ -40,14 +40,14 @@ pub fn services(pods: usize) -> Vec<Value> {
 
 /// Services of 20 pods, four in five of them with a rule that relates their pods.
 pub fn topology(pods: usize) -> Vec<Value> {
-    let dice = &mut Rng::with_seed(1);
+    let rng = &mut Rng::with_seed(1);
     with_daemons((0..pods / 20).map(|index| {
         let app = format!("svc-{index}");
         let plain = deployment(
             &app,
             20,
-            pick(dice, &["100m", "250m", "500m", "1", "1500m"]),
-            pick(dice, &["100Mi", "256Mi", "512Mi", "1Gi", "2Gi", "4Gi"]),
+            pick(rng, &["100m", "250m", "500m", "1", "1500m"]),
+            pick(rng, &["100Mi", "256Mi", "512Mi", "1Gi", "2Gi", "4Gi"]),
         );
         match index % 5 {
             0 => plain,
@@ -61,13 +61,13 @@ pub fn topology(pods: usize) -> Vec<Value> {
 
 /// No two pods request the same.
 pub fn unique(pods: usize) -> Vec<Value> {
-    let dice = &mut Rng::with_seed(1);
+    let rng = &mut Rng::with_seed(1);
     with_daemons((0..pods).map(|index| {
         deployment(
             &format!("job-{index}"),
             1,
-            &format!("{}m", dice.usize(50..4000)),
-            &format!("{}Ki", dice.usize(64..16_384) * 1024 + index % 1024),
+            &format!("{}m", rng.usize(50..4000)),
+            &format!("{}Ki", rng.usize(64..16_384) * 1024 + index % 1024),
         )
     }))
 }

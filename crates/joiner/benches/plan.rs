@@ -15,10 +15,10 @@ fn plan_of_a_snapshot(bencher: Bencher) {
     let mut cluster = Stored::planned(&[workloads::services(52_000), vec![general_pool(&[up_to(32)])]].concat());
     cluster.machines.sort_by_key(|machine| std::cmp::Reverse(machine.pods.len()));
     cluster.machines.truncate(1000);
-    let (mut left, mut dice) =
+    let (mut left, mut rng) =
         (cluster.machines.iter().map(|each| each.pods.len()).sum::<usize>(), fastrand::Rng::with_seed(1));
     while left > 30_000 {
-        left -= usize::from(cluster.machines[dice.usize(..1000)].pods.pop().is_some());
+        left -= usize::from(cluster.machines[rng.usize(..1000)].pods.pop().is_some());
     }
     let folder = tempfile::tempdir().expect("there is a temporary folder");
     let (export, snapshot) = (folder.path().join("export.json"), folder.path().join("snapshot.json"));

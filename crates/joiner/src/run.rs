@@ -11,10 +11,10 @@ use joiner_api::{NodeClaim, Time, keys};
 use joiner_ec2::api::InstanceFacts;
 use joiner_ec2::{Provider, ProviderSettings, Region};
 use joiner_engine::Input;
-use joiner_model::{Key, Kind, Machine, Market, Object, Phase, Pod};
+use joiner_model::{CapacityType, Key, Kind, Object, OfferingKey, Phase, Pod};
 use joiner_runtime::flags::Flags;
 use joiner_runtime::{Api, Change};
-use joiner_sim::{FakeAws, Quirks, node_manifest};
+use joiner_sim::{FakeAws, NodeFaults, node_manifest};
 use serde_json::{Value, json};
 
 use crate::catalogs::CatalogFlag;
@@ -103,8 +103,8 @@ async fn take_over(api: &Api, aws: &FakeAws) -> anyhow::Result<BTreeMap<String, 
         if !is_own {
             bail!(refuse("NodeClaim", &claim.metadata.name));
         }
-        let Some(Machine { instance_type, zone, market, reservation }) =
-            Machine::from_labels(&claim.metadata.labels).filter(|_| claim.is_launched())
+        let Some(OfferingKey { instance_type, zone, capacity_type, reservation }) =
+            OfferingKey::from_labels(&claim.metadata.labels).filter(|_| claim.is_launched())
         else {
             continue;
         };
@@ -120,7 +120,7 @@ async fn take_over(api: &Api, aws: &FakeAws) -> anyhow::Result<BTreeMap<String, 
             instance_type,
             zone,
             reservation,
-            is_spot: market == Market::Spot,
+            is_spot: capacity_type == CapacityType::Spot,
             image: claim.status.image_id.clone(),
             tags,
             ..InstanceFacts::default()
@@ -143,7 +143,8 @@ async fn run_machines(api: Api, aws: Arc<FakeAws>, region: Arc<Region>, mut boot
         for (instance, user_data) in &running {
             let is_due = !booted.contains_key(&instance.id)
                 && instance.launched.is_none_or(|launched| now > launched + Duration::from_secs(1));
-            let Some(node) = node_manifest(&region, instance, user_data, None, &Quirks::default()).filter(|_| is_due)
+            let Some(node) =
+                node_manifest(&region, instance, user_data, None, &NodeFaults::default()).filter(|_| is_due)
             else {
                 continue;
             };

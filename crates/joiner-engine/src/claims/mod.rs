@@ -162,7 +162,7 @@ impl Engine {
         ) {
             let cause = failure.map_or("its EC2NodeClass could not be resolved".into(), |failure| failure.message);
             self.fail(claim, "launch_timeout", format!("it was not launched within 5 minutes: {cause}"));
-        } else if let Some(failure) = failure.filter(|failure| failure.cause == Cause::Passing) {
+        } else if let Some(failure) = failure.filter(|failure| failure.cause == Cause::Transient) {
             let message: String = failure.message.chars().take(300).collect();
             claim.status.conditions.set(
                 &claim.metadata,

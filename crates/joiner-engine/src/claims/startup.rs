@@ -138,7 +138,7 @@ impl Engine {
 
     fn missing_devices(&self, claim: &NodeClaim, node: &Node) -> Option<(&'static str, String)> {
         let drivers = claim.metadata.annotation(keys::DEVICE_DRIVERS).filter(|_| self.settings.features.devices)?;
-        let devices = &self.cluster.surroundings.devices;
+        let devices = &self.cluster.supporting.devices;
         let driver = drivers
             .split(',')
             .find(|driver| !driver.is_empty() && !devices.has_published(driver, &node.metadata.name))?;
@@ -219,8 +219,8 @@ fn synced(claim: &NodeClaim, node: &Node) -> Node {
     next
 }
 
-fn progress(headline: &'static str, claim: &NodeClaim) -> Report {
-    Report::info(headline)
+fn progress(message: &'static str, claim: &NodeClaim) -> Report {
+    Report::info(message)
         .about(Kind::NodeClaim, &claim.metadata)
         .field("provider-id", &claim.status.provider_id)
         .field("Node", &claim.status.node_name)

@@ -34,7 +34,7 @@ fn covers(budget: &Budget, reason: DisruptionReason) -> bool {
 /// The budget of no nodes that is in force, and when the last of those that follow it without a gap ends.
 pub fn closure(pool: &NodePool, reason: DisruptionReason, now: Time) -> Option<Blocker> {
     /// So many windows in a row are taken to go on for ever.
-    const MOST_WINDOWS: usize = 50;
+    const MAX_WINDOWS: usize = 50;
     let zone = PoolOptions::for_disruption(pool).ok()?.time_zone;
     let shut_at = |at: Time| {
         let budgets = pool.spec.disruption.budgets.iter().enumerate();
@@ -45,8 +45,8 @@ pub fn closure(pool: &NodePool, reason: DisruptionReason, now: Time) -> Option<B
     let (first, index) = shut_at(now)?;
     let ends =
         std::iter::successors(Some(first), |end| Some(shut_at(Some(*end).filter(|end| *end != Time::NEVER)?)?.0));
-    let (count, last) = ends.take(MOST_WINDOWS).enumerate().last()?;
-    Some(Blocker::PoolBudget { index, reason, until: if count + 1 == MOST_WINDOWS { Time::NEVER } else { last } })
+    let (count, last) = ends.take(MAX_WINDOWS).enumerate().last()?;
+    Some(Blocker::PoolBudget { index, reason, until: if count + 1 == MAX_WINDOWS { Time::NEVER } else { last } })
 }
 
 /// The most nodes, of `size`, that the pool's budgets let go at once for a reason.

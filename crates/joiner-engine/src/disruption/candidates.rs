@@ -186,7 +186,7 @@ impl Engine {
         let mut evicted =
             pods.iter().filter(|pod| pod.is_active() && is_evicted_by_drain(pod) && !has_deadline(claim, reason));
         evicted.find_map(|pod| {
-            let mut budgets = self.cluster.surroundings.budgets_of(pod);
+            let mut budgets = self.cluster.supporting.budgets_of(pod);
             let ((name, budget), key) = (budgets.next()?, pod.key.clone());
             match budgets.next() {
                 Some((other, _)) => {

@@ -70,7 +70,7 @@ impl Engine {
         let (reason, pods) = (nodes[0].reason, || nodes.iter().flat_map(|each| &each.pods));
         let name = reason.as_str().to_lowercase();
         // The high bits keep commands in their order, and the low ones tell those of two processes apart.
-        let id = self.provisioning.commits << 24 | self.dice.u64(..1 << 24);
+        let id = self.provisioning.commits << 24 | self.rng.u64(..1 << 24);
         let report = Report::info("disrupting node(s)")
             .field("command", format!("{id:x}"))
             .field("reason", &name)

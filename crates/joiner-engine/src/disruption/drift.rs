@@ -1,7 +1,7 @@
 //! Whether a node is no longer what its pool and class would launch.
 
 use joiner_api::{Meta, NodeClaim, NodePool, Template, keys, nodeclass::ClassSpec};
-use joiner_model::Machine;
+use joiner_model::OfferingKey;
 
 use crate::Engine;
 use crate::agenda::minutes;
@@ -37,7 +37,7 @@ impl Engine {
         }
         let class = self.usable_class(&pool.class_ref().name).ok()?;
         let status = &class.resolved.status;
-        let is_unknown = Machine::from_labels(&meta.labels)
+        let is_unknown = OfferingKey::from_labels(&meta.labels)
             .is_some_and(|machine| class.catalog.named(&machine.instance_type).is_none());
         let instance = self.collector.instances.get(&claim.status.provider_id);
         let reason = if hash_differs(

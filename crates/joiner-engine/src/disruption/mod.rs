@@ -28,7 +28,7 @@ pub use self::budgets::pool_problem;
 pub use self::candidates::disruption_cost;
 use self::commands::Command;
 pub use self::drift::pool_drift;
-pub use self::outlook::{Outlook, Prospect};
+pub use self::outlook::{DisruptionPreview, NodeVerdict};
 use crate::Engine;
 use crate::agenda::{Task, seconds};
 
@@ -50,7 +50,7 @@ pub struct Disruption {
     /// Spot claims that are to be replaced, because their pool has too small a share on demand.
     excess_spot: BTreeSet<Key>,
     /// The sets of claims that the last search meant to remove together.
-    course: Vec<Vec<Key>>,
+    planned_moves: Vec<Vec<Key>>,
     /// By node: the last pod event, which is stored on the claim only every few seconds.
     pod_events: BTreeMap<Key, Time>,
     backoffs: backoff::Backoffs,

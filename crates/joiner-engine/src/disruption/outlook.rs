@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use joiner_api::{DisruptionReason, NodePool};
 use joiner_model::Node;
-use joiner_solver::{Allowance, Move, Survey};
+use joiner_solver::{Allowance, ConsolidationInput, Move};
 
 use super::Blocker;
 use super::budgets::{closure, pool_problem};
@@ -14,7 +14,7 @@ use super::rounds::PoolRound;
 use crate::Engine;
 use crate::options::PoolOptions;
 
-pub enum Prospect {
+pub enum NodeVerdict {
     Stays(Blocker),
     /// `step` is an index into the outlook's moves; `None` if the node goes only after those.
     Goes {
@@ -24,43 +24,43 @@ pub enum Prospect {
     },
 }
 
-pub struct Outlook {
-    pub survey: Survey,
+pub struct DisruptionPreview {
+    pub input: ConsolidationInput,
     pub moves: Vec<Move>,
     /// By node.
-    pub prospects: BTreeMap<String, Prospect>,
+    pub verdicts: BTreeMap<String, NodeVerdict>,
 }
 
 impl Engine {
     /// Waiting times, the pause and the pace that budgets set only delay a node; a budget of no nodes keeps it.
-    pub(crate) fn outlook(&mut self) -> Outlook {
+    pub(crate) fn disruption_preview(&mut self) -> DisruptionPreview {
         let round = |pool: &Arc<NodePool>| {
             let options = PoolOptions::for_disruption(pool).ok()?;
             let round = PoolRound { pool: pool.clone(), options, standing: self.standing(pool), eligible: Vec::new() };
             Some((pool.metadata.name.clone(), round))
         };
         let mut rounds: BTreeMap<String, PoolRound> = self.cluster.pools.values().filter_map(round).collect();
-        let mut prospects = BTreeMap::new();
+        let mut verdicts = BTreeMap::new();
         for node in self.cluster.nodes.values() {
-            let prospect = self.join_round(node, &mut rounds).unwrap_or_else(Prospect::Stays);
-            prospects.insert(node.metadata.name.clone(), prospect);
+            let prospect = self.join_round(node, &mut rounds).unwrap_or_else(NodeVerdict::Stays);
+            verdicts.insert(node.metadata.name.clone(), prospect);
         }
         let (mut survey, _) = self.survey(&rounds.into_values().collect::<Vec<_>>());
         survey.allowances.fill(Allowance { at_most: usize::MAX, to_save: usize::MAX, to_update: usize::MAX });
-        survey.restless.clear();
+        survey.recently_changed.clear();
         let proposal = joiner_solver::consolidate(&survey, self.settings.solver);
         for (index, candidate) in survey.candidates.iter().enumerate() {
-            let Some(prospect) = prospects.get_mut(&survey.snapshot.hosts[candidate.host].name) else { continue };
+            let Some(prospect) = verdicts.get_mut(&survey.snapshot.hosts[candidate.host].name) else { continue };
             let found = proposal.moves.iter().position(|each| each.removes.contains(&index));
             match prospect {
-                Prospect::Goes { step, .. } if found.is_some() || proposal.due.contains(&index) => *step = found,
-                _ => *prospect = Prospect::Stays(self.why_no_move(candidate)),
+                NodeVerdict::Goes { step, .. } if found.is_some() || proposal.due.contains(&index) => *step = found,
+                _ => *prospect = NodeVerdict::Stays(self.why_no_move(candidate)),
             }
         }
-        Outlook { survey, moves: proposal.moves, prospects }
+        DisruptionPreview { input: survey, moves: proposal.moves, verdicts }
     }
 
-    fn join_round(&self, node: &Node, rounds: &mut BTreeMap<String, PoolRound>) -> Result<Prospect, Blocker> {
+    fn join_round(&self, node: &Node, rounds: &mut BTreeMap<String, PoolRound>) -> Result<NodeVerdict, Blocker> {
         let claim = self.cluster.claim_of(node).ok_or(Blocker::Unmanaged)?;
         // Another process's command shows only in this condition.
         if self.is_leaving(node) || claim.status.conditions.is_true("DisruptionReason") {
@@ -87,6 +87,6 @@ impl Engine {
         let waiting = self.assess(claim, pool, &round.options, true).err();
         let delay = self.is_paused().then_some(Blocker::Paused).or(waiting).or(in_use);
         round.eligible.extend(pool.spec.replicas.is_none().then_some(eligible));
-        Ok(Prospect::Goes { reason, step: None, delay })
+        Ok(NodeVerdict::Goes { reason, step: None, delay })
     }
 }

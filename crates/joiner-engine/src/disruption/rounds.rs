@@ -8,7 +8,7 @@ use std::time::Duration;
 use joiner_api::DisruptionReason::{Drifted, Empty};
 use joiner_api::{NodePool, Time};
 use joiner_model::{Key, Kind, Pod};
-use joiner_solver::{Allowance, Proposal, Survey};
+use joiner_solver::{Allowance, ConsolidationInput, Proposal};
 use rustc_hash::FxBuildHasher;
 
 use super::budgets::{REASONS, Standing, closure};
@@ -204,9 +204,15 @@ impl Engine {
         waiting
     }
 
-    fn conclude_round(&mut self, survey: &Survey, claims: &[Key], proposal: &Proposal, empty: BTreeSet<Key>) {
+    fn conclude_round(
+        &mut self,
+        survey: &ConsolidationInput,
+        claims: &[Key],
+        proposal: &Proposal,
+        empty: BTreeSet<Key>,
+    ) {
         let keys = |set: &Vec<usize>| set.iter().map(|index| claims[*index].clone()).collect();
-        self.disruption.course = proposal.course.iter().map(keys).collect();
+        self.disruption.planned_moves = proposal.planned_moves.iter().map(keys).collect();
         let mut standings: BTreeMap<String, Standing> =
             self.cluster.pools.iter().map(|(name, pool)| (name.to_string(), self.standing(pool))).collect();
         for found in &proposal.moves {
@@ -253,7 +259,7 @@ impl Engine {
     }
 
     /// The candidate, if it is as eligible as when the search began and has gained no pod.
-    fn recheck(&mut self, survey: &Survey, index: usize, key: &Key) -> Option<Eligible> {
+    fn recheck(&mut self, survey: &ConsolidationInput, index: usize, key: &Key) -> Option<Eligible> {
         let claim = self.cluster.claims.get(key).filter(|_| !self.is_paused())?.clone();
         let (pool, candidate) = (self.cluster.pool_of(&claim)?.clone(), &survey.candidates[index]);
         let was_planned =

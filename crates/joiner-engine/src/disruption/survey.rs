@@ -6,7 +6,7 @@ use std::sync::Arc;
 use joiner_api::DisruptionReason::{Drifted, Underutilized};
 use joiner_api::{NodePool, keys};
 use joiner_model::Key;
-use joiner_solver::{Allowance, Candidate, Survey};
+use joiner_solver::{Allowance, Candidate, ConsolidationInput};
 
 use super::candidates::disruption_cost;
 use super::rounds::PoolRound;
@@ -17,7 +17,7 @@ const PAID_FOR_TOLL: f64 = 0.001;
 
 impl Engine {
     /// Also returns the claim of each candidate.
-    pub(super) fn survey(&mut self, rounds: &[PoolRound]) -> (Survey, Vec<Key>) {
+    pub(super) fn survey(&mut self, rounds: &[PoolRound]) -> (ConsolidationInput, Vec<Key>) {
         let leaving = self
             .cluster
             .nodes
@@ -46,8 +46,13 @@ impl Engine {
         let is_restless = |name: &&String| {
             self.claim_of_host(name).and_then(|claim| self.quiet_from(claim)).is_some_and(|from| self.now < from)
         };
-        let restless = hosts.keys().filter(is_restless).map(|name| hosts[name]).collect();
-        let mut survey = Survey { snapshot, restless, spot_to_spot: self.settings.spot_to_spot, ..Survey::default() };
+        let recently_changed = hosts.keys().filter(is_restless).map(|name| hosts[name]).collect();
+        let mut survey = ConsolidationInput {
+            snapshot,
+            recently_changed,
+            spot_to_spot: self.settings.spot_to_spot,
+            ..ConsolidationInput::default()
+        };
         let (mut claims, coverage) = (Vec::new(), self.coverage());
         // While some node is at its full price, it is better emptied into one that is paid for than the other way round.
         let all = || rounds.iter().flat_map(|round| &round.eligible);
@@ -82,7 +87,7 @@ impl Engine {
                     returns_above,
                     allowance: survey.allowances.len(),
                     price,
-                    toll: (round.options.min_saving.share * price)
+                    min_saving: (round.options.min_saving.share * price)
                         .max(round.options.min_saving.usd_per_hour)
                         .max(if prepaid > 0.0 || each.claim.metadata.labels.contains_key(keys::RESERVATION) {
                             paid_for_toll
@@ -103,7 +108,7 @@ impl Engine {
         }
         let indices: BTreeMap<&Key, usize> = claims.iter().zip(0..).collect();
         let set = |keys: &Vec<Key>| keys.iter().map(|key| indices.get(key).copied()).collect();
-        survey.course = self.disruption.course.iter().filter_map(set).collect();
+        survey.planned_moves = self.disruption.planned_moves.iter().filter_map(set).collect();
         (survey, claims)
     }
 

@@ -12,7 +12,7 @@ use std::time::Duration;
 use fixedbitset::FixedBitSet;
 use joiner_api::nodeclass::SubnetStatus;
 use joiner_api::{Labels, Time};
-use joiner_model::{Catalog, Key, Kind, Machine, Market, OfferingId};
+use joiner_model::{CapacityType, Catalog, Key, Kind, OfferingId, OfferingKey};
 
 pub use self::denials::Denials;
 pub use self::replies::LaunchOutcome;
@@ -37,16 +37,16 @@ pub enum Scope {
     Pool,
     /// The offerings that have all of these labels.
     Labelled(Labels),
-    Market(Market),
+    CapacityType(CapacityType),
     /// Quotas count processors, so a smaller machine may still launch.
     Quota {
-        market: Market,
+        capacity_type: CapacityType,
         group: &'static str,
         from_cpu: i64,
     },
     Subnet(String),
     Zone(String),
-    Offering(Machine),
+    Offering(OfferingKey),
 }
 
 struct Exclusion {
@@ -60,7 +60,7 @@ struct Exclusion {
 #[derive(Default)]
 pub struct Exclusions {
     scopes: BTreeMap<Scope, Exclusion>,
-    pub denials: BTreeMap<Market, Denials>,
+    pub denials: BTreeMap<CapacityType, Denials>,
     pub last_denial: String,
     suspicion: Suspicion,
     /// By zone: the replies in which it refused an offering, since it last launched one.
@@ -70,7 +70,7 @@ pub struct Exclusions {
     /// The replies that found only sold-out offerings, since the last launch.
     sold_out_replies: u32,
     /// A launch to repeat as a dry run for other types.
-    pub probe_basis: Option<crate::cloud::LaunchNeeds>,
+    pub probe_basis: Option<crate::cloud::LaunchSpec>,
     pub is_probing: bool,
     pub next_probe: Time,
     pub rechecks: denials::Rechecks,
@@ -115,7 +115,7 @@ impl Exclusions {
     }
 
     /// For a few minutes, and in any case `until` then.
-    pub fn avoid_interrupted(&mut self, now: Time, machine: Machine, until: Time) {
+    pub fn avoid_interrupted(&mut self, now: Time, machine: OfferingKey, until: Time) {
         let scope = Scope::Offering(machine);
         self.add(now, scope.clone(), CAPACITY, "Interrupted", "EC2 is taking such instances back");
         self.scopes.entry(scope).and_modify(|exclusion| exclusion.until = exclusion.until.max(until));
@@ -159,9 +159,9 @@ impl Exclusions {
             let covers = |scope: &&Scope| match scope {
                 Scope::Pool => true,
                 Scope::Labelled(labels) => has_labels(catalog, id, labels),
-                Scope::Market(market) => *market == offering.market,
-                Scope::Quota { market, group, from_cpu } => {
-                    *market == offering.market
+                Scope::CapacityType(capacity_type) => *capacity_type == offering.capacity_type,
+                Scope::Quota { capacity_type, group, from_cpu } => {
+                    *capacity_type == offering.capacity_type
                         && machine.capacity.cpu >= *from_cpu
                         && quota_group(&machine.name) == *group
                 }
@@ -170,7 +170,7 @@ impl Exclusions {
                 Scope::Offering(_) => false,
             };
             if wide.iter().any(covers)
-                || self.denials.get(&offering.market).is_some_and(|denials| denials.bars(&machine.name))
+                || self.denials.get(&offering.capacity_type).is_some_and(|denials| denials.bars(&machine.name))
             {
                 available.remove(id);
             }
@@ -199,9 +199,12 @@ impl Exclusions {
 
     /// What is avoided: its name, the reason, and until when.
     pub fn entries(&self) -> Vec<(String, &'static str, Time)> {
-        let denied = self.denials.iter().flat_map(|(market, denials)| {
+        let denied = self.denials.iter().flat_map(|(capacity_type, denials)| {
             let until = denials.next_expiry().unwrap_or_default();
-            denials.names().into_iter().map(move |name| (format!("{} {name}", market.label()), "Unauthorized", until))
+            denials
+                .names()
+                .into_iter()
+                .map(move |name| (format!("{} {name}", capacity_type.label()), "Unauthorized", until))
         });
         self.active()
             .map(|(scope, exclusion)| (scope.to_string(), exclusion.reason, exclusion.until))
@@ -229,9 +232,9 @@ impl fmt::Display for Scope {
             Self::Pool => f.write_str("the whole pool"),
             Self::Labelled(labels) if labels.is_empty() => Self::Pool.fmt(f),
             Self::Labelled(labels) => write!(f, "all {}", labels.values().cloned().collect::<Vec<_>>().join(" ")),
-            Self::Market(market) => write!(f, "all {}", market.label()),
-            Self::Quota { market, group, from_cpu } => {
-                write!(f, "{} {group} types of {} or more vCPUs", market.label(), from_cpu / 1000)
+            Self::CapacityType(capacity_type) => write!(f, "all {}", capacity_type.label()),
+            Self::Quota { capacity_type, group, from_cpu } => {
+                write!(f, "{} {group} types of {} or more vCPUs", capacity_type.label(), from_cpu / 1000)
             }
             Self::Subnet(name) | Self::Zone(name) => f.write_str(name),
             Self::Offering(machine) => machine.fmt(f),

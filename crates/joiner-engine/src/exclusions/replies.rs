@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use joiner_api::Time;
-use joiner_model::{Catalog, Machine};
+use joiner_model::{Catalog, OfferingKey};
 
 use super::{CAPACITY, Denials, Exclusions, Scope, Span, UNEXPLAINED, quota_group};
 use crate::agenda::{minutes, seconds};
@@ -18,14 +18,14 @@ const REFUSING_ZONE: Span = Span { first: seconds(30), max: minutes(2) };
 /// One request and its definite outcome.
 pub struct LaunchOutcome<'a> {
     /// Empty if another process made the request.
-    pub asked: &'a [Machine],
-    pub launched: &'a [Machine],
+    pub asked: &'a [OfferingKey],
+    pub launched: &'a [OfferingKey],
     pub failures: &'a [Failure],
 }
 
 impl LaunchOutcome<'_> {
     /// An error that names nothing is about the whole request, unless that launched something.
-    pub(super) fn blamed<'a>(&'a self, failure: &'a Failure) -> &'a [Machine] {
+    pub(super) fn blamed<'a>(&'a self, failure: &'a Failure) -> &'a [OfferingKey] {
         match &failure.machine {
             Some(machine) => std::slice::from_ref(machine),
             None if self.launched.is_empty() => self.asked,
@@ -35,7 +35,7 @@ impl LaunchOutcome<'_> {
 
     /// Whether the request launched something, and all that it was denied is in one zone. The policy may be on the zone.
     fn is_denied_in_one_zone(&self) -> bool {
-        let denials = self.failures.iter().filter(|failure| failure.cause == Cause::Denied);
+        let denials = self.failures.iter().filter(|failure| failure.cause == Cause::TypeDenied);
         let zones: BTreeSet<Option<&String>> = denials.map(|each| Some(&each.machine.as_ref()?.zone)).collect();
         !self.launched.is_empty() && zones.len() == 1 && !zones.contains(&None)
     }
@@ -43,7 +43,10 @@ impl LaunchOutcome<'_> {
     /// Whether the cloud got as far as trying single offerings, so that nothing is wrong with the request as a whole.
     fn is_request_sound(&self) -> bool {
         let is_local = |failure: &Failure| {
-            matches!(failure.cause, Cause::SoldOut | Cause::NotOffered | Cause::SubnetUnusable(_) | Cause::ZoneFull)
+            matches!(
+                failure.cause,
+                Cause::InsufficientCapacity | Cause::NotOffered | Cause::SubnetUnusable(_) | Cause::ZoneFull
+            )
         };
         !self.launched.is_empty() || self.failures.iter().any(is_local)
     }
@@ -62,16 +65,21 @@ impl Exclusions {
             let blamed = outcome.blamed(failure);
             let offerings = || blamed.iter().cloned().map(Scope::Offering).collect();
             let (scopes, span): (Vec<Scope>, Span) = match &failure.cause {
-                Cause::SoldOut | Cause::NotOffered => (offerings(), CAPACITY),
-                Cause::Denied if is_denial_local => (offerings(), CAPACITY),
+                Cause::InsufficientCapacity | Cause::NotOffered => (offerings(), CAPACITY),
+                Cause::TypeDenied if is_denial_local => (offerings(), CAPACITY),
                 Cause::Quota => (blamed.iter().filter_map(|machine| quota_scope(catalog, machine)).collect(), CAPACITY),
                 Cause::SubnetUnusable(subnet) => (vec![Scope::Subnet(subnet.clone())], CAPACITY),
                 Cause::ZoneFull => (blamed.iter().map(|machine| Scope::Zone(machine.zone.clone())).collect(), CAPACITY),
-                Cause::MarketClosed(market) => (vec![Scope::Market(*market)], CAPACITY),
-                Cause::Other | Cause::Forbidden if is_request_sound && failure.machine.is_some() => {
+                Cause::CapacityTypeClosed(capacity_type) => (vec![Scope::CapacityType(*capacity_type)], CAPACITY),
+                Cause::Other | Cause::ActionDenied if is_request_sound && failure.machine.is_some() => {
                     (offerings(), UNEXPLAINED)
                 }
-                Cause::Other | Cause::Forbidden | Cause::Denied | Cause::Passing | Cause::Stale | Cause::Untried => {
+                Cause::Other
+                | Cause::ActionDenied
+                | Cause::TypeDenied
+                | Cause::Transient
+                | Cause::Stale
+                | Cause::Untried => {
                     continue;
                 }
             };
@@ -86,7 +94,7 @@ impl Exclusions {
         }
         for machine in outcome.launched {
             self.acquit(catalog, outcome.asked, machine);
-            if let Some(denials) = self.denials.get_mut(&machine.market) {
+            if let Some(denials) = self.denials.get_mut(&machine.capacity_type) {
                 denials.allow(&machine.instance_type);
             }
         }
@@ -134,7 +142,7 @@ impl Exclusions {
         let (untried, causes): (Vec<&Failure>, Vec<&Failure>) =
             outcome.failures.iter().partition(|failure| failure.cause == Cause::Untried);
         let Some(cause) = causes.first() else { return };
-        if !outcome.launched.is_empty() || causes.iter().any(|failure| failure.cause != Cause::SoldOut) {
+        if !outcome.launched.is_empty() || causes.iter().any(|failure| failure.cause != Cause::InsufficientCapacity) {
             return;
         }
         self.sold_out_replies += 1;
@@ -147,9 +155,10 @@ impl Exclusions {
 
     /// Returns whether the reply has a denial that tells something.
     fn learn_of_denials(&mut self, now: Time, outcome: &LaunchOutcome, denied_for: Duration) -> bool {
-        let failures: Vec<&Failure> = outcome.failures.iter().filter(|each| each.cause == Cause::Denied).collect();
+        let failures: Vec<&Failure> = outcome.failures.iter().filter(|each| each.cause == Cause::TypeDenied).collect();
         let Some(last) = failures.last() else { return false };
-        let Some(market) = last.machine.as_ref().or(outcome.asked.first()).map(|machine| machine.market) else {
+        let Some(capacity_type) = last.machine.as_ref().or(outcome.asked.first()).map(|machine| machine.capacity_type)
+        else {
             return false;
         };
         let asked: BTreeSet<&str> = outcome.asked.iter().map(|machine| machine.instance_type.as_str()).collect();
@@ -161,7 +170,7 @@ impl Exclusions {
             // Blaming every type of several says only that at least one is denied.
             culprits.clear();
         }
-        let denials = self.denials.entry(market).or_default();
+        let denials = self.denials.entry(capacity_type).or_default();
         if culprits.is_empty() && asked.iter().all(|name| denials.is_known_good(name)) {
             *denials = Denials::default();
         }
@@ -175,28 +184,32 @@ impl Exclusions {
     }
 }
 
-fn quota_scope(catalog: &Catalog, machine: &Machine) -> Option<Scope> {
+fn quota_scope(catalog: &Catalog, machine: &OfferingKey) -> Option<Scope> {
     let from_cpu = catalog.instance_type(catalog.find(machine)?).capacity.cpu;
-    Some(Scope::Quota { market: machine.market, group: quota_group(&machine.instance_type), from_cpu })
+    Some(Scope::Quota { capacity_type: machine.capacity_type, group: quota_group(&machine.instance_type), from_cpu })
 }
 
 #[cfg(test)]
 mod tests {
-    use joiner_model::Market;
+    use joiner_model::CapacityType;
 
     use super::*;
 
     #[test]
     fn a_denial_in_one_zone_beside_an_instance_bars_no_type() {
-        let machine = |name: &str, zone: &str| Machine {
+        let machine = |name: &str, zone: &str| OfferingKey {
             instance_type: name.into(),
             zone: zone.into(),
-            market: Market::Spot,
+            capacity_type: CapacityType::Spot,
             reservation: None,
         };
         let asked = [machine("m5.large", "a"), machine("m5.large", "b"), machine("c5.large", "b")];
-        let denial =
-            Failure { cause: Cause::Denied, machine: Some(asked[0].clone()), reason: "Denied", message: String::new() };
+        let denial = Failure {
+            cause: Cause::TypeDenied,
+            machine: Some(asked[0].clone()),
+            reason: "Denied",
+            message: String::new(),
+        };
         let outcome = LaunchOutcome { asked: &asked, launched: &asked[2..], failures: &[denial] };
         let mut exclusions = Exclusions::default();
         exclusions.learn(Time(0), &Catalog::default(), &outcome, minutes(60));

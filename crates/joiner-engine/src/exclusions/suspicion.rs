@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use joiner_api::{Labels, Time, keys};
-use joiner_model::{Catalog, Machine};
+use joiner_model::{Catalog, OfferingKey};
 
 use super::{Exclusions, LaunchOutcome, Scope, UNEXPLAINED, has_labels};
 use crate::agenda::{minutes, seconds};
@@ -26,9 +26,9 @@ const TRAITS: [&str; 5] =
 #[derive(Default)]
 pub(super) struct Suspicion {
     /// By the cheapest machine of a request.
-    streaks: BTreeMap<Machine, Streak>,
+    streaks: BTreeMap<OfferingKey, Streak>,
     /// The blamed machines that the present exclusion rests on.
-    failed: BTreeSet<Machine>,
+    failed: BTreeSet<OfferingKey>,
     /// What is excluded because of them.
     scopes: Vec<Scope>,
 }
@@ -41,10 +41,10 @@ struct Streak {
 impl Exclusions {
     /// Returns whether some of the request's offerings are now avoided.
     pub(super) fn suspect(&mut self, now: Time, catalog: &Catalog, outcome: &LaunchOutcome) -> bool {
-        let is_unexplained = |failure: &&Failure| matches!(failure.cause, Cause::Other | Cause::Forbidden);
+        let is_unexplained = |failure: &&Failure| matches!(failure.cause, Cause::Other | Cause::ActionDenied);
         let failures: Vec<&Failure> = outcome.failures.iter().filter(is_unexplained).collect();
         let (Some(failure), Some(cheapest)) = (failures.first(), outcome.asked.first()) else { return false };
-        let blamed: BTreeSet<Machine> = failures.iter().flat_map(|each| outcome.blamed(each)).cloned().collect();
+        let blamed: BTreeSet<OfferingKey> = failures.iter().flat_map(|each| outcome.blamed(each)).cloned().collect();
         let is_open = self.suspicion.scopes.iter().any(|scope| self.is_active(scope));
         let is_relapse = blamed.iter().all(|machine| self.was_lately_suspected(now, catalog, machine));
         let suspicion = &mut self.suspicion;
@@ -78,12 +78,12 @@ impl Exclusions {
         true
     }
 
-    fn was_lately_suspected(&self, now: Time, catalog: &Catalog, machine: &Machine) -> bool {
+    fn was_lately_suspected(&self, now: Time, catalog: &Catalog, machine: &OfferingKey) -> bool {
         self.scopes.iter().any(|(scope, exclusion)| now < exclusion.until + MEMORY && covers(scope, catalog, machine))
     }
 
     /// A launch shows that no fault covers the whole pool, nor all that is like this machine.
-    pub(super) fn acquit(&mut self, catalog: &Catalog, asked: &[Machine], launched: &Machine) {
+    pub(super) fn acquit(&mut self, catalog: &Catalog, asked: &[OfferingKey], launched: &OfferingKey) {
         self.sold_out_replies = 0;
         self.suspicion.streaks.retain(|machine, _| !asked.contains(machine));
         self.suspicion.scopes.clear();
@@ -92,12 +92,12 @@ impl Exclusions {
 }
 
 /// Whether it is a scope of labels that the machine has.
-fn covers(scope: &Scope, catalog: &Catalog, machine: &Machine) -> bool {
+fn covers(scope: &Scope, catalog: &Catalog, machine: &OfferingKey) -> bool {
     let Scope::Labelled(labels) = scope else { return false };
     catalog.find(machine).is_some_and(|id| has_labels(catalog, id, labels))
 }
 
-fn shared_labels(catalog: &Catalog, machines: &BTreeSet<Machine>) -> Labels {
+fn shared_labels(catalog: &Catalog, machines: &BTreeSet<OfferingKey>) -> Labels {
     let offerings: Vec<_> = machines.iter().filter_map(|machine| catalog.find(machine)).collect();
     let mut shared = Labels::new();
     for key in TRAITS {

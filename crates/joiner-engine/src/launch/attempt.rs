@@ -8,7 +8,7 @@ use joiner_model::Key;
 use super::VISIBILITY_LAG;
 use super::stamp::{Stamp, fingerprint};
 use crate::agenda::{Task, backoff, minutes, seconds};
-use crate::cloud::{Cause, CloudCall, CloudError, CloudReply, CloudResult, Failure, Instance, LaunchNeeds};
+use crate::cloud::{Cause, CloudCall, CloudError, CloudReply, CloudResult, Failure, Instance, LaunchSpec};
 use crate::{Engine, names};
 
 /// EC2 does not say how long it remembers a token, so an old request is never repeated.
@@ -38,7 +38,7 @@ pub(super) struct Attempt {
     pub members: Vec<Member>,
     pub pool: String,
     /// `None` for an attempt that another process began.
-    pub needs: Option<LaunchNeeds>,
+    pub needs: Option<LaunchSpec>,
     pub not_before: Time,
     stage: Stage,
     is_waiting: bool,
@@ -53,7 +53,7 @@ pub(super) struct Attempt {
 
 impl Attempt {
     /// With no `needs`, it is another process's, which may have sent it at any time until `now`.
-    pub fn new(stamp: Stamp, pool: &str, needs: Option<LaunchNeeds>, now: Time) -> Self {
+    pub fn new(stamp: Stamp, pool: &str, needs: Option<LaunchSpec>, now: Time) -> Self {
         Self {
             stamp,
             members: Vec::new(),
@@ -177,7 +177,7 @@ impl Engine {
         let Some(attempt) = self.launches.attempts.get_mut(token) else { return };
         let is_refused = found.is_empty()
             && !attempt.unconfirmed.is_empty()
-            && attempt.unconfirmed.iter().all(|failure| failure.cause != Cause::Passing);
+            && attempt.unconfirmed.iter().all(|failure| failure.cause != Cause::Transient);
         let search_time = if is_refused { SEARCH_AFTER_REFUSAL } else { VISIBILITY_LAG };
         let deadline = attempt.doubt_since.unwrap_or(self.now) + search_time;
         if found.len() >= attempt.stamp.count || asked >= deadline {
@@ -198,7 +198,7 @@ impl Engine {
         if attempt.stage == Stage::Send && error.is_doubtful {
             attempt.doubt_since = Some(self.now);
         }
-        let is_final = error.failure.cause != Cause::Passing;
+        let is_final = error.failure.cause != Cause::Transient;
         // A refusal says nothing about an earlier try whose answer was lost.
         if attempt.stage == Stage::Prepare || is_final && attempt.doubt_since.is_none() {
             return self.conclude_attempt(token, Vec::new(), vec![error.failure]);

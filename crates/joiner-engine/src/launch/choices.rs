@@ -3,16 +3,16 @@
 use std::collections::BTreeSet;
 
 use joiner_api::{Labels, NodeClaim, Requirement, Template, keys};
-use joiner_model::{Catalog, Kind, Market, Offering, OfferingId, Resources, Zone};
+use joiner_model::{CapacityType, Catalog, Kind, Offering, OfferingId, Resources, Zone};
 
-use crate::cloud::{Cause, LaunchNeeds};
+use crate::cloud::{Cause, LaunchSpec};
 use crate::pools::{ROOMY_SUBNET, pool_hash};
 use crate::reservations::reservation_of;
 use crate::{Engine, Report, names};
 
-const MOST_TYPES: usize = 60;
+const MAX_TYPES: usize = 60;
 
-pub fn are_alike(a: &LaunchNeeds, b: &LaunchNeeds) -> bool {
+pub fn are_alike(a: &LaunchSpec, b: &LaunchSpec) -> bool {
     a.machines == b.machines
         && a.is_ranked == b.is_ranked
         && a.labels == b.labels
@@ -56,7 +56,8 @@ impl Engine {
         if let Some(reserved) = found.iter().find(|id| catalog.reservation(**id).is_some()) {
             return vec![*reserved];
         }
-        let on_demand = found.iter().map(|id| catalog.offerings[*id]).find(|each| each.market == Market::OnDemand);
+        let on_demand =
+            found.iter().map(|id| catalog.offerings[*id]).find(|each| each.capacity_type == CapacityType::OnDemand);
         let mut prefer = |test: &dyn Fn(&OfferingId) -> bool| {
             if found.iter().any(test) {
                 found.retain(test);
@@ -66,7 +67,9 @@ impl Engine {
         if max_price.is_none() && claim.spec.requirements.iter().all(|test| test.min_values.is_none()) {
             prefer(&|id| !catalog.instance_type(*id).exotic);
             let is_overpriced = |spot: Offering| on_demand.is_some_and(|cheapest| spot.price > cheapest.price);
-            prefer(&|id| catalog.offerings[*id].market != Market::Spot || !is_overpriced(catalog.offerings[*id]));
+            prefer(&|id| {
+                catalog.offerings[*id].capacity_type != CapacityType::Spot || !is_overpriced(catalog.offerings[*id])
+            });
         }
         // Pods may get their addresses elsewhere, so a low count never blocks a launch.
         let addresses = |zone: &Zone| class.as_ref().map_or(0, |class| class.addresses_in(&zone.name));
@@ -78,11 +81,11 @@ impl Engine {
         for discouraged in state.into_iter().flat_map(|state| state.startups.discouraged_offerings(catalog)) {
             prefer(&|id| !discouraged.contains(*id));
         }
-        prefer(&|id| catalog.offerings[*id].market == Market::Spot);
+        prefer(&|id| catalog.offerings[*id].capacity_type == CapacityType::Spot);
         let mut types = BTreeSet::new();
         found.retain(|id| {
             let instance_type = catalog.offerings[*id].instance_type;
-            types.contains(&instance_type) || types.len() < MOST_TYPES && types.insert(instance_type)
+            types.contains(&instance_type) || types.len() < MAX_TYPES && types.insert(instance_type)
         });
         found
     }
@@ -108,7 +111,7 @@ impl Engine {
     }
 
     /// `None` if the claim must wait, or has been given up so that its pods can be planned again.
-    pub(super) fn needs_or_cancel(&mut self, claim: &NodeClaim) -> Option<LaunchNeeds> {
+    pub(super) fn needs_or_cancel(&mut self, claim: &NodeClaim) -> Option<LaunchSpec> {
         if claim.metadata.is_deleting()
             || !claim.metadata.has_finalizer(keys::FINALIZER)
             || self.forbidden_by_pool(claim).is_some()
@@ -127,13 +130,13 @@ impl Engine {
         let catalog = self.catalog_of(claim)?;
         let choices = self.choices(claim, catalog);
         let (is_ranked, _) = self.overlays.applied(claim.pool(), &choices);
-        let mut machines: Vec<_> = choices.into_iter().map(|id| catalog.machine(id)).collect();
+        let mut machines: Vec<_> = choices.into_iter().map(|id| catalog.offering_key(id)).collect();
         let exclusions = &self.pools.get(&claim.pool().into())?.exclusions;
         let Some(cheapest) = machines.first().cloned() else {
             let failure =
                 self.launches.progress.get(&(&claim.metadata).into()).and_then(|progress| progress.failure.as_ref());
-            let is_capacity =
-                failure.is_none_or(|failure| !matches!(failure.cause, Cause::Denied | Cause::Forbidden | Cause::Other));
+            let is_capacity = failure
+                .is_none_or(|failure| !matches!(failure.cause, Cause::TypeDenied | Cause::ActionDenied | Cause::Other));
             let detail =
                 failure.map_or("no offering that it allows is available", |failure| &failure.message).to_owned();
             let (metric, event) = if is_capacity {
@@ -151,7 +154,7 @@ impl Engine {
             );
             return None;
         };
-        if let Some(denials) = exclusions.denials.get(&cheapest.market) {
+        if let Some(denials) = exclusions.denials.get(&cheapest.capacity_type) {
             let is_proven = denials.is_known_good(&cheapest.instance_type);
             machines.retain(|each| {
                 each.instance_type == cheapest.instance_type || is_proven && denials.is_known_good(&each.instance_type)
@@ -159,14 +162,14 @@ impl Engine {
         }
         let mut labels = claim.metadata.labels.clone();
         labels.extend(chosen_options(claim, class.catalog));
-        labels.insert(keys::CAPACITY_TYPE.into(), cheapest.market.label().into());
+        labels.insert(keys::CAPACITY_TYPE.into(), cheapest.capacity_type.label().into());
         let taints = [&claim.spec.taints[..], &claim.spec.startup_taints].concat();
         let mut resolved = joiner_api::Ec2NodeClass::clone(class.class);
         resolved.status = class.resolved.status.clone();
         resolved.status.subnets.sort_by_key(|subnet| -class.free_addresses(&subnet.id));
         let (requests, mut devices) = (Resources::from(&claim.spec.resources.requests), Resources::default());
         [keys::EFA, keys::ENCLAVE_SLOTS].into_iter().for_each(|name| devices.set(name, requests.get(name).min(1)));
-        Some(LaunchNeeds {
+        Some(LaunchSpec {
             class: resolved.into(),
             labels,
             taints,

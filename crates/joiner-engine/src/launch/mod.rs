@@ -22,7 +22,7 @@ use joiner_model::{Key, Kind};
 use self::attempt::{Attempt, Member};
 pub use self::stamp::Stamp;
 use crate::agenda::{Task, minutes, seconds};
-use crate::cloud::{Cause, Failure, Instance, LaunchNeeds};
+use crate::cloud::{Cause, Failure, Instance, LaunchSpec};
 use crate::cluster::is_draft;
 use crate::{Engine, Report, names};
 
@@ -43,7 +43,7 @@ pub struct Progress {
     void_tokens: BTreeSet<String>,
     /// Launched for it under this token, and yet to be recorded.
     pub instance: Option<(String, Instance)>,
-    /// With [`Cause::Passing`], it is why the claim waits, and shows in its condition `Launched`.
+    /// With [`Cause::Transient`], it is why the claim waits, and shows in its condition `Launched`.
     pub failure: Option<Failure>,
     /// The highest among the pods that it was planned for.
     pub priority: i32,
@@ -125,7 +125,7 @@ impl Engine {
             self.cluster.unlaunched.iter().filter_map(|key| self.cluster.claims.get(key)).cloned().collect();
         let drafts_expected_until = self.drafts_expected_until(&claims);
         let first_in_line = self.highest_fresh_priority(&claims);
-        let mut groups: Vec<(LaunchNeeds, Vec<Arc<NodeClaim>>)> = Vec::new();
+        let mut groups: Vec<(LaunchSpec, Vec<Arc<NodeClaim>>)> = Vec::new();
         for claim in claims {
             if is_draft(&claim) || self.launches.is_under_way(&(&claim.metadata).into()) {
                 continue;
@@ -145,7 +145,7 @@ impl Engine {
             if !self.is_due(self.earliest_try(&claim, first_in_line), Task::Launch) {
                 continue;
             }
-            let has_room = |(other, members): &&mut (LaunchNeeds, Vec<_>)| {
+            let has_room = |(other, members): &&mut (LaunchSpec, Vec<_>)| {
                 members.len() < MAX_PER_REQUEST && choices::are_alike(other, &needs)
             };
             match groups.iter_mut().find(has_room) {
@@ -154,7 +154,7 @@ impl Engine {
             }
         }
         for (needs, claims) in groups {
-            let token = format!("joiner-{:032x}", self.dice.u128(..));
+            let token = format!("joiner-{:032x}", self.rng.u128(..));
             let stamp =
                 Stamp::new(token.clone(), claims.iter().map(|claim| stamp::fingerprint(claim)).collect(), self.now);
             self.launches.attempts.insert(token.clone(), Attempt::new(stamp, claims[0].pool(), Some(needs), self.now));
@@ -224,9 +224,10 @@ impl Engine {
     fn show_wait(&mut self, key: &Key, reason: &'static str, message: &str) {
         let Some(claim) = self.cluster.claims.get(key).cloned() else { return };
         let progress = self.launches.progress.entry(key.clone()).or_default();
-        let is_shown = |shown: &Failure| shown.cause == Cause::Passing && shown.message == message;
+        let is_shown = |shown: &Failure| shown.cause == Cause::Transient && shown.message == message;
         if !progress.failure.as_ref().is_some_and(is_shown) {
-            progress.failure = Some(Failure { cause: Cause::Passing, machine: None, reason, message: message.into() });
+            progress.failure =
+                Some(Failure { cause: Cause::Transient, machine: None, reason, message: message.into() });
             self.agenda.now(Task::Claim(key.clone()));
         }
         // The claim's own task writes that condition only until the claim is deleted.

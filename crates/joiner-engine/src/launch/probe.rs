@@ -1,10 +1,10 @@
 //! Dry runs that tell a policy on instance sizes from one on families, and that show when a policy has gone.
 
-use joiner_model::{Key, Machine};
+use joiner_model::{Key, OfferingKey};
 
 use crate::Engine;
 use crate::agenda::{Task, seconds};
-use crate::cloud::{Cause, CloudCall, LaunchNeeds};
+use crate::cloud::{Cause, CloudCall, LaunchSpec};
 
 impl Engine {
     pub(super) fn probe_denials(&mut self) {
@@ -30,12 +30,13 @@ impl Engine {
                 // EC2 allows two of these a second.
                 exclusions.next_probe = now + seconds(1) / 2;
                 exclusions.is_probing = false;
-                match (result.map_err(|error| error.failure.cause), exclusions.denials.get_mut(&machine.market)) {
-                    (Ok(_), Some(_)) if is_recheck => drop(exclusions.denials.remove(&machine.market)),
+                match (result.map_err(|error| error.failure.cause), exclusions.denials.get_mut(&machine.capacity_type))
+                {
+                    (Ok(_), Some(_)) if is_recheck => drop(exclusions.denials.remove(&machine.capacity_type)),
                     (Err(_), _) if is_recheck => {}
                     (Ok(_), Some(denials)) => denials.allow(&machine.instance_type),
-                    (Err(Cause::Denied), Some(denials)) => denials.deny(&machine.instance_type, now + denied_for),
-                    (Err(Cause::Passing), _) => exclusions.next_probe = now + seconds(5),
+                    (Err(Cause::TypeDenied), Some(denials)) => denials.deny(&machine.instance_type, now + denied_for),
+                    (Err(Cause::Transient), _) => exclusions.next_probe = now + seconds(5),
                     _ => exclusions.probe_basis = None,
                 }
                 engine.exclusions_changed(pool.name());
@@ -44,10 +45,11 @@ impl Engine {
         }
     }
 
-    fn due_recheck(&mut self, pool: &Key) -> Option<LaunchNeeds> {
+    fn due_recheck(&mut self, pool: &Key) -> Option<LaunchSpec> {
         let exclusions = &self.pools.get(pool)?.exclusions;
-        let market = exclusions.probe_basis.as_ref()?.machines.first()?.market;
-        let (denied, due) = (exclusions.denials.get(&market)?.first_denied()?.to_owned(), exclusions.rechecks.next());
+        let capacity_type = exclusions.probe_basis.as_ref()?.machines.first()?.capacity_type;
+        let (denied, due) =
+            (exclusions.denials.get(&capacity_type)?.first_denied()?.to_owned(), exclusions.rechecks.next());
         if !self.is_due(due, Task::Launch) {
             return None;
         }
@@ -56,20 +58,20 @@ impl Engine {
     }
 
     /// A dry run of this type, or else of the one that would tell the most.
-    fn next_probe(&self, pool: &Key, instance_type: Option<&str>) -> Option<LaunchNeeds> {
+    fn next_probe(&self, pool: &Key, instance_type: Option<&str>) -> Option<LaunchSpec> {
         let exclusions = &self.pools.get(pool)?.exclusions;
         let basis = exclusions.probe_basis.as_ref()?;
-        let (market, catalog) =
-            (basis.machines.first()?.market, self.usable_class(&basis.class.metadata.name).ok()?.catalog);
+        let (capacity_type, catalog) =
+            (basis.machines.first()?.capacity_type, self.usable_class(&basis.class.metadata.name).ok()?.catalog);
         let mut offerings: Vec<usize> =
             catalog.meeting(&self.cluster.pools.get(pool)?.spec.template.spec.requirements).ones().collect();
-        offerings.retain(|id| catalog.offerings[*id].market == market);
+        offerings.retain(|id| catalog.offerings[*id].capacity_type == capacity_type);
         offerings.dedup_by_key(|id| catalog.offerings[*id].instance_type);
         offerings.sort_by(|a, b| catalog.offerings[*a].price.total_cmp(&catalog.offerings[*b].price));
         let name = |id: &usize| catalog.instance_type(*id).name.as_str();
         let chosen =
-            instance_type.or_else(|| exclusions.denials.get(&market)?.next_probe(offerings.iter().map(name)))?;
-        let machine: Machine = catalog.machine(*offerings.iter().find(|id| name(id) == chosen)?);
-        Some(LaunchNeeds { machines: vec![machine], ..basis.clone() })
+            instance_type.or_else(|| exclusions.denials.get(&capacity_type)?.next_probe(offerings.iter().map(name)))?;
+        let machine: OfferingKey = catalog.offering_key(*offerings.iter().find(|id| name(id) == chosen)?);
+        Some(LaunchSpec { machines: vec![machine], ..basis.clone() })
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use joiner_api::nodeclass::ClassSpec;
 use joiner_api::{NodeClaim, keys};
-use joiner_model::{Key, Kind, Machine, Resources};
+use joiner_model::{Key, Kind, OfferingKey, Resources};
 
 use super::Stamp;
 use super::attempt::{Attempt, Member};
@@ -33,7 +33,7 @@ impl Engine {
         let mut failure = causes.last().copied().cloned();
         if let Some(failure) = failure.as_mut().filter(|_| !has_narrowed) {
             // The same request will be made again, so the claim only waits.
-            failure.cause = Cause::Passing;
+            failure.cause = Cause::Transient;
         }
         for Member { key, ordinal } in attempt.members {
             let progress = self.launches.progress.entry(key.clone()).or_default();
@@ -60,13 +60,13 @@ impl Engine {
         let claim = attempt.members.iter().find_map(|member| self.cluster.claims.get(&member.key));
         let Some(catalog) = claim.and_then(|claim| self.catalog_of(claim)).cloned() else { return false };
         let asked = attempt.needs.as_ref().map_or(&[][..], |needs| &needs.machines);
-        let launched: Vec<Machine> = instances.iter().map(|instance| instance.machine.clone()).collect();
+        let launched: Vec<OfferingKey> = instances.iter().map(|instance| instance.machine.clone()).collect();
         let (now, denied_for) = (self.now, self.settings.denied_for);
         let exclusions = &mut self.pool_state(&attempt.pool).exclusions;
         let had_exclusions = exclusions.summary().is_some();
         let outcome = LaunchOutcome { asked, launched: &launched, failures };
         let has_narrowed = exclusions.learn(now, &catalog, &outcome, denied_for);
-        if failures.iter().any(|failure| failure.cause == Cause::Denied) && attempt.needs.is_some() {
+        if failures.iter().any(|failure| failure.cause == Cause::TypeDenied) && attempt.needs.is_some() {
             exclusions.probe_basis.clone_from(&attempt.needs);
         }
         // A launch can end an exclusion.
@@ -77,12 +77,12 @@ impl Engine {
     }
 
     fn count_launch_failure(&mut self, failure: &Failure) {
-        let (zone, market) =
-            failure.machine.as_ref().map_or(("", ""), |machine| (&machine.zone, machine.market.label()));
+        let (zone, capacity_type) =
+            failure.machine.as_ref().map_or(("", ""), |machine| (&machine.zone, machine.capacity_type.label()));
         let zone_id = self.zone_id(zone).to_owned();
         self.emit(count(
             "karpenter_cloudprovider_instance_launch_failures_total",
-            &[("zone", zone), ("zone_id", &zone_id), ("capacity_type", market), ("reason", failure.reason)],
+            &[("zone", zone), ("zone_id", &zone_id), ("capacity_type", capacity_type), ("reason", failure.reason)],
         ));
     }
 
@@ -136,11 +136,14 @@ impl Engine {
                 next.metadata.annotations.entry(key.into()).or_insert_with(|| value.into());
             }
         }
-        let Machine { instance_type, zone, market, reservation } = &instance.machine;
-        let mut labels: joiner_api::Labels =
-            [(keys::INSTANCE_TYPE, instance_type.as_str()), (keys::ZONE, zone), (keys::CAPACITY_TYPE, market.label())]
-                .map(|(key, value)| (key.into(), value.into()))
-                .into();
+        let OfferingKey { instance_type, zone, capacity_type, reservation } = &instance.machine;
+        let mut labels: joiner_api::Labels = [
+            (keys::INSTANCE_TYPE, instance_type.as_str()),
+            (keys::ZONE, zone),
+            (keys::CAPACITY_TYPE, capacity_type.label()),
+        ]
+        .map(|(key, value)| (key.into(), value.into()))
+        .into();
         labels.extend(reservation.clone().map(|id| (keys::RESERVATION.into(), id)));
         if let Some((catalog, id)) =
             self.catalog_of(&claim).and_then(|catalog| Some((catalog, catalog.find(&instance.machine)?)))
@@ -163,8 +166,10 @@ impl Engine {
         let report = Report::info("launched nodeclaim")
             .about(Kind::NodeClaim, &claim.metadata)
             .field("provider-id", &instance.provider_id);
-        let report =
-            report.field("instance-type", instance_type).field("zone", zone).field("capacity-type", market.label());
+        let report = report
+            .field("instance-type", instance_type)
+            .field("zone", zone)
+            .field("capacity-type", capacity_type.label());
         let report = report.field("allocatable", Resources::from(&next.status.allocatable));
         let is_last_step = next.metadata == claim.metadata;
         self.save_claim(&claim, &next, is_last_step.then(|| report.into()).into_iter().collect())

@@ -145,7 +145,7 @@ impl ClassLessons {
                 let amounts: Vec<i64> = own.iter().filter_map(|reading| reading.room.get(name).copied()).collect();
                 let is_contradicted = amounts.iter().any(|amount| *amount >= expected);
                 let lack = if amounts.len() < 2 && !is_contradicted { shared_shortfall(peers, name) } else { 0 };
-                each.allocatable.set(name, estimate(expected, &amounts).saturating_sub(lack).clamp(0, Resources::MOST));
+                each.allocatable.set(name, estimate(expected, &amounts).saturating_sub(lack).clamp(0, Resources::MAX));
             }
         }
         Arc::new(catalog)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{NodeClaim, Operator, Quantities, Requirement, Time, keys};
-use joiner_model::{Key, Node, NodeRule, Owner, Pod, Resources, Spec, Toleration};
+use joiner_model::{Key, Node, NodeRule, Owner, Pod, Resources, SchedulingSpec, Toleration};
 use serde::{Deserialize, Serialize};
 
 use crate::Engine;
@@ -187,12 +187,12 @@ impl DaemonLessons {
 
 /// Stands for all the static pods of one namespace.
 fn static_pod(namespace: &str, pool: &str, requests: &Quantities, scope: Vec<Requirement>) -> Arc<Pod> {
-    let spec = Spec {
+    let spec = SchedulingSpec {
         namespace: namespace.into(),
         requests: requests.into(),
         nodes: NodeRule { terms: vec![scope] },
         tolerations: vec![Toleration { operator: "Exists".into(), ..Toleration::default() }],
-        ..Spec::default()
+        ..SchedulingSpec::default()
     };
     let key = Key::new(namespace, &format!("static-pods-of-{pool}"));
     Arc::new(Pod { key, owner: Owner::Node, spec: Arc::new(spec), ..Pod::default() })
@@ -201,7 +201,7 @@ fn static_pod(namespace: &str, pool: &str, requests: &Quantities, scope: Vec<Req
 impl Engine {
     /// One pod for each DaemonSet, as large as it has been seen to be.
     pub(crate) fn admitted_daemons(&self) -> Vec<Arc<Pod>> {
-        let mut daemons = self.cluster.surroundings.daemons();
+        let mut daemons = self.cluster.supporting.daemons();
         for (name, (declared, admitted)) in self.pools.values().flat_map(|state| &state.lessons.daemons.daemons) {
             let is_unchanged =
                 |daemon: &&mut Arc<Pod>| daemon.key == name.as_str().into() && daemon.spec.requests == declared.into();
@@ -233,8 +233,8 @@ impl Engine {
 
     /// Each DaemonSet whose pods request more than its template: as it is declared, and as it is admitted.
     fn grown_daemons(&self) -> Vec<(Arc<Pod>, Arc<Pod>)> {
-        let surroundings = &self.cluster.surroundings;
-        let pairs = surroundings.declared_daemons().into_iter().zip(surroundings.daemons());
+        let supporting = &self.cluster.supporting;
+        let pairs = supporting.declared_daemons().into_iter().zip(supporting.daemons());
         pairs.filter(|(declared, admitted)| declared.spec.requests != admitted.spec.requests).collect()
     }
 
@@ -258,7 +258,7 @@ impl Engine {
             }
             static_requests.push(requests);
         }
-        lessons.daemons.review_late_daemons(now, &witnesses, &cluster.surroundings.declared_daemons());
+        lessons.daemons.review_late_daemons(now, &witnesses, &cluster.supporting.declared_daemons());
         lessons.daemons.review_static_pods(now, &witnesses, &static_requests);
         lessons.daemons.expire(now, is_admission_current);
     }

@@ -11,7 +11,7 @@ mod taints;
 use std::time::Duration;
 
 use joiner_api::{Meta, NodeClaim, NodePool, Time};
-use joiner_model::{Key, Kind, Machine, Node, Pod, Resources};
+use joiner_model::{Key, Kind, Node, OfferingKey, Pod, Resources};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -55,7 +55,7 @@ pub struct PoolLessons {
     daemons: DaemonLessons,
     /// Offerings that were interrupted, and until when the pool has asked to avoid them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub interrupted: Vec<(Machine, Time)>,
+    pub interrupted: Vec<(OfferingKey, Time)>,
 }
 
 impl PoolLessons {

@@ -31,9 +31,9 @@ impl Engine {
             for (name, amounts) in [
                 ("karpenter_nodes_allocatable", &node.allocatable),
                 ("karpenter_nodes_total_pod_requests", &requests),
-                ("karpenter_nodes_total_pod_limits", &self.load(node, false, |pod| &pod.trivia.limits)),
+                ("karpenter_nodes_total_pod_limits", &self.load(node, false, |pod| &pod.metrics_info.limits)),
                 ("karpenter_nodes_total_daemon_requests", &self.load(node, true, |pod| &pod.spec.requests)),
-                ("karpenter_nodes_total_daemon_limits", &self.load(node, true, |pod| &pod.trivia.limits)),
+                ("karpenter_nodes_total_daemon_limits", &self.load(node, true, |pod| &pod.metrics_info.limits)),
                 ("karpenter_nodes_system_overhead", &overhead),
             ] {
                 by_resource(gauge, name, &labels, amounts);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use joiner_model::Market;
+use joiner_model::CapacityType;
 
 use super::Gauges;
 use crate::Engine;
@@ -14,7 +14,7 @@ impl Engine {
             gauge("karpenter_ec2nodeclasses_userdata_bytes", &labels, resolved.user_data_bytes as f64);
             gauge("joiner_prices_estimated", &labels, f64::from(resolved.price_problem.is_some()));
         }
-        let mut offerings: BTreeMap<(&str, &str, Market), (bool, f64)> = BTreeMap::new();
+        let mut offerings: BTreeMap<(&str, &str, CapacityType), (bool, f64)> = BTreeMap::new();
         let mut types: BTreeMap<&str, [Option<f64>; 2]> = BTreeMap::new();
         let free = self.free_reservations();
         for (key, pool) in &self.cluster.pools {
@@ -28,7 +28,7 @@ impl Engine {
             for (id, offering) in catalog.offerings.iter().enumerate() {
                 let name = catalog.instance_type(id).name.as_str();
                 let (is_available, _) = offerings
-                    .entry((name, &catalog.zones[offering.zone].name, offering.market))
+                    .entry((name, &catalog.zones[offering.zone].name, offering.capacity_type))
                     .or_insert((false, offering.price));
                 *is_available |=
                     available.contains(id) && catalog.reservation(id).is_none_or(|each| free.get(&each.id) > Some(&0));
@@ -45,8 +45,8 @@ impl Engine {
                 mebibytes.unwrap_or(0.0) * f64::from(1 << 20),
             );
         }
-        for ((name, zone, market), (is_available, price)) in offerings {
-            let labels = [("instance_type", name), ("capacity_type", market.label()), ("zone", zone)];
+        for ((name, zone, capacity_type), (is_available, price)) in offerings {
+            let labels = [("instance_type", name), ("capacity_type", capacity_type.label()), ("zone", zone)];
             gauge("karpenter_cloudprovider_instance_type_offering_available", &labels, f64::from(is_available));
             gauge("karpenter_cloudprovider_instance_type_offering_price_estimate", &labels, price);
         }

@@ -73,7 +73,7 @@ impl Engine {
             let labels = [
                 ("name", pod.key.name()),
                 ("namespace", pod.key.namespace()),
-                ("owner", &pod.trivia.owner_path),
+                ("owner", &pod.metrics_info.owner_path),
                 ("node", pod.node.as_deref().unwrap_or_default()),
                 ("scheduled", truth(pod.node.is_some())),
                 ("nodepool", of_node(keys::POOL)),
@@ -81,7 +81,7 @@ impl Engine {
                 ("arch", of_node(keys::ARCH)),
                 ("capacity_type", of_node(keys::CAPACITY_TYPE)),
                 ("instance_type", of_node(keys::INSTANCE_TYPE)),
-                ("phase", &pod.trivia.phase),
+                ("phase", &pod.metrics_info.phase),
                 ("ready", truth(is_ready(pod))),
                 ("managed", truth(node.is_some_and(|node| node.is_managed()))),
             ];

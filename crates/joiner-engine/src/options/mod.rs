@@ -63,7 +63,7 @@ fn commitment(entry: &str) -> Option<Commitment> {
     let ((unit, text), discount) = size.zip(discount)?;
     // A Savings Plan is bought in discounted dollars, and covers more at list.
     let reach = if unit == CLUSTER_PRICE { 1.0 / (1.0 - discount) } else { 1.0 };
-    let quantity = ((quantity(unit, text)? as f64 * reach) as i64).min(Resources::MOST);
+    let quantity = ((quantity(unit, text)? as f64 * reach) as i64).min(Resources::MAX);
     Some(Commitment { covers, unit, quantity, discount })
 }
 
@@ -99,7 +99,7 @@ fn pause_key(meta: &Meta) -> Option<&str> {
 pub struct ClusterOptions {
     /// By the name of the limit.
     pub(crate) caps: Vec<(&'static str, i64)>,
-    pub(crate) least_priority: Option<i32>,
+    pub(crate) min_priority: Option<i32>,
     /// Whether voluntary disruption and collection are stopped.
     pub(crate) is_paused: bool,
     pub node_cost: f64,
@@ -132,7 +132,7 @@ impl ClusterOptions {
             let is_misspelled = meant.contains(&key.strip_prefix(names::DOMAIN));
             caps.extend(written.or(is_misspelled.then_some(before)).map(|most| (limit, most)));
         }
-        let least_priority = read(meta, names::MIN_PRIORITY, "\"0\"", |text| text.parse().ok());
+        let min_priority = read(meta, names::MIN_PRIORITY, "\"0\"", |text| text.parse().ok());
         let node_cost = read(meta, names::NODE_COST, "\"0.02\"", amount);
         let committed = read(meta, names::COMMITMENTS, "\"family=m6i cpus=64 discount=37%\"", commitments);
         let pause = pause_key(meta);
@@ -142,7 +142,7 @@ impl ClusterOptions {
         Self {
             caps,
             is_paused: pause.is_some(),
-            least_priority: or_last(least_priority, last.least_priority, &mut problems),
+            min_priority: or_last(min_priority, last.min_priority, &mut problems),
             node_cost: or_last(node_cost, Some(last.node_cost), &mut problems).unwrap_or(0.0),
             commitments: or_last(committed, Some(last.commitments.clone()), &mut problems).unwrap_or_default(),
             problems,
@@ -152,10 +152,10 @@ impl ClusterOptions {
 
 impl Engine {
     pub(crate) fn read_options(&mut self) {
-        let options = ClusterOptions::read(&self.cluster.surroundings.system, &self.options);
+        let options = ClusterOptions::read(&self.cluster.supporting.system, &self.options);
         if options != self.options {
             self.options = options;
-            self.reminded.retain(|(headline, _), _| *headline != INVALID);
+            self.reminded.retain(|(message, _), _| *message != INVALID);
             self.agenda.now(Task::Options);
             self.terms_changed();
         }
@@ -167,7 +167,7 @@ impl Engine {
                 "{}. Until then its last good value applies; a cap that had none allows no launch",
                 self.options.problems.join("; ")
             );
-            let report = Report::error(INVALID).about(Kind::Namespace, &self.cluster.surroundings.system);
+            let report = Report::error(INVALID).about(Kind::Namespace, &self.cluster.supporting.system);
             self.remind(report.event("InvalidSetting").detail(detail));
             self.agenda.at(self.now + crate::agenda::minutes(5), Task::Options);
         }

@@ -45,7 +45,7 @@ pub struct PoolOptions {
     pub moves_per_hour: usize,
     pub expire_ahead: Option<Duration>,
     pub volume_wait: Duration,
-    pub least_on_demand: Option<f64>,
+    pub min_on_demand: Option<f64>,
     pub avoids_interrupted_for: Option<Duration>,
     pub replaces_on_rebalance: bool,
     pub returns_to_preferred: bool,
@@ -126,7 +126,7 @@ impl PoolOptions {
             returns_to_preferred: annotations.parse_switch(names::RETURN_TO_PREFERRED),
             replaces_for_daemons: annotations.parse_switch(names::REPLACE_FOR_DAEMONS),
             avoids_interrupted_for: annotations.parse(names::AVOID_INTERRUPTED, "\"6h\"", parse_duration),
-            least_on_demand: annotations.parse(names::MIN_ON_DEMAND, "\"30%\"", share).filter(|share| *share > 0.0),
+            min_on_demand: annotations.parse(names::MIN_ON_DEMAND, "\"30%\"", share).filter(|share| *share > 0.0),
             errors: annotations.errors,
             warnings: Vec::new(),
         };
@@ -147,8 +147,8 @@ impl PoolOptions {
     fn check_against_template(&mut self, pool: &NodePool) {
         let template = &pool.spec.template.spec;
         let mut capacity_types = template.requirements.iter().filter(|test| test.key == keys::CAPACITY_TYPE);
-        if self.least_on_demand.is_some() && capacity_types.any(|test| !test.admits(Some("on-demand"))) {
-            self.least_on_demand = None;
+        if self.min_on_demand.is_some() && capacity_types.any(|test| !test.admits(Some("on-demand"))) {
+            self.min_on_demand = None;
             let key = names::MIN_ON_DEMAND;
             self.warnings.push(format!("the annotation {key} needs on-demand among the pool's capacity types"));
         }

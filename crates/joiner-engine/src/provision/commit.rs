@@ -167,7 +167,7 @@ impl Engine {
             .extend(marks.into_iter().filter(|(_, applies)| *applies).map(|(key, _)| (key.into(), "true".into())));
         let name = loop {
             let suffix: String =
-                (0..5).map(|_| char::from(NAME_LETTERS[self.dice.usize(..NAME_LETTERS.len())])).collect();
+                (0..5).map(|_| char::from(NAME_LETTERS[self.rng.usize(..NAME_LETTERS.len())])).collect();
             let name = format!("{}-{suffix}", usable.name.chars().take(57).collect::<String>().trim_end_matches('.'));
             if !self.cluster.claims.contains_key(&name.as_str().into()) {
                 break name;

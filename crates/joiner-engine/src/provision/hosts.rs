@@ -58,7 +58,7 @@ impl Engine {
             allocatable: node.allocatable.clone(),
             attach_limits: self
                 .cluster
-                .surroundings
+                .supporting
                 .attach_limits
                 .get(&name.as_str().into())
                 .cloned()

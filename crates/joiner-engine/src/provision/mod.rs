@@ -158,15 +158,15 @@ impl Engine {
 
     /// A snapshot with no pods, hosts or pools.
     pub(crate) fn setting(&self) -> Snapshot {
-        let surroundings = &self.cluster.surroundings;
+        let supporting = &self.cluster.supporting;
         Snapshot {
             daemons: self.daemons(),
             reservations: self.free_reservations(),
             commitments: self.coverage().commitments,
-            least_priority: self.options.least_priority,
-            devices: self.settings.features.devices.then(|| surroundings.devices.clone()),
-            storage: surroundings.storage.clone(),
-            namespaces: surroundings.namespaces.clone(),
+            min_priority: self.options.min_priority,
+            devices: self.settings.features.devices.then(|| supporting.devices.clone()),
+            storage: supporting.storage.clone(),
+            namespaces: supporting.namespaces.clone(),
             ..Snapshot::default()
         }
     }
@@ -193,7 +193,7 @@ impl Engine {
 
     /// Whether a pod on a node that is going away will need room elsewhere any time soon.
     pub(crate) fn will_move(&self, pod: &Pod) -> bool {
-        let mut budgets = self.cluster.surroundings.budgets_of(pod).enumerate();
+        let mut budgets = self.cluster.supporting.budgets_of(pod).enumerate();
         let is_pinned =
             pod.is_protected(self.now) || budgets.any(|(index, (_, budget))| index > 0 || budget.never_allows);
         pod.is_reschedulable() && (pod.deleted.is_some() || !is_pinned || self.is_on_doomed_node(pod))

@@ -12,7 +12,7 @@ use crate::agenda::{Task, backoff, minutes};
 use crate::{Engine, Report, names};
 
 /// Beyond so many promises none gets an Event, which would be dropped anyway.
-const MOST_ANNOUNCED: usize = 2000;
+const MAX_ANNOUNCED: usize = 2000;
 
 #[derive(Default)]
 pub struct Promises {
@@ -88,7 +88,7 @@ impl Engine {
         promises.pods_by_claim.entry(claim.clone()).or_default().insert(pod.key.clone());
         promises.adopted.insert(claim.clone());
         self.agenda.now(Task::Steer);
-        if pod.node.is_none() && self.provisioning.promises.claim_by_pod.len() <= MOST_ANNOUNCED {
+        if pod.node.is_none() && self.provisioning.promises.claim_by_pod.len() <= MAX_ANNOUNCED {
             self.emit(
                 Report::debug("planned pod")
                     .about_pod(pod)

@@ -24,9 +24,9 @@ const FIRST_BINDING: Duration = seconds(12);
 /// A preemption whose victims are gone ends in a binding well within this.
 const PREEMPTION_PATIENCE: Duration = seconds(15);
 /// The scheduler clears a nomination whenever it fails to place the pod.
-const MOST_NOMINATIONS: u8 = 3;
+const MAX_NOMINATIONS: u8 = 3;
 /// The scheduler goes through a node's nominees each time that it tries the node, which in a larger plan takes minutes.
-const MOST_NOMINEES: usize = 5000;
+const MAX_NOMINEES: usize = 5000;
 
 #[derive(Default)]
 pub struct Steering {
@@ -74,7 +74,7 @@ pub(super) fn spreads_widely(pod: &Pod) -> bool {
 
 impl Engine {
     pub(super) fn can_nominate(&self, pods: usize) -> bool {
-        self.provisioning.steering.is_allowed == Some(true) && pods <= MOST_NOMINEES
+        self.provisioning.steering.is_allowed == Some(true) && pods <= MAX_NOMINEES
     }
 
     /// Each look goes through all the claims that have promises, so with many of them it waits for more changes.
@@ -206,7 +206,7 @@ impl Engine {
             let tries = gate.nominations.entry(pod.key.clone()).or_default();
             if self.writes.is_busy(Kind::Pod, &pod.key) {
                 is_unfinished |= pod.nominated.is_none() && *tries == 1;
-            } else if pod.nominated.is_none() && *tries < MOST_NOMINATIONS {
+            } else if pod.nominated.is_none() && *tries < MAX_NOMINATIONS {
                 *tries += 1;
                 is_unfinished |= *tries == 1;
                 self.nominate(pod, Some(&claim.status.node_name));

@@ -164,7 +164,7 @@ impl Engine {
                 }
             },
         );
-        let budgets: Vec<_> = self.cluster.surroundings.budgets_of(pod).collect();
+        let budgets: Vec<_> = self.cluster.supporting.budgets_of(pod).collect();
         let is_refused = budgets.len() > 1 || budgets.iter().any(|(_, budget)| budget.allowed <= 0);
         is_refused.then(|| format!("PodDisruptionBudget {}", some_of(budgets.iter().map(|(key, _)| key))))
     }
@@ -208,10 +208,10 @@ impl Engine {
 
     /// The attachments that will detach if given time.
     pub(super) fn attached_volumes(&self, node: &Node) -> Vec<Key> {
-        let surroundings = &self.cluster.surroundings;
+        let supporting = &self.cluster.supporting;
         let staying = self.cluster.pods_on(&node.metadata.name).filter(|pod| !self.is_waited_for(pod));
-        let in_use: BTreeSet<&str> = staying.flat_map(|pod| surroundings.storage.volume_names(pod)).collect();
-        let here = surroundings.attachments.iter().filter(|(_, each)| each.node == node.metadata.name);
+        let in_use: BTreeSet<&str> = staying.flat_map(|pod| supporting.storage.volume_names(pod)).collect();
+        let here = supporting.attachments.iter().filter(|(_, each)| each.node == node.metadata.name);
         let unreadable = self.cluster.unreadable_on(Kind::VolumeAttachment, &node.metadata.name);
         here.filter(|(_, each)| each.volume.as_deref().is_some_and(|volume| !in_use.contains(volume)))
             .map(|(key, _)| key.clone())

@@ -4,14 +4,14 @@ use joiner_api::{NodeClaim, Time};
 use joiner_model::Kind;
 
 use crate::agenda::{Task, backoff, minutes, seconds};
-use crate::cloud::{CloudCall, CloudReply, Fate};
+use crate::cloud::{CloudCall, CloudReply, InstanceState};
 use crate::launch::VISIBILITY_LAG;
 use crate::report::count;
 use crate::{Engine, Report};
 
 pub(super) struct Watched {
     terminate: bool,
-    fate: Option<Fate>,
+    fate: Option<InstanceState>,
     /// When the request behind `fate` was sent.
     read_at: Time,
     unseen_reads: u32,
@@ -37,9 +37,11 @@ impl Engine {
         let watched = self.terminations.watched.entry(provider_id.into()).or_insert_with(fresh);
         let launched = claim.and_then(|claim| claim.status.conditions.true_since("Launched")).unwrap_or_default();
         let is_gone = match watched.fate {
-            Some(Fate::Gone | Fate::Foreign) => true,
+            Some(InstanceState::Terminated | InstanceState::Foreign) => true,
             // One that is not listed may just be young, and one read may be wrong.
-            Some(Fate::Unseen) => watched.unseen_reads >= 2 && watched.read_at >= launched + 2 * VISIBILITY_LAG,
+            Some(InstanceState::Unlisted) => {
+                watched.unseen_reads >= 2 && watched.read_at >= launched + 2 * VISIBILITY_LAG
+            }
             _ => false,
         };
         if terminate && !watched.terminate {
@@ -55,7 +57,10 @@ impl Engine {
     }
 
     pub(super) fn is_stopping(&self, provider_id: &str) -> bool {
-        self.terminations.watched.get(provider_id).is_some_and(|watched| watched.fate == Some(Fate::Stopping))
+        self.terminations
+            .watched
+            .get(provider_id)
+            .is_some_and(|watched| watched.fate == Some(InstanceState::ShuttingDown))
     }
 
     pub(crate) fn inspect_instances(&mut self) {
@@ -83,7 +88,7 @@ impl Engine {
             engine.terminations.is_inspecting = false;
             engine.agenda.now(Task::Inspect);
             match result {
-                Ok(CloudReply::Fates(fates)) => {
+                Ok(CloudReply::InstanceStates(fates)) => {
                     fates.into_iter().for_each(|(id, fate)| engine.note_fate(&id, fate, now))
                 }
                 Ok(_) => {}
@@ -92,12 +97,11 @@ impl Engine {
                 }
             }
             for (id, terminate) in due {
-                let has_failed = terminate
-                    && engine
-                        .terminations
-                        .watched
-                        .get(&id)
-                        .is_some_and(|watched| watched.read_at != now || watched.fate == Some(Fate::Alive));
+                let has_failed =
+                    terminate
+                        && engine.terminations.watched.get(&id).is_some_and(|watched| {
+                            watched.read_at != now || watched.fate == Some(InstanceState::Running)
+                        });
                 if has_failed {
                     let zone = id.rsplit('/').nth(1).unwrap_or_default();
                     let labels = [("zone", zone), ("zone_id", engine.zone_id(zone))];
@@ -113,11 +117,11 @@ impl Engine {
         });
     }
 
-    fn note_fate(&mut self, provider_id: &str, fate: Fate, read_at: Time) {
+    fn note_fate(&mut self, provider_id: &str, fate: InstanceState, read_at: Time) {
         let Some(watched) = self.terminations.watched.get_mut(provider_id) else { return };
-        watched.unseen_reads = if fate == Fate::Unseen { watched.unseen_reads + 1 } else { 0 };
+        watched.unseen_reads = if fate == InstanceState::Unlisted { watched.unseen_reads + 1 } else { 0 };
         (watched.fate, watched.read_at) = (Some(fate), read_at);
-        if let Some(claim) = self.cluster.claims_with(provider_id).next().filter(|_| fate == Fate::Foreign) {
+        if let Some(claim) = self.cluster.claims_with(provider_id).next().filter(|_| fate == InstanceState::Foreign) {
             let report = Report::error("instance is not this cluster's")
                 .about(Kind::NodeClaim, &claim.metadata)
                 .event("ForeignInstance");

@@ -16,14 +16,14 @@ use serde::{Deserialize, Deserializer};
 
 pub(crate) use self::requests::PodResources;
 pub use self::unreadable::Unreadable;
-use crate::{Key, Kind, LimitRange, Object, Owner, Pod, Spec, Trivia};
+use crate::{Key, Kind, LimitRange, Object, Owner, Pod, PodMetricsInfo, SchedulingSpec};
 
 /// Decodes objects, and lets the pods of one workload share their spec and labels.
 #[derive(Default)]
 pub struct Decoder {
-    specs: Shared<Spec>,
+    specs: Shared<SchedulingSpec>,
     labels: Shared<Labels>,
-    trivia: Shared<Trivia>,
+    metrics_info: Shared<PodMetricsInfo>,
 }
 
 impl Decoder {

@@ -6,8 +6,8 @@ use super::requests::{PodResources, Requirements, Role};
 use super::terms::{WireNodeAffinity, WirePodAffinity, WireSpread};
 use super::{Decoder, WireCondition, condition};
 use crate::{
-    ClaimRef, HostPort, Key, LimitRange, Owner, Phase, Pod, PodTemplate, Release, Resources, Spec, Surge, Toleration,
-    Trivia,
+    ClaimRef, HostPort, Key, LimitRange, Owner, Phase, Pod, PodMetricsInfo, PodTemplate, Release, Resources,
+    SchedulingSpec, Surge, Toleration,
 };
 
 #[derive(Default, Deserialize)]
@@ -183,7 +183,7 @@ impl WirePod {
         (resources, ports)
     }
 
-    fn trivia(&self) -> Trivia {
+    fn metrics_info(&self) -> PodMetricsInfo {
         let (meta, mut limits) = (&self.metadata, Resources::default());
         let sidecars = self.spec.init_containers.iter().filter(|each| each.restart_policy == "Always");
         self.spec.containers.iter().chain(sidecars).for_each(|each| limits += &Resources::from(&each.resources.limits));
@@ -196,15 +196,15 @@ impl WirePod {
                 owner.name
             )
         });
-        Trivia { limits, owner_path: owner_path.unwrap_or_default(), phase: self.status.phase.clone() }
+        PodMetricsInfo { limits, owner_path: owner_path.unwrap_or_default(), phase: self.status.phase.clone() }
     }
 
     pub fn into_model<'a>(self, decoder: &mut Decoder, ranges: impl Iterator<Item = &'a LimitRange>) -> Pod {
         let (resources, ports) = self.containers();
-        let trivia = decoder.trivia.share(self.trivia());
+        let metrics_info = decoder.metrics_info.share(self.metrics_info());
         let WirePod { metadata: mut meta, spec, status } = self;
         let (nodes, preferred_nodes) = spec.affinity.node_affinity.into_model(&spec.node_selector);
-        let shared = Spec {
+        let shared = SchedulingSpec {
             namespace: meta.namespace.clone(),
             requests: resources.with_defaults(ranges).total(),
             priority: spec.priority,
@@ -245,7 +245,7 @@ impl WirePod {
                 .and_then(|text| text.parse().ok())
                 .unwrap_or(0),
             surge: surge(&meta),
-            trivia,
+            metrics_info,
             uid: meta.uid.into(),
             resource_version: meta.resource_version.into(),
             labels: decoder.labels.share(meta.labels),

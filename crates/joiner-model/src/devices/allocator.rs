@@ -10,9 +10,9 @@ use super::{Allocated, Allocation, ClaimRef, Device, DeviceClaim, DeviceProblem,
 use crate::{Key, NodeRule, Pod};
 
 /// Ends a search among many alike devices that cannot succeed.
-const MOST_STEPS: usize = 20_000;
+const MAX_STEPS: usize = 20_000;
 /// Kubernetes' limit for one claim.
-const MOST_DEVICES: usize = 32;
+const MAX_DEVICES: usize = 32;
 
 /// Says whether the pod could have a node that passes all of these rules.
 pub type Admits<'f> = &'f mut dyn FnMut(&[&NodeRule]) -> bool;
@@ -145,7 +145,7 @@ impl<'a> Allocator<'a> {
             for request in &claim.requests {
                 let options = self.options(request, &reached)?;
                 let count = request.count.unwrap_or(options.len().max(1));
-                if count > options.len().min(MOST_DEVICES) {
+                if count > options.len().min(MAX_DEVICES) {
                     return Err(DeviceProblem::NoneFree);
                 }
                 slots.extend((0..count).map(|_| Slot { claim: index, request, options: options.clone() }));
@@ -257,7 +257,7 @@ impl<'a> Search<'_, 'a> {
         for pick in first..slot.options.len() - to_follow {
             let (index, amounts) = &slot.options[pick];
             let device = allocator.units[*index].device;
-            if self.steps > MOST_STEPS || !allocator.is_free(*index, amounts) || !self.agrees(allocator, slot, device) {
+            if self.steps > MAX_STEPS || !allocator.is_free(*index, amounts) || !self.agrees(allocator, slot, device) {
                 continue;
             }
             self.steps += 1;

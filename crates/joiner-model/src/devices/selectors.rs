@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::Device;
 
 /// The interpreter recurses for each operator and bracket, so their number is bounded, and it gets a stack to match.
-const MOST_SYMBOLS: usize = 400;
+const MAX_SYMBOLS: usize = 400;
 const STACK_BYTES: usize = 256 << 20;
 
 /// Values by domain and name.
@@ -47,8 +47,8 @@ fn guarded<T>(work: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
 
 fn compile(expression: &str) -> Result<Program, String> {
     let is_nesting = |c: &char| "([{.?!+-*/%<>=&|".contains(*c);
-    if expression.chars().filter(is_nesting).count() + expression.matches(" in").count() > MOST_SYMBOLS {
-        return Err(format!("it has over {MOST_SYMBOLS} operators and brackets"));
+    if expression.chars().filter(is_nesting).count() + expression.matches(" in").count() > MAX_SYMBOLS {
+        return Err(format!("it has over {MAX_SYMBOLS} operators and brackets"));
     }
     let first_line = |error: String| error.lines().next().unwrap_or_default().to_owned();
     guarded(|| Program::compile(&without_bindings(expression)).map_err(|error| first_line(error.to_string())))

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 pub use self::reader::Reader;
 pub use self::workloads::Workload;
-use crate::{Key, Kind, Node, Object, Pod, Surroundings};
+use crate::{Key, Kind, Node, Object, Pod, SupportingObjects};
 
 #[derive(Clone, Debug, Default)]
 pub struct Manifests {
@@ -26,7 +26,7 @@ pub struct Manifests {
     pub pods: Vec<Arc<Pod>>,
     /// Everything else that bears on scheduling; a PodDisruptionBudget, overlay or buffer with its manifest.
     pub others: Vec<(Kind, Key, Object, Value)>,
-    pub surroundings: Surroundings,
+    pub supporting: SupportingObjects,
     /// How many objects of each other kind there were.
     pub ignored: BTreeMap<String, usize>,
 }

@@ -11,7 +11,7 @@ use super::{Manifests, Workload};
 use crate::{Decoder, Key, Kind, Object, Owner, Phase};
 
 /// A slip in `replicas` should be an error, not an hour of swapping.
-const MOST_REPLICAS: u64 = 200_000;
+const MAX_REPLICAS: u64 = 200_000;
 const WORKLOADS: [&str; 6] = ["Deployment", "StatefulSet", "ReplicaSet", "Job", "CronJob", "Pod"];
 /// Kinds from before Karpenter's v1 API, each with its successor.
 const RETIRED: [(&str, &str); 2] = [("Provisioner", "NodePool"), ("AWSNodeTemplate", "EC2NodeClass")];
@@ -205,7 +205,7 @@ impl Reader {
                 }
                 let is_kept = kind == Kind::PodDisruptionBudget || other.metadata().is_some();
                 let manifest = if is_kept { document } else { Value::Null };
-                self.found.surroundings.insert(key.clone(), object.clone());
+                self.found.supporting.insert(key.clone(), object.clone());
                 self.found.others.push((kind, key, object, manifest));
             }
         }
@@ -245,15 +245,15 @@ impl Reader {
         {
             template["spec"]["priority"] = priority.clone();
         }
-        if !self.found.surroundings.namespaces.contains_key(&key.namespace().into()) {
+        if !self.found.supporting.namespaces.contains_key(&key.namespace().into()) {
             self.add_other(Kind::Namespace, json!({"metadata": {"name": key.namespace()}}))?;
         }
         let is_admitted = is_stored && kind == "Pod";
-        let ranges = self.found.surroundings.limit_ranges_in(key.namespace()).filter(|_| !is_admitted);
+        let ranges = self.found.supporting.limit_ranges_in(key.namespace()).filter(|_| !is_admitted);
         let mut pod = tracked(&template, &prefix, |source| self.decoder.pod(source, ranges))?;
         if pod.phase == Phase::Finished || is_admitted || pod.node.is_some() && kind == "Pod" {
             // With no status, it is yet to be tried by the scheduler.
-            if pod.node.is_none() && pod.trivia.phase.is_empty() {
+            if pod.node.is_none() && pod.metrics_info.phase.is_empty() {
                 pod.phase = Phase::Unschedulable;
             }
             self.found.pods.extend((pod.phase != Phase::Finished).then(|| Arc::new(pod)));
@@ -261,17 +261,17 @@ impl Reader {
         }
         let field = if kind.ends_with("Job") { "parallelism" } else { "replicas" };
         let written = document["spec"].get(field);
-        let Some(count) = written.map_or(Some(1), Value::as_u64).filter(|count| *count <= MOST_REPLICAS) else {
-            return wrong(format!("{outer}spec.{field}"), format!("write a whole number from 0 to {MOST_REPLICAS}"));
+        let Some(count) = written.map_or(Some(1), Value::as_u64).filter(|count| *count <= MAX_REPLICAS) else {
+            return wrong(format!("{outer}spec.{field}"), format!("write a whole number from 0 to {MAX_REPLICAS}"));
         };
         let is_over = is_suspended || document["status"].get("completionTime").is_some();
         let most = if is_over { 0 } else { document["spec"]["completions"].as_u64().unwrap_or(u64::MAX) };
         let count = self.replicas.filter(|_| kind != "Pod").unwrap_or(count.min(most) as usize);
         self.pending += count;
-        if self.pending as u64 > 2 * MOST_REPLICAS {
+        if self.pending as u64 > 2 * MAX_REPLICAS {
             return wrong(
                 format!("{outer}spec.{field}"),
-                format!("the workloads have over {} pods in all; plan fewer", 2 * MOST_REPLICAS),
+                format!("the workloads have over {} pods in all; plan fewer", 2 * MAX_REPLICAS),
             );
         }
         let keeps_its_size = written.is_none() && self.replicas.is_none() && field == "replicas";
@@ -302,7 +302,7 @@ impl Reader {
         let class = Some(text(template, "/spec/storageClassName")).filter(|name| !name.is_empty());
         let is_known = self
             .found
-            .surroundings
+            .supporting
             .keys(Kind::StorageClass)
             .iter()
             .any(|key| class.is_none_or(|class| key.name() == class));

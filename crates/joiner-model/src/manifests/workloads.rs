@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::Manifests;
-use crate::{Key, Owner, Phase, Pod, Spec};
+use crate::{Key, Owner, Phase, Pod, SchedulingSpec};
 
 #[derive(Clone, Debug)]
 pub struct Workload {
@@ -42,8 +42,8 @@ impl Workload {
 
     /// Whether the pod is what the template would make, but for what admission and controllers add.
     fn made(&self, pod: &Pod) -> bool {
-        let (wanted, actual): (&Spec, &Spec) = (&self.template.spec, &pod.spec);
-        let rules = |spec: &Spec| {
+        let (wanted, actual): (&SchedulingSpec, &SchedulingSpec) = (&self.template.spec, &pod.spec);
+        let rules = |spec: &SchedulingSpec| {
             let terms = spec.affinity.iter().chain(&spec.anti_affinity).map(|term| (term.key.clone(), term.weight));
             let spreads = spec.spreads.iter().map(|each| (each.key.clone(), each.max_skew, each.required));
             (terms.collect::<Vec<_>>(), spreads.collect::<Vec<_>>())
@@ -59,7 +59,7 @@ impl Workload {
 impl Pod {
     /// The kind, in lower case, and the name of what made it. A ReplicaSet is looked through to its Deployment.
     pub fn workload(&self) -> Option<(&str, &str)> {
-        let mut path = self.trivia.owner_path.rsplit('/');
+        let mut path = self.metrics_info.owner_path.rsplit('/');
         let (name, kind) = (path.next()?, path.next()?.strip_suffix('s')?);
         let hash = self.labels.get("pod-template-hash").filter(|_| kind == "replicaset");
         let deployment = hash.and_then(|hash| name.strip_suffix(hash.as_str())?.strip_suffix('-'));

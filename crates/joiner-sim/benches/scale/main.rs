@@ -116,7 +116,7 @@ fn claim_during_search(rig: &mut Rig) -> (f64, f64) {
     rig.edit_pools(&json!({"spec": {"disruption": {"consolidateAfter": "0s"}}}));
     (rig.holds_jobs, rig.longest_turn) = (true, Duration::ZERO);
     assert!(rig.run(5 * MINUTE, |rig| !rig.held.is_empty()), "no search began");
-    let (ticket, search) = rig.held.remove(0);
+    let (request_id, search) = rig.held.remove(0);
     rig.holds_jobs = false;
     let searching = std::thread::spawn(|| search.run());
     let (before, closes) = (rig.claims_created, rig.world.now + rig::settings().batch_idle);
@@ -124,7 +124,7 @@ fn claim_during_search(rig: &mut Rig) -> (f64, f64) {
     let began = Instant::now();
     assert!(rig.run(MINUTE, |rig| rig.claims_created > before), "the pod got no claim");
     let wait = rig.world.now.since(closes).max(began.elapsed());
-    rig.handle(Input::Replied(ticket, Reply::Computed(searching.join().expect("the search ends"))));
+    rig.handle(Input::Replied(request_id, Reply::Solved(searching.join().expect("the search ends"))));
     (wait.as_secs_f64(), rig.longest_turn.as_secs_f64())
 }
 

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use joiner_api::{Ec2NodeClass, Time};
 use joiner_ec2::{Provider, ProviderSettings};
-use joiner_engine::{Effect, Engine, Input, Job, KubeCall, KubeReply, Reply, Settings, Ticket};
+use joiner_engine::{Effect, Engine, Input, KubeCall, KubeReply, Reply, RequestId, Settings, SolverJob};
 use joiner_model::{Decoder, Features, Key, Kind, Object};
-use joiner_sim::{FakeAws, Quirks, node_manifest};
+use joiner_sim::{FakeAws, NodeFaults, node_manifest};
 use joiner_testkit::{REGION, With, general_pool, test};
 use serde_json::{Value, json};
 
@@ -35,7 +35,7 @@ pub struct Rig {
     is_schedule_due: bool,
     /// While set, jobs are left in `held` for the caller to run.
     pub holds_jobs: bool,
-    pub held: Vec<(Ticket, Job)>,
+    pub held: Vec<(RequestId, SolverJob)>,
     /// The time that the decoder, the engine and the solver have taken.
     pub busy: Duration,
     pub longest_turn: Duration,
@@ -181,27 +181,27 @@ impl Rig {
     }
 
     fn carry_out(&mut self, effect: Effect) {
-        let (delay, ticket, reply) = match effect {
-            Effect::Kube(ticket, call) => (LATENCY, ticket, Reply::Kube(self.answer(call))),
-            Effect::Cloud(ticket, call) => {
+        let (delay, request_id, reply) = match effect {
+            Effect::Kube(request_id, call) => (LATENCY, request_id, Reply::Kube(self.answer(call))),
+            Effect::Cloud(request_id, call) => {
                 self.aws.advance_to(self.world.now);
                 let result = futures::executor::block_on(self.provider.execute(call, self.world.now));
                 for (instance, user_data) in self.aws.take_launched() {
                     let node =
-                        node_manifest(&REGION, &instance, &user_data, None, &Quirks::default()).expect("it boots");
+                        node_manifest(&REGION, &instance, &user_data, None, &NodeFaults::default()).expect("it boots");
                     self.after(BOOT, Event::Join(node["metadata"]["name"].as_str().unwrap_or_default().into(), node));
                 }
-                (10 * LATENCY, ticket, Reply::Cloud(result))
+                (10 * LATENCY, request_id, Reply::Cloud(result))
             }
-            Effect::Compute(ticket, job) if self.holds_jobs => return self.held.push((ticket, job)),
-            Effect::Compute(ticket, job) => {
+            Effect::Solve(request_id, job) if self.holds_jobs => return self.held.push((request_id, job)),
+            Effect::Solve(request_id, job) => {
                 let (began, outcome) = (Instant::now(), job.run());
                 self.busy += began.elapsed();
-                (began.elapsed(), ticket, Reply::Computed(outcome))
+                (began.elapsed(), request_id, Reply::Solved(outcome))
             }
             Effect::Report(_) | Effect::Record(_) => return,
         };
-        self.after(delay, Event::Deliver(Input::Replied(ticket, reply)));
+        self.after(delay, Event::Deliver(Input::Replied(request_id, reply)));
     }
 
     fn answer(&mut self, call: KubeCall) -> KubeReply {

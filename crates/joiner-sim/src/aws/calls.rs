@@ -29,7 +29,16 @@ fn fleet_parameters(fleet: &Fleet) -> serde_json::Value {
         overrides.extend(choices.iter().map(|choice| [template, &choice.instance_type, &choice.subnet]));
     }
     let reservation = fleet.reservation.as_ref().map(|reservation| &reservation.id);
-    json!([fleet.token, fleet.count, fleet.market, reservation, overrides, fleet.ranking, fleet.tags, fleet.context])
+    json!([
+        fleet.token,
+        fleet.count,
+        fleet.capacity_type,
+        reservation,
+        overrides,
+        fleet.ranking,
+        fleet.tags,
+        fleet.context
+    ])
 }
 
 #[async_trait]
@@ -82,7 +91,7 @@ impl Aws for FakeAws {
     }
 
     async fn subnets(&self, _: &[Filter]) -> AwsResult<Vec<Subnet>> {
-        let crowded = self.account().troubles.crowded.clone();
+        let crowded = self.account().cloud_faults.crowded.clone();
         let subnet = |zone: &joiner_model::Zone| Subnet {
             id: format!("subnet-{}", zone.name),
             zone: zone.name.clone(),
@@ -237,8 +246,9 @@ impl Aws for FakeAws {
                 return Err(refusal("CreateFleet", "InvalidLaunchTemplateName.NotFoundException", "no such template"));
             }
             match account.fleets.get(&fleet.token).filter(|_| !account.forgets_tokens) {
-                Some((first, _)) if first == fleet && account.troubles.repeats_are_empty => {
-                    let errors = account.troubles.repeat_error.iter().map(|code| (None, code.clone(), String::new()));
+                Some((first, _)) if first == fleet && account.cloud_faults.repeats_are_empty => {
+                    let errors =
+                        account.cloud_faults.repeat_error.iter().map(|code| (None, code.clone(), String::new()));
                     Ok(FleetReply { instances: Vec::new(), errors: errors.collect() })
                 }
                 Some((first, reply)) if first == fleet => Ok(reply.clone()),
@@ -265,7 +275,7 @@ impl Aws for FakeAws {
     async fn dry_run(&self, _: &str, choice: &Override, _: &Labels) -> AwsResult<()> {
         self.log(|| json!([choice.instance_type, choice.subnet]));
         self.call("RunInstances", |account| {
-            if account.troubles.denies(&choice.instance_type) {
+            if account.cloud_faults.denies(&choice.instance_type) {
                 Err(refusal("RunInstances", "UnauthorizedOperation", DENIAL))
             } else {
                 Ok(())
@@ -328,7 +338,7 @@ impl Aws for FakeAws {
 
     async fn zonal_shifts(&self, _: &str) -> AwsResult<Vec<ZonalShift>> {
         self.call("GetManagedResource", |account| {
-            let zones = self.region.zones.iter().filter(|zone| account.troubles.shifted.contains(&zone.name));
+            let zones = self.region.zones.iter().filter(|zone| account.cloud_faults.shifted.contains(&zone.name));
             Ok(zones.map(|zone| ZonalShift { zone_id: zone.id.clone(), is_applied: true, expires: None }).collect())
         })
     }

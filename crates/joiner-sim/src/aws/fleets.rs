@@ -1,7 +1,7 @@
 //! How the make-believe EC2 answers a fleet request.
 
 use joiner_ec2::api::{Fleet, FleetReply, InstanceFacts, Override};
-use joiner_model::Market;
+use joiner_model::CapacityType;
 
 use super::{Account, DENIAL, FakeAws, PARTITIONS, matches};
 
@@ -12,13 +12,13 @@ const FILLER: &str = "Failed to fulfill capacity. Please review errors in the re
 type Priced<'a> = ((&'a str, f64), &'a String, &'a Override);
 
 impl FakeAws {
-    fn price(&self, choice: &Override, market: Market) -> Option<(&str, f64)> {
+    fn price(&self, choice: &Override, capacity_type: CapacityType) -> Option<(&str, f64)> {
         let zone =
             self.region.zones.iter().position(|zone| choice.subnet.strip_prefix("subnet-") == Some(&zone.name))?;
         let facts = self.region.types.iter().find(|facts| facts.name == choice.instance_type)?;
         Some((
             &self.region.zones[zone].name,
-            if market == Market::Spot { *facts.spot.get(&zone)? } else { facts.price? },
+            if capacity_type == CapacityType::Spot { *facts.spot.get(&zone)? } else { facts.price? },
         ))
     }
 
@@ -26,18 +26,20 @@ impl FakeAws {
     pub(super) fn launch(&self, account: &mut Account, fleet: &Fleet) -> FleetReply {
         let all =
             fleet.overrides.iter().flat_map(|(template, choices)| choices.iter().map(move |choice| (template, choice)));
-        let mut priced: Vec<_> =
-            all.filter_map(|(template, choice)| Some((self.price(choice, fleet.market)?, template, choice))).collect();
+        let mut priced: Vec<_> = all
+            .filter_map(|(template, choice)| Some((self.price(choice, fleet.capacity_type)?, template, choice)))
+            .collect();
         let rank = |choice: &Override| fleet.ranking.iter().position(|name| *name == choice.instance_type);
         priced.sort_by(|a, b| rank(a.2).cmp(&rank(b.2)).then(a.0.1.total_cmp(&b.0.1)));
-        let (troubles, mut reply) = (account.troubles.clone(), FleetReply::default());
+        let (cloud_faults, mut reply) = (account.cloud_faults.clone(), FleetReply::default());
         let error =
             |choice: &Override, code: &str, message: &str| (Some(choice.clone()), code.to_owned(), message.to_owned());
         let is_faulty = |((zone, _), _, choice): &Priced| {
-            let name = format!("{}/{zone}/{}", choice.instance_type, fleet.market.label());
-            troubles.fleet_error_on.is_empty() || troubles.fleet_error_on.iter().any(|pattern| matches(pattern, &name))
+            let name = format!("{}/{zone}/{}", choice.instance_type, fleet.capacity_type.label());
+            cloud_faults.fleet_error_on.is_empty()
+                || cloud_faults.fleet_error_on.iter().any(|pattern| matches(pattern, &name))
         };
-        if let Some((code, message)) = &troubles.fleet_error
+        if let Some((code, message)) = &cloud_faults.fleet_error
             && let Some(culprit) = priced.iter().position(is_faulty)
         {
             for (index, (.., choice)) in priced.iter().enumerate() {
@@ -49,25 +51,25 @@ impl FakeAws {
             }
             return reply;
         }
-        for zone in &troubles.refusing_zones {
+        for zone in &cloud_faults.refusing_zones {
             let message =
                 format!("Your requested instance type is not supported in your requested Availability Zone ({zone}).");
             for (.., choice) in priced.extract_if(.., |((own, _), ..)| own == zone) {
                 reply.errors.push(error(choice, "InvalidFleetConfiguration", &message));
             }
         }
-        if troubles.denies_vaguely && priced.iter().any(|(.., choice)| troubles.denies(&choice.instance_type)) {
+        if cloud_faults.denies_vaguely && priced.iter().any(|(.., choice)| cloud_faults.denies(&choice.instance_type)) {
             reply.errors = priced.iter().map(|(.., choice)| error(choice, "UnauthorizedOperation", DENIAL)).collect();
             return reply;
         }
         for tied in priced.chunk_by(|a, b| a.0.1 == b.0.1) {
-            if let Some((.., choice)) = tied.iter().find(|(.., choice)| troubles.denies(&choice.instance_type)) {
+            if let Some((.., choice)) = tied.iter().find(|(.., choice)| cloud_faults.denies(&choice.instance_type)) {
                 reply.errors.push(error(choice, "UnauthorizedOperation", DENIAL));
                 break;
             }
             let is_sold_out = |zone: &str, choice: &Override| {
-                troubles.sold_out.iter().any(|pattern| {
-                    matches(pattern, &format!("{}/{zone}/{}", choice.instance_type, fleet.market.label()))
+                cloud_faults.sold_out.iter().any(|pattern| {
+                    matches(pattern, &format!("{}/{zone}/{}", choice.instance_type, fleet.capacity_type.label()))
                 })
             };
             let (sold_out, usable): (Vec<Priced>, Vec<Priced>) =
@@ -77,12 +79,12 @@ impl FakeAws {
                     .iter()
                     .map(|(.., choice)| error(choice, "InsufficientInstanceCapacity", "there is no capacity")),
             );
-            let is_spot = fleet.market == Market::Spot;
+            let is_spot = fleet.capacity_type == CapacityType::Spot;
             for ((zone, price), template, choice) in
                 usable.iter().cycle().skip(account.serial as usize % usable.len().max(1)).take(fleet.count)
             {
                 if is_spot
-                    && troubles
+                    && cloud_faults
                         .spot_quota
                         .is_some_and(|most| account.live().filter(|each| each.facts.is_spot).count() >= most)
                 {

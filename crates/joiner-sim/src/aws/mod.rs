@@ -15,7 +15,7 @@ const PARTITIONS: i32 = 3;
 
 /// In patterns, `*` stands for any text.
 #[derive(Clone, Debug, Default)]
-pub struct Troubles {
+pub struct CloudFaults {
     /// Patterns of `type/zone/capacity-type` that have no capacity.
     pub sold_out: Vec<String>,
     /// Patterns of types that a policy denies.
@@ -71,7 +71,7 @@ pub(crate) fn matches(pattern: &str, text: &str) -> bool {
     }
 }
 
-impl Troubles {
+impl CloudFaults {
     pub(crate) fn denies(&self, instance_type: &str) -> bool {
         let is_in = |patterns: &[String]| patterns.iter().any(|pattern| matches(pattern, instance_type));
         is_in(&self.denied) || !self.allowed.is_empty() && !is_in(&self.allowed)
@@ -92,7 +92,7 @@ pub struct FakeInstance {
 pub(crate) struct Account {
     /// `None` follows the real clock.
     pub now: Option<Time>,
-    pub troubles: Troubles,
+    pub cloud_faults: CloudFaults,
     pub instances: BTreeMap<String, FakeInstance>,
     /// IDs launched and terminated since these were last taken.
     pub launched: Vec<String>,
@@ -157,7 +157,7 @@ impl Account {
                 user_data,
                 price,
                 token,
-                visible_from: now + self.troubles.invisible_for,
+                visible_from: now + self.cloud_faults.invisible_for,
                 stopped: None,
             },
         );
@@ -235,8 +235,8 @@ impl FakeAws {
         self.account().withholds_prices = is_on;
     }
 
-    pub fn set_troubles(&self, troubles: Troubles) {
-        self.account().troubles = troubles;
+    pub fn set_faults(&self, cloud_faults: CloudFaults) {
+        self.account().cloud_faults = cloud_faults;
     }
 
     /// One request for each token that EC2 has seen.
@@ -275,7 +275,7 @@ impl FakeAws {
     /// Fails if the action's service is down.
     fn reach(&self, action: &'static str) -> AwsResult<()> {
         self.log(|| action.into());
-        if self.account().troubles.down_services.iter().any(|service| service == service_of(action)) {
+        if self.account().cloud_faults.down_services.iter().any(|service| service == service_of(action)) {
             return Err(refusal(action, "ServiceUnavailable", "Service Unavailable"));
         }
         Ok(())
@@ -287,14 +287,14 @@ impl FakeAws {
         let (is_throttled, is_lost) = account
             .flakiness
             .as_mut()
-            .map_or((false, false), |(dice, throttle, loss)| (dice.f64() < *throttle, dice.f64() < *loss));
-        if account.troubles.is_down {
+            .map_or((false, false), |(rng, throttle, loss)| (rng.f64() < *throttle, rng.f64() < *loss));
+        if account.cloud_faults.is_down {
             return Err(refusal(action, "NoAnswer", "connection refused"));
         }
-        if account.troubles.forbidden.iter().any(|pattern| matches(pattern, action)) {
+        if account.cloud_faults.forbidden.iter().any(|pattern| matches(pattern, action)) {
             return Err(refusal(action, "AccessDenied", "the role does not allow this"));
         }
-        if let Some((failing, code, message)) = &account.troubles.failing_call
+        if let Some((failing, code, message)) = &account.cloud_faults.failing_call
             && failing == action
         {
             return Err(refusal(action, code, message));

@@ -19,28 +19,28 @@ fn system(annotations: Value) -> Value {
     json!({"kind": "Namespace", "metadata": {"name": "kube-system", "annotations": annotations}})
 }
 
-fn static_pool(dice: &mut Rng) -> Value {
-    let mut fixed = pool("fixed", &mut Rng::with_seed(dice.u64(..3)));
-    fixed["spec"]["replicas"] = json!(dice.u8(..4));
+fn static_pool(rng: &mut Rng) -> Value {
+    let mut fixed = pool("fixed", &mut Rng::with_seed(rng.u64(..3)));
+    fixed["spec"]["replicas"] = json!(rng.u8(..4));
     fixed
 }
 
-fn overlay(dice: &mut Rng) -> Value {
-    let family = json!({"key": keys::FAMILY, "operator": "In", "values": [dice.choice(["c6i", "m6a", "r6a"])]});
-    let spec = json!({"requirements": [family], "priceAdjustment": dice.choice(["-60%", "+0.2"]), "capacity": {"example.com/slot": 2}});
+fn overlay(rng: &mut Rng) -> Value {
+    let family = json!({"key": keys::FAMILY, "operator": "In", "values": [rng.choice(["c6i", "m6a", "r6a"])]});
+    let spec = json!({"requirements": [family], "priceAdjustment": rng.choice(["-60%", "+0.2"]), "capacity": {"example.com/slot": 2}});
     json!({"apiVersion": keys::OVERLAY_API_VERSION, "kind": "NodeOverlay", "metadata": {"name": "prices"}, "spec": spec})
 }
 
-fn buffer(dice: &mut Rng) -> Value {
-    let spec = match dice.bool() {
-        true => json!({"podTemplateRef": {"name": "spare"}, "replicas": dice.u8(..5)}),
+fn buffer(rng: &mut Rng) -> Value {
+    let spec = match rng.bool() {
+        true => json!({"podTemplateRef": {"name": "spare"}, "replicas": rng.u8(..5)}),
         false => json!({"scalableRef": {"kind": "Deployment", "name": "app0"}, "percentage": 50}),
     };
     json!({"apiVersion": keys::BUFFER_API_VERSION, "kind": "CapacityBuffer", "metadata": {"name": "spare"}, "spec": spec})
 }
 
 /// Eight devices that one zone reaches, and a workload whose pods take one each.
-fn devices(dice: &mut Rng) -> Vec<Value> {
+fn devices(rng: &mut Rng) -> Vec<Value> {
     let zone = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": keys::ZONE, "operator": "In", "values": ["us-east-1b"]}]}]});
     let all: Vec<Value> = (0..8).map(|index| json!({"name": format!("port-{index}")})).collect();
     let slice = json!({"driver": "example.com", "pool": {"name": "ports", "resourceSliceCount": 1}, "nodeSelector": zone, "devices": all});
@@ -52,11 +52,11 @@ fn devices(dice: &mut Rng) -> Vec<Value> {
         named("DeviceClass", json!({"selectors": [{"cel": {"expression": "device.driver == 'example.com'"}}]})),
         named("ResourceSlice", slice),
         named("ResourceClaimTemplate", json!({"spec": request})),
-        named("Deployment", json!({"replicas": dice.u8(1..4), "template": pod})),
+        named("Deployment", json!({"replicas": rng.u8(1..4), "template": pod})),
     ]
 }
 
-fn cluster_settings(dice: &mut Rng) -> Value {
+fn cluster_settings(rng: &mut Rng) -> Value {
     let all = [
         (names::MAX_NODES, "5"),
         (names::MAX_CPU, "40"),
@@ -65,33 +65,33 @@ fn cluster_settings(dice: &mut Rng) -> Value {
         (names::MIN_PRIORITY, "0"),
         (names::COMMITMENTS, "family=m6i cpus=8 discount=30%; usd-per-hour=0.1 discount=20%"),
     ];
-    system(all.into_iter().filter(|_| dice.u8(..4) == 0).map(|(key, value)| (key.to_owned(), json!(value))).collect())
+    system(all.into_iter().filter(|_| rng.u8(..4) == 0).map(|(key, value)| (key.to_owned(), json!(value))).collect())
 }
 
-pub fn add_to(scenario: &mut Scenario, dice: &mut Rng) {
+pub fn add_to(scenario: &mut Scenario, rng: &mut Rng) {
     let mut documents = vec![
-        cluster_settings(dice),
+        cluster_settings(rng),
         json!({"kind": "PodTemplate", "metadata": {"name": "spare"}, "template": template("2")}),
     ];
     let mut actions = Vec::new();
     let changing: [fn(&mut Rng) -> Value; 3] = [static_pool, overlay, buffer];
     for make in changing {
-        if dice.u8(..3) == 0 {
-            documents.push(make(dice));
-            actions.push(Action::Apply(Box::new(read(&[make(dice)]))));
+        if rng.u8(..3) == 0 {
+            documents.push(make(rng));
+            actions.push(Action::Apply(Box::new(read(&[make(rng)]))));
         }
     }
-    if dice.u8(..4) == 0 {
-        documents.extend(devices(dice));
+    if rng.u8(..4) == 0 {
+        documents.extend(devices(rng));
     }
     let mut agent = template("900m");
     agent["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
     let larger = read(&[json!({"kind": "DaemonSet", "metadata": {"name": "agent"}, "spec": {"template": agent}})]);
     let faults = [Action::Apply(Box::new(larger)), Action::BreakNodes(1), Action::Rebalance(2)];
-    actions.extend(faults.into_iter().filter(|_| dice.bool()));
+    actions.extend(faults.into_iter().filter(|_| rng.bool()));
     scenario
         .timeline
-        .extend(actions.into_iter().map(|action| (Duration::from_secs(dice.u64(..FAULTY_SECONDS * 3 / 4)), action)));
+        .extend(actions.into_iter().map(|action| (Duration::from_secs(rng.u64(..FAULTY_SECONDS * 3 / 4)), action)));
 
     let options = [
         (names::MIN_ON_DEMAND, "40%"),
@@ -100,13 +100,13 @@ pub fn add_to(scenario: &mut Scenario, dice: &mut Rng) {
         (names::RETURN_TO_PREFERRED, "true"),
         (names::REPLACE_FOR_DAEMONS, "true"),
     ];
-    let chosen = options.into_iter().filter(|_| dice.bool()).map(|(key, value)| (key.into(), value.into()));
+    let chosen = options.into_iter().filter(|_| rng.bool()).map(|(key, value)| (key.into(), value.into()));
     let (manifests, more) = (&mut scenario.manifests, read(&documents));
     manifests.pools[0].metadata.annotations.extend(chosen);
     manifests.pools.extend(more.pools);
     manifests.workloads.extend(more.workloads);
     manifests.others.extend(more.others);
-    manifests.surroundings.devices = more.surroundings.devices;
+    manifests.supporting.devices = more.supporting.devices;
     let tolerations = vec![(crate::notices::BROKEN.into(), Status::False, Duration::from_secs(60))];
     scenario.settings.repair = Some(RepairPolicy { tolerations, threshold: 20, grace: Duration::ZERO });
     scenario.settings.features = Features::ALL;

@@ -13,7 +13,7 @@ use joiner_model::{Key, Kind};
 use serde_json::{Value, json};
 
 use super::{FAULTY_SECONDS, read, small_region};
-use crate::{Action, Quirks, Scenario, Troubles};
+use crate::{Action, CloudFaults, NodeFaults, Scenario};
 
 const FAULTS_END: Duration = Duration::from_secs(FAULTY_SECONDS);
 /// No volume or device is tied to it.
@@ -93,28 +93,29 @@ fn edit_default_pool(scenario: &mut Scenario, edit: impl Fn(&mut NodePool)) {
 }
 
 /// Adds to whatever else is wrong with the cloud from one moment until another.
-fn add_trouble(scenario: &mut Scenario, from: Duration, until: Duration, add: impl Fn(&mut Troubles)) {
+fn add_trouble(scenario: &mut Scenario, from: Duration, until: Duration, add: impl Fn(&mut CloudFaults)) {
     for edge in [from, until] {
         let earlier = scenario.timeline.iter().filter_map(|(at, action)| match action {
-            Action::Cloud(troubles) if *at <= edge => Some((*at, troubles)),
+            Action::Cloud(cloud_faults) if *at <= edge => Some((*at, cloud_faults)),
             _ => None,
         });
-        let current = earlier.max_by_key(|(at, _)| *at).map(|(_, troubles)| troubles.clone()).unwrap_or_default();
+        let current =
+            earlier.max_by_key(|(at, _)| *at).map(|(_, cloud_faults)| cloud_faults.clone()).unwrap_or_default();
         scenario.timeline.push((edge, Action::Cloud(current)));
     }
     for (at, action) in &mut scenario.timeline {
-        if let Action::Cloud(troubles) = action
+        if let Action::Cloud(cloud_faults) = action
             && (from..until).contains(at)
         {
-            add(troubles);
+            add(cloud_faults);
         }
     }
 }
 
 /// No later quirks replace these.
-fn set_quirks(scenario: &mut Scenario, from: Duration, quirks: Quirks) {
+fn set_quirks(scenario: &mut Scenario, from: Duration, node_faults: NodeFaults) {
     scenario.timeline.retain(|(at, action)| *at < from || !matches!(action, Action::Nodes(_)));
-    scenario.timeline.push((from, Action::Nodes(quirks)));
+    scenario.timeline.push((from, Action::Nodes(node_faults)));
 }
 
 fn real_budgets(scenario: &mut Scenario, rng: &mut Rng) {
@@ -159,7 +160,7 @@ fn volumes(scenario: &mut Scenario, rng: &mut Rng) {
         let spec = json!({"accessModes": modes, "resources": {"requests": size}, "volumeName": name});
         documents.push(json!({"kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}));
     }
-    scenario.manifests.surroundings.storage = read(&documents).surroundings.storage;
+    scenario.manifests.supporting.storage = read(&documents).supporting.storage;
     add_objects(scenario, &documents);
     if rng.bool() {
         scenario.timeline.push((moment(rng), Action::StaleAttachment));
@@ -184,30 +185,34 @@ fn gpus(scenario: &mut Scenario, rng: &mut Rng) {
     scenario.timeline.push((sick_at + while_lasting(rng), more));
     if rng.u8(..3) == 0 {
         let only_types = Some("g4dn.*".into());
-        let faulty = Quirks { only_next: Some(1), only_types, lacks_devices: true, ..Quirks::default() };
+        let faulty = NodeFaults { only_next: Some(1), only_types, lacks_devices: true, ..NodeFaults::default() };
         set_quirks(scenario, Duration::ZERO, faulty);
     }
 }
 
 fn odd_nodes(scenario: &mut Scenario, rng: &mut Rng) {
-    let one = Quirks { only_next: Some(1), ..Quirks::default() };
+    let one = NodeFaults { only_next: Some(1), ..NodeFaults::default() };
     let extra_taint = Some(Taint::new("example.com/surprise", TaintEffect::NoSchedule));
-    let quirks = match rng.u8(..6) {
-        0 => Quirks { never_join: true, ..one },
-        1 => Quirks { never_ready: true, ..one },
-        2 => Quirks { extra_taint, ..one },
-        3 => Quirks { extra_taint, extra_taint_for: Some(Duration::from_secs(rng.u64(5..60))), ..Quirks::default() },
-        4 => Quirks { static_pod_cpu: Some(pick(rng, &[200, 1000])), ..Quirks::default() },
+    let node_faults = match rng.u8(..6) {
+        0 => NodeFaults { never_join: true, ..one },
+        1 => NodeFaults { never_ready: true, ..one },
+        2 => NodeFaults { extra_taint, ..one },
+        3 => NodeFaults {
+            extra_taint,
+            extra_taint_for: Some(Duration::from_secs(rng.u64(5..60))),
+            ..NodeFaults::default()
+        },
+        4 => NodeFaults { static_pod_cpu: Some(pick(rng, &[200, 1000])), ..NodeFaults::default() },
         _ => {
             let mut agent = pod_template("late", pick(rng, &["200m", "1"]));
             agent["spec"]["nodeSelector"] = json!({"example.com/discovered": "true"});
             agent["spec"]["priority"] = json!(pick(rng, &[0, 1000]));
             add_daemon_set(scenario, "late", agent);
-            Quirks { late_label: Some(("example.com/discovered".into(), "true".into())), ..Quirks::default() }
+            NodeFaults { late_label: Some(("example.com/discovered".into(), "true".into())), ..NodeFaults::default() }
         }
     };
     let from = if rng.bool() { Duration::ZERO } else { moment(rng) };
-    set_quirks(scenario, from, quirks);
+    set_quirks(scenario, from, node_faults);
 }
 
 fn uneven_boots(scenario: &mut Scenario, rng: &mut Rng) {
@@ -268,10 +273,10 @@ fn lasting_fault(scenario: &mut Scenario, rng: &mut Rng) {
     let from = FAULTS_END + Duration::from_secs(360);
     let never = scenario.duration * 2;
     let service = pick(rng, &SERVICES);
-    let in_zone = Quirks { only_zone: Some(BAD_ZONE.into()), ..Quirks::default() };
+    let in_zone = NodeFaults { only_zone: Some(BAD_ZONE.into()), ..NodeFaults::default() };
     match rng.u8(..6) {
-        0 => set_quirks(scenario, from, Quirks { never_join: true, ..in_zone }),
-        1 => set_quirks(scenario, from, Quirks { never_ready: true, ..in_zone }),
+        0 => set_quirks(scenario, from, NodeFaults { never_join: true, ..in_zone }),
+        1 => set_quirks(scenario, from, NodeFaults { never_ready: true, ..in_zone }),
         2 => add_trouble(scenario, from, never, |all| all.refusing_zones = vec![BAD_ZONE.into()]),
         3 => add_trouble(scenario, from, never, |all| all.sold_out = vec![format!("*/{BAD_ZONE}/*")]),
         _ => add_trouble(scenario, from, never, |all| all.down_services = vec![service.into()]),

@@ -12,7 +12,7 @@ use joiner_ec2::Region;
 use joiner_model::{Key, Manifests};
 use serde_json::{Value, json};
 
-use crate::{Action, Faults, Quirks, Reserved, Scenario, Troubles};
+use crate::{Action, CloudFaults, Faults, NodeFaults, Reserved, Scenario};
 
 const FAULTY_SECONDS: u64 = 900;
 
@@ -33,28 +33,28 @@ fn read(documents: &[Value]) -> Manifests {
     Manifests::read(documents, None).expect("the campaign's own manifests are valid")
 }
 
-fn pool(name: &str, dice: &mut Rng) -> Value {
-    let markets =
-        dice.choice([json!(["on-demand"]), json!(["spot", "on-demand"]), json!(["reserved", "spot", "on-demand"])]);
-    let policy = dice.choice(["WhenEmpty", "WhenEmptyOrUnderutilized", "WhenEmptyOrUnderutilized", "Balanced"]);
+fn pool(name: &str, rng: &mut Rng) -> Value {
+    let capacity_types =
+        rng.choice([json!(["on-demand"]), json!(["spot", "on-demand"]), json!(["reserved", "spot", "on-demand"])]);
+    let policy = rng.choice(["WhenEmpty", "WhenEmptyOrUnderutilized", "WhenEmptyOrUnderutilized", "Balanced"]);
     let mut spec = json!({
         "nodeClassRef": {"group": keys::CLASS_GROUP, "kind": keys::CLASS_KIND, "name": "default"},
-        "requirements": [{"key": keys::CAPACITY_TYPE, "operator": "In", "values": markets}],
+        "requirements": [{"key": keys::CAPACITY_TYPE, "operator": "In", "values": capacity_types}],
     });
-    if dice.u8(..4) == 0 {
+    if rng.u8(..4) == 0 {
         spec["startupTaints"] = json!([{"key": "example.com/starting", "effect": "NoSchedule"}]);
     }
-    let disruption = json!({"consolidationPolicy": policy, "consolidateAfter": dice.choice(["0s", "30s"]), "budgets": [{"nodes": dice.usize(1..=3).to_string()}]});
+    let disruption = json!({"consolidationPolicy": policy, "consolidateAfter": rng.choice(["0s", "30s"]), "budgets": [{"nodes": rng.usize(1..=3).to_string()}]});
     json!({"apiVersion": keys::API_VERSION, "kind": "NodePool", "metadata": {"name": name}, "spec": {"template": {"spec": spec}, "disruption": disruption}})
 }
 
-fn workload(name: &str, dice: &mut Rng) -> Vec<Value> {
+fn workload(name: &str, rng: &mut Rng) -> Vec<Value> {
     let (labels, selector) = (json!({"app": name}), json!({"matchLabels": {"app": name}}));
     let requests =
-        json!({"cpu": dice.choice(["250m", "500m", "1", "3"]), "memory": dice.choice(["256Mi", "1Gi", "6Gi"])});
+        json!({"cpu": rng.choice(["250m", "500m", "1", "3"]), "memory": rng.choice(["256Mi", "1Gi", "6Gi"])});
     let mut template = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "main", "resources": {"requests": requests}}]}});
     let apart = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": keys::HOSTNAME, "labelSelector": selector}]}});
-    match dice.u8(..8) {
+    match rng.u8(..8) {
         0 | 1 => template["spec"]["affinity"] = apart,
         2 => {
             template["spec"]["topologySpreadConstraints"] = json!([{"topologyKey": keys::ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector}])
@@ -63,28 +63,28 @@ fn workload(name: &str, dice: &mut Rng) -> Vec<Value> {
         4 => template["metadata"]["annotations"] = json!({joiner_model::Surge::WANTED: "true"}),
         _ => {}
     }
-    let kind = if dice.u8(..4) == 0 { "StatefulSet" } else { "Deployment" };
+    let kind = if rng.u8(..4) == 0 { "StatefulSet" } else { "Deployment" };
     let budget = json!({"kind": "PodDisruptionBudget", "metadata": {"name": name}, "spec": {"selector": selector, "maxUnavailable": 1}});
-    [json!({"kind": kind, "metadata": {"name": name}, "spec": {"replicas": dice.usize(..6), "template": template}})]
+    [json!({"kind": kind, "metadata": {"name": name}, "spec": {"replicas": rng.usize(..6), "template": template}})]
         .into_iter()
-        .chain((dice.u8(..3) == 0).then_some(budget))
+        .chain((rng.u8(..3) == 0).then_some(budget))
         .collect()
 }
 
-fn troubles(dice: &mut Rng) -> Troubles {
+fn cloud_faults(rng: &mut Rng) -> CloudFaults {
     let mut patterns =
-        |all: &[&str]| all.iter().filter(|_| dice.u8(..5) == 0).map(ToString::to_string).collect::<Vec<_>>();
+        |all: &[&str]| all.iter().filter(|_| rng.u8(..5) == 0).map(ToString::to_string).collect::<Vec<_>>();
     let (sold_out, denied) =
         (patterns(&["*/spot", "c6a*", "*/us-east-1a/*", "*.large/*"]), patterns(&["c6*", "m6a.*", "*.4xlarge"]));
-    let invisible_for = Duration::from_secs(dice.choice([0, 0, 20, 120]).unwrap_or(0));
-    Troubles {
+    let invisible_for = Duration::from_secs(rng.choice([0, 0, 20, 120]).unwrap_or(0));
+    CloudFaults {
         sold_out,
         denied,
-        denies_vaguely: dice.bool(),
-        spot_quota: dice.bool().then(|| dice.usize(..4)),
+        denies_vaguely: rng.bool(),
+        spot_quota: rng.bool().then(|| rng.usize(..4)),
         invisible_for,
-        is_down: dice.u8(..8) == 0,
-        ..Troubles::default()
+        is_down: rng.u8(..8) == 0,
+        ..CloudFaults::default()
     }
 }
 
@@ -96,62 +96,66 @@ pub fn random_scenario(seed: u64) -> Scenario {
 
 /// Without the hardships. Tests pin some of these seeds, so what this draws must not change.
 pub fn plain_scenario(seed: u64) -> Scenario {
-    let dice = &mut Rng::with_seed(seed);
+    let rng = &mut Rng::with_seed(seed);
     let agent = json!({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": "100m"}}}], "tolerations": [{"operator": "Exists"}]}});
     let mut documents = vec![
-        pool("default", dice),
+        pool("default", rng),
         json!({"kind": "DaemonSet", "metadata": {"name": "agent"}, "spec": {"template": agent}}),
     ];
-    if dice.bool() {
-        let mut preferred = pool("limited", dice);
+    if rng.bool() {
+        let mut preferred = pool("limited", rng);
         preferred["spec"]["weight"] = json!(10);
         preferred["spec"]["limits"] =
-            dice.choice([json!({"cpu": 8}), json!({"cpu": 20}), json!({"nodes": 2})]).unwrap_or_default();
+            rng.choice([json!({"cpu": 8}), json!({"cpu": 20}), json!({"nodes": 2})]).unwrap_or_default();
         documents.push(preferred);
     }
-    let workloads = dice.usize(1..=4);
-    documents.extend((0..workloads).flat_map(|index| workload(&format!("app{index}"), dice)));
+    let workloads = rng.usize(1..=4);
+    documents.extend((0..workloads).flat_map(|index| workload(&format!("app{index}"), rng)));
     let manifests = read(&documents);
 
     let selects_reservations =
         json!({"spec": {"capacityReservationSelectorTerms": [{"instanceMatchCriteria": "open"}]}});
     let mut timeline = vec![
-        (Duration::ZERO, Action::Cloud(troubles(dice))),
+        (Duration::ZERO, Action::Cloud(cloud_faults(rng))),
         (Duration::ZERO, Action::EditClasses(selects_reservations)),
     ];
-    for _ in 0..dice.usize(4..16) {
+    for _ in 0..rng.usize(4..16) {
         let (at, lasts) =
-            (Duration::from_millis(dice.u64(..FAULTY_SECONDS * 900)), Duration::from_secs(dice.u64(15..90)));
+            (Duration::from_millis(rng.u64(..FAULTY_SECONDS * 900)), Duration::from_secs(rng.u64(15..90)));
         let scale = Action::Scale {
-            workload: Key::new("default", &format!("app{}", dice.usize(..workloads))),
-            replicas: dice.usize(..10),
+            workload: Key::new("default", &format!("app{}", rng.usize(..workloads))),
+            replicas: rng.usize(..10),
         };
-        let action = match dice.u8(..23) {
-            0 | 1 => Action::Cloud(troubles(dice)),
+        let action = match rng.u8(..23) {
+            0 | 1 => Action::Cloud(cloud_faults(rng)),
             2 => Action::Crash { down_for: lasts },
             3 => Action::Freeze { lasts },
             4 => Action::Revoke { lasts },
             5 => Action::NewImage,
             6 => Action::LoseInstance,
-            7 => Action::Nodes(Quirks { is_bare: dice.bool(), lost_memory: dice.f64() / 10.0, ..Quirks::default() }),
+            7 => Action::Nodes(NodeFaults {
+                is_bare: rng.bool(),
+                lost_memory: rng.f64() / 10.0,
+                ..NodeFaults::default()
+            }),
             8 => {
                 let mut edited = manifests.pools[0].clone();
-                edited.spec.template.metadata.labels = Some([("revision".into(), dice.u8(..).to_string())].into());
+                edited.spec.template.metadata.labels = Some([("revision".into(), rng.u8(..).to_string())].into());
                 Action::ApplyPool(Box::new(edited))
             }
             9 => Action::DeletePool("limited".into()),
             // Just after pods appear, so that both leaders have launches in hand.
             10 | 11 => {
-                timeline.push((at + Duration::from_millis(dice.u64(..2500)), Action::Overlap { lasts: lasts / 6 }));
+                timeline.push((at + Duration::from_millis(rng.u64(..2500)), Action::Overlap { lasts: lasts / 6 }));
                 scale
             }
-            12 => Action::SpotWarnings(dice.usize(1..3)),
+            12 => Action::SpotWarnings(rng.usize(1..3)),
             13 => {
                 let reserved = |(index, instance_type): (usize, &str)| Reserved {
                     id: format!("cr-{index}"),
                     instance_type: instance_type.into(),
                     zone: "us-east-1a".into(),
-                    count: dice.i64(0..3),
+                    count: rng.i64(0..3),
                     ..Reserved::default()
                 };
                 Action::Reserve(
@@ -168,10 +172,10 @@ pub fn plain_scenario(seed: u64) -> Scenario {
         timeline.push((at, action));
     }
     let until = Duration::from_secs(FAULTY_SECONDS);
-    timeline.push((until, Action::Cloud(Troubles::default())));
-    let clock_skew = Duration::from_secs(dice.choice([0, 0, 5, 120]).unwrap_or(0));
+    timeline.push((until, Action::Cloud(CloudFaults::default())));
+    let clock_skew = Duration::from_secs(rng.choice([0, 0, 5, 120]).unwrap_or(0));
     // Each seed has only some kinds of fault, so that rare ones are not drowned out.
-    let mut chance = |most: f64| if dice.bool() { dice.f64() * most } else { 0.0 };
+    let mut chance = |most: f64| if rng.bool() { rng.f64() * most } else { 0.0 };
     let faults = Faults {
         until,
         crash: chance(0.03),
@@ -185,8 +189,8 @@ pub fn plain_scenario(seed: u64) -> Scenario {
         clock_skew,
     };
     // Denied types are avoided for this long, and the cluster can settle only after that.
-    let settings = joiner_engine::Settings { denied_for: until, spot_to_spot: dice.bool(), ..Default::default() };
-    let (may_steer, rests_for) = (dice.u8(..4) > 0, Some(until));
+    let settings = joiner_engine::Settings { denied_for: until, spot_to_spot: rng.bool(), ..Default::default() };
+    let (may_steer, rests_for) = (rng.u8(..4) > 0, Some(until));
     let mut scenario = Scenario {
         timeline,
         seed,
@@ -197,7 +201,7 @@ pub fn plain_scenario(seed: u64) -> Scenario {
         ..Scenario::new(manifests, REGION.clone(), 6 * until)
     };
     if seed.is_multiple_of(3) {
-        features::add_to(&mut scenario, dice);
+        features::add_to(&mut scenario, rng);
     }
     scenario
 }

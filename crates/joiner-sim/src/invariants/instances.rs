@@ -48,7 +48,7 @@ impl Instances {
 }
 
 pub fn judge_termination(world: &World, id: &str) -> Option<Violation> {
-    if world.strangers.contains(id) {
+    if world.foreign_instances.contains(id) {
         return Some(world.violation(Invariant::Foreign, format!("{id} is not ours, and was terminated")));
     }
     let host = world.scheduler.hosts.get(world.node_of_instance.get(id)?.name())?;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use joiner_api::{Ec2NodeClass, Labels, NodeClaim, Requirement, Time, keys};
 use joiner_ec2::Overheads;
 use joiner_engine::names;
-use joiner_model::{Catalog, Host, Key, Market, Node, Object, Resources};
+use joiner_model::{CapacityType, Catalog, Host, Key, Node, Object, Resources};
 use serde_json::Value;
 
 use super::terms::History;
@@ -109,11 +109,11 @@ impl Ledger {
 
     pub fn note_launch(&mut self, world: &World, id: &str, claim: &NodeClaim) {
         let instance = world.aws.account().instances[id].clone();
-        let market = if instance.facts.is_spot { Market::Spot } else { Market::OnDemand };
-        let machine = joiner_model::Machine {
+        let capacity_type = if instance.facts.is_spot { CapacityType::Spot } else { CapacityType::OnDemand };
+        let machine = joiner_model::OfferingKey {
             instance_type: instance.facts.instance_type,
             zone: instance.facts.zone,
-            market,
+            capacity_type,
             reservation: None,
         };
         let catalog = self.catalog(world);
@@ -128,7 +128,7 @@ impl Ledger {
             labels,
             list_price: instance.price,
             is_spot: instance.facts.is_spot,
-            is_spoiled: world.quirks.spoil_nodes() && world.quirks.hit(&machine.instance_type, &machine.zone),
+            is_spoiled: world.node_faults.spoil_nodes() && world.node_faults.hit(&machine.instance_type, &machine.zone),
             last_reserved: instance.facts.reservation.map(|_| world.store.now),
         };
         if !launch.is_spoiled {

@@ -10,13 +10,13 @@ use std::time::Duration;
 use joiner_api::{NodePool, Time, keys};
 use joiner_check::Filters;
 use joiner_model::limits::charge;
-use joiner_model::{Catalog, Host, Machine, Market, OfferingId, Pod, Pool, Resources};
+use joiner_model::{CapacityType, Catalog, Host, OfferingId, OfferingKey, Pod, Pool, Resources};
 
 use super::ledger::{Counted, Ledger};
 use super::limits::Bound;
 use super::terms::Terms;
 use super::{Invariant, Violation};
-use crate::Troubles;
+use crate::CloudFaults;
 use crate::aws::matches;
 use crate::world::World;
 
@@ -29,27 +29,33 @@ const MAX_AVOIDANCE: Duration = Duration::from_secs(15 * 60);
 /// Pending pods are looked at this often, and only once they are this old.
 const PERIOD: Duration = Duration::from_secs(60);
 
-fn stops_every_launch(troubles: &Troubles) -> bool {
-    troubles.is_down || troubles.fleet_error.is_some() || !troubles.forbidden.is_empty()
+fn stops_every_launch(cloud_faults: &CloudFaults) -> bool {
+    cloud_faults.is_down || cloud_faults.fleet_error.is_some() || !cloud_faults.forbidden.is_empty()
 }
 
 /// Whether every on-demand offering launches and becomes a usable node.
 pub fn is_all_healthy(terms: &Terms) -> bool {
-    let troubles = &terms.troubles;
-    let lists = [&troubles.sold_out, &troubles.denied, &troubles.allowed, &troubles.shifted, &troubles.refusing_zones];
-    !stops_every_launch(troubles) && !terms.quirks.spoil_nodes() && lists.iter().all(|list| list.is_empty())
+    let cloud_faults = &terms.cloud_faults;
+    let lists = [
+        &cloud_faults.sold_out,
+        &cloud_faults.denied,
+        &cloud_faults.allowed,
+        &cloud_faults.shifted,
+        &cloud_faults.refusing_zones,
+    ];
+    !stops_every_launch(cloud_faults) && !terms.node_faults.spoil_nodes() && lists.iter().all(|list| list.is_empty())
 }
 
-fn is_healthy(terms: &Terms, machine: &Machine) -> bool {
-    let Terms { troubles, quirks, .. } = terms;
-    let name = format!("{}/{}/{}", machine.instance_type, machine.zone, machine.market.label());
-    let is_faulty = stops_every_launch(troubles)
-        || troubles.sold_out.iter().any(|pattern| matches(pattern, &name))
-        || troubles.denies(&machine.instance_type)
-        || troubles.spot_quota.is_some() && machine.market == Market::Spot
-        || troubles.shifted.contains(&machine.zone)
-        || troubles.refusing_zones.contains(&machine.zone)
-        || quirks.spoil_nodes() && quirks.hit(&machine.instance_type, &machine.zone);
+fn is_healthy(terms: &Terms, machine: &OfferingKey) -> bool {
+    let Terms { cloud_faults, node_faults, .. } = terms;
+    let name = format!("{}/{}/{}", machine.instance_type, machine.zone, machine.capacity_type.label());
+    let is_faulty = stops_every_launch(cloud_faults)
+        || cloud_faults.sold_out.iter().any(|pattern| matches(pattern, &name))
+        || cloud_faults.denies(&machine.instance_type)
+        || cloud_faults.spot_quota.is_some() && machine.capacity_type == CapacityType::Spot
+        || cloud_faults.shifted.contains(&machine.zone)
+        || cloud_faults.refusing_zones.contains(&machine.zone)
+        || node_faults.spoil_nodes() && node_faults.hit(&machine.instance_type, &machine.zone);
     !is_faulty
 }
 
@@ -91,15 +97,15 @@ impl<'a> Supply<'a> {
     /// The node that an offering would become, with its DaemonSets' pods and as the current quirks would have it.
     fn host(&self, world: &World, offering: OfferingId) -> Host {
         let catalog: &Catalog = &self.pool.catalog;
-        let quirks = &self.terms.quirks;
+        let node_faults = &self.terms.node_faults;
         let mut labels = catalog.labels(offering);
         labels.extend(self.pool.labels.clone());
-        labels.extend(quirks.late_label.clone());
+        labels.extend(node_faults.late_label.clone());
         labels.insert(keys::HOSTNAME.into(), "new".into());
         let machine = catalog.instance_type(offering);
         let mut allocatable = machine.allocatable.clone();
-        allocatable.cpu -= quirks.static_pod_cpu.unwrap_or(0);
-        allocatable.memory -= (machine.capacity.memory as f64 * 2.0 * quirks.lost_memory) as i64;
+        allocatable.cpu -= node_faults.static_pod_cpu.unwrap_or(0);
+        allocatable.memory -= (machine.capacity.memory as f64 * 2.0 * node_faults.lost_memory) as i64;
         let mut host = Host {
             name: "new".into(),
             labels: labels.into(),
@@ -112,7 +118,7 @@ impl<'a> Supply<'a> {
     }
 
     /// The smallest few machines of each zone that are large enough stand for the rest.
-    fn machine_for(&self, world: &World, pod: &Pod) -> Option<Machine> {
+    fn machine_for(&self, world: &World, pod: &Pod) -> Option<OfferingKey> {
         const TRIES_PER_ZONE: usize = 3;
         let catalog = &self.pool.catalog;
         let mut offerings = self.pool.available.clone();
@@ -132,10 +138,10 @@ impl<'a> Supply<'a> {
         for id in offerings {
             let offering = &catalog.offerings[id];
             let tries = tries.entry(offering.zone).or_default();
-            if *tries == TRIES_PER_ZONE || keeps_share && offering.market == Market::Spot {
+            if *tries == TRIES_PER_ZONE || keeps_share && offering.capacity_type == CapacityType::Spot {
                 continue;
             }
-            let machine = catalog.machine(id);
+            let machine = catalog.offering_key(id);
             if !self.recent.iter().all(|terms| is_healthy(terms, &machine)) {
                 continue;
             }

@@ -97,7 +97,7 @@ impl Inspection<'_> {
     fn check_instances(&mut self) {
         let world = self.world;
         let live: BTreeSet<String> = world.aws.account().live().map(|each| each.facts.id.clone()).collect();
-        for id in live.difference(&world.strangers) {
+        for id in live.difference(&world.foreign_instances) {
             let claims = world.store.claims().filter(|claim| instance_of(claim) == id).count();
             if claims > 1 || claims == 0 && !self.is_drain_blocked(id) {
                 self.report(Invariant::Leaked, format!("{id} is not recorded by exactly one claim"));

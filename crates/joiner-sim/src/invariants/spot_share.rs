@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use joiner_api::{DisruptionReason, NodePool, Time, keys};
-use joiner_model::{Market, Node, Pod};
+use joiner_model::{CapacityType, Node, Pod};
 
 use super::budgets::allowance;
 use super::disruption::is_pinned;
@@ -30,7 +30,7 @@ fn on_demand_cpu(world: &World, ledger: &Ledger, order: &Order) -> i64 {
     let admits = |key: &str, value: &str| {
         order.requirements.iter().filter(|test| test.key == key).all(|test| test.admits(Some(value)))
     };
-    if admits(keys::CAPACITY_TYPE, Market::Spot.label()) {
+    if admits(keys::CAPACITY_TYPE, CapacityType::Spot.label()) {
         return 0;
     }
     let types = world.scenario.region.types.iter().filter(|facts| admits(keys::INSTANCE_TYPE, &facts.name));
@@ -57,7 +57,7 @@ fn violation(world: &World, pool: &str, on_demand: i64, spot: i64, when: &str) -
 
 fn needs_spot(pod: &Pod) -> bool {
     let mut tests = pod.spec.nodes.terms.iter().flatten();
-    tests.any(|test| test.key == keys::CAPACITY_TYPE && !test.admits(Some(Market::OnDemand.label())))
+    tests.any(|test| test.key == keys::CAPACITY_TYPE && !test.admits(Some(CapacityType::OnDemand.label())))
 }
 
 /// Whether the user's settings and the cloud let some spot node of the pool be replaced.

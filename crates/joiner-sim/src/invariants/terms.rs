@@ -9,7 +9,7 @@ use joiner_model::limits::{CLUSTER_CPU, CLUSTER_NODES, CLUSTER_PRICE, microdolla
 use joiner_model::{Kind, Object};
 
 use crate::world::World;
-use crate::{Quirks, Troubles};
+use crate::{CloudFaults, NodeFaults};
 
 pub struct Terms {
     since: Time,
@@ -20,8 +20,8 @@ pub struct Terms {
     node_cost: f64,
     pub min_priority: Option<i32>,
     pub is_paused: bool,
-    pub troubles: Troubles,
-    pub quirks: Quirks,
+    pub cloud_faults: CloudFaults,
+    pub node_faults: NodeFaults,
 }
 
 /// A cap that cannot be read keeps its last value, and allows nothing if it had none.
@@ -50,8 +50,9 @@ impl Terms {
     pub fn min_on_demand(&self, pool: &str) -> Option<f64> {
         let pool = self.pool(pool)?;
         let percent: f64 = pool.metadata.annotation(names::MIN_ON_DEMAND)?.strip_suffix('%')?.parse().ok()?;
-        let mut markets = pool.spec.template.spec.requirements.iter().filter(|test| test.key == keys::CAPACITY_TYPE);
-        (percent <= 100.0 && markets.all(|test| test.admits(Some("on-demand")))).then_some(percent / 100.0)
+        let mut capacity_types =
+            pool.spec.template.spec.requirements.iter().filter(|test| test.key == keys::CAPACITY_TYPE);
+        (percent <= 100.0 && capacity_types.all(|test| test.admits(Some("on-demand")))).then_some(percent / 100.0)
     }
 
     /// The lowest and the highest price that the caps may count for a machine. They differ only where overlays meet.
@@ -94,8 +95,8 @@ impl History {
             node_cost: system.annotation(names::NODE_COST).and_then(|text| text.parse().ok()).unwrap_or(0.0),
             min_priority: system.annotation(names::MIN_PRIORITY).and_then(|text| text.parse().ok()),
             is_paused: system.label(names::PAUSED) == Some("true"),
-            troubles: world.aws.account().troubles.clone(),
-            quirks: world.quirks.clone(),
+            cloud_faults: world.aws.account().cloud_faults.clone(),
+            node_faults: world.node_faults.clone(),
         });
     }
 

@@ -7,7 +7,7 @@ mod rig;
 use std::time::Duration;
 
 use joiner_api::keys;
-use joiner_sim::{Action, Reserved, Troubles};
+use joiner_sim::{Action, CloudFaults, Reserved};
 use joiner_testkit::*;
 use serde_json::{Value, json};
 
@@ -21,18 +21,17 @@ impl Run {
         values
     }
 
-    fn first(&self, headline: &str, after: u64) -> f64 {
-        let mut times =
-            self.0.journal.iter().filter(|(at, report)| report.headline == headline && at.as_secs() >= after);
+    fn first(&self, message: &str, after: u64) -> f64 {
+        let mut times = self.0.journal.iter().filter(|(at, report)| report.message == message && at.as_secs() >= after);
         times.next().unwrap().0.as_secs_f64()
     }
 
-    fn times_said(&self, headline: &str) -> usize {
-        self.0.journal.iter().filter(|(_, report)| report.headline == headline).count()
+    fn times_said(&self, message: &str) -> usize {
+        self.0.journal.iter().filter(|(_, report)| report.message == message).count()
     }
 }
 
-fn markets(names: &[&str]) -> Value {
+fn capacity_types(names: &[&str]) -> Value {
     general_pool(&[test(keys::CAPACITY_TYPE, "In", names)])
 }
 
@@ -44,8 +43,8 @@ fn reserved(id: &str, instance_type: &str, count: i64) -> Reserved {
     Reserved { id: id.into(), instance_type: instance_type.into(), zone: "us-east-1a".into(), count, lasts: None }
 }
 
-fn troubled(troubles: Troubles) -> Action {
-    Action::Cloud(troubles)
+fn troubled(cloud_faults: CloudFaults) -> Action {
+    Action::Cloud(cloud_faults)
 }
 
 #[test]
@@ -61,7 +60,7 @@ fn every_family_boots_a_node_that_joins_tainted() {
 #[test]
 fn one_pass_fills_many_reservations_across_pools_and_overfills_none() {
     let all = vec![reserved("cr-a", "m5.large", 2), reserved("cr-b", "c5.xlarge", 3)];
-    let pools = ["one", "two"].map(|name| markets(&["reserved", "on-demand"]).with("/metadata/name", name));
+    let pools = ["one", "two"].map(|name| capacity_types(&["reserved", "on-demand"]).with("/metadata/name", name));
     let run =
         settles(&[&pools[..], &[reserving(), one_per_node("web", 7)]].concat(), vec![(0, Action::Reserve(all))], 300);
     assert_eq!(run.labels(keys::RESERVATION), ["-", "-", "cr-a", "cr-a", "cr-b", "cr-b", "cr-b"]);
@@ -71,7 +70,8 @@ fn one_pass_fills_many_reservations_across_pools_and_overfills_none() {
 #[test]
 fn pods_move_into_a_new_reservation_and_stay_when_it_ends() {
     let timeline = vec![(120, Action::Reserve(vec![reserved("cr-a", "c6a.large", 1)])), (600, Action::Reserve(vec![]))];
-    let run = settles(&[reserving(), markets(&["reserved", "on-demand"]), one_per_node("web", 1)], timeline, 1200);
+    let run =
+        settles(&[reserving(), capacity_types(&["reserved", "on-demand"]), one_per_node("web", 1)], timeline, 1200);
     assert_eq!(run.launched("capacity-type"), ["on-demand", "reserved"]);
     assert_eq!((run.labels(keys::CAPACITY_TYPE), run.labels(keys::RESERVATION)), (vec!["on-demand"], vec!["-"]));
 }
@@ -80,7 +80,8 @@ fn pods_move_into_a_new_reservation_and_stay_when_it_ends() {
 fn a_node_drifts_when_its_class_stops_selecting_its_reservation() {
     let other = json!({"spec": {"capacityReservationSelectorTerms": [{"id": "cr-other"}]}});
     let timeline = vec![(0, Action::Reserve(vec![reserved("cr-a", "m5.large", 1)])), (120, Action::EditClasses(other))];
-    let run = settles(&[reserving(), markets(&["reserved", "on-demand"]), one_per_node("web", 1)], timeline, 600);
+    let run =
+        settles(&[reserving(), capacity_types(&["reserved", "on-demand"]), one_per_node("web", 1)], timeline, 600);
     assert_eq!((run.launched("capacity-type"), run.end().nodes), (vec!["reserved", "on-demand"], 1));
 }
 
@@ -88,7 +89,7 @@ fn a_node_drifts_when_its_class_stops_selecting_its_reservation() {
 fn a_capacity_block_is_drained_forty_minutes_before_its_end() {
     let block = Reserved { lasts: Some(Duration::from_secs(3000)), ..reserved("cr-a", "m5.large", 1) };
     let run = settles(
-        &[reserving(), markets(&["reserved", "on-demand"]), one_per_node("web", 1)],
+        &[reserving(), capacity_types(&["reserved", "on-demand"]), one_per_node("web", 1)],
         vec![(0, Action::Reserve(vec![block]))],
         1200,
     );
@@ -100,7 +101,7 @@ fn a_replacement_launches_at_a_spot_warning_even_for_a_protected_pod() {
     let job = deployment("job", 1, "1", "1Gi")
         .with("/spec/template/metadata/annotations/karpenter.sh~1do-not-disrupt", "true");
     let junk = ["", "{", r#"{"version":"0","source":"other"}"#].map(|body| (100, Action::Message(body.into())));
-    let run = settles(&[markets(&["spot"]), job], [&junk[..], &[(120, Action::SpotWarnings(1))]].concat(), 600);
+    let run = settles(&[capacity_types(&["spot"]), job], [&junk[..], &[(120, Action::SpotWarnings(1))]].concat(), 600);
     assert!(run.first("launched nodeclaim", 120) < 123.0 && run.0.figures.launches == 2 && run.0.messages == 0);
     assert!(run.said("dropped a queue message") && run.said("Interrupted"));
 }
@@ -112,7 +113,7 @@ fn a_warning_that_a_crash_interrupts_is_read_again() {
         (121, Action::SpotWarnings(1)),
         (125, Action::Crash { down_for: Duration::from_secs(10) }),
     ];
-    let run = settles(&[markets(&["spot"]), one_per_node("web", 1)], timeline, 600);
+    let run = settles(&[capacity_types(&["spot"]), one_per_node("web", 1)], timeline, 600);
     assert!(run.first("deleting interrupted nodeclaim", 120) < 150.0 && run.0.messages == 0);
 }
 
@@ -124,7 +125,7 @@ fn failed_status_checks_force_out_a_fifth_of_the_nodes_at_a_time() {
         .0
         .journal
         .iter()
-        .filter(|(_, report)| report.headline == "deleting interrupted nodeclaim")
+        .filter(|(_, report)| report.message == "deleting interrupted nodeclaim")
         .map(|(at, _)| at.as_secs())
         .collect();
     assert!(times.len() == 10 && times[0] >= 220 && times[2] > times[0] + 30, "{times:?}");
@@ -132,13 +133,13 @@ fn failed_status_checks_force_out_a_fifth_of_the_nodes_at_a_time() {
 
 #[test]
 fn nothing_is_launched_or_terminated_in_a_shifted_zone() {
-    let shift = || Troubles { shifted: vec!["us-east-1a".into()], ..Troubles::default() };
+    let shift = || CloudFaults { shifted: vec!["us-east-1a".into()], ..CloudFaults::default() };
     let pinned = one_per_node("pinned", 1).pod("nodeSelector", json!({keys::ZONE: "us-east-1a"}));
     let timeline = vec![
         (100, troubled(shift())),
         (150, scale("pinned", 0)),
         (150, scale("web", 6)),
-        (600, troubled(Troubles::default())),
+        (600, troubled(CloudFaults::default())),
     ];
     let web = one_per_node("web", 0).with("/spec/template/spec/containers/0/resources/requests/cpu", "3");
     let run = settles(&[general_pool(&[]), pinned, web], timeline, 900);
@@ -148,7 +149,8 @@ fn nothing_is_launched_or_terminated_in_a_shifted_zone() {
 
 #[test]
 fn a_subnet_that_is_short_of_addresses_is_used_only_by_pods_that_need_its_zone() {
-    let crowded = troubled(Troubles { crowded: vec!["us-east-1a".into(), "us-east-1b".into()], ..Troubles::default() });
+    let crowded =
+        troubled(CloudFaults { crowded: vec!["us-east-1a".into(), "us-east-1b".into()], ..CloudFaults::default() });
     let pinned = deployment("pinned", 1, "1", "1Gi").pod("nodeSelector", json!({keys::ZONE: "us-east-1a"}));
     let pool = general_pool(&[types(&["c6a.large"])]);
     let run = settles(&[pool, one_per_node("web", 4), pinned], vec![(0, crowded)], 300);
@@ -197,17 +199,20 @@ fn a_missing_optional_permission_is_said_once_and_stops_nothing_else() {
     let forbidden = ["DescribeInstanceStatus", "ReceiveMessage", "GetProducts", "DescribeCapacityReservations"]
         .map(Into::into)
         .into();
-    let timeline = vec![(0, troubled(Troubles { forbidden, ..Troubles::default() })), (1, Action::Message("x".into()))];
+    let timeline =
+        vec![(0, troubled(CloudFaults { forbidden, ..CloudFaults::default() })), (1, Action::Message("x".into()))];
     let run = settles(&[reserving(), general_pool(&[]), one_per_node("web", 2)], timeline, 7200);
     let said = ["could not read instance status checks", "could not read the interruption queue", "class is impaired"];
-    assert_eq!(said.map(|headline| run.times_said(headline)), [1, 1, 2]);
+    assert_eq!(said.map(|message| run.times_said(message)), [1, 1, 2]);
     assert!(run.said("on-demand prices are estimated"));
 }
 
 #[test]
 fn a_failed_lookup_drifts_nothing_and_launches_go_on_after_a_restart() {
-    let forbidden =
-        troubled(Troubles { forbidden: vec!["GetParameter".into(), "DescribeImages".into()], ..Troubles::default() });
+    let forbidden = troubled(CloudFaults {
+        forbidden: vec!["GetParameter".into(), "DescribeImages".into()],
+        ..CloudFaults::default()
+    });
     let timeline =
         vec![(100, forbidden), (200, Action::Crash { down_for: Duration::from_secs(5) }), (300, scale("web", 3))];
     let run = settles(&[general_pool(&[]), one_per_node("web", 2)], timeline, 900);
@@ -216,13 +221,15 @@ fn a_failed_lookup_drifts_nothing_and_launches_go_on_after_a_restart() {
 
 #[test]
 fn a_class_is_unready_without_the_right_to_launch_but_not_for_a_denied_type() {
-    let with =
-        |troubles| play(scenario(&[general_pool(&[]), one_per_node("web", 1)], vec![(0, troubled(troubles))], 200));
+    let with = |cloud_faults| {
+        play(scenario(&[general_pool(&[]), one_per_node("web", 1)], vec![(0, troubled(cloud_faults))], 200))
+    };
     assert_eq!(
-        with(Troubles { forbidden: vec!["CreateFleet".into()], ..Troubles::default() }).times_said("created nodeclaim"),
+        with(CloudFaults { forbidden: vec!["CreateFleet".into()], ..CloudFaults::default() })
+            .times_said("created nodeclaim"),
         0
     );
-    assert_eq!(with(Troubles { denied: vec!["t*".into()], ..Troubles::default() }).end().running_pods, 1);
+    assert_eq!(with(CloudFaults { denied: vec!["t*".into()], ..CloudFaults::default() }).end().running_pods, 1);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use joiner_api::keys::CAPACITY_TYPE;
-use joiner_sim::{Action, Scenario, Troubles};
+use joiner_sim::{Action, CloudFaults, Scenario};
 use joiner_testkit::*;
 use serde_json::{Value, json};
 
@@ -107,7 +107,7 @@ fn a_new_image_moves_each_pod_once_within_its_budget() {
 
 #[test]
 fn a_command_is_rolled_back_when_its_replacement_fails_or_the_controller_dies() {
-    let sold_out = Action::Cloud(Troubles { sold_out: vec!["*".into()], ..Troubles::default() });
+    let sold_out = Action::Cloud(CloudFaults { sold_out: vec!["*".into()], ..CloudFaults::default() });
     let run = play(scenario(
         &[general_pool(&[]), one_per_node("web", 2)],
         vec![(100, sold_out), (120, Action::NewImage)],
@@ -128,7 +128,7 @@ fn expiry_is_on_time_and_a_deadline_overrides_protection() {
     let job = deployment("job", 1, "1", "1Gi")
         .with("/spec/template/metadata/annotations/karpenter.sh~1do-not-disrupt", "true");
     let run = play(scenario(&[pool, job], vec![], 1100));
-    let deleted = run.0.journal.iter().find(|(_, report)| report.headline.starts_with("deleted pod")).unwrap().0;
+    let deleted = run.0.journal.iter().find(|(_, report)| report.message.starts_with("deleted pod")).unwrap().0;
     assert!((869..873).contains(&deleted.as_secs()) && run.said("blocked by do-not-disrupt on pod default/job"));
 }
 

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use joiner_api::keys::{CAPACITY_TYPE, FAMILY};
-use joiner_sim::{Action, Quirks, Troubles};
+use joiner_sim::{Action, CloudFaults, NodeFaults};
 use joiner_testkit::*;
 use serde_json::json;
 
@@ -12,7 +12,7 @@ fn patterns(all: &[&str]) -> Vec<String> {
 }
 
 fn denying(all: &[&str]) -> Action {
-    Action::Cloud(Troubles { denied: patterns(all), ..Troubles::default() })
+    Action::Cloud(CloudFaults { denied: patterns(all), ..CloudFaults::default() })
 }
 
 fn family(name: &str) -> serde_json::Value {
@@ -21,7 +21,7 @@ fn family(name: &str) -> serde_json::Value {
 
 #[test]
 fn an_instance_that_ec2_does_not_list_yet_is_not_forgotten() {
-    let slow = Action::Cloud(Troubles { invisible_for: Duration::from_secs(150), ..Troubles::default() });
+    let slow = Action::Cloud(CloudFaults { invisible_for: Duration::from_secs(150), ..CloudFaults::default() });
     let run = settles(
         &[general_pool(&[]), one_per_node("web", 3)],
         vec![(0, slow), (5, Action::DeletePool("default".into())), (6, scale("web", 0))],
@@ -36,7 +36,7 @@ fn a_node_that_joins_without_labels_is_managed_and_removed() {
     let db = deployment("db", 1, "1", "1Gi").pod("nodeSelector", json!({"only": "db"}));
     let run = settles(
         &[pool, db],
-        vec![(0, Action::Nodes(Quirks { is_bare: true, ..Quirks::default() })), (120, scale("db", 0))],
+        vec![(0, Action::Nodes(NodeFaults { is_bare: true, ..NodeFaults::default() })), (120, scale("db", 0))],
         400,
     );
     assert_eq!((run.at(100).running_pods, run.end().nodes), (1, 0));
@@ -85,7 +85,8 @@ fn a_claim_that_cannot_launch_holds_up_no_other() {
 fn a_policy_of_any_shape_is_narrowed_down_quickly() {
     for denies_vaguely in [false, true] {
         for (allowed, cheapest) in [(&["m6i.*", "r5.*", "m7a.*"][..], "m6i."), (&["*.large", "*.xlarge"], "c6a.")] {
-            let policy = Action::Cloud(Troubles { allowed: patterns(allowed), denies_vaguely, ..Troubles::default() });
+            let policy =
+                Action::Cloud(CloudFaults { allowed: patterns(allowed), denies_vaguely, ..CloudFaults::default() });
             let run = settles(
                 &[
                     general_pool(&[]).with("/spec/disruption/consolidateAfter", "Never"),
@@ -109,19 +110,19 @@ fn a_quota_is_used_up_and_the_rest_go_to_the_next_pool_at_once() {
         general_pool(&[test(CAPACITY_TYPE, "In", &["spot"])]).with("/metadata/name", "spot").with("/spec/weight", 100);
     let run = settles(
         &[spot, general_pool(&[]), one_per_node("web", 20)],
-        vec![(0, Action::Cloud(Troubles { spot_quota: Some(5), ..Troubles::default() }))],
+        vec![(0, Action::Cloud(CloudFaults { spot_quota: Some(5), ..CloudFaults::default() }))],
         170,
     );
-    assert_eq!(run.launched("capacity-type").iter().filter(|market| **market == "spot").count(), 5);
+    assert_eq!(run.launched("capacity-type").iter().filter(|capacity_type| **capacity_type == "spot").count(), 5);
     assert!(run.longest_wait() < 50.0);
 }
 
 #[test]
 fn an_outage_of_ec2_is_waited_out() {
     let timeline = vec![
-        (20, Action::Cloud(Troubles { is_down: true, ..Troubles::default() })),
+        (20, Action::Cloud(CloudFaults { is_down: true, ..CloudFaults::default() })),
         (30, scale("web", 2)),
-        (200, Action::Cloud(Troubles::default())),
+        (200, Action::Cloud(CloudFaults::default())),
     ];
     assert_eq!(settles(&[general_pool(&[]), one_per_node("web", 0)], timeline, 500).0.figures.launches, 2);
 }
@@ -129,7 +130,7 @@ fn an_outage_of_ec2_is_waited_out() {
 #[test]
 fn less_memory_than_predicted_is_learned_and_kept_over_a_restart() {
     let pool = pool("default", &[types(&["m6a.large", "m6i.large", "m6a.xlarge"])]);
-    let short = Action::Nodes(Quirks { lost_memory: 0.1, ..Quirks::default() });
+    let short = Action::Nodes(NodeFaults { lost_memory: 0.1, ..NodeFaults::default() });
     let timeline = vec![(0, short), (300, Action::Crash { down_for: Duration::from_secs(5) }), (320, scale("db", 3))];
     let run = settles(&[pool, deployment("db", 1, "1", "6800Mi")], timeline, 700);
     assert_eq!(run.launched("instance-type").iter().filter(|name| name.ends_with(".large")).count(), 2);
@@ -138,11 +139,13 @@ fn less_memory_than_predicted_is_learned_and_kept_over_a_restart() {
 
 #[test]
 fn nodes_that_never_become_usable_are_removed_and_tried_again() {
-    for quirks in [Quirks { never_ready: true, ..Quirks::default() }, Quirks { never_join: true, ..Quirks::default() }]
-    {
+    for node_faults in [
+        NodeFaults { never_ready: true, ..NodeFaults::default() },
+        NodeFaults { never_join: true, ..NodeFaults::default() },
+    ] {
         let run = play(scenario(
             &[general_pool(&[]), deployment("web", 1, "1", "1Gi")],
-            vec![(0, Action::Nodes(quirks))],
+            vec![(0, Action::Nodes(node_faults))],
             4 * 3600,
         ));
         assert!((15..=16).contains(&run.0.figures.launches) && run.said("within 15 minutes"));
@@ -177,12 +180,12 @@ fn a_spread_that_waits_for_a_failing_zone_buys_no_node_elsewhere_with_each_try()
     let rule = serde_json::json!([spread("web", joiner_api::keys::ZONE, 1)]);
     let web = deployment("web", 2, "1500m", "1Gi").pod("topologySpreadConstraints", rule);
     let faults = [
-        Troubles { refusing_zones: vec!["us-east-1a".into()], ..Troubles::default() },
-        Troubles { sold_out: vec!["*/us-east-1a/*".into()], ..Troubles::default() },
+        CloudFaults { refusing_zones: vec!["us-east-1a".into()], ..CloudFaults::default() },
+        CloudFaults { sold_out: vec!["*/us-east-1a/*".into()], ..CloudFaults::default() },
     ];
     for fault in faults {
         let timeline =
-            vec![(100, Action::Cloud(fault)), (100, scale("web", 6)), (7200, Action::Cloud(Troubles::default()))];
+            vec![(100, Action::Cloud(fault)), (100, scale("web", 6)), (7200, Action::Cloud(CloudFaults::default()))];
         let run = settles(&[pool("default", &[types(&["m5.large"]), zones.clone()]), web.clone()], timeline, 8500);
         let launches = run.times_of("launched nodeclaim");
         assert!(!launches.iter().any(|at| (1500..7200).contains(at)), "{launches:?}");

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use joiner_api::keys;
 use joiner_model::Features;
-use joiner_sim::Troubles;
+use joiner_sim::CloudFaults;
 use joiner_testkit::*;
 use serde_json::json;
 
@@ -46,7 +46,7 @@ fn a_static_pool_stays_balanced_as_it_shrinks_and_drifts_one_node_at_a_time() {
 
 #[test]
 fn a_static_pool_keeps_to_its_limit_and_works_round_a_sold_out_zone() {
-    let sold_out = Troubles { sold_out: vec!["*/us-east-1a/*".into()], ..Troubles::default() };
+    let sold_out = CloudFaults { sold_out: vec!["*/us-east-1a/*".into()], ..CloudFaults::default() };
     let timeline = vec![(0, Action::Cloud(sold_out)), (200, Action::NewImage)];
     let run = with_gates(&[fixed(5).with("/spec/limits/nodes", 4)], timeline, 600);
     assert_eq!((run.0.figures.launches, by_label(&run, keys::ZONE).len()), (4, 2));
@@ -114,7 +114,7 @@ fn a_quota_goes_to_the_most_important_pods() {
     };
     let (urgent, batch) = (alone("urgent", "15").pod("priority", 100), alone("batch", "1500m"));
     for seed in 0..6 {
-        let quota = vec![(0, Action::Cloud(Troubles { spot_quota: Some(3), ..Troubles::default() }))];
+        let quota = vec![(0, Action::Cloud(CloudFaults { spot_quota: Some(3), ..CloudFaults::default() }))];
         let run = play(Scenario { seed, ..scenario(&[spot.clone(), urgent.clone(), batch.clone()], quota, 100) });
         assert!(run.0.nodes.len() == 3 && run.0.nodes.iter().all(|node| node.capacity.cpu == 16_000));
     }
@@ -136,8 +136,8 @@ fn a_share_on_demand_is_kept_through_growth_and_consolidation_and_is_reached_whe
         [(sharing.clone(), vec![(300, scale("web", 25))]), (mixed_pool(), vec![(300, apply(&sharing))])]
     {
         let run = settles(&[first, deployment("web", 60, "1", "2Gi")], timeline, 2400);
-        let cpus = |market: &str| -> i64 {
-            let own = run.0.nodes.iter().filter(|node| node.metadata.label(keys::CAPACITY_TYPE) == Some(market));
+        let cpus = |capacity_type: &str| -> i64 {
+            let own = run.0.nodes.iter().filter(|node| node.metadata.label(keys::CAPACITY_TYPE) == Some(capacity_type));
             own.map(|node| node.capacity.cpu).sum()
         };
         let percent = 100 * cpus("on-demand") / (cpus("on-demand") + cpus("spot"));
@@ -181,7 +181,7 @@ fn nothing_is_replaced_for_a_rebalance_or_a_daemon_set_unless_the_pool_asks() {
 fn launches_that_are_of_no_use_to_a_buffer_pause_for_at_most_15_minutes() {
     let spare = buffer(json!({"podTemplateRef": {"name": "spare"}, "replicas": 1}));
     let taint = joiner_api::Taint::new("surprise", joiner_api::TaintEffect::NoSchedule);
-    let tainted = Action::Nodes(joiner_sim::Quirks { extra_taint: Some(taint), ..Default::default() });
+    let tainted = Action::Nodes(joiner_sim::NodeFaults { extra_taint: Some(taint), ..Default::default() });
     let run = with_gates(&[general_pool(&[]), pod_template("spare", "2"), spare], vec![(0, tainted)], 7200);
     let launches = run.times_of("launched nodeclaim");
     let longest = launches.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap();

@@ -2,7 +2,7 @@
 
 use joiner_api::{Taint, TaintEffect};
 use joiner_model::{Kind, Object};
-use joiner_sim::{Action, Quirks, Scenario};
+use joiner_sim::{Action, NodeFaults, Scenario};
 use joiner_testkit::*;
 use serde_json::json;
 
@@ -32,7 +32,7 @@ fn a_device_plugin_gets_onto_nodes_that_are_held() {
 #[test]
 fn a_hold_ends_after_45_seconds_or_at_a_retry_or_a_restart_though_no_node_initializes() {
     let is_held_at = |seconds, mut timeline: Vec<(u64, Action)>| {
-        timeline.push((0, Action::Nodes(Quirks { lacks_devices: true, ..Quirks::default() })));
+        timeline.push((0, Action::Nodes(NodeFaults { lacks_devices: true, ..NodeFaults::default() })));
         let documents = [two_gpu_jobs(), vec![plain_daemon("0")]].concat();
         let boot = (Duration::from_secs(30), Duration::from_secs(30));
         is_held(&play(Scenario { boot, ..scenario(&documents, timeline, seconds) }))
@@ -74,12 +74,13 @@ fn a_cordon_of_a_users_is_never_lifted() {
 
 #[test]
 fn a_taint_that_an_agent_lifts_within_three_minutes_costs_no_second_node() {
-    let quirks = Quirks {
+    let node_faults = NodeFaults {
         extra_taint: Some(Taint::new("agent", TaintEffect::NoSchedule)),
         extra_taint_for: Some(Duration::from_secs(150)),
-        ..Quirks::default()
+        ..NodeFaults::default()
     };
-    let run = settles(&[general_pool(&[]), deployment("web", 1, "1", "1Gi")], vec![(0, Action::Nodes(quirks))], 600);
+    let run =
+        settles(&[general_pool(&[]), deployment("web", 1, "1", "1Gi")], vec![(0, Action::Nodes(node_faults))], 600);
     assert_eq!(run.0.figures.launches, 1);
 }
 

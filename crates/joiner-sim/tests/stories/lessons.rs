@@ -2,26 +2,26 @@
 
 use joiner_api::{Taint, TaintEffect};
 use joiner_model::Kind;
-use joiner_sim::{Action, Quirks};
+use joiner_sim::{Action, NodeFaults};
 use joiner_testkit::*;
 use serde_json::json;
 
 use crate::*;
 
 fn tainted(only_next: Option<usize>) -> Action {
-    Action::Nodes(Quirks {
+    Action::Nodes(NodeFaults {
         extra_taint: Some(Taint::new("surprise", TaintEffect::NoSchedule)),
         only_next,
-        ..Quirks::default()
+        ..NodeFaults::default()
     })
 }
 
 fn short_of_memory(only_next: Option<usize>) -> Action {
-    Action::Nodes(Quirks { lost_memory: 0.1, only_next, ..Quirks::default() })
+    Action::Nodes(NodeFaults { lost_memory: 0.1, only_next, ..NodeFaults::default() })
 }
 
 fn healthy() -> Action {
-    Action::Nodes(Quirks::default())
+    Action::Nodes(NodeFaults::default())
 }
 
 /// Its pod fills an m6a.large.
@@ -95,18 +95,18 @@ fn a_retry_forgets_a_taint_at_once() {
     assert!(run.longest_wait() < 550.0 && run.condition_of(Kind::NodePool, "NodesAsPredicted").is_none());
 }
 
-fn late_daemon() -> (Value, Quirks) {
+fn late_daemon() -> (Value, NodeFaults) {
     let agent =
         daemon_set("agent", "1", "64Mi").pod("nodeSelector", json!({"discovered": "true"})).pod("priority", 1000);
-    (agent, Quirks { late_label: Some(("discovered".into(), "true".into())), ..Quirks::default() })
+    (agent, NodeFaults { late_label: Some(("discovered".into(), "true".into())), ..NodeFaults::default() })
 }
 
 #[test]
 fn room_is_made_for_a_daemon_set_or_a_static_pod_that_two_nodes_have_shown() {
     let (agent, late) = late_daemon();
-    for quirks in [late, Quirks { static_pod_cpu: Some(1000), ..Quirks::default() }] {
+    for node_faults in [late, NodeFaults { static_pod_cpu: Some(1000), ..NodeFaults::default() }] {
         let pool = only(&["m5.large", "m5a.large", "m6a.large", "m5.xlarge"]);
-        let timeline = vec![(0, Action::Nodes(quirks)), (600, crash(5))];
+        let timeline = vec![(0, Action::Nodes(node_faults)), (600, crash(5))];
         let run = settles(&[pool, agent.clone(), deployment("web", 1, "1500m", "1Gi")], timeline, 12 * 3600);
         assert_eq!(run.launched("instance-type"), ["m5a.large", "m5a.large", "m5.xlarge"]);
         assert!(run.longest_wait() < 170.0 && run.condition_of(Kind::NodePool, "NodesAsPredicted").is_some());
@@ -117,7 +117,7 @@ fn room_is_made_for_a_daemon_set_or_a_static_pod_that_two_nodes_have_shown() {
 fn one_node_with_a_label_of_its_own_enlarges_no_other() {
     let (agent, late) = late_daemon();
     let documents = [only(&["m5.large", "m5.xlarge"]), agent, deployment("web", 1, "1500m", "1Gi")];
-    let run = settles(&documents, vec![(0, Action::Nodes(Quirks { only_next: Some(1), ..late }))], 600);
+    let run = settles(&documents, vec![(0, Action::Nodes(NodeFaults { only_next: Some(1), ..late }))], 600);
     assert_eq!(run.launched("instance-type"), ["m5.large", "m5.large"]);
 }
 
@@ -138,16 +138,16 @@ fn an_unforeseen_daemon_set_is_forgotten_six_hours_after_its_last_node_or_at_a_r
 #[test]
 fn launches_that_the_scheduler_refuses_for_no_known_cause_pause_for_at_most_15_minutes() {
     // Nodes get a label that the pod shuns, before the startup taint lets it on.
-    let quirks = Quirks {
+    let node_faults = NodeFaults {
         late_label: Some(("shunned".into(), "true".into())),
         extra_taint: Some(Taint::new("agent", TaintEffect::NoSchedule)),
         extra_taint_for: Some(Duration::from_secs(10)),
-        ..Quirks::default()
+        ..NodeFaults::default()
     };
     let terms = json!({"nodeSelectorTerms": [{"matchExpressions": [test("shunned", "DoesNotExist", &[])]}]});
     let web = deployment("web", 1, "1", "1Gi")
         .pod("affinity", json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}));
-    let timeline = vec![(0, Action::Nodes(quirks)), (6000, retry(Kind::NodePool))];
+    let timeline = vec![(0, Action::Nodes(node_faults)), (6000, retry(Kind::NodePool))];
     let run = play(scenario(&[general_pool(&[]), web], timeline, 6100));
     let launches = run.times_of("launched nodeclaim");
     let longest = launches.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap();
@@ -179,16 +179,17 @@ fn what_the_first_release_learned_about_a_pool_still_holds() {
 #[test]
 fn a_tainted_node_that_never_initializes_keeps_its_pod_waiting_no_longer() {
     let taint = Some(Taint::new("surprise", TaintEffect::NoSchedule));
-    let quirks = Quirks { extra_taint: taint, lacks_devices: true, only_next: Some(1), ..Quirks::default() };
-    let run = settles(&[only(&["g4dn.xlarge"]), with_gpus("job", 1, 1)], vec![(0, Action::Nodes(quirks))], 1200);
+    let node_faults =
+        NodeFaults { extra_taint: taint, lacks_devices: true, only_next: Some(1), ..NodeFaults::default() };
+    let run = settles(&[only(&["g4dn.xlarge"]), with_gpus("job", 1, 1)], vec![(0, Action::Nodes(node_faults))], 1200);
     assert!(run.0.figures.launches == 2 && run.longest_wait() < 280.0, "{}", run.longest_wait());
 }
 
 #[test]
 fn an_older_node_does_not_outweigh_what_the_two_newest_have_shown() {
     let (agent, late) = late_daemon();
-    let with_static_pod = |cpu| Quirks { static_pod_cpu: Some(cpu), ..Quirks::default() };
-    for (older, newer) in [(Quirks::default(), late), (with_static_pod(100), with_static_pod(1000))] {
+    let with_static_pod = |cpu| NodeFaults { static_pod_cpu: Some(cpu), ..NodeFaults::default() };
+    for (older, newer) in [(NodeFaults::default(), late), (with_static_pod(100), with_static_pod(1000))] {
         let pool = only(&["m5.large", "m5.xlarge"]).with("/spec/disruption", json!({"consolidateAfter": "Never"}));
         let timeline = vec![(0, Action::Nodes(older)), (600, Action::Nodes(newer)), (600, scale("web", 2))];
         let run = settles(&[pool, agent.clone(), deployment("web", 1, "1500m", "1Gi")], timeline, 2400);

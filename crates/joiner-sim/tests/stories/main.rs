@@ -36,7 +36,7 @@ fn play(scenario: Scenario) -> Run {
         .journal
         .iter()
         .take(300)
-        .for_each(|(at, report)| println!("{at:.1?} {} {} {:?}", report.headline, report.detail, report.fields));
+        .for_each(|(at, report)| println!("{at:.1?} {} {} {:?}", report.message, report.detail, report.fields));
     assert_eq!(outcome.figures.violations, Vec::<String>::new());
     Run(outcome)
 }
@@ -70,8 +70,8 @@ fn with_gpus(app: &str, replicas: usize, gpus: usize) -> Value {
 
 impl Run {
     /// When each report with this headline came, in seconds.
-    fn times_of(&self, headline: &str) -> Vec<u64> {
-        let matching = self.0.journal.iter().filter(|(_, report)| report.headline == headline);
+    fn times_of(&self, message: &str) -> Vec<u64> {
+        let matching = self.0.journal.iter().filter(|(_, report)| report.message == message);
         matching.map(|(at, _)| at.as_secs()).collect()
     }
 
@@ -93,12 +93,12 @@ impl Run {
     }
 
     fn said(&self, text: &str) -> bool {
-        self.0.journal.iter().any(|(_, report)| report.headline.contains(text) || report.detail.contains(text))
+        self.0.journal.iter().any(|(_, report)| report.message.contains(text) || report.detail.contains(text))
     }
 
     /// One field of each launch.
     fn launched(&self, field: &str) -> Vec<&str> {
-        let launches = self.0.journal.iter().filter(|(_, report)| report.headline == "launched nodeclaim");
+        let launches = self.0.journal.iter().filter(|(_, report)| report.message == "launched nodeclaim");
         launches
             .flat_map(|(_, report)| &report.fields)
             .filter(|(name, _)| *name == field)

@@ -2,14 +2,14 @@
 
 use joiner_api::keys;
 use joiner_model::Kind;
-use joiner_sim::{Action, Quirks};
+use joiner_sim::{Action, NodeFaults};
 use joiner_testkit::*;
 use serde_json::json;
 
 use crate::*;
 
-fn never_join() -> Quirks {
-    Quirks { never_join: true, ..Quirks::default() }
+fn never_join() -> NodeFaults {
+    NodeFaults { never_join: true, ..NodeFaults::default() }
 }
 
 fn gpu_pool() -> Value {
@@ -17,7 +17,7 @@ fn gpu_pool() -> Value {
 }
 
 fn without_devices(only_next: Option<usize>) -> Action {
-    Action::Nodes(Quirks { lacks_devices: true, only_next, ..Quirks::default() })
+    Action::Nodes(NodeFaults { lacks_devices: true, only_next, ..NodeFaults::default() })
 }
 
 #[test]
@@ -37,7 +37,7 @@ fn while_no_node_initializes_the_pods_that_run_stay_where_they_are() {
 
 #[test]
 fn a_zone_whose_nodes_never_join_is_tried_last_and_stops_no_other() {
-    let bad_zone = Action::Nodes(Quirks { only_zone: Some("us-east-1a".into()), ..never_join() });
+    let bad_zone = Action::Nodes(NodeFaults { only_zone: Some("us-east-1a".into()), ..never_join() });
     let pinned = one_per_node("pinned", 2).pod("nodeSelector", json!({keys::ZONE: "us-east-1a"}));
     let web = deployment("web", 0, "7", "1Gi").pod("affinity", affinity("podAntiAffinity", "web", keys::HOSTNAME));
     let run = play(scenario(&[general_pool(&[]), pinned, web], vec![(0, bad_zone), (920, scale("web", 6))], 1000));
@@ -47,7 +47,7 @@ fn a_zone_whose_nodes_never_join_is_tried_last_and_stops_no_other() {
 
 #[test]
 fn a_family_whose_nodes_never_join_is_tried_last_after_two_failures() {
-    let bad_family = Action::Nodes(Quirks { only_types: Some("c6a.*".into()), ..never_join() });
+    let bad_family = Action::Nodes(NodeFaults { only_types: Some("c6a.*".into()), ..never_join() });
     let documents = [pool("default", &[types(&["c6a.large", "m5.large"])]), deployment("web", 1, "1", "1Gi")];
     let run = play(scenario(&documents, vec![(0, bad_family)], 2000));
     assert_eq!(run.launched("instance-type"), ["c6a.large", "c6a.large", "m5.large"]);
@@ -58,8 +58,10 @@ fn a_pool_whose_nodes_never_join_is_tried_last_for_half_an_hour_or_until_a_retry
     let last_launch = |more: Vec<(u64, Action)>, seconds| {
         let preferred = pool("preferred", &[types(&["c6a.large"])]).with("/spec/weight", 10);
         let documents = [preferred, pool("fallback", &[types(&["m5.large"])]), one_per_node("web", 1)];
-        let timeline =
-            vec![(0, Action::Nodes(Quirks { only_next: Some(2), ..never_join() })), (seconds - 100, scale("web", 2))];
+        let timeline = vec![
+            (0, Action::Nodes(NodeFaults { only_next: Some(2), ..never_join() })),
+            (seconds - 100, scale("web", 2)),
+        ];
         let run = play(scenario(&documents, [timeline, more].concat(), seconds));
         assert_eq!(run.launched("instance-type")[..3], ["c6a.large", "c6a.large", "m5.large"]);
         run.launched("instance-type")[3].to_owned()
@@ -71,7 +73,7 @@ fn a_pool_whose_nodes_never_join_is_tried_last_for_half_an_hour_or_until_a_retry
 
 #[test]
 fn the_only_pool_never_stops_launching() {
-    let timeline = vec![(0, Action::Nodes(never_join())), (2 * 3600, Action::Nodes(Quirks::default()))];
+    let timeline = vec![(0, Action::Nodes(never_join())), (2 * 3600, Action::Nodes(NodeFaults::default()))];
     let run = settles(&[general_pool(&[]), deployment("web", 1, "1", "1Gi")], timeline, 3 * 3600);
     assert!(run.times_of("launched nodeclaim").windows(2).all(|pair| pair[1] - pair[0] < 920));
 }

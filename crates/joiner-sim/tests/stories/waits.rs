@@ -2,7 +2,7 @@
 
 use joiner_api::keys;
 use joiner_model::Kind;
-use joiner_sim::{Action, Quirks, Scenario};
+use joiner_sim::{Action, NodeFaults, Scenario};
 use joiner_testkit::*;
 use serde_json::json;
 
@@ -60,8 +60,10 @@ fn a_surge_waits_only_for_its_own_successor() {
 #[test]
 fn a_surge_whose_successor_is_never_ready_ends_at_the_progress_deadline_or_when_asked() {
     let evicted_at = |web: Value, more: Vec<(u64, Action)>| {
-        let timeline =
-            vec![(90, Action::Nodes(Quirks { never_join: true, ..Quirks::default() })), (100, Action::DeleteNode)];
+        let timeline = vec![
+            (90, Action::Nodes(NodeFaults { never_join: true, ..NodeFaults::default() })),
+            (100, Action::DeleteNode),
+        ];
         first_eviction(&play(scenario(&[general_pool(&[]), web], [timeline, more].concat(), 900)))
     };
     assert!((700..705).contains(&evicted_at(surging(1), vec![(300, crash(5))])));
@@ -80,7 +82,7 @@ fn a_deployment_that_allows_no_surge_gets_none() {
 
 #[test]
 fn one_failed_replacement_holds_back_only_its_own_node() {
-    let one_fails = Action::Nodes(Quirks { never_join: true, only_next: Some(1), ..Quirks::default() });
+    let one_fails = Action::Nodes(NodeFaults { never_join: true, only_next: Some(1), ..NodeFaults::default() });
     let run =
         settles(&[general_pool(&[]), one_per_node("web", 3)], vec![(100, one_fails), (120, Action::NewImage)], 1500);
     let (abandoned, begun) = (run.times_of("abandoned disruption"), run.times_of("disrupting node(s)"));
@@ -90,8 +92,10 @@ fn one_failed_replacement_holds_back_only_its_own_node() {
 #[test]
 fn replacements_that_keep_failing_pause_their_pool_for_at_most_15_minutes_or_until_a_retry() {
     let after = |more: Vec<(u64, Action)>, seconds| {
-        let timeline =
-            vec![(100, Action::Nodes(Quirks { never_join: true, ..Quirks::default() })), (120, Action::NewImage)];
+        let timeline = vec![
+            (100, Action::Nodes(NodeFaults { never_join: true, ..NodeFaults::default() })),
+            (120, Action::NewImage),
+        ];
         play(scenario(&[general_pool(&[]), one_per_node("web", 10)], [timeline, more].concat(), seconds))
     };
     let run = after(vec![], 5 * 3600);
@@ -126,8 +130,8 @@ fn commands_that_take_each_others_room_do_not_pause_a_rollout() {
 
 #[test]
 fn a_zonal_shift_that_cannot_be_read_any_more_is_forgotten_after_half_an_hour() {
-    let shift = || joiner_sim::Troubles { shifted: vec!["us-east-1a".into()], ..Default::default() };
-    let outage = joiner_sim::Troubles { down_services: vec!["arc".into()], ..shift() };
+    let shift = || joiner_sim::CloudFaults { shifted: vec!["us-east-1a".into()], ..Default::default() };
+    let outage = joiner_sim::CloudFaults { down_services: vec!["arc".into()], ..shift() };
     let pinned = one_per_node("web", 0).pod("nodeSelector", json!({keys::ZONE: "us-east-1a"}));
     let timeline = vec![(0, Action::Cloud(shift())), (100, Action::Cloud(outage)), (100, scale("web", 1))];
     let run = play(scenario(&[general_pool(&[]), pinned], timeline, 2100));
@@ -138,15 +142,15 @@ fn a_zonal_shift_that_cannot_be_read_any_more_is_forgotten_after_half_an_hour() 
 fn no_pod_is_evicted_to_a_replacement_that_a_taint_keeps_it_off() {
     let evicted_at = |lasts: Option<u64>| {
         let taint = joiner_api::Taint::new("agent", joiner_api::TaintEffect::NoSchedule);
-        let quirks = Quirks {
+        let node_faults = NodeFaults {
             extra_taint: Some(taint),
             extra_taint_for: lasts.map(Duration::from_secs),
             only_next: Some(1),
-            ..Quirks::default()
+            ..NodeFaults::default()
         };
         let run = settles(
             &[general_pool(&[]), one_per_node("web", 1)],
-            vec![(100, Action::Nodes(quirks)), (120, Action::NewImage)],
+            vec![(100, Action::Nodes(node_faults)), (120, Action::NewImage)],
             900,
         );
         assert!(run.longest_wait() < 45.0);

@@ -25,12 +25,12 @@ pub struct Candidate {
     pub footprint: Footprint,
     /// An index into the snapshot's commitments, and how much of that it takes.
     pub commitment: Option<(usize, i64)>,
-    /// An index into the survey's allowances.
+    /// An index into the input's allowances.
     pub allowance: usize,
     /// What removing it saves: next to nothing, as far as a commitment pays for it.
     pub price: f64,
     /// The least saving that is worth disrupting it for.
-    pub toll: f64,
+    pub min_saving: f64,
     /// It may move at any price to a pool of more than this weight.
     pub returns_above: Option<i32>,
     /// It must go at any price. These are taken in the order given.
@@ -50,20 +50,20 @@ pub struct Allowance {
 
 /// Pods of the snapshot that belong to no candidate need room on its hosts first.
 #[derive(Clone, Debug, Default)]
-pub struct Survey {
+pub struct ConsolidationInput {
     pub snapshot: Snapshot,
     pub candidates: Vec<Candidate>,
     pub allowances: Vec<Allowance>,
     pub spot_to_spot: bool,
     /// Hosts whose pods have changed lately. They take no pods that move only to save money.
-    pub restless: Vec<usize>,
-    /// What is left of the last proposal's `course`. It is tried first, so that a search need not find it again.
-    pub course: Vec<Vec<usize>>,
+    pub recently_changed: Vec<usize>,
+    /// What is left of the last proposal's `planned_moves`. It is tried first, so that a search need not find it again.
+    pub planned_moves: Vec<Vec<usize>>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Move {
-    /// Indices into the survey's candidates.
+    /// Indices into the input's candidates.
     pub removes: Vec<usize>,
     pub launches: Vec<PlannedNode>,
     /// Dollars an hour.
@@ -77,31 +77,31 @@ pub struct Proposal {
     /// The candidates that the end state does without.
     pub due: Vec<usize>,
     /// The sets of candidates that go together, now or later.
-    pub course: Vec<Vec<usize>>,
+    pub planned_moves: Vec<Vec<usize>>,
 }
 
-pub fn consolidate(survey: &Survey, options: Options) -> Proposal {
-    let problem = Problem::compile(&survey.snapshot, Options { strict_min_values: true, ..options });
-    let mut end_state = Search::new(&problem, survey, None);
+pub fn consolidate(input: &ConsolidationInput, options: Options) -> Proposal {
+    let problem = Problem::compile(&input.snapshot, Options { strict_min_values: true, ..options });
+    let mut end_state = Search::new(&problem, input, None);
     end_state.explore();
     let mut planned = end_state.moves;
     if planned.is_empty() {
         return Proposal::default();
     }
     let is =
-        |each: &Move, test: fn(&Candidate) -> bool| each.removes.iter().all(|index| test(&survey.candidates[*index]));
+        |each: &Move, test: fn(&Candidate) -> bool| each.removes.iter().all(|index| test(&input.candidates[*index]));
     let urgency = |each: &Move| (is(each, |node| node.is_outdated), is(each, |node| node.is_wanted));
     // Allowances count nodes, so the most saved for each node goes first.
     let gain = |each: &Move| if urgency(each).0 { 0.0 } else { each.saving / each.removes.len() as f64 };
     planned.sort_by(|a, b| urgency(b).cmp(&urgency(a)).then(gain(b).total_cmp(&gain(a))));
 
     let due: Vec<usize> = planned.iter().flat_map(|each| each.removes.clone()).collect();
-    let mut first_steps = Search::new(&problem, survey, Some(&due));
+    let mut first_steps = Search::new(&problem, input, Some(&due));
     planned.iter().for_each(|each| first_steps.try_planned(&each.removes));
     first_steps.explore();
-    let due = (0..survey.candidates.len()).filter(|index| first_steps.is_due(*index)).collect();
+    let due = (0..input.candidates.len()).filter(|index| first_steps.is_due(*index)).collect();
     let is_started = |index: &usize| first_steps.moves.iter().any(|each| each.removes.contains(index));
     let later = planned.iter().filter(|each| each.removes.iter().all(|at| first_steps.is_due(*at) && !is_started(at)));
-    let course = first_steps.moves.iter().chain(later).map(|each| each.removes.clone()).collect();
-    Proposal { moves: first_steps.moves, due, course }
+    let planned_moves = first_steps.moves.iter().chain(later).map(|each| each.removes.clone()).collect();
+    Proposal { moves: first_steps.moves, due, planned_moves }
 }

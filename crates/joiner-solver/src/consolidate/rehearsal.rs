@@ -15,7 +15,7 @@ const REHEARSALS: usize = 12;
 const DISORDER: f64 = 1.5;
 /// Where every pod has this many nodes to choose from, the order does not matter, and two rehearsals will do.
 const AMPLE_CHOICES: usize = 8;
-const MOST_ENLARGEMENTS: usize = 4;
+const MAX_ENLARGEMENTS: usize = 4;
 /// Stands for the scores that are not modelled, and for the pods of other moves that arrive in between.
 const SCORE_NOISE: f64 = 0.2;
 
@@ -39,7 +39,7 @@ pub fn make_hold(
     budget: f64,
 ) -> Option<Vec<Arrival>> {
     let (problem, planned, new_bins) = (layout.problem, arrivals.clone(), first_new..layout.bins.len());
-    for _ in 0..MOST_ENLARGEMENTS {
+    for _ in 0..MAX_ENLARGEMENTS {
         let rehearsed = holds(layout, arrivals, first_new).then(|| arrivals.clone());
         replace(layout, arrivals, planned.clone());
         if rehearsed.is_some() {
@@ -77,20 +77,20 @@ fn holds(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId) -> 
             .entry(shape)
             .or_insert_with(|| bins.iter().copied().filter(|bin| has_room(layout, shape, *bin)).collect());
     }
-    let mut dice = Rng::with_seed(1);
+    let mut rng = Rng::with_seed(1);
     for round in 0..REHEARSALS {
         take_back(layout, arrivals);
         let size =
             |shape: ShapeId| dot(&[1.0, 250.0 / f64::from(1 << 30)], &problem.shapes[shape].need).max(1.0).log2();
         let mut order: Vec<(f64, ShapeId)> =
-            pods.iter().map(|shape| (size(*shape) + DISORDER * dice.f64(), *shape)).collect();
+            pods.iter().map(|shape| (size(*shape) + DISORDER * rng.f64(), *shape)).collect();
         order.sort_by(|a, b| b.0.total_cmp(&a.0));
         let mut fewest_choices = usize::MAX;
         // The scheduler comes back to a pod that had to wait for another.
         while !order.is_empty() {
             let before = order.len();
             order.retain(|(_, shape)| {
-                let (arrival, choices) = bind(layout, *shape, &roomy[shape], &mut dice);
+                let (arrival, choices) = bind(layout, *shape, &roomy[shape], &mut rng);
                 fewest_choices = fewest_choices.min(choices);
                 arrivals.extend(arrival);
                 arrival.is_none()
@@ -111,13 +111,13 @@ fn has_room(layout: &Layout, shape: ShapeId, bin: BinId) -> bool {
 }
 
 /// Also returns how many bins the pod could have had.
-fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId], dice: &mut Rng) -> (Option<Arrival>, usize) {
+fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId], rng: &mut Rng) -> (Option<Arrival>, usize) {
     let feasible =
         bins.iter().filter(|bin| has_room(layout, shape, **bin) && layout.suits(shape, REQUIRED_ONLY, **bin));
     let mut choices = 0;
     let best = feasible
         .inspect(|_| choices += 1)
-        .map(|bin| (score(layout, *bin, shape) + SCORE_NOISE * dice.f64(), *bin))
+        .map(|bin| (score(layout, *bin, shape) + SCORE_NOISE * rng.f64(), *bin))
         .max_by(|a, b| a.0.total_cmp(&b.0));
     let arrival = best.map(|(_, bin)| (bin, Item { shape, level: REQUIRED_ONLY, count: 1 }));
     layout.work += bins.len() / 2;

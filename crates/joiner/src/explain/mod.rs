@@ -15,7 +15,7 @@ use serde::Serialize;
 use crate::output::{Busy, OutputFlag};
 use crate::scene::SceneFlags;
 
-const MOST_LINES: usize = 10;
+const MAX_LINES: usize = 10;
 
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "lower")]
@@ -78,8 +78,8 @@ impl Explanation {
 
     fn text(&self, is_wide: bool) -> String {
         let mut lines: Vec<String> = self.lines.iter().map(|line| line.replace('\n', "\\n")).collect();
-        if lines.len() > MOST_LINES && !is_wide {
-            let more = lines.split_off(MOST_LINES - 1).len();
+        if lines.len() > MAX_LINES && !is_wide {
+            let more = lines.split_off(MAX_LINES - 1).len();
             lines.push(format!("  and {more} more, which -o wide shows"));
         }
         lines.join("\n")

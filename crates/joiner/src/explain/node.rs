@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use joiner_api::{NodeClaim, keys, parse_duration};
-use joiner_engine::{Blocker, Preview, Prospect, names};
+use joiner_engine::{Blocker, NodeVerdict, Preview, names};
 use joiner_model::Node;
 
 use super::Explanation;
@@ -29,7 +29,7 @@ fn advice(blocker: &Blocker, node: &str) -> Option<String> {
     })
 }
 
-fn course(step: &Move, node: &str) -> [String; 2] {
+fn planned_moves(step: &Move, node: &str) -> [String; 2] {
     let others: Vec<String> = step.removes.iter().filter(|name| *name != node).cloned().collect();
     let company = if others.is_empty() { String::new() } else { format!(", together with {},", some_of(&others)) };
     let mut counts: BTreeMap<String, usize> = BTreeMap::new();
@@ -61,17 +61,20 @@ pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
     // Pending pods take their room first.
     let snapshot = preview.snapshot();
     preview.carry_out(&snapshot, &joiner_solver::solve(&snapshot, preview.options()));
-    let outlook = preview.outlook();
+    let disruption_preview = preview.disruption_preview();
     let is_static =
         preview.cluster().pools.get(&row.node_pool.as_str().into()).is_some_and(|pool| pool.spec.replicas.is_some());
-    let (code, blocker) = match &outlook.prospects[name] {
-        Prospect::Stays(blocker) => {
+    let (code, blocker) = match &disruption_preview.verdicts[name] {
+        NodeVerdict::Stays(blocker) => {
             lines.push(format!("Held: {blocker}."));
             (blocker.code(), Some(blocker))
         }
-        Prospect::Goes { reason, step, delay } => {
+        NodeVerdict::Goes { reason, step, delay } => {
             match step {
-                Some(step) => lines.extend(course(&Move::new(preview, &outlook, &outlook.moves[*step]), name)),
+                Some(step) => lines.extend(planned_moves(
+                    &Move::new(preview, &disruption_preview, &disruption_preview.moves[*step]),
+                    name,
+                )),
                 None if is_static => lines.push("It would be replaced by one new node of its static pool.".into()),
                 None => lines.push("It would go once other nodes have been moved.".into()),
             }

@@ -22,7 +22,7 @@ fn destination(snapshot: &Snapshot, plan: &Plan, pod: usize) -> String {
             let (node, pool) = (&plan.nodes[node], &snapshot.pools[plan.nodes[node].pool]);
             format!(
                 "a new {} of NodePool {}, at ${:.4} an hour",
-                pool.catalog.machine(node.offering),
+                pool.catalog.offering_key(node.offering),
                 pool.name,
                 node.price
             )

@@ -27,7 +27,7 @@ fn describe_offerings(pool: &Pool, lines: &mut Vec<String>) -> bool {
         (counted(distinct(|each| each.instance_type), "instance type"), counted(distinct(|each| each.zone), "zone"));
     lines.push(format!(
         "It allows {types} in {zones}; the cheapest is {}, at ${:.4} an hour.",
-        catalog.machine(cheapest),
+        catalog.offering_key(cheapest),
         price(&cheapest)
     ));
     true

@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::Source;
-use super::limits::{MOST_OBJECT_BYTES, oversized_object};
+use super::limits::{MAX_OBJECT_BYTES, oversized_object};
 use crate::snapshot;
 
 #[derive(Default, Deserialize)]
@@ -62,7 +62,7 @@ impl Document<'_> {
         if !joiner_model::Reader::reads(&self.kind) {
             return Ok(json!({"kind": self.kind, "apiVersion": self.api_version}));
         }
-        anyhow::ensure!(self.json.get().len() <= MOST_OBJECT_BYTES, "{}: {}", self.source.name, oversized_object());
+        anyhow::ensure!(self.json.get().len() <= MAX_OBJECT_BYTES, "{}: {}", self.source.name, oversized_object());
         let mut value: Value = serde_json::from_str(self.json.get()).with_context(|| self.source.name.clone())?;
         // The items of a PodList, unlike those of a List, do not repeat their kind.
         value.as_object_mut().into_iter().for_each(|fields| _ = fields.insert("kind".into(), json!(self.kind)));

@@ -1,11 +1,11 @@
 //! What one file may hold. JSON is measured as it goes by, before any of it is built in memory.
 
 pub const MIB: usize = 1 << 20;
-pub const MOST_FILE_BYTES: usize = 400 * MIB;
+pub const MAX_FILE_BYTES: usize = 400 * MIB;
 /// The API server's own limit on a request.
-pub const MOST_OBJECT_BYTES: usize = 3 * MIB;
-pub const MOST_DEPTH: usize = 64;
-pub const MOST_OBJECTS: usize = 1_000_000;
+pub const MAX_OBJECT_BYTES: usize = 3 * MIB;
+pub const MAX_DEPTH: usize = 64;
+pub const MAX_OBJECTS: usize = 1_000_000;
 
 #[derive(Default)]
 pub struct Gauge {
@@ -19,11 +19,11 @@ pub struct Gauge {
 }
 
 pub fn oversized_object() -> String {
-    format!("an object is over {} MiB, which is more than a cluster stores; remove it", MOST_OBJECT_BYTES / MIB)
+    format!("an object is over {} MiB, which is more than a cluster stores; remove it", MAX_OBJECT_BYTES / MIB)
 }
 
 pub fn too_many_objects() -> String {
-    format!("it has over {MOST_OBJECTS} objects; leave out the kinds that bear on no plan")
+    format!("it has over {MAX_OBJECTS} objects; leave out the kinds that bear on no plan")
 }
 
 impl Gauge {
@@ -47,11 +47,11 @@ impl Gauge {
             if is_between && !self.is_in_text && self.object_bytes > 0 {
                 (self.objects, self.object_bytes) = (self.objects + 1, 0);
             }
-            if self.depth > MOST_DEPTH {
-                return Err(format!("it is nested more than {MOST_DEPTH} levels deep, which no manifest is"));
-            } else if self.object_bytes > MOST_OBJECT_BYTES {
+            if self.depth > MAX_DEPTH {
+                return Err(format!("it is nested more than {MAX_DEPTH} levels deep, which no manifest is"));
+            } else if self.object_bytes > MAX_OBJECT_BYTES {
                 return Err(oversized_object());
-            } else if self.objects > MOST_OBJECTS {
+            } else if self.objects > MAX_OBJECTS {
                 return Err(too_many_objects());
             }
         }

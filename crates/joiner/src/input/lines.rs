@@ -6,7 +6,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
 /// An outline takes many times the memory of its text.
-const MOST_BYTES: usize = 4 << 20;
+const MAX_BYTES: usize = 4 << 20;
 
 /// The children of a YAML value: each with its key or index, and its line.
 #[derive(Default)]
@@ -67,7 +67,7 @@ impl Outline {
 
 /// The line of a path such as `spec.taints[0].key` in one document, or else that of its nearest parent.
 pub fn line_of(text: &str, document: usize, path: &str) -> Option<u64> {
-    let mut bytes = Some(text.as_bytes()).filter(|bytes| bytes.len() <= MOST_BYTES)?;
+    let mut bytes = Some(text.as_bytes()).filter(|bytes| bytes.len() <= MAX_BYTES)?;
     let outline: Outline = serde_saphyr::read_with_options(&mut bytes, super::yaml::options()).nth(document)?.ok()?;
     outline.line(path).or(outline.0.first().map(|(_, line, _)| *line))
 }

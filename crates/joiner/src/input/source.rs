@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow, bail};
 use joiner_api::admission::Problem;
 use serde_json::value::RawValue;
 
-use super::limits::{Gauge, MIB, MOST_FILE_BYTES, MOST_OBJECT_BYTES};
+use super::limits::{Gauge, MAX_FILE_BYTES, MAX_OBJECT_BYTES, MIB};
 use super::lines::line_of;
 
 pub struct Source {
@@ -26,7 +26,7 @@ impl Source {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let is_piped = path == Path::new("-");
         let name = if is_piped { "standard input".into() } else { path.display().to_string() };
-        let (mut bytes, most) = (Vec::new(), MOST_FILE_BYTES as u64);
+        let (mut bytes, most) = (Vec::new(), MAX_FILE_BYTES as u64);
         let size = if is_piped {
             std::io::stdin().take(most + 1).read_to_end(&mut bytes).map(|size| size as u64)
         } else {
@@ -36,7 +36,7 @@ impl Source {
             })
         };
         if size.with_context(|| format!("cannot read {name}"))? > most {
-            bail!("{name}: it is over {} MiB; split it, or use `joiner snapshot`", MOST_FILE_BYTES / MIB);
+            bail!("{name}: it is over {} MiB; split it, or use `joiner snapshot`", MAX_FILE_BYTES / MIB);
         }
         // PowerShell's `>` writes UTF-16.
         let wide = |unit: fn([u8; 2]) -> u16| {
@@ -60,7 +60,7 @@ impl Source {
             let flaw = raw_values(&self.text).find_map(Result::err);
             match flaw {
                 None => return Ok(self),
-                Some(error) if self.text.len() > MOST_OBJECT_BYTES => bail!("{name}: this is not valid JSON: {error}"),
+                Some(error) if self.text.len() > MAX_OBJECT_BYTES => bail!("{name}: this is not valid JSON: {error}"),
                 Some(_) => {}
             }
         }

@@ -5,20 +5,20 @@ use std::io::Write;
 
 use serde::de::{Deserialize, Deserializer, Error};
 
-use super::limits::{Gauge, MIB, MOST_DEPTH, MOST_OBJECT_BYTES, MOST_OBJECTS, oversized_object, too_many_objects};
+use super::limits::{Gauge, MAX_DEPTH, MAX_OBJECT_BYTES, MAX_OBJECTS, MIB, oversized_object, too_many_objects};
 
 /// What aliases may add to a file, beyond its own size again.
-const MOST_ALIAS_BYTES: usize = 16 * MIB;
+const MAX_ALIAS_BYTES: usize = 16 * MIB;
 const TOO_MANY_ALIASES: &str = "its anchors and aliases stand for over a million values; write it out, or split it";
 /// The parser can take four times a file's size.
-const MOST_BYTES: usize = 100 * MIB;
+const MAX_BYTES: usize = 100 * MIB;
 
 pub fn options() -> serde_saphyr::Options {
     let (mut options, mut budget) = (serde_saphyr::Options::default(), serde_saphyr::Budget::default());
     // The gauge sets these limits, and one level deeper than it allows keeps the stack safe.
     (budget.max_events, budget.max_nodes, budget.max_total_scalar_bytes) = (usize::MAX, usize::MAX, usize::MAX);
-    (budget.max_depth, budget.max_documents, budget.max_reader_input_bytes) = (MOST_DEPTH + 1, MOST_OBJECTS, None);
-    (budget.max_merge_keys, budget.enforce_alias_anchor_ratio) = (MOST_OBJECTS, false);
+    (budget.max_depth, budget.max_documents, budget.max_reader_input_bytes) = (MAX_DEPTH + 1, MAX_OBJECTS, None);
+    (budget.max_merge_keys, budget.enforce_alias_anchor_ratio) = (MAX_OBJECTS, false);
     (options.budget, options.with_snippet) = (Some(budget), false);
     options
 }
@@ -67,25 +67,25 @@ impl<'de> Deserialize<'de> for Transcoded {
 
 /// Refuses, from its lines alone, what the parser would take long to get through.
 fn glance(text: &str) -> Result<(), String> {
-    if text.len() > MOST_BYTES {
-        return Err(format!("it is YAML of over {} MiB; export JSON, or use `joiner snapshot`", MOST_BYTES / MIB));
+    if text.len() > MAX_BYTES {
+        return Err(format!("it is YAML of over {} MiB; export JSON, or use `joiner snapshot`", MAX_BYTES / MIB));
     }
     let (mut documents, mut object_bytes) = (0, 0);
     for line in text.lines() {
         let is_item = ["- ", "  - ", "    - "].iter().any(|start| line.starts_with(start));
         documents += usize::from(line.starts_with("---"));
         object_bytes = line.trim_start().len() + if is_item || line.starts_with("---") { 0 } else { object_bytes };
-        if object_bytes > MOST_OBJECT_BYTES {
+        if object_bytes > MAX_OBJECT_BYTES {
             return Err(oversized_object());
         }
     }
-    if documents > MOST_OBJECTS { Err(too_many_objects()) } else { Ok(()) }
+    if documents > MAX_OBJECTS { Err(too_many_objects()) } else { Ok(()) }
 }
 
 /// One line for each document that is not empty.
 pub fn to_json(text: &str) -> Result<String, String> {
     glance(text)?;
-    let room = 2 * text.len() + MOST_ALIAS_BYTES;
+    let room = 2 * text.len() + MAX_ALIAS_BYTES;
     SINK.set(Sink { room, ..Sink::default() });
     let outcome = serde_saphyr::read_with_options::<_, Transcoded>(&mut text.as_bytes(), options())
         .try_for_each(|each| each.map(drop));

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use joiner_api::Quantities;
-use joiner_engine::{Outlook, Preview, Prospect};
-use joiner_model::{Machine, Placement, PlannedNode, Snapshot};
+use joiner_engine::{DisruptionPreview, NodeVerdict, Preview};
+use joiner_model::{OfferingKey, Placement, PlannedNode, Snapshot};
 use serde::Serialize;
 
 use crate::catalogs::Prices;
@@ -56,7 +56,7 @@ pub struct Bill {
 pub struct Node {
     pub node_pool: String,
     #[serde(flatten)]
-    pub machine: Machine,
+    pub machine: OfferingKey,
     pub usd_per_hour: f64,
     /// The dearest of the offerings that EC2 may pick instead.
     pub max_usd_per_hour: f64,
@@ -102,7 +102,7 @@ impl Node {
         }
         Self {
             node_pool: pool.name.clone(),
-            machine: catalog.machine(node.offering),
+            machine: catalog.offering_key(node.offering),
             usd_per_hour: rounded(node.price),
             max_usd_per_hour: rounded(
                 node.alternatives.iter().map(|id| catalog.offerings[*id].price).fold(0.0, f64::max),
@@ -116,9 +116,9 @@ impl Node {
 }
 
 impl Move {
-    pub fn new(preview: &Preview, outlook: &Outlook, found: &joiner_solver::Move) -> Self {
-        let (survey, snapshot) = (&outlook.survey, &outlook.survey.snapshot);
-        let removed = || found.removes.iter().map(|index| &survey.candidates[*index]);
+    pub fn new(preview: &Preview, disruption_preview: &DisruptionPreview, found: &joiner_solver::Move) -> Self {
+        let (input, snapshot) = (&disruption_preview.input, &disruption_preview.input.snapshot);
+        let removed = || found.removes.iter().map(|index| &input.candidates[*index]);
         let launched: f64 = found.launches.iter().map(|node| node.price).sum();
         let nodes =
             removed().filter_map(|each| preview.cluster().nodes.get(&snapshot.hosts[each.host].name.as_str().into()));
@@ -178,13 +178,18 @@ impl Forecast {
             is_surplus: true,
         });
         let consolidation = (!existing.is_empty()).then(|| {
-            let outlook = preview.outlook();
-            let moves: Vec<Move> =
-                outlook.moves.iter().map(|found| Move::new(&preview, &outlook, found)).chain(shrinking).collect();
-            let replacements = outlook.moves.iter().flat_map(|each| &each.launches);
-            tiles.extend(replacements.map(|node| Tile::of_planned(&outlook.survey.snapshot, node)));
-            let is_removed =
-                |name: &String| matches!(outlook.prospects.get(name), Some(Prospect::Goes { step: Some(_), .. }));
+            let disruption_preview = preview.disruption_preview();
+            let moves: Vec<Move> = disruption_preview
+                .moves
+                .iter()
+                .map(|found| Move::new(&preview, &disruption_preview, found))
+                .chain(shrinking)
+                .collect();
+            let replacements = disruption_preview.moves.iter().flat_map(|each| &each.launches);
+            tiles.extend(replacements.map(|node| Tile::of_planned(&disruption_preview.input.snapshot, node)));
+            let is_removed = |name: &String| {
+                matches!(disruption_preview.verdicts.get(name), Some(NodeVerdict::Goes { step: Some(_), .. }))
+            };
             let mut hosts = snapshot.hosts.clone();
             for (pod, placement) in snapshot.pods.iter().zip(&plan.placements) {
                 if let Placement::Host(host) = placement {
@@ -192,12 +197,12 @@ impl Forecast {
                 }
             }
             tiles.extend(hosts.iter().map(|host| Tile { is_leaving: is_removed(&host.name), ..Tile::of_host(host) }));
-            let kept = outlook.prospects.into_iter().filter(|(node, _)| !surplus.contains(node)).filter_map(
+            let kept = disruption_preview.verdicts.into_iter().filter(|(node, _)| !surplus.contains(node)).filter_map(
                 |(node, prospect)| match prospect {
-                    Prospect::Stays(blocker) => {
+                    NodeVerdict::Stays(blocker) => {
                         Some(Kept { node, code: blocker.code().into(), reason: blocker.to_string() })
                     }
-                    Prospect::Goes { .. } => None,
+                    NodeVerdict::Goes { .. } => None,
                 },
             );
             Consolidation { moves, kept: kept.collect() }

@@ -1,6 +1,6 @@
 //! A plan, for people.
 
-use joiner_model::Market;
+use joiner_model::CapacityType;
 
 use super::forecast::{Bill, Forecast, Node};
 use crate::output::{HOURS_PER_MONTH, counted, some_of, table};
@@ -15,7 +15,8 @@ fn requested_share(node: &Node, resource: &str) -> String {
 
 fn row(node: &Node) -> Vec<String> {
     let machine = &node.machine;
-    let names = [&node.node_pool, &machine.instance_type, &machine.zone, machine.market.label()].map(String::from);
+    let names =
+        [&node.node_pool, &machine.instance_type, &machine.zone, machine.capacity_type.label()].map(String::from);
     let figures = [
         node.pods.len().to_string(),
         requested_share(node, "cpu"),
@@ -114,7 +115,8 @@ pub fn footnotes(report: &Forecast) -> Vec<String> {
     let replacements = report.consolidation.iter().flat_map(|each| &each.moves).flat_map(|each| &each.launches);
     let planned = report.nodes.iter().chain(replacements).map(|node| &node.machine);
     let mut machines = planned.chain(report.existing.values().filter_map(|node| node.machine.as_ref()));
-    [&report.notes[..], &[report.prices.note(machines.any(|machine| machine.market == Market::Spot))]].concat()
+    [&report.notes[..], &[report.prices.note(machines.any(|machine| machine.capacity_type == CapacityType::Spot))]]
+        .concat()
 }
 
 pub fn render(report: &Forecast, is_wide: bool) -> String {

@@ -51,7 +51,7 @@ impl Page {
         const WIDTH: f64 = 470.0;
         const BOTTOM: f64 = 150.0;
         const HEIGHT: f64 = 140.0;
-        const MOST_LABELS: usize = 6;
+        const MAX_LABELS: usize = 6;
         let top = round_up(self.points.iter().map(value).fold(0.0, f64::max));
         let (step, y) = (WIDTH / self.points.len().max(1) as f64, |amount: f64| BOTTOM - HEIGHT * amount / top);
         let mut svg = String::new();
@@ -62,7 +62,7 @@ impl Page {
                 level + 4.0
             );
         }
-        let stride = self.points.len().div_ceil(MOST_LABELS).max(1);
+        let stride = self.points.len().div_ceil(MAX_LABELS).max(1);
         for (index, point) in self.points.iter().enumerate().skip(stride - 1).step_by(stride) {
             let x = LEFT + step * (index as f64 + 0.5);
             svg += &format!("<text x=\"{x:.1}\" y=\"168\" text-anchor=\"middle\">{}</text>", escaped(&point.label));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_api::keys;
-use joiner_model::{Host, Machine, PlannedNode, Pod, Resources, Snapshot};
+use joiner_model::{Host, OfferingKey, PlannedNode, Pod, Resources, Snapshot};
 
 use super::escaped;
 use crate::output::counted;
@@ -46,7 +46,7 @@ impl Tile {
     pub fn of_host(host: &Host) -> Self {
         let pool = host.labels.get(keys::POOL).map_or("no pool", String::as_str);
         Self {
-            title: Machine::from_labels(&host.labels).map_or(host.name.clone(), |machine| machine.to_string()),
+            title: OfferingKey::from_labels(&host.labels).map_or(host.name.clone(), |machine| machine.to_string()),
             caption: format!("{pool} · {}", host.name),
             is_leaving: false,
             allocatable: host.allocatable.clone(),
@@ -61,7 +61,7 @@ impl Tile {
         own.iter().for_each(|(name, amount)| rest.set(name, node.requests.get(name) - amount));
         loads.extend((rest.pods > 0).then(|| (DAEMONS.into(), (rest.pods as usize, rest))));
         Self {
-            title: pool.catalog.machine(node.offering).to_string(),
+            title: pool.catalog.offering_key(node.offering).to_string(),
             caption: format!("{} · new, ${:.4} an hour", pool.name, node.price),
             is_leaving: false,
             allocatable: pool.catalog.instance_type(node.offering).allocatable.clone(),
@@ -90,7 +90,7 @@ impl Tile {
 
 /// The legend, and then the nodes.
 pub fn html(tiles: &[Tile]) -> String {
-    const MOST_IN_LEGEND: usize = 24;
+    const MAX_IN_LEGEND: usize = 24;
     let mut colours: BTreeMap<&str, String> =
         tiles.iter().flat_map(|tile| tile.loads.keys()).map(|name| (name.as_str(), String::new())).collect();
     for (index, (name, colour)) in colours.iter_mut().enumerate() {
@@ -101,7 +101,7 @@ pub fn html(tiles: &[Tile]) -> String {
     let entry = |(name, colour): (&&str, &String)| {
         format!("<span><i style=\"background:{colour}\"></i>{}</span>", escaped(name))
     };
-    let legend: String = colours.iter().filter(|_| colours.len() <= MOST_IN_LEGEND).map(entry).collect();
+    let legend: String = colours.iter().filter(|_| colours.len() <= MAX_IN_LEGEND).map(entry).collect();
     let figure = |tile: &Tile| {
         let (class, fate) = if tile.is_leaving { (" class=\"leaving\"", " · to be removed") } else { ("", "") };
         let bars = tile.bar("CPU", "cpu", &colours) + &tile.bar("Memory", "memory", &colours);

@@ -67,7 +67,7 @@ fn entry((at, report): &(Duration, Report)) -> Value {
     let fields: Map<String, Value> =
         report.fields.iter().map(|(name, value)| (name.to_string(), json!(value))).collect();
     let subject = report.subject.as_ref().map(|subject| format!("{} {}", subject.kind, subject.key));
-    json!({"seconds": at.as_secs_f64(), "message": report.headline, "subject": subject, "detail": report.detail, "fields": fields})
+    json!({"seconds": at.as_secs_f64(), "message": report.message, "subject": subject, "detail": report.detail, "fields": fields})
 }
 
 /// A snapshot keeps no selector terms and no role, so its classes get those of a plain one.

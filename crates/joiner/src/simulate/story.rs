@@ -29,7 +29,7 @@ fn total(reports: &[&Report], name: &str) -> f64 {
 /// `None` for routine steps.
 fn tell(reports: &[&Report]) -> Option<String> {
     let (first, count) = (reports[0], |name: &str, noun: &str| counted(total(reports, name) as usize, noun));
-    Some(match first.headline {
+    Some(match first.message {
         "computed new nodeclaim(s) to fit pod(s)" => format!(
             "plans nodes for {}",
             counted(reports.iter().filter_map(|each| field(each, "pods").parse().ok()).max()?, "pending pod")
@@ -63,7 +63,7 @@ fn tell(reports: &[&Report]) -> Option<String> {
                 first.subject.as_ref().map_or(String::new(), |subject| format!(" ({} {})", subject.kind, subject.key));
             let more =
                 if reports.len() > 1 { format!(", and {} more like it", reports.len() - 1) } else { String::new() };
-            format!("{}{subject}{more}: {}", first.headline, first.detail.chars().take(200).collect::<String>())
+            format!("{}{subject}{more}: {}", first.message, first.detail.chars().take(200).collect::<String>())
         }
         _ => return None,
     })
@@ -75,7 +75,7 @@ fn chronicle(outcome: &Outcome, steps: &[Step]) -> Vec<(Duration, String)> {
         let last_step = steps.iter().map(|step| step.at).rfind(|step| step <= at).unwrap_or_default();
         let recent = bursts.iter_mut().rev().take_while(|(began, _)| *at < *began + BURST && *began >= last_step);
         match recent.into_iter().find(|(_, reports)| {
-            reports[0].headline == report.headline && field(reports[0], "reason") == field(report, "reason")
+            reports[0].message == report.message && field(reports[0], "reason") == field(report, "reason")
         }) {
             Some((_, reports)) => reports.push(report),
             None => bursts.push((*at, vec![report])),
@@ -86,7 +86,7 @@ fn chronicle(outcome: &Outcome, steps: &[Step]) -> Vec<(Duration, String)> {
     let mut told = std::collections::BTreeSet::new();
     // A lasting state is reported again and again; once is enough here.
     let is_news = |(_, reports): &&(Duration, Vec<&Report>)| {
-        reports[0].detail.is_empty() || told.insert((reports[0].headline, reports[0].detail.clone()))
+        reports[0].detail.is_empty() || told.insert((reports[0].message, reports[0].detail.clone()))
     };
     lines
         .extend(bursts.iter().filter(is_news).filter_map(|(at, reports)| Some((*at, format!("  {}", tell(reports)?)))));

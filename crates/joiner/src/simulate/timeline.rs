@@ -8,7 +8,7 @@ use anyhow::{anyhow, bail};
 use joiner_api::admission::{self, Problem};
 use joiner_api::{NodePool, parse_duration};
 use joiner_model::Manifests;
-use joiner_sim::{Action, Reserved, Troubles, merge};
+use joiner_sim::{Action, CloudFaults, Reserved, merge};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -75,7 +75,7 @@ fn span(field: &str, text: &str) -> Result<Duration, Problem> {
 struct State<'a> {
     manifests: &'a Manifests,
     pools: Vec<NodePool>,
-    troubles: Troubles,
+    cloud_faults: CloudFaults,
     last: Duration,
 }
 
@@ -159,13 +159,13 @@ impl State<'_> {
             self.pool("deletePool", &name)?;
             found.push((Action::DeletePool(name.clone()), format!("NodePool {name} is deleted")));
         }
-        let troubles = &mut self.troubles;
+        let cloud_faults = &mut self.cloud_faults;
         let mut news = Vec::new();
         for (patterns, slot, verb) in [
-            (entry.sold_out, &mut troubles.sold_out, "sold out"),
-            (entry.deny, &mut troubles.denied, "denied by a policy"),
-            (entry.shift_away, &mut troubles.shifted, "closed by a zonal shift"),
-            (entry.allow_only, &mut troubles.allowed, "on a policy's allow-list"),
+            (entry.sold_out, &mut cloud_faults.sold_out, "sold out"),
+            (entry.deny, &mut cloud_faults.denied, "denied by a policy"),
+            (entry.shift_away, &mut cloud_faults.shifted, "closed by a zonal shift"),
+            (entry.allow_only, &mut cloud_faults.allowed, "on a policy's allow-list"),
         ] {
             if let Some(patterns) = patterns {
                 news.push(format!(
@@ -175,9 +175,9 @@ impl State<'_> {
                 *slot = patterns;
             }
         }
-        troubles.spot_quota = entry.spot_quota.or(troubles.spot_quota);
+        cloud_faults.spot_quota = entry.spot_quota.or(cloud_faults.spot_quota);
         news.extend(entry.spot_quota.map(|most| format!("the spot quota is {most} instances")));
-        found.extend(news.into_iter().map(|description| (Action::Cloud(troubles.clone()), description)));
+        found.extend(news.into_iter().map(|description| (Action::Cloud(cloud_faults.clone()), description)));
         found.extend((entry.new_image == Some(true)).then(|| (Action::NewImage, "a new image is rolled out".into())));
         found
             .extend((entry.lose_instance == Some(true)).then(|| (Action::LoseInstance, "an instance vanishes".into())));
@@ -226,7 +226,7 @@ fn steps(source: Source, manifests: &Manifests) -> anyhow::Result<Vec<Step>> {
         bail!("{}: a timeline is one list, of entries such as `- {{at: 5m, scale: {{web: 20}}}}`", source.name)
     };
     let mut state =
-        State { manifests, pools: manifests.pools.clone(), troubles: Troubles::default(), last: Duration::ZERO };
+        State { manifests, pools: manifests.pools.clone(), cloud_faults: CloudFaults::default(), last: Duration::ZERO };
     let mut steps = Vec::new();
     for (index, entry) in entries.iter().enumerate() {
         steps.extend(

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use clap::Args;
 use joiner_api::{NodeClaim, NodePool, Quantities, keys};
 use joiner_engine::{Preview, names};
-use joiner_model::{Machine, Node, Placement, Plan, Resources, Snapshot};
+use joiner_model::{Node, OfferingKey, Placement, Plan, Resources, Snapshot};
 use joiner_runtime::terminal::ClusterFlags;
 use serde::Serialize;
 
@@ -85,7 +85,7 @@ pub struct NodeRow {
     /// Empty for a node of no pool.
     pub node_pool: String,
     #[serde(flatten)]
-    pub machine: Option<Machine>,
+    pub machine: Option<OfferingKey>,
     pub usd_per_hour: Option<f64>,
     /// Without those of DaemonSets.
     pub pods: usize,
@@ -124,7 +124,7 @@ impl NodeRow {
         Self {
             name: meta.name.clone(),
             node_pool: meta.label(keys::POOL).unwrap_or_default().into(),
-            machine: node.machine(),
+            machine: node.offering_key(),
             usd_per_hour: preview.price(node).map(rounded),
             pods: pods().filter(|pod| !pod.belongs_to_node()).count(),
             requests: pods().map(|pod| &pod.spec.requests).sum::<Resources>().quantities(),

@@ -1,13 +1,13 @@
 //! A status, for people.
 
 use joiner_api::Quantities;
-use joiner_model::{Market, Resources};
+use joiner_model::{CapacityType, Resources};
 
 use super::{NodeRow, PoolRow, Status};
 use crate::output::{HOURS_PER_MONTH, amount, counted, some_of, table};
 
 const BAR: usize = 10;
-const MOST_CLAIMS: usize = 5;
+const MAX_CLAIMS: usize = 5;
 
 fn amount_of(all: &Quantities, resource: &str) -> i64 {
     all.get(resource).map_or(0, |quantity| Resources::amount(resource, *quantity))
@@ -84,11 +84,10 @@ pub fn overview(status: &Status) -> String {
         false => table(&["NODEPOOL", "NODES", "$/HOUR", "CAPACITY/LIMIT"], status.pools.iter().map(pool)),
     };
     let mut notes: Vec<String> = status.pools.iter().flat_map(pool_notes).collect();
+    notes
+        .extend(status.starting.iter().take(MAX_CLAIMS).map(|(name, wait)| format!("+ NodeClaim {name} waits {wait}")));
     notes.extend(
-        status.starting.iter().take(MOST_CLAIMS).map(|(name, wait)| format!("+ NodeClaim {name} waits {wait}")),
-    );
-    notes.extend(
-        (status.starting.len() > MOST_CLAIMS).then(|| format!("+ and {} more", status.starting.len() - MOST_CLAIMS)),
+        (status.starting.len() > MAX_CLAIMS).then(|| format!("+ and {} more", status.starting.len() - MAX_CLAIMS)),
     );
     let waiting = |group: &super::Unplaced| {
         format!("{} pending ({}):\n  {}", counted(group.pods.len(), "pod"), some_of(&group.pods), group.reason)
@@ -124,7 +123,7 @@ pub fn nodes(rows: &[NodeRow], is_wide: bool) -> String {
             Some(row.node_pool.clone()).filter(|name| !name.is_empty()),
             machine.map(|machine| machine.instance_type.clone()),
             machine.map(|machine| machine.zone.clone()),
-            machine.map(|machine| machine.market.label().into()),
+            machine.map(|machine| machine.capacity_type.label().into()),
             row.usd_per_hour.map(|price| format!("{price:.4}")),
             Some(row.pods.to_string()),
             Some(bar(fullness([row], "cpu"))),
@@ -140,9 +139,13 @@ pub fn nodes(rows: &[NodeRow], is_wide: bool) -> String {
 }
 
 pub fn price_note(status: &Status) -> String {
-    status
-        .prices
-        .note(status.nodes.iter().filter_map(|row| row.machine.as_ref()).any(|machine| machine.market == Market::Spot))
+    status.prices.note(
+        status
+            .nodes
+            .iter()
+            .filter_map(|row| row.machine.as_ref())
+            .any(|machine| machine.capacity_type == CapacityType::Spot),
+    )
 }
 
 pub fn render(status: &Status, is_wide: bool) -> String {

@@ -28,7 +28,7 @@ const ORDERS: [Order; 5] = [
 #[derive(Default)]
 struct Mirror {
     objects: BTreeMap<Kind, BTreeMap<Key, Object>>,
-    troubles: BTreeMap<Kind, String>,
+    cloud_faults: BTreeMap<Kind, String>,
 }
 
 impl Mirror {
@@ -39,18 +39,19 @@ impl Mirror {
                 drop(self.objects.entry(kind).or_default().insert(key, object))
             }
             Change::Input(Input::Removed(kind, key, _)) => drop(self.objects.entry(kind).or_default().remove(&key)),
-            Change::Trouble(kind, Some(trouble)) => drop(self.troubles.insert(kind, trouble)),
-            Change::Trouble(kind, None) => drop(self.troubles.remove(&kind)),
+            Change::Trouble(kind, Some(trouble)) => drop(self.cloud_faults.insert(kind, trouble)),
+            Change::Trouble(kind, None) => drop(self.cloud_faults.remove(&kind)),
             _ => {}
         }
     }
 
     /// `None` until every kind has been listed or refused.
     fn status(&self, arguments: &Arguments) -> anyhow::Result<Option<Status>> {
-        if !Features::ALL.kinds().all(|kind| self.objects.contains_key(&kind) || self.troubles.contains_key(&kind)) {
+        if !Features::ALL.kinds().all(|kind| self.objects.contains_key(&kind) || self.cloud_faults.contains_key(&kind))
+        {
             return Ok(None);
         }
-        if let Some(trouble) = self.troubles.get(&Kind::Node).filter(|_| !self.objects.contains_key(&Kind::Node)) {
+        if let Some(trouble) = self.cloud_faults.get(&Kind::Node).filter(|_| !self.objects.contains_key(&Kind::Node)) {
             anyhow::bail!("{trouble}");
         }
         let all = || self.objects.values().flatten();
@@ -181,7 +182,7 @@ pub async fn run(arguments: &Arguments) -> anyhow::Result<()> {
                 screen = Some(Screen::open(format == Format::Wide)?);
                 std::thread::spawn(move || read_keys(&keys));
             }
-            screen.iter_mut().try_for_each(|screen| screen.draw(status, mirror.troubles.values().next()))?;
+            screen.iter_mut().try_for_each(|screen| screen.draw(status, mirror.cloud_faults.values().next()))?;
         }
     }
 }

@@ -7,7 +7,7 @@ use clap::Parser;
 use joiner_ec2::{Provider, ProviderSettings};
 use joiner_runtime::Api;
 use joiner_runtime::flags::Flags;
-use joiner_sim::{FakeAws, Quirks, node_manifest};
+use joiner_sim::{FakeAws, NodeFaults, node_manifest};
 use joiner_testkit::*;
 use tokio::runtime::Runtime;
 
@@ -59,7 +59,7 @@ async fn a_failover_in_mid_launch_doubles_and_loses_nothing() {
     drop(leader);
     aws.withhold_answers(false);
     for (instance, user_data) in aws.running() {
-        plane.create(&node_manifest(&REGION, &instance, &user_data, None, &Quirks::default()).unwrap()).await;
+        plane.create(&node_manifest(&REGION, &instance, &user_data, None, &NodeFaults::default()).unwrap()).await;
     }
     eventually("every pod is bound", async || {
         plane.list(PODS).await.iter().all(|pod| pod["spec"]["nodeName"].is_string()).then_some(())

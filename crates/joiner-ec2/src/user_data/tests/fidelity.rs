@@ -10,7 +10,7 @@ const SEEDS: u64 = 300;
 const BOUNDARIES: [&str; 4] = ["//", "B", "==MYBOUNDARY==", "a b"];
 
 /// Lines of fragments that some parser could trip over. None is a delimiter of [`BOUNDARIES`], but many come close.
-fn text(dice: &mut Rng) -> String {
+fn text(rng: &mut Rng) -> String {
     let fragments = [
         "echo",
         " ",
@@ -33,7 +33,7 @@ fn text(dice: &mut Rng) -> String {
         "\n",
         "\n\n",
     ];
-    (0..dice.usize(0..20)).map(|_| *dice.choice(&fragments).unwrap()).collect()
+    (0..rng.usize(0..20)).map(|_| *rng.choice(&fragments).unwrap()).collect()
 }
 
 fn user_data(family: &str, own: &str) -> String {
@@ -54,25 +54,25 @@ fn own_parts(document: &str) -> Vec<(&str, &str)> {
 #[test]
 fn the_parts_of_a_mime_document_are_unchanged() {
     for seed in 0..SEEDS {
-        let dice = &mut Rng::with_seed(seed);
-        let boundary = dice.choice(BOUNDARIES).unwrap();
+        let rng = &mut Rng::with_seed(seed);
+        let boundary = rng.choice(BOUNDARIES).unwrap();
         // Terraform's `cloudinit_config` ends its first line with LF, and the rest of its framing with CRLF.
-        let end = dice.choice(["\n", "\r\n"]).unwrap();
+        let end = rng.choice(["\n", "\r\n"]).unwrap();
         let mut own = format!("Content-Type: multipart/mixed; boundary=\"{boundary}\"\nMIME-Version: 1.0{end}{end}");
         let mut parts = Vec::new();
-        for _ in 0..dice.usize(1..4) {
-            let kind = dice.choice(["text/x-shellscript", "text/cloud-config", "application/node.eks.aws"]).unwrap();
-            let charset = dice.choice(["", "; charset=\"us-ascii\"", "; charset=utf-8", ";\n charset=iso-8859-1"]);
+        for _ in 0..rng.usize(1..4) {
+            let kind = rng.choice(["text/x-shellscript", "text/cloud-config", "application/node.eks.aws"]).unwrap();
+            let charset = rng.choice(["", "; charset=\"us-ascii\"", "; charset=utf-8", ";\n charset=iso-8859-1"]);
             let mut headers = format!("Content-Type: {kind}{}", charset.unwrap());
-            let mut body = text(dice);
-            if kind.starts_with("text/") && dice.u8(..4) == 0 {
+            let mut body = text(rng);
+            if kind.starts_with("text/") && rng.u8(..4) == 0 {
                 headers.push_str("\nContent-Transfer-Encoding: base64");
-                body = BASE64_STANDARD.encode(dice.u128(..).to_le_bytes());
+                body = BASE64_STANDARD.encode(rng.u128(..).to_le_bytes());
             }
             own.push_str(&format!("--{boundary}{end}{}{end}{end}{body}{end}", headers.replace('\n', end)));
             parts.push((headers, body));
         }
-        own.push_str(&format!("--{boundary}--{}", dice.choice(["", "\n", " \n\n"]).unwrap()));
+        own.push_str(&format!("--{boundary}--{}", rng.choice(["", "\n", " \n\n"]).unwrap()));
         let expected: Vec<(&str, &str)> = parts.iter().map(|(headers, body)| (&**headers, &**body)).collect();
         for family in ["AL2023", "AL2"] {
             assert_eq!(own_parts(&user_data(family, &own)), expected, "{family}, seed {seed}");
@@ -84,8 +84,8 @@ fn the_parts_of_a_mime_document_are_unchanged() {
 fn a_plain_script_is_unchanged() {
     let header = "Content-Type: text/x-shellscript; charset=\"us-ascii\"";
     for seed in 0..SEEDS {
-        let dice = &mut Rng::with_seed(seed);
-        let own = format!("#!/bin/bash\n{}\n--//\n{}", text(dice), text(dice));
+        let rng = &mut Rng::with_seed(seed);
+        let own = format!("#!/bin/bash\n{}\n--//\n{}", text(rng), text(rng));
         for family in ["AL2023", "AL2"] {
             assert_eq!(own_parts(&user_data(family, &own)), [(header, &*own)], "seed {seed}");
         }
@@ -99,8 +99,8 @@ fn a_plain_script_is_unchanged() {
 #[test]
 fn the_values_of_bottlerocket_settings_are_unchanged() {
     for seed in 0..SEEDS {
-        let dice = &mut Rng::with_seed(seed);
-        let (motd, manifest) = (text(dice), text(dice));
+        let rng = &mut Rng::with_seed(seed);
+        let (motd, manifest) = (text(rng), text(rng));
         let own = json!({"settings": {"motd": motd, "kubernetes": {"static-pods": {"a": {"manifest": manifest}}}}});
         let output: Value = toml::from_str(&user_data("Bottlerocket", &toml::to_string(&own).unwrap())).unwrap();
         assert_eq!(output["settings"]["motd"], motd, "seed {seed}");

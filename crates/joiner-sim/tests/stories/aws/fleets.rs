@@ -3,12 +3,12 @@
 use joiner_api::keys;
 use joiner_engine::{Settings, names};
 use joiner_model::Kind;
-use joiner_sim::{Action, Troubles};
+use joiner_sim::{Action, CloudFaults};
 use joiner_testkit::*;
 use serde_json::{Value, json};
 
 use super::rig::Rig;
-use super::{markets, troubled};
+use super::{capacity_types, troubled};
 use crate::{Run, play, scale, scenario, settles};
 
 const SMALL_DISK: (&str, &str) =
@@ -25,13 +25,13 @@ const PASSING: [(&str, &str); 6] = [
     SMALL_DISK,
 ];
 
-fn failing((code, message): (&str, &str), on: &[&str]) -> Troubles {
+fn failing((code, message): (&str, &str), on: &[&str]) -> CloudFaults {
     let fleet_error_on = on.iter().map(ToString::to_string).collect();
-    Troubles { fleet_error: Some((code.into(), message.into())), fleet_error_on, ..Troubles::default() }
+    CloudFaults { fleet_error: Some((code.into(), message.into())), fleet_error_on, ..CloudFaults::default() }
 }
 
 fn refusing(zone: &str) -> Action {
-    troubled(Troubles { refusing_zones: vec![zone.into()], ..Troubles::default() })
+    troubled(CloudFaults { refusing_zones: vec![zone.into()], ..CloudFaults::default() })
 }
 
 /// Without consolidation, which would hide a dear first choice.
@@ -46,11 +46,11 @@ fn web() -> Value {
 /// A second pool that is dearer than the first, and used only when the first cannot launch.
 fn two_pools() -> [Value; 3] {
     let fallback = pool("fallback", &[types(&["m4.4xlarge"])]);
-    [fixed(markets(&["spot"])).with("/spec/weight", 10), fixed(fallback), web()]
+    [fixed(capacity_types(&["spot"])).with("/spec/weight", 10), fixed(fallback), web()]
 }
 
-fn through(documents: &[Value], troubles: Troubles, seconds: u64) -> Run {
-    settles(documents, vec![(0, troubled(troubles)), (seconds, troubled(Troubles::default()))], seconds + 240)
+fn through(documents: &[Value], cloud_faults: CloudFaults, seconds: u64) -> Run {
+    settles(documents, vec![(0, troubled(cloud_faults)), (seconds, troubled(CloudFaults::default()))], seconds + 240)
 }
 
 #[test]
@@ -88,9 +88,9 @@ fn an_error_that_names_a_zone_or_a_subnet_among_fillers_moves_the_launch() {
 
 #[test]
 fn a_passing_fault_among_fillers_makes_no_node_dearer() {
-    let one_pool = [fixed(markets(&["spot", "on-demand"])), web()];
+    let one_pool = [fixed(capacity_types(&["spot", "on-demand"])), web()];
     for (documents, seconds) in [(&two_pools()[..], 12), (&one_pool, 12), (&one_pool, 45)] {
-        let usual = through(documents, Troubles::default(), 0).end().usd_per_hour;
+        let usual = through(documents, CloudFaults::default(), 0).end().usd_per_hour;
         for error in PASSING {
             let run = through(documents, failing(error, &[]), seconds);
             assert_eq!(run.end().usd_per_hour, usual, "{error:?} for {seconds} s");
@@ -137,7 +137,7 @@ fn each_exclusion_ends_within_its_bound_however_long_the_fault_lasted() {
     ];
     let spot = pool("default", &[types(&["m5.large"]), test(keys::CAPACITY_TYPE, "In", &["spot"])]);
     for (error, minutes) in bounds {
-        let timeline = vec![(0, troubled(failing(error, &[]))), (7200, troubled(Troubles::default()))];
+        let timeline = vec![(0, troubled(failing(error, &[]))), (7200, troubled(CloudFaults::default()))];
         let run = play(scenario(&[spot.clone(), one_per_node("web", 1)], timeline, 7200 + 60 * minutes + 60));
         assert_eq!(run.end().running_pods, 1, "{error:?}");
     }
@@ -146,7 +146,7 @@ fn each_exclusion_ends_within_its_bound_however_long_the_fault_lasted() {
 #[test]
 fn a_failure_shows_on_the_claim_then_on_the_pool_until_a_retry() {
     let mut rig = Rig::new();
-    rig.aws.set_troubles(failing(SMALL_DISK, &[]));
+    rig.aws.set_faults(failing(SMALL_DISK, &[]));
     rig.add_claim("first", None);
     rig.run(5);
     assert!(
@@ -163,10 +163,10 @@ fn a_failure_shows_on_the_claim_then_on_the_pool_until_a_retry() {
 #[test]
 fn a_retry_ends_a_claims_back_off() {
     let mut rig = Rig::new();
-    rig.aws.set_troubles(failing(PASSING[0], &[]));
+    rig.aws.set_faults(failing(PASSING[0], &[]));
     rig.add_claim("first", None);
     rig.run(20);
-    rig.aws.set_troubles(Troubles::default());
+    rig.aws.set_faults(CloudFaults::default());
     rig.run(1);
     assert!(rig.provider_ids().is_empty());
     rig.edit(Kind::NodePool, "default", &json!({"metadata": {"annotations": {names::RETRY: "1"}}}));
@@ -177,12 +177,12 @@ fn a_retry_ends_a_claims_back_off() {
 #[test]
 fn a_throttled_claim_is_tried_every_ten_seconds_and_excludes_nothing() {
     let mut rig = Rig::new();
-    rig.aws.set_troubles(failing(PASSING[0], &[]));
+    rig.aws.set_faults(failing(PASSING[0], &[]));
     rig.add_claim("first", None);
     rig.run(240);
     assert_eq!(rig.condition(Kind::NodeClaim, "first", "Launched")["reason"], "RequestLimitExceeded");
     assert!(rig.condition(Kind::NodePool, "default", names::LAUNCHABLE).is_null());
-    rig.aws.set_troubles(Troubles::default());
+    rig.aws.set_faults(CloudFaults::default());
     rig.run(11);
     assert_eq!(rig.provider_ids().len(), 1);
 }
@@ -190,7 +190,7 @@ fn a_throttled_claim_is_tried_every_ten_seconds_and_excludes_nothing() {
 #[test]
 fn a_zone_that_refused_one_type_after_another_is_tried_again_within_two_minutes() {
     let in_zone = |app, pods| one_per_node(app, pods).pod("nodeSelector", json!({keys::ZONE: "us-east-1c"}));
-    let timeline = vec![(0, refusing("us-east-1c")), (1000, troubled(Troubles::default()))];
+    let timeline = vec![(0, refusing("us-east-1c")), (1000, troubled(CloudFaults::default()))];
     let run = play(scenario(&[general_pool(&[]), in_zone("web", 1)], timeline, 1300));
     assert!(run.said("avoiding us-east-1c") && run.first("launched nodeclaim", 0) < 1125.0);
 }
@@ -200,9 +200,9 @@ fn a_denied_family_is_used_again_once_the_denial_is_forgotten() {
     let denied_for = Settings::default().denied_for.as_secs();
     let dry_runs_fail = ("RunInstances".into(), "InternalError".into(), String::new());
     let timeline = vec![
-        (0, troubled(Troubles { denied: vec!["c6a.*".into()], ..Troubles::default() })),
+        (0, troubled(CloudFaults { denied: vec!["c6a.*".into()], ..CloudFaults::default() })),
         // Without dry runs, nothing shows that the policy has gone.
-        (60, troubled(Troubles { failing_call: Some(dry_runs_fail), ..Troubles::default() })),
+        (60, troubled(CloudFaults { failing_call: Some(dry_runs_fail), ..CloudFaults::default() })),
         (denied_for - 60, scale("web", 2)),
         (denied_for + 60, scale("web", 3)),
     ];
@@ -233,8 +233,8 @@ fn a_claim_waits_for_those_of_more_important_pods_for_five_seconds_at_most() {
 fn a_denial_that_passes_is_forgotten_at_the_next_dry_run() {
     let launched = |lasts: u64, next_pod: u64| {
         let timeline = vec![
-            (0, troubled(Troubles { denied: vec!["c6a.*".into()], ..Troubles::default() })),
-            (lasts, troubled(Troubles::default())),
+            (0, troubled(CloudFaults { denied: vec!["c6a.*".into()], ..CloudFaults::default() })),
+            (lasts, troubled(CloudFaults::default())),
             (next_pod, scale("web", 2)),
         ];
         let pool = pool("default", &[types(&["c6a.large", "m4.xlarge"])]);
@@ -247,7 +247,7 @@ fn a_denial_that_passes_is_forgotten_at_the_next_dry_run() {
 #[test]
 fn a_short_denial_of_every_type_stops_a_pool_for_seconds() {
     let documents = [pool("default", &[types(&["m5.large"])]), one_per_node("web", 1)];
-    let run = through(&documents, Troubles { denied: vec!["*".into()], ..Troubles::default() }, 10);
+    let run = through(&documents, CloudFaults { denied: vec!["*".into()], ..CloudFaults::default() }, 10);
     assert!(run.first("launched nodeclaim", 0) < 30.0);
 }
 

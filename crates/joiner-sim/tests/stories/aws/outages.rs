@@ -6,21 +6,21 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::executor::block_on;
 use joiner_api::{Ec2NodeClass, Labels};
-use joiner_engine::cloud::{CloudCall, CloudReply, LaunchNeeds};
+use joiner_engine::cloud::{CloudCall, CloudReply, LaunchSpec};
 use joiner_model::Kind;
-use joiner_sim::{Action, FakeAws, Troubles};
+use joiner_sim::{Action, CloudFaults, FakeAws};
 use joiner_testkit::*;
 
 use super::rig::{Rig, START, provider};
 use super::troubled;
 use crate::{play, scale, scenario, settles};
 
-fn down(service: &str) -> Troubles {
-    Troubles { down_services: vec![service.into()], ..Troubles::default() }
+fn down(service: &str) -> CloudFaults {
+    CloudFaults { down_services: vec![service.into()], ..CloudFaults::default() }
 }
 
-fn failing(action: &str, code: &str, message: &str) -> Troubles {
-    Troubles { failing_call: Some((action.into(), code.into(), message.into())), ..Troubles::default() }
+fn failing(action: &str, code: &str, message: &str) -> CloudFaults {
+    CloudFaults { failing_call: Some((action.into(), code.into(), message.into())), ..CloudFaults::default() }
 }
 
 #[test]
@@ -41,12 +41,12 @@ fn a_lookup_that_fails_shows_on_the_class_until_a_minute_after_it_works() {
     for (service, action) in [("iam", "GetInstanceProfile"), ("ssm", "GetParameter"), ("eks", "DescribeCluster")] {
         let mut rig = Rig::new();
         rig.run(5);
-        rig.aws.set_troubles(down(service));
+        rig.aws.set_faults(down(service));
         rig.restart();
         rig.run(200);
         assert_eq!(rig.condition(Kind::EC2NodeClass, "default", "Ready")["status"], "True");
         assert!(rig.condition(Kind::EC2NodeClass, "default", "LookupsCurrent").to_string().contains(action));
-        rig.aws.set_troubles(Troubles::default());
+        rig.aws.set_faults(CloudFaults::default());
         rig.run(62);
         assert!(rig.condition(Kind::EC2NodeClass, "default", "LookupsCurrent").is_null(), "{service}");
     }
@@ -55,10 +55,10 @@ fn a_lookup_that_fails_shows_on_the_class_until_a_minute_after_it_works() {
 #[test]
 fn a_new_class_says_which_service_it_waits_for_and_is_ready_half_a_minute_after_it_is_back() {
     let mut rig = Rig::new();
-    rig.aws.set_troubles(down("iam"));
+    rig.aws.set_faults(down("iam"));
     rig.run(600);
     assert!(rig.condition(Kind::EC2NodeClass, "default", "Ready").to_string().contains("GetInstanceProfile"));
-    rig.aws.set_troubles(Troubles::default());
+    rig.aws.set_faults(CloudFaults::default());
     rig.run(31);
     assert_eq!(rig.condition(Kind::EC2NodeClass, "default", "Ready")["status"], "True");
 }
@@ -66,11 +66,11 @@ fn a_new_class_says_which_service_it_waits_for_and_is_ready_half_a_minute_after_
 #[test]
 fn a_failed_dry_run_is_reported_and_shows_on_the_class_until_it_passes() {
     let mut rig = Rig::new();
-    rig.aws.set_troubles(failing("RunInstances", "InvalidBlockDeviceMapping", "the volume is too small"));
+    rig.aws.set_faults(failing("RunInstances", "InvalidBlockDeviceMapping", "the volume is too small"));
     rig.run(200);
     assert_eq!(rig.journal.iter().filter(|report| report.detail.contains("the volume is too small")).count(), 1);
     assert_eq!(rig.condition(Kind::EC2NodeClass, "default", "DryRunSucceeded")["status"], "False");
-    rig.aws.set_troubles(Troubles::default());
+    rig.aws.set_faults(CloudFaults::default());
     rig.run(62);
     assert!(rig.condition(Kind::EC2NodeClass, "default", "DryRunSucceeded").is_null());
 }
@@ -78,7 +78,7 @@ fn a_failed_dry_run_is_reported_and_shows_on_the_class_until_it_passes() {
 #[test]
 fn a_class_whose_launch_template_is_invalid_is_not_ready() {
     let mut rig = Rig::new();
-    rig.aws.set_troubles(failing("CreateLaunchTemplate", "InvalidBlockDeviceMapping", "iops is not for gp2"));
+    rig.aws.set_faults(failing("CreateLaunchTemplate", "InvalidBlockDeviceMapping", "iops is not for gp2"));
     rig.run(5);
     assert_eq!(rig.condition(Kind::EC2NodeClass, "default", "Ready")["status"], "False");
     assert!(rig.condition(Kind::EC2NodeClass, "default", "ValidationSucceeded").to_string().contains("iops"));
@@ -97,11 +97,11 @@ fn a_launch_does_not_wait_for_a_price_refresh() {
     let mut refresh = Box::pin(resolve(next_day));
     assert!(refresh.as_mut().now_or_never().is_none());
 
-    let needs = LaunchNeeds {
+    let needs = LaunchSpec {
         class: Ec2NodeClass { status: resolved.status, ..class.clone() }.into(),
         labels: Labels::new(),
         taints: Vec::new(),
-        machines: vec![resolved.catalog.machine(0)],
+        machines: vec![resolved.catalog.offering_key(0)],
         is_ranked: false,
         full_subnets: Vec::new(),
         devices: Default::default(),
@@ -114,10 +114,10 @@ fn a_launch_does_not_wait_for_a_price_refresh() {
 
 #[test]
 fn the_queue_is_read_again_within_the_bound_of_its_back_off() {
-    let forbidden = Troubles { forbidden: vec!["ReceiveMessage".into()], ..Troubles::default() };
+    let forbidden = CloudFaults { forbidden: vec!["ReceiveMessage".into()], ..CloudFaults::default() };
     for (fault, bound) in [(down("sqs"), 15.0), (forbidden, 300.0)] {
         let timeline =
-            vec![(0, troubled(fault)), (1, Action::Message("x".into())), (3600, troubled(Troubles::default()))];
+            vec![(0, troubled(fault)), (1, Action::Message("x".into())), (3600, troubled(CloudFaults::default()))];
         let run = play(scenario(&[general_pool(&[]), one_per_node("web", 0)], timeline, 4000));
         assert!((3600.0..3601.0 + bound).contains(&run.first("dropped a queue message", 0)));
     }

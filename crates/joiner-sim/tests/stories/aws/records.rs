@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures::executor::block_on;
 use joiner_ec2::api::{Aws, Fleet, LaunchTemplate, Override};
 use joiner_engine::names;
-use joiner_model::{Kind, Market};
-use joiner_sim::{Faults, Scenario, Troubles};
+use joiner_model::{CapacityType, Kind};
+use joiner_sim::{CloudFaults, Faults, Scenario};
 use joiner_testkit::*;
 use serde_json::{Value, json};
 
@@ -69,14 +69,14 @@ fn a_second_kill_delays_no_claim_either() {
 fn a_kill_while_a_failed_launch_is_retried_delays_no_claim() {
     let mut rig = with_claims(4);
     let fleet_error = Some(("RequestLimitExceeded".into(), "Request limit exceeded.".into()));
-    rig.aws.set_troubles(Troubles { fleet_error, ..Troubles::default() });
+    rig.aws.set_faults(CloudFaults { fleet_error, ..CloudFaults::default() });
     let is_half_retried = |rig: &Rig| {
         let Some(failed) = rig.aws.fleets().pop() else { return false };
         records(rig).iter().filter(|record| record["token"] != failed.token).count() == 2
     };
     assert!(rig.run_until(20, is_half_retried));
     rig.restart();
-    rig.aws.set_troubles(Troubles::default());
+    rig.aws.set_faults(CloudFaults::default());
     rig.run(5);
     assert_one_instance_each(&rig, 4);
 }
@@ -104,7 +104,7 @@ fn crashes_at_random_moments_of_a_burst_cost_only_the_downtime() {
 fn an_empty_repeat_is_settled_by_the_tag() {
     let mut rig = with_claims(3);
     let invisible_for = Duration::from_secs(60);
-    rig.aws.set_troubles(Troubles { repeats_are_empty: true, invisible_for, ..Troubles::default() });
+    rig.aws.set_faults(CloudFaults { repeats_are_empty: true, invisible_for, ..CloudFaults::default() });
     assert!(rig.run_until(20, |rig| !rig.aws.running().is_empty()));
     rig.restart();
     rig.run(30);
@@ -117,11 +117,11 @@ fn an_empty_repeat_is_settled_by_the_tag() {
 fn an_empty_repeat_with_errors_waits_for_the_lists_to_catch_up() {
     for (code, lag) in [("InsufficientInstanceCapacity", 15), ("RequestLimitExceeded", 120)] {
         let mut rig = with_claims(1);
-        rig.aws.set_troubles(Troubles {
+        rig.aws.set_faults(CloudFaults {
             repeats_are_empty: true,
             repeat_error: Some(code.into()),
             invisible_for: Duration::from_secs(lag),
-            ..Troubles::default()
+            ..CloudFaults::default()
         });
         assert!(rig.run_until(20, |rig| !rig.aws.running().is_empty()));
         rig.restart();
@@ -153,7 +153,7 @@ fn the_last_releases_annotation_repeats_the_same_request() {
     let expected = Fleet {
         token: token.into(),
         count: 2,
-        market: Market::OnDemand,
+        capacity_type: CapacityType::OnDemand,
         reservation: None,
         overrides: vec![(template.name, ["a", "b", "c"].map(choice).into())],
         ranking: Vec::new(),

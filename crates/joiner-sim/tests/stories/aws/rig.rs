@@ -180,12 +180,12 @@ impl Rig {
                 trace.record_effects(self.now, &effects);
             }
             for effect in effects {
-                let (ticket, reply) = match effect {
-                    Effect::Kube(ticket, call) => (ticket, Reply::Kube(self.answer(call))),
-                    Effect::Cloud(ticket, call) => {
-                        (ticket, Reply::Cloud(block_on(self.provider.execute(call, self.now))))
+                let (request_id, reply) = match effect {
+                    Effect::Kube(request_id, call) => (request_id, Reply::Kube(self.answer(call))),
+                    Effect::Cloud(request_id, call) => {
+                        (request_id, Reply::Cloud(block_on(self.provider.execute(call, self.now))))
                     }
-                    Effect::Compute(ticket, job) => (ticket, Reply::Computed(job.run())),
+                    Effect::Solve(request_id, job) => (request_id, Reply::Solved(job.run())),
                     Effect::Report(report) => {
                         self.journal.push(*report);
                         continue;
@@ -195,7 +195,7 @@ impl Rig {
                 if is_reached(self) {
                     return true;
                 }
-                self.engine.handle(self.now, Input::Replied(ticket, reply));
+                self.engine.handle(self.now, Input::Replied(request_id, reply));
             }
         }
         false

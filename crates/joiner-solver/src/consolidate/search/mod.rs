@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use joiner_model::limits::Mix;
 
-use super::{Allowance, Move, Survey};
+use super::{Allowance, ConsolidationInput, Move};
 use crate::absorb;
 use crate::layout::{BinId, Item, Layout};
 use crate::pack::Appraiser;
@@ -40,7 +40,7 @@ enum Scope {
 }
 
 pub struct Search<'a> {
-    survey: &'a Survey,
+    input: &'a ConsolidationInput,
     layout: Layout<'a>,
     appraiser: Appraiser,
     states: Vec<State>,
@@ -61,9 +61,9 @@ pub struct Search<'a> {
 
 impl<'a> Search<'a> {
     /// With `due` from the end state, the search is for moves to start now.
-    pub fn new(problem: &'a Problem<'a>, survey: &'a Survey, due: Option<&[usize]>) -> Self {
+    pub fn new(problem: &'a Problem<'a>, input: &'a ConsolidationInput, due: Option<&[usize]>) -> Self {
         let mut layout = Layout::new(problem);
-        let mut shape_of = vec![None; survey.snapshot.pods.len()];
+        let mut shape_of = vec![None; input.snapshot.pods.len()];
         problem
             .shapes
             .iter()
@@ -71,7 +71,7 @@ impl<'a> Search<'a> {
             .for_each(|(id, shape)| shape.pods.iter().for_each(|pod| shape_of[*pod] = Some(id)));
         let mut pods: Vec<Vec<(ShapeId, usize)>> = Vec::new();
         let mut states = Vec::new();
-        for candidate in &survey.candidates {
+        for candidate in &input.candidates {
             let mut own: Vec<(ShapeId, usize)> =
                 candidate.pods.iter().filter_map(|pod| Some((shape_of[*pod]?, *pod))).collect();
             own.sort_unstable();
@@ -81,7 +81,7 @@ impl<'a> Search<'a> {
             pods.push(own);
         }
         for &index in due.unwrap_or_default() {
-            (states[index], layout.bins[survey.candidates[index].host].is_shut) = (State::Due, true);
+            (states[index], layout.bins[input.candidates[index].host].is_shut) = (State::Due, true);
         }
         let all: Vec<ShapeId> = (0..problem.shapes.len()).collect();
         absorb::onto_hosts(&mut layout, &all);
@@ -97,16 +97,16 @@ impl<'a> Search<'a> {
             // A lean towards the last search's choice keeps successive searches on one course.
             (worth / candidate.price.max(1e-9) * if candidate.is_wanted { 0.8 } else { 1.0 }, index)
         };
-        let mut ranking: Vec<(f64, usize)> = survey.candidates.iter().enumerate().map(rank).collect();
+        let mut ranking: Vec<(f64, usize)> = input.candidates.iter().enumerate().map(rank).collect();
         ranking.sort_by(|a, b| a.0.total_cmp(&b.0));
         let candidate_at: BTreeMap<BinId, usize> =
-            survey.candidates.iter().enumerate().map(|(index, each)| (each.host, index)).collect();
+            input.candidates.iter().enumerate().map(|(index, each)| (each.host, index)).collect();
         let fixed = (0..problem.host_count()).filter(|host| !candidate_at.contains_key(host));
-        let destinations = fixed.chain(ranking.iter().rev().map(|(_, index)| survey.candidates[*index].host)).collect();
-        let deadline = layout.work + BASE_WORK + WORK_PER_POD * survey.snapshot.pods.len();
-        let allowances = due.map(|_| survey.allowances.clone());
+        let destinations = fixed.chain(ranking.iter().rev().map(|(_, index)| input.candidates[*index].host)).collect();
+        let deadline = layout.work + BASE_WORK + WORK_PER_POD * input.snapshot.pods.len();
+        let allowances = due.map(|_| input.allowances.clone());
         Self {
-            survey,
+            input,
             layout,
             appraiser,
             states,
@@ -115,7 +115,7 @@ impl<'a> Search<'a> {
             candidate_at,
             pods,
             allowances,
-            mixes: survey.snapshot.pools.iter().map(|pool| pool.mix).collect(),
+            mixes: input.snapshot.pools.iter().map(|pool| pool.mix).collect(),
             deadline,
             moves: Vec::new(),
         }
@@ -127,15 +127,15 @@ impl<'a> Search<'a> {
 
     /// A move of the end state. If it fails the rehearsal, its nodes are free to stay or to join another set.
     pub fn try_planned(&mut self, set: &[usize]) {
-        let is_outdated = self.survey.candidates[set[0]].is_outdated;
+        let is_outdated = self.input.candidates[set[0]].is_outdated;
         let affordable = (1..=set.len()).rev().find(|count| self.is_allowed(&set[..*count])).unwrap_or(0);
         let set = if is_outdated { &set[..affordable] } else { set };
         let home =
-            if let [only] = set { self.survey.candidates[*only].returns_above.map(Scope::Preferred) } else { None };
+            if let [only] = set { self.input.candidates[*only].returns_above.map(Scope::Preferred) } else { None };
         let mut scopes = [Scope::Cheaper].into_iter().chain(home);
         if affordable > 0 && self.is_allowed(set) && !scopes.any(|scope| self.try_removing(set, scope)) {
             for &index in set {
-                (self.states[index], self.layout.bins[self.survey.candidates[index].host].is_shut) =
+                (self.states[index], self.layout.bins[self.input.candidates[index].host].is_shut) =
                     (State::Undecided, is_outdated);
             }
         }
@@ -143,12 +143,12 @@ impl<'a> Search<'a> {
 
     /// Removals come before replacements, as they move the fewest pods for what they save.
     pub fn explore(&mut self) {
-        let candidates = &self.survey.candidates;
+        let candidates = &self.input.candidates;
         let mut outdated: Vec<usize> = (0..candidates.len()).filter(|index| candidates[*index].is_outdated).collect();
         outdated.sort_by_key(|index| candidates[*index].allowance);
         for of_pool in outdated.chunk_by(|a, b| candidates[*a].allowance == candidates[*b].allowance) {
             for set in
-                of_pool.chunks(self.survey.allowances[candidates[of_pool[0]].allowance].to_update.clamp(1, LARGEST_SET))
+                of_pool.chunks(self.input.allowances[candidates[of_pool[0]].allowance].to_update.clamp(1, LARGEST_SET))
             {
                 if !self.try_undecided(set, Scope::Cheaper) && set.len() > 1 {
                     set.iter().for_each(|index| _ = self.try_undecided(&[*index], Scope::Cheaper));
@@ -157,7 +157,11 @@ impl<'a> Search<'a> {
         }
         if self.allowances.is_none() {
             let is_optional = |set: &&Vec<usize>| set.iter().all(|index| !candidates[*index].is_outdated);
-            self.survey.course.iter().filter(is_optional).for_each(|set| _ = self.try_undecided(set, Scope::Cheaper));
+            self.input
+                .planned_moves
+                .iter()
+                .filter(is_optional)
+                .for_each(|set| _ = self.try_undecided(set, Scope::Cheaper));
         }
         let optional: Vec<(f64, usize)> =
             self.ranking.iter().copied().filter(|(_, index)| !candidates[*index].is_outdated).collect();
@@ -187,11 +191,11 @@ impl<'a> Search<'a> {
 
     /// The slow way to a merge, kept for when there is nothing else to do.
     fn try_at_random(&mut self, mut wasteful: Vec<usize>) {
-        let mut dice = Rng::with_seed(1);
+        let mut rng = Rng::with_seed(1);
         for _ in 0..(wasteful.len() * wasteful.len()).min(RANDOM_SETS) {
             wasteful.retain(|index| self.states[*index] == State::Undecided);
-            let size = dice.usize(2..=4);
-            let set = dice.choose_multiple(wasteful.iter().copied(), size);
+            let size = rng.usize(2..=4);
+            let set = rng.choose_multiple(wasteful.iter().copied(), size);
             if set.len() > 1 {
                 self.try_undecided(&set, Scope::Cheaper);
             }
@@ -210,11 +214,11 @@ impl<'a> Search<'a> {
     }
 
     fn is_allowed(&self, set: &[usize]) -> bool {
-        let candidates = || set.iter().map(|index| &self.survey.candidates[*index]);
+        let candidates = || set.iter().map(|index| &self.input.candidates[*index]);
         candidates().all(|candidate| {
             let most = match &self.allowances {
                 None if candidate.is_outdated => usize::MAX,
-                None => self.survey.allowances[candidate.allowance].at_most,
+                None => self.input.allowances[candidate.allowance].at_most,
                 Some(left) if candidate.is_outdated => left[candidate.allowance].to_update,
                 Some(left) => left[candidate.allowance].to_save,
             };

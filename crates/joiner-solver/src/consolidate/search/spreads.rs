@@ -8,8 +8,8 @@ use super::Search;
 impl Search<'_> {
     /// The hard spreads of these candidates' pods.
     fn spreads_of<'a>(&'a self, set: &'a [usize]) -> impl Iterator<Item = (&'a Pod, &'a Spread)> {
-        let pods = set.iter().flat_map(|index| &self.survey.candidates[*index].pods);
-        let pods = pods.map(|pod| self.survey.snapshot.pods[*pod].as_ref());
+        let pods = set.iter().flat_map(|index| &self.input.candidates[*index].pods);
+        let pods = pods.map(|pod| self.input.snapshot.pods[*pod].as_ref());
         pods.flat_map(|pod| pod.spec.spreads.iter().filter(|spread| spread.required).map(move |spread| (pod, spread)))
     }
 
@@ -22,7 +22,7 @@ impl Search<'_> {
     /// A spread that honours taints does not count the pods that stay on a draining node, but the layout does.
     pub(super) fn miscounts_a_spread(&self, set: &[usize]) -> bool {
         let going = [&self.already_going(), set].concat();
-        let hosts = || going.iter().map(|index| &self.survey.snapshot.hosts[self.survey.candidates[*index].host]);
+        let hosts = || going.iter().map(|index| &self.input.snapshot.hosts[self.input.candidates[*index].host]);
         self.spreads_of(&going).filter(|(_, spread)| spread.honor_taints).any(|(pod, spread)| {
             let mut staying = hosts().flat_map(|host| &host.pods);
             staying.any(|other| other.spec.namespace == pod.spec.namespace && spread.selector.matches(&other.labels))
@@ -31,7 +31,7 @@ impl Search<'_> {
 
     /// A node in a new zone lowers a spread's minimum to zero, which the moves that were planned before did not expect.
     pub(super) fn adds_a_domain_for_others(&self, launches: &[PlannedNode]) -> bool {
-        let snapshot = &self.survey.snapshot;
+        let snapshot = &self.input.snapshot;
         let going = self.already_going();
         self.spreads_of(&going).filter(|(_, spread)| spread.key != keys::HOSTNAME).any(|(_, spread)| {
             launches.iter().any(|node| {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use joiner_model::limits::Mix;
-use joiner_model::{Market, PlannedNode};
+use joiner_model::{CapacityType, PlannedNode};
 
 use super::{Scope, Search, State};
 use crate::budget::Stock;
@@ -21,8 +21,8 @@ const SPOT_TO_SPOT_TYPES: usize = 15;
 impl Search<'_> {
     /// Gives the pools' limits what these candidates take of them, or with `sign` -1 takes it back.
     fn refund(&mut self, set: &[usize], sign: i64) {
-        for candidate in set.iter().map(|index| &self.survey.candidates[*index]) {
-            let snapshot = &self.survey.snapshot;
+        for candidate in set.iter().map(|index| &self.input.candidates[*index]) {
+            let snapshot = &self.input.snapshot;
             let limits = snapshot.pools.get(candidate.pool.unwrap_or(0)).into_iter().flat_map(|pool| &pool.headroom);
             let charge: Vector = limits.map(|(name, _)| candidate.footprint.charge(name)).collect();
             self.layout.budget.take(candidate.pool, &charge, -sign);
@@ -35,19 +35,19 @@ impl Search<'_> {
     /// Each pool's mix once these candidates are gone and these nodes have come.
     fn mixes_after(&self, set: &[usize], launches: &[PlannedNode]) -> Vec<Option<Mix>> {
         let mut mixes = self.mixes.clone();
-        for candidate in set.iter().map(|index| &self.survey.candidates[*index]) {
+        for candidate in set.iter().map(|index| &self.input.candidates[*index]) {
             let own = candidate.pool.and_then(|pool| mixes[pool].as_mut());
             own.into_iter().for_each(|mix| mix.add(-candidate.footprint.capacity.cpu, candidate.footprint.is_spot));
         }
         for node in launches {
-            let pool = &self.survey.snapshot.pools[node.pool];
+            let pool = &self.input.snapshot.pools[node.pool];
             mixes[node.pool].iter_mut().for_each(|mix| crate::mix::add_worst_case(mix, pool, node));
         }
         mixes
     }
 
     pub(super) fn try_removing(&mut self, set: &[usize], scope: Scope) -> bool {
-        let barred = if self.survey.candidates[set[0]].is_outdated { &[][..] } else { &self.survey.restless };
+        let barred = if self.input.candidates[set[0]].is_outdated { &[][..] } else { &self.input.recently_changed };
         let were_open: Vec<BinId> = barred.iter().copied().filter(|host| !self.layout.bins[*host].is_shut).collect();
         were_open.iter().for_each(|host| self.layout.bins[*host].is_shut = true);
         let is_removed = self.try_moving(set, scope);
@@ -56,7 +56,7 @@ impl Search<'_> {
     }
 
     fn try_moving(&mut self, set: &[usize], scope: Scope) -> bool {
-        let hosts: Vec<BinId> = set.iter().map(|index| self.survey.candidates[*index].host).collect();
+        let hosts: Vec<BinId> = set.iter().map(|index| self.input.candidates[*index].host).collect();
         // The nodes stay in the topology, as they do for the scheduler while they drain.
         let before: Vec<(bool, Vec<Item>)> = hosts
             .iter()
@@ -67,10 +67,10 @@ impl Search<'_> {
         shapes.dedup();
         self.refund(set, 1);
         let first_new = self.layout.bins.len();
-        let worthwhile = |each: &Candidate| if each.is_outdated { f64::INFINITY } else { each.price - each.toll };
+        let worthwhile = |each: &Candidate| if each.is_outdated { f64::INFINITY } else { each.price - each.min_saving };
         let budget = match scope {
             Scope::Nothing => None,
-            Scope::Cheaper => Some(set.iter().map(|index| worthwhile(&self.survey.candidates[*index])).sum()),
+            Scope::Cheaper => Some(set.iter().map(|index| worthwhile(&self.input.candidates[*index])).sum()),
             Scope::Preferred(_) => Some(f64::INFINITY),
         };
         for (mix, headroom) in self.mixes_after(set, &[]).into_iter().zip(&mut self.layout.budget.headroom) {
@@ -128,22 +128,23 @@ impl Search<'_> {
         first_new: BinId,
         arrivals: &mut Vec<Arrival>,
     ) -> Option<Move> {
-        let removed = || set.iter().map(|index| &self.survey.candidates[*index]);
-        let (layout, is_outdated) = (&mut self.layout, self.survey.candidates[set[0]].is_outdated);
+        let removed = || set.iter().map(|index| &self.input.candidates[*index]);
+        let (layout, is_outdated) = (&mut self.layout, self.input.candidates[set[0]].is_outdated);
         let is_priceless = is_outdated || matches!(scope, Scope::Preferred(_));
         let lightest = layout.bins[first_new..].iter().map(|bin| layout.problem.weight(bin.site)).min();
         if matches!(scope, Scope::Preferred(own) if lightest <= Some(own)) {
             return None;
         }
-        let (old_cost, toll): (f64, f64) =
-            (removed().map(|each| each.price).sum(), removed().map(|each| each.toll).sum());
+        let (old_cost, min_saving): (f64, f64) =
+            (removed().map(|each| each.price).sum(), removed().map(|each| each.min_saving).sum());
         let new_cost: f64 = (first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
-        let is_dear = first_new < layout.bins.len() && new_cost >= old_cost - toll.max(1e-9) || old_cost < toll;
+        let is_dear =
+            first_new < layout.bins.len() && new_cost >= old_cost - min_saving.max(1e-9) || old_cost < min_saving;
         if is_dear && !is_priceless || shapes.iter().any(|shape| layout.left[*shape] > 0) {
             return None;
         }
         layout.tally.promises = false;
-        let budget = if is_priceless { 1.2 * new_cost } else { old_cost - toll.max(1e-9) };
+        let budget = if is_priceless { 1.2 * new_cost } else { old_cost - min_saving.max(1e-9) };
         let rehearsed =
             self.allowances.as_ref().and_then(|_| rehearsal::make_hold(layout, arrivals, first_new, budget));
         if self.allowances.is_some() && rehearsed.is_none() && !(is_outdated && rehearsal::can_follow(layout, arrivals))
@@ -152,7 +153,7 @@ impl Search<'_> {
         }
         let new_cost: f64 = (first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
         // Whichever alternatives EC2 picks, the move must still save.
-        let markup = if is_priceless { f64::INFINITY } else { (old_cost - toll.max(1e-9)) / new_cost.max(1e-9) };
+        let markup = if is_priceless { f64::INFINITY } else { (old_cost - min_saving.max(1e-9)) / new_cost.max(1e-9) };
         let mut waiting: BTreeMap<ShapeId, Vec<usize>> = BTreeMap::new();
         set.iter()
             .flat_map(|index| &self.pods[*index])
@@ -172,7 +173,7 @@ impl Search<'_> {
                 let pods = waiting.entry(item.shape).or_default();
                 node.pods.extend(pods.drain(pods.len().saturating_sub(item.count)..));
             }
-            node.pods.iter().for_each(|pod| node.requests += &self.survey.snapshot.pods[*pod].spec.requests);
+            node.pods.iter().for_each(|pod| node.requests += &self.input.snapshot.pods[*pod].spec.requests);
             launches.push(node);
         }
         let swaps_spot = !is_priceless && removed().all(|each| each.footprint.is_spot);
@@ -202,11 +203,11 @@ impl Search<'_> {
     }
 
     fn may_replace_spot(&self, node: &PlannedNode, replaced: usize) -> bool {
-        let offerings = &self.survey.snapshot.pools[node.pool].catalog.offerings;
+        let offerings = &self.input.snapshot.pools[node.pool].catalog.offerings;
         let types: std::collections::BTreeSet<usize> =
             node.alternatives.iter().map(|id| offerings[*id].instance_type).collect();
-        offerings[node.offering].market != Market::Spot
-            || self.survey.spot_to_spot && (replaced > 1 || types.len() >= SPOT_TO_SPOT_TYPES)
+        offerings[node.offering].capacity_type != CapacityType::Spot
+            || self.input.spot_to_spot && (replaced > 1 || types.len() >= SPOT_TO_SPOT_TYPES)
     }
 
     fn accept(&mut self, found: Move, first_new: BinId, arrivals: &[Arrival]) {
@@ -217,7 +218,7 @@ impl Search<'_> {
         self.layout.bins[first_new..].iter_mut().for_each(|bin| bin.is_shut = true);
         for &index in &found.removes {
             self.states[index] = State::Removed;
-            if let Some(left) = self.allowances.as_mut().map(|all| &mut all[self.survey.candidates[index].allowance]) {
+            if let Some(left) = self.allowances.as_mut().map(|all| &mut all[self.input.candidates[index].allowance]) {
                 (left.to_save, left.to_update) = (left.to_save.saturating_sub(1), left.to_update.saturating_sub(1));
             }
         }

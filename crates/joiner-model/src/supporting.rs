@@ -20,7 +20,7 @@ pub struct DisruptionBudget {
 
 /// The objects that bear on pods and nodes but that Joiner only reads.
 #[derive(Clone, Debug, Default)]
-pub struct Surroundings {
+pub struct SupportingObjects {
     pub storage: Arc<Storage>,
     pub namespaces: Arc<BTreeMap<Key, Labels>>,
     /// The namespace kube-system, whose annotations hold the settings for the whole cluster.
@@ -36,7 +36,7 @@ pub struct Surroundings {
     observed_daemons: BTreeMap<Key, Arc<Pod>>,
 }
 
-impl Surroundings {
+impl SupportingObjects {
     /// Stores the object if it is of a kind that belongs here.
     pub fn insert(&mut self, key: Key, object: Object) {
         match object {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use joiner_api::Taint;
 use joiner_ec2::api::InstanceFacts;
-use joiner_model::{Key, Kind, Owner, Phase, Pod, Resources, Spec, Toleration};
+use joiner_model::{Key, Kind, Owner, Phase, Pod, Resources, SchedulingSpec, Toleration};
 use serde_json::json;
 
 use crate::aws::matches;
@@ -17,7 +17,7 @@ const STATIC_POD_PRIORITY: i32 = 2_000_001_000;
 
 /// How the nodes that join from now on differ.
 #[derive(Clone, Debug, Default)]
-pub struct Quirks {
+pub struct NodeFaults {
     /// The quirks hit only so many nodes.
     pub only_next: Option<usize>,
     pub only_zone: Option<String>,
@@ -40,7 +40,7 @@ pub struct Quirks {
     pub static_pod_cpu: Option<i64>,
 }
 
-impl Quirks {
+impl NodeFaults {
     /// Whether the next node of this type in this zone will have them.
     pub(crate) fn hit(&self, instance_type: &str, zone: &str) -> bool {
         self.only_next != Some(0)
@@ -56,9 +56,9 @@ impl Quirks {
     }
 
     /// The quirks of an instance that has booted, which counts against `only_next`.
-    pub(crate) fn take_for(&mut self, instance: &InstanceFacts) -> Quirks {
+    pub(crate) fn take_for(&mut self, instance: &InstanceFacts) -> NodeFaults {
         if !self.hit(&instance.instance_type, &instance.zone) {
-            return Quirks::default();
+            return NodeFaults::default();
         }
         if let Some(left) = &mut self.only_next {
             *left -= 1;
@@ -71,7 +71,7 @@ fn static_pod(node: &Key, cpu: i64) -> Pod {
     let mut requests = Resources::default();
     requests.set("cpu", cpu);
     requests.set("pods", 1);
-    let spec = Spec {
+    let spec = SchedulingSpec {
         namespace: "kube-system".into(),
         requests,
         priority: STATIC_POD_PRIORITY,
@@ -81,7 +81,7 @@ fn static_pod(node: &Key, cpu: i64) -> Pod {
             effect: "NoExecute".into(),
             ..Toleration::default()
         }],
-        ..Spec::default()
+        ..SchedulingSpec::default()
     };
     Pod {
         key: Key::new("kube-system", &format!("static-{node}")),
@@ -95,14 +95,14 @@ fn static_pod(node: &Key, cpu: i64) -> Pod {
 
 impl World {
     /// Starts what the agents of a node that has just joined will do.
-    pub fn start_agents(&mut self, node: &Key, quirks: &Quirks) {
-        if let Some(cpu) = quirks.static_pod_cpu {
+    pub fn start_agents(&mut self, node: &Key, node_faults: &NodeFaults) {
+        if let Some(cpu) = node_faults.static_pod_cpu {
             self.store.put_pod(static_pod(node, cpu));
         }
-        if let Some((key, value)) = &quirks.late_label {
+        if let Some((key, value)) = &node_faults.late_label {
             self.after(LABEL_DELAY, Event::EditNode(node.clone(), json!({"metadata": {"labels": {key: value}}})));
         }
-        if let (Some(taint), Some(delay)) = (&quirks.extra_taint, quirks.extra_taint_for) {
+        if let (Some(taint), Some(delay)) = (&node_faults.extra_taint, node_faults.extra_taint_for) {
             self.after(delay, Event::LiftTaint(node.clone(), taint.clone()));
         }
     }
