@@ -119,17 +119,21 @@ impl Conditions {
         let failed =
             offenders.iter().any(|each| each.status == Status::False && each.observed_generation == owner.generation);
         let listed: Vec<String> = offenders.iter().map(|each| format!("{}={}", each.kind, each.status)).collect();
-        let (status, reason) = match (listed.is_empty(), failed) {
-            (true, _) => (Status::True, "Ready"),
-            (_, true) => (Status::False, "UnhealthyDependents"),
-            _ => (Status::Unknown, "ReconcilingDependents"),
+        let (status, reason) = if listed.is_empty() {
+            (Status::True, "Ready")
+        } else if failed {
+            (Status::False, "UnhealthyDependents")
+        } else {
+            (Status::Unknown, "ReconcilingDependents")
         };
         self.set(owner, now, "Ready", status, reason, &listed.join(", "));
     }
 
     /// Marks every condition as describing the owner's current generation.
     pub fn observe(&mut self, owner: &Meta) {
-        self.0.iter_mut().for_each(|condition| condition.observed_generation = owner.generation);
+        for condition in &mut self.0 {
+            condition.observed_generation = owner.generation;
+        }
     }
 }
 

@@ -65,7 +65,8 @@ fn buffer_definition() -> Value {
         columns(&shown, &[]),
     );
     crd["spec"]["scope"] = json!("Namespaced");
-    (crd["spec"]["names"]["shortNames"], crd["spec"]["names"]["categories"]) = (json!(["cb"]), json!(["autoscaling"]));
+    crd["spec"]["names"]["shortNames"] = json!(["cb"]);
+    crd["spec"]["names"]["categories"] = json!(["autoscaling"]);
     crd
 }
 
@@ -136,7 +137,11 @@ fn tidy(schema: &mut Value) {
     }
     for (key, child) in fields {
         match (key.as_str(), child) {
-            ("properties", Value::Object(children)) => children.values_mut().for_each(tidy),
+            ("properties", Value::Object(children)) => {
+                for child in children.values_mut() {
+                    tidy(child);
+                }
+            }
             ("items" | "additionalProperties", child) => tidy(child),
             _ => {}
         }

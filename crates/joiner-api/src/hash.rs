@@ -83,7 +83,9 @@ impl Template {
 
     /// The value of `karpenter.sh/nodepool-hash`, provided that [`Self::hash_is_portable`].
     pub fn drift_hash(&self) -> String {
-        let (meta, spec, class) = (&self.metadata, &self.spec, &self.spec.node_class_ref);
+        let meta = &self.metadata;
+        let spec = &self.spec;
+        let class = &self.spec.node_class_ref;
         let meta_fields = [("Labels", map(&meta.labels, text)), ("Annotations", map(&meta.annotations, text))];
         let meta = meta_fields.iter().any(|(_, value)| value.is_some()).then(|| record("ObjectMeta", &meta_fields));
         let class = [("Kind", filled(&class.kind)), ("Name", filled(&class.name)), ("Group", filled(&class.group))];

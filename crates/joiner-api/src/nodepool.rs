@@ -239,7 +239,8 @@ impl NodePool {
 
     /// Everything that makes the pool invalid, beyond the types and patterns of its schema.
     pub fn problems(&self) -> Vec<Problem> {
-        let (spec, template) = (&self.spec, &self.spec.template.spec);
+        let spec = &self.spec;
+        let template = &self.spec.template.spec;
         let requirements = template.requirements.iter().enumerate();
         let mut found: Vec<Problem> = requirements
             .filter_map(|(i, each)| each.problem(&format!("spec.template.spec.requirements[{i}]")))

@@ -68,12 +68,14 @@ impl Quantity {
     /// The canonical spelling of a whole amount, with suffixes of the binary or the decimal kind.
     pub(crate) fn spelled(self, binary: bool) -> String {
         let (base, suffixes) = if binary { (1024, BINARY) } else { (1000, DECIMAL) };
-        let (mut amount, mut suffix) = (self.0 / 1000, "");
+        let mut amount = self.0 / 1000;
+        let mut suffix = "";
         for next in suffixes {
             if amount == 0 || amount % base != 0 {
                 break;
             }
-            (amount, suffix) = (amount / base, next);
+            amount = amount / base;
+            suffix = next;
         }
         format!("{amount}{suffix}")
     }

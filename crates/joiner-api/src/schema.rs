@@ -34,7 +34,9 @@ pub fn reserved_keys(template: &str, key: &str, allow_pool: bool) -> Value {
         format!("{key} in {} || !{key}.find('^[^/]+').endsWith('{domain}')", json!(known))
     };
     let mut core = vec![keys::CAPACITY_TYPE.to_owned()];
-    core.extend(allow_pool.then(|| keys::POOL.to_owned()));
+    if allow_pool {
+        core.push(keys::POOL.to_owned());
+    }
     let aws = keys::AWS_LABELS.iter().map(|name| format!("{}/{name}", keys::CLASS_GROUP)).collect();
     let tests = [
         (format!("{key} != '{}'", keys::HOSTNAME), "kubernetes.io/hostname is set by the node itself"),

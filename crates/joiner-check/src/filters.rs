@@ -33,7 +33,9 @@ impl<'a> Filters<'a> {
             pod.spec.spreads.iter().filter(|spread| spread.required).map(|spread| (spread, BTreeMap::new())).collect();
         let mut filters =
             Self { snapshot, pod, shunned: BTreeSet::new(), joined: BTreeSet::new(), spreads, volume_is_taken: false };
-        hosts.for_each(|host| filters.count(host));
+        for host in hosts {
+            filters.count(host);
+        }
         filters
     }
 
@@ -42,7 +44,8 @@ impl<'a> Filters<'a> {
     }
 
     fn count(&mut self, host: &'a Host) {
-        let (pod, spec) = (self.pod, &self.pod.spec);
+        let pod = self.pod;
+        let spec = &self.pod.spec;
         let exclusive: Vec<_> = self.snapshot.storage.needs(pod).flatten().filter(|needs| needs.single_pod).collect();
         for other in &host.pods {
             let repels = required(&spec.anti_affinity).filter(|term| self.selects(term, other));

@@ -12,9 +12,11 @@ fn verdict(workload: Value) -> Result<(), String> {
 }
 
 fn verdict_on(snapshot: Snapshot) -> Result<(), String> {
-    let (pool, pods): (_, Vec<usize>) = (&snapshot.pools[0], (0..snapshot.pods.len()).collect());
+    let pool: _ = &snapshot.pools[0];
+    let pods: Vec<usize> = (0..snapshot.pods.len()).collect();
     let offering = pool.available.minimum().unwrap();
-    let (labels, requirements) = (pool.labels.clone(), pool.requirements.clone());
+    let labels = pool.labels.clone();
+    let requirements = pool.requirements.clone();
     let node = PlannedNode {
         commitment: None,
         pool: 0,

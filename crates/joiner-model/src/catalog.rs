@@ -174,7 +174,9 @@ impl Catalog {
             let known = column.values.iter().position(|known| *known == value);
             column.cells.resize(index, None);
             column.cells.push(u16::try_from(known.unwrap_or(column.values.len())).ok());
-            column.values.extend(known.is_none().then_some(value));
+            if known.is_none() {
+                column.values.push(value);
+            }
         }
     }
 
@@ -296,8 +298,8 @@ impl Catalog {
         let mut verdicts = vec![[None; CapacityType::ALL.len()]; self.zones.len()];
         let mut found = FixedBitSet::with_capacity(self.offerings.len());
         for id in types.into_iter().flat_map(|instance_type| self.offerings_of(instance_type)) {
-            let (offering, admits) =
-                (&self.offerings[id], || tests.iter().all(|test| test.admits(self.label(id, &test.key))));
+            let offering = &self.offerings[id];
+            let admits = || tests.iter().all(|test| test.admits(self.label(id, &test.key)));
             let verdict = &mut verdicts[offering.zone][offering.capacity_type as usize];
             found.set(id, if offering.reservation.is_some() { admits() } else { *verdict.get_or_insert_with(admits) });
         }
@@ -308,10 +310,12 @@ impl Catalog {
         if test.key == keys::INSTANCE_TYPE && test.operator == joiner_api::Operator::In {
             let listed: FixedBitSet =
                 test.values.iter().filter_map(|name| self.type_indices.get(name).copied()).collect();
-            return types.retain(|index| listed.contains(*index));
+            types.retain(|index| listed.contains(*index));
+            return;
         }
         let column = &self.columns[&test.key];
-        let (mut verdicts, when_missing) = (vec![None; column.values.len()], test.admits(None));
+        let mut verdicts = vec![None; column.values.len()];
+        let when_missing = test.admits(None);
         types.retain(|index| {
             let verdict = |cell: usize| *verdicts[cell].get_or_insert_with(|| test.admits(Some(&column.values[cell])));
             column.cells.get(*index).copied().flatten().map(usize::from).map_or(when_missing, verdict)

@@ -63,7 +63,11 @@ pub struct Mix {
 
 impl Mix {
     pub fn add(&mut self, cpu: i64, is_spot: bool) {
-        *(if is_spot { &mut self.spot } else { &mut self.on_demand }) += cpu;
+        if is_spot {
+            self.spot += cpu;
+        } else {
+            self.on_demand += cpu;
+        }
     }
 
     /// How many more processors may be spot; negative if too many are.

@@ -22,8 +22,8 @@ impl Node {
 
     /// Also of a node in one of EKS's own groups.
     pub fn offering_key(&self) -> Option<OfferingKey> {
-        let (mut labels, is_spot) =
-            (self.metadata.labels.clone(), self.metadata.label("eks.amazonaws.com/capacityType") == Some("SPOT"));
+        let mut labels = self.metadata.labels.clone();
+        let is_spot = self.metadata.label("eks.amazonaws.com/capacityType") == Some("SPOT");
         labels.entry(keys::CAPACITY_TYPE.into()).or_insert(if is_spot { "spot" } else { "on-demand" }.into());
         OfferingKey::from_labels(&labels)
     }

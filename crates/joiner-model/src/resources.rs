@@ -34,8 +34,12 @@ impl Resources {
             "memory" => self.memory = amount,
             "pods" => self.pods = amount,
             "ephemeral-storage" => self.storage = amount,
-            _ if amount == 0 => drop(self.extended.remove(name)),
-            _ => drop(self.extended.insert(name.into(), amount)),
+            _ if amount == 0 => {
+                self.extended.remove(name);
+            }
+            _ => {
+                self.extended.insert(name.into(), amount);
+            }
         }
     }
 
@@ -102,7 +106,9 @@ impl AddAssign<&Resources> for Resources {
 impl<'a> std::iter::Sum<&'a Resources> for Resources {
     fn sum<I: Iterator<Item = &'a Resources>>(items: I) -> Self {
         let mut total = Self::default();
-        items.for_each(|item| total += item);
+        for item in items {
+            total += item;
+        }
         total
     }
 }

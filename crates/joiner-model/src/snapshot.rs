@@ -72,7 +72,9 @@ impl std::ops::Deref for HostLabels {
 
 impl std::ops::DerefMut for HostLabels {
     fn deref_mut(&mut self) -> &mut Labels {
-        self.node.take().into_iter().for_each(|node| self.own.clone_from(&node.metadata.labels));
+        if let Some(node) = self.node.take() {
+            self.own.clone_from(&node.metadata.labels);
+        }
         &mut self.own
     }
 }
@@ -114,7 +116,8 @@ impl Host {
 impl Pool {
     /// `usage` is the capacity of the pool's nodes, with their number as `nodes`.
     pub fn new(pool: &NodePool, catalog: Arc<Catalog>, usage: &Resources) -> Self {
-        let (template, labels) = (&pool.spec.template.spec, pool.node_labels());
+        let template = &pool.spec.template.spec;
+        let labels = pool.node_labels();
         let from_labels = labels.iter().map(|(key, value)| Requirement::equals(key, value));
         let requirements: Vec<Requirement> =
             template.requirements.iter().cloned().chain(from_labels).map(Requirement::canonical).collect();

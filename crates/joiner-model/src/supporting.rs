@@ -52,18 +52,42 @@ impl SupportingObjects {
                 }
                 Arc::make_mut(&mut self.namespaces).insert(key, meta.labels.clone());
             }
-            Object::Template(template) => drop(self.templates.insert(key, template)),
-            Object::DeviceClass(selectors) => drop(Arc::make_mut(&mut self.devices).classes.insert(key, selectors)),
-            Object::DeviceClaim(claim) => drop(Arc::make_mut(&mut self.devices).claims.insert(key, claim)),
-            Object::DeviceClaimTemplate(claim) => drop(Arc::make_mut(&mut self.devices).templates.insert(key, claim)),
-            Object::Slice(slice) => drop(Arc::make_mut(&mut self.devices).slices.insert(key, slice)),
-            Object::LimitRange(range) => drop(self.limit_ranges.insert(key, range)),
-            Object::Budget(budget) => drop(self.budgets.insert(key, budget)),
-            Object::VolumeClaim(claim) => drop(Arc::make_mut(&mut self.storage).claims.insert(key, claim)),
-            Object::Volume(volume) => drop(Arc::make_mut(&mut self.storage).volumes.insert(key, volume)),
-            Object::StorageClass(class) => drop(Arc::make_mut(&mut self.storage).classes.insert(key, class)),
-            Object::AttachLimits(limits) => drop(self.attach_limits.insert(key, limits)),
-            Object::Attachment(attachment) => drop(self.attachments.insert(key, attachment)),
+            Object::Template(template) => {
+                self.templates.insert(key, template);
+            }
+            Object::DeviceClass(selectors) => {
+                Arc::make_mut(&mut self.devices).classes.insert(key, selectors);
+            }
+            Object::DeviceClaim(claim) => {
+                Arc::make_mut(&mut self.devices).claims.insert(key, claim);
+            }
+            Object::DeviceClaimTemplate(claim) => {
+                Arc::make_mut(&mut self.devices).templates.insert(key, claim);
+            }
+            Object::Slice(slice) => {
+                Arc::make_mut(&mut self.devices).slices.insert(key, slice);
+            }
+            Object::LimitRange(range) => {
+                self.limit_ranges.insert(key, range);
+            }
+            Object::Budget(budget) => {
+                self.budgets.insert(key, budget);
+            }
+            Object::VolumeClaim(claim) => {
+                Arc::make_mut(&mut self.storage).claims.insert(key, claim);
+            }
+            Object::Volume(volume) => {
+                Arc::make_mut(&mut self.storage).volumes.insert(key, volume);
+            }
+            Object::StorageClass(class) => {
+                Arc::make_mut(&mut self.storage).classes.insert(key, class);
+            }
+            Object::AttachLimits(limits) => {
+                self.attach_limits.insert(key, limits);
+            }
+            Object::Attachment(attachment) => {
+                self.attachments.insert(key, attachment);
+            }
             Object::Pod(pod) => {
                 let Owner::DaemonSet(name) = &pod.owner else { return };
                 let newest =
@@ -98,19 +122,46 @@ impl SupportingObjects {
 
     pub fn remove(&mut self, kind: Kind, key: &Key) {
         match kind {
-            Kind::DaemonSet => drop((self.observed_daemons.remove(key), self.daemon_sets.remove(key))),
-            Kind::Namespace => drop(Arc::make_mut(&mut self.namespaces).remove(key)),
-            Kind::LimitRange => drop(self.limit_ranges.remove(key)),
-            Kind::PodDisruptionBudget => drop(self.budgets.remove(key)),
-            Kind::PersistentVolumeClaim => drop(Arc::make_mut(&mut self.storage).claims.remove(key)),
-            Kind::PersistentVolume => drop(Arc::make_mut(&mut self.storage).volumes.remove(key)),
-            Kind::StorageClass => drop(Arc::make_mut(&mut self.storage).classes.remove(key)),
-            Kind::CSINode => drop(self.attach_limits.remove(key)),
-            Kind::VolumeAttachment => drop(self.attachments.remove(key)),
-            Kind::PodTemplate => drop(self.templates.remove(key)),
-            Kind::DeviceClass => drop(Arc::make_mut(&mut self.devices).classes.remove(key)),
-            Kind::ResourceClaim => drop(Arc::make_mut(&mut self.devices).claims.remove(key)),
-            Kind::ResourceSlice => drop(Arc::make_mut(&mut self.devices).slices.remove(key)),
+            Kind::DaemonSet => {
+                self.observed_daemons.remove(key);
+                self.daemon_sets.remove(key);
+            }
+            Kind::Namespace => {
+                Arc::make_mut(&mut self.namespaces).remove(key);
+            }
+            Kind::LimitRange => {
+                self.limit_ranges.remove(key);
+            }
+            Kind::PodDisruptionBudget => {
+                self.budgets.remove(key);
+            }
+            Kind::PersistentVolumeClaim => {
+                Arc::make_mut(&mut self.storage).claims.remove(key);
+            }
+            Kind::PersistentVolume => {
+                Arc::make_mut(&mut self.storage).volumes.remove(key);
+            }
+            Kind::StorageClass => {
+                Arc::make_mut(&mut self.storage).classes.remove(key);
+            }
+            Kind::CSINode => {
+                self.attach_limits.remove(key);
+            }
+            Kind::VolumeAttachment => {
+                self.attachments.remove(key);
+            }
+            Kind::PodTemplate => {
+                self.templates.remove(key);
+            }
+            Kind::DeviceClass => {
+                Arc::make_mut(&mut self.devices).classes.remove(key);
+            }
+            Kind::ResourceClaim => {
+                Arc::make_mut(&mut self.devices).claims.remove(key);
+            }
+            Kind::ResourceSlice => {
+                Arc::make_mut(&mut self.devices).slices.remove(key);
+            }
             _ => {}
         }
     }

@@ -51,7 +51,9 @@ impl PodTemplate {
         automatic.extend(
             ["disk-pressure", "memory-pressure", "pid-pressure", "unschedulable"].map(|name| (name, "NoSchedule")),
         );
-        automatic.extend(self.host_network.then_some(("network-unavailable", "NoSchedule")));
+        if self.host_network {
+            automatic.push(("network-unavailable", "NoSchedule"));
+        }
         spec.tolerations.extend(automatic.into_iter().map(|(name, effect)| Toleration {
             key: format!("node.kubernetes.io/{name}"),
             operator: "Exists".into(),

@@ -53,7 +53,9 @@ fn consolidation(bencher: Bencher) {
     };
     input.snapshot.hosts = joiner_check::hosts_of(&full, &plan);
     input.snapshot.pods = kept[..30_000].iter().map(|(_, pod)| full.pods[*pod].clone()).collect();
-    kept[..30_000].iter().enumerate().for_each(|(index, (host, _))| input.candidates[*host].pods.push(index));
+    for (index, (host, _)) in kept[..30_000].iter().enumerate() {
+        input.candidates[*host].pods.push(index);
+    }
     assert_eq!(input.snapshot.hosts.len(), 1000);
     bencher.bench(|| assert!(!consolidate(&input, Options::default()).moves.is_empty()));
 }

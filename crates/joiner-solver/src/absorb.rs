@@ -59,7 +59,8 @@ pub fn first_fit(layout: &mut Layout, levels: &[(ShapeId, usize)], bins: &[BinId
 
 /// Makes planned nodes larger for pods that can have no node of their own, because of a limit or an affinity.
 pub fn with_growth(layout: &mut Layout, shapes: &[ShapeId]) -> bool {
-    let (bins, mut any) = (layout.new_bins(), false);
+    let bins = layout.new_bins();
+    let mut any = false;
     for shape in layout.waiting(shapes) {
         while layout.left[shape] > 0 && grow_for(layout, shape, &bins) {
             any = true;
@@ -77,17 +78,17 @@ fn grow_for(layout: &mut Layout, shape: ShapeId, bins: &[BinId]) -> bool {
         }
     }
     offers.sort_by(|a, b| a.0.total_cmp(&b.0));
-    offers.into_iter().any(|(_, bin, size)| {
+    for (_, bin, size) in offers {
         let old_size = layout.bins[bin].size;
         layout.resize(bin, size);
         layout.place(bin, Item { shape, level: REQUIRED_ONLY, count: 1 });
-        let is_broad = breadth::is_broad(layout, bin);
-        if !is_broad {
-            layout.undo_place(bin, 1);
-            layout.resize(bin, old_size);
+        if breadth::is_broad(layout, bin) {
+            return true;
         }
-        is_broad
-    })
+        layout.undo_place(bin, 1);
+        layout.resize(bin, old_size);
+    }
+    false
 }
 
 /// The last resort, slow but thorough: after it, no single new node would take a waiting pod.
@@ -109,12 +110,12 @@ fn open_for(layout: &mut Layout, shape: ShapeId) -> bool {
         sites.filter_map(|site| Some((site, layout.first_size(site, shape)?))).collect();
     let cost = |(site, size): &(usize, usize)| problem.sites[*site].sizes[*size].cost;
     offers.sort_by(|a, b| problem.weight(b.0).cmp(&problem.weight(a.0)).then(cost(a).total_cmp(&cost(b))));
-    offers.into_iter().any(|(site, size)| {
+    for (site, size) in offers {
         let bin = layout.open(site, size);
-        let works = layout.place_up_to(bin, shape, REQUIRED_ONLY, 1) == 1 && breadth::is_broad(layout, bin);
-        if !works {
-            layout.undo_open();
+        if layout.place_up_to(bin, shape, REQUIRED_ONLY, 1) == 1 && breadth::is_broad(layout, bin) {
+            return true;
         }
-        works
-    })
+        layout.undo_open();
+    }
+    false
 }

@@ -24,16 +24,23 @@ pub fn lower_bound(problem: &Problem, plan: &Plan) -> f64 {
         let sizes = problem.new_sites(sites).flat_map(|site| &problem.sites[site].sizes);
         let cheapest =
             sizes.filter(|size| fits(&shape.need, &size.room)).map(|size| size.price).fold(f64::MAX, f64::min);
-        let shuns_itself = |check: &Check| matches!(check, Check::Avoid(counter) if problem.counters.key_of(*counter) == HOST_KEY && shape.counted_by.contains(counter));
-        hardest =
-            hardest.max(cheapest * if shape.required().checks.iter().any(shuns_itself) { count as f64 } else { 1.0 });
+        let avoids_own_pods = |check: &Check| match check {
+            Check::Avoid(counter) => {
+                problem.counters.key_of(*counter) == HOST_KEY && shape.counted_by.contains(counter)
+            }
+            _ => false,
+        };
+        let min_nodes = if shape.required().checks.iter().any(avoids_own_pods) { count as f64 } else { 1.0 };
+        hardest = hardest.max(cheapest * min_nodes);
     }
     hardest.max(fractional(problem, &demands).unwrap_or(0.0))
 }
 
 fn fractional(problem: &Problem, demands: &BTreeMap<usize, Vector>) -> Option<f64> {
     let mut total = problem.space.zero();
-    demands.values().for_each(|demand| add(&mut total, demand, 1));
+    for demand in demands.values() {
+        add(&mut total, demand, 1);
+    }
     let share = |amount: i64, index: usize| amount.min(total[index]) as f64 / total[index].max(1) as f64;
     let mut program = Program::new(OptimizationDirection::Minimize);
     // By site and resource: what its nodes offer, less what is sent there.

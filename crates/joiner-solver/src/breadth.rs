@@ -23,8 +23,10 @@ const MAX_TYPES: usize = 60;
 
 /// Whether the bin's pods, and everyone else's, would be as well off if it were launched at the other site.
 fn is_interchangeable(layout: &Layout, bin: BinId, other: SiteId) -> bool {
-    let (problem, spot) = (layout.problem, layout.spot(bin));
-    let (here, there) = (&problem.sites[spot.site], &problem.sites[other]);
+    let problem = layout.problem;
+    let spot = layout.spot(bin);
+    let here = &problem.sites[spot.site];
+    let there = &problem.sites[other];
     let same_domain = |counter: &usize| {
         layout.tally.domain(*counter, spot) == layout.tally.domain(*counter, Spot { bin, site: other })
     };
@@ -32,7 +34,8 @@ fn is_interchangeable(layout: &Layout, bin: BinId, other: SiteId) -> bool {
         && here.residents == there.residents
         && here.residents.iter().all(same_domain)
         && layout.bins[bin].items.iter().all(|item| {
-            let (shape, variant) = (&problem.shapes[item.shape], problem.shapes[item.shape].variant(item.level));
+            let shape = &problem.shapes[item.shape];
+let variant = problem.shapes[item.shape].variant(item.level);
             let checked = variant.checks.iter().flat_map(|check| check.counters());
             problem.admits(variant, other) && checked.chain(&shape.counted_by).all(same_domain)
         })
@@ -45,7 +48,8 @@ fn is_interchangeable(layout: &Layout, bin: BinId, other: SiteId) -> bool {
 
 /// The offerings that would hold the bin's pods, available or not.
 fn suitable(layout: &Layout, bin: BinId, template: &Template) -> Vec<OfferingId> {
-    let (problem, catalog) = (layout.problem, &template.pool.catalog);
+    let problem = layout.problem;
+    let catalog = &template.pool.catalog;
     let mut found = Vec::new();
     for site in (problem.host_count()..problem.sites.len()).filter(|site| is_interchangeable(layout, bin, *site)) {
         let site = &problem.sites[site];
@@ -76,7 +80,9 @@ fn minimums<'a>(template: &'a Template) -> impl Iterator<Item = (&'a Requirement
 /// The first `minValues` that the bin's alternatives would miss. What is paid for in any case is used all the same.
 pub fn shortfall(layout: &Layout, bin: BinId) -> Option<(String, usize)> {
     let template = layout.problem.template(layout.bins[bin].site)?;
-    minimums(template).next().filter(|_| layout.size(bin).stock.is_none())?;
+    if minimums(template).next().is_none() || layout.size(bin).stock.is_some() {
+        return None;
+    }
     let found = alternatives(layout, bin, template, None);
     let missed = minimums(template).find(|(test, wanted)| distinct_values(template, &found, &test.key) < *wanted);
     missed.map(|(test, wanted)| (test.key.clone(), wanted))
@@ -110,7 +116,9 @@ pub fn thin_out(layout: &mut Layout, bin: BinId) -> bool {
     }
     // The first pod alone misses the minimum, so best effort has nothing to gain from a small node.
     layout.empty(bin);
-    all.into_iter().for_each(|item| layout.place(bin, item));
+    for item in all {
+        layout.place(bin, item);
+    }
     layout.shrink(bin);
     true
 }
@@ -118,7 +126,9 @@ pub fn thin_out(layout: &mut Layout, bin: BinId) -> bool {
 /// Cheapest first, after the bin's own offering. A claim can only list types, zones and capacity types, so every
 /// combination of those returned must suit. With `spare`, larger types must fit in that much more of the limits.
 pub fn alternatives(layout: &Layout, bin: BinId, template: &Template, spare: Option<&Vector>) -> Vec<OfferingId> {
-    let (pool, catalog, own_id) = (template.pool, &template.pool.catalog, layout.size(bin).offering);
+    let pool = template.pool;
+    let catalog = &template.pool.catalog;
+    let own_id = layout.size(bin).offering;
     let own = catalog.offerings[own_id];
     if own.capacity_type == CapacityType::Reserved {
         return vec![own_id];
@@ -182,7 +192,9 @@ fn within_tolerance(template: &Template, own_id: OfferingId, others: Vec<Offerin
         let is_needed =
             seen.iter().any(|(key, wanted, values)| values.len() < *wanted && !values.contains(value(id, key)));
         if is_needed || is_plain && has_room && offering.price <= own.price * tolerance {
-            seen.iter_mut().for_each(|(key, _, values)| values.extend([value(id, key)]));
+            for (key, _, values) in &mut seen {
+                values.insert(value(id, key));
+            }
             types.insert(offering.instance_type);
             kept.push(id);
         }

@@ -43,7 +43,9 @@ impl Budget {
     }
 
     pub fn take_stock(&mut self, stock: Option<Stock>, times: i64) {
-        stock.into_iter().for_each(|stock| self.stocks[stock.index] -= stock.amount * times);
+        if let Some(stock) = stock {
+            self.stocks[stock.index] -= stock.amount * times;
+        }
     }
 
     /// `freed` is what the node gives up for it.

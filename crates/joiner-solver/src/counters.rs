@@ -115,20 +115,27 @@ impl<'a> Counters<'a> {
             Subject::Repelling(term) => Some(&term.selector),
             Subject::Port(_) => None,
         };
-        let (known, key) = (self.all.values.len(), self.keys.id(key));
+        let known = self.all.values.len();
+        let key = self.keys.id(key);
         let id = self.all.id(Counter { key, subject });
         if id == known {
-            let listed =
-                selector.map(|selector| selector.0.iter().flatten().find(|test| test.operator == Operator::In));
-            match listed {
+            match selector {
+                Some(selector) => self.index_by_label(id, selector),
                 None => self.ports.push(id),
-                Some(None) => self.unindexed.push(id),
-                Some(Some(test)) => {
-                    test.values.iter().for_each(|value| self.by_label.entry((&test.key, value)).or_default().push(id));
-                }
             }
         }
         id
+    }
+
+    /// Files a counter under the label values that its selector lists, so that a pod is matched against few counters.
+    fn index_by_label(&mut self, id: CounterId, selector: &'a Selector) {
+        let Some(test) = selector.0.iter().flatten().find(|test| test.operator == Operator::In) else {
+            self.unindexed.push(id);
+            return;
+        };
+        for value in &test.values {
+            self.by_label.entry((&test.key, value)).or_default().push(id);
+        }
     }
 
     /// Notes a pod, pending or not, that keeps others away.
@@ -166,7 +173,9 @@ impl<'a> Counters<'a> {
             spec.ports.iter().map(|port| Check::Avoid(self.counter(keys::HOSTNAME, Subject::Port(port)))).collect();
         checks.extend(spec.anti_affinity.iter().filter(|term| term.weight.is_none()).map(|term| self.avoid(term)));
         let joined: SmallVec<_> = spec.affinity.iter().filter(|term| term.weight.is_none()).collect();
-        checks.extend((!joined.is_empty()).then(|| self.join(joined)));
+        if !joined.is_empty() {
+            checks.push(self.join(joined));
+        }
         checks.extend(spec.spreads.iter().filter(|spread| spread.required).map(|spread| self.spread(spec, spread)));
         checks
     }
@@ -177,7 +186,8 @@ impl<'a> Counters<'a> {
         if self.all.values.is_empty() {
             return found;
         }
-        let (spec, labels): (&SchedulingSpec, &Arc<Labels>) = (&pod.spec, &pod.labels);
+        let spec: &SchedulingSpec = &pod.spec;
+        let labels: &Arc<Labels> = &pod.labels;
         let selects =
             |term: &PodTerm| term.selects(&spec.namespace, snapshot.namespace_labels(&spec.namespace), labels);
         let indexed =
@@ -192,17 +202,22 @@ impl<'a> Counters<'a> {
                 Subject::Selected(terms) => terms.iter().all(|term| selects(term)),
                 Subject::Port(port) => spec.ports.iter().any(|own| own.clashes_with(port)),
                 Subject::Repelling(term) => {
-                    found.shunned_by.extend(selects(term).then_some(id));
+                    if selects(term) {
+                        found.shunned_by.push(id);
+                    }
                     false
                 }
             };
-            found.counted_by.extend(counts.then_some(id));
+            if counts {
+                found.counted_by.push(id);
+            }
         }
         for term in spec.anti_affinity.iter().filter(|term| term.weight.is_none()) {
-            let key = self.keys.find(&term.key.as_str());
-            found
-                .counted_by
-                .extend(key.and_then(|key| self.all.find(&Counter { key, subject: Subject::Repelling(term) })));
+            if let Some(key) = self.keys.find(&term.key.as_str())
+                && let Some(id) = self.all.find(&Counter { key, subject: Subject::Repelling(term) })
+            {
+                found.counted_by.push(id);
+            }
         }
         found.counted_by.sort_unstable();
         found.counted_by.dedup();

@@ -30,7 +30,9 @@ pub fn pins(snapshot: &Snapshot, order: &[usize]) -> Pins {
     let mut placer = Placer { snapshot, allocator, loads, moving: moving.iter().map(|pod| &pod.key).collect() };
     for pod in moving {
         let own = snapshot.hosts.iter().position(|host| pod.node.as_deref() == Some(&host.name));
-        own.into_iter().for_each(|host| placer.loads[host] += &pod.spec.requests);
+        if let Some(host) = own {
+            placer.loads[host] += &pod.spec.requests;
+        }
     }
     claiming().map(|index| (index, placer.place(&snapshot.pods[index]).map_err(Refusal::Devices))).collect()
 }
@@ -85,7 +87,9 @@ impl Placer<'_> {
             let terms: Vec<&[_]> = all().flat_map(|rule| &rule.terms).map(Vec::as_slice).collect();
             pools.iter().flat_map(|(index, pool)| Template::expand(*index, pool, &terms, &[])).any(|template| {
                 let mut left = template.pool.available.clone();
-                all().for_each(|rule| left.intersect_with(&template.matching(rule)));
+                for rule in all() {
+                    left.intersect_with(&template.matching(rule));
+                }
                 !left.is_clear()
             })
         };

@@ -28,7 +28,8 @@ pub fn refusal(layout: &mut Layout, shape: ShapeId) -> Refusal {
 }
 
 fn in_pool(layout: &mut Layout, id: ShapeId, pool: usize) -> Obstacle {
-    let (problem, shape) = (layout.problem, &layout.problem.shapes[id]);
+    let problem = layout.problem;
+    let shape = &layout.problem.shapes[id];
     let of_pool = |site: &SiteId| problem.template(*site).is_some_and(|template| template.pool_index == pool);
     if !(problem.host_count()..problem.sites.len()).any(|site| of_pool(&site)) {
         return Obstacle::NoInstanceType;
@@ -66,8 +67,10 @@ fn unmatched(problem: &Problem, shape: &Shape, pool: usize) -> Obstacle {
 
 /// `None` if the pod fits no type of the site.
 fn at_site(layout: &mut Layout, id: ShapeId, site: SiteId, pool: usize) -> Option<Obstacle> {
-    let (problem, shape) = (layout.problem, &layout.problem.shapes[id]);
-    let (details, catalog) = (&problem.sites[site], &problem.snapshot.pools[pool].catalog);
+    let problem = layout.problem;
+    let shape = &layout.problem.shapes[id];
+    let details = &problem.sites[site];
+    let catalog = &problem.snapshot.pools[pool].catalog;
     let Some(size) = details
         .sizes
         .iter()
@@ -119,7 +122,8 @@ fn too_large(problem: &Problem, shape: &Shape, sites: &[SiteId], pool: usize) ->
         return Obstacle::Unavailable;
     }
     let lacking = problem.space.dimensions.iter().enumerate().find_map(|(index, dimension)| {
-        let (requested, most) = (shape.need[index], sizes().map(|size| size.room[index]).max().unwrap_or(0));
+        let requested = shape.need[index];
+        let most = sizes().map(|size| size.room[index]).max().unwrap_or(0);
         let resource = match dimension {
             Dimension::Resource(name) => name.to_string(),
             Dimension::Volumes(driver) => format!("{driver} attachments"),

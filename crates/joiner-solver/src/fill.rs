@@ -45,7 +45,8 @@ impl Queues {
         let mut index = FxHashMap::default();
         for (id, level) in sorted {
             let shape = &layout.problem.shapes[id];
-            let (cpu, sites) = (shape.need[CPU].max(1) as f64, shape.variant(level).sites);
+            let cpu = shape.need[CPU].max(1) as f64;
+            let sites = shape.variant(level).sites;
             let ratio = shape.need[MEMORY] as f64 / cpu;
             let others = extended_mask(&shape.need);
             let key = (shape.tier, sites, others, (ratio.max(1.0).log2() * 1.5) as i32, (cpu.log2() / 2.0) as i32);
@@ -60,7 +61,9 @@ impl Queues {
     }
 
     pub fn drop_finished(&mut self, layout: &Layout) {
-        self.queues.iter_mut().for_each(|queue| queue.shapes.retain(|shape| layout.left[*shape] > 0));
+        for queue in &mut self.queues {
+            queue.shapes.retain(|shape| layout.left[*shape] > 0);
+        }
         self.loose.retain(|shape| layout.left[*shape] > 0);
         self.queues.retain(|queue| !queue.shapes.is_empty());
     }
@@ -80,7 +83,10 @@ impl Queues {
             match tier {
                 Tier::Loose => self.fill_with_sample(layout, bin),
                 // An anchor may have been waiting for another to arrive.
-                Tier::Anchor => (0..2).for_each(|_| self.fill_from(layout, bin, tier, &scale)),
+                Tier::Anchor => {
+                    self.fill_from(layout, bin, tier, &scale);
+                    self.fill_from(layout, bin, tier, &scale);
+                }
                 Tier::Filler => self.fill_from(layout, bin, tier, &scale),
             }
         }
@@ -89,7 +95,8 @@ impl Queues {
     /// Takes the same share of every loose shape, since a fair sample is what the scheduler will send.
     fn fill_with_sample(&self, layout: &mut Layout, bin: BinId) {
         const ROUNDS: usize = 32;
-        let (problem, room) = (layout.problem, &layout.size(bin).room);
+        let problem = layout.problem;
+        let room = &layout.size(bin).room;
         let share = if problem.options.is_steered { SPARE_SHARE } else { SPARE_SHARE / 2.0 };
         let mut taken: FxHashMap<ShapeId, usize> = FxHashMap::default();
         let mut misses = 0;
@@ -104,7 +111,9 @@ impl Queues {
             }
             let need = &problem.shapes[shape].need;
             let mut padded = need.clone();
-            padded[..=MEMORY].iter_mut().for_each(|amount| *amount += (*amount as f64 * share) as i64);
+            for amount in &mut padded[..=MEMORY] {
+                *amount += (*amount as f64 * share) as i64;
+            }
             let fitting = times_beside(&padded, &layout.bins[bin].used, room);
             let count = layout.place_up_to(bin, shape, self.levels[&shape], due.min(fitting));
             if count > 0 {
@@ -122,7 +131,9 @@ impl Queues {
     }
 
     fn fill_from(&self, layout: &mut Layout, bin: BinId, tier: Tier, scale: &[f64]) {
-        let (problem, site, room) = (layout.problem, layout.bins[bin].site, &layout.size(bin).room);
+        let problem = layout.problem;
+        let site = layout.bins[bin].site;
+        let room = &layout.size(bin).room;
         let admitted =
             self.queues.iter().filter(|queue| queue.tier == tier && problem.site_sets[queue.sites].contains(site));
         let mut cursors: Vec<Cursor> = admitted.map(|queue| Cursor { queue, position: 0, misses: 0 }).collect();
@@ -153,7 +164,9 @@ impl Cursor<'_> {
 
     /// Moves to the largest waiting shape that fits; false if there is none.
     fn advance(&mut self, layout: &Layout, bin: BinId) -> bool {
-        let (shapes, used, room) = (&layout.problem.shapes, &layout.bins[bin].used, &layout.size(bin).room);
+        let shapes = &layout.problem.shapes;
+        let used = &layout.bins[bin].used;
+        let room = &layout.size(bin).room;
         while self.position < self.queue.shapes.len() && self.misses < MAX_MISSES {
             if layout.left[self.head()] == 0 {
                 self.position += 1;
@@ -174,7 +187,8 @@ impl Cursor<'_> {
 
 /// High for a pod that is large and has the proportions of the free room.
 fn appeal(need: &[i64], free: &[f64], scale: &[f64]) -> f64 {
-    let (mut along, mut length) = (0.0, 1e-18);
+    let mut along = 0.0;
+    let mut length = 1e-18;
     for ((need, free), scale) in need.iter().zip(free).zip(scale) {
         let share = *need as f64 * scale;
         along += share * free;

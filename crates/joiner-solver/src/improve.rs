@@ -15,7 +15,9 @@ pub fn improve(layout: &mut Layout) {
         layout.new_bins().iter().map(|bin| layout.problem.weight(layout.bins[*bin].site)).collect();
     weights.sort_unstable();
     weights.dedup();
-    weights.into_iter().for_each(|weight| improve_pools(layout, weight));
+    for weight in weights {
+        improve_pools(layout, weight);
+    }
 }
 
 fn improve_pools(layout: &mut Layout, weight: i32) {
@@ -31,8 +33,10 @@ fn improve_pools(layout: &mut Layout, weight: i32) {
     appraiser.appraise(layout, items.into_iter(), Some(weight));
     appraiser.is_frozen = true;
 
-    let (deadline, patience) = (layout.work + BASE_WORK + WORK_PER_POD * pods, (16 * pods.saturating_sub(1)).min(400));
-    let (mut rng, mut failures) = (Rng::with_seed(1), 0);
+    let deadline = layout.work + BASE_WORK + WORK_PER_POD * pods;
+    let patience = (16 * pods.saturating_sub(1)).min(400);
+    let mut rng = Rng::with_seed(1);
+    let mut failures = 0;
     let mut ranked: Vec<(f64, BinId)> = Vec::new();
     while layout.work < deadline && failures < patience {
         if failures == 0 {
@@ -65,7 +69,9 @@ fn repack(layout: &mut Layout, chosen: &[BinId], weight: i32, appraiser: &mut Ap
     }
     let old_cost: f64 = chosen.iter().map(|bin| layout.size(*bin).cost).sum();
     let contents: Vec<Vec<Item>> = chosen.iter().map(|bin| layout.empty(*bin)).collect();
-    chosen.iter().for_each(|bin| layout.set_open(*bin, false));
+    for bin in chosen {
+        layout.set_open(*bin, false);
+    }
     let first_new = layout.bins.len();
     let absorbed = absorb::into_gaps(layout, &levels, weight);
     pack(layout, &levels, weight, appraiser, Some(rng));
@@ -81,10 +87,14 @@ fn repack(layout: &mut Layout, chosen: &[BinId], weight: i32, appraiser: &mut Ap
     while layout.bins.len() > first_new {
         layout.undo_open();
     }
-    absorbed.into_iter().rev().for_each(|(bin, item)| layout.undo_place(bin, item.count));
+    for (bin, item) in absorbed.into_iter().rev() {
+        layout.undo_place(bin, item.count);
+    }
     for (bin, items) in chosen.iter().zip(contents) {
         layout.set_open(*bin, true);
-        items.into_iter().for_each(|item| layout.place(*bin, item));
+        for item in items {
+            layout.place(*bin, item);
+        }
     }
     false
 }

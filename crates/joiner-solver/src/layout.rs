@@ -1,7 +1,5 @@
 //! A solution in the making. Every change has an exact inverse, so the search can try things in place.
 
-use fixedbitset::FixedBitSet;
-
 use crate::budget::Budget;
 use crate::counters::{Check, HOST_KEY};
 use crate::problem::Problem;
@@ -169,7 +167,8 @@ impl<'a> Layout<'a> {
 
     /// Whether a pod passes its rules in a bin, room aside.
     pub fn suits(&self, shape: ShapeId, level: usize, bin: BinId) -> bool {
-        let (shape, spot) = (&self.problem.shapes[shape], self.spot(bin));
+        let shape = &self.problem.shapes[shape];
+        let spot = self.spot(bin);
         let variant = shape.variant(level);
         !self.bins[bin].is_shut
             && self.problem.admits(variant, spot.site)
@@ -217,19 +216,24 @@ impl<'a> Layout<'a> {
         while let Some(last) = self.bins[bin].items.pop_if(|_| count > 0) {
             let taken = count.min(last.count);
             self.account(bin, Item { count: taken, ..last }, -1);
-            self.bins[bin].items.extend((taken < last.count).then_some(Item { count: last.count - taken, ..last }));
+            if taken < last.count {
+                self.bins[bin].items.push(Item { count: last.count - taken, ..last });
+            }
             count -= taken;
         }
     }
 
     pub fn empty(&mut self, bin: BinId) -> Vec<Item> {
         let items = std::mem::take(&mut self.bins[bin].items);
-        items.iter().for_each(|item| self.account(bin, *item, -1));
+        for item in &items {
+            self.account(bin, *item, -1);
+        }
         items
     }
 
     fn account(&mut self, bin: BinId, item: Item, sign: i32) {
-        let (shape, change) = (&self.problem.shapes[item.shape], sign * item.count as i32);
+        let shape = &self.problem.shapes[item.shape];
+        let change = sign * item.count as i32;
         add(&mut self.bins[bin].used, &shape.need, i64::from(change));
         self.tally.add_pods(shape, self.spot(bin), change);
         self.left[item.shape] = self.left[item.shape].saturating_add_signed(-change as isize);
@@ -240,7 +244,9 @@ impl<'a> Layout<'a> {
     pub fn survey(&mut self, shapes: &[ShapeId], reach: Reach) {
         let problem = self.problem;
         self.tally.promises = reach != Reach::Present;
-        self.tally.reachable.iter_mut().for_each(FixedBitSet::clear);
+        for launchable in &mut self.tally.reachable {
+            launchable.clear();
+        }
         let is_wide = |counter: &&usize| problem.counters.key_of(**counter) != HOST_KEY;
         for &id in shapes.iter().filter(|id| problem.shapes[**id].balances.iter().any(|counter| is_wide(&counter))) {
             let shape = &problem.shapes[id];
@@ -265,19 +271,23 @@ impl<'a> Layout<'a> {
     /// Whether every pod still has the company that its affinity asks for, after these shapes moved.
     pub fn joins_hold(&self, moved: &[ShapeId]) -> bool {
         let shapes = &self.problem.shapes;
-        let is_hurt = |check: &Check| matches!(check, Check::Join(counters) if moved.iter().any(|shape| shapes[*shape].counted_by.contains(&counters[0])));
-        !moved.iter().any(|shape| shapes[*shape].is_sought)
-            || self.bins.iter().enumerate().all(|(bin, contents)| {
-                contents.items.iter().all(|item| {
-                    let shape = &shapes[item.shape];
-                    shape
-                        .variant(item.level)
-                        .checks
-                        .iter()
-                        .filter(|check| is_hurt(check))
-                        .all(|check| self.tally.passes(check, shape, self.spot(bin)))
-                })
-            })
+        if !moved.iter().any(|shape| shapes[*shape].is_sought) {
+            return true;
+        }
+        let is_affected = |check: &&Check| match check {
+            Check::Join(counters) => moved.iter().any(|shape| shapes[*shape].counted_by.contains(&counters[0])),
+            _ => false,
+        };
+        for (bin, contents) in self.bins.iter().enumerate() {
+            for item in &contents.items {
+                let shape = &shapes[item.shape];
+                let mut affected = shape.variant(item.level).checks.iter().filter(is_affected);
+                if !affected.all(|check| self.tally.passes(check, shape, self.spot(bin))) {
+                    return false;
+                }
+            }
+        }
+        true
     }
 
     /// Takes the layout as it stands for the starting point: no pod waits, and no promise is open.

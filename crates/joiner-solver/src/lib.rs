@@ -61,7 +61,9 @@ pub fn solve(snapshot: &Snapshot, options: Options) -> Plan {
     problem.mark_loose_shapes();
     let is_expendable =
         |shape: &shapes::Shape| Some(shape.priority()) < snapshot.min_priority && !shape.sample.is_buffer_unit();
-    problem.shapes.iter_mut().for_each(|shape| shape.launchable &= !is_expendable(shape));
+    for shape in &mut problem.shapes {
+        shape.launchable &= !is_expendable(shape);
+    }
     mix::keeping_shares(&mut problem, by_priority)
 }
 
@@ -92,7 +94,9 @@ fn arrange<'a>(problem: &'a Problem<'a>, ranks: &[&[ShapeId]]) -> (Layout<'a>, V
             pack::by_preference_and_weight(&mut layout, shapes, None);
             if !layout.waiting(shapes).is_empty() {
                 // A pod with no place needs the room more than one that may miss its place.
-                layout.new_bins().into_iter().for_each(|bin| layout.set_spare(bin, problem.space.zero()));
+                for bin in layout.new_bins() {
+                    layout.set_spare(bin, problem.space.zero());
+                }
                 absorb::with_growth(&mut layout, shapes);
             }
             improve::improve(&mut layout);

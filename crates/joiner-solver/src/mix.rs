@@ -14,7 +14,9 @@ const ATTEMPTS: usize = 5;
 pub fn keeping_shares(problem: &mut Problem, solve: impl Fn(&Problem) -> Plan) -> Plan {
     let pools = problem.snapshot.pools.iter().enumerate();
     let mixed: Vec<(usize, Mix)> = pools.filter_map(|(index, pool)| Some((index, pool.mix?))).collect();
-    mixed.iter().for_each(|(pool, _)| limit_spot(&mut problem.budget.headroom[*pool], Resources::MAX));
+    for (pool, _) in &mixed {
+        limit_spot(&mut problem.budget.headroom[*pool], Resources::MAX);
+    }
     let mut plan = solve(problem);
     for attempt in 1..=ATTEMPTS {
         let mut holds = true;
@@ -41,7 +43,9 @@ pub fn keeping_shares(problem: &mut Problem, solve: impl Fn(&Problem) -> Plan) -
 }
 
 pub fn limit_spot(headroom: &mut [i64], room: i64) {
-    headroom.last_mut().into_iter().for_each(|limit| *limit = room.max(0));
+    if let Some(limit) = headroom.last_mut() {
+        *limit = room.max(0);
+    }
 }
 
 /// As if EC2 picked the largest of a spot node's alternatives, and the smallest of any other's.

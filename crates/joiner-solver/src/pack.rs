@@ -111,7 +111,9 @@ pub fn pack(
     let mut seeds: Vec<(ShapeId, usize)> =
         levels.iter().copied().filter(|each| layout.left[each.0] > 0 && has_site(each)).collect();
     let demand = demands(problem, seeds.iter().map(|&(shape, level)| Item { shape, level, count: layout.left[shape] }));
-    demand.iter().for_each(|(class, demand)| appraiser.update(layout, *class, demand, Some(weight)));
+    for (class, demand) in &demand {
+        appraiser.update(layout, *class, demand, Some(weight));
+    }
     // The pods with the fewest choices start nodes, and the others fill them up.
     seeds.sort_by_cached_key(|&(shape, level)| {
         let (sites, scarce) = class_of(problem, shape, level);
@@ -119,7 +121,9 @@ pub fn pack(
         (scarce == 0, problem.new_sites(sites).count(), problem.shapes[shape].tier, Reverse(worth.to_bits()))
     });
     let mut packer = Packer { queues: Queues::new(layout, &seeds), layout, appraiser, rng, demand, weight };
-    if let Some(rng) = packer.rng.as_mut().and_then(|rng| rng.bool().then_some(rng)) {
+    if let Some(rng) = &mut packer.rng
+        && rng.bool()
+    {
         rng.shuffle(&mut seeds);
     }
     // A pod that waits for another gets its turn again.
@@ -162,7 +166,8 @@ struct Trial {
 impl Packer<'_, '_> {
     fn add_node(&mut self, seed: ShapeId, level: usize) -> bool {
         let problem = self.layout.problem;
-        let (shape, variant) = (&problem.shapes[seed], problem.shapes[seed].variant(level));
+        let shape = &problem.shapes[seed];
+        let variant = problem.shapes[seed].variant(level);
         let mut sites: Vec<SiteId> =
             problem.new_sites(variant.sites).filter(|site| problem.weight(*site) == self.weight).collect();
         sites.retain(|site| {
@@ -214,7 +219,9 @@ impl Packer<'_, '_> {
                 best = Some(trial);
             }
         }
-        best.map(|best| self.commit(best)).is_some()
+        let Some(best) = best else { return false };
+        self.commit(best);
+        true
     }
 
     fn site_demand(&mut self, site: SiteId) -> SiteDemand {
@@ -227,11 +234,9 @@ impl Packer<'_, '_> {
             self.appraiser.update(self.layout, *class, wanted, Some(self.weight));
             add(&mut demand, wanted, 1);
             let prices = &self.appraiser.known[class].0;
-            worth
-                .iter_mut()
-                .zip(prices)
-                .zip(wanted)
-                .for_each(|((worth, price), wanted)| *worth += price * *wanted as f64);
+            for ((worth, price), wanted) in worth.iter_mut().zip(prices).zip(wanted) {
+                *worth += price * *wanted as f64;
+            }
         }
         let prices = worth.iter().zip(&demand).map(|(worth, demand)| worth / (*demand).max(1) as f64).collect();
         SiteDemand { site, demand, prices }
@@ -281,8 +286,9 @@ impl Packer<'_, '_> {
         self.queues.fill(self.layout, bin, tiers, &site_demand.demand);
         let is_broad = breadth::thin_out(self.layout, bin);
         self.layout.shrink(bin);
-        let (size, cost, used) =
-            (self.layout.bins[bin].size, self.layout.size(bin).cost, self.layout.bins[bin].used.clone());
+        let size = self.layout.bins[bin].size;
+        let cost = self.layout.size(bin).cost;
+        let used = self.layout.bins[bin].used.clone();
         let spare = self.layout.bins[bin].spare.clone();
         let items = self.layout.undo_open();
         let worth: f64 = items

@@ -39,7 +39,8 @@ pub struct Problem<'a> {
 
 impl<'a> Problem<'a> {
     pub fn compile(snapshot: &'a Snapshot, options: Options) -> Self {
-        let (mut counters, mut rules) = (Counters::new(), Numbered::default());
+        let mut counters = Counters::new();
+        let mut rules = Numbered::default();
         let grouping = shapes::group(snapshot, options.respect_preferences, &mut counters, &mut rules);
         let space = Space::new(grouping.groups.iter().flat_map(|group| {
             let resources =
@@ -88,7 +89,8 @@ impl<'a> Problem<'a> {
             grouping.groups.into_iter().map(|group| compiler.shape(&grouping.demands[group.demands], group)).collect();
         shapes.sort_by_key(|shape| Reverse((shape.priority(), shape.need[CPU], shape.need[MEMORY])));
         let site_sets = compiler.sets.values;
-        let (refused, counters) = (grouping.refused, counters.finish());
+        let refused = grouping.refused;
+        let counters = counters.finish();
         Self {
             snapshot,
             options,
@@ -119,7 +121,9 @@ impl<'a> Problem<'a> {
         let is_loose = |shape: &Shape| shape.launchable && shape.tier == Tier::Filler && outnumbers_domains(shape);
         let loose: Vec<usize> = (0..self.shapes.len()).filter(|id| is_loose(&self.shapes[*id])).collect();
         if loose.len() > 1 && loose.iter().map(|id| self.shapes[*id].pods.len()).sum::<usize>() >= FEWEST_LOOSE_PODS {
-            loose.into_iter().for_each(|id| self.shapes[id].tier = Tier::Loose);
+            for id in loose {
+                self.shapes[id].tier = Tier::Loose;
+            }
         }
     }
 
@@ -205,7 +209,11 @@ impl<'a> ShapeCompiler<'a, '_> {
         let own_spreads =
             keenest.iter().filter(|check| matches!(check, Check::Spread { .. })).flat_map(Check::counters);
         let balances = own_spreads.copied().filter(|counter| counted_by.contains(counter)).collect();
-        let tier = if is_sought || keenest.iter().any(|check| !matches!(check, Check::Spread { counter, .. } if self.counters.all.values[*counter].key != HOST_KEY)) { Tier::Anchor } else { Tier::Filler };
+        let is_wide_spread = |check: &Check| match check {
+            Check::Spread { counter, .. } => self.counters.all.values[*counter].key != HOST_KEY,
+            _ => false,
+        };
+        let tier = if !is_sought && keenest.iter().all(is_wide_spread) { Tier::Filler } else { Tier::Anchor };
         let launchable = variants.iter().any(|variant| self.can_launch(variant.sites, &need));
         Shape {
             sample,
@@ -249,12 +257,15 @@ impl<'a> ShapeCompiler<'a, '_> {
             sites,
             checks: [&hard, pods, spreads].concat(),
         };
-        let (pods, spreads) = (&demands.preferred_pods, &demands.preferred_spreads);
+        let pods = &demands.preferred_pods;
+        let spreads = &demands.preferred_spreads;
         let mut variants: Vec<Variant> =
             (0..pods.len()).map(|dropped| variant(sets[0], &pods[dropped..], spreads)).collect();
         variants.extend(sets.iter().map(|set| variant(*set, &[], spreads)));
         variants.extend((1..=spreads.len()).map(|dropped| variant(sets[sets.len() - 1], &[], &spreads[dropped..])));
-        variants.extend(soft_taints_bind.then(|| variant(required, &[], &[])));
+        if soft_taints_bind {
+            variants.push(variant(required, &[], &[]));
+        }
         variants
     }
 }

@@ -99,17 +99,23 @@ impl Change {
                 });
             }
             Self::DropNodeTest(Some(test)) => {
-                spec.nodes.terms.iter_mut().for_each(|term| term.retain(|each| each != test))
+                for term in &mut spec.nodes.terms {
+                    term.retain(|each| each != test);
+                }
             }
             Self::DropNodeTest(None) => spec.nodes = Default::default(),
             Self::LowerRequest { resource, amount } => spec.requests.set(resource, *amount),
             Self::DropHostPorts => spec.ports.clear(),
             Self::SoftenSpread { key } => {
-                spec.spreads.iter_mut().filter(|each| each.key == *key).for_each(|each| each.required = false);
+                for each in spec.spreads.iter_mut().filter(|each| each.key == *key) {
+                    each.required = false;
+                }
             }
             Self::SoftenAffinity { key, is_anti } => {
                 let terms = if *is_anti { &mut spec.anti_affinity } else { &mut spec.affinity };
-                terms.iter_mut().filter(|term| term.key == *key).for_each(|term| _ = term.weight.get_or_insert(100));
+                for term in terms.iter_mut().filter(|term| term.key == *key) {
+                    term.weight.get_or_insert(100);
+                }
             }
             Self::RaisePriority(to) => spec.priority = *to,
             _ => {}
@@ -124,7 +130,9 @@ impl Change {
             Self::AllowValue { key, value } => {
                 let lists =
                     pool.requirements.iter_mut().filter(|test| test.key == *key && test.operator == Operator::In);
-                lists.for_each(|test| test.values.push(value.clone()));
+                for test in lists {
+                    test.values.push(value.clone());
+                }
             }
             Self::DropRequirement(test) => pool.requirements.retain(|each| each != test),
             Self::AddLabel { key, value } => {
@@ -132,11 +140,15 @@ impl Change {
                 pool.requirements.push(Requirement::equals(key, value));
             }
             Self::RaiseLimit { resource, by } => {
-                pool.headroom.iter_mut().filter(|(name, _)| name == resource).for_each(|(_, left)| *left += by);
+                for (_, left) in pool.headroom.iter_mut().filter(|(name, _)| name == resource) {
+                    *left += by;
+                }
             }
             Self::LowerMinValues { key, to } => {
                 let tests = pool.requirements.iter_mut().filter(|test| test.key == *key);
-                tests.for_each(|test| test.min_values = test.min_values.map(|wanted| wanted.min(*to)));
+                for test in tests {
+                    test.min_values = test.min_values.map(|wanted| wanted.min(*to));
+                }
             }
             _ => {}
         }
@@ -169,13 +181,16 @@ pub fn remedy(snapshot: &Snapshot, options: Options, pod: usize, refusal: &Refus
 
 impl Case<'_> {
     fn solve(&self, changes: &[Change]) -> Plan {
-        let (mut snapshot, before) = (self.snapshot.clone(), &self.snapshot.pods[self.pod].spec);
+        let mut snapshot = self.snapshot.clone();
+        let before = &self.snapshot.pods[self.pod].spec;
         let mut spec = SchedulingSpec::clone(before);
         for change in changes {
             change.edit_pod(&mut spec);
             let is_shared = matches!(change, Change::RaiseLimit { resource, .. } if limits::is_cap(resource));
             let edited = snapshot.pools.iter_mut().enumerate().filter(|(index, _)| is_shared || *index == self.pool);
-            edited.for_each(|(_, pool)| change.edit_pool(pool));
+            for (_, pool) in edited {
+                change.edit_pool(pool);
+            }
         }
         let spec = Arc::new(spec);
         let replicas = snapshot.pods.iter_mut().filter(|pod| pod.spec == *before);
@@ -234,7 +249,8 @@ impl Case<'_> {
             changes[index] = Change::AllowValue { key: test.key.clone(), value: value.into() };
             let plan = self.solve(&changes);
             if self.refusal(&plan).is_none() {
-                (remedy.changes, remedy.plan) = (changes, plan);
+                remedy.changes = changes;
+                remedy.plan = plan;
             }
         }
         remedy
@@ -242,7 +258,8 @@ impl Case<'_> {
 
     /// Those that keep the pod's meaning come first.
     fn ideas(&self, made: &[Change], refusal: &Refusal) -> Vec<Change> {
-        let (pool, spec) = (&self.snapshot.pools[self.pool], &self.snapshot.pods[self.pod].spec);
+        let pool = &self.snapshot.pools[self.pool];
+        let spec = &self.snapshot.pods[self.pod].spec;
         let Some(obstacle) = self.obstacle(refusal) else {
             return match refusal {
                 Refusal::Unsupported => vec![Change::DropResourceClaims],

@@ -14,13 +14,16 @@ use crate::templates::Template;
 use crate::{breadth, explain};
 
 pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
-    let (problem, pods) = (layout.problem, &layout.problem.snapshot.pods);
+    let problem = layout.problem;
+    let pods = &layout.problem.snapshot.pods;
     let mut plan = Plan { placements: vec![Placement::Refused(0); pods.len()], ..Plan::default() };
     let mut next = vec![0; problem.shapes.len()];
     for (id, shape) in problem.shapes.iter().enumerate() {
         if layout.left[id] > 0 {
             let refused = &shape.pods[shape.pods.len() - layout.left[id]..];
-            refused.iter().for_each(|pod| plan.placements[*pod] = Placement::Refused(plan.refusals.len()));
+            for pod in refused {
+                plan.placements[*pod] = Placement::Refused(plan.refusals.len());
+            }
             plan.refusals.push(explain::refusal(&mut layout, id));
         }
     }
@@ -51,7 +54,8 @@ pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
 /// A planned node without its pods; `None` for a host. No alternative costs more than `markup` times its price.
 /// Takes from `spare` whatever the largest of them needs of the limits beyond the planned size.
 pub fn node(layout: &Layout, bin: BinId, spare: &mut Budget, markup: f64) -> Option<PlannedNode> {
-    let (template, size) = (layout.problem.template(layout.bins[bin].site)?, layout.size(bin));
+    let template = layout.problem.template(layout.bins[bin].site)?;
+    let size = layout.size(bin);
     let mut alternatives = breadth::alternatives(layout, bin, template, Some(&spare.headroom[template.pool_index]));
     alternatives.retain(|id| *id == size.offering || template.pool.catalog.offerings[*id].price <= size.cost * markup);
     let charges = alternatives.iter().map(|id| charge(template, *id));
@@ -76,7 +80,8 @@ pub fn node(layout: &Layout, bin: BinId, spare: &mut Budget, markup: f64) -> Opt
 
 fn requirements(template: &Template, alternatives: &[OfferingId]) -> (Vec<Requirement>, bool) {
     const LISTED: [&str; 3] = [keys::CAPACITY_TYPE, keys::INSTANCE_TYPE, keys::ZONE];
-    let (pool, catalog) = (template.pool, &template.pool.catalog);
+    let pool = template.pool;
+    let catalog = &template.pool.catalog;
     let listed = LISTED.map(|key| {
         Requirement::new(
             key,
@@ -105,7 +110,9 @@ fn requirements(template: &Template, alternatives: &[OfferingId]) -> (Vec<Requir
             is_relaxed |= reached < wanted;
         }
     }
-    all.iter_mut().for_each(|test| test.values.sort());
+    for test in &mut all {
+        test.values.sort();
+    }
     all.sort();
     all.dedup();
     (all, is_relaxed)

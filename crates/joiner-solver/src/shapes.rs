@@ -149,7 +149,8 @@ pub fn group<'a>(
         taken.extend(snapshot.storage.needs(pod).flatten().filter(|needs| needs.single_pod).map(|needs| needs.claim));
     }
     let mut specs: FxHashMap<*const SchedulingSpec, usize> = FxHashMap::default();
-    let (mut accepted, mut pins) = (Vec::new(), crate::devices::pins(snapshot, &order));
+    let mut accepted = Vec::new();
+    let mut pins = crate::devices::pins(snapshot, &order);
     for index in order {
         let pod = &snapshot.pods[index];
         let needs = pins.remove(&index).unwrap_or(Ok(Vec::new())).and_then(|pinned| {

@@ -98,7 +98,9 @@ impl<'a> SiteBuilder<'a, '_> {
         let mut room = self.space.vector(&host.allocatable, limit);
         add(&mut room, &self.space.vector(&used, |driver| self.attached(host, driver)), -1);
         // As in kube-scheduler, an overdrawn resource stops only the pods that request it.
-        room.iter_mut().for_each(|amount| *amount = if host.closed { 0 } else { (*amount).max(0) });
+        for amount in &mut room {
+            *amount = if host.closed { 0 } else { (*amount).max(0) };
+        }
         Site {
             template: None,
             taints: &host.taints,
@@ -120,7 +122,8 @@ impl<'a> SiteBuilder<'a, '_> {
 
     /// `allocatable` is by instance type.
     pub fn of_template(&mut self, index: usize, template: &Template<'a>, allocatable: &[Vector]) -> Vec<Site<'a>> {
-        let (pool, catalog) = (template.pool, &template.pool.catalog);
+        let pool = template.pool;
+        let catalog = &template.pool.catalog;
         let matching: Vec<FixedBitSet> = self.rules.iter().map(|rule| template.matching(rule)).collect();
         let nowhere = FixedBitSet::with_capacity(catalog.offerings.len());
         let runs_on = |daemon: &Pod| match daemon.spec.repelled_by(&pool.taints) {
@@ -130,13 +133,17 @@ impl<'a> SiteBuilder<'a, '_> {
         let daemons: Vec<FixedBitSet> = self.snapshot.daemons.iter().map(|daemon| runs_on(daemon)).collect();
         let mut parts = vec![catalog.meeting(&pool.requirements)];
         parts.retain(|part| !part.is_clear());
-        matching.iter().chain(&daemons).for_each(|divider| split(&mut parts, divider));
+        for divider in matching.iter().chain(&daemons) {
+            split(&mut parts, divider);
+        }
         // Where spot is limited, each type needs a size in both capacity types.
         let capacity_type = pool.mix.map(|_| &keys::CAPACITY_TYPE);
         for key in self.counters.keys.values.iter().chain(capacity_type).filter(|key| catalog.defines(key)) {
             let values: std::collections::BTreeSet<&str> =
                 parts.iter().flat_map(FixedBitSet::ones).filter_map(|id| catalog.label(id, key)).collect();
-            values.iter().for_each(|value| split(&mut parts, &catalog.passing(&Requirement::equals(key, value))));
+            for value in &values {
+                split(&mut parts, &catalog.passing(&Requirement::equals(key, value)));
+            }
         }
         let mut site = |part: FixedBitSet| {
             let offerings: Vec<OfferingId> = part.ones().collect();
@@ -184,7 +191,8 @@ fn sizes(
     overhead: &[i64],
     daemons: &Resources,
 ) -> Vec<Size> {
-    let (pool, catalog) = (template.pool, &template.pool.catalog);
+    let pool = template.pool;
+    let catalog = &template.pool.catalog;
     let is_dedicated = template.label(keys::TENANCY) == Some("dedicated");
     let cost = |id: &OfferingId| {
         let offering = &catalog.offerings[*id];
@@ -197,7 +205,8 @@ fn sizes(
         add(&mut room, overhead, -1);
         let place =
             catalog.reservation(*id).and_then(|own| snapshot.reservations.keys().position(|known| *known == own.id));
-        let (stock, price) = (place.map(|index| Stock { index, amount: 1 }), catalog.offerings[*id].price);
+        let stock = place.map(|index| Stock { index, amount: 1 });
+        let price = catalog.offerings[*id].price;
         Size { offering: *id, cost: cost(id), room, charge: charge(template, *id), stock, price }
     };
     let mut all: Vec<Size> = Vec::new();
@@ -214,7 +223,8 @@ fn sizes(
             let Some((id, amount)) = available().find_map(|id| Some((id, commitment.amount(catalog, *id)?))) else {
                 continue;
             };
-            let (plain, listed) = (size(id), catalog.offerings[*id].price - catalog.node_cost);
+            let plain = size(id);
+            let listed = catalog.offerings[*id].price - catalog.node_cost;
             all.push(Size {
                 cost: catalog.node_cost + (plain.cost - catalog.node_cost) * Commitment::TOKEN_SHARE,
                 stock: Some(Stock { index, amount }),

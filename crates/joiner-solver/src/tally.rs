@@ -56,14 +56,17 @@ impl<'a> Tally<'a> {
         let counters = problem.counters.rows.len();
         let mut waiting = vec![0; counters];
         for shape in &problem.shapes {
-            shape.balances.iter().for_each(|counter| waiting[*counter] += shape.pods.len() as i32);
+            for counter in &shape.balances {
+                waiting[*counter] += shape.pods.len() as i32;
+            }
         }
         let floor = |counter: CounterId| {
             let field = problem.counters.field_of(counter).filter(|_| problem.counters.key_of(counter) == HOST_KEY)?;
-            let mut lowest = None;
+            let mut lowest: Option<i32> = None;
             for site in problem.field_sites[field].ones().rev() {
                 let count = problem.sites[site].residents.iter().filter(|each| **each == counter).count() as i32;
-                if *lowest.insert(lowest.map_or(count, |lowest: i32| lowest.min(count))) == 0 {
+                lowest = Some(lowest.map_or(count, |lowest| lowest.min(count)));
+                if lowest == Some(0) {
                     break;
                 }
             }
@@ -113,7 +116,9 @@ impl<'a> Tally<'a> {
     pub fn add_node(&mut self, spot: Spot, change: i32) {
         let problem = self.problem;
         let site = &problem.sites[spot.site];
-        site.residents.iter().for_each(|counter| self.add(*counter, spot, change, 0));
+        for counter in &site.residents {
+            self.add(*counter, spot, change, 0);
+        }
         for (index, key) in problem.counters.field_keys.iter().enumerate() {
             if let Some(domain) = site.domains[*key].filter(|_| problem.field_sites[index].contains(spot.site)) {
                 self.present[index][domain as usize] += change;
@@ -131,7 +136,9 @@ impl<'a> Tally<'a> {
 
     pub fn forget_promises(&mut self) {
         self.waiting.fill(0);
-        self.counts.iter_mut().flat_map(FxHashMap::values_mut).for_each(|count| count.promised = 0);
+        for count in self.counts.iter_mut().flat_map(FxHashMap::values_mut) {
+            count.promised = 0;
+        }
     }
 
     pub fn passes(&self, check: &Check, shape: &Shape, spot: Spot) -> bool {
@@ -179,7 +186,8 @@ impl<'a> Tally<'a> {
         if level <= 0 {
             return true;
         }
-        let (mut shortfall, mut seen) = (0, 0);
+        let mut shortfall = 0;
+        let mut seen = 0;
         for index in domains() {
             let is_target = index as u32 == domain;
             let lacks = (level - self.count(counter, index as u32).all - if is_target { own } else { 0 }).max(0);

@@ -30,7 +30,9 @@ impl<'a> Template<'a> {
         let options = pool.catalog.options.iter().filter(|(key, _)| is_asked_about(key));
         let on_offer: Vec<Requirement> =
             options.map(|(key, values)| Requirement::new(key, Operator::In, values)).collect();
-        on_offer.iter().for_each(|test| open.entry(&test.key).or_default().insert(0, test));
+        for test in &on_offer {
+            open.entry(&test.key).or_default().insert(0, test);
+        }
         let mut distinct: BTreeSet<Vec<&Requirement>> = BTreeSet::from([Vec::new()]);
         let is_open =
             |test: &&Requirement| open.contains_key(test.key.as_str()) && !pool.labels.contains_key(&test.key);
@@ -67,10 +69,12 @@ impl<'a> Template<'a> {
 
     pub fn passing(&self, test: &Requirement) -> FixedBitSet {
         let catalog = &self.pool.catalog;
-        match (catalog.defines(&test.key), test.admits(self.label(&test.key))) {
-            (true, _) => catalog.passing(test),
-            (false, true) => catalog.all(),
-            (false, false) => FixedBitSet::with_capacity(catalog.offerings.len()),
+        if catalog.defines(&test.key) {
+            catalog.passing(test)
+        } else if test.admits(self.label(&test.key)) {
+            catalog.all()
+        } else {
+            FixedBitSet::with_capacity(catalog.offerings.len())
         }
     }
 

@@ -60,7 +60,8 @@ fn what_cannot_be_evaluated_refuses_only_its_own_pods() {
     let [template, workload] = claiming("web", 1, json!({}));
     let mut cases = vec![([template.with("/spec/spec/devices/requests", firsts), workload], "firstAvailable")];
     let nested = "(".repeat(4000) + "true" + &")".repeat(4000);
-    let (deep, long) = ("[".repeat(399) + &"]".repeat(399), "1+".repeat(399) + "1");
+    let deep = "[".repeat(399) + &"]".repeat(399);
+    let long = "1+".repeat(399) + "1";
     let expressions =
         ["device.", "device.attributes['example.com'].missing", "1 + 1", "a.B{c: 1}", &nested, &deep, &long];
     cases.extend(expressions.map(|expression| (claiming("web", 1, selecting(expression)), "fails")));

@@ -13,7 +13,9 @@ fn cases() -> impl Iterator<Item = (u64, Snapshot)> {
 
 #[test]
 fn every_plan_can_be_bound_and_every_refusal_is_right() {
-    let (mut placed, mut refused, mut wrong) = (0, 0, Vec::new());
+    let mut placed = 0;
+    let mut refused = 0;
+    let mut wrong = Vec::new();
     for (seed, snapshot) in cases() {
         let plan = solve(&snapshot, Options::default());
         assert_eq!(plan, solve(&snapshot, Options::default()), "seed {seed} is not repeatable");
@@ -41,7 +43,8 @@ fn every_plan_can_be_bound_and_every_refusal_is_right() {
 
 /// The cheapest way to split the pods into nodes, over every split.
 fn optimum(snapshot: &Snapshot) -> f64 {
-    let (pool, all) = (&snapshot.pools[0], (1 << snapshot.pods.len()) - 1);
+    let pool = &snapshot.pools[0];
+    let all = (1 << snapshot.pods.len()) - 1;
     let mut offerings: Vec<usize> = pool.available.ones().collect();
     offerings.sort_by(|a, b| pool.catalog.offerings[*a].price.total_cmp(&pool.catalog.offerings[*b].price));
     let one_node = |set: usize| {
@@ -77,7 +80,8 @@ fn small_plans_are_close_to_the_exact_optimum() {
         let pods = (0..2 + seed % 8).map(pod);
         let snapshot =
             snapshot(&pods.chain([general_pool(&[]), daemon_set("agent", "200m", "256Mi")]).collect::<Vec<_>>());
-        let (plan, best) = (solve(&snapshot, Options::default()), optimum(&snapshot));
+        let plan = solve(&snapshot, Options::default());
+        let best = optimum(&snapshot);
         judge(&snapshot, &plan).unwrap();
         assert!(
             lower_bound(&snapshot, Options::default(), &plan) <= best + 1e-6 && best <= plan.price() + 1e-9,
@@ -85,8 +89,8 @@ fn small_plans_are_close_to_the_exact_optimum() {
         );
         excesses.push(plan.price() / best - 1.0);
     }
-    let (mean, worst) =
-        (excesses.iter().sum::<f64>() / excesses.len() as f64, excesses.iter().copied().fold(0.0, f64::max));
+    let mean = excesses.iter().sum::<f64>() / excesses.len() as f64;
+    let worst = excesses.iter().copied().fold(0.0, f64::max);
     println!("above the optimum: {:.2}% on average, {:.2}% at worst", 100.0 * mean, 100.0 * worst);
     assert!(mean < 0.02);
 }

@@ -60,11 +60,9 @@ fn two_small_nodes_beat_one_large() {
 
 #[test]
 fn weight_comes_before_price_and_price_decides_among_equals() {
-    let (dear, cheap, web) = (
-        pool("dear", &[types(&["m5.large"])]),
-        pool("cheap", &[types(&["c6a.large"])]),
-        deployment("web", 1, "1", "1Gi"),
-    );
+    let dear = pool("dear", &[types(&["m5.large"])]);
+    let cheap = pool("cheap", &[types(&["c6a.large"])]);
+    let web = deployment("web", 1, "1", "1Gi");
     assert_eq!(solved(&[dear.clone(), cheap.clone(), web.clone()]).types(), ["c6a.large"]);
     assert_eq!(solved(&[dear.with("/spec/weight", 10), cheap, web]).types(), ["m5.large"]);
 }

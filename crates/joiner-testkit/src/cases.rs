@@ -133,13 +133,17 @@ impl Dice {
 
     fn pool(&mut self, name: &str) -> Value {
         let mut requirements = vec![test(CAPACITY_TYPE, "In", &self.some_of(&["on-demand", "spot"]))];
-        requirements.extend(self.one_in(3).then(|| test(ZONE, "In", &self.some_of(&ZONES))));
-        requirements.extend(
-            self.one_in(2).then(|| {
+        if self.one_in(3) {
+            requirements.push(test(ZONE, "In", &self.some_of(&ZONES)));
+        }
+        if self.one_in(2) {
+            requirements.push({
                 self.pick(&[test(RACK, "In", &["1", "2"]), test(RACK, "In", &["2"]), test(RACK, "Exists", &[])])
-            }),
-        );
-        requirements.extend(self.one_in(8).then(|| test(INSTANCE_TYPE, "Exists", &[]).with("/minValues", 2)));
+            });
+        }
+        if self.one_in(8) {
+            requirements.push(test(INSTANCE_TYPE, "Exists", &[]).with("/minValues", 2));
+        }
         let mut pool = pool(name, &requirements);
         let extras = [
             ("/spec/template/spec/taints", json!([self.taint()])),
@@ -164,8 +168,8 @@ impl Dice {
 
     /// A bound volume that only some nodes can reach, and its claim.
     fn volume(&mut self, name: &str) -> [Value; 2] {
-        let (modes, size) =
-            (json!([self.pick(&["ReadWriteOnce", "ReadWriteOnce", "ReadWriteOncePod"])]), json!({"storage": "1Gi"}));
+        let modes = json!([self.pick(&["ReadWriteOnce", "ReadWriteOnce", "ReadWriteOncePod"])]);
+        let size = json!({"storage": "1Gi"});
         let zones = self.up_to(2, |rng| json!({"matchExpressions": [test(ZONE, "In", &[rng.pick(&ZONES)])]}));
         let spec = json!({"accessModes": modes, "capacity": size, "csi": {"driver": "ebs.csi.aws.com", "volumeHandle": name}, "nodeAffinity": {"required": {"nodeSelectorTerms": zones}}});
         let metadata =
@@ -210,11 +214,14 @@ pub fn random_case(seed: u64) -> Vec<Value> {
         }
     }
     for app in &APPS[..rng.0.usize(1..=3)] {
-        let (workload, has_volumes, namespace) =
-            (rng.workload(app), rng.one_in(6), if rng.one_in(8) { "other" } else { "default" });
+        let workload = rng.workload(app);
+        let has_volumes = rng.one_in(6);
+        let namespace = if rng.one_in(8) { "other" } else { "default" };
         for name in (0..rng.0.usize(1..=5)).map(|index| format!("{app}-{index}")) {
             let pod = pod_of(&workload, &name, if has_volumes { "default" } else { namespace });
-            all.extend(has_volumes.then(|| rng.volume(&name)).into_iter().flatten());
+            if has_volumes {
+                all.extend(rng.volume(&name));
+            }
             all.push(if has_volumes {
                 pod.with("/spec/volumes", json!([{"name": "data", "persistentVolumeClaim": {"claimName": name}}]))
             } else {

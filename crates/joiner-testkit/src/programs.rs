@@ -30,7 +30,8 @@ pub fn installed(variable: &str) -> Option<PathBuf> {
 
 /// moto's stand-in for AWS, and its port.
 pub fn moto(arguments: &[&Path]) -> Option<(Process, u16)> {
-    let (port, mut command) = (free_port(), Command::new(installed("JOINER_TOOLS")?.join("moto_server")));
+    let port = free_port();
+    let mut command = Command::new(installed("JOINER_TOOLS")?.join("moto_server"));
     command
         .args(["-H", "127.0.0.1", "-p", &port.to_string()])
         .args(arguments)

@@ -27,8 +27,8 @@ pub fn condition(kind: &str, status: &str, reason: &str, message: &str) -> Value
 
 /// A Deployment's pod, running on a node or else unschedulable, with what admission and the kubelet add.
 pub fn stored_pod(deployment: &Value, ordinal: usize, node: Option<&str>) -> Value {
-    let (app, template) =
-        (deployment["metadata"]["name"].as_str().unwrap_or_default(), &deployment["spec"]["template"]);
+    let app = deployment["metadata"]["name"].as_str().unwrap_or_default();
+    let template = &deployment["spec"]["template"];
     let patience = |state: &str| json!({"key": format!("node.kubernetes.io/{state}"), "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300});
     let own = template["spec"]["tolerations"].as_array().into_iter().flatten().cloned();
     let status = match node {
@@ -65,7 +65,8 @@ impl StoredMachine {
         let offering = CATALOG.find(&machine).expect("it is on offer");
         let mut labels = CATALOG.labels(offering);
         labels.extend(pool.node_labels().into_iter().chain([(keys::HOSTNAME.into(), name.into())]));
-        let (size, id) = (CATALOG.instance_type(offering), format!("aws:///{zone}/i-{name}"));
+        let size = CATALOG.instance_type(offering);
+        let id = format!("aws:///{zone}/i-{name}");
         let room = json!({"capacity": size.capacity.quantities(), "allocatable": size.allocatable.quantities()});
         let node = json!({
             "kind": "Node",
@@ -103,8 +104,8 @@ impl Stored {
                 .expect("it was planned from")
         };
         let built = |(index, node): (usize, &joiner_model::PlannedNode)| {
-            let (pool, machine) =
-                (&problem.pools[node.pool], problem.pools[node.pool].catalog.offering_key(node.offering));
+            let pool = &problem.pools[node.pool];
+            let machine = problem.pools[node.pool].catalog.offering_key(node.offering);
             let empty = StoredMachine::new(
                 &format!("node-{index}"),
                 named("NodePool", &pool.name),

@@ -21,10 +21,12 @@ fn pick<T: Copy>(rng: &mut Rng, options: &[T]) -> T {
 pub fn services(pods: usize) -> Vec<Value> {
     const MILLICORES: [usize; 20] =
         [100, 100, 100, 250, 250, 250, 250, 250, 500, 500, 500, 500, 500, 1000, 1000, 1000, 1000, 2000, 2000, 4000];
-    let (rng, mut left, mut all) = (&mut Rng::with_seed(1), pods, Vec::new());
+    let rng = &mut Rng::with_seed(1);
+    let mut left = pods;
+    let mut all = Vec::new();
     while left > 0 {
-        let (app, replicas) =
-            (format!("svc-{}", all.len()), ((2.0 / (1.0 - rng.f64()).powf(1.11)) as usize).min(200).min(left));
+        let app = format!("svc-{}", all.len());
+        let replicas = ((2.0 / (1.0 - rng.f64()).powf(1.11)) as usize).min(200).min(left);
         let cpu = pick(rng, &MILLICORES);
         let plain =
             deployment(&app, replicas, &format!("{cpu}m"), &format!("{}Mi", (cpu * 512 / 1000) << rng.u32(..5)));

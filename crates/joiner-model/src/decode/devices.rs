@@ -187,7 +187,8 @@ fn counter_sets(sets: Vec<CounterSet>) -> CounterSets {
 
 pub(super) fn slice<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
     let Wire::<SliceSpec> { metadata, spec, .. } = Wire::deserialize(source)?;
-    let (driver, shared_reach) = (spec.driver, spec.node_selector.map(NodeRule::from));
+    let driver = spec.driver;
+    let shared_reach = spec.node_selector.map(NodeRule::from);
     let device = |wire: WireDevice| {
         let node = wire.node_name.or(spec.node_name.clone());
         Device {

@@ -173,20 +173,21 @@ impl WirePod {
                 } else {
                     wire.host_ip.clone()
                 };
-                ports.extend((port > 0).then(|| HostPort {
-                    port,
-                    ip,
-                    protocol: wire.protocol.clone().unwrap_or("TCP".into()),
-                }));
+                if port > 0 {
+                    ports.push(HostPort { port, ip, protocol: wire.protocol.clone().unwrap_or("TCP".into()) });
+                }
             }
         }
         (resources, ports)
     }
 
     fn metrics_info(&self) -> PodMetricsInfo {
-        let (meta, mut limits) = (&self.metadata, Resources::default());
+        let meta = &self.metadata;
+        let mut limits = Resources::default();
         let sidecars = self.spec.init_containers.iter().filter(|each| each.restart_policy == "Always");
-        self.spec.containers.iter().chain(sidecars).for_each(|each| limits += &Resources::from(&each.resources.limits));
+        for each in self.spec.containers.iter().chain(sidecars) {
+            limits += &Resources::from(&each.resources.limits);
+        }
         let owner_path = meta.owner_references.first().map(|owner| {
             format!(
                 "/apis/{}/namespaces/{}/{}s/{}",
@@ -308,7 +309,8 @@ struct WireWorkload {
 impl WireTemplate {
     pub fn into_model(self, decoder: &mut Decoder) -> PodTemplate {
         let mut wire = self.template.unwrap_or(self.spec.template);
-        (wire.metadata.name, wire.metadata.namespace) = (self.metadata.name, self.metadata.namespace);
+        wire.metadata.name = self.metadata.name;
+        wire.metadata.namespace = self.metadata.namespace;
         PodTemplate {
             replicas: self.spec.replicas.unwrap_or(1),
             generation: self.metadata.generation,

@@ -48,7 +48,9 @@ impl PodResources {
     }
 
     pub fn total(&self) -> Resources {
-        let (mut total, mut sidecars, mut startup_peak) = <(Resources, Resources, Resources)>::default();
+        let mut total = Resources::default();
+        let mut sidecars = Resources::default();
+        let mut startup_peak = Resources::default();
         for (role, requests) in &self.containers {
             let mut requests = Resources::from(requests);
             match role {

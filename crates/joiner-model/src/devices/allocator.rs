@@ -94,7 +94,8 @@ impl<'a> Allocator<'a> {
         is_freed: &dyn Fn(&DeviceClaim) -> bool,
         admits: Admits,
     ) -> Result<Vec<Grant>, DeviceProblem> {
-        let (mut grants, mut open) = (Vec::new(), Vec::new());
+        let mut grants = Vec::new();
+        let mut open = Vec::new();
         for reference in &pod.device_claims {
             let (key, claim) = self.find(pod, reference)?;
             let granted = key.as_ref().and_then(|key| self.granted.get(key));
@@ -114,7 +115,9 @@ impl<'a> Allocator<'a> {
         for (index, (claim, _)) in open.into_iter().enumerate() {
             let picked = slots.iter().zip(&search.picks).filter(|(slot, _)| slot.claim == index);
             let allocation = self.allocation(picked.map(|(slot, pick)| &slot.options[*pick]));
-            self.granted.extend(claim.clone().map(|key| (key, allocation.clone())));
+            if let Some(key) = &claim {
+                self.granted.insert(key.clone(), allocation.clone());
+            }
             grants.push(Grant { claim, allocation });
         }
         Ok(grants)
@@ -141,7 +144,9 @@ impl<'a> Allocator<'a> {
         reached.retain(|index| self.units[*index].device.reach.as_ref().is_none_or(|rule| admits(&[rule])));
         let mut slots = Vec::new();
         for (index, claim) in claims.iter().enumerate() {
-            claim.unsupported.map_or(Ok(()), |field| Err(DeviceProblem::Unsupported(field)))?;
+            if let Some(field) = claim.unsupported {
+                return Err(DeviceProblem::Unsupported(field));
+            }
             for request in &claim.requests {
                 let options = self.options(request, &reached)?;
                 let count = request.count.unwrap_or(options.len().max(1));
@@ -167,7 +172,9 @@ impl<'a> Allocator<'a> {
                     continue 'units;
                 }
             }
-            options.extend(amounts(request, slice, device).map(|amounts| (index, amounts)));
+            if let Some(amounts) = amounts(request, slice, device) {
+                options.push((index, amounts));
+            }
         }
         Ok(options)
     }
@@ -191,7 +198,11 @@ impl<'a> Allocator<'a> {
         }
         let was_held = unit.holders > 0;
         unit.holders += sign;
-        for (name, amount) in counters(unit.slice, &unit.device.counters).filter(|_| was_held != (unit.holders > 0)) {
+        // A device takes from the shared counters once, however many claims hold it.
+        if was_held == (unit.holders > 0) {
+            return;
+        }
+        for (name, amount) in counters(unit.slice, &unit.device.counters) {
             let left = self.counters.entry(name).or_default();
             *left = left.saturating_sub(amount.saturating_mul(sign));
         }
@@ -201,7 +212,11 @@ impl<'a> Allocator<'a> {
         let mut allocation = Allocation::default();
         for (index, amounts) in picks {
             let Unit { slice, device, .. } = self.units[*index];
-            allocation.rules.extend(device.reach.clone().filter(|rule| !allocation.rules.contains(rule)));
+            if let Some(rule) = &device.reach
+                && !allocation.rules.contains(rule)
+            {
+                allocation.rules.push(rule.clone());
+            }
             allocation.devices.push(Allocated {
                 driver: slice.driver.clone(),
                 pool: slice.pool.clone(),
@@ -262,7 +277,11 @@ impl<'a> Search<'_, 'a> {
             }
             self.steps += 1;
             let known = rules.len();
-            rules.extend(device.reach.as_ref().filter(|rule| !rules.contains(rule)));
+            if let Some(rule) = &device.reach
+                && !rules.contains(&rule)
+            {
+                rules.push(rule);
+            }
             allocator.take(*index, amounts, 1);
             self.picks.push(pick);
             if (rules.len() == known || admits(rules)) && self.complete(allocator, rules, admits) {

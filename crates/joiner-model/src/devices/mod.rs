@@ -156,7 +156,9 @@ impl Devices {
     /// The slices of each pool's newest generation, if all of them are there.
     fn current_slices(&self) -> impl Iterator<Item = &Slice> {
         let mut pools: BTreeMap<(&str, &str), Vec<&Slice>> = BTreeMap::new();
-        self.slices.values().for_each(|slice| pools.entry((&slice.driver, &slice.pool)).or_default().push(slice));
+        for slice in self.slices.values() {
+            pools.entry((&slice.driver, &slice.pool)).or_default().push(slice);
+        }
         pools.into_values().flat_map(|mut slices| {
             let newest = slices.iter().map(|slice| slice.generation).max();
             slices.retain(|slice| Some(slice.generation) == newest);

@@ -60,7 +60,9 @@ fn without_bindings(expression: &str) -> String {
     while let Some((before, rest)) = text.rsplit_once("cel.bind(")
         && let [first, second, end] = argument_ends(rest)[..]
     {
-        let (name, value, body) = (&rest[..first], &rest[first + 1..second], &rest[second + 1..end]);
+        let name = &rest[..first];
+        let value = &rest[first + 1..second];
+        let body = &rest[second + 1..end];
         text = format!("{before}[{value}].map({name}, {body})[0]{}", &rest[end + 1..]);
     }
     text
@@ -68,11 +70,15 @@ fn without_bindings(expression: &str) -> String {
 
 /// Where each argument ends, in the text after a call's opening parenthesis.
 fn argument_ends(text: &str) -> Vec<usize> {
-    let (mut ends, mut depth, mut quote) = (Vec::new(), 0, None);
+    let mut ends = Vec::new();
+    let mut depth = 0;
+    let mut quote = None;
     let mut letters = text.char_indices();
     while let Some((at, letter)) = letters.next() {
         match (quote, letter) {
-            (Some(_), '\\') => drop(letters.next()),
+            (Some(_), '\\') => {
+                letters.next();
+            }
             (Some(opener), _) => quote = (letter != opener).then_some(opener),
             (None, '"' | '\'') => quote = Some(letter),
             (None, '(' | '[' | '{') => depth += 1,

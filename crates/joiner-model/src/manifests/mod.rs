@@ -34,12 +34,14 @@ pub struct Manifests {
 impl Manifests {
     /// `replicas` overrides that of every workload. Each problem comes with the index of its document.
     pub fn read(documents: &[Value], replicas: Option<usize>) -> Result<Self, Vec<(usize, Problem)>> {
-        let (mut reader, mut problems) = (Reader::new(replicas), Vec::new());
+        let mut reader = Reader::new(replicas);
+        let mut problems = Vec::new();
         let mut order: Vec<usize> = (0..documents.len()).collect();
         order.sort_by_key(|index| Reader::goes_last(documents[*index]["kind"].as_str().unwrap_or_default()));
         for index in order {
-            let outcome = reader.add(documents[index].clone(), false);
-            problems.extend(outcome.err().into_iter().flatten().map(|problem| (index, problem)));
+            if let Err(found) = reader.add(documents[index].clone(), false) {
+                problems.extend(found.into_iter().map(|problem| (index, problem)));
+            }
         }
         if problems.is_empty() { Ok(reader.found) } else { Err(problems) }
     }

@@ -36,9 +36,15 @@ fn remove_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(remove_nulls);
+            for child in fields.values_mut() {
+                remove_nulls(child);
+            }
         }
-        Value::Array(items) => items.iter_mut().for_each(remove_nulls),
+        Value::Array(items) => {
+            for item in items {
+                remove_nulls(item);
+            }
+        }
         _ => {}
     }
 }
@@ -87,15 +93,16 @@ impl Reader {
     /// An object that a cluster has stored is not checked again. One that it has not replaces its stored namesake.
     pub fn add(&mut self, mut document: Value, is_stored: bool) -> Result<(), Vec<Problem>> {
         remove_nulls(&mut document);
-        let (name, version) = (text(&document, "/kind").to_owned(), text(&document, "/apiVersion"));
+        let name = text(&document, "/kind").to_owned();
+        let version = text(&document, "/apiVersion");
         if !Self::reads(&name) {
             return self.ignore(name, version);
         }
         if name == "PriorityClass" {
-            let applies_to = [text(&document, "/metadata/name")]
-                .into_iter()
-                .chain((document["globalDefault"] == true).then_some(""));
-            self.priorities.extend(applies_to.map(|class| (class.to_owned(), document["value"].clone())));
+            self.priorities.insert(text(&document, "/metadata/name").to_owned(), document["value"].clone());
+            if document["globalDefault"] == true {
+                self.priorities.insert(String::new(), document["value"].clone());
+            }
             return Ok(());
         }
         let kind = Kind::named(&name);
@@ -108,13 +115,13 @@ impl Reader {
         if text(&document, "/metadata/name").is_empty() {
             return wrong("metadata.name", "the object has no name; give it one, as text");
         }
-        match kind.is_none_or(Kind::is_namespaced) {
-            true if text(&document, "/metadata/namespace").is_empty() => {
-                document["metadata"]["namespace"] = json!("default")
+        if kind.is_none_or(Kind::is_namespaced) {
+            if text(&document, "/metadata/namespace").is_empty() {
+                document["metadata"]["namespace"] = json!("default");
             }
-            true => {}
-            // An API server drops it too.
-            false => drop(document["metadata"].as_object_mut().map(|fields| fields.remove("namespace"))),
+        } else if let Some(metadata) = document["metadata"].as_object_mut() {
+            // An API server also drops the namespace of a cluster-scoped object.
+            metadata.remove("namespace");
         }
         let key = Key::new(text(&document, "/metadata/namespace"), text(&document, "/metadata/name"));
         match self.seen.insert((name.clone(), key.clone()), is_stored) {
@@ -138,16 +145,18 @@ impl Reader {
                 let mut class = admission::node_class(&document)?;
                 if let Some(old) = take(&mut self.found.classes, &key, |class| &class.metadata) {
                     // The change may be what mends it.
-                    (class.status, class.status.conditions) = (old.status, Default::default());
+                    class.status = old.status;
+                    class.status.conditions = Default::default();
                 }
                 self.found.classes.push(class);
             }
-            Some(kind @ (Kind::NodeOverlay | Kind::CapacityBuffer)) if !is_stored => {
-                match kind {
-                    Kind::NodeOverlay => drop(admission::node_overlay(&document)?),
-                    _ => drop(admission::capacity_buffer(&document)?),
-                }
-                self.add_other(kind, document)?;
+            Some(Kind::NodeOverlay) if !is_stored => {
+                admission::node_overlay(&document)?;
+                self.add_other(Kind::NodeOverlay, document)?;
+            }
+            Some(Kind::CapacityBuffer) if !is_stored => {
+                admission::capacity_buffer(&document)?;
+                self.add_other(Kind::CapacityBuffer, document)?;
             }
             Some(Kind::Pod) | None => self.add_workload(name, &key, document, is_stored)?,
             Some(kind) => self.add_other(kind, document)?,
@@ -170,7 +179,10 @@ impl Reader {
                 strsim::damerau_levenshtein(&known.to_lowercase(), &kind.to_lowercase()) <= usize::from(known.len() > 3)
             });
         *self.found.ignored.entry(kind).or_default() += 1;
-        near.map_or(Ok(()), |near| wrong("kind", format!("no such kind; did you mean {near}?")))
+        match near {
+            Some(near) => wrong("kind", format!("no such kind; did you mean {near}?")),
+            None => Ok(()),
+        }
     }
 
     /// Pools and classes are replaced where they are read, since they keep their status.
@@ -179,8 +191,12 @@ impl Reader {
         found.workloads.retain(|each| each.kind != kind || each.template.key != *key);
         match Kind::named(kind) {
             Some(Kind::Pod) => found.pods.retain(|pod| pod.key != *key),
-            Some(Kind::Node) => drop(take(&mut found.nodes, key, |node| &node.metadata)),
-            Some(Kind::NodeClaim) => drop(take(&mut found.claims, key, |claim| &claim.metadata)),
+            Some(Kind::Node) => {
+                take(&mut found.nodes, key, |node| &node.metadata);
+            }
+            Some(Kind::NodeClaim) => {
+                take(&mut found.claims, key, |claim| &claim.metadata);
+            }
             Some(kind) => found.others.retain(|other| (other.0, &other.1) != (kind, key)),
             None => {}
         }
@@ -238,7 +254,8 @@ impl Reader {
         if template.pointer("/spec/containers/0").is_none() || !template.get("metadata").is_none_or(Value::is_object) {
             return wrong(format!("{prefix}spec.containers"), "the pod has no containers; list at least one here");
         }
-        (template["metadata"]["name"], template["metadata"]["namespace"]) = (json!(key.name()), json!(key.namespace()));
+        template["metadata"]["name"] = json!(key.name());
+        template["metadata"]["namespace"] = json!(key.namespace());
         if template["spec"]["priority"].is_null()
             && let Some(priority) =
                 self.priorities.get(text(&template, "/spec/priorityClassName")).filter(|value| value.is_i64())
@@ -256,7 +273,9 @@ impl Reader {
             if pod.node.is_none() && pod.metrics_info.phase.is_empty() {
                 pod.phase = Phase::Unschedulable;
             }
-            self.found.pods.extend((pod.phase != Phase::Finished).then(|| Arc::new(pod)));
+            if pod.phase != Phase::Finished {
+                self.found.pods.push(Arc::new(pod));
+            }
             return Ok(());
         }
         let field = if kind.ends_with("Job") { "parallelism" } else { "replicas" };
@@ -293,7 +312,9 @@ impl Reader {
         for claim in claims {
             self.add_volume_claims(&workload, claim)?;
         }
-        self.found.workloads.extend(Some(workload).filter(|workload| !workload.template.belongs_to_node()));
+        if !workload.template.belongs_to_node() {
+            self.found.workloads.push(workload);
+        }
         Ok(())
     }
 

@@ -24,7 +24,8 @@ pub struct Workload {
 
 impl Workload {
     pub fn pod(&self, ordinal: usize) -> Pod {
-        let (mut pod, key) = (self.template.clone(), &self.template.key);
+        let mut pod = self.template.clone();
+        let key = &self.template.key;
         if self.kind != "Pod" {
             pod.key = Key::new(key.namespace(), &format!("{}-{ordinal}", key.name()));
         }
@@ -42,7 +43,8 @@ impl Workload {
 
     /// Whether the pod is what the template would make, but for what admission and controllers add.
     fn made(&self, pod: &Pod) -> bool {
-        let (wanted, actual): (&SchedulingSpec, &SchedulingSpec) = (&self.template.spec, &pod.spec);
+        let wanted: &SchedulingSpec = &self.template.spec;
+        let actual: &SchedulingSpec = &pod.spec;
         let rules = |spec: &SchedulingSpec| {
             let terms = spec.affinity.iter().chain(&spec.anti_affinity).map(|term| (term.key.clone(), term.weight));
             let spreads = spec.spreads.iter().map(|each| (each.key.clone(), each.max_skew, each.required));
@@ -60,7 +62,8 @@ impl Pod {
     /// The kind, in lower case, and the name of what made it. A ReplicaSet is looked through to its Deployment.
     pub fn workload(&self) -> Option<(&str, &str)> {
         let mut path = self.metrics_info.owner_path.rsplit('/');
-        let (name, kind) = (path.next()?, path.next()?.strip_suffix('s')?);
+        let name = path.next()?;
+        let kind = path.next()?.strip_suffix('s')?;
         let hash = self.labels.get("pod-template-hash").filter(|_| kind == "replicaset");
         let deployment = hash.and_then(|hash| name.strip_suffix(hash.as_str())?.strip_suffix('-'));
         Some(deployment.map_or((kind, name), |name| ("deployment", name)))
@@ -90,7 +93,9 @@ impl Manifests {
         for workload in &self.workloads {
             let mut own = groups.remove(&workload.identity()).unwrap_or_default();
             let size = workload.size(own.len());
-            own.iter().for_each(|pod| _ = names.remove(&pod.key));
+            for pod in &own {
+                names.remove(&pod.key);
+            }
             own.retain(|pod| workload.made(pod));
             // Pending pods go first, and then the highest ordinals.
             own.sort_by_key(|pod| {
@@ -116,10 +121,11 @@ impl Manifests {
     pub fn without_nodes(mut self) -> Self {
         let foreign = self.nodes.iter().filter(|node| node.metadata.label(joiner_api::keys::POOL).is_none());
         let foreign: BTreeSet<&str> = foreign.map(|node| node.metadata.name.as_str()).collect();
-        let (mut groups, mut workloads) = (self.pods_by_workload(), self.workloads.clone());
-        groups.values_mut().for_each(|pods| {
+        let mut groups = self.pods_by_workload();
+        let mut workloads = self.workloads.clone();
+        for pods in groups.values_mut() {
             pods.retain(|pod| !pod.belongs_to_node() && pod.node.as_deref().is_none_or(|node| !foreign.contains(node)));
-        });
+        }
         for workload in &mut workloads {
             workload.replicas =
                 groups.remove(&workload.identity()).map_or(workload.replicas, |pods| match pods.len() {
@@ -145,7 +151,10 @@ impl Manifests {
                 _ => workloads.extend(pods.iter().map(|pod| from("Pod", &pod.key, pod, 1))),
             }
         }
-        (self.workloads, self.pods, self.nodes, self.claims) = (workloads, Vec::new(), Vec::new(), Vec::new());
+        self.workloads = workloads;
+        self.pods = Vec::new();
+        self.nodes = Vec::new();
+        self.claims = Vec::new();
         self
     }
 }

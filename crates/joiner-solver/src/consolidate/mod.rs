@@ -97,7 +97,9 @@ pub fn consolidate(input: &ConsolidationInput, options: Options) -> Proposal {
 
     let due: Vec<usize> = planned.iter().flat_map(|each| each.removes.clone()).collect();
     let mut first_steps = Search::new(&problem, input, Some(&due));
-    planned.iter().for_each(|each| first_steps.try_planned(&each.removes));
+    for each in &planned {
+        first_steps.try_planned(&each.removes);
+    }
     first_steps.explore();
     let due = (0..input.candidates.len()).filter(|index| first_steps.is_due(*index)).collect();
     let is_started = |index: &usize| first_steps.moves.iter().any(|each| each.removes.contains(index));

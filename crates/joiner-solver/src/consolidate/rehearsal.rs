@@ -20,13 +20,17 @@ const MAX_ENLARGEMENTS: usize = 4;
 const SCORE_NOISE: f64 = 0.2;
 
 pub fn take_back(layout: &mut Layout, arrivals: &mut Vec<Arrival>) {
-    arrivals.drain(..).rev().for_each(|(bin, item)| layout.undo_place(bin, item.count));
+    for (bin, item) in arrivals.drain(..).rev() {
+        layout.undo_place(bin, item.count);
+    }
 }
 
 /// Moves the pods to other places.
 pub fn replace(layout: &mut Layout, arrivals: &mut Vec<Arrival>, others: Vec<Arrival>) {
     take_back(layout, arrivals);
-    others.iter().for_each(|(bin, item)| layout.place(*bin, *item));
+    for (bin, item) in &others {
+        layout.place(*bin, *item);
+    }
     *arrivals = others;
 }
 
@@ -38,7 +42,9 @@ pub fn make_hold(
     first_new: BinId,
     budget: f64,
 ) -> Option<Vec<Arrival>> {
-    let (problem, planned, new_bins) = (layout.problem, arrivals.clone(), first_new..layout.bins.len());
+    let problem = layout.problem;
+    let planned = arrivals.clone();
+    let new_bins = first_new..layout.bins.len();
     for _ in 0..MAX_ENLARGEMENTS {
         let rehearsed = holds(layout, arrivals, first_new).then(|| arrivals.clone());
         replace(layout, arrivals, planned.clone());
@@ -47,8 +53,9 @@ pub fn make_hold(
         }
         let enlargement = |bin: BinId| {
             let mut more = problem.space.zero();
-            (0..=MEMORY)
-                .for_each(|index| more[index] = layout.size(bin).room[index] * 9 / 8 - layout.bins[bin].used[index]);
+            for index in 0..=MEMORY {
+                more[index] = layout.size(bin).room[index] * 9 / 8 - layout.bins[bin].used[index];
+            }
             let size = layout.cheapest_size(bin, &more)?;
             Some((problem.sites[layout.bins[bin].site].sizes[size].cost - layout.size(bin).cost, bin, size))
         };
@@ -58,7 +65,9 @@ pub fn make_hold(
             _ => break,
         }
     }
-    new_bins.for_each(|bin| layout.shrink(bin));
+    for bin in new_bins {
+        layout.shrink(bin);
+    }
     None
 }
 
@@ -121,7 +130,9 @@ fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId], rng: &mut Rng) -> (
         .max_by(|a, b| a.0.total_cmp(&b.0));
     let arrival = best.map(|(_, bin)| (bin, Item { shape, level: REQUIRED_ONLY, count: 1 }));
     layout.work += bins.len() / 2;
-    arrival.into_iter().for_each(|(bin, item)| layout.place(bin, item));
+    if let Some((bin, item)) = arrival {
+        layout.place(bin, item);
+    }
     (arrival, choices)
 }
 
@@ -130,7 +141,8 @@ fn score(layout: &Layout, bin: BinId, shape: ShapeId) -> f64 {
     let need = &layout.problem.shapes[shape].need;
     let is_sibling = |item: &&Item| item.shape == shape && layout.problem.shapes[shape].sample.spec.spreads.is_empty();
     let siblings: usize = layout.bins[bin].items.iter().filter(is_sibling).map(|item| item.count).sum();
-    let (problem, size) = (layout.problem, layout.size(bin));
+    let problem = layout.problem;
+    let size = layout.size(bin);
     let whole = match problem.template(layout.bins[bin].site) {
         Some(template) => &template.pool.catalog.instance_type(size.offering).allocatable,
         None => &problem.snapshot.hosts[bin].allocatable,
@@ -138,7 +150,8 @@ fn score(layout: &Layout, bin: BinId, shape: ShapeId) -> f64 {
     let free = |index: usize, whole: i64| {
         (size.room[index] - layout.bins[bin].used[index] - need[index]) as f64 / whole.max(1) as f64
     };
-    let (cpu, memory) = (free(CPU, whole.cpu), free(MEMORY, whole.memory));
+    let cpu = free(CPU, whole.cpu);
+    let memory = free(MEMORY, whole.memory);
     (cpu + memory) / 2.0 - (cpu - memory).abs() / 2.0 - 0.3 * siblings as f64
 }
 
@@ -151,7 +164,9 @@ pub fn can_follow(layout: &mut Layout, arrivals: &mut Vec<Arrival>) -> bool {
         for (bin, item) in &mut unbound {
             let count = layout.place_up_to(*bin, item.shape, REQUIRED_ONLY, item.count);
             item.count -= count;
-            arrivals.extend((count > 0).then_some((*bin, Item { count, ..*item })));
+            if count > 0 {
+                arrivals.push((*bin, Item { count, ..*item }));
+            }
         }
         if arrivals.len() == before {
             return unbound.iter().all(|(_, item)| item.count == 0);

@@ -64,24 +64,27 @@ impl<'a> Search<'a> {
     pub fn new(problem: &'a Problem<'a>, input: &'a ConsolidationInput, due: Option<&[usize]>) -> Self {
         let mut layout = Layout::new(problem);
         let mut shape_of = vec![None; input.snapshot.pods.len()];
-        problem
-            .shapes
-            .iter()
-            .enumerate()
-            .for_each(|(id, shape)| shape.pods.iter().for_each(|pod| shape_of[*pod] = Some(id)));
+        for (id, shape) in problem.shapes.iter().enumerate() {
+            for pod in &shape.pods {
+                shape_of[*pod] = Some(id);
+            }
+        }
         let mut pods: Vec<Vec<(ShapeId, usize)>> = Vec::new();
         let mut states = Vec::new();
         for candidate in &input.candidates {
             let mut own: Vec<(ShapeId, usize)> =
                 candidate.pods.iter().filter_map(|pod| Some((shape_of[*pod]?, *pod))).collect();
             own.sort_unstable();
-            own.iter().for_each(|(shape, _)| layout.place(candidate.host, Item { shape: *shape, level: 0, count: 1 }));
+            for (shape, _) in &own {
+                layout.place(candidate.host, Item { shape: *shape, level: 0, count: 1 });
+            }
             states.push(if own.len() < candidate.pods.len() { State::Staying } else { State::Undecided });
             layout.bins[candidate.host].is_shut = candidate.is_outdated;
             pods.push(own);
         }
         for &index in due.unwrap_or_default() {
-            (states[index], layout.bins[input.candidates[index].host].is_shut) = (State::Due, true);
+            states[index] = State::Due;
+            layout.bins[input.candidates[index].host].is_shut = true;
         }
         let all: Vec<ShapeId> = (0..problem.shapes.len()).collect();
         absorb::onto_hosts(&mut layout, &all);
@@ -135,8 +138,8 @@ impl<'a> Search<'a> {
         let mut scopes = [Scope::Cheaper].into_iter().chain(home);
         if affordable > 0 && self.is_allowed(set) && !scopes.any(|scope| self.try_removing(set, scope)) {
             for &index in set {
-                (self.states[index], self.layout.bins[self.input.candidates[index].host].is_shut) =
-                    (State::Undecided, is_outdated);
+                self.states[index] = State::Undecided;
+                self.layout.bins[self.input.candidates[index].host].is_shut = is_outdated;
             }
         }
     }
@@ -151,21 +154,23 @@ impl<'a> Search<'a> {
                 of_pool.chunks(self.input.allowances[candidates[of_pool[0]].allowance].to_update.clamp(1, LARGEST_SET))
             {
                 if !self.try_undecided(set, Scope::Cheaper) && set.len() > 1 {
-                    set.iter().for_each(|index| _ = self.try_undecided(&[*index], Scope::Cheaper));
+                    for index in set {
+                        self.try_undecided(&[*index], Scope::Cheaper);
+                    }
                 }
             }
         }
         if self.allowances.is_none() {
             let is_optional = |set: &&Vec<usize>| set.iter().all(|index| !candidates[*index].is_outdated);
-            self.input
-                .planned_moves
-                .iter()
-                .filter(is_optional)
-                .for_each(|set| _ = self.try_undecided(set, Scope::Cheaper));
+            for set in self.input.planned_moves.iter().filter(is_optional) {
+                self.try_undecided(set, Scope::Cheaper);
+            }
         }
         let optional: Vec<(f64, usize)> =
             self.ranking.iter().copied().filter(|(_, index)| !candidates[*index].is_outdated).collect();
-        optional.iter().for_each(|(_, index)| _ = self.try_undecided(&[*index], Scope::Nothing));
+        for (_, index) in &optional {
+            self.try_undecided(&[*index], Scope::Nothing);
+        }
 
         // A node whose pods are worth its price cannot be improved on, except by a reservation or a commitment.
         let limit = if self.has_reserved_room() { 1000.0 } else { 0.98 };
@@ -175,10 +180,14 @@ impl<'a> Search<'a> {
         for size in [LARGEST_SET, 4, 3, 2] {
             wasteful.retain(|index| self.states[*index] == State::Undecided);
             for of_pool in wasteful.chunk_by(|a, b| candidates[*a].allowance == candidates[*b].allowance) {
-                of_pool.chunks_exact(size).for_each(|set| _ = self.try_undecided(set, Scope::Cheaper));
+                for set in of_pool.chunks_exact(size) {
+                    self.try_undecided(set, Scope::Cheaper);
+                }
             }
         }
-        wasteful.iter().for_each(|index| _ = self.try_undecided(&[*index], Scope::Cheaper));
+        for index in &wasteful {
+            self.try_undecided(&[*index], Scope::Cheaper);
+        }
         for (index, weight) in
             optional.iter().filter_map(|(_, index)| Some((*index, candidates[*index].returns_above?)))
         {

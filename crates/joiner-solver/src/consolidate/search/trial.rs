@@ -37,11 +37,15 @@ impl Search<'_> {
         let mut mixes = self.mixes.clone();
         for candidate in set.iter().map(|index| &self.input.candidates[*index]) {
             let own = candidate.pool.and_then(|pool| mixes[pool].as_mut());
-            own.into_iter().for_each(|mix| mix.add(-candidate.footprint.capacity.cpu, candidate.footprint.is_spot));
+            if let Some(mix) = own {
+                mix.add(-candidate.footprint.capacity.cpu, candidate.footprint.is_spot);
+            }
         }
         for node in launches {
             let pool = &self.input.snapshot.pools[node.pool];
-            mixes[node.pool].iter_mut().for_each(|mix| crate::mix::add_worst_case(mix, pool, node));
+            if let Some(mix) = &mut mixes[node.pool] {
+                crate::mix::add_worst_case(mix, pool, node);
+            }
         }
         mixes
     }
@@ -49,9 +53,13 @@ impl Search<'_> {
     pub(super) fn try_removing(&mut self, set: &[usize], scope: Scope) -> bool {
         let barred = if self.input.candidates[set[0]].is_outdated { &[][..] } else { &self.input.recently_changed };
         let were_open: Vec<BinId> = barred.iter().copied().filter(|host| !self.layout.bins[*host].is_shut).collect();
-        were_open.iter().for_each(|host| self.layout.bins[*host].is_shut = true);
+        for host in &were_open {
+            self.layout.bins[*host].is_shut = true;
+        }
         let is_removed = self.try_moving(set, scope);
-        were_open.iter().for_each(|host| self.layout.bins[*host].is_shut = false);
+        for host in &were_open {
+            self.layout.bins[*host].is_shut = false;
+        }
         is_removed
     }
 
@@ -74,7 +82,9 @@ impl Search<'_> {
             Scope::Preferred(_) => Some(f64::INFINITY),
         };
         for (mix, headroom) in self.mixes_after(set, &[]).into_iter().zip(&mut self.layout.budget.headroom) {
-            mix.into_iter().for_each(|mix| crate::mix::limit_spot(headroom, mix.spot_room()));
+            if let Some(mix) = mix {
+                crate::mix::limit_spot(headroom, mix.spot_room());
+            }
         }
         let mut arrivals = self.rehouse(&shapes, budget);
         let found = self.judge(set, scope, &shapes, first_new, &mut arrivals);
@@ -89,7 +99,9 @@ impl Search<'_> {
         self.refund(set, -1);
         for (host, (was_shut, items)) in hosts.into_iter().zip(before) {
             self.layout.bins[host].is_shut = was_shut;
-            items.into_iter().for_each(|item| self.layout.place(host, item));
+            for item in items {
+                self.layout.place(host, item);
+            }
         }
         false
     }
@@ -97,8 +109,9 @@ impl Search<'_> {
     /// A move must not cost a pod a preference that a node could meet, or provisioning's work would be undone.
     /// Without a `budget`, no node is launched.
     fn rehouse(&mut self, shapes: &[ShapeId], budget: Option<f64>) -> Vec<Arrival> {
-        let (first_new, has_reserved_room, layout) =
-            (self.layout.bins.len(), self.has_reserved_room(), &mut self.layout);
+        let first_new = self.layout.bins.len();
+        let has_reserved_room = self.has_reserved_room();
+        let layout = &mut self.layout;
         let at = |level: usize| -> Vec<(ShapeId, usize)> { shapes.iter().map(|shape| (*shape, level)).collect() };
         layout.survey(shapes, Reach::Hoped);
         let mut arrivals = absorb::first_fit(layout, &at(0), &self.destinations);
@@ -108,14 +121,11 @@ impl Search<'_> {
         if budget.is_some_and(|budget| has_reserved_room || worth < budget) {
             pack::by_preference_and_weight(layout, shapes, Some(&mut self.appraiser));
             arrivals.extend(absorb::first_fit(layout, &at(REQUIRED_ONLY), &self.destinations));
-            arrivals.extend(
-                layout
-                    .bins
-                    .iter()
-                    .enumerate()
-                    .skip(first_new)
-                    .flat_map(|(bin, new)| new.items.iter().map(move |item| (bin, *item))),
-            );
+            for (bin, new) in layout.bins.iter().enumerate().skip(first_new) {
+                for item in &new.items {
+                    arrivals.push((bin, *item));
+                }
+            }
         }
         arrivals
     }
@@ -129,14 +139,15 @@ impl Search<'_> {
         arrivals: &mut Vec<Arrival>,
     ) -> Option<Move> {
         let removed = || set.iter().map(|index| &self.input.candidates[*index]);
-        let (layout, is_outdated) = (&mut self.layout, self.input.candidates[set[0]].is_outdated);
+        let layout = &mut self.layout;
+        let is_outdated = self.input.candidates[set[0]].is_outdated;
         let is_priceless = is_outdated || matches!(scope, Scope::Preferred(_));
         let lightest = layout.bins[first_new..].iter().map(|bin| layout.problem.weight(bin.site)).min();
         if matches!(scope, Scope::Preferred(own) if lightest <= Some(own)) {
             return None;
         }
-        let (old_cost, min_saving): (f64, f64) =
-            (removed().map(|each| each.price).sum(), removed().map(|each| each.min_saving).sum());
+        let old_cost: f64 = removed().map(|each| each.price).sum();
+        let min_saving: f64 = removed().map(|each| each.min_saving).sum();
         let new_cost: f64 = (first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
         let is_dear =
             first_new < layout.bins.len() && new_cost >= old_cost - min_saving.max(1e-9) || old_cost < min_saving;
@@ -155,9 +166,9 @@ impl Search<'_> {
         // Whichever alternatives EC2 picks, the move must still save.
         let markup = if is_priceless { f64::INFINITY } else { (old_cost - min_saving.max(1e-9)) / new_cost.max(1e-9) };
         let mut waiting: BTreeMap<ShapeId, Vec<usize>> = BTreeMap::new();
-        set.iter()
-            .flat_map(|index| &self.pods[*index])
-            .for_each(|(shape, pod)| waiting.entry(*shape).or_default().push(*pod));
+        for (shape, pod) in set.iter().flat_map(|index| &self.pods[*index]) {
+            waiting.entry(*shape).or_default().push(*pod);
+        }
         let mut spare = layout.budget.clone();
         let mut launches = Vec::new();
         for bin in first_new..layout.bins.len() {
@@ -173,7 +184,9 @@ impl Search<'_> {
                 let pods = waiting.entry(item.shape).or_default();
                 node.pods.extend(pods.drain(pods.len().saturating_sub(item.count)..));
             }
-            node.pods.iter().for_each(|pod| node.requests += &self.input.snapshot.pods[*pod].spec.requests);
+            for pod in &node.pods {
+                node.requests += &self.input.snapshot.pods[*pod].spec.requests;
+            }
             launches.push(node);
         }
         let swaps_spot = !is_priceless && removed().all(|each| each.footprint.is_spot);
@@ -196,10 +209,11 @@ impl Search<'_> {
         let added =
             |bin: BinId| if layout.size(bin).stock.is_some() { layout.size(bin).cost } else { layout.size(bin).price };
         let saving = old_cost - (first_new..layout.bins.len()).map(added).sum::<f64>();
-        layout.joins_hold(shapes).then(|| {
-            layout.budget = spare;
-            Move { removes: set.to_vec(), launches, saving }
-        })
+        if !layout.joins_hold(shapes) {
+            return None;
+        }
+        layout.budget = spare;
+        Some(Move { removes: set.to_vec(), launches, saving })
     }
 
     fn may_replace_spot(&self, node: &PlannedNode, replaced: usize) -> bool {
@@ -215,11 +229,14 @@ impl Search<'_> {
             self.states[*index] = State::Staying;
         }
         // No other move may depend on this one.
-        self.layout.bins[first_new..].iter_mut().for_each(|bin| bin.is_shut = true);
+        for bin in &mut self.layout.bins[first_new..] {
+            bin.is_shut = true;
+        }
         for &index in &found.removes {
             self.states[index] = State::Removed;
             if let Some(left) = self.allowances.as_mut().map(|all| &mut all[self.input.candidates[index].allowance]) {
-                (left.to_save, left.to_update) = (left.to_save.saturating_sub(1), left.to_update.saturating_sub(1));
+                left.to_save = left.to_save.saturating_sub(1);
+                left.to_update = left.to_update.saturating_sub(1);
             }
         }
         // It may be called off, so what it frees of the limits is not for others to spend.
