@@ -1,4 +1,4 @@
-//! From the SDK's types to Joiner's.
+//! Converts the SDK's replies and errors to the types of `joiner_ec2::api`, for `sdk`.
 
 use std::error::Error;
 

@@ -1,4 +1,4 @@
-//! From Joiner's launch templates and fleets to the SDK's requests.
+//! Converts Joiner's launch templates and fleets to the SDK's requests, which `sdk` sends.
 
 use aws_sdk_ec2::operation::create_fleet::builders::CreateFleetFluentBuilder;
 use aws_sdk_ec2::types::*;
@@ -68,9 +68,10 @@ fn network_interface(
     let interface = interface
         .set_associate_public_ip_address(template.public_address)
         .set_connection_tracking_specification(tracking);
-    match template.is_ipv6 {
-        true => interface.set_ipv6_prefix_count(template.prefix_count).ipv6_address_count(1).primary_ipv6(true).build(),
-        false => interface.set_ipv4_prefix_count(template.prefix_count).build(),
+    if template.is_ipv6 {
+        interface.set_ipv6_prefix_count(template.prefix_count).ipv6_address_count(1).primary_ipv6(true).build()
+    } else {
+        interface.set_ipv4_prefix_count(template.prefix_count).build()
     }
 }
 
@@ -183,9 +184,10 @@ pub fn fleet_request(request: CreateFleetFluentBuilder, fleet: &Fleet) -> Create
         .target_capacity_specification(target.build())
         .set_launch_template_configs(Some(configurations.collect()))
         .set_tag_specifications(tag_specifications(&["instance", "volume", "fleet"], &fleet.tags));
-    let (spot, on_demand) = match fleet.ranking.is_empty() {
-        true => (SpotAllocationStrategy::PriceCapacityOptimized, FleetOnDemandAllocationStrategy::LowestPrice),
-        false => (SpotAllocationStrategy::CapacityOptimizedPrioritized, FleetOnDemandAllocationStrategy::Prioritized),
+    let (spot, on_demand) = if fleet.ranking.is_empty() {
+        (SpotAllocationStrategy::PriceCapacityOptimized, FleetOnDemandAllocationStrategy::LowestPrice)
+    } else {
+        (SpotAllocationStrategy::CapacityOptimizedPrioritized, FleetOnDemandAllocationStrategy::Prioritized)
     };
     match capacity_type {
         "capacity-block" => request,

@@ -190,11 +190,9 @@ async fn print_catalog(no_spot: bool, prices_dated: Option<jiff::civil::Date>) -
         region.load_spot_prices(&sdk).await?;
     }
     for subnet in sdk.subnets(&[]).await? {
-        region
-            .zones
-            .iter_mut()
-            .filter(|zone| zone.name == subnet.zone)
-            .for_each(|zone| zone.id.clone_from(&subnet.zone_id));
+        for zone in region.zones.iter_mut().filter(|zone| zone.name == subnet.zone) {
+            zone.id.clone_from(&subnet.zone_id);
+        }
     }
     Ok(std::io::stdout().write_all(region.to_text().as_bytes())?)
 }

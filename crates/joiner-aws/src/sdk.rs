@@ -1,4 +1,5 @@
-//! The [`Aws`] trait on the official SDK, kept within EC2's request limits.
+//! Implements the [`Aws`] trait on the official SDK, within EC2's request limits. `launching` builds the larger
+//! requests, and `convert` reads the replies.
 
 use async_trait::async_trait;
 use aws_sdk_ec2::primitives::DateTime;
@@ -276,8 +277,10 @@ impl Aws for Sdk {
                 .iter()
                 .map(move |id| (id.clone(), choice(group.launch_template_and_overrides()).unwrap_or_else(unknown)))
         });
-        let errors = reply.errors().iter().map(|error| {
-            (choice(error.launch_template_and_overrides()), text(error.error_code()), text(error.error_message()))
+        let errors = reply.errors().iter().map(|error| FleetError {
+            choice: choice(error.launch_template_and_overrides()),
+            code: text(error.error_code()),
+            message: text(error.error_message()),
         });
         Ok(FleetReply { instances: launched.collect(), errors: errors.collect() })
     }

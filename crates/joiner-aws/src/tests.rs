@@ -66,7 +66,7 @@ impl Account {
         else {
             panic!()
         };
-        assert!(resolved.checks.iter().all(|(_, flaw)| flaw.is_none()), "{:?}", resolved.checks);
+        assert!(resolved.checks.iter().all(|(_, not_ready)| not_ready.is_none()), "{:?}", resolved.checks);
         assert_eq!((resolved.status.subnets.len(), &resolved.status.amis[0].id), (1, &image.id));
         class.status = resolved.status.clone();
         let needs = LaunchSpec {

@@ -1,4 +1,5 @@
-//! The commands that a person runs against an account.
+//! The `doctor` and `sweep` commands, which a person runs against an account. The provider does the work, and this
+//! module prints its results.
 
 use joiner_api::{Ec2NodeClass, Time};
 use joiner_ec2::{Leftovers, Provider};
@@ -16,9 +17,10 @@ pub async fn doctor(api: &Api, cloud: &joiner_runtime::Cloud, flags: &DoctorFlag
         for (trial, error) in trials.iter().filter_map(|trial| Some((trial, trial.error.as_ref()?))) {
             let (verdict, so) =
                 trial.loss.map_or((Verdict::Error, String::new()), |loss| (Verdict::Warning, format!(", so {loss}")));
-            let fix = match error.is_doubtful {
-                true => "check the credentials, and the route to AWS: DNS, proxy and VPC endpoints",
-                false => "allow it to the controller's role, as deploy/cloudformation.yaml does",
+            let fix = if error.is_doubtful {
+                "check the credentials, and the route to AWS: DNS, proxy and VPC endpoints"
+            } else {
+                "allow it to the controller's role, as deploy/cloudformation.yaml does"
             };
             check.add(verdict, format!("{} failed{so}: {}: {}", trial.action, error.code, error.message), fix);
         }

@@ -1,5 +1,5 @@
-//! The AWS calls that Joiner makes, all within Karpenter's stock IAM policy. Implementations page, and translate;
-//! they decide nothing.
+//! The AWS calls that Joiner makes, all within Karpenter's stock IAM policy. `joiner-aws` implements [`Aws`] on the
+//! SDK, and `joiner-sim` in memory. Implementations only page and translate; every decision is made in this crate.
 
 use async_trait::async_trait;
 use joiner_api::nodeclass::{
@@ -47,13 +47,13 @@ pub struct Subnet {
 pub struct Image {
     pub id: String,
     pub name: String,
-    /// As EC2 spells it.
+    /// The architecture, as EC2 spells it.
     pub architecture: String,
     pub created: Time,
     pub deprecated: Option<Time>,
 }
 
-/// Stored on classes, so its fields keep their names.
+/// This is stored in an annotation on each class, so its fields must keep their names.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterFacts {
@@ -65,7 +65,7 @@ pub struct ClusterFacts {
 
 #[derive(Clone, Debug)]
 pub struct Reservation {
-    /// Without a state.
+    /// The status lacks its `state`, which `placement` works out.
     pub status: ReservationStatus,
     pub free: i64,
     pub total: i64,
@@ -74,7 +74,7 @@ pub struct Reservation {
 #[derive(Clone, Debug, Serialize)]
 pub struct PlacementGroup {
     pub id: String,
-    /// As EC2 spells it.
+    /// The strategy, as EC2 spells it.
     pub strategy: String,
     pub partitions: i32,
 }
@@ -93,7 +93,7 @@ pub struct InstanceStatus {
 pub struct ZonalShift {
     pub zone_id: String,
     pub is_applied: bool,
-    /// `None` for one that AWS began by itself.
+    /// A shift that AWS began by itself has no expiry.
     pub expires: Option<Time>,
 }
 
@@ -107,7 +107,7 @@ pub struct Profile {
 pub struct LaunchTemplate {
     pub name: String,
     pub image: String,
-    /// In base64.
+    /// The user data, in base64.
     pub user_data: String,
     pub instance_profile: String,
     pub security_groups: Vec<String>,
@@ -124,7 +124,7 @@ pub struct LaunchTemplate {
     pub nested_virtualization: Option<String>,
     pub has_enclaves: bool,
     pub tenancy: String,
-    /// Its ID.
+    /// The placement group's ID.
     pub placement_group: Option<String>,
     pub partition: Option<i32>,
     /// Whether an instance that names no reservation must stay out of open ones.
@@ -138,7 +138,7 @@ pub struct LaunchTemplate {
 pub struct Interface {
     pub card: Option<i32>,
     pub device: i32,
-    /// As EC2 spells it.
+    /// The interface type, as EC2 spells it.
     pub kind: Option<String>,
 }
 
@@ -160,7 +160,7 @@ pub struct Fleet {
     pub count: usize,
     pub capacity_type: CapacityType,
     pub reservation: Option<joiner_model::Reservation>,
-    /// By template name.
+    /// Each launch template's name, with its overrides.
     pub overrides: Vec<(String, Vec<Override>)>,
     /// If not empty, the types in the order in which they are wanted, whatever their prices.
     pub ranking: Vec<String>,
@@ -170,9 +170,17 @@ pub struct Fleet {
 
 #[derive(Clone, Debug, Default)]
 pub struct FleetReply {
+    /// Each instance's ID, with the override that it was launched from.
     pub instances: Vec<(String, Override)>,
-    /// What is blamed, the code and the message.
-    pub errors: Vec<(Option<Override>, String, String)>,
+    pub errors: Vec<FleetError>,
+}
+
+#[derive(Clone, Debug)]
+pub struct FleetError {
+    /// The override that EC2 blames, if it names one.
+    pub choice: Option<Override>,
+    pub code: String,
+    pub message: String,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -184,10 +192,10 @@ pub struct InstanceFacts {
     pub image: String,
     pub security_groups: Vec<String>,
     pub is_spot: bool,
-    /// Only one that it was launched into on purpose.
+    /// The capacity reservation, if the instance was launched into it on purpose.
     pub reservation: Option<String>,
     pub partition: Option<i32>,
-    /// As EC2 spells it.
+    /// The state, as EC2 spells it.
     pub state: String,
     pub launched: Option<Time>,
     pub tags: Labels,
@@ -195,9 +203,9 @@ pub struct InstanceFacts {
 
 #[async_trait]
 pub trait Aws: Send + Sync {
-    /// Without zones or prices.
+    /// Returns the types without their zones or prices.
     async fn instance_types(&self) -> AwsResult<Vec<TypeFacts>>;
-    /// Pairs of type and zone.
+    /// Returns pairs of instance type and zone.
     async fn offerings(&self) -> AwsResult<Vec<(String, String)>>;
     /// The Pricing API's JSON documents for products that match these attributes.
     async fn products(&self, attributes: &[(&str, &str)]) -> AwsResult<Vec<String>>;
@@ -205,7 +213,7 @@ pub trait Aws: Send + Sync {
     async fn spot_prices(&self) -> AwsResult<Vec<SpotPrice>>;
 
     async fn subnets(&self, filters: &[Filter]) -> AwsResult<Vec<Subnet>>;
-    /// Pairs of ID and name.
+    /// Returns pairs of ID and name.
     async fn security_groups(&self, filters: &[Filter]) -> AwsResult<Vec<(String, String)>>;
     async fn images(&self, filters: &[Filter], owners: &[String]) -> AwsResult<Vec<Image>>;
     async fn parameter(&self, name: &str) -> AwsResult<String>;
@@ -224,12 +232,13 @@ pub trait Aws: Send + Sync {
     async fn remove_role(&self, profile: &str, role: &str) -> AwsResult<()>;
     async fn delete_profile(&self, name: &str) -> AwsResult<()>;
 
-    /// Names, and when each was created.
+    /// Returns each template's name, and when it was created.
     async fn templates(&self, filters: &[Filter]) -> AwsResult<Vec<(String, Time)>>;
     async fn create_template(&self, template: &LaunchTemplate) -> AwsResult<()>;
     async fn delete_template(&self, name: &str) -> AwsResult<()>;
 
-    /// An instant fleet. It must be sent once, with no retry: the caller needs to know of a lost answer.
+    /// Creates an instant fleet. It must be sent once, with no retry, because the caller needs to know of a lost
+    /// answer.
     async fn create_fleet(&self, fleet: &Fleet) -> AwsResult<FleetReply>;
     /// `Ok` if CreateFleet would be authorised.
     async fn dry_run_fleet(&self, fleet: &Fleet) -> AwsResult<()>;
@@ -243,7 +252,7 @@ pub trait Aws: Send + Sync {
     async fn instance_statuses(&self, filters: &[Filter]) -> AwsResult<Vec<InstanceStatus>>;
     async fn zonal_shifts(&self, cluster_arn: &str) -> AwsResult<Vec<ZonalShift>>;
     async fn queue_url(&self, name: &str) -> AwsResult<String>;
-    /// Pairs of receipt and body. It waits up to 20 seconds for the first.
+    /// Returns pairs of receipt and body. It waits up to 20 seconds for the first message.
     async fn receive(&self, url: &str) -> AwsResult<Vec<(String, String)>>;
     async fn delete_message(&self, url: &str, receipt: &str) -> AwsResult<()>;
 }

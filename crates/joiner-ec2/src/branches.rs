@@ -1,4 +1,5 @@
-//! How many pods with security groups of their own a type can run. No API tells.
+//! Tells `capacity` how many pods with security groups of their own a type can run. No API gives that number, so it
+//! comes from a table.
 
 use crate::TypeFacts;
 

@@ -1,4 +1,5 @@
-//! What a node of each type will have, and what will be left of that for pods.
+//! Predicts what a node of each type will have, and what will be left of that for pods, and builds a class's catalogue
+//! from a [`Region`]. It calls no API, so the command line and the simulator use it too.
 
 use joiner_api::nodeclass::{ClassSpec, ClassStatus, Family, Kubelet, NetworkInterface, ReservationStatus};
 use joiner_api::{Labels, Quantity, keys};
@@ -180,7 +181,9 @@ pub fn catalog(region: &Region, spec: &ClassSpec, findings: Option<Findings>, ov
     }
     for facts in &region.types {
         let mut labels = labels(facts, spec.family(), &region.region);
-        labels.extend(group.map(|group| (keys::PLACEMENT_GROUP.into(), group.id.clone())));
+        if let Some(group) = group {
+            labels.insert(keys::PLACEMENT_GROUP.into(), group.id.clone());
+        }
         let suits = suits(facts, spec, group) && status.is_none_or(|status| status.image_for(&labels).is_some());
         let offered = || zones.iter().enumerate().filter(|(_, (zone, _))| suits && facts.zones.contains(zone));
         let prices = offered().flat_map(|(index, (zone, _))| {

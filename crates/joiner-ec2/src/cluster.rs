@@ -1,8 +1,12 @@
-//! What EKS says of the cluster. A class's status has no place for it, so it is kept in an annotation, and launches
-//! go on after a restart while EKS is down.
+//! Owns what is known of the cluster: the API server's version and DNS address, and EKS's description. `images` needs
+//! the version, and `templates` puts the rest in user data.
+//!
+//! A class's status has no place for EKS's description, so it is kept in an annotation. That lets launches go on after
+//! a restart while EKS is down.
 
 use std::time::Duration;
 
+use futures::lock::Mutex;
 use joiner_api::nodeclass::{ClassSpec, Family};
 use joiner_api::{Ec2NodeClass, Time};
 use joiner_engine::cloud::CLUSTER_ANNOTATION;
@@ -14,10 +18,44 @@ use crate::api::{AwsError, AwsResult, ClusterFacts};
 const REFRESH: Duration = Duration::from_secs(5 * 60);
 const RETRY: Duration = Duration::from_secs(30);
 
+#[derive(Default)]
+pub struct ClusterCache {
+    control_plane: Mutex<ControlPlane>,
+    described: Mutex<Option<KnownCluster>>,
+}
+
+/// What only the API server can tell.
+#[derive(Default)]
+struct ControlPlane {
+    version: String,
+    dns: Option<String>,
+}
+
+impl ClusterCache {
+    pub async fn set_control_plane(&self, version: String, dns: Option<String>) {
+        *self.control_plane.lock().await = ControlPlane { version, dns };
+    }
+
+    /// Returns the API server's version, as `major.minor`.
+    pub async fn version(&self) -> String {
+        self.control_plane.lock().await.version.clone()
+    }
+
+    /// Returns the address of the cluster's DNS Service.
+    pub async fn dns(&self) -> Option<String> {
+        self.control_plane.lock().await.dns.clone()
+    }
+
+    pub async fn is_ipv6(&self) -> bool {
+        self.dns().await.is_some_and(|address| address.contains(':'))
+    }
+}
+
+/// EKS's last answer.
 #[derive(Clone)]
-pub struct KnownCluster {
+struct KnownCluster {
     facts: ClusterFacts,
-    refresh: Time,
+    refresh_at: Time,
     /// Why the last refresh failed.
     error: Option<AwsError>,
 }
@@ -33,32 +71,34 @@ struct Record {
 }
 
 impl Provider {
-    /// The last answer stands while there is no new one. No lock is held during the call, which may hang.
-    pub(crate) async fn cluster(&self, now: Time) -> AwsResult<ClusterFacts> {
-        let known = self.cluster.lock().await.clone();
-        if let Some(known) = known.as_ref().filter(|known| now < known.refresh) {
+    /// Returns EKS's description, or the last one if a refresh fails. No lock is held during the call, which may hang.
+    pub(crate) async fn describe_cluster(&self, now: Time) -> AwsResult<ClusterFacts> {
+        let known = self.cluster.described.lock().await.clone();
+        if let Some(known) = known.as_ref().filter(|known| now < known.refresh_at) {
             return Ok(known.facts.clone());
         }
         let next = match (self.aws.cluster(&self.settings.cluster_name).await, known) {
-            (Ok(facts), _) => KnownCluster { facts, refresh: now + REFRESH, error: None },
-            (Err(error), Some(known)) => KnownCluster { facts: known.facts, refresh: now + RETRY, error: Some(error) },
+            (Ok(facts), _) => KnownCluster { facts, refresh_at: now + REFRESH, error: None },
+            (Err(error), Some(known)) => {
+                KnownCluster { facts: known.facts, refresh_at: now + RETRY, error: Some(error) }
+            }
             (Err(error), None) => return Err(error),
         };
-        Ok(self.cluster.lock().await.insert(next).facts.clone())
+        Ok(self.cluster.described.lock().await.insert(next).facts.clone())
     }
 
     /// Takes the class's record for the last answer, if this process has had none. EKS is still asked first.
-    pub(crate) async fn recall_cluster(&self, class: &Ec2NodeClass, now: Time) {
+    pub(crate) async fn restore_cluster_record(&self, class: &Ec2NodeClass, now: Time) {
         let text = class.metadata.annotation(CLUSTER_ANNOTATION).unwrap_or_default();
         if let Ok(Record { class_uid, facts }) = serde_json::from_str(text)
             && class_uid == class.metadata.uid
         {
-            self.cluster.lock().await.get_or_insert(KnownCluster { facts, refresh: now, error: None });
+            self.cluster.described.lock().await.get_or_insert(KnownCluster { facts, refresh_at: now, error: None });
         }
     }
 
     pub(crate) async fn cluster_record(&self, class: &Ec2NodeClass) -> Option<String> {
-        let facts = self.cluster.lock().await.as_ref()?.facts.clone();
+        let facts = self.cluster.described.lock().await.as_ref()?.facts.clone();
         serde_json::to_string(&Record { class_uid: class.metadata.uid.clone(), facts }).ok()
     }
 
@@ -72,17 +112,17 @@ impl Provider {
         if !self.needs_eks(spec) {
             return Ok(None);
         }
-        self.cluster(now).await?;
-        Ok(self.cluster.lock().await.as_ref().and_then(|known| known.error.clone()))
+        self.describe_cluster(now).await?;
+        Ok(self.cluster.described.lock().await.as_ref().and_then(|known| known.error.clone()))
     }
 
-    /// What the family's user data needs. A launch never waits for a refresh.
+    /// Returns what the family's user data needs, however old it is, so that a launch never waits for a refresh.
     pub(crate) async fn cluster_for(&self, spec: &ClassSpec, now: Time) -> AwsResult<ClusterFacts> {
-        let known = self.cluster.lock().await.clone();
+        let known = self.cluster.described.lock().await.clone();
         let facts = match known {
             _ if !self.needs_eks(spec) => ClusterFacts::default(),
             Some(known) => known.facts,
-            None => self.cluster(now).await?,
+            None => self.describe_cluster(now).await?,
         };
         Ok(ClusterFacts { endpoint: self.settings.cluster_endpoint.clone().unwrap_or(facts.endpoint), ..facts })
     }

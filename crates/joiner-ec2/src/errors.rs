@@ -1,9 +1,10 @@
-//! What an AWS error means for the next try.
+//! Classifies AWS's errors as the engine's [`Cause`]s, which decide what it tries next. Every error passes through here
+//! on its way out of the provider.
 
 use joiner_engine::cloud::{Cause, CloudError, Failure};
 use joiner_model::{CapacityType, OfferingKey};
 
-use crate::api::{AwsError, FleetReply, Override};
+use crate::api::{AwsError, FleetError, FleetReply, Override};
 
 /// A denial can be about the instance type only if it is about running the instance itself.
 fn denial(message: &str) -> Cause {
@@ -18,8 +19,8 @@ fn named_subnet(message: &str) -> Option<&str> {
     message.split(|c: char| !c.is_ascii_alphanumeric() && c != '-').find(|word| word.starts_with("subnet-"))
 }
 
-/// `machine` and `subnet` are those of the override that EC2 gave the error for.
-pub fn failure(code: &str, message: &str, machine: Option<OfferingKey>, subnet: Option<&str>) -> Failure {
+/// `offering` and `subnet` are those of the override that EC2 gave the error for.
+pub fn failure(code: &str, message: &str, offering: Option<OfferingKey>, subnet: Option<&str>) -> Failure {
     let (cause, reason) = match code {
         _ if message.contains("limit of instances in this spread placement group") => {
             (Cause::ZoneFull, "InsufficientCapacity")
@@ -54,7 +55,7 @@ pub fn failure(code: &str, message: &str, machine: Option<OfferingKey>, subnet: 
             (Cause::Transient, "RequestLimitExceeded")
         }
         // EC2 itself has answered, so the fault may be that of one zone, and may last.
-        "InternalError" | "Unavailable" | "ServiceUnavailable" if machine.is_some() => (Cause::Other, "InternalError"),
+        "InternalError" | "Unavailable" | "ServiceUnavailable" if offering.is_some() => (Cause::Other, "InternalError"),
         "InternalError" | "Unavailable" | "ServiceUnavailable" | "NoAnswer" => (Cause::Transient, "InternalError"),
         "InvalidLaunchTemplateName.NotFoundException" | "InvalidLaunchTemplateId.NotFound" => {
             (Cause::Stale, "LaunchTemplateNotFound")
@@ -70,31 +71,32 @@ pub fn failure(code: &str, message: &str, machine: Option<OfferingKey>, subnet: 
         _ => (Cause::Other, "LaunchFailed"),
     };
     let cause = match cause {
-        Cause::Other | Cause::ActionDenied => narrower_cause(message, machine.as_ref()).unwrap_or(cause),
+        Cause::Other | Cause::ActionDenied => narrower_cause(message, offering.as_ref()).unwrap_or(cause),
         _ => cause,
     };
-    Failure { cause, machine, reason, message: format!("{code}: {message}") }
+    Failure { cause, machine: offering, reason, message: format!("{code}: {message}") }
 }
 
 /// Whatever its code, an error that names a subnet, a zone or a type is about that.
-fn narrower_cause(message: &str, machine: Option<&OfferingKey>) -> Option<Cause> {
+fn narrower_cause(message: &str, offering: Option<&OfferingKey>) -> Option<Cause> {
     if let Some(subnet) = named_subnet(message) {
         return Some(Cause::SubnetUnusable(subnet.into()));
     }
-    let machine = machine?;
-    let names_offering: [&str; 3] = [&machine.zone, &machine.instance_type, "Availability Zone"];
+    let offering = offering?;
+    let names_offering: [&str; 3] = [&offering.zone, &offering.instance_type, "Availability Zone"];
     names_offering.iter().any(|name| message.contains(name)).then_some(Cause::NotOffered)
 }
 
 /// EC2 gives the cause on one override, and `UnfulfillableCapacity` on those that it then gave up on. That code means
 /// "sold out" only in a reply that has no other.
-pub fn fleet_failures(reply: &FleetReply, machine_of: impl Fn(&Override) -> Option<OfferingKey>) -> Vec<Failure> {
+pub fn fleet_failures(reply: &FleetReply, offering_of: impl Fn(&Override) -> Option<OfferingKey>) -> Vec<Failure> {
     const FILLER: &str = "UnfulfillableCapacity";
-    let has_cause = reply.errors.iter().any(|(_, code, _)| code != FILLER);
+    let has_cause = reply.errors.iter().any(|error| error.code != FILLER);
     let mut failures = Vec::new();
-    for (choice, code, message) in &reply.errors {
+    for FleetError { choice, code, message } in &reply.errors {
         let choice = choice.as_ref();
-        let mut failure = failure(code, message, choice.and_then(&machine_of), choice.map(|each| each.subnet.as_str()));
+        let mut failure =
+            failure(code, message, choice.and_then(&offering_of), choice.map(|each| each.subnet.as_str()));
         if has_cause && code == FILLER {
             failure.cause = Cause::Untried;
         }
@@ -115,13 +117,13 @@ pub fn cloud_error(error: AwsError) -> CloudError {
     CloudError { is_doubtful: error.is_doubtful || error.code == "IdempotentParameterMismatch", failure }
 }
 
-/// A mistake that Joiner finds before AWS does.
+/// Makes the error for a mistake that Joiner finds before AWS does.
 pub fn invalid(action: &'static str, message: impl Into<String>) -> AwsError {
     AwsError { action, code: "InvalidRequest".into(), message: message.into(), is_doubtful: false }
 }
 
-/// Takes an error with one of these codes for success.
-pub fn unless(codes: &[&str], result: Result<(), AwsError>) -> Result<(), AwsError> {
+/// Treats an error with one of these codes as success.
+pub fn ignore_codes(codes: &[&str], result: Result<(), AwsError>) -> Result<(), AwsError> {
     result.or_else(|error| if codes.contains(&error.code.as_str()) { Ok(()) } else { Err(error) })
 }
 

@@ -1,4 +1,5 @@
-//! How the image families differ: where their images are published, and their default disks.
+//! How the image families differ: where their images are published, which `images` asks, and their default disks, which
+//! `templates` and `capacity` ask.
 
 use joiner_api::nodeclass::{BlockDevice, BlockDeviceMapping, ClassSpec, Family};
 

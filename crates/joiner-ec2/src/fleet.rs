@@ -1,4 +1,6 @@
-//! Instant fleets.
+//! Launches instances as instant fleets, in two steps. `prepare` turns the engine's launch spec into a
+//! [`FleetRequest`], with launch templates from `templates`. The engine stores that request, and `launch` sends it as
+//! often as needed.
 
 use std::collections::BTreeMap;
 
@@ -7,20 +9,20 @@ use joiner_engine::cloud::{Cause, CloudReply, Instance, LaunchSpec};
 use joiner_model::{CapacityType, OfferingKey, Reservation};
 use serde::{Deserialize, Serialize};
 
-use crate::api::{AwsResult, Fleet, Override};
+use crate::api::{AwsError, AwsResult, Fleet, Override};
 use crate::errors::{failure, fleet_failures, invalid};
 use crate::instances::{TOKEN_TAG, provider_id};
 use crate::labels::labels;
 use crate::templates::{Variation, reservation};
 use crate::{Provider, predict};
 
-/// EC2's limit for one fleet.
+/// EC2 allows one fleet this many launch templates.
 const MAX_TEMPLATES: usize = 50;
 
 /// All that a fleet request is built from, apart from its token and count. It is stored on claims, so that a later
 /// process, or release, can repeat the request exactly.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Order {
+pub(crate) struct FleetRequest {
     #[serde(rename = "market")]
     capacity_type: CapacityType,
     tags: Labels,
@@ -30,20 +32,20 @@ pub(crate) struct Order {
     reservation: Option<Reservation>,
     /// Pairs of zone and subnet.
     subnets: Vec<(String, String)>,
-    templates: Vec<Group>,
+    templates: Vec<TemplateGroup>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     ranking: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Group {
+struct TemplateGroup {
     name: String,
     image: String,
-    /// For each type, indices into the order's subnets.
+    /// For each type, indices into the request's subnets.
     types: BTreeMap<String, Vec<usize>>,
 }
 
-impl Order {
+impl FleetRequest {
     fn overrides(&self) -> Vec<(String, Vec<Override>)> {
         let of_type = |(name, subnets): (&String, &Vec<usize>)| -> Vec<Override> {
             subnets
@@ -84,9 +86,14 @@ impl Order {
     }
 }
 
+fn is_template_missing(error: &AwsError) -> bool {
+    failure(&error.code, "", None, None).cause == Cause::Stale
+}
+
 impl Provider {
-    pub(crate) async fn prepare(&self, launch_spec: &LaunchSpec, now: Time) -> AwsResult<Order> {
-        let (region, class) = (self.known_region(now).await?, &launch_spec.class);
+    pub(crate) async fn prepare(&self, launch_spec: &LaunchSpec, now: Time) -> AwsResult<FleetRequest> {
+        let region = self.known_region(now).await?;
+        let class = &launch_spec.class;
         let mut subnets: Vec<(String, String)> = Vec::new();
         for subnet in class.status.subnets.iter().filter(|subnet| !launch_spec.full_subnets.contains(&subnet.id)) {
             if subnets.iter().all(|(zone, _)| *zone != subnet.zone) {
@@ -94,12 +101,12 @@ impl Provider {
             }
         }
         let mut groups: BTreeMap<Variation, BTreeMap<String, Vec<usize>>> = BTreeMap::new();
-        for machine in &launch_spec.machines {
-            let Some(facts) = region.types.iter().find(|facts| facts.name == machine.instance_type) else { continue };
+        for offering in &launch_spec.machines {
+            let Some(facts) = region.types.iter().find(|facts| facts.name == offering.instance_type) else { continue };
             let Some(image) = class.status.image_for(&labels(facts, class.spec.family(), &region.region)) else {
                 continue;
             };
-            let Some(subnet) = subnets.iter().position(|(zone, _)| *zone == machine.zone) else { continue };
+            let Some(subnet) = subnets.iter().position(|(zone, _)| *zone == offering.zone) else { continue };
             let own_limit = class.spec.kubelet.as_ref().and_then(|kubelet| kubelet.max_pods);
             let max_pods =
                 own_limit.map_or_else(|| predict(facts, &class.spec, self.settings.overheads).capacity.pods, i64::from);
@@ -120,14 +127,18 @@ impl Provider {
         let templates = names
             .into_iter()
             .zip(groups)
-            .map(|(name, (variation, types))| Group { name, image: variation.image.into(), types })
+            .map(|(name, (variation, types))| TemplateGroup { name, image: variation.image.into(), types })
             .collect();
         let context = class.spec.context.clone().filter(|_| !launch_spec.min_values_relaxed);
         let mut ranking: Vec<String> = Vec::new();
-        for machine in launch_spec.machines.iter().filter(|_| launch_spec.is_ranked) {
-            ranking.extend((!ranking.contains(&machine.instance_type)).then(|| machine.instance_type.clone()));
+        if launch_spec.is_ranked {
+            for offering in &launch_spec.machines {
+                if !ranking.contains(&offering.instance_type) {
+                    ranking.push(offering.instance_type.clone());
+                }
+            }
         }
-        Ok(Order {
+        Ok(FleetRequest {
             ranking,
             capacity_type,
             tags: self.launch_tags(launch_spec),
@@ -138,41 +149,41 @@ impl Provider {
         })
     }
 
-    /// Dry runs of both actions that a launch is authorised by.
-    pub(crate) async fn rehearse(&self, launch_spec: &LaunchSpec, now: Time) -> AwsResult<()> {
-        let order = self.prepare(launch_spec, now).await?;
-        let outcome = self.aws.dry_run_fleet(&order.fleet(&format!("joiner-dry-run-{}", now.0), 1)).await;
-        if outcome.as_ref().is_err_and(|error| failure(&error.code, "", None, None).cause == Cause::Stale) {
-            self.templates.clear().await;
+    /// Sends dry runs of both actions that authorise a launch: CreateFleet and RunInstances.
+    pub(crate) async fn dry_run_launch(&self, launch_spec: &LaunchSpec, now: Time) -> AwsResult<()> {
+        let request = self.prepare(launch_spec, now).await?;
+        let outcome = self.aws.dry_run_fleet(&request.fleet(&format!("joiner-dry-run-{}", now.0), 1)).await;
+        if outcome.as_ref().is_err_and(is_template_missing) {
+            self.templates.forget_all().await;
         }
         outcome?;
         self.probe(launch_spec, now).await
     }
 
     pub(crate) async fn probe(&self, launch_spec: &LaunchSpec, now: Time) -> AwsResult<()> {
-        let order = self.prepare(launch_spec, now).await?;
-        let overrides = order.overrides();
+        let request = self.prepare(launch_spec, now).await?;
+        let overrides = request.overrides();
         let first = overrides.first().and_then(|(template, choices)| Some((template, choices.first()?)));
         let (template, choice) = first.ok_or_else(|| invalid("RunInstances", "there is no type to try"))?;
-        self.aws.dry_run(template, choice, &order.tags).await
+        self.aws.dry_run(template, choice, &request.tags).await
     }
 
-    pub(crate) async fn launch(&self, token: String, order: &str, count: usize) -> AwsResult<CloudReply> {
-        let order: Order = serde_json::from_str(order)
+    pub(crate) async fn launch(&self, token: String, request: &str, count: usize) -> AwsResult<CloudReply> {
+        let request: FleetRequest = serde_json::from_str(request)
             .map_err(|error| invalid("CreateFleet", format!("the stored request cannot be read: {error}")))?;
-        let reply = self.aws.create_fleet(&order.fleet(&token, count)).await;
-        if reply.as_ref().is_err_and(|error| failure(&error.code, "", None, None).cause == Cause::Stale) {
-            self.templates.clear().await;
+        let reply = self.aws.create_fleet(&request.fleet(&token, count)).await;
+        if reply.as_ref().is_err_and(is_template_missing) {
+            self.templates.forget_all().await;
         }
         let reply = reply?;
         let instance = |(id, choice): &(String, Override)| {
-            let machine = order.offering_key(choice)?;
+            let offering = request.offering_key(choice)?;
             let image =
-                order.templates.iter().find(|group| group.types.contains_key(&choice.instance_type))?.image.clone();
+                request.templates.iter().find(|group| group.types.contains_key(&choice.instance_type))?.image.clone();
             let (subnet, token) = (choice.subnet.clone(), Some(token.clone()));
             Some(Instance {
-                provider_id: provider_id(&machine.zone, id),
-                machine,
+                provider_id: provider_id(&offering.zone, id),
+                machine: offering,
                 image,
                 subnet,
                 security_groups: Vec::new(),
@@ -183,15 +194,15 @@ impl Provider {
             })
         };
         let Some(instances) = reply.instances.iter().map(instance).collect() else {
-            // They exist, so they must be looked for by their tag.
-            return Err(crate::api::AwsError {
+            // The instances exist, and this code makes the engine look for them by their token's tag.
+            return Err(AwsError {
                 code: "IdempotentParameterMismatch".into(),
                 ..invalid("CreateFleet", "the reply does not say where it launched")
             });
         };
-        let failures = fleet_failures(&reply, |choice| order.offering_key(choice));
+        let failures = fleet_failures(&reply, |choice| request.offering_key(choice));
         if failures.iter().any(|failure| failure.cause == Cause::Stale) {
-            self.templates.clear().await;
+            self.templates.forget_all().await;
         }
         Ok(CloudReply::Launched { instances, failures })
     }

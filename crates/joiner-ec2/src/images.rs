@@ -1,16 +1,31 @@
-//! Finds a class's images, and what each asks of the instance type.
+//! Finds a class's images for `resolve`, with what each requires of the instance type, and owns the cache of both
+//! images and SSM parameters. `family` says where an alias's images are published.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
 use joiner_api::nodeclass::{ClassSpec, ImageRequirement, ImageStatus, ImageTerm};
 use joiner_api::{Time, keys};
 
 use crate::Provider;
 use crate::api::{AwsResult, Filter, Image, filter};
+use crate::cache::Cache;
 use crate::family::{Variant, parameters, unpublished};
-use crate::provider::hours;
 use crate::resolve::tag_filters;
-use crate::validate::Flaw;
+use crate::validate::NotReady;
+
+const ALIAS_LIFETIME: Duration = Duration::from_hours(24);
+/// An alias whose image is missing or deprecated is read again within this time.
+const WITHDRAWN_ALIAS_LIFETIME: Duration = Duration::from_mins(30);
+const USER_PARAMETER_LIFETIME: Duration = Duration::from_mins(5);
+
+#[derive(Default)]
+pub struct ImageCache {
+    /// Each class's images, by its UID and generation.
+    selected: Cache<Vec<ImageStatus>>,
+    /// Image IDs, by the name of their SSM parameter.
+    parameters: Cache<String>,
+}
 
 fn requirements(image: &Image, variant: Variant) -> Option<Vec<ImageRequirement>> {
     const GPUS: &str = "karpenter.k8s.aws/instance-gpu-count";
@@ -35,31 +50,31 @@ fn requirements(image: &Image, variant: Variant) -> Option<Vec<ImageRequirement>
 }
 
 impl Provider {
-    /// Newest first, and one for each set of requirements.
+    /// Returns one image for each set of requirements, newest first.
     pub(crate) async fn images(
         &self,
         spec: &ClassSpec,
-        edition: &str,
+        spec_key: &str,
         now: Time,
-    ) -> AwsResult<Result<Vec<ImageStatus>, Flaw>> {
-        if let Some(known) = self.images.get(edition, now).await {
+    ) -> AwsResult<Result<Vec<ImageStatus>, NotReady>> {
+        if let Some(known) = self.images.selected.get(spec_key, now).await {
             return Ok(Ok(known));
         }
         let mut found: Vec<(Image, Variant)> = Vec::new();
         if let Some((family, version)) = spec.alias() {
             let kubernetes = if self.settings.eks_control_plane {
-                self.cluster(now).await?.version
+                self.describe_cluster(now).await?.version
             } else {
-                self.control_plane.lock().await.version.clone()
+                self.cluster.version().await
             };
             if let Some(message) = unpublished(family, &kubernetes) {
-                return Ok(Err(("UnsupportedAlias", message)));
+                return Ok(Err(NotReady::new("UnsupportedAlias", message)));
             }
             found = self.aliased_images(parameters(family, version, &kubernetes), now).await?;
             if found.is_empty() {
                 let message =
                     format!("{family} has no release {version:?} for Kubernetes {kubernetes}; correct the alias");
-                return Ok(Err(("AMINotFound", message)));
+                return Ok(Err(NotReady::new("AMINotFound", message)));
             }
         }
         for term in spec.ami_selector_terms.iter().filter(|term| term.alias.is_none()) {
@@ -80,29 +95,34 @@ impl Provider {
         }
         kept.sort_by(|a, b| b.0.cmp(&a.0).then(a.1.id.cmp(&b.1.id)));
         if kept.is_empty() {
-            return Ok(Err(("AMINotFound", "spec.amiSelectorTerms matches nothing".into())));
+            return Ok(Err(NotReady::new("AMINotFound", "spec.amiSelectorTerms matches nothing")));
         }
         let kept = kept.into_iter().map(|(_, image)| image).collect();
-        Ok(Ok(self.images.put(edition, kept, now, self.settings.image_interval).await))
+        Ok(Ok(self.images.selected.put(spec_key, kept, now, self.settings.image_interval).await))
     }
 
     async fn aliased_images(&self, parameters: Vec<(String, Variant)>, now: Time) -> AwsResult<Vec<(Image, Variant)>> {
         let mut named: Vec<(String, String, Variant)> = Vec::new();
         for (name, variant) in parameters {
-            named.extend(self.image_parameter(&name, now, hours(24)).await?.map(|id| (name, id, variant)));
+            if let Some(id) = self.image_parameter(&name, now, ALIAS_LIFETIME).await? {
+                named.push((name, id, variant));
+            }
         }
         if named.is_empty() {
             return Ok(Vec::new());
         }
         let ids = named.iter().map(|(_, id, _)| id.clone()).collect();
-        let (images, mut found) = (self.available_images(vec![("image-id".into(), ids)], &[]).await?, Vec::new());
+        let images = self.available_images(vec![("image-id".into(), ids)], &[]).await?;
+        let mut found = Vec::new();
         for (name, id, variant) in named {
             let image = images.iter().find(|image| image.id == id);
             // AWS withdraws a bad release by deprecating it, and points the parameter back at an earlier one.
             if image.is_none_or(|image| image.deprecated.is_some_and(|since| since <= now)) {
-                self.parameters.shorten(&name, now + hours(1) / 2).await;
+                self.images.parameters.shorten(&name, now + WITHDRAWN_ALIAS_LIFETIME).await;
             }
-            found.extend(image.map(|image| (image.clone(), variant)));
+            if let Some(image) = image {
+                found.push((image.clone(), variant));
+            }
         }
         Ok(found)
     }
@@ -110,7 +130,7 @@ impl Provider {
     async fn selected_images(&self, term: &ImageTerm, now: Time) -> AwsResult<Vec<Image>> {
         let id = match (&term.id, &term.ssm_parameter) {
             (Some(id), _) => Some(id.clone()),
-            (_, Some(name)) => self.image_parameter(name, now, hours(1) / 12).await?,
+            (_, Some(name)) => self.image_parameter(name, now, USER_PARAMETER_LIFETIME).await?,
             _ => {
                 let filters: Vec<Filter> =
                     term.name.iter().map(|name| filter("name", name)).chain(tag_filters(term.tags.as_ref())).collect();
@@ -132,12 +152,14 @@ impl Provider {
     }
 
     /// Only "no such parameter" means no image. Any other failure must not make nodes look outdated.
-    async fn image_parameter(&self, name: &str, now: Time, lifetime: std::time::Duration) -> AwsResult<Option<String>> {
-        if let Some(id) = self.parameters.get(name, now).await {
+    async fn image_parameter(&self, name: &str, now: Time, lifetime: Duration) -> AwsResult<Option<String>> {
+        if let Some(id) = self.images.parameters.get(name, now).await {
             return Ok(Some(id));
         }
         match self.aws.parameter(name).await {
-            Ok(value) if value.starts_with("ami-") => Ok(Some(self.parameters.put(name, value, now, lifetime).await)),
+            Ok(value) if value.starts_with("ami-") => {
+                Ok(Some(self.images.parameters.put(name, value, now, lifetime).await))
+            }
             Err(error) if error.code != "ParameterNotFound" => Err(error),
             _ => Ok(None),
         }

@@ -1,4 +1,5 @@
-//! Lists, tags and terminates instances.
+//! Lists, tags and terminates instances, and decides from their tags which ones are this cluster's. `fleet` launches
+//! them.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,7 @@ use crate::errors::invalid;
 use crate::provider::CLUSTER_TAG;
 
 pub const TOKEN_TAG: &str = "joiner.dev/launch-token";
-/// EC2's limit on the values of one filter.
+/// EC2 allows one filter this many values.
 const MAX_IDS: usize = 200;
 
 pub fn provider_id(zone: &str, instance: &str) -> String {
@@ -60,7 +61,7 @@ impl Provider {
         Ok(self.aws.instances(&filters).await?.into_iter().filter(|facts| self.is_ours(facts)).map(instance).collect())
     }
 
-    /// By a filter, because asking for IDs fails whole if one of them is not listed yet.
+    /// This uses a filter, because a request by IDs fails as a whole if one of them is not listed yet.
     async fn describe(&self, ids: &[String]) -> AwsResult<BTreeMap<String, InstanceFacts>> {
         let mut found = BTreeMap::new();
         for ids in ids.chunks(MAX_IDS) {
@@ -79,25 +80,28 @@ impl Provider {
         let ids: Vec<String> =
             wanted.iter().filter_map(|(provider_id, _)| instance_id(provider_id)).map(Into::into).collect();
         let found = self.describe(&ids).await?;
-        let fate = |provider_id: &str| match instance_id(provider_id).map(|id| found.get(id)) {
-            Some(None) => InstanceState::Unlisted,
-            Some(Some(facts)) if facts.state == "terminated" => InstanceState::Terminated,
-            Some(Some(facts)) if facts.state == "shutting-down" => InstanceState::ShuttingDown,
-            Some(Some(facts)) if self.is_ours(facts) => InstanceState::Running,
-            _ => InstanceState::Foreign,
+        let state = |provider_id: &str| {
+            let Some(id) = instance_id(provider_id) else { return InstanceState::Foreign };
+            match found.get(id) {
+                None => InstanceState::Unlisted,
+                Some(facts) if facts.state == "terminated" => InstanceState::Terminated,
+                Some(facts) if facts.state == "shutting-down" => InstanceState::ShuttingDown,
+                Some(facts) if self.is_ours(facts) => InstanceState::Running,
+                Some(_) => InstanceState::Foreign,
+            }
         };
-        let doomed: Vec<String> = wanted
+        let to_terminate: Vec<String> = wanted
             .iter()
-            .filter(|(id, terminate)| *terminate && fate(id) == InstanceState::Running)
+            .filter(|(id, terminate)| *terminate && state(id) == InstanceState::Running)
             .filter_map(|(id, _)| instance_id(id))
             .map(Into::into)
             .collect();
         let mut stopped: Vec<&String> = Vec::new();
-        for ids in doomed.chunks(MAX_IDS) {
+        for ids in to_terminate.chunks(MAX_IDS) {
             match self.aws.terminate(ids).await {
                 Ok(()) => stopped.extend(ids),
                 Err(error)
-                    if ids.len() == 1 && doomed.len() == 1
+                    if ids.len() == 1 && to_terminate.len() == 1
                         || error.is_doubtful
                         || error.code == "RequestLimitExceeded" =>
                 {
@@ -117,7 +121,7 @@ impl Provider {
         let is_stopped = |provider_id: &str| stopped.iter().any(|id| Some(id.as_str()) == instance_id(provider_id));
         Ok(wanted
             .iter()
-            .map(|(id, _)| (id.clone(), if is_stopped(id) { InstanceState::ShuttingDown } else { fate(id) }))
+            .map(|(id, _)| (id.clone(), if is_stopped(id) { InstanceState::ShuttingDown } else { state(id) }))
             .collect())
     }
 

@@ -1,4 +1,5 @@
-//! The labels that an instance type gives its node.
+//! The labels that an instance type gives its node. `capacity` puts them in the catalogue, and `fleet` picks each
+//! type's image by them.
 
 use joiner_api::nodeclass::Family;
 use joiner_api::{Labels, keys};
@@ -31,11 +32,10 @@ pub fn labels(facts: &TypeFacts, image_family: Family, region: &str) -> Labels {
         ("hypervisor", facts.hypervisor.clone()),
         ("encryption-in-transit-supported", facts.encrypts.to_string()),
     ];
-    aws.extend(
-        category_and_generation(family)
-            .into_iter()
-            .flat_map(|(category, generation)| [("category", category.into()), ("generation", generation.into())]),
-    );
+    if let Some((category, generation)) = category_and_generation(family) {
+        aws.push(("category", category.into()));
+        aws.push(("generation", generation.into()));
+    }
     let local_nvme = if facts.nvme > 0 { facts.disk_gb } else { 0 };
     let amounts = [("local-nvme", local_nvme), ("ebs-bandwidth", facts.ebs_mbps), ("network-bandwidth", facts.mbps)];
     aws.extend(amounts.into_iter().filter(|(_, amount)| *amount > 0).map(|(name, amount)| (name, amount.to_string())));

@@ -1,8 +1,21 @@
 //! Everything that Joiner knows about AWS, short of the wire: [`Provider`] answers the engine's cloud calls through
 //! the narrow [`api::Aws`] trait, which the real SDK and the simulator both implement.
+//!
+//! `provider` dispatches each call to one module, and each module keeps its own caches private:
+//!
+//! | Call | Modules |
+//! |---|---|
+//! | Resolve a class | `resolve`, which asks `cluster`, `prices`, `images`, `profiles`, `placement` and `validate` |
+//! | Launch | `fleet`, which gets its launch templates from `templates` and `user_data` |
+//! | List, tag, terminate | `instances` |
+//! | Interruptions, health, zonal shifts | `notices` |
+//!
+//! `permissions` and `sweep` serve the `doctor` and `sweep` commands. `region`, `capacity`, `labels`, `family` and
+//! `branches` describe instance types and images, and `errors` classifies AWS's errors.
 
 pub mod api;
 mod branches;
+mod cache;
 mod capacity;
 mod cluster;
 mod errors;

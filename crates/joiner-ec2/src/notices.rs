@@ -1,4 +1,5 @@
-//! What AWS has to say of instances and zones: the interruption queue, status checks and zonal shifts.
+//! Turns what AWS reports of instances and zones into the engine's notices: the interruption queue, status checks and
+//! zonal shifts. It owns the queue's cached URL.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -9,12 +10,19 @@ use serde_json::Value;
 
 use crate::Provider;
 use crate::api::{AwsResult, InstanceStatus, filter};
-use crate::provider::hours;
+use crate::cache::Cache;
 
-/// A check that fails for less may be a reboot.
+/// A status check that fails for less than this may be only a reboot.
 const IMPAIRED_FOR: Duration = Duration::from_secs(120);
 const EVENT_CODES: [&str; 5] =
     ["instance-reboot", "system-reboot", "system-maintenance", "instance-retirement", "instance-stop"];
+const QUEUE_URL_LIFETIME: Duration = Duration::from_hours(12);
+
+#[derive(Default)]
+pub struct QueueCache {
+    /// There is one queue, so the only key is the empty one.
+    url: Cache<String>,
+}
 
 fn read_message(receipt: String, body: &str) -> Message {
     let event: Value = serde_json::from_str(body).unwrap_or_default();
@@ -38,11 +46,11 @@ fn read_message(receipt: String, body: &str) -> Message {
     let entities = event.pointer("/detail/affectedEntities").and_then(Value::as_array).into_iter().flatten();
     let ids = entities.filter_map(|entity| entity["entityValue"].as_str()).chain([text("/detail/instance-id")]);
     let instances: Vec<String> = ids.filter(|id| !id.is_empty()).map(Into::into).collect();
-    let is_whole = event.is_object() && (notice == Notice::Irrelevant || !instances.is_empty());
-    Message { receipt, notice: is_whole.then_some(notice), instances, sent: Time::parse(text("/time")) }
+    let is_well_formed = event.is_object() && (notice == Notice::Irrelevant || !instances.is_empty());
+    Message { receipt, notice: is_well_formed.then_some(notice), instances, sent: Time::parse(text("/time")) }
 }
 
-fn findings(status: &InstanceStatus, now: Time) -> impl Iterator<Item = (String, Notice)> {
+fn health_notices(status: &InstanceStatus, now: Time) -> impl Iterator<Item = (String, Notice)> {
     let has_lasted = |since: Option<Time>| since.is_some_and(|since| now >= since + IMPAIRED_FOR);
     // EC2 goes on listing an event for a week after it is over.
     let is_ahead = |(code, description): &(String, String)| {
@@ -59,9 +67,9 @@ fn findings(status: &InstanceStatus, now: Time) -> impl Iterator<Item = (String,
 
 impl Provider {
     async fn queue_url(&self, name: &str, now: Time) -> AwsResult<String> {
-        match self.queue_url.get("", now).await {
+        match self.queue.url.get("", now).await {
             Some(url) => Ok(url),
-            None => Ok(self.queue_url.put("", self.aws.queue_url(name).await?, now, hours(12)).await),
+            None => Ok(self.queue.url.put("", self.aws.queue_url(name).await?, now, QUEUE_URL_LIFETIME).await),
         }
     }
 
@@ -88,7 +96,9 @@ impl Provider {
         ];
         let mut found = BTreeSet::new();
         for query in queries {
-            found.extend(self.aws.instance_statuses(&[query]).await?.iter().flat_map(|status| findings(status, now)));
+            found.extend(
+                self.aws.instance_statuses(&[query]).await?.iter().flat_map(|status| health_notices(status, now)),
+            );
         }
         Ok(CloudReply::Notices(found.into_iter().collect()))
     }
@@ -97,7 +107,7 @@ impl Provider {
         if !self.settings.follows_zonal_shift {
             return Ok(CloudReply::Off);
         }
-        let shifts = self.aws.zonal_shifts(&self.cluster(now).await?.arn).await?.into_iter();
+        let shifts = self.aws.zonal_shifts(&self.describe_cluster(now).await?.arn).await?.into_iter();
         let in_force = shifts.filter(|shift| shift.is_applied && shift.expires.is_none_or(|expires| now < expires));
         Ok(CloudReply::ShiftedZones(in_force.map(|shift| shift.zone_id).collect()))
     }
@@ -169,7 +179,7 @@ mod tests {
             let events = vec![("system-reboot".into(), description.into())];
             let status =
                 InstanceStatus { id: "i-1".into(), instance_failed: None, system_failed: Some(Time(failed)), events };
-            findings(&status, Time(120_000)).map(|(_, notice)| notice).collect::<Vec<_>>()
+            health_notices(&status, Time(120_000)).map(|(_, notice)| notice).collect::<Vec<_>>()
         };
         assert_eq!(found(0, "soon"), [Notice::SystemImpaired, Notice::EventScheduled]);
         assert_eq!(found(1, "[Completed] done"), []);

@@ -1,16 +1,16 @@
-//! Tries each AWS action that the controller uses, by a read or a dry run.
+//! Tries each AWS action that the controller uses, by a read or a dry run, for the `doctor` command.
 
 use joiner_api::nodeclass::PlacementGroupSelector;
 use joiner_api::{Ec2NodeClass, Time};
 
 use crate::Provider;
 use crate::api::{AwsError, AwsResult, filter};
-use crate::errors::{cloud_error, unless};
+use crate::errors::{cloud_error, ignore_codes};
 
 pub struct Trial {
-    /// As a policy names it.
+    /// The action, as an IAM policy names it.
     pub action: String,
-    /// What is lost without it, if the controller can do without.
+    /// What is lost without the action. It is `None` if the controller cannot work without it.
     pub loss: Option<&'static str>,
     pub error: Option<AwsError>,
 }
@@ -22,9 +22,10 @@ fn trial<T>(action: &str, loss: Option<&'static str>, result: AwsResult<T>) -> T
 impl Provider {
     /// For each class that has a profile, one launch template is made and removed again.
     pub async fn try_permissions(&self, classes: &[Ec2NodeClass], now: Time) -> Vec<Trial> {
-        let (aws, settings, own) = (&self.aws, &self.settings, [self.cluster_filter()]);
-        let (instances, no_group) =
-            (self.list(None).await, PlacementGroupSelector { name: Some("joiner-doctor".into()), id: None });
+        let Self { aws, settings, .. } = self;
+        let own = [self.cluster_filter()];
+        let instances = self.list(None).await;
+        let no_group = PlacementGroupSelector { name: Some("joiner-doctor".into()), id: None };
         let parameter = aws.parameter("/aws/service/eks/optimized-ami/joiner-doctor").await.map(drop);
         let mut all = vec![
             trial("ec2:DescribeInstanceTypes", None, aws.instance_types().await),
@@ -34,7 +35,7 @@ impl Provider {
             trial("ec2:DescribeImages", None, aws.images(&own, &["self".into()]).await),
             trial("ec2:DescribeLaunchTemplates", None, aws.templates(&own).await),
             trial("ec2:DescribeInstances", None, instances.clone()),
-            trial("ssm:GetParameter", None, unless(&["ParameterNotFound"], parameter)),
+            trial("ssm:GetParameter", None, ignore_codes(&["ParameterNotFound"], parameter)),
             trial("eks:DescribeCluster", None, aws.cluster(&settings.cluster_name).await),
             trial("ec2:DescribeSpotPriceHistory", Some("spot prices are estimates"), aws.spot_prices().await),
             trial(
@@ -50,7 +51,7 @@ impl Provider {
             trial(
                 "ec2:DescribePlacementGroups",
                 Some("a class with a placement group is not ready"),
-                unless(&["InvalidPlacementGroup.Unknown"], aws.placement_groups(&no_group, &[]).await.map(drop)),
+                ignore_codes(&["InvalidPlacementGroup.Unknown"], aws.placement_groups(&no_group, &[]).await.map(drop)),
             ),
         ];
         if !settings.isolated_vpc {
@@ -88,13 +89,16 @@ impl Provider {
     async fn try_launch(&self, class: &Ec2NodeClass, now: Time) -> Trial {
         let outcome = async {
             let resolved = self.resolve(class, None, now).await?;
-            let launch_spec =
-                Self::sample(&Ec2NodeClass { status: resolved.status, ..class.clone() }, &resolved.catalog, None);
-            let rehearsed = self.rehearse(&launch_spec, now).await;
-            for name in self.templates.take_keys().await {
+            let launch_spec = Self::sample_launch(
+                &Ec2NodeClass { status: resolved.status, ..class.clone() },
+                &resolved.catalog,
+                None,
+            );
+            let dry_run = self.dry_run_launch(&launch_spec, now).await;
+            for name in self.templates.take_names().await {
                 self.aws.delete_template(&name).await?;
             }
-            rehearsed
+            dry_run
         };
         let error = outcome.await.err();
         let action = format!(

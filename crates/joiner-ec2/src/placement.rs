@@ -1,4 +1,5 @@
-//! Where a class's instances may be put: its capacity reservations and its placement group.
+//! Looks up, for `resolve`, where a class's instances may be put: its capacity reservations and its placement group.
+//! Nothing here is cached.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,12 +16,13 @@ use crate::resolve::tag_filters;
 const BLOCK_WARNING: Duration = Duration::from_secs(40 * 60);
 
 impl Provider {
-    /// In the order of their IDs.
+    /// Returns the class's usable reservations, in the order of their IDs.
     pub(crate) async fn reservations(&self, spec: &ClassSpec, now: Time) -> AwsResult<Vec<(ReservationStatus, Stock)>> {
+        if self.settings.ignores_reservations {
+            return Ok(Vec::new());
+        }
         let mut found: BTreeMap<String, Reservation> = BTreeMap::new();
-        for term in
-            spec.capacity_reservation_selector_terms.iter().flatten().filter(|_| !self.settings.ignores_reservations)
-        {
+        for term in spec.capacity_reservation_selector_terms.iter().flatten() {
             let mut filters = vec![filter("state", "active")];
             if term.id.is_none() {
                 filters.extend(term.owner_id.iter().map(|owner| filter("owner-id", owner)));
@@ -48,7 +50,7 @@ impl Provider {
         Ok(found.into_values().filter_map(usable).collect())
     }
 
-    /// `None` if the selector matches nothing, or there is none.
+    /// Returns `None` if the class has no selector, or the selector matches nothing.
     pub(crate) async fn placement_group(&self, spec: &ClassSpec) -> AwsResult<Option<PlacementGroup>> {
         let Some(selector) = &spec.placement_group_selector else { return Ok(None) };
         match self.aws.placement_groups(selector, &[filter("state", "available")]).await {

@@ -1,20 +1,33 @@
-//! Keeps the region's types and prices current, and says so when prices are only estimates.
+//! Owns the region's instance types and prices, keeps them current, and says so when prices are only estimates.
+//! `resolve` builds catalogues from them, and `fleet` looks up types in them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures::lock::Mutex;
 use joiner_api::Time;
 
 use crate::api::AwsResult;
-use crate::provider::hours;
 use crate::{Provider, Region};
 
+const REFRESH: Duration = Duration::from_hours(12);
+const RETRY: Duration = Duration::from_mins(10);
+
+#[derive(Default)]
+pub struct PriceCache {
+    latest: Mutex<Option<PricedRegion>>,
+    /// This lock is held while prices load, so that readers of `latest` need not wait.
+    loading: Mutex<()>,
+}
+
 #[derive(Clone)]
-pub struct Priced {
+pub struct PricedRegion {
     pub region: Arc<Region>,
+    /// Which prices are estimates, and which lookups failed.
     pub problem: Option<String>,
     has_list_prices: bool,
     has_spot_prices: bool,
-    refresh: Time,
+    refresh_at: Time,
 }
 
 /// Roughly what the region's list prices are, in its own currency, for each dollar in us-east-1. It keeps them
@@ -31,9 +44,9 @@ impl Provider {
         !self.settings.isolated_vpc && !self.settings.region.starts_with("us-gov")
     }
 
-    /// The last known types, however old, so that a launch never waits for a refresh.
+    /// Returns the last known types, however old they are, so that a launch never waits for a refresh.
     pub(crate) async fn known_region(&self, now: Time) -> AwsResult<Arc<Region>> {
-        let known = self.priced.lock().await.clone();
+        let known = self.prices.latest.lock().await.clone();
         match known {
             Some(known) => Ok(known.region),
             None => Ok(self.priced_region(now).await?.region),
@@ -41,39 +54,39 @@ impl Provider {
     }
 
     /// One caller refreshes what is due, and the others go on with what is known.
-    pub(crate) async fn priced_region(&self, now: Time) -> AwsResult<Priced> {
-        let _turn = match self.price_refresh.try_lock() {
-            Some(turn) => turn,
+    pub(crate) async fn priced_region(&self, now: Time) -> AwsResult<PricedRegion> {
+        let _guard = match self.prices.loading.try_lock() {
+            Some(guard) => guard,
             None => {
-                if let Some(known) = self.priced.lock().await.clone() {
+                if let Some(known) = self.prices.latest.lock().await.clone() {
                     return Ok(known);
                 }
-                self.price_refresh.lock().await
+                self.prices.loading.lock().await
             }
         };
-        let known = self.priced.lock().await.clone();
+        let known = self.prices.latest.lock().await.clone();
         let priced = match known {
-            Some(known) if now < known.refresh => known,
+            Some(known) if now < known.refresh_at => known,
             _ => self.load_prices(known.as_ref(), now).await?,
         };
-        *self.priced.lock().await = Some(priced.clone());
+        *self.prices.latest.lock().await = Some(priced.clone());
         Ok(priced)
     }
 
-    async fn load_prices(&self, known: Option<&Priced>, now: Time) -> AwsResult<Priced> {
+    async fn load_prices(&self, known: Option<&PricedRegion>, now: Time) -> AwsResult<PricedRegion> {
         let (aws, settings) = (self.aws.as_ref(), &self.settings);
         let mut region = match (Region::discover(aws, &settings.region, String::new()).await, known) {
             (Ok(region), _) => region,
             (Err(error), None) => return Err(error),
-            (Err(_), Some(known)) => return Ok(Priced { refresh: now + hours(1) / 6, ..known.clone() }),
+            (Err(_), Some(known)) => return Ok(PricedRegion { refresh_at: now + RETRY, ..known.clone() }),
         };
         let list_error = if self.has_pricing_api() { region.load_list_prices(aws).await.err() } else { None };
         let spot_error = region.load_spot_prices(aws).await.err();
         if let Some(known) = known {
             region.inherit_prices(&known.region, known.has_list_prices.then_some(1.0), known.has_spot_prices);
         }
-        let (has_list_prices, has_spot_prices) =
-            (region.types.iter().any(|facts| facts.price.is_some()), region.has_spot_prices());
+        let has_list_prices = region.types.iter().any(|facts| facts.price.is_some());
+        let has_spot_prices = region.has_spot_prices();
         let mut problems: Vec<String> = Vec::new();
         if !has_list_prices {
             let built_in = Region::built_in();
@@ -89,7 +102,7 @@ impl Provider {
         }
         let errors: Vec<_> = list_error.iter().chain(&spot_error).collect();
         problems.extend(errors.iter().map(|error| format!("{} failed with {}", error.action, error.code)));
-        Ok(Priced {
+        Ok(PricedRegion {
             region: known
                 .map(|known| known.region.clone())
                 .filter(|known| **known == region)
@@ -97,7 +110,7 @@ impl Provider {
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
             has_list_prices,
             has_spot_prices,
-            refresh: now + if errors.is_empty() { hours(12) } else { hours(1) / 6 },
+            refresh_at: now + if errors.is_empty() { REFRESH } else { RETRY },
         })
     }
 }

@@ -1,4 +1,5 @@
 //! A region's instance types, where they are offered and what they cost. This is also the catalogue file's format.
+//! `prices` keeps a [`Region`] current, and `capacity` turns it into a class's catalogue.
 
 use std::collections::BTreeMap;
 
@@ -38,9 +39,9 @@ pub struct TypeFacts {
     pub arm: bool,
     pub maker: String,
     pub mhz: i64,
-    /// Empty for bare metal.
+    /// The hypervisor, which is empty for bare metal.
     pub hypervisor: String,
-    /// On the default network card.
+    /// The most network interfaces on the default network card.
     pub enis: i64,
     /// IPv4 addresses on each interface.
     pub ips: i64,
@@ -127,7 +128,7 @@ impl Region {
         }
     }
 
-    /// JSON with one type to a line.
+    /// Writes JSON with one type to a line.
     pub fn to_text(&self) -> String {
         let types: Vec<String> = self.types.iter().filter_map(|facts| serde_json::to_string(facts).ok()).collect();
         let (region, dated, zones) = (json!(self.region), json!(self.prices_dated), json!(self.zones));
@@ -141,7 +142,8 @@ impl Region {
     /// Takes the same types to be on offer, at the same list prices, in other zones.
     pub fn move_to(&mut self, zones: Vec<Zone>) {
         for facts in self.types.iter_mut().filter(|facts| !facts.zones.is_empty()) {
-            (facts.zones, facts.spot) = ((0..zones.len()).collect(), BTreeMap::new());
+            facts.zones = (0..zones.len()).collect();
+            facts.spot.clear();
         }
         self.region = zones.first().map_or("", |zone| zone.name.trim_end_matches(char::is_alphabetic)).into();
         self.zones = zones;
@@ -157,7 +159,7 @@ impl Region {
         }
     }
 
-    /// Types and zones, without prices. Zone IDs are known only from subnets, and are left empty.
+    /// Finds the types and zones, without prices. Zone IDs are known only from subnets, and are left empty.
     pub async fn discover(aws: &dyn Aws, name: &str, today: String) -> AwsResult<Self> {
         let (mut types, offered) = futures::future::try_join(aws.instance_types(), aws.offerings()).await?;
         let mut names: Vec<&String> = offered.iter().map(|(_, zone)| zone).collect();
@@ -167,10 +169,16 @@ impl Region {
         let mut region =
             Self { format: Self::FORMAT, region: name.into(), prices_dated: today, zones: Vec::new(), types };
         for (instance_type, zone) in &offered {
-            region.find(instance_type).into_iter().for_each(|facts| facts.zones.extend(names.binary_search(&zone)));
+            if let Some(facts) = region.find(instance_type)
+                && let Ok(index) = names.binary_search(&zone)
+            {
+                facts.zones.push(index);
+            }
         }
         region.types.retain(|facts| !facts.zones.is_empty());
-        region.types.iter_mut().for_each(|facts| facts.zones.sort_unstable());
+        for facts in &mut region.types {
+            facts.zones.sort_unstable();
+        }
         region.zones = names.into_iter().map(|name| Zone { name: name.clone(), id: String::new() }).collect();
         Ok(region)
     }
@@ -216,7 +224,9 @@ impl Region {
         for (name, price) in
             shared.iter().chain(&metal).filter_map(|document| list_price(&serde_json::from_str(document).ok()?))
         {
-            self.find(&name).into_iter().for_each(|facts| facts.price = Some(price));
+            if let Some(facts) = self.find(&name) {
+                facts.price = Some(price);
+            }
         }
         Ok(())
     }
@@ -226,7 +236,11 @@ impl Region {
         rows.sort_by_key(|row| row.since);
         for SpotPrice { instance_type: name, zone, price, .. } in rows.into_iter().filter(|row| row.price > 0.0) {
             let zone = self.zones.iter().position(|known| known.name == zone);
-            self.find(&name).zip(zone).into_iter().for_each(|(facts, zone)| _ = facts.spot.insert(zone, price));
+            if let Some(facts) = self.find(&name)
+                && let Some(zone) = zone
+            {
+                facts.spot.insert(zone, price);
+            }
         }
         Ok(())
     }

@@ -1,10 +1,10 @@
-//! What a cluster that is gone has left in the account.
+//! Finds and removes what a deleted cluster has left in the account, for the `sweep` command.
 
 use joiner_api::keys;
 
 use crate::Provider;
 use crate::api::{AwsResult, Profile, tag_filter};
-use crate::errors::{invalid, unless};
+use crate::errors::{ignore_codes, invalid};
 
 #[derive(Debug, Default)]
 pub struct Leftovers {
@@ -42,7 +42,7 @@ impl Provider {
     pub async fn sweep(&self, leftovers: &Leftovers) -> AwsResult<()> {
         self.inspect(leftovers.instances.iter().map(|(id, _)| (id.clone(), true)).collect()).await?;
         for name in &leftovers.templates {
-            unless(&["InvalidLaunchTemplateName.NotFoundException"], self.aws.delete_template(name).await)?;
+            ignore_codes(&["InvalidLaunchTemplateName.NotFoundException"], self.aws.delete_template(name).await)?;
         }
         for profile in &leftovers.profiles {
             self.delete_profile(profile).await?;

@@ -1,4 +1,7 @@
-//! Launch templates, named after their contents.
+//! Creates and deletes launch templates, and owns the record of which ones exist. A template is named after its
+//! contents, so `fleet` can ask for the same one any number of times.
+
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use joiner_api::nodeclass::{BlockDeviceMapping, ClassSpec, NetworkInterface};
@@ -7,10 +10,33 @@ use joiner_engine::cloud::LaunchSpec;
 use joiner_model::{CapacityType, Reservation};
 
 use crate::api::{AwsResult, Disk, Interface, LaunchTemplate, tag_filter};
-use crate::errors::{invalid, unless};
-use crate::provider::{digest, hours};
+use crate::cache::{Cache, digest};
+use crate::errors::{ignore_codes, invalid};
 use crate::user_data::{self, Bootstrap};
 use crate::{Provider, capacity, family};
+
+const DELETE_UNUSED_AFTER: Duration = Duration::from_hours(1);
+const SWEEP_INTERVAL: Duration = Duration::from_mins(30);
+
+#[derive(Default)]
+pub struct TemplateCache {
+    /// The names of the templates that exist and were used lately.
+    in_use: Cache<()>,
+    /// The UIDs of the classes whose old templates were removed lately.
+    swept_classes: Cache<()>,
+}
+
+impl TemplateCache {
+    /// Makes the next launches create their templates again, since some may be gone.
+    pub async fn forget_all(&self) {
+        self.in_use.clear().await;
+    }
+
+    /// Forgets every template, and returns their names.
+    pub async fn take_names(&self) -> Vec<String> {
+        self.in_use.take_keys().await
+    }
+}
 
 /// What the instance types of one launch may differ in. Each needs a template of its own.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,7 +86,8 @@ impl Provider {
         now: Time,
     ) -> AwsResult<String> {
         let (spec, images) = (&launch_spec.class.spec, &launch_spec.class.status.amis);
-        let (cluster, dns) = (self.cluster_for(spec, now).await?, self.control_plane.lock().await.dns.clone());
+        let cluster = self.cluster_for(spec, now).await?;
+        let dns = self.cluster.dns().await;
         let node = Bootstrap {
             cluster_name: &self.settings.cluster_name,
             endpoint: &cluster.endpoint,
@@ -75,15 +102,15 @@ impl Provider {
         user_data::render(spec, &node).map_err(|message| invalid("CreateLaunchTemplate", message))
     }
 
-    /// Returns its name.
+    /// Creates the template unless it is known to exist, and returns its name.
     pub(crate) async fn ensure_template(
         &self,
         launch_spec: &LaunchSpec,
         variation: Variation<'_>,
         now: Time,
     ) -> AwsResult<String> {
-        let (spec, status, (_, group)) =
-            (&launch_spec.class.spec, &launch_spec.class.status, self.last_findings(&launch_spec.class, now).await);
+        let Ec2NodeClass { spec, status, .. } = &*launch_spec.class;
+        let group = self.last_resolved(&launch_spec.class, now).await.placement_group;
         if spec.placement_group_selector.is_some() && group.is_none() {
             return Err(invalid("CreateLaunchTemplate", "the placement group has not been found"));
         }
@@ -99,7 +126,7 @@ impl Provider {
             detailed_monitoring: spec.detailed_monitoring.unwrap_or(false),
             public_address: spec.associate_public_ip_address,
             prefix_count: spec.ip_prefix_count,
-            is_ipv6: self.is_ipv6().await,
+            is_ipv6: self.cluster.is_ipv6().await,
             connection_tracking: spec.connection_tracking.clone(),
             interfaces: interfaces(spec, variation.efas),
             nested_virtualization: spec.cpu_options.as_ref().and_then(|options| options.nested_virtualization.clone()),
@@ -109,28 +136,31 @@ impl Provider {
             partition: launch_spec.labels.get(keys::PARTITION).and_then(|number| number.parse().ok()),
             shuns_reservations: !self.settings.ignores_reservations,
             reservation: reservation(launch_spec),
-            is_spot: launch_spec.machines.first().is_some_and(|machine| machine.capacity_type == CapacityType::Spot),
+            is_spot: launch_spec.machines.first().is_some_and(|offering| offering.capacity_type == CapacityType::Spot),
             tags: self.launch_tags(launch_spec),
         };
         template.name = format!("karpenter.k8s.aws/{}", digest(&template));
-        if self.templates.get(&template.name, now).await.is_none() {
-            unless(&["InvalidLaunchTemplateName.AlreadyExistsException"], self.aws.create_template(&template).await)?;
+        if self.templates.in_use.get(&template.name, now).await.is_none() {
+            ignore_codes(
+                &["InvalidLaunchTemplateName.AlreadyExistsException"],
+                self.aws.create_template(&template).await,
+            )?;
         }
-        self.templates.put(&template.name, (), now, hours(1)).await;
+        self.templates.in_use.put(&template.name, (), now, DELETE_UNUSED_AFTER).await;
         Ok(template.name)
     }
 
     /// Removes the class's templates that have not been used for an hour, so that an account's quota is never reached.
     pub(crate) async fn sweep_templates(&self, class: &Ec2NodeClass, now: Time) {
-        if !self.settings.is_read_only && self.swept.get(&class.metadata.uid, now).await.is_none() {
-            self.swept.put(&class.metadata.uid, (), now, hours(1) / 2).await;
-            if let Err(error) = self.delete_templates(class, Some(now - hours(1)), now).await {
+        if !self.settings.is_read_only && self.templates.swept_classes.get(&class.metadata.uid, now).await.is_none() {
+            self.templates.swept_classes.put(&class.metadata.uid, (), now, SWEEP_INTERVAL).await;
+            if let Err(error) = self.delete_templates(class, Some(now - DELETE_UNUSED_AFTER), now).await {
                 tracing::error!(%error, "could not remove old launch templates");
             }
         }
     }
 
-    /// With `created_before`, only the idle ones.
+    /// Deletes the class's templates. With `created_before`, it spares those that are newer or in use.
     pub(crate) async fn delete_templates(
         &self,
         class: &Ec2NodeClass,
@@ -140,13 +170,13 @@ impl Provider {
         for (name, created) in
             self.aws.templates(&[self.cluster_filter(), tag_filter(keys::CLASS, &class.metadata.name)]).await?
         {
-            let is_in_use = self.templates.get(&name, now).await.is_some();
+            let is_in_use = self.templates.in_use.get(&name, now).await.is_some();
             if created_before.is_none_or(|limit| created < limit && !is_in_use) {
-                unless(&["InvalidLaunchTemplateName.NotFoundException"], self.aws.delete_template(&name).await)?;
+                ignore_codes(&["InvalidLaunchTemplateName.NotFoundException"], self.aws.delete_template(&name).await)?;
             }
         }
         if created_before.is_none() {
-            self.templates.clear().await;
+            self.templates.forget_all().await;
         }
         Ok(())
     }

@@ -1,4 +1,7 @@
-//! Finds what would make every launch of a class fail, before a pod waits for one.
+//! Finds what would make every launch of a class fail, before a pod waits for one. `resolve` calls it last. It owns the
+//! results of the dry runs, which `fleet` sends.
+
+use std::time::Duration;
 
 use joiner_api::nodeclass::{ClassSpec, Family};
 use joiner_api::{Ec2NodeClass, Labels, Time, keys};
@@ -7,18 +10,35 @@ use joiner_model::{CapacityType, Catalog};
 
 use crate::Provider;
 use crate::api::AwsError;
+use crate::cache::{Cache, digest};
 use crate::errors::cloud_error;
-use crate::provider::{digest, hours};
 use crate::templates::Variation;
 use crate::user_data::{MAX_BYTES, dropped_keys};
 
-/// A condition's reason and message.
-pub type Flaw = (&'static str, String);
+/// Why one of a class's conditions is False.
+#[derive(Clone)]
+pub struct NotReady {
+    pub reason: &'static str,
+    pub message: String,
+}
 
-/// EC2 allows a resource 50, and a launch adds five.
+impl NotReady {
+    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+}
+
+#[derive(Default)]
+pub struct DryRunCache {
+    /// The last result, by the digest of the dry run's inputs.
+    results: Cache<DryRun>,
+}
+
+const DRY_RUN_LIFETIME: Duration = Duration::from_mins(30);
+/// EC2 allows 50 tags on a resource, and a launch adds five.
 const MAX_TAGS: usize = 45;
 
-pub fn tag_flaw(spec: &ClassSpec) -> Option<Flaw> {
+pub fn check_tags(spec: &ClassSpec) -> Option<NotReady> {
     let tags = spec.tags.as_ref()?;
     let is_too_long = |(key, value): &(&String, &String)| key.chars().count() > 128 || value.chars().count() > 256;
     let message = if let Some(key) =
@@ -27,27 +47,25 @@ pub fn tag_flaw(spec: &ClassSpec) -> Option<Flaw> {
         format!("the tag {key:?} in spec.tags is reserved; remove it")
     } else if let Some((key, _)) = tags.iter().find(is_too_long) {
         format!("the tag {key:?} in spec.tags is too long; EC2 takes keys of 128 characters and values of 256")
+    } else if tags.len() > MAX_TAGS {
+        format!("spec.tags has {} tags; EC2 leaves room for {MAX_TAGS}", tags.len())
     } else {
-        (tags.len() > MAX_TAGS).then(|| format!("spec.tags has {} tags; EC2 leaves room for {MAX_TAGS}", tags.len()))?
+        return None;
     };
-    Some(("TagValidationFailed", message))
+    Some(NotReady::new("TagValidationFailed", message))
 }
 
-/// Settings that the class's family has no way to honour.
+/// Returns a note for each setting that the class's family has no way to honour.
 pub fn idle_settings(spec: &ClassSpec) -> Vec<String> {
-    let (family, has_pods_per_core) =
-        (spec.family(), spec.kubelet.as_ref().is_some_and(|kubelet| kubelet.pods_per_core.is_some()));
-    let idle = [
-        (
-            family == Family::Bottlerocket && has_pods_per_core,
-            "spec.kubelet.podsPerCore has no effect on Bottlerocket; set maxPods",
-        ),
-        (
-            family.is_windows() && spec.instance_store_policy.is_some(),
-            "spec.instanceStorePolicy mounts nothing on Windows; do that in spec.userData",
-        ),
-    ];
-    let mut notes: Vec<String> = idle.into_iter().filter(|(is_set, _)| *is_set).map(|(_, note)| note.into()).collect();
+    let family = spec.family();
+    let has_pods_per_core = spec.kubelet.as_ref().is_some_and(|kubelet| kubelet.pods_per_core.is_some());
+    let mut notes: Vec<String> = Vec::new();
+    if family == Family::Bottlerocket && has_pods_per_core {
+        notes.push("spec.kubelet.podsPerCore has no effect on Bottlerocket; set maxPods".into());
+    }
+    if family.is_windows() && spec.instance_store_policy.is_some() {
+        notes.push("spec.instanceStorePolicy mounts nothing on Windows; do that in spec.userData".into());
+    }
     if family == Family::Bottlerocket {
         let dropped = dropped_keys(spec.user_data.as_deref().unwrap_or_default());
         if !dropped.is_empty() {
@@ -64,23 +82,23 @@ pub fn idle_settings(spec: &ClassSpec) -> Vec<String> {
 pub struct Validation {
     pub user_data_bytes: usize,
     /// Why the class is not ready.
-    pub flaw: Option<Flaw>,
+    pub not_ready: Option<NotReady>,
     pub dry_run_problem: Option<String>,
 }
 
 #[derive(Clone)]
-pub enum DryRun {
+enum DryRun {
     Passed,
     /// A policy denies the one type that was tried, which says nothing of the others.
     TypeDenied(String),
     /// The fault may pass, or be that of the one type, image or subnet that was tried.
     Failed(String),
     /// Every launch would fail.
-    Fatal(Flaw),
+    Fatal(NotReady),
 }
 
-/// `None` if AWS could not say.
-fn verdict(error: AwsError) -> Option<DryRun> {
+/// Returns `None` if the error says nothing about the class.
+fn classify_dry_run(error: AwsError) -> Option<DryRun> {
     let reason = match error.action {
         "CreateLaunchTemplate" => "CreateLaunchTemplateAuthCheckFailed",
         "CreateFleet" => "CreateFleetAuthCheckFailed",
@@ -93,15 +111,15 @@ fn verdict(error: AwsError) -> Option<DryRun> {
     match cause {
         Cause::Transient | Cause::Stale => None,
         Cause::TypeDenied => Some(DryRun::TypeDenied(message)),
-        Cause::ActionDenied if !message.contains(":image/") => Some(DryRun::Fatal((reason, message))),
-        _ if is_template_invalid => Some(DryRun::Fatal(("LaunchTemplateInvalid", message))),
+        Cause::ActionDenied if !message.contains(":image/") => Some(DryRun::Fatal(NotReady::new(reason, message))),
+        _ if is_template_invalid => Some(DryRun::Fatal(NotReady::new("LaunchTemplateInvalid", message))),
         _ => Some(DryRun::Failed(message)),
     }
 }
 
 impl Provider {
-    /// A launch of the cheapest plain type. `class` has its resolved status.
-    pub(crate) fn sample(class: &Ec2NodeClass, catalog: &Catalog, pool: Option<&str>) -> LaunchSpec {
+    /// Describes a launch of the cheapest plain type. `class` must have its resolved status.
+    pub(crate) fn sample_launch(class: &Ec2NodeClass, catalog: &Catalog, pool: Option<&str>) -> LaunchSpec {
         let on_demand =
             (0..catalog.offerings.len()).filter(|id| catalog.offerings[*id].capacity_type == CapacityType::OnDemand);
         let rank = |id: &usize| (catalog.instance_type(*id).exotic, catalog.offerings[*id].price.to_bits());
@@ -124,37 +142,40 @@ impl Provider {
         pool: Option<&str>,
         now: Time,
     ) -> Validation {
-        let launch_spec = Self::sample(class, catalog, pool);
+        let launch_spec = Self::sample_launch(class, catalog, pool);
         let image = class.status.amis.first().map_or("", |image| &image.id);
         let bytes = match self.user_data(&launch_spec, Variation { image, max_pods: 110, efas: 0 }, now).await {
             Ok(text) => text.len(),
             Err(error) => {
-                return Validation { flaw: Some(("UserDataInvalid", error.message)), ..Validation::default() };
+                return Validation {
+                    not_ready: Some(NotReady::new("UserDataInvalid", error.message)),
+                    ..Validation::default()
+                };
             }
         };
         let mut validation = Validation { user_data_bytes: bytes, ..Validation::default() };
         if bytes > MAX_BYTES {
             let message =
                 format!("with the cluster's settings, spec.userData comes to {bytes} bytes; EC2 takes {MAX_BYTES}");
-            validation.flaw = Some(("UserDataSizeLimitExceeded", message));
+            validation.not_ready = Some(NotReady::new("UserDataSizeLimitExceeded", message));
         } else if catalog.offerings.is_empty() {
             let message = "no instance type in the class's zones suits its images, interfaces and placement group";
-            validation.flaw = Some(("NoInstanceTypes", message.into()));
-        } else if let Some(machine) = launch_spec.machines.first() {
-            match self.dry_run(&launch_spec, now).await {
+            validation.not_ready = Some(NotReady::new("NoInstanceTypes", message));
+        } else if let Some(offering) = launch_spec.machines.first() {
+            match self.cached_dry_run(&launch_spec, now).await {
                 DryRun::Passed => {}
-                DryRun::Fatal(flaw) => validation.flaw = Some(flaw),
+                DryRun::Fatal(not_ready) => validation.not_ready = Some(not_ready),
                 DryRun::TypeDenied(message) | DryRun::Failed(message) => {
                     validation.dry_run_problem =
-                        Some(format!("a dry run of {machine} failed, though other launches may work: {message}"));
+                        Some(format!("a dry run of {offering} failed, though other launches may work: {message}"));
                 }
             }
         }
         validation
     }
 
-    /// A failure is looked into again every time, so that a mended policy shows within a minute.
-    async fn dry_run(&self, launch_spec: &LaunchSpec, now: Time) -> DryRun {
+    /// A failed dry run is repeated on every call, so that a corrected policy shows within a minute.
+    async fn cached_dry_run(&self, launch_spec: &LaunchSpec, now: Time) -> DryRun {
         if self.settings.skips_dry_runs || self.settings.is_read_only {
             return DryRun::Passed;
         }
@@ -162,17 +183,17 @@ impl Provider {
         let inputs =
             digest(&(&class.metadata.uid, &class.spec, &launch_spec.labels, &status.amis, &status.security_groups))
                 .to_string();
-        let last = self.verdicts.get(&inputs, now).await;
+        let last = self.dry_runs.results.get(&inputs, now).await;
         if let Some(settled @ (DryRun::Passed | DryRun::TypeDenied(_))) = last {
             return settled;
         }
-        let outcome = match self.rehearse(launch_spec, now).await {
+        let outcome = match self.dry_run_launch(launch_spec, now).await {
             Ok(()) => DryRun::Passed,
-            Err(error) => match verdict(error.clone()) {
+            Err(error) => match classify_dry_run(error.clone()) {
                 Some(outcome) => outcome,
                 None => return last.unwrap_or(DryRun::Failed(format!("{}: {}", error.action, error.code))),
             },
         };
-        self.verdicts.put(&inputs, outcome, now, hours(1) / 2).await
+        self.dry_runs.results.put(&inputs, outcome, now, DRY_RUN_LIFETIME).await
     }
 }

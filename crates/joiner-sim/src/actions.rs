@@ -1,4 +1,4 @@
-//! Carries out what a timeline says.
+//! Carries out each [`Action`] of a scenario's timeline, mostly by calling the module that models it.
 
 use joiner_api::{Ec2NodeClass, NodePool, keys};
 use joiner_engine::names;
@@ -15,10 +15,9 @@ impl World {
         self.reconcile_soon();
         match action {
             Action::Scale { workload, replicas } => {
-                self.replicas
-                    .iter_mut()
-                    .filter(|each| each.workload.template.key == workload)
-                    .for_each(|each| each.workload.replicas = replicas);
+                for each in self.replicas.iter_mut().filter(|each| each.workload.template.key == workload) {
+                    each.workload.replicas = replicas;
+                }
             }
             Action::ApplyPool(pool) => self.apply_pool(&pool),
             Action::DeletePool(name) => drop(self.store.delete(Kind::NodePool, &name.as_str().into())),
@@ -68,19 +67,14 @@ impl World {
             }
             Action::Crash { down_for } => self.crash(down_for),
             Action::Overlap { lasts } => self.overlap(lasts),
-            Action::Freeze { lasts } => {
-                self.hinder(lasts);
-                for controller in self.controllers.values_mut() {
-                    controller.frozen_until = now + lasts;
-                }
-            }
+            Action::Freeze { lasts } => self.freeze(lasts),
             Action::Revoke { lasts } => {
-                self.hinder(lasts);
-                self.revoked_until = now + lasts;
+                self.record_delay(lasts);
+                self.network.revoke_credentials(now + lasts);
             }
             Action::SilentConnections => self.silence_connections(),
-            Action::SlowClaimCreation(delay) => self.next_creation_delay = Some(delay),
-            Action::SlowEvictions { lasts } => self.slow_evictions_until = now + lasts,
+            Action::SlowClaimCreation(delay) => self.network.delay_next_creation(delay),
+            Action::SlowEvictions { lasts } => self.network.slow_evictions(now + lasts),
         }
     }
 
@@ -100,8 +94,12 @@ impl World {
     }
 
     fn apply(&mut self, manifests: &joiner_model::Manifests) {
-        manifests.pools.iter().for_each(|pool| self.apply_pool(pool));
-        manifests.others.iter().for_each(|other| self.apply_other(other));
+        for pool in &manifests.pools {
+            self.apply_pool(pool);
+        }
+        for other in &manifests.others {
+            self.apply_other(other);
+        }
         for daemon in manifests.supporting.daemons() {
             self.apply_daemon(daemon);
         }
@@ -132,7 +130,9 @@ impl World {
             }
             _ => {
                 if kind == Kind::Node && patch["spec"]["unschedulable"] == true {
-                    self.check(|checker, _| _ = checker.ledger.cordoned_by_user.insert(key.clone()));
+                    self.check(|checker, _| {
+                        checker.ledger.cordoned_by_user.insert(key.clone());
+                    });
                 }
                 self.store.edit(kind, key, patch);
             }

@@ -1,4 +1,5 @@
-//! What the API server answers to each request that reaches it.
+//! Answers each Kubernetes request that `network` lets through. It checks preconditions and permissions, and leaves the
+//! objects to `store`.
 
 use joiner_engine::{KubeCall, KubeReply};
 use joiner_model::{Key, Kind, Object, Pod, PodTemplate};

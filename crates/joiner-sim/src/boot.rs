@@ -1,4 +1,5 @@
-//! Reads what a kubelet would from each family's user data.
+//! Reads from each family's user data what a kubelet would, so that `nodes` registers the node that the provider really
+//! asked for.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use joiner_api::nodeclass::{ClassSpec, Family, Kubelet};

@@ -5,7 +5,8 @@ use std::time::Duration;
 use joiner_model::{Key, Kind, Node, Owner, Pod};
 use serde_json::{Map, Value, json};
 
-use crate::world::{Event, World};
+use crate::events::Event;
+use crate::world::World;
 
 /// Removes the extended resources from a Node's manifest, and returns the patch that puts them back.
 pub fn hide_devices(node: &mut Value) -> Value {

@@ -4,6 +4,18 @@
 //! default scores, ReplicaSets, StatefulSets, DaemonSets, PodDisruptionBudgets, volume attachments, kubelets and device
 //! plugins. It leaves out preemption by any pod but a DaemonSet's, the binding of volumes, admission, and the scores for
 //! preferred pod affinity and for images.
+//!
+//! `world` runs the loop over the queue in `events`, and hands each event to the module that models it:
+//!
+//! | Part | Modules |
+//! |---|---|
+//! | Joiner, and its connections | `controller`, `network`, `watches` |
+//! | The API server | `api_server`, `store` |
+//! | Kubernetes' controllers | `scheduler`, `workloads`, `daemons`, `surge`, `volumes`, `devices` |
+//! | Nodes | `nodes`, `boot`, `node_faults`, `device_plugins` |
+//! | AWS | `aws`, `notices`, `billing` |
+//! | What a run does | `scenario`, `actions`, `campaign` |
+//! | How a run is judged | `invariants`, `delays`, `sabotage`, `trace` |
 
 mod actions;
 mod api_server;
@@ -13,12 +25,14 @@ mod boot;
 mod campaign;
 mod controller;
 mod daemons;
+mod delays;
 mod device_plugins;
 mod devices;
-mod hindrances;
+mod events;
 mod invariants;
-mod machines;
+mod network;
 mod node_faults;
+mod nodes;
 mod notices;
 mod sabotage;
 mod scenario;
@@ -27,16 +41,17 @@ mod store;
 mod surge;
 mod trace;
 mod volumes;
+mod watches;
 mod workloads;
 mod world;
 
 pub use aws::{CloudFaults, FakeAws, Reserved};
 pub use campaign::{plain_scenario, random_scenario};
 pub use invariants::{Invariant, Violation};
-pub use machines::node_manifest;
+pub use json_patch::merge;
 pub use node_faults::NodeFaults;
+pub use nodes::node_manifest;
 pub use sabotage::Sabotage;
 pub use scenario::{Action, Faults, Figures, Moment, Outcome, Scenario};
-pub use store::merge;
 pub use trace::Trace;
 pub use world::simulate;

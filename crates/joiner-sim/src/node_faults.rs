@@ -1,4 +1,5 @@
-//! Ways in which real nodes differ from what their class says.
+//! The ways in which real nodes differ from what their class says. A timeline sets them, and `nodes` applies them as
+//! each instance joins.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,16 +10,17 @@ use joiner_model::{Key, Kind, Owner, Phase, Pod, Resources, SchedulingSpec, Tole
 use serde_json::json;
 
 use crate::aws::matches;
-use crate::world::{Event, World};
+use crate::events::Event;
+use crate::world::World;
 
 const LABEL_DELAY: Duration = Duration::from_secs(5);
-/// That of the class `system-node-critical`.
+/// Static pods have the priority of the class `system-node-critical`.
 const STATIC_POD_PRIORITY: i32 = 2_000_001_000;
 
 /// How the nodes that join from now on differ.
 #[derive(Clone, Debug, Default)]
 pub struct NodeFaults {
-    /// The quirks hit only so many nodes.
+    /// The faults hit only this many nodes.
     pub only_next: Option<usize>,
     pub only_zone: Option<String>,
     /// A pattern of instance types, in which `*` stands for any text.
@@ -41,21 +43,21 @@ pub struct NodeFaults {
 }
 
 impl NodeFaults {
-    /// Whether the next node of this type in this zone will have them.
+    /// Whether the next node of this type in this zone will have these faults.
     pub(crate) fn hit(&self, instance_type: &str, zone: &str) -> bool {
         self.only_next != Some(0)
             && self.only_zone.as_ref().is_none_or(|only| only == zone)
             && self.only_types.as_ref().is_none_or(|pattern| matches(pattern, instance_type))
     }
 
-    /// Whether no node that they hit is usable within a minute. Quirks that hit only a few are faults of those nodes.
+    /// Whether no node that these faults hit is usable within a minute. Faults that hit only a few nodes do not count.
     pub(crate) fn spoil_nodes(&self) -> bool {
         let is_lifted_soon = self.extra_taint_for.is_some_and(|time| time <= Duration::from_secs(60));
         let stays_tainted = self.extra_taint.is_some() && !is_lifted_soon;
         self.only_next.is_none() && (self.never_join || self.never_ready || self.lacks_devices || stays_tainted)
     }
 
-    /// The quirks of an instance that has booted, which counts against `only_next`.
+    /// Returns the faults of an instance that has booted, and counts it against `only_next`.
     pub(crate) fn take_for(&mut self, instance: &InstanceFacts) -> NodeFaults {
         if !self.hit(&instance.instance_type, &instance.zone) {
             return NodeFaults::default();

@@ -1,10 +1,12 @@
-//! What AWS does to instances of its own accord, and the queue through which it says so.
+//! What AWS does to instances of its own accord, and the queue through which it says so. `actions` triggers these, and
+//! the checker is told which instances no budget protects any more.
 
 use std::time::Duration;
 
 use serde_json::json;
 
-use crate::world::{Event, World};
+use crate::events::Event;
+use crate::world::World;
 
 pub const BROKEN: &str = "KernelReady";
 const WARNING: Duration = Duration::from_secs(120);
@@ -12,7 +14,7 @@ const WARNING: Duration = Duration::from_secs(120);
 impl World {
     pub fn send_message(&mut self, body: String) {
         self.aws.account().send(body);
-        for event in std::mem::take(&mut self.long_polls) {
+        for event in self.network.take_long_polls() {
             self.after(Duration::ZERO, event);
         }
     }
@@ -26,8 +28,10 @@ impl World {
         )
     }
 
-    fn doom(&mut self, id: &str) {
-        self.check(|checker, _| _ = checker.ledger.doomed.insert(id.into()));
+    fn mark_interrupted(&mut self, id: &str) {
+        self.check(|checker, _| {
+            checker.ledger.interrupted.insert(id.into());
+        });
     }
 
     fn announce(&mut self, kind: &str, id: &str) {
@@ -36,9 +40,9 @@ impl World {
     }
 
     pub fn recommend_rebalance(&mut self, count: usize) {
-        self.some_instances(count, true)
-            .iter()
-            .for_each(|id| self.announce("EC2 Instance Rebalance Recommendation", id));
+        for id in self.some_instances(count, true) {
+            self.announce("EC2 Instance Rebalance Recommendation", &id);
+        }
     }
 
     pub fn break_nodes(&mut self, count: usize) {
@@ -50,21 +54,21 @@ impl World {
                 &(&node.metadata).into(),
                 &json!({"status": {"conditions": conditions}}),
             );
-            self.doom(&id);
+            self.mark_interrupted(&id);
         }
     }
 
     pub fn warn_spot_instances(&mut self, count: usize) {
         for id in self.some_instances(count, true) {
             self.announce("EC2 Spot Instance Interruption Warning", &id);
-            self.doom(&id);
+            self.mark_interrupted(&id);
             self.after(WARNING, Event::Reclaim(id));
         }
     }
 
     pub fn fail_status_checks(&mut self, count: usize) {
         for id in self.some_instances(count, false) {
-            self.doom(&id);
+            self.mark_interrupted(&id);
             self.aws.account().impaired.insert(id, self.store.now);
         }
     }

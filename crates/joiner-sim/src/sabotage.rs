@@ -118,11 +118,11 @@ impl World {
             Some(Sabotage::UntagInstances) => instance.facts.tags.clear(),
             Some(Sabotage::TagForeignInstances) => {
                 let facts = instance.facts.clone();
-                for stranger in
+                for foreign in
                     account.instances.values_mut().filter(|each| self.foreign_instances.contains(&each.facts.id))
                 {
-                    stranger.facts = joiner_ec2::api::InstanceFacts { id: stranger.facts.id.clone(), ..facts.clone() };
-                    stranger.facts.tags.retain(|key, _| !key.starts_with("joiner.dev/"));
+                    foreign.facts = joiner_ec2::api::InstanceFacts { id: foreign.facts.id.clone(), ..facts.clone() };
+                    foreign.facts.tags.retain(|key, _| !key.starts_with("joiner.dev/"));
                 }
             }
             _ => {}

@@ -1,4 +1,5 @@
-//! What goes into a simulation, and what comes out.
+//! What goes into a simulation, and what comes out. These are plain data: `world` runs a [`Scenario`], and `actions`
+//! carries out its timeline.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -107,13 +108,13 @@ pub struct Faults {
 #[derive(Clone)]
 pub struct Scenario {
     pub manifests: Manifests,
-    /// With spot prices.
+    /// The region, which must have spot prices.
     pub region: Arc<Region>,
     pub settings: Settings,
     pub timeline: Vec<(Duration, Action)>,
     pub duration: Duration,
     pub seed: u64,
-    /// The least and the most time from launch to joining.
+    /// The shortest and the longest time from launch to joining.
     pub boot: (Duration, Duration),
     /// Whether the role covers pods/status.
     pub may_steer: bool,
@@ -175,7 +176,7 @@ pub struct Figures {
 #[derive(Debug, Default)]
 pub struct Outcome {
     pub figures: Figures,
-    /// The same that `figures` has as text.
+    /// The violations that `figures` has as text.
     pub violations: Vec<Violation>,
     /// What the engine reported, and when.
     pub journal: Vec<(Duration, Report)>,

@@ -1,4 +1,5 @@
-//! kube-scheduler: its filters (from `joiner-check`), its handling of nominations, and its default scores.
+//! Models kube-scheduler: its filters (from `joiner-check`), its handling of nominations, and its default scores. It
+//! owns the view of nodes and waiting pods, which `world` updates with each change in the store.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,12 +10,13 @@ use joiner_check::Filters;
 use joiner_model::{Host, Key, Node, Phase, Pod, Resources, Snapshot, tolerates};
 
 use crate::daemons::pinned_node;
-use crate::world::{Event, World};
+use crate::events::Event;
+use crate::world::World;
 
 #[derive(Default)]
 pub struct Scheduler {
     pub hosts: BTreeMap<Arc<str>, Host>,
-    /// In the order of their creation.
+    /// The pods that wait for a node, by priority and then in the order of their creation.
     pub queue: BTreeMap<(i64, u64), Key>,
     nominees: BTreeMap<Arc<str>, Vec<Arc<Pod>>>,
     /// Storage and namespaces, for the filters.
@@ -47,15 +49,22 @@ impl Scheduler {
     pub fn see_pod(&mut self, old: Option<&Arc<Pod>>, new: Option<&Arc<Pod>>) {
         if let Some(old) = old {
             self.queue.remove(&place_in_queue(old));
-            self.lists_of(old).into_iter().for_each(|pods| pods.retain(|pod| pod.key != old.key));
+            if let Some(pods) = self.pods_beside(old) {
+                pods.retain(|pod| pod.key != old.key);
+            }
         }
         if let Some(new) = new {
-            self.queue.extend(new.node.is_none().then(|| (place_in_queue(new), new.key.clone())));
-            self.lists_of(new).into_iter().for_each(|pods| pods.push(new.clone()));
+            if new.node.is_none() {
+                self.queue.insert(place_in_queue(new), new.key.clone());
+            }
+            if let Some(pods) = self.pods_beside(new) {
+                pods.push(new.clone());
+            }
         }
     }
 
-    fn lists_of(&mut self, pod: &Pod) -> Option<&mut Vec<Arc<Pod>>> {
+    /// Returns the pods of the node that this pod is bound or nominated to.
+    fn pods_beside(&mut self, pod: &Pod) -> Option<&mut Vec<Arc<Pod>>> {
         match &pod.node {
             Some(node) => self.hosts.get_mut(node).map(|host| &mut host.pods),
             None => Some(self.nominees.entry(pod.nominated.clone()?).or_default()),
@@ -74,17 +83,17 @@ impl Scheduler {
             return false;
         }
         let nominees = self.nominees.get(host.name.as_str()).into_iter().flatten();
-        let rivals: Vec<Arc<Pod>> = nominees
+        let competitors: Vec<Arc<Pod>> = nominees
             .filter(|other| other.key != pod.key && other.spec.priority >= pod.spec.priority)
             .cloned()
             .collect();
-        if rivals.is_empty() {
+        if competitors.is_empty() {
             return true;
         }
         let has_rules = !pod.spec.spreads.is_empty() || !pod.spec.anti_affinity.is_empty();
-        let has_kin = has_rules && rivals.iter().any(|other| other.labels == pod.labels);
-        let crowded = Host { pods: [&host.pods[..], &rivals].concat(), ..host.clone() };
-        if !has_kin {
+        let has_siblings = has_rules && competitors.iter().any(|other| other.labels == pod.labels);
+        let crowded = Host { pods: [&host.pods[..], &competitors].concat(), ..host.clone() };
+        if !has_siblings {
             return filters.objection(&crowded).is_none();
         }
         let hosts = self.hosts.values().map(|each| if each.name == host.name { &crowded } else { each });
@@ -126,7 +135,9 @@ impl Scheduler {
                 .count() as f64
         };
         let mut by_zone: BTreeMap<Option<&String>, f64> = BTreeMap::new();
-        self.hosts.values().for_each(|host| *by_zone.entry(host.labels.get(keys::ZONE)).or_default() += siblings(host));
+        for host in self.hosts.values() {
+            *by_zone.entry(host.labels.get(keys::ZONE)).or_default() += siblings(host);
+        }
         let weight = |domains: usize| (domains as f64 + 2.0).ln();
         feasible
             .iter()
@@ -173,8 +184,8 @@ impl World {
 
     /// Tries every waiting pod once.
     pub fn schedule(&mut self) {
-        // Until something is bound, a pod fails where its like has failed.
-        let mut hopeless: Vec<Arc<Pod>> = Vec::new();
+        // Until something is bound, a pod fails if an identical one has just failed.
+        let mut unschedulable: Vec<Arc<Pod>> = Vec::new();
         for key in self.scheduler.queue.values().cloned().collect::<Vec<_>>() {
             let Some(pod) = self.store.pod(&key).cloned() else { continue };
             if let Some(node) = pinned_node(&pod) {
@@ -191,7 +202,9 @@ impl World {
             // A nominee is not woken until its node opens.
             let nominated = pod.nominated.as_ref().and_then(|name| self.scheduler.hosts.get(name));
             if nominated.is_some_and(|host| pod.spec.repelled_by(&host.taints).is_some())
-                || pod.nominated.is_none() && pod.phase == Phase::Unschedulable && hopeless.last().is_some_and(is_like)
+                || pod.nominated.is_none()
+                    && pod.phase == Phase::Unschedulable
+                    && unschedulable.last().is_some_and(is_like)
             {
                 continue;
             }
@@ -199,12 +212,12 @@ impl World {
                 self.waits.push(self.store.now.since(pod.created));
                 self.outcome.bindings.push((self.elapsed(), key, node.clone()));
                 self.bind(&pod, node);
-                hopeless.clear();
+                unschedulable.clear();
             } else {
                 if pod.phase != Phase::Unschedulable || pod.nominated.is_some() {
                     self.store.put_pod(Pod { nominated: None, phase: Phase::Unschedulable, ..Pod::clone(&pod) });
                 }
-                hopeless.push(pod);
+                unschedulable.push(pod);
             }
             self.publish();
         }

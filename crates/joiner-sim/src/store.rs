@@ -1,10 +1,12 @@
-//! The API server: versions, merge patches, finalizers and the garbage collection of claims.
+//! Owns the API server's objects: versions, merge patches, finalizers and the garbage collection of claims. Every write
+//! leaves a [`Change`], which `world` passes on to the scheduler, the watches and the checker.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_api::{NodeClaim, NodePool, Time};
 use joiner_model::{Decoder, Key, Kind, Node, Object, Pod};
+use json_patch::merge;
 use serde_json::{Value, json};
 
 /// A change, for the watches and the built-in controllers.
@@ -25,20 +27,6 @@ pub struct Store {
     documents: BTreeMap<(Kind, Key), Value>,
     decoder: Decoder,
     pub changes: Vec<Change>,
-}
-
-/// Applies a JSON merge patch.
-pub fn merge(target: &mut Value, patch: &Value) {
-    let Value::Object(fields) = patch else { return target.clone_from(patch) };
-    if !target.is_object() {
-        *target = json!({});
-    }
-    for (name, value) in fields {
-        match (value, target.as_object_mut()) {
-            (Value::Null, Some(existing)) => drop(existing.remove(name)),
-            _ => merge(&mut target[name], value),
-        }
-    }
 }
 
 impl Store {
@@ -105,7 +93,8 @@ impl Store {
     pub fn put_pod(&mut self, mut pod: Pod) -> Arc<Pod> {
         pod.resource_version = (self.version + 1).to_string().into();
         if pod.uid.is_empty() {
-            (pod.uid, pod.created) = (pod.resource_version.clone(), self.now);
+            pod.uid = pod.resource_version.clone();
+            pod.created = self.now;
         }
         let pod = Arc::new(pod);
         self.set(Kind::Pod, &pod.key, Some(Object::Pod(pod.clone())));
@@ -144,7 +133,7 @@ impl Store {
         self.write(kind, key, document)
     }
 
-    /// A patch that also drops whatever the new spec lacks.
+    /// Applies a patch, and also drops whatever the new spec lacks.
     pub fn replace_spec(&mut self, kind: Kind, key: &Key, patch: &Value) {
         if let Some(document) = self.documents.get_mut(&(kind, key.clone())) {
             document["spec"] = Value::Null;

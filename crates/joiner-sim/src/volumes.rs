@@ -5,7 +5,8 @@ use std::time::Duration;
 use joiner_model::{EBS_DRIVER, Key, Kind, Pod};
 use serde_json::json;
 
-use crate::world::{Event, World};
+use crate::events::Event;
+use crate::world::World;
 
 const DETACH_TIME: Duration = Duration::from_secs(6);
 

@@ -1,4 +1,5 @@
-//! The built-in controllers: replicas, disruption budgets, and pods starting and stopping.
+//! Kubernetes' built-in controllers: replicas, disruption budgets, and pods starting and stopping. They take a turn
+//! shortly after the store changes, just before `scheduler` does.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,18 +10,43 @@ use joiner_engine::KubeReply;
 use joiner_model::{DisruptionBudget, Key, Kind, Object, Owner, Phase, Pod, Workload};
 use serde_json::Value;
 
-use crate::surge::is_released;
-use crate::world::{Event, World};
+use crate::events::Event;
+use crate::surge::{is_released, with_replica_set};
+use crate::world::World;
 
 pub struct Replicas {
     pub workload: Workload,
     pub pods: BTreeSet<Key>,
-    pub next_ordinal: usize,
+    next_ordinal: usize,
     /// How many of its next pods will never become Ready.
-    pub unready_to_come: usize,
+    unready_to_come: usize,
 }
 
-/// Whether it counts towards its workload's size.
+impl Replicas {
+    pub fn new(workload: Workload) -> Self {
+        Self { workload: with_replica_set(workload), pods: BTreeSet::new(), next_ordinal: 0, unready_to_come: 0 }
+    }
+}
+
+/// What has gone since the built-in controllers' last turn. It spares them a scan of every pod on each turn.
+#[derive(Default)]
+pub struct Losses {
+    /// The pods that were deleted or released.
+    pods: Vec<Key>,
+    has_lost_node: bool,
+}
+
+impl Losses {
+    pub fn note_pod(&mut self, key: Key) {
+        self.pods.push(key);
+    }
+
+    pub fn note_node(&mut self) {
+        self.has_lost_node = true;
+    }
+}
+
+/// Whether the pod counts towards its workload's size.
 pub fn is_replica(pod: &Pod) -> bool {
     pod.deleted.is_none() && !is_released(pod)
 }
@@ -34,20 +60,28 @@ fn scaled(value: &Value, total: usize) -> Option<usize> {
 impl World {
     pub fn run_controllers(&mut self) {
         self.store.collect_garbage();
-        let homeless: Vec<Key> = self
-            .store
-            .pods()
-            .take(if std::mem::take(&mut self.has_lost_node) { usize::MAX } else { 0 })
-            .filter(|pod| pod.node.as_deref().is_some_and(|node| !self.scheduler.hosts.contains_key(node)))
-            .map(|pod| pod.key.clone())
-            .collect();
-        homeless.iter().for_each(|pod| self.store.set(Kind::Pod, pod, None));
-        for key in std::mem::take(&mut self.lost_pods).iter().chain(&homeless) {
-            if !self.store.pod(key).is_some_and(|pod| is_replica(pod)) {
-                self.replicas.iter_mut().for_each(|each| _ = each.pods.remove(key));
+        let losses = std::mem::take(&mut self.losses);
+        let mut orphans: Vec<Key> = Vec::new();
+        if losses.has_lost_node {
+            for pod in self.store.pods() {
+                if pod.node.as_deref().is_some_and(|node| !self.scheduler.hosts.contains_key(node)) {
+                    orphans.push(pod.key.clone());
+                }
             }
         }
-        (0..self.replicas.len()).for_each(|index| self.keep_replicas(index));
+        for pod in &orphans {
+            self.store.set(Kind::Pod, pod, None);
+        }
+        for key in losses.pods.iter().chain(&orphans) {
+            if !self.store.pod(key).is_some_and(|pod| is_replica(pod)) {
+                for each in &mut self.replicas {
+                    each.pods.remove(key);
+                }
+            }
+        }
+        for index in 0..self.replicas.len() {
+            self.keep_replicas(index);
+        }
         self.taint_cordoned_nodes();
         self.run_daemon_sets();
         self.update_budgets();
@@ -76,12 +110,16 @@ impl World {
         if replicas.pods.len() > replicas.workload.replicas {
             surplus.extend(replicas.pods.iter().filter_map(|key| store.pod(key)).cloned());
             let mut siblings: BTreeMap<Option<Arc<str>>, usize> = BTreeMap::new();
-            surplus.iter().for_each(|pod| *siblings.entry(pod.node.clone()).or_default() += 1);
+            for pod in &surplus {
+                *siblings.entry(pod.node.clone()).or_default() += 1;
+            }
             self.rng.shuffle(&mut surplus);
             surplus.sort_by_key(|pod| (pod.node.is_some(), std::cmp::Reverse(siblings[&pod.node])));
             surplus.truncate(replicas.pods.len() - replicas.workload.replicas);
         }
-        surplus.iter().for_each(|pod| self.stop_pod(pod, None));
+        for pod in &surplus {
+            self.stop_pod(pod, None);
+        }
     }
 
     /// So many of the workload's pods never become Ready: those that it has first, and then new ones.
@@ -151,7 +189,9 @@ impl World {
             }
             self.check(|checker, world| checker.see_eviction(world, pod));
             self.check_surge(pod);
-            self.outcome.evicted_at.extend((!pod.is_daemon()).then(|| self.elapsed()));
+            if !pod.is_daemon() {
+                self.outcome.evicted_at.push(self.elapsed());
+            }
             self.stop_pod(pod, None);
         }
         KubeReply::Done(Vec::new())

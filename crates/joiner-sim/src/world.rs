@@ -1,21 +1,24 @@
-//! The event loop, in virtual time.
+//! Owns [`World`], which holds every part of the simulation, and the loop that runs it in virtual time. The loop hands
+//! each event to the module that models it, and then tells the other parts what has changed in the store.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::{NodeClaim, Taint, Time};
-use joiner_engine::{Input, RequestId};
+use joiner_api::{NodeClaim, Time};
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod};
 use serde_json::{Value, json};
 
-use crate::controller::{Controller, Request};
-use crate::hindrances::Hindrances;
+use crate::billing::Meter;
+use crate::controller::{Controller, ControllerId};
+use crate::delays::ControllerDelays;
+use crate::events::{Event, EventQueue};
 use crate::invariants::{AUDIT_PERIOD, Checker};
+use crate::network::{Network, Request};
 use crate::scheduler::Scheduler;
 use crate::store::Store;
-use crate::workloads::{Replicas, is_replica};
-use crate::{Action, FakeAws, Moment, NodeFaults, Outcome, Sabotage, Scenario};
+use crate::workloads::{Losses, Replicas, is_replica};
+use crate::{FakeAws, Moment, NodeFaults, Outcome, Sabotage, Scenario};
 
 /// Monday 5 January 2026, 00:00 UTC.
 pub const EPOCH: Time = Time(1_767_571_200_000);
@@ -23,90 +26,51 @@ const MOMENTS: u32 = 240;
 /// A trace has the gauges of only some moments, since there are thousands of them.
 const MOMENTS_PER_SCRAPE: usize = 30;
 
-pub enum Event {
-    Act(Action),
-    Start,
-    Stop(u64),
-    Wake(u64),
-    /// A controller has replaced its silent connections.
-    Reconnect(u64),
-    Deliver(u64, Input),
-    Serve(u64, RequestId, Box<Request>),
-    Join(String),
-    BecomeReady(Key),
-    /// An agent's merge patch.
-    EditNode(Key, Value),
-    LiftTaint(Key, Taint),
-    Detach {
-        volume: String,
-        node: String,
-    },
-    Vanish(String),
-    /// EC2 takes an instance back.
-    Reclaim(String),
-    PodStarts(Key, Box<str>),
-    PodStops(Key, Box<str>),
-    /// The built-in controllers and the scheduler take a turn.
-    Reconcile,
-    Measure,
-    Audit,
-}
-
 pub struct World {
     pub scenario: Scenario,
     pub store: Store,
     pub aws: Arc<FakeAws>,
     pub scheduler: Scheduler,
-    pub controllers: BTreeMap<u64, Controller>,
-    pub listing: BTreeSet<(u64, Kind)>,
-    /// Reads of the queue that wait for a message.
-    pub long_polls: Vec<Event>,
+    pub controllers: BTreeMap<ControllerId, Controller>,
+    pub network: Network,
     pub replicas: Vec<Replicas>,
-    /// Since the built-in controllers' last turn: the pods that were deleted or released, and whether a node went.
-    pub lost_pods: Vec<Key>,
-    pub has_lost_node: bool,
+    pub losses: Losses,
     pub daemons: Vec<Arc<Pod>>,
     pub node_of_instance: BTreeMap<String, Key>,
     pub node_faults: NodeFaults,
     /// By node: the patch that its device plugin will make once it runs.
     pub hidden_devices: BTreeMap<Key, Value>,
     pub options: joiner_engine::ClusterOptions,
-    pub revoked_until: Time,
-    /// Apart, so that one more fault does not change every boot time.
+    /// Faults draw from `fault_rng` and all else from `rng`, so that one more fault does not change every boot time.
     pub rng: fastrand::Rng,
     pub fault_rng: fastrand::Rng,
-    /// Until when a webhook on evictions does not answer.
-    pub slow_evictions_until: Time,
-    /// For how long a webhook holds up the creation of the next NodeClaim.
-    pub next_creation_delay: Option<Duration>,
-    pub hindrances: Hindrances,
+    pub delays: ControllerDelays,
     /// The instances that are not Joiner's.
     pub foreign_instances: BTreeSet<String>,
-    /// `None` only while it is looking at the world.
+    /// The checker is taken out while it looks at the world, and is otherwise always there.
     pub checker: Option<Box<Checker>>,
+    /// How long each pod waited to be bound.
     pub waits: Vec<Duration>,
     pub outcome: Outcome,
-    events: BTreeMap<(Time, u64), Event>,
-    sequence: u64,
+    events: EventQueue,
     is_reconcile_due: bool,
-    /// Dollars an hour, and since when.
-    bill: (f64, Time),
+    meter: Meter,
 }
 
 /// Runs a scenario, and tells `progress` now and then how much of it has passed.
 pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outcome {
     let mut world = World::new(scenario);
     let end = EPOCH + world.scenario.duration;
-    while let Some(((now, _), event)) = world.events.pop_first().filter(|((when, _), _)| *when <= end) {
+    while let Some((now, event)) = world.events.pop_until(end) {
         world.store.now = now;
-        let moves_money = matches!(event, Event::Act(_) | Event::Measure | Event::Reclaim(_))
+        let may_change_bill = matches!(event, Event::Act(_) | Event::Measure | Event::Reclaim(_))
             || matches!(&event, Event::Serve(.., request) if matches!(**request, Request::Cloud(..)));
         if matches!(event, Event::Measure) {
             progress(world.elapsed());
         }
         world.handle(event);
         world.publish();
-        if moves_money {
+        if may_change_bill {
             world.run_meter();
         }
     }
@@ -114,9 +78,9 @@ pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outco
     world.outcome.violations = world.checker.take().unwrap_or_default().violations;
     world.outcome.figures.violations = world.outcome.violations.iter().map(ToString::to_string).collect();
     let account = world.aws.account();
-    world.outcome.templates = account.templates.values().map(|(template, _)| template.clone()).collect();
-    (world.outcome.profiles, world.outcome.messages) =
-        (account.profiles.keys().cloned().collect(), account.queue.len());
+    world.outcome.templates = account.templates.values().map(|stored| stored.template.clone()).collect();
+    world.outcome.profiles = account.profiles.keys().cloned().collect();
+    world.outcome.messages = account.queue.len();
     world.outcome.nodes = world.store.nodes().cloned().collect();
     world.outcome.objects = world.store.objects();
     drop(account);
@@ -130,73 +94,63 @@ pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outco
 
 impl World {
     fn new(scenario: Scenario) -> Self {
-        let (manifests, mut rng) = (scenario.manifests.clone(), fastrand::Rng::with_seed(scenario.seed));
+        let manifests = scenario.manifests.clone();
+        let mut rng = fastrand::Rng::with_seed(scenario.seed);
         let mut world = Self {
             aws: Arc::new(FakeAws::new(scenario.region.clone(), "i-", 0)),
             scenario,
             store: Store::default(),
             scheduler: Scheduler::default(),
             controllers: BTreeMap::new(),
-            listing: BTreeSet::new(),
-            long_polls: Vec::new(),
-            replicas: manifests
-                .workloads
-                .into_iter()
-                .map(|workload| Replicas {
-                    workload: crate::surge::with_replica_set(workload),
-                    pods: BTreeSet::new(),
-                    next_ordinal: 0,
-                    unready_to_come: 0,
-                })
-                .collect(),
-            lost_pods: Vec::new(),
-            has_lost_node: false,
+            network: Network::default(),
+            replicas: manifests.workloads.into_iter().map(Replicas::new).collect(),
+            losses: Losses::default(),
             daemons: manifests.supporting.daemons(),
             node_of_instance: BTreeMap::new(),
             node_faults: NodeFaults::default(),
             hidden_devices: BTreeMap::new(),
             options: Default::default(),
-            revoked_until: EPOCH,
             fault_rng: rng.fork(),
             rng,
-            slow_evictions_until: EPOCH,
-            next_creation_delay: None,
-            hindrances: Hindrances::default(),
+            delays: ControllerDelays::default(),
             foreign_instances: BTreeSet::new(),
             checker: Some(Box::default()),
             waits: Vec::new(),
             outcome: Outcome::default(),
-            events: BTreeMap::new(),
-            sequence: 0,
+            events: EventQueue::default(),
             is_reconcile_due: false,
-            bill: (0.0, EPOCH),
+            meter: Meter::new(EPOCH),
         };
         world.store.now = EPOCH;
         world.outcome.trace = world.scenario.trace.take();
         if world.outcome.trace.is_some() {
             world.aws.log_requests();
         }
-        (world.scheduler.context.storage, world.scheduler.context.namespaces) =
-            (manifests.supporting.storage, manifests.supporting.namespaces);
+        world.scheduler.context.storage = manifests.supporting.storage;
+        world.scheduler.context.namespaces = manifests.supporting.namespaces;
         let mut account = world.aws.account();
-        (account.now, account.forgets_tokens) = (Some(EPOCH), world.scenario.sabotage == Some(Sabotage::LaunchToken));
+        account.now = Some(EPOCH);
+        account.forgets_tokens = world.scenario.sabotage == Some(Sabotage::LaunchToken);
         drop(account);
         world.add_foreign_instances();
         world.scheduler.devices = joiner_model::Devices::clone(&manifests.supporting.devices);
-        manifests.others.iter().for_each(|other| world.apply_other(other));
-        manifests.classes.iter().for_each(|class| {
-            drop(world.store.create(
-                Kind::EC2NodeClass,
-                &(&class.metadata).into(),
-                json!({"metadata": {"name": class.metadata.name}, "spec": class.spec}),
-            ))
-        });
-        manifests.pools.iter().for_each(|pool| world.apply_pool(pool));
+        for other in &manifests.others {
+            world.apply_other(other);
+        }
+        for class in &manifests.classes {
+            let document = json!({"metadata": {"name": class.metadata.name}, "spec": class.spec});
+            world.store.create(Kind::EC2NodeClass, &(&class.metadata).into(), document);
+        }
+        for pool in &manifests.pools {
+            world.apply_pool(pool);
+        }
         for (offset, action) in world.scenario.timeline.clone() {
             world.after(offset, Event::Act(action));
         }
-        (1..=MOMENTS).for_each(|index| world.after(world.scenario.duration * index / MOMENTS, Event::Measure));
-        world.check(Checker::see_terms);
+        for index in 1..=MOMENTS {
+            world.after(world.scenario.duration * index / MOMENTS, Event::Measure);
+        }
+        world.check(Checker::see_config);
         world.after(AUDIT_PERIOD, Event::Audit);
         world.after(Duration::ZERO, Event::Start);
         world.after(Duration::ZERO, Event::Reconcile);
@@ -217,8 +171,7 @@ impl World {
     }
 
     pub fn at(&mut self, when: Time, event: Event) {
-        self.sequence += 1;
-        self.events.insert((when.max(self.store.now), self.sequence), event);
+        self.events.push(when.max(self.store.now), event);
     }
 
     pub fn after(&mut self, delay: Duration, event: Event) {
@@ -241,7 +194,9 @@ impl World {
             match (change.kind, &change.new) {
                 (Kind::Pod, _) => {
                     let (old, new) = (pod(&change.old), pod(&change.new));
-                    self.lost_pods.extend((!new.as_deref().is_some_and(is_replica)).then(|| change.key.clone()));
+                    if !new.as_deref().is_some_and(is_replica) {
+                        self.losses.note_pod(change.key.clone());
+                    }
                     self.scheduler.see_pod(old.as_ref(), new.as_ref());
                     if let (Some(gone), None) = (old, new) {
                         self.release_devices(&gone);
@@ -255,7 +210,7 @@ impl World {
                     }
                 }
                 (Kind::Node, _) => {
-                    self.has_lost_node = true;
+                    self.losses.note_node();
                     self.scheduler.see_node(change.key.name(), None);
                 }
                 _ => {}
@@ -265,7 +220,9 @@ impl World {
             }
             self.notify_controllers(change);
         }
-        changes.last().into_iter().for_each(|change| self.maybe_restart_watch(change.kind));
+        if let Some(last) = changes.last() {
+            self.maybe_restart_watch(last.kind);
+        }
         if !self.store.changes.is_empty() {
             self.publish();
         }
@@ -275,7 +232,7 @@ impl World {
         match event {
             Event::Act(action) => {
                 self.act(action);
-                self.check(Checker::see_terms);
+                self.check(Checker::see_config);
             }
             Event::Start if self.controllers.is_empty() => self.start_controller(),
             Event::Start => {}
@@ -293,7 +250,9 @@ impl World {
             Event::Detach { volume, node } => self.detach(&volume, &node),
             Event::PodStarts(key, uid) => self.start_pod(&key, &uid),
             Event::PodStops(key, uid) => {
-                self.live_pod(&key, &uid).into_iter().for_each(|_| self.store.set(Kind::Pod, &key, None))
+                if self.live_pod(&key, &uid).is_some() {
+                    self.store.set(Kind::Pod, &key, None);
+                }
             }
             Event::Reconcile => {
                 self.is_reconcile_due = false;
@@ -310,21 +269,18 @@ impl World {
     }
 
     fn run_meter(&mut self) {
-        let (rate, since) = self.bill;
-        self.outcome.figures.usd_total += rate * self.store.now.since(since).as_secs_f64() / 3600.0;
-        self.bill = (self.hourly_bill(), self.store.now);
+        let usd_per_hour = self.hourly_bill();
+        self.outcome.figures.usd_total += self.meter.change_rate(usd_per_hour, self.store.now);
     }
 
     fn measure(&mut self) {
         self.run_meter();
         let pods = || self.store.pods().filter(|pod| pod.is_active() && !pod.belongs_to_node());
-        let (running_pods, nodes) = (
-            pods().filter(|pod| pod.phase == Phase::Running).count(),
-            self.aws.account().live().filter(|each| each.price > 0.0).count(),
-        );
+        let running_pods = pods().filter(|pod| pod.phase == Phase::Running).count();
+        let nodes = self.aws.account().live().filter(|each| each.price > 0.0).count();
         let moment = Moment {
             seconds: self.elapsed().as_secs(),
-            usd_per_hour: self.bill.0,
+            usd_per_hour: self.meter.usd_per_hour(),
             nodes,
             running_pods,
             pending_pods: pods().count() - running_pods,

@@ -1,4 +1,5 @@
-//! What a node boots from: the user's own user data, merged with what joins the node to the cluster.
+//! Renders what a node boots from, for `templates`: the user's own user data, merged with what joins the node to the
+//! cluster. Each family's format has a module of its own.
 
 mod al2023;
 mod bottlerocket;

@@ -1,3 +1,5 @@
+//! The user data that each image family gets.
+
 mod fidelity;
 
 use mail_parser::{MessageParser, MimeHeaders};

@@ -50,7 +50,9 @@ fn peak_resident_mib() -> u64 {
 fn built(services: usize, pools: usize) -> Rig {
     let mut rig = Rig::new(pools);
     for service in 0..services {
-        (0..REPLICAS).for_each(|_| rig.world.add_pod(service));
+        for _ in 0..REPLICAS {
+            rig.world.add_pod(service);
+        }
     }
     assert!(rig.run(30 * MINUTE, |rig| rig.world.pending.is_empty()), "{} pods got no node", rig.world.pending.len());
     rig.run(MINUTE, |_| false);
@@ -114,7 +116,8 @@ fn claim_during_search(rig: &mut Rig) -> (f64, f64) {
     }
     rig.run(MINUTE, |_| false);
     rig.edit_pools(&json!({"spec": {"disruption": {"consolidateAfter": "0s"}}}));
-    (rig.holds_jobs, rig.longest_turn) = (true, Duration::ZERO);
+    rig.holds_jobs = true;
+    rig.longest_turn = Duration::ZERO;
     assert!(rig.run(5 * MINUTE, |rig| !rig.held.is_empty()), "no search began");
     let (request_id, search) = rig.held.remove(0);
     rig.holds_jobs = false;
@@ -135,12 +138,18 @@ fn months() {
     let mut heap = Vec::new();
     for day in 0..183 {
         let newest = 20 + 4 * day;
-        (newest..newest + 24).for_each(|service| (0..REPLICAS).for_each(|_| rig.world.add_pod(service)));
+        for service in newest..newest + 24 {
+            for _ in 0..REPLICAS {
+                rig.world.add_pod(service);
+            }
+        }
         rig.run(8 * 60 * MINUTE, |_| false);
         let is_over = |service: usize| service < newest - 16 || service >= newest + 4;
         let over: Vec<_> =
             rig.world.pods.iter().filter(|(_, pod)| is_over(pod.service)).map(|(key, _)| key.clone()).collect();
-        over.iter().for_each(|key| _ = rig.world.remove_pod(key));
+        for key in &over {
+            rig.world.remove_pod(key);
+        }
         rig.run(16 * 60 * MINUTE, |_| false);
         heap.push(HEAP.current_usage_as_kb());
     }

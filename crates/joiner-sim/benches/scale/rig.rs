@@ -51,7 +51,8 @@ impl Rig {
     /// With pools of nodes of 16 CPUs that are not consolidated, and nothing else.
     pub fn new(pools: usize) -> Self {
         let (aws, mut world) = (Arc::new(FakeAws::new(REGION.clone(), "i-", 0)), World::default());
-        (world.now, world.pools) = (Time(1_767_571_200_000), pools);
+        world.now = Time(1_767_571_200_000);
+        world.pools = pools;
         let provider = Provider::new(
             aws.clone(),
             ProviderSettings { region: REGION.region.clone(), cluster_name: "large".into(), ..Default::default() },
@@ -89,7 +90,8 @@ impl Rig {
     }
 
     pub fn restart(&mut self) {
-        (self.engine, self.decoder) = (Engine::new(settings(), self.world.now, self.sequence), Decoder::default());
+        self.engine = Engine::new(settings(), self.world.now, self.sequence);
+        self.decoder = Decoder::default();
         self.events.retain(|_, event| !matches!(event, Event::Deliver(_)));
         self.world.changes.clear();
         self.relist();
@@ -104,13 +106,16 @@ impl Rig {
     }
 
     pub fn edit_pools(&mut self, patch: &Value) {
-        self.world.keys(Kind::NodePool, None).iter().for_each(|key| drop(self.world.write(Kind::NodePool, key, patch)));
+        for key in self.world.keys(Kind::NodePool, None).iter() {
+            self.world.write(Kind::NodePool, key, patch);
+        }
     }
 
     fn timed<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let (began, result) = (Instant::now(), work(self));
         let (took, before) = (began.elapsed(), self.busy.as_millis());
-        (self.busy, self.longest_turn) = (self.busy + took, self.longest_turn.max(took));
+        self.busy += took;
+        self.longest_turn = self.longest_turn.max(took);
         self.world.now.0 += (self.busy.as_millis() - before) as i64;
         result
     }
@@ -160,7 +165,9 @@ impl Rig {
         loop {
             self.publish();
             let (effects, wake) = self.timed(|rig| rig.engine.poll(rig.world.now));
-            effects.into_iter().for_each(|effect| self.carry_out(effect));
+            for effect in effects {
+                self.carry_out(effect);
+            }
             if is_done(self) || self.world.now >= end {
                 return self.world.now < end;
             }

@@ -123,7 +123,9 @@ impl World {
         let Some(seat) = self.seats.get_mut(node) else { return };
         self.ranking.remove(&(seat.pool, seat.appeal, seat.room, node.clone()));
         change(seat);
-        self.ranking.extend((seat.appeal > 0).then(|| (seat.pool, seat.appeal, seat.room, node.clone())));
+        if seat.appeal > 0 {
+            self.ranking.insert((seat.pool, seat.appeal, seat.room, node.clone()));
+        }
     }
 
     pub fn see_node(&mut self, key: &Key, node: Option<&Node>) {

@@ -1,4 +1,4 @@
-//! The make-believe account's API.
+//! Implements the provider's [`Aws`] trait on the fake account.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,11 +10,11 @@ use joiner_ec2::TypeFacts;
 use joiner_ec2::api::*;
 use serde_json::json;
 
-use super::{DENIAL, FakeAws, PARTITIONS, Reserved, refusal};
+use super::{DENIAL, FakeAws, PARTITIONS, Reserved, StoredProfile, StoredTemplate, refusal};
 
 const SHUTDOWN: Duration = Duration::from_secs(3);
 /// How long EC2 goes on listing a terminated instance.
-const AFTERLIFE: Duration = Duration::from_secs(3600);
+const LISTED_AFTER_TERMINATION: Duration = Duration::from_secs(3600);
 
 fn has_tags(tags: &Labels, filters: &[Filter]) -> bool {
     filters.iter().all(|(name, values)| match name.strip_prefix("tag:") {
@@ -176,7 +176,7 @@ impl Aws for FakeAws {
     async fn profile(&self, name: &str) -> AwsResult<Profile> {
         self.reach("GetInstanceProfile")?;
         let found =
-            self.account().profiles.get(name).map(|(_, roles)| Profile { name: name.into(), roles: roles.clone() });
+            self.account().profiles.get(name).map(|stored| Profile { name: name.into(), roles: stored.roles.clone() });
         found.ok_or(refusal("GetInstanceProfile", "NoSuchEntity", "no such profile"))
     }
 
@@ -186,33 +186,43 @@ impl Aws for FakeAws {
             .account()
             .profiles
             .iter()
-            .filter(|(_, (own, _))| own.starts_with(path))
-            .map(|(name, (_, roles))| Profile { name: name.clone(), roles: roles.clone() })
+            .filter(|(_, stored)| stored.path.starts_with(path))
+            .map(|(name, stored)| Profile { name: name.clone(), roles: stored.roles.clone() })
             .collect())
     }
 
     async fn create_profile(&self, name: &str, path: &str, _: &Labels) -> AwsResult<()> {
         self.log(|| json!([name, path]));
         self.call("CreateInstanceProfile", |account| {
-            Ok(_ = account.profiles.entry(name.into()).or_insert((path.into(), Vec::new())))
+            account.profiles.entry(name.into()).or_insert(StoredProfile { path: path.into(), roles: Vec::new() });
+            Ok(())
         })
     }
 
     async fn add_role(&self, profile: &str, role: &str) -> AwsResult<()> {
         self.call("AddRoleToInstanceProfile", |account| {
-            Ok(_ = account.profiles.get_mut(profile).map(|(_, roles)| *roles = vec![role.into()]))
+            if let Some(stored) = account.profiles.get_mut(profile) {
+                stored.roles = vec![role.into()];
+            }
+            Ok(())
         })
     }
 
     async fn remove_role(&self, profile: &str, _: &str) -> AwsResult<()> {
         self.call("RemoveRoleFromInstanceProfile", |account| {
-            Ok(_ = account.profiles.get_mut(profile).map(|(_, roles)| roles.clear()))
+            if let Some(stored) = account.profiles.get_mut(profile) {
+                stored.roles.clear();
+            }
+            Ok(())
         })
     }
 
     async fn delete_profile(&self, name: &str) -> AwsResult<()> {
         self.log(|| json!(name));
-        self.call("DeleteInstanceProfile", |account| Ok(_ = account.profiles.remove(name)))
+        self.call("DeleteInstanceProfile", |account| {
+            account.profiles.remove(name);
+            Ok(())
+        })
     }
 
     async fn templates(&self, filters: &[Filter]) -> AwsResult<Vec<(String, Time)>> {
@@ -220,8 +230,8 @@ impl Aws for FakeAws {
             .account()
             .templates
             .values()
-            .filter(|(template, _)| has_tags(&template.tags, filters))
-            .map(|(template, created)| (template.name.clone(), *created))
+            .filter(|stored| has_tags(&stored.template.tags, filters))
+            .map(|stored| (stored.template.name.clone(), stored.created))
             .collect())
     }
 
@@ -229,14 +239,20 @@ impl Aws for FakeAws {
         self.log(|| json!(template));
         self.call("CreateLaunchTemplate", |account| {
             let now = account.now();
-            account.templates.entry(template.name.clone()).or_insert((template.clone(), now));
+            account
+                .templates
+                .entry(template.name.clone())
+                .or_insert(StoredTemplate { template: template.clone(), created: now });
             Ok(())
         })
     }
 
     async fn delete_template(&self, name: &str) -> AwsResult<()> {
         self.log(|| json!(name));
-        self.call("DeleteLaunchTemplate", |account| Ok(_ = account.templates.remove(name)))
+        self.call("DeleteLaunchTemplate", |account| {
+            account.templates.remove(name);
+            Ok(())
+        })
     }
 
     async fn create_fleet(&self, fleet: &Fleet) -> AwsResult<FleetReply> {
@@ -247,8 +263,11 @@ impl Aws for FakeAws {
             }
             match account.fleets.get(&fleet.token).filter(|_| !account.forgets_tokens) {
                 Some((first, _)) if first == fleet && account.cloud_faults.repeats_are_empty => {
-                    let errors =
-                        account.cloud_faults.repeat_error.iter().map(|code| (None, code.clone(), String::new()));
+                    let errors = account.cloud_faults.repeat_error.iter().map(|code| FleetError {
+                        choice: None,
+                        code: code.clone(),
+                        message: String::new(),
+                    });
                     Ok(FleetReply { instances: Vec::new(), errors: errors.collect() })
                 }
                 Some((first, reply)) if first == fleet => Ok(reply.clone()),
@@ -291,7 +310,9 @@ impl Aws for FakeAws {
         self.log(|| json!(filters));
         self.call("DescribeInstances", |account| {
             let now = account.now();
-            account.instances.retain(|_, instance| instance.stopped.is_none_or(|stopped| now < stopped + AFTERLIFE));
+            account
+                .instances
+                .retain(|_, instance| instance.stopped.is_none_or(|stopped| now < stopped + LISTED_AFTER_TERMINATION));
             let is_named =
                 |id: &String| filters.iter().all(|(name, values)| name != "instance-id" || values.contains(id));
             let listed = account.instances.values().filter(|each| {
@@ -322,7 +343,10 @@ impl Aws for FakeAws {
     async fn tag(&self, id: &str, tags: &Labels) -> AwsResult<()> {
         self.log(|| json!([id, tags]));
         self.call("CreateTags", |account| {
-            Ok(_ = account.instances.get_mut(id).map(|instance| instance.facts.tags.extend(tags.clone())))
+            if let Some(instance) = account.instances.get_mut(id) {
+                instance.facts.tags.extend(tags.clone());
+            }
+            Ok(())
         })
     }
 
@@ -350,22 +374,20 @@ impl Aws for FakeAws {
     async fn receive(&self, _: &str) -> AwsResult<Vec<(String, String)>> {
         self.call("ReceiveMessage", |account| {
             let now = account.now();
-            let take = |(receipt, (body, visible_from)): (&String, &mut (String, Time))| {
-                *visible_from = now + Duration::from_secs(20);
-                (receipt.clone(), body.clone())
-            };
-            Ok(account
-                .queue
-                .iter_mut()
-                .filter(|(_, (_, visible_from))| *visible_from <= now)
-                .take(10)
-                .map(take)
-                .collect())
+            let mut received = Vec::new();
+            for (receipt, message) in account.queue.iter_mut().filter(|(_, each)| each.visible_from <= now).take(10) {
+                message.visible_from = now + Duration::from_secs(20);
+                received.push((receipt.clone(), message.body.clone()));
+            }
+            Ok(received)
         })
     }
 
     async fn delete_message(&self, _: &str, receipt: &str) -> AwsResult<()> {
         self.log(|| json!(receipt));
-        self.call("DeleteMessage", |account| Ok(_ = account.queue.remove(receipt)))
+        self.call("DeleteMessage", |account| {
+            account.queue.remove(receipt);
+            Ok(())
+        })
     }
 }

@@ -1,6 +1,7 @@
-//! How the make-believe EC2 answers a fleet request.
+//! Answers a fleet request as EC2 would: it launches the cheapest choices, and reports the account's faults as EC2's
+//! errors.
 
-use joiner_ec2::api::{Fleet, FleetReply, InstanceFacts, Override};
+use joiner_ec2::api::{Fleet, FleetError, FleetReply, InstanceFacts, Override};
 use joiner_model::CapacityType;
 
 use super::{Account, DENIAL, FakeAws, PARTITIONS, matches};
@@ -8,8 +9,14 @@ use super::{Account, DENIAL, FakeAws, PARTITIONS, matches};
 /// What EC2 says of the overrides that it did not try because another one failed.
 const FILLER: &str = "Failed to fulfill capacity. Please review errors in the response.";
 
-/// A zone and a price, a template's name, and the choice.
-type Priced<'a> = ((&'a str, f64), &'a String, &'a Override);
+/// One override of a fleet, with where it would launch and what it would cost.
+#[derive(Clone, Copy)]
+struct Priced<'a> {
+    zone: &'a str,
+    price: f64,
+    template: &'a String,
+    choice: &'a Override,
+}
 
 impl FakeAws {
     fn price(&self, choice: &Override, capacity_type: CapacityType) -> Option<(&str, f64)> {
@@ -24,17 +31,24 @@ impl FakeAws {
 
     /// Spreads the fleet over the cheapest choices that have capacity.
     pub(super) fn launch(&self, account: &mut Account, fleet: &Fleet) -> FleetReply {
-        let all =
-            fleet.overrides.iter().flat_map(|(template, choices)| choices.iter().map(move |choice| (template, choice)));
-        let mut priced: Vec<_> = all
-            .filter_map(|(template, choice)| Some((self.price(choice, fleet.capacity_type)?, template, choice)))
-            .collect();
+        let mut priced: Vec<Priced> = Vec::new();
+        for (template, choices) in &fleet.overrides {
+            for choice in choices {
+                if let Some((zone, price)) = self.price(choice, fleet.capacity_type) {
+                    priced.push(Priced { zone, price, template, choice });
+                }
+            }
+        }
         let rank = |choice: &Override| fleet.ranking.iter().position(|name| *name == choice.instance_type);
-        priced.sort_by(|a, b| rank(a.2).cmp(&rank(b.2)).then(a.0.1.total_cmp(&b.0.1)));
-        let (cloud_faults, mut reply) = (account.cloud_faults.clone(), FleetReply::default());
-        let error =
-            |choice: &Override, code: &str, message: &str| (Some(choice.clone()), code.to_owned(), message.to_owned());
-        let is_faulty = |((zone, _), _, choice): &Priced| {
+        priced.sort_by(|a, b| rank(a.choice).cmp(&rank(b.choice)).then(a.price.total_cmp(&b.price)));
+        let cloud_faults = account.cloud_faults.clone();
+        let mut reply = FleetReply::default();
+        let error = |choice: &Override, code: &str, message: &str| FleetError {
+            choice: Some(choice.clone()),
+            code: code.to_owned(),
+            message: message.to_owned(),
+        };
+        let is_faulty = |Priced { zone, choice, .. }: &Priced| {
             let name = format!("{}/{zone}/{}", choice.instance_type, fleet.capacity_type.label());
             cloud_faults.fleet_error_on.is_empty()
                 || cloud_faults.fleet_error_on.iter().any(|pattern| matches(pattern, &name))
@@ -42,7 +56,7 @@ impl FakeAws {
         if let Some((code, message)) = &cloud_faults.fleet_error
             && let Some(culprit) = priced.iter().position(is_faulty)
         {
-            for (index, (.., choice)) in priced.iter().enumerate() {
+            for (index, Priced { choice, .. }) in priced.iter().enumerate() {
                 if index == culprit {
                     reply.errors.push(error(choice, code, message));
                 } else {
@@ -54,16 +68,21 @@ impl FakeAws {
         for zone in &cloud_faults.refusing_zones {
             let message =
                 format!("Your requested instance type is not supported in your requested Availability Zone ({zone}).");
-            for (.., choice) in priced.extract_if(.., |((own, _), ..)| own == zone) {
+            for Priced { choice, .. } in priced.extract_if(.., |each| each.zone == zone) {
                 reply.errors.push(error(choice, "InvalidFleetConfiguration", &message));
             }
         }
-        if cloud_faults.denies_vaguely && priced.iter().any(|(.., choice)| cloud_faults.denies(&choice.instance_type)) {
-            reply.errors = priced.iter().map(|(.., choice)| error(choice, "UnauthorizedOperation", DENIAL)).collect();
+        if cloud_faults.denies_vaguely
+            && priced.iter().any(|Priced { choice, .. }| cloud_faults.denies(&choice.instance_type))
+        {
+            reply.errors =
+                priced.iter().map(|Priced { choice, .. }| error(choice, "UnauthorizedOperation", DENIAL)).collect();
             return reply;
         }
-        for tied in priced.chunk_by(|a, b| a.0.1 == b.0.1) {
-            if let Some((.., choice)) = tied.iter().find(|(.., choice)| cloud_faults.denies(&choice.instance_type)) {
+        for tied in priced.chunk_by(|a, b| a.price == b.price) {
+            if let Some(Priced { choice, .. }) =
+                tied.iter().find(|Priced { choice, .. }| cloud_faults.denies(&choice.instance_type))
+            {
                 reply.errors.push(error(choice, "UnauthorizedOperation", DENIAL));
                 break;
             }
@@ -73,20 +92,20 @@ impl FakeAws {
                 })
             };
             let (sold_out, usable): (Vec<Priced>, Vec<Priced>) =
-                tied.iter().copied().partition(|((zone, _), _, choice)| is_sold_out(zone, choice));
+                tied.iter().copied().partition(|Priced { zone, choice, .. }| is_sold_out(zone, choice));
             reply.errors.extend(
                 sold_out
                     .iter()
-                    .map(|(.., choice)| error(choice, "InsufficientInstanceCapacity", "there is no capacity")),
+                    .map(|Priced { choice, .. }| error(choice, "InsufficientInstanceCapacity", "there is no capacity")),
             );
             let is_spot = fleet.capacity_type == CapacityType::Spot;
-            for ((zone, price), template, choice) in
+            for Priced { zone, price, template, choice } in
                 usable.iter().cycle().skip(account.serial as usize % usable.len().max(1)).take(fleet.count)
             {
                 if is_spot
                     && cloud_faults
                         .spot_quota
-                        .is_some_and(|most| account.live().filter(|each| each.facts.is_spot).count() >= most)
+                        .is_some_and(|quota| account.live().filter(|each| each.facts.is_spot).count() >= quota)
                 {
                     reply.errors.push(error(
                         choice,
@@ -95,7 +114,7 @@ impl FakeAws {
                     ));
                     break;
                 }
-                let template = account.templates[*template].0.clone();
+                let template = account.templates[*template].template.clone();
                 let reservation = template.reservation.map(|reservation| reservation.id);
                 if reservation.as_ref().is_some_and(|id| account.reserved_room(id) == 0) {
                     reply.errors.push(error(choice, "ReservationCapacityExceeded", "the reservation is used up"));

@@ -1,4 +1,6 @@
-//! Make-believe AWS: every selector finds something, and every launch works unless it is told not to.
+//! Owns the fake AWS account: its instances, templates, profiles, queue and faults. Every selector finds something, and
+//! every launch works unless a fault says otherwise. `calls` implements the provider's `Aws` trait on it, and `fleets`
+//! launches instances.
 
 mod calls;
 mod fleets;
@@ -88,27 +90,48 @@ pub struct FakeInstance {
     pub stopped: Option<Time>,
 }
 
+/// The chances that a call is throttled, and that its answer is lost.
+pub(crate) struct Flakiness {
+    pub rng: fastrand::Rng,
+    pub throttle: f64,
+    pub lose_reply: f64,
+}
+
+pub(crate) struct StoredTemplate {
+    pub template: LaunchTemplate,
+    created: Time,
+}
+
+pub(crate) struct StoredProfile {
+    path: String,
+    roles: Vec<String>,
+}
+
+pub(crate) struct QueuedMessage {
+    body: String,
+    visible_from: Time,
+}
+
 #[derive(Default)]
 pub(crate) struct Account {
-    /// `None` follows the real clock.
+    /// The virtual time. Without one, the account follows the real clock.
     pub now: Option<Time>,
     pub cloud_faults: CloudFaults,
     pub instances: BTreeMap<String, FakeInstance>,
     /// IDs launched and terminated since these were last taken.
     pub launched: Vec<String>,
     pub terminated: Vec<String>,
-    /// The chances of throttling and of a lost answer.
-    pub flakiness: Option<(fastrand::Rng, f64, f64)>,
+    pub flakiness: Option<Flakiness>,
     pub forgets_tokens: bool,
     withholds_answers: bool,
     withholds_prices: bool,
-    pub templates: BTreeMap<String, (LaunchTemplate, Time)>,
-    pub profiles: BTreeMap<String, (String, Vec<String>)>,
-    /// By receipt: the body, and from when it is visible.
-    pub queue: BTreeMap<String, (String, Time)>,
+    pub templates: BTreeMap<String, StoredTemplate>,
+    pub profiles: BTreeMap<String, StoredProfile>,
+    /// The interruption queue, by receipt.
+    pub queue: BTreeMap<String, QueuedMessage>,
     /// By instance: since when its status check fails.
     pub impaired: BTreeMap<String, Time>,
-    /// Each with its end.
+    /// Each capacity reservation, with its end if it is a block.
     reservations: Vec<(Reserved, Option<Time>)>,
     fleets: BTreeMap<String, (Fleet, FleetReply)>,
     /// The requests since these were last taken, if they are logged.
@@ -149,7 +172,8 @@ impl Account {
     pub fn add_instance(&mut self, mut facts: InstanceFacts, user_data: String, price: f64, token: String) -> String {
         self.serial += 1;
         let (id, now) = (format!("{}{:05x}", self.id_prefix, self.serial), self.now());
-        (facts.id, facts.launched) = (id.clone(), Some(now));
+        facts.id = id.clone();
+        facts.launched = Some(now);
         self.instances.insert(
             id.clone(),
             FakeInstance {
@@ -166,7 +190,7 @@ impl Account {
 
     pub fn send(&mut self, body: String) {
         self.serial += 1;
-        self.queue.insert(format!("{:09}", self.serial), (body, Time(0)));
+        self.queue.insert(format!("{:09}", self.serial), QueuedMessage { body, visible_from: Time(0) });
     }
 
     /// The instances of a reservation that ends run on, on demand.
@@ -284,10 +308,10 @@ impl FakeAws {
     fn call<T>(&self, action: &'static str, work: impl FnOnce(&mut Account) -> AwsResult<T>) -> AwsResult<T> {
         self.reach(action)?;
         let mut account = self.account();
-        let (is_throttled, is_lost) = account
-            .flakiness
-            .as_mut()
-            .map_or((false, false), |(rng, throttle, loss)| (rng.f64() < *throttle, rng.f64() < *loss));
+        let (is_throttled, is_lost) = match &mut account.flakiness {
+            Some(Flakiness { rng, throttle, lose_reply }) => (rng.f64() < *throttle, rng.f64() < *lose_reply),
+            None => (false, false),
+        };
         if account.cloud_faults.is_down {
             return Err(refusal(action, "NoAnswer", "connection refused"));
         }

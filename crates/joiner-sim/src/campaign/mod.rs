@@ -1,7 +1,9 @@
-//! A small random cluster with a random mix of faults, which then stop. The seed decides everything.
+//! Builds the fault campaign's scenarios: a small random cluster with a random mix of faults, which then stop. The seed
+//! decides everything. `feature_scenarios` adds optional features to the plain scenario, and `fault_scenarios` adds
+//! harder faults.
 
-mod features;
-mod hardships;
+mod fault_scenarios;
+mod feature_scenarios;
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -90,11 +92,11 @@ fn cloud_faults(rng: &mut Rng) -> CloudFaults {
 
 pub fn random_scenario(seed: u64) -> Scenario {
     let mut scenario = plain_scenario(seed);
-    hardships::add_to(&mut scenario, &mut Rng::with_seed(seed).fork());
+    fault_scenarios::add_to(&mut scenario, &mut Rng::with_seed(seed).fork());
     scenario
 }
 
-/// Without the hardships. Tests pin some of these seeds, so what this draws must not change.
+/// Builds a scenario without `fault_scenarios`. Tests pin some of these seeds, so what this draws must not change.
 pub fn plain_scenario(seed: u64) -> Scenario {
     let rng = &mut Rng::with_seed(seed);
     let agent = json!({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": "100m"}}}], "tolerations": [{"operator": "Exists"}]}});
@@ -201,7 +203,7 @@ pub fn plain_scenario(seed: u64) -> Scenario {
         ..Scenario::new(manifests, REGION.clone(), 6 * until)
     };
     if seed.is_multiple_of(3) {
-        features::add_to(&mut scenario, rng);
+        feature_scenarios::add_to(&mut scenario, rng);
     }
     scenario
 }

@@ -15,6 +15,7 @@ use joiner_model::{Node, Object};
 
 use super::ledger::Ledger;
 use super::{Invariant, Violation};
+use crate::controller::ControllerId;
 use crate::store::Change;
 use crate::world::World;
 
@@ -76,13 +77,13 @@ struct Standing {
 /// The last request to give a node the disruption taint.
 struct Mark {
     /// Who sent it. `None` once the removal of the taint has been asked for.
-    controller: Option<u64>,
+    controller: Option<ControllerId>,
     standing: Standing,
 }
 
 /// A claim that a controller has deleted by choice.
 struct Departure {
-    controller: u64,
+    controller: ControllerId,
     /// An index into `REASONS`, if the claim showed its reason.
     reason: Option<usize>,
     when_marked: Standing,
@@ -150,7 +151,7 @@ impl Budgets {
         }
         let skew = world.scenario.faults.clock_skew;
         let mut allowances = [0; 3];
-        for pool in ledger.terms.since(horizon).iter().filter_map(|terms| terms.pool(pool)) {
+        for pool in ledger.configs.since(horizon).iter().filter_map(|config| config.pool(pool)) {
             for (allowed, (_, reason)) in allowances.iter_mut().zip(REASONS) {
                 for moment in [horizon - skew, now, now + skew] {
                     *allowed = allowance(pool, reason, members.len(), moment).max(*allowed);
@@ -160,7 +161,7 @@ impl Budgets {
         Standing { at: now, horizon, allowances, out_of_use }
     }
 
-    pub fn note_mark(&mut self, world: &World, ledger: &Ledger, controller: u64, node: &Node) {
+    pub fn note_mark(&mut self, world: &World, ledger: &Ledger, controller: ControllerId, node: &Node) {
         let standing = self.standing(world, ledger, node.metadata.label(keys::POOL).unwrap_or_default());
         self.marks.insert(node.metadata.name.clone(), Mark { controller: Some(controller), standing });
     }
@@ -185,7 +186,7 @@ impl Budgets {
         &mut self,
         world: &World,
         ledger: &Ledger,
-        controller: u64,
+        controller: ControllerId,
         claim: &NodeClaim,
     ) -> Option<Violation> {
         let current = self.standing(world, ledger, claim.pool());

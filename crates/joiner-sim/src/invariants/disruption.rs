@@ -29,11 +29,11 @@ pub fn goes_by_choice(world: &World, ledger: &Ledger, claim: &NodeClaim, node: &
     let lifetime = claim.spec.expire_after.as_deref().and_then(parse_duration);
     let has_expired = lifetime.is_some_and(|lifetime| claim.metadata.created() + lifetime <= latest_clock);
     let is_deleting = claim.metadata.is_deleting() || node.metadata.is_deleting();
-    is_marked(node) && !is_deleting && !has_expired && !ledger.doomed.contains(instance_of(claim))
+    is_marked(node) && !is_deleting && !has_expired && !ledger.interrupted.contains(instance_of(claim))
 }
 
 pub fn judge_pause(world: &World, ledger: &Ledger, node: &Node) -> Option<Violation> {
-    let is_paused = ledger.terms.since(world.horizon()).iter().all(|terms| terms.is_paused);
+    let is_paused = ledger.configs.since(world.horizon()).iter().all(|config| config.is_paused);
     is_paused.then(|| world.violation(Invariant::Paused, format!("{} was disrupted", node.metadata.name)))
 }
 

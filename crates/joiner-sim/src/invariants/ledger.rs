@@ -11,14 +11,15 @@ use joiner_engine::names;
 use joiner_model::{CapacityType, Catalog, Host, Key, Node, Object, Resources};
 use serde_json::Value;
 
-use super::terms::History;
-use crate::hindrances::MAX_STALENESS;
+use super::config::ConfigHistory;
+use crate::controller::ControllerId;
+use crate::delays::MAX_STALENESS;
 use crate::store::Change;
 use crate::world::World;
 
 /// A controller's first request to create a claim.
-pub struct Order {
-    pub controller: u64,
+pub struct ClaimRequest {
+    pub controller: ControllerId,
     pub pool: String,
     /// The controller must have known all that happened before this.
     pub horizon: Time,
@@ -49,19 +50,24 @@ pub struct Counted<'a> {
     pub node: Option<Arc<Node>>,
 }
 
+/// A time in which several controllers led at once.
+struct LeaderOverlap {
+    leaders: Vec<ControllerId>,
+    end: Time,
+}
+
 #[derive(Default)]
 pub struct Ledger {
-    pub terms: History,
+    pub configs: ConfigHistory,
     /// By the claim's name.
-    pub orders: BTreeMap<String, Order>,
+    pub claim_requests: BTreeMap<String, ClaimRequest>,
     /// By instance ID.
     pub launches: BTreeMap<String, Launch>,
     /// By node: when a controller last asked to mark it for disruption, or it last had that taint.
     last_marked: BTreeMap<String, Time>,
-    /// Controllers that led at the same time, and when that ended.
-    pub rivalries: Vec<(Vec<u64>, Time)>,
-    /// Instances that AWS has doomed, or that are to be repaired. No budget or protection holds for them.
-    pub doomed: BTreeSet<String>,
+    overlaps: Vec<LeaderOverlap>,
+    /// Instances that AWS has interrupted, or that are to be repaired. No budget or protection holds for them.
+    pub interrupted: BTreeSet<String>,
     pub cordoned_by_user: BTreeSet<Key>,
     /// When instances booted that will never be usable nodes.
     pub failed_boots: Vec<Time>,
@@ -91,9 +97,9 @@ impl Ledger {
         })
     }
 
-    pub fn note_order(&mut self, world: &World, controller: u64, claim: &Value) {
+    pub fn note_claim_request(&mut self, world: &World, controller: ControllerId, claim: &Value) {
         let name = claim["metadata"]["name"].as_str().unwrap_or_default();
-        self.orders.entry(name.into()).or_insert_with(|| Order {
+        self.claim_requests.entry(name.into()).or_insert_with(|| ClaimRequest {
             controller,
             pool: claim["metadata"]["labels"][keys::POOL].as_str().unwrap_or_default().into(),
             horizon: world.horizon(),
@@ -103,6 +109,10 @@ impl Ledger {
         });
     }
 
+    pub fn note_overlap(&mut self, leaders: Vec<ControllerId>, end: Time) {
+        self.overlaps.push(LeaderOverlap { leaders, end });
+    }
+
     pub fn note_mark(&mut self, node: &str, now: Time) {
         self.last_marked.insert(node.into(), now);
     }
@@ -110,14 +120,14 @@ impl Ledger {
     pub fn note_launch(&mut self, world: &World, id: &str, claim: &NodeClaim) {
         let instance = world.aws.account().instances[id].clone();
         let capacity_type = if instance.facts.is_spot { CapacityType::Spot } else { CapacityType::OnDemand };
-        let machine = joiner_model::OfferingKey {
+        let offering_key = joiner_model::OfferingKey {
             instance_type: instance.facts.instance_type,
             zone: instance.facts.zone,
             capacity_type,
             reservation: None,
         };
         let catalog = self.catalog(world);
-        let Some(offering) = catalog.find(&machine) else { return };
+        let Some(offering) = catalog.find(&offering_key) else { return };
         let mut labels = claim.metadata.labels.clone();
         labels.extend(catalog.labels(offering));
         let launch = Launch {
@@ -128,15 +138,16 @@ impl Ledger {
             labels,
             list_price: instance.price,
             is_spot: instance.facts.is_spot,
-            is_spoiled: world.node_faults.spoil_nodes() && world.node_faults.hit(&machine.instance_type, &machine.zone),
+            is_spoiled: world.node_faults.spoil_nodes()
+                && world.node_faults.hit(&offering_key.instance_type, &offering_key.zone),
             last_reserved: instance.facts.reservation.map(|_| world.store.now),
         };
         if !launch.is_spoiled {
             self.last_activity = world.store.now;
         }
         self.launches.insert(id.into(), launch);
-        if let Some(order) = self.orders.get_mut(&claim.metadata.name) {
-            order.instance = Some(id.into());
+        if let Some(request) = self.claim_requests.get_mut(&claim.metadata.name) {
+            request.instance = Some(id.into());
         }
     }
 
@@ -158,8 +169,8 @@ impl Ledger {
             (Some(Object::Pod(old)), None) => drop(self.bindings.remove(&old.uid)),
             (Some(Object::Claim(old)), new) => {
                 let is_deleted = new.as_ref().and_then(Object::metadata).is_none_or(|meta| meta.is_deleting());
-                if let Some(order) = self.orders.get_mut(&old.metadata.name).filter(|_| is_deleted) {
-                    order.deleted.get_or_insert(now);
+                if let Some(request) = self.claim_requests.get_mut(&old.metadata.name).filter(|_| is_deleted) {
+                    request.deleted.get_or_insert(now);
                 }
             }
             (Some(Object::Node(old)), new) => {
@@ -186,24 +197,25 @@ impl Ledger {
         is_marked(node) || self.last_marked.get(&node.metadata.name).is_some_and(|last| moment <= *last)
     }
 
-    /// Whether another leader ordered `other`, so lately that whoever sent `order` may not have known.
-    pub fn are_rivals(&self, order: &Order, other: &Order) -> bool {
+    /// Whether another leader requested `other`, so lately that whoever sent `request` may not have known.
+    pub fn are_from_overlapping_leaders(&self, request: &ClaimRequest, other: &ClaimRequest) -> bool {
         /// The longest that a request is under way.
         const TRANSIT: Duration = Duration::from_secs(12);
-        let is_between = |(leaders, ended): &(Vec<u64>, Time)| {
-            leaders.contains(&order.controller)
+        let is_between = |LeaderOverlap { leaders, end }: &LeaderOverlap| {
+            leaders.contains(&request.controller)
                 && leaders.contains(&other.controller)
-                && order.horizon <= *ended + TRANSIT
+                && request.horizon <= *end + TRANSIT
         };
-        order.controller != other.controller && self.rivalries.iter().any(is_between)
+        request.controller != other.controller && self.overlaps.iter().any(is_between)
     }
 
     pub fn counted(&self, world: &World) -> Vec<Counted<'_>> {
         let account = world.aws.account();
         let mut counted = BTreeMap::new();
         for claim in world.store.claims().filter(|claim| !claim.metadata.is_deleting()) {
-            let ordered = self.orders.get(&claim.metadata.name).and_then(|order| order.instance.as_deref());
-            let id = if claim.is_launched() { instance_of(claim) } else { ordered.unwrap_or_default() };
+            let requested =
+                self.claim_requests.get(&claim.metadata.name).and_then(|request| request.instance.as_deref());
+            let id = if claim.is_launched() { instance_of(claim) } else { requested.unwrap_or_default() };
             let Some((id, launch)) = self.launches.get_key_value(id) else { continue };
             let node = world.node_of_instance.get(id).and_then(|key| world.store.node(key));
             let is_live = account.instances.get(id).is_some_and(|instance| instance.stopped.is_none());

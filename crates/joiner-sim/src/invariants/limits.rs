@@ -1,7 +1,8 @@
 //! Pools' limits and the cluster's caps.
 //!
-//! A launch may exceed one only by the nodes that a command is removing, or that a rival leader has just ordered. Such
-//! an overshoot is then watched until it is gone. A limit that is lowered, or a price that rises, starts none.
+//! A launch may exceed one only by the nodes that a command is removing, or that another leader has just requested.
+//! Such an overshoot is then watched until it is gone. A limit that is lowered, or a price that rises, starts
+//! none.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,9 +12,9 @@ use joiner_api::Time;
 use joiner_model::limits::{charge, shown};
 use joiner_model::{Node, Resources};
 
+use super::config::Config;
 use super::disruption::{has_movable_pods, is_pinned};
-use super::ledger::{Counted, Launch, Ledger, Order, is_marked};
-use super::terms::Terms;
+use super::ledger::{ClaimRequest, Counted, Launch, Ledger, is_marked};
 use super::{Invariant, Violation};
 use crate::world::World;
 
@@ -33,26 +34,26 @@ pub struct Bound {
 
 impl Bound {
     /// Those that a node of this pool counts against.
-    pub fn all_of(terms: &Terms, pool: &str) -> Vec<Bound> {
-        let limits = terms.pool(pool).into_iter().flat_map(|pool| pool.spec.limits.keys());
+    pub fn all_of(config: &Config, pool: &str) -> Vec<Bound> {
+        let limits = config.pool(pool).into_iter().flat_map(|pool| pool.spec.limits.keys());
         let own = limits.map(|resource| Bound { pool: Some(pool.into()), resource: resource.clone() });
-        own.chain(terms.caps.keys().map(|cap| Bound { pool: None, resource: cap.to_string() })).collect()
+        own.chain(config.caps.keys().map(|cap| Bound { pool: None, resource: cap.to_string() })).collect()
     }
 
-    pub fn amount(&self, terms: &Terms) -> i64 {
+    pub fn amount(&self, config: &Config) -> i64 {
         let amount = match &self.pool {
             Some(pool) => {
-                let limit = terms.pool(pool).and_then(|pool| pool.spec.limits.get(&self.resource));
+                let limit = config.pool(pool).and_then(|pool| pool.spec.limits.get(&self.resource));
                 limit.map(|limit| Resources::amount(&self.resource, *limit))
             }
-            None => terms.caps.get(self.resource.as_str()).copied(),
+            None => config.caps.get(self.resource.as_str()).copied(),
         };
         amount.unwrap_or(i64::MAX)
     }
 
     /// The most that it has allowed since `moment`.
     fn highest_since(&self, ledger: &Ledger, moment: Time) -> i64 {
-        ledger.terms.since(moment).iter().map(|terms| self.amount(terms)).max().unwrap_or(i64::MAX)
+        ledger.configs.since(moment).iter().map(|config| self.amount(config)).max().unwrap_or(i64::MAX)
     }
 
     pub fn covers(&self, launch: &Launch) -> bool {
@@ -64,8 +65,11 @@ impl Bound {
         let mut used = 0;
         for Counted { launch, node } in instances.filter(|each| self.covers(each.launch)) {
             let is_reserved = launch.last_reserved.is_some_and(|last| moment <= last + RESERVATION_LAG);
-            let prices =
-                ledger.terms.since(moment).iter().map(|terms| terms.price_range(launch.list_price, &launch.labels).0);
+            let prices = ledger
+                .configs
+                .since(moment)
+                .iter()
+                .map(|config| config.price_range(launch.list_price, &launch.labels).0);
             let price = if is_reserved { 0.0 } else { prices.fold(f64::MAX, f64::min) };
             let predicted = charge(&self.resource, &launch.capacity, price, launch.is_spot);
             let reported = node.as_ref().map(|node| charge(&self.resource, &node.capacity, price, launch.is_spot));
@@ -94,7 +98,7 @@ impl fmt::Display for Bound {
 }
 
 struct Overshoot {
-    /// When the launch that began it happened, and the horizon of its order.
+    /// When the launch that began it happened, and the horizon of its request.
     began: Time,
     horizon: Time,
     /// When it was last accounted for.
@@ -109,16 +113,19 @@ pub struct Limits {
     marked_since: BTreeMap<String, Time>,
 }
 
-/// The instances that whoever sent the order had to count as staying.
+/// The instances that whoever sent the request had to count as staying.
 pub fn staying<'a>(
     ledger: &'a Ledger,
     counted: &'a [Counted],
-    order: &'a Order,
+    request: &'a ClaimRequest,
 ) -> impl Iterator<Item = &'a Counted<'a>> {
     counted.iter().filter(move |each| {
-        let is_replaced = each.node.as_ref().is_some_and(|node| ledger.was_marked_since(node, order.horizon));
-        let is_rival = ledger.orders.get(&each.launch.claim).is_some_and(|other| ledger.are_rivals(order, other));
-        !is_replaced && !is_rival
+        let is_replaced = each.node.as_ref().is_some_and(|node| ledger.was_marked_since(node, request.horizon));
+        let is_from_other_leader = ledger
+            .claim_requests
+            .get(&each.launch.claim)
+            .is_some_and(|other| ledger.are_from_overlapping_leaders(request, other));
+        !is_replaced && !is_from_other_leader
     })
 }
 
@@ -128,20 +135,20 @@ impl Limits {
         !self.overshoots.is_empty()
     }
 
-    pub fn check_launch(&mut self, world: &World, ledger: &Ledger, order: &Order) -> Vec<Violation> {
+    pub fn check_launch(&mut self, world: &World, ledger: &Ledger, request: &ClaimRequest) -> Vec<Violation> {
         let now = world.store.now;
         let mut found = Vec::new();
-        for bound in Bound::all_of(ledger.terms.current(), &order.pool) {
+        for bound in Bound::all_of(ledger.configs.current(), &request.pool) {
             let counted = ledger.counted(world);
-            let allowed = bound.highest_since(ledger, order.horizon);
-            if bound.usage(ledger, counted.iter(), order.horizon) <= allowed {
+            let allowed = bound.highest_since(ledger, request.horizon);
+            if bound.usage(ledger, counted.iter(), request.horizon) <= allowed {
                 continue;
             }
-            let used = bound.usage(ledger, staying(ledger, &counted, order), order.horizon);
+            let used = bound.usage(ledger, staying(ledger, &counted, request), request.horizon);
             if used > allowed {
                 found.push(bound.violation(world, used, allowed, "after a launch that replaces nothing"));
             }
-            let overshoot = Overshoot { began: now, horizon: order.horizon, last_excused: now, is_reported: false };
+            let overshoot = Overshoot { began: now, horizon: request.horizon, last_excused: now, is_reported: false };
             self.overshoots.entry(bound).or_insert(overshoot);
         }
         found
@@ -173,7 +180,7 @@ impl Limits {
             if used <= allowed || surplus.all(|each| is_kept_by_user(world, ledger, each)) {
                 overshoot.last_excused = now;
             }
-            let deadline = overshoot.last_excused.max(world.hindrances.steady_since()) + MAX_OVERSHOOT;
+            let deadline = overshoot.last_excused.max(world.delays.steady_since()) + MAX_OVERSHOOT;
             if now > deadline && !overshoot.is_reported {
                 overshoot.is_reported = true;
                 found.push(bound.violation(world, used, allowed, "two minutes after the last command or fault"));
@@ -186,5 +193,5 @@ impl Limits {
 /// A surplus node with pods stays for as long as the user pauses disruption or protects one of them.
 fn is_kept_by_user(world: &World, ledger: &Ledger, instance: &Counted) -> bool {
     let Some(node) = &instance.node else { return false };
-    is_pinned(world, node) || ledger.terms.current().is_paused && has_movable_pods(world, node)
+    is_pinned(world, node) || ledger.configs.current().is_paused && has_movable_pods(world, node)
 }

@@ -12,9 +12,9 @@ use joiner_check::Filters;
 use joiner_model::limits::charge;
 use joiner_model::{CapacityType, Catalog, Host, OfferingId, OfferingKey, Pod, Pool, Resources};
 
+use super::config::Config;
 use super::ledger::{Counted, Ledger};
 use super::limits::Bound;
-use super::terms::Terms;
 use super::{Invariant, Violation};
 use crate::CloudFaults;
 use crate::aws::matches;
@@ -34,8 +34,8 @@ fn stops_every_launch(cloud_faults: &CloudFaults) -> bool {
 }
 
 /// Whether every on-demand offering launches and becomes a usable node.
-pub fn is_all_healthy(terms: &Terms) -> bool {
-    let cloud_faults = &terms.cloud_faults;
+pub fn is_all_healthy(config: &Config) -> bool {
+    let cloud_faults = &config.cloud_faults;
     let lists = [
         &cloud_faults.sold_out,
         &cloud_faults.denied,
@@ -43,11 +43,11 @@ pub fn is_all_healthy(terms: &Terms) -> bool {
         &cloud_faults.shifted,
         &cloud_faults.refusing_zones,
     ];
-    !stops_every_launch(cloud_faults) && !terms.node_faults.spoil_nodes() && lists.iter().all(|list| list.is_empty())
+    !stops_every_launch(cloud_faults) && !config.node_faults.spoil_nodes() && lists.iter().all(|list| list.is_empty())
 }
 
-fn is_healthy(terms: &Terms, machine: &OfferingKey) -> bool {
-    let Terms { cloud_faults, node_faults, .. } = terms;
+fn is_healthy(config: &Config, machine: &OfferingKey) -> bool {
+    let Config { cloud_faults, node_faults, .. } = config;
     let name = format!("{}/{}/{}", machine.instance_type, machine.zone, machine.capacity_type.label());
     let is_faulty = stops_every_launch(cloud_faults)
         || cloud_faults.sold_out.iter().any(|pattern| matches(pattern, &name))
@@ -62,21 +62,21 @@ fn is_healthy(terms: &Terms, machine: &OfferingKey) -> bool {
 /// What one pool could launch now.
 struct Supply<'a> {
     pool: Pool,
-    terms: &'a Terms,
+    config: &'a Config,
     /// Those that have been in force for as long as a failure is remembered.
-    recent: &'a [Terms],
+    recent: &'a [Config],
     /// What is left of each limit and cap, with every node at its highest price.
     headroom: Vec<(Bound, i64)>,
 }
 
 impl<'a> Supply<'a> {
     fn new(world: &World, ledger: &'a Ledger, pool: &NodePool, counted: &[Counted]) -> Self {
-        let terms = ledger.terms.current();
+        let config = ledger.configs.current();
         let mut headroom = Vec::new();
-        for bound in Bound::all_of(terms, &pool.metadata.name) {
-            let mut left = bound.amount(terms);
+        for bound in Bound::all_of(config, &pool.metadata.name) {
+            let mut left = bound.amount(config);
             for Counted { launch, .. } in counted.iter().filter(|each| bound.covers(each.launch)) {
-                let (_, price) = terms.price_range(launch.list_price, &launch.labels);
+                let (_, price) = config.price_range(launch.list_price, &launch.labels);
                 left -= charge(&bound.resource, &launch.capacity, price, launch.is_spot);
             }
             headroom.push((bound, left));
@@ -84,8 +84,8 @@ impl<'a> Supply<'a> {
         let remembered = MAX_AVOIDANCE.max(world.scenario.settings.denied_for);
         Self {
             pool: Pool::new(pool, ledger.catalog(world).clone(), &Resources::default()),
-            terms,
-            recent: ledger.terms.since(world.store.now - remembered),
+            config,
+            recent: ledger.configs.since(world.store.now - remembered),
             headroom,
         }
     }
@@ -94,10 +94,10 @@ impl<'a> Supply<'a> {
         self.headroom.iter().all(|(bound, left)| charge(&bound.resource, capacity, price, false) <= *left)
     }
 
-    /// The node that an offering would become, with its DaemonSets' pods and as the current quirks would have it.
+    /// The node that an offering would become, with its DaemonSets' pods and as the current node faults would have it.
     fn host(&self, world: &World, offering: OfferingId) -> Host {
         let catalog: &Catalog = &self.pool.catalog;
-        let node_faults = &self.terms.node_faults;
+        let node_faults = &self.config.node_faults;
         let mut labels = catalog.labels(offering);
         labels.extend(self.pool.labels.clone());
         labels.extend(node_faults.late_label.clone());
@@ -133,7 +133,7 @@ impl<'a> Supply<'a> {
             needed.fits_in(&machine.allocatable) && self.has_room(&machine.capacity, 0.0)
         });
         offerings.sort_by(|a, b| catalog.offerings[*a].price.total_cmp(&catalog.offerings[*b].price));
-        let keeps_share = self.terms.min_on_demand(&self.pool.name).is_some();
+        let keeps_share = self.config.min_on_demand(&self.pool.name).is_some();
         let mut tries: BTreeMap<usize, usize> = BTreeMap::new();
         for id in offerings {
             let offering = &catalog.offerings[id];
@@ -142,12 +142,12 @@ impl<'a> Supply<'a> {
                 continue;
             }
             let machine = catalog.offering_key(id);
-            if !self.recent.iter().all(|terms| is_healthy(terms, &machine)) {
+            if !self.recent.iter().all(|config| is_healthy(config, &machine)) {
                 continue;
             }
             *tries += 1;
             let host = self.host(world, id);
-            let (_, price) = self.terms.price_range(offering.price, &host.labels);
+            let (_, price) = self.config.price_range(offering.price, &host.labels);
             let hosts = world.scheduler.hosts.values().chain([&host]);
             if self.has_room(&catalog.instance_type(id).capacity, price)
                 && Filters::new(&world.scheduler.context, pod, hosts).objection(&host).is_none()
@@ -168,7 +168,7 @@ pub struct Liveness {
 }
 
 fn deadline(world: &World, ledger: &Ledger, runnable_since: Time) -> Time {
-    let start = runnable_since.max(world.hindrances.steady_since());
+    let start = runnable_since.max(world.delays.steady_since());
     let boot = world.scenario.boot.1;
     let failures = ledger.failed_boots.iter().filter(|booted| **booted + FAILED_BOOT > start).count();
     start + MAX_WAIT + 2 * boot + (FAILED_BOOT + boot) * failures.min(MAX_FAILED_BOOTS) as u32
@@ -182,7 +182,7 @@ impl Liveness {
         }
         self.last_audit = now;
         let before = std::mem::take(&mut self.runnable_since);
-        let min_priority = ledger.terms.current().min_priority.unwrap_or(i32::MIN);
+        let min_priority = ledger.configs.current().min_priority.unwrap_or(i32::MIN);
         // No node is launched for the devices that a pod claims, nor for a pod below the least priority.
         let is_owed_a_node = |pod: &&Arc<Pod>| {
             !pod.is_daemon()

@@ -1,13 +1,14 @@
 //! What must hold whatever goes wrong.
 //!
 //! The checker sees the world, and the requests that leave each controller. It never sees the engine's reports or
-//! memory. `ledger` and `terms` hold what it remembers; each other module judges one group of invariants, at the moment
-//! of a request, a launch or a termination, or in an audit every few seconds.
+//! memory. `ledger` and `config` hold what it remembers; each other module judges one group of invariants, at the
+//! moment of a request, a launch or a termination, or in an audit every few seconds.
 //!
 //! A controller cannot act on what it has not seen. So a request is judged by the world as it was at any time since its
 //! *horizon*, which is four seconds back unless a fault has held the controller up.
 
 mod budgets;
+mod config;
 mod disruption;
 mod instances;
 mod ledger;
@@ -15,7 +16,6 @@ mod limits;
 mod liveness;
 mod rest;
 mod spot_share;
-mod terms;
 mod violation;
 
 use std::collections::BTreeSet;
@@ -33,6 +33,7 @@ use self::limits::Limits;
 use self::liveness::Liveness;
 use self::spot_share::SpotShares;
 pub use self::violation::{Invariant, Violation};
+use crate::controller::ControllerId;
 use crate::store::Change;
 use crate::world::World;
 
@@ -80,8 +81,8 @@ fn adds_disruption_reason(patch: &Value) -> bool {
 
 impl Checker {
     /// Called at the start, and after each action of the timeline.
-    pub fn see_terms(&mut self, world: &World) {
-        self.ledger.terms.record(world);
+    pub fn see_config(&mut self, world: &World) {
+        self.ledger.configs.record(world);
     }
 
     /// Called just before every claim vanishes.
@@ -100,13 +101,15 @@ impl Checker {
     }
 
     /// Called as a controller sends a request, whether or not it will arrive.
-    pub fn see_request(&mut self, world: &World, controller: u64, call: &KubeCall) {
+    pub fn see_request(&mut self, world: &World, controller: ControllerId, call: &KubeCall) {
         let claim = |key: &Key| match world.store.get(Kind::NodeClaim, key) {
             Some(Object::Claim(claim)) => Some(claim),
             _ => None,
         };
         match call {
-            KubeCall::Create { kind: Kind::NodeClaim, body, .. } => self.ledger.note_order(world, controller, body),
+            KubeCall::Create { kind: Kind::NodeClaim, body, .. } => {
+                self.ledger.note_claim_request(world, controller, body)
+            }
             KubeCall::Patch { kind: Kind::Node, key, body, .. } if adds_disruption_taint(body) => {
                 self.ledger.note_mark(key.name(), world.store.now);
                 if let Some(node) =
@@ -132,7 +135,7 @@ impl Checker {
         }
     }
 
-    fn check_disruption(&mut self, world: &World, controller: u64, claim: &NodeClaim) {
+    fn check_disruption(&mut self, world: &World, controller: ControllerId, claim: &NodeClaim) {
         let ledger = &self.ledger;
         let Some(node) = world.node_of(claim).filter(|node| disruption::goes_by_choice(world, ledger, claim, node))
         else {
@@ -142,7 +145,7 @@ impl Checker {
         self.violations.extend(disruption::judge_protection(world, claim, &node));
         self.violations.extend(self.budgets.check_deletion(world, ledger, controller, claim));
         // A static node is replaced one for one, whatever becomes of its pods.
-        if ledger.terms.current().pool(claim.pool()).is_some_and(|pool| pool.spec.replicas.is_some()) {
+        if ledger.configs.current().pool(claim.pool()).is_some_and(|pool| pool.spec.replicas.is_some()) {
             return;
         }
         // A command that has gone over a limit must finish, even if other pods have taken its room since it began.
@@ -163,10 +166,12 @@ impl Checker {
                 Err(violation) => self.violations.push(violation),
             }
         }
-        let Some(order) = last_claim.and_then(|claim| self.ledger.orders.get(&claim.metadata.name)) else { return };
-        self.violations.extend(self.limits.check_launch(world, &self.ledger, order));
+        let Some(request) = last_claim.and_then(|claim| self.ledger.claim_requests.get(&claim.metadata.name)) else {
+            return;
+        };
+        self.violations.extend(self.limits.check_launch(world, &self.ledger, request));
         if ids.iter().any(|id| self.ledger.launches.get(id).is_some_and(|launch| launch.is_spot)) {
-            self.violations.extend(spot_share::judge_launch(world, &self.ledger, order));
+            self.violations.extend(spot_share::judge_launch(world, &self.ledger, request));
         }
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use joiner_api::{CapacityBuffer, NodeClaim};
 use joiner_model::{Key, Kind, Object, Phase, Pod, Resources};
 
-use super::ledger::{Ledger, Order, instance_of};
+use super::ledger::{ClaimRequest, Ledger, instance_of};
 use super::liveness::{FAILED_BOOT, is_all_healthy};
 use super::{Invariant, Violation};
 use crate::notices::BROKEN;
@@ -27,7 +27,7 @@ struct Inspection<'a> {
 }
 
 pub fn judge(world: &World, ledger: &Ledger, rest: Duration) -> Vec<Violation> {
-    let is_capped = !ledger.terms.current().caps.is_empty();
+    let is_capped = !ledger.configs.current().caps.is_empty();
     let mut inspection = Inspection { world, ledger, is_capped, found: Vec::new() };
     inspection.check_instances();
     inspection.check_nodes();
@@ -87,11 +87,11 @@ impl Inspection<'_> {
         node.is_some_and(|node| node.metadata.is_deleting() && self.world.pods_on(&node).iter().any(may_stay))
     }
 
-    fn is_recent_probe(&self, order: &Order) -> bool {
-        let launch = order.instance.as_ref().and_then(|id| self.ledger.launches.get(id));
-        !is_all_healthy(self.ledger.terms.current())
+    fn is_recent_probe(&self, request: &ClaimRequest) -> bool {
+        let launch = request.instance.as_ref().and_then(|id| self.ledger.launches.get(id));
+        !is_all_healthy(self.ledger.configs.current())
             && launch.is_none_or(|launch| launch.is_spoiled)
-            && self.world.store.now < order.horizon + self.world.scenario.boot.1 + FAILED_BOOT
+            && self.world.store.now < request.horizon + self.world.scenario.boot.1 + FAILED_BOOT
     }
 
     fn check_instances(&mut self) {
@@ -107,8 +107,11 @@ impl Inspection<'_> {
             let id = instance_of(claim);
             let is_at_rest =
                 if claim.metadata.is_deleting() { self.is_drain_blocked(id) } else { claim.is_initialized() };
-            let is_probe =
-                self.ledger.orders.get(&claim.metadata.name).is_some_and(|order| self.is_recent_probe(order));
+            let is_probe = self
+                .ledger
+                .claim_requests
+                .get(&claim.metadata.name)
+                .is_some_and(|request| self.is_recent_probe(request));
             if !is_probe && (!is_at_rest || !live.contains(id)) {
                 self.report(Invariant::Stuck, claim.metadata.name.clone());
             }
@@ -116,7 +119,7 @@ impl Inspection<'_> {
     }
 
     fn check_nodes(&mut self) {
-        if self.ledger.orders.values().any(|order| self.is_recent_probe(order)) {
+        if self.ledger.claim_requests.values().any(|request| self.is_recent_probe(request)) {
             return;
         }
         let is_joiners = |key: &str| key.starts_with("karpenter.sh/") || key.starts_with("joiner.dev/");
@@ -142,7 +145,7 @@ impl Inspection<'_> {
         }
         // Where limits, caps or a lasting fault bind, it takes the liveness check to tell which pods may wait.
         let has_free_pool = !self.is_capped
-            && is_all_healthy(self.ledger.terms.current())
+            && is_all_healthy(self.ledger.configs.current())
             && store.pools().any(|pool| pool.spec.limits.is_empty() && pool.spec.replicas.is_none());
         let is_waiting = |pod: &&Arc<Pod>| {
             !pod.is_daemon() && pod.phase != Phase::Running && (has_free_pool || pod.nominated.is_some())

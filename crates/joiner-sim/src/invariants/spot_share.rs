@@ -8,7 +8,7 @@ use joiner_model::{CapacityType, Node, Pod};
 
 use super::budgets::allowance;
 use super::disruption::is_pinned;
-use super::ledger::{Counted, Ledger, Order};
+use super::ledger::{ClaimRequest, Counted, Ledger};
 use super::limits::{Bound, staying};
 use super::liveness::is_all_healthy;
 use super::{Invariant, Violation};
@@ -22,13 +22,13 @@ fn shortfall(share: f64, on_demand: i64, spot: i64) -> i64 {
     (share * (on_demand + spot) as f64).floor() as i64 - on_demand
 }
 
-/// The on-demand millicores that an order has, or may get.
-fn on_demand_cpu(world: &World, ledger: &Ledger, order: &Order) -> i64 {
-    if let Some(launch) = order.instance.as_ref().and_then(|id| ledger.launches.get(id)) {
+/// The on-demand millicores that a request has, or may get.
+fn on_demand_cpu(world: &World, ledger: &Ledger, request: &ClaimRequest) -> i64 {
+    if let Some(launch) = request.instance.as_ref().and_then(|id| ledger.launches.get(id)) {
         return if launch.is_spot { 0 } else { launch.capacity.cpu };
     }
     let admits = |key: &str, value: &str| {
-        order.requirements.iter().filter(|test| test.key == key).all(|test| test.admits(Some(value)))
+        request.requirements.iter().filter(|test| test.key == key).all(|test| test.admits(Some(value)))
     };
     if admits(keys::CAPACITY_TYPE, CapacityType::Spot.label()) {
         return 0;
@@ -37,17 +37,20 @@ fn on_demand_cpu(world: &World, ledger: &Ledger, order: &Order) -> i64 {
     types.map(|facts| facts.cpus * 1000).max().unwrap_or(0)
 }
 
-/// Called for a spot launch. It may count on the on-demand claims that were there when it was ordered, or came later.
-pub fn judge_launch(world: &World, ledger: &Ledger, order: &Order) -> Option<Violation> {
-    let shares = ledger.terms.since(order.horizon).iter().map(|terms| terms.min_on_demand(&order.pool).unwrap_or(0.0));
+/// Called for a spot launch. It may count on the on-demand claims that were there when it was requested, or came later.
+pub fn judge_launch(world: &World, ledger: &Ledger, request: &ClaimRequest) -> Option<Violation> {
+    let shares =
+        ledger.configs.since(request.horizon).iter().map(|config| config.min_on_demand(&request.pool).unwrap_or(0.0));
     let share = Some(shares.fold(1.0, f64::min)).filter(|share| *share > 0.0)?;
     let counted = ledger.counted(world);
-    let own = staying(ledger, &counted, order).filter(|each| each.launch.pool == order.pool && each.launch.is_spot);
+    let own = staying(ledger, &counted, request).filter(|each| each.launch.pool == request.pool && each.launch.is_spot);
     let spot: i64 = own.map(|each| each.launch.capacity.cpu).sum();
-    let is_known = |other: &&Order| other.pool == order.pool && other.deleted.is_none_or(|at| at >= order.horizon);
-    let on_demand: i64 = ledger.orders.values().filter(is_known).map(|other| on_demand_cpu(world, ledger, other)).sum();
+    let is_known =
+        |other: &&ClaimRequest| other.pool == request.pool && other.deleted.is_none_or(|at| at >= request.horizon);
+    let on_demand: i64 =
+        ledger.claim_requests.values().filter(is_known).map(|other| on_demand_cpu(world, ledger, other)).sum();
     (shortfall(share, on_demand, spot) > 0)
-        .then(|| violation(world, &order.pool, on_demand, spot, "after a spot launch"))
+        .then(|| violation(world, &request.pool, on_demand, spot, "after a spot launch"))
 }
 
 fn violation(world: &World, pool: &str, on_demand: i64, spot: i64, when: &str) -> Violation {
@@ -62,13 +65,13 @@ fn needs_spot(pod: &Pod) -> bool {
 
 /// Whether the user's settings and the cloud let some spot node of the pool be replaced.
 fn can_be_mended(world: &World, ledger: &Ledger, pool: &NodePool, own: &[&Counted]) -> bool {
-    let terms = ledger.terms.current();
+    let config = ledger.configs.current();
     let is_movable = |node: &Node| !is_pinned(world, node) && !world.pods_on(node).iter().any(|pod| needs_spot(pod));
     let leaving =
         world.store.claims().filter(|claim| claim.pool() == pool.metadata.name && claim.metadata.is_deleting());
-    !terms.is_paused
-        && Bound::all_of(terms, &pool.metadata.name).is_empty()
-        && is_all_healthy(terms)
+    !config.is_paused
+        && Bound::all_of(config, &pool.metadata.name).is_empty()
+        && is_all_healthy(config)
         && allowance(pool, DisruptionReason::Drifted, own.len(), world.store.now) > leaving.count()
         && own.iter().any(|each| each.launch.is_spot && each.node.as_deref().is_some_and(is_movable))
 }
@@ -86,7 +89,7 @@ impl SpotShares {
         let mut found = Vec::new();
         for pool in world.store.pools() {
             let name = &pool.metadata.name;
-            let Some(share) = ledger.terms.current().min_on_demand(name) else { continue };
+            let Some(share) = ledger.configs.current().min_on_demand(name) else { continue };
             let counted = ledger.counted(world);
             let own: Vec<&Counted> = counted.iter().filter(|each| each.launch.pool == *name).collect();
             let cpu = |is_spot: bool| -> i64 {
@@ -98,7 +101,7 @@ impl SpotShares {
             }
             let (least, since) =
                 before.get(name).copied().filter(|(least, _)| *least <= missing).unwrap_or((missing, now));
-            if now > since.max(world.hindrances.steady_since()) + MAX_SHORTFALL {
+            if now > since.max(world.delays.steady_since()) + MAX_SHORTFALL {
                 found.push(violation(world, name, cpu(false), cpu(true), "for 25 minutes"));
             } else {
                 self.shortfalls.insert(name.clone(), (least, since));

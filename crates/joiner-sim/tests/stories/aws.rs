@@ -1,3 +1,5 @@
+//! What is particular to AWS: image families, reservations, interruptions, zonal shifts and permissions.
+
 mod doubt;
 mod fleets;
 mod outages;
@@ -43,7 +45,7 @@ fn reserved(id: &str, instance_type: &str, count: i64) -> Reserved {
     Reserved { id: id.into(), instance_type: instance_type.into(), zone: "us-east-1a".into(), count, lasts: None }
 }
 
-fn troubled(cloud_faults: CloudFaults) -> Action {
+fn set_cloud_faults(cloud_faults: CloudFaults) -> Action {
     Action::Cloud(cloud_faults)
 }
 
@@ -136,10 +138,10 @@ fn nothing_is_launched_or_terminated_in_a_shifted_zone() {
     let shift = || CloudFaults { shifted: vec!["us-east-1a".into()], ..CloudFaults::default() };
     let pinned = one_per_node("pinned", 1).pod("nodeSelector", json!({keys::ZONE: "us-east-1a"}));
     let timeline = vec![
-        (100, troubled(shift())),
+        (100, set_cloud_faults(shift())),
         (150, scale("pinned", 0)),
         (150, scale("web", 6)),
-        (600, troubled(CloudFaults::default())),
+        (600, set_cloud_faults(CloudFaults::default())),
     ];
     let web = one_per_node("web", 0).with("/spec/template/spec/containers/0/resources/requests/cpu", "3");
     let run = settles(&[general_pool(&[]), pinned, web], timeline, 900);
@@ -149,8 +151,10 @@ fn nothing_is_launched_or_terminated_in_a_shifted_zone() {
 
 #[test]
 fn a_subnet_that_is_short_of_addresses_is_used_only_by_pods_that_need_its_zone() {
-    let crowded =
-        troubled(CloudFaults { crowded: vec!["us-east-1a".into(), "us-east-1b".into()], ..CloudFaults::default() });
+    let crowded = set_cloud_faults(CloudFaults {
+        crowded: vec!["us-east-1a".into(), "us-east-1b".into()],
+        ..CloudFaults::default()
+    });
     let pinned = deployment("pinned", 1, "1", "1Gi").pod("nodeSelector", json!({keys::ZONE: "us-east-1a"}));
     let pool = general_pool(&[types(&["c6a.large"])]);
     let run = settles(&[pool, one_per_node("web", 4), pinned], vec![(0, crowded)], 300);
@@ -199,8 +203,10 @@ fn a_missing_optional_permission_is_said_once_and_stops_nothing_else() {
     let forbidden = ["DescribeInstanceStatus", "ReceiveMessage", "GetProducts", "DescribeCapacityReservations"]
         .map(Into::into)
         .into();
-    let timeline =
-        vec![(0, troubled(CloudFaults { forbidden, ..CloudFaults::default() })), (1, Action::Message("x".into()))];
+    let timeline = vec![
+        (0, set_cloud_faults(CloudFaults { forbidden, ..CloudFaults::default() })),
+        (1, Action::Message("x".into())),
+    ];
     let run = settles(&[reserving(), general_pool(&[]), one_per_node("web", 2)], timeline, 7200);
     let said = ["could not read instance status checks", "could not read the interruption queue", "class is impaired"];
     assert_eq!(said.map(|message| run.times_said(message)), [1, 1, 2]);
@@ -209,7 +215,7 @@ fn a_missing_optional_permission_is_said_once_and_stops_nothing_else() {
 
 #[test]
 fn a_failed_lookup_drifts_nothing_and_launches_go_on_after_a_restart() {
-    let forbidden = troubled(CloudFaults {
+    let forbidden = set_cloud_faults(CloudFaults {
         forbidden: vec!["GetParameter".into(), "DescribeImages".into()],
         ..CloudFaults::default()
     });
@@ -222,7 +228,7 @@ fn a_failed_lookup_drifts_nothing_and_launches_go_on_after_a_restart() {
 #[test]
 fn a_class_is_unready_without_the_right_to_launch_but_not_for_a_denied_type() {
     let with = |cloud_faults| {
-        play(scenario(&[general_pool(&[]), one_per_node("web", 1)], vec![(0, troubled(cloud_faults))], 200))
+        play(scenario(&[general_pool(&[]), one_per_node("web", 1)], vec![(0, set_cloud_faults(cloud_faults))], 200))
     };
     assert_eq!(
         with(CloudFaults { forbidden: vec!["CreateFleet".into()], ..CloudFaults::default() })

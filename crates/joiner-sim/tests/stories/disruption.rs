@@ -1,3 +1,5 @@
+//! Consolidation, drift and expiry, and the guards that keep a node.
+
 use std::time::Duration;
 
 use joiner_api::keys::CAPACITY_TYPE;

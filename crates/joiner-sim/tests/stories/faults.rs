@@ -1,3 +1,5 @@
+//! Launches, nodes and APIs that fail, and how the controller recovers.
+
 use std::time::Duration;
 
 use joiner_api::keys::{CAPACITY_TYPE, FAMILY};

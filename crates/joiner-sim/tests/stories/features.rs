@@ -22,7 +22,9 @@ fn change(documents: &[Value]) -> Action {
 
 fn by_label<'a>(run: &'a Run, key: &str) -> BTreeMap<&'a str, usize> {
     let mut counts = BTreeMap::new();
-    run.0.nodes.iter().for_each(|node| *counts.entry(node.metadata.label(key).unwrap()).or_default() += 1);
+    for node in &run.0.nodes {
+        *counts.entry(node.metadata.label(key).unwrap()).or_default() += 1;
+    }
     counts
 }
 

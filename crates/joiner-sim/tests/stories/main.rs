@@ -32,11 +32,9 @@ fn play(scenario: Scenario) -> Run {
     let outcome = simulate(Scenario { trace: traces::begin(), ..scenario }, &mut |_| {});
     traces::save(&traces::next_name(), outcome.trace.as_ref());
     // Shown only if the test fails.
-    outcome
-        .journal
-        .iter()
-        .take(300)
-        .for_each(|(at, report)| println!("{at:.1?} {} {} {:?}", report.message, report.detail, report.fields));
+    for (at, report) in outcome.journal.iter().take(300) {
+        println!("{at:.1?} {} {} {:?}", report.message, report.detail, report.fields);
+    }
     assert_eq!(outcome.figures.violations, Vec::<String>::new());
     Run(outcome)
 }

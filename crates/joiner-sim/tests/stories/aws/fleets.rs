@@ -8,7 +8,7 @@ use joiner_testkit::*;
 use serde_json::{Value, json};
 
 use super::rig::Rig;
-use super::{capacity_types, troubled};
+use super::{capacity_types, set_cloud_faults};
 use crate::{Run, play, scale, scenario, settles};
 
 const SMALL_DISK: (&str, &str) =
@@ -31,7 +31,7 @@ fn failing((code, message): (&str, &str), on: &[&str]) -> CloudFaults {
 }
 
 fn refusing(zone: &str) -> Action {
-    troubled(CloudFaults { refusing_zones: vec![zone.into()], ..CloudFaults::default() })
+    set_cloud_faults(CloudFaults { refusing_zones: vec![zone.into()], ..CloudFaults::default() })
 }
 
 /// Without consolidation, which would hide a dear first choice.
@@ -50,7 +50,11 @@ fn two_pools() -> [Value; 3] {
 }
 
 fn through(documents: &[Value], cloud_faults: CloudFaults, seconds: u64) -> Run {
-    settles(documents, vec![(0, troubled(cloud_faults)), (seconds, troubled(CloudFaults::default()))], seconds + 240)
+    settles(
+        documents,
+        vec![(0, set_cloud_faults(cloud_faults)), (seconds, set_cloud_faults(CloudFaults::default()))],
+        seconds + 240,
+    )
 }
 
 #[test]
@@ -80,7 +84,7 @@ fn an_error_that_names_a_zone_or_a_subnet_among_fillers_moves_the_launch() {
         ("InvalidSubnetID.NotFound", "The subnet ID 'subnet-us-east-1a' does not exist"),
     ];
     for error in errors {
-        let timeline = vec![(0, troubled(failing(error, &["*/us-east-1a/*"])))];
+        let timeline = vec![(0, set_cloud_faults(failing(error, &["*/us-east-1a/*"])))];
         let run = settles(&[fixed(general_pool(&[])), web()], timeline, 200);
         assert!(run.longest_wait() < 55.0 && !run.said("the whole pool"), "{error:?}");
     }
@@ -101,7 +105,7 @@ fn a_passing_fault_among_fillers_makes_no_node_dearer() {
 
 #[test]
 fn a_lasting_fault_of_one_pool_sends_its_pods_to_the_next_within_a_minute() {
-    let run = settles(&two_pools(), vec![(0, troubled(failing(SMALL_DISK, &["*/spot"])))], 300);
+    let run = settles(&two_pools(), vec![(0, set_cloud_faults(failing(SMALL_DISK, &["*/spot"])))], 300);
     assert!(run.first("launched nodeclaim", 0) < 60.0 && run.launched("instance-type") == ["m4.4xlarge"]);
 }
 
@@ -110,7 +114,7 @@ fn an_unexplained_fault_of_one_zone_or_architecture_leaves_the_rest_usable() {
     let categories = test("karpenter.k8s.aws/instance-category", "In", &["c", "m", "r"]);
     let any = fixed(pool("default", &[categories, test(keys::CAPACITY_TYPE, "In", &["spot", "on-demand"])]));
     for (error, on) in [(PASSING[3], &["*/us-east-1a/*"][..]), (SMALL_DISK, &["*g.*", "*gd.*", "*gn.*", "*gb.*"])] {
-        let run = settles(&[any.clone(), web()], vec![(0, troubled(failing(error, on)))], 300);
+        let run = settles(&[any.clone(), web()], vec![(0, set_cloud_faults(failing(error, on)))], 300);
         assert!(run.first("launched nodeclaim", 0) < 60.0, "{error:?}");
     }
 }
@@ -119,7 +123,7 @@ fn an_unexplained_fault_of_one_zone_or_architecture_leaves_the_rest_usable() {
 fn capacity_that_is_sold_out_among_fillers_falls_back_within_seconds() {
     let sold_out = failing(("InsufficientInstanceCapacity", "There is no Spot capacity available."), &["*/spot"]);
     let pool = general_pool(&[test(keys::CAPACITY_TYPE, "In", &["spot", "on-demand"]), up_to(8)]);
-    let run = settles(&[fixed(pool), web()], vec![(0, troubled(sold_out))], 300);
+    let run = settles(&[fixed(pool), web()], vec![(0, set_cloud_faults(sold_out))], 300);
     assert!(run.first("launched nodeclaim", 0) < 60.0);
 }
 
@@ -137,7 +141,8 @@ fn each_exclusion_ends_within_its_bound_however_long_the_fault_lasted() {
     ];
     let spot = pool("default", &[types(&["m5.large"]), test(keys::CAPACITY_TYPE, "In", &["spot"])]);
     for (error, minutes) in bounds {
-        let timeline = vec![(0, troubled(failing(error, &[]))), (7200, troubled(CloudFaults::default()))];
+        let timeline =
+            vec![(0, set_cloud_faults(failing(error, &[]))), (7200, set_cloud_faults(CloudFaults::default()))];
         let run = play(scenario(&[spot.clone(), one_per_node("web", 1)], timeline, 7200 + 60 * minutes + 60));
         assert_eq!(run.end().running_pods, 1, "{error:?}");
     }
@@ -190,7 +195,7 @@ fn a_throttled_claim_is_tried_every_ten_seconds_and_excludes_nothing() {
 #[test]
 fn a_zone_that_refused_one_type_after_another_is_tried_again_within_two_minutes() {
     let in_zone = |app, pods| one_per_node(app, pods).pod("nodeSelector", json!({keys::ZONE: "us-east-1c"}));
-    let timeline = vec![(0, refusing("us-east-1c")), (1000, troubled(CloudFaults::default()))];
+    let timeline = vec![(0, refusing("us-east-1c")), (1000, set_cloud_faults(CloudFaults::default()))];
     let run = play(scenario(&[general_pool(&[]), in_zone("web", 1)], timeline, 1300));
     assert!(run.said("avoiding us-east-1c") && run.first("launched nodeclaim", 0) < 1125.0);
 }
@@ -200,9 +205,9 @@ fn a_denied_family_is_used_again_once_the_denial_is_forgotten() {
     let denied_for = Settings::default().denied_for.as_secs();
     let dry_runs_fail = ("RunInstances".into(), "InternalError".into(), String::new());
     let timeline = vec![
-        (0, troubled(CloudFaults { denied: vec!["c6a.*".into()], ..CloudFaults::default() })),
+        (0, set_cloud_faults(CloudFaults { denied: vec!["c6a.*".into()], ..CloudFaults::default() })),
         // Without dry runs, nothing shows that the policy has gone.
-        (60, troubled(CloudFaults { failing_call: Some(dry_runs_fail), ..CloudFaults::default() })),
+        (60, set_cloud_faults(CloudFaults { failing_call: Some(dry_runs_fail), ..CloudFaults::default() })),
         (denied_for - 60, scale("web", 2)),
         (denied_for + 60, scale("web", 3)),
     ];
@@ -224,7 +229,7 @@ fn a_claim_waits_for_those_of_more_important_pods_for_five_seconds_at_most() {
     let in_zone = |app, zone| one_per_node(app, 1).pod("nodeSelector", json!({keys::ZONE: zone}));
     let documents =
         [general_pool(&[]), in_zone("vital", "us-east-1a").pod("priority", 1000), in_zone("web", "us-east-1b")];
-    let run = play(scenario(&documents, vec![(0, troubled(failing(PASSING[0], &["*/us-east-1a/*"])))], 30));
+    let run = play(scenario(&documents, vec![(0, set_cloud_faults(failing(PASSING[0], &["*/us-east-1a/*"])))], 30));
     let waited = run.first("launched nodeclaim", 0) - run.first("created nodeclaim", 0);
     assert!((3.0..6.0).contains(&waited), "{waited}");
 }
@@ -233,8 +238,8 @@ fn a_claim_waits_for_those_of_more_important_pods_for_five_seconds_at_most() {
 fn a_denial_that_passes_is_forgotten_at_the_next_dry_run() {
     let launched = |lasts: u64, next_pod: u64| {
         let timeline = vec![
-            (0, troubled(CloudFaults { denied: vec!["c6a.*".into()], ..CloudFaults::default() })),
-            (lasts, troubled(CloudFaults::default())),
+            (0, set_cloud_faults(CloudFaults { denied: vec!["c6a.*".into()], ..CloudFaults::default() })),
+            (lasts, set_cloud_faults(CloudFaults::default())),
             (next_pod, scale("web", 2)),
         ];
         let pool = pool("default", &[types(&["c6a.large", "m4.xlarge"])]);

@@ -12,7 +12,7 @@ use joiner_sim::{Action, CloudFaults, FakeAws};
 use joiner_testkit::*;
 
 use super::rig::{Rig, START, provider};
-use super::troubled;
+use super::set_cloud_faults;
 use crate::{play, scale, scenario, settles};
 
 fn down(service: &str) -> CloudFaults {
@@ -29,7 +29,7 @@ fn launches_go_on_and_nothing_drifts_after_a_restart_with_any_one_service_down()
     outages.extend(["DescribeImages", "DescribeSubnets"].map(|action| failing(action, "ServiceUnavailable", "")));
     for outage in outages {
         let crash = Action::Crash { down_for: Duration::from_secs(5) };
-        let timeline = vec![(100, troubled(outage.clone())), (101, crash), (110, scale("web", 3))];
+        let timeline = vec![(100, set_cloud_faults(outage.clone())), (101, crash), (110, scale("web", 3))];
         let run = settles(&[general_pool(&[]), one_per_node("web", 2)], timeline, 600);
         assert_eq!((run.0.figures.launches, run.0.figures.evictions), (3, 0), "{outage:?}");
         assert!(run.longest_wait() < 50.0, "{outage:?}");
@@ -116,8 +116,11 @@ fn a_launch_does_not_wait_for_a_price_refresh() {
 fn the_queue_is_read_again_within_the_bound_of_its_back_off() {
     let forbidden = CloudFaults { forbidden: vec!["ReceiveMessage".into()], ..CloudFaults::default() };
     for (fault, bound) in [(down("sqs"), 15.0), (forbidden, 300.0)] {
-        let timeline =
-            vec![(0, troubled(fault)), (1, Action::Message("x".into())), (3600, troubled(CloudFaults::default()))];
+        let timeline = vec![
+            (0, set_cloud_faults(fault)),
+            (1, Action::Message("x".into())),
+            (3600, set_cloud_faults(CloudFaults::default())),
+        ];
         let run = play(scenario(&[general_pool(&[]), one_per_node("web", 0)], timeline, 4000));
         assert!((3600.0..3601.0 + bound).contains(&run.first("dropped a queue message", 0)));
     }

@@ -32,9 +32,10 @@ fn overlay(rng: &mut Rng) -> Value {
 }
 
 fn buffer(rng: &mut Rng) -> Value {
-    let spec = match rng.bool() {
-        true => json!({"podTemplateRef": {"name": "spare"}, "replicas": rng.u8(..5)}),
-        false => json!({"scalableRef": {"kind": "Deployment", "name": "app0"}, "percentage": 50}),
+    let spec = if rng.bool() {
+        json!({"podTemplateRef": {"name": "spare"}, "replicas": rng.u8(..5)})
+    } else {
+        json!({"scalableRef": {"kind": "Deployment", "name": "app0"}, "percentage": 50})
     };
     json!({"apiVersion": keys::BUFFER_API_VERSION, "kind": "CapacityBuffer", "metadata": {"name": "spare"}, "spec": spec})
 }

@@ -1,4 +1,4 @@
-//! Makes a scenario of the campaign less kind: odd nodes, real replies from EC2, and settings that real pools have.
+//! Makes a scenario of the campaign harder: faulty nodes, real replies from EC2, and settings that real pools have.
 //!
 //! Most faults end with the others. A fault of one zone or one AWS service may last to the end of the run, and pods are
 //! then added late, so that liveness is put to the test.
@@ -23,10 +23,10 @@ const GPU: &str = "nvidia.com/gpu";
 
 static REGION_WITH_GPUS: LazyLock<Arc<Region>> = LazyLock::new(|| small_region(&["g4dn.xlarge", "g4dn.12xlarge"]));
 
-type Hardship = fn(&mut Scenario, &mut Rng);
+type FaultScenario = fn(&mut Scenario, &mut Rng);
 
 /// Each with its chance, as one in so many.
-const HARDSHIPS: [(Hardship, u8); 14] = [
+const FAULT_SCENARIOS: [(FaultScenario, u8); 14] = [
     (real_budgets, 2),
     (grace_periods, 5),
     (expiry, 6),
@@ -43,12 +43,12 @@ const HARDSHIPS: [(Hardship, u8); 14] = [
     (lasting_fault, 4),
 ];
 
-/// Each hardship has a random stream of its own, so that a change to one leaves the others as they were.
+/// Each fault scenario has a random stream of its own, so that a change to one leaves the others as they were.
 pub fn add_to(scenario: &mut Scenario, rng: &mut Rng) {
-    for (hardship, one_in) in HARDSHIPS {
+    for (add, one_in) in FAULT_SCENARIOS {
         let rng = &mut rng.fork();
         if rng.u8(..one_in) == 0 {
-            hardship(scenario, rng);
+            add(scenario, rng);
         }
     }
 }
@@ -93,7 +93,7 @@ fn edit_default_pool(scenario: &mut Scenario, edit: impl Fn(&mut NodePool)) {
 }
 
 /// Adds to whatever else is wrong with the cloud from one moment until another.
-fn add_trouble(scenario: &mut Scenario, from: Duration, until: Duration, add: impl Fn(&mut CloudFaults)) {
+fn add_cloud_fault(scenario: &mut Scenario, from: Duration, until: Duration, add: impl Fn(&mut CloudFaults)) {
     for edge in [from, until] {
         let earlier = scenario.timeline.iter().filter_map(|(at, action)| match action {
             Action::Cloud(cloud_faults) if *at <= edge => Some((*at, cloud_faults)),
@@ -112,8 +112,8 @@ fn add_trouble(scenario: &mut Scenario, from: Duration, until: Duration, add: im
     }
 }
 
-/// No later quirks replace these.
-fn set_quirks(scenario: &mut Scenario, from: Duration, node_faults: NodeFaults) {
+/// Sets node faults from this moment on, and drops any later ones that would replace them.
+fn set_node_faults(scenario: &mut Scenario, from: Duration, node_faults: NodeFaults) {
     scenario.timeline.retain(|(at, action)| *at < from || !matches!(action, Action::Nodes(_)));
     scenario.timeline.push((from, Action::Nodes(node_faults)));
 }
@@ -186,7 +186,7 @@ fn gpus(scenario: &mut Scenario, rng: &mut Rng) {
     if rng.u8(..3) == 0 {
         let only_types = Some("g4dn.*".into());
         let faulty = NodeFaults { only_next: Some(1), only_types, lacks_devices: true, ..NodeFaults::default() };
-        set_quirks(scenario, Duration::ZERO, faulty);
+        set_node_faults(scenario, Duration::ZERO, faulty);
     }
 }
 
@@ -212,7 +212,7 @@ fn odd_nodes(scenario: &mut Scenario, rng: &mut Rng) {
         }
     };
     let from = if rng.bool() { Duration::ZERO } else { moment(rng) };
-    set_quirks(scenario, from, node_faults);
+    set_node_faults(scenario, from, node_faults);
 }
 
 fn uneven_boots(scenario: &mut Scenario, rng: &mut Rng) {
@@ -230,16 +230,16 @@ fn real_fleet_replies(scenario: &mut Scenario, rng: &mut Rng) {
     let from = moment(rng);
     let until = from + while_lasting(rng);
     match rng.u8(..4) {
-        0 => add_trouble(scenario, from, until, |all| all.fleet_error = Some((code.into(), message.into()))),
-        1 => add_trouble(scenario, from, FAULTS_END, |all| all.refusing_zones = vec![BAD_ZONE.into()]),
-        2 => add_trouble(scenario, from, FAULTS_END, |all| all.down_services = vec![service.into()]),
-        _ => add_trouble(scenario, Duration::ZERO, FAULTS_END, |all| all.repeats_are_empty = true),
+        0 => add_cloud_fault(scenario, from, until, |all| all.fleet_error = Some((code.into(), message.into()))),
+        1 => add_cloud_fault(scenario, from, FAULTS_END, |all| all.refusing_zones = vec![BAD_ZONE.into()]),
+        2 => add_cloud_fault(scenario, from, FAULTS_END, |all| all.down_services = vec![service.into()]),
+        _ => add_cloud_fault(scenario, Duration::ZERO, FAULTS_END, |all| all.repeats_are_empty = true),
     }
 }
 
 fn zonal_shift(scenario: &mut Scenario, rng: &mut Rng) {
     let zone = pick(rng, &[BAD_ZONE, "us-east-1b"]);
-    add_trouble(scenario, moment(rng), FAULTS_END, |all| all.shifted = vec![zone.into()]);
+    add_cloud_fault(scenario, moment(rng), FAULTS_END, |all| all.shifted = vec![zone.into()]);
 }
 
 fn slow_webhook(scenario: &mut Scenario, rng: &mut Rng) {
@@ -275,11 +275,11 @@ fn lasting_fault(scenario: &mut Scenario, rng: &mut Rng) {
     let service = pick(rng, &SERVICES);
     let in_zone = NodeFaults { only_zone: Some(BAD_ZONE.into()), ..NodeFaults::default() };
     match rng.u8(..6) {
-        0 => set_quirks(scenario, from, NodeFaults { never_join: true, ..in_zone }),
-        1 => set_quirks(scenario, from, NodeFaults { never_ready: true, ..in_zone }),
-        2 => add_trouble(scenario, from, never, |all| all.refusing_zones = vec![BAD_ZONE.into()]),
-        3 => add_trouble(scenario, from, never, |all| all.sold_out = vec![format!("*/{BAD_ZONE}/*")]),
-        _ => add_trouble(scenario, from, never, |all| all.down_services = vec![service.into()]),
+        0 => set_node_faults(scenario, from, NodeFaults { never_join: true, ..in_zone }),
+        1 => set_node_faults(scenario, from, NodeFaults { never_ready: true, ..in_zone }),
+        2 => add_cloud_fault(scenario, from, never, |all| all.refusing_zones = vec![BAD_ZONE.into()]),
+        3 => add_cloud_fault(scenario, from, never, |all| all.sold_out = vec![format!("*/{BAD_ZONE}/*")]),
+        _ => add_cloud_fault(scenario, from, never, |all| all.down_services = vec![service.into()]),
     }
     if rng.bool() {
         scenario.timeline.push((from + Duration::from_secs(5), Action::Crash { down_for: Duration::from_secs(15) }));

@@ -1,4 +1,5 @@
-//! What the user had asked for, and what was wrong with the cloud and its nodes, at each moment of the run.
+//! Records what the user had asked for, and what was wrong with the cloud and its nodes, at each moment of the run. The
+//! ledger holds this history, so that a check can judge a request by what its sender could have seen.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use joiner_model::{Kind, Object};
 use crate::world::World;
 use crate::{CloudFaults, NodeFaults};
 
-pub struct Terms {
+pub struct Config {
     since: Time,
     pools: Vec<Arc<NodePool>>,
     overlays: Vec<Arc<NodeOverlay>>,
@@ -25,7 +26,7 @@ pub struct Terms {
 }
 
 /// A cap that cannot be read keeps its last value, and allows nothing if it had none.
-fn read_caps(system: &Meta, last: Option<&Terms>) -> BTreeMap<&'static str, i64> {
+fn read_caps(system: &Meta, last: Option<&Config>) -> BTreeMap<&'static str, i64> {
     let mut caps = BTreeMap::new();
     for (key, cap) in
         [(names::MAX_NODES, CLUSTER_NODES), (names::MAX_CPU, CLUSTER_CPU), (names::MAX_BILL, CLUSTER_PRICE)]
@@ -41,7 +42,7 @@ fn read_caps(system: &Meta, last: Option<&Terms>) -> BTreeMap<&'static str, i64>
     caps
 }
 
-impl Terms {
+impl Config {
     pub fn pool(&self, name: &str) -> Option<&NodePool> {
         self.pools.iter().map(Arc::as_ref).find(|pool| pool.metadata.name == name)
     }
@@ -69,11 +70,11 @@ impl Terms {
     }
 }
 
-/// Oldest first. It is never empty once the world exists.
+/// Each configuration of the run, oldest first. It is never empty once the world exists.
 #[derive(Default)]
-pub struct History(Vec<Terms>);
+pub struct ConfigHistory(Vec<Config>);
 
-impl History {
+impl ConfigHistory {
     pub fn record(&mut self, world: &World) {
         let system = match world.store.get(Kind::Namespace, &"kube-system".into()) {
             Some(Object::Namespace(meta)) => meta.clone(),
@@ -87,7 +88,7 @@ impl History {
                 overlays.push(overlay.clone());
             }
         }
-        self.0.push(Terms {
+        self.0.push(Config {
             since: world.store.now,
             pools: world.store.pools().cloned().collect(),
             overlays,
@@ -100,13 +101,13 @@ impl History {
         });
     }
 
-    pub fn current(&self) -> &Terms {
+    pub fn current(&self) -> &Config {
         &self.0[self.0.len() - 1]
     }
 
-    /// All that have been in force at any time from `moment` until now.
-    pub fn since(&self, moment: Time) -> &[Terms] {
-        let later = self.0.partition_point(|terms| terms.since <= moment);
+    /// Returns each configuration that has been in force at any time from `moment` until now.
+    pub fn since(&self, moment: Time) -> &[Config] {
+        let later = self.0.partition_point(|config| config.since <= moment);
         &self.0[later.saturating_sub(1)..]
     }
 }

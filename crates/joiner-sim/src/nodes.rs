@@ -1,4 +1,5 @@
-//! Instances become nodes, as a kubelet and the cloud controller would see to.
+//! Turns the instances that `aws` launches into nodes, and removes them again, as a kubelet and the cloud controller
+//! would. `boot` reads their user data, and `node_faults` says how they misbehave.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,8 +15,9 @@ use crate::NodeFaults;
 use crate::boot::Boot;
 use crate::controller::CLUSTER;
 use crate::device_plugins::hide_devices;
+use crate::events::Event;
 use crate::scheduler::unschedulable_taint;
-use crate::world::{Event, World};
+use crate::world::World;
 
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
 
@@ -40,19 +42,21 @@ pub fn node_manifest(
         (keys::INSTANCE_TYPE, &facts.name),
     ];
     labels.extend(own.map(|(key, value)| (key.into(), value.into())));
-    taints.extend(node_faults.extra_taint.clone());
-    let machine = predict(facts, spec, Overheads { vm_memory: 0.06 + node_faults.lost_memory, reserved_enis: 0 });
+    if let Some(taint) = &node_faults.extra_taint {
+        taints.push(taint.clone());
+    }
+    let predicted = predict(facts, spec, Overheads { vm_memory: 0.06 + node_faults.lost_memory, reserved_enis: 0 });
     Some(json!({
         "apiVersion": "v1",
         "kind": "Node",
         "metadata": {"name": name, "labels": labels},
         "spec": {"providerID": format!("aws:///{}/{}", instance.zone, instance.id), "taints": taints},
-        "status": {"capacity": machine.capacity.quantities(), "allocatable": machine.allocatable.quantities(), "conditions": [{"type": "Ready", "status": "True"}]},
+        "status": {"capacity": predicted.capacity.quantities(), "allocatable": predicted.allocatable.quantities(), "conditions": [{"type": "Ready", "status": "True"}]},
     }))
 }
 
 impl World {
-    /// Instances of another cluster, and of this one but of a node group.
+    /// Adds two instances that Joiner must leave alone: one of another cluster, and one of this cluster's node groups.
     pub fn add_foreign_instances(&mut self) {
         let other_cluster = [("eks:eks-cluster-name", "other"), (keys::POOL, "default"), (keys::CLASS, "default")];
         for tags in [&other_cluster[..], &[("eks:eks-cluster-name", CLUSTER)]] {
@@ -72,8 +76,8 @@ impl World {
         };
         self.check(|checker, world| checker.see_launches(world, &launched));
         for id in launched {
-            let (least, most) = self.scenario.boot;
-            let boot = least + (most - least).mul_f64(self.rng.f64());
+            let (shortest, longest) = self.scenario.boot;
+            let boot = shortest + (longest - shortest).mul_f64(self.rng.f64());
             self.outcome.figures.launches += 1;
             self.sabotage_tags(&id);
             self.after(boot, Event::Join(id));
