@@ -1,15 +1,20 @@
-//! The objects in a file, found without building them.
+//! Finds the objects in each [`Source`] without building them, and checks their number and size.
+//!
+//! An object stays JSON text until [`Document::value`] is called, so only one is a tree in memory at a time.
 
-use anyhow::{Context, bail};
+use std::fmt;
+
+use anyhow::{Context, anyhow, bail, ensure};
 use joiner_api::Time;
 use joiner_api::admission::Problem;
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use joiner_model::Reader;
+use serde::de::{IgnoredAny, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::Source;
-use super::limits::{MAX_OBJECT_BYTES, oversized_object};
+use super::limits::{MAX_OBJECT_BYTES, MAX_OBJECTS, oversized_object, too_many_objects};
 use crate::snapshot;
 
 #[derive(Default, Deserialize)]
@@ -29,103 +34,194 @@ struct Identity {
 }
 
 impl<'a> Header<'a> {
-    /// If it is malformed, only its kind; reading the object will say what is wrong.
+    /// Of a malformed header only the kind is kept, because reading the whole object will say what is wrong.
     fn of(json: &'a RawValue) -> Self {
         #[derive(Deserialize)]
-        struct Least {
+        struct KindOnly {
             kind: Option<String>,
         }
-        let least = || serde_json::from_str::<Least>(json.get()).ok().and_then(|least| least.kind);
-        let header = Some(json.get()).filter(|text| text.starts_with('{'));
-        header.map_or_else(Self::default, |text| {
-            serde_json::from_str(text).unwrap_or_else(|_| Self { kind: least(), ..Self::default() })
+        let text = json.get();
+        if !text.starts_with('{') {
+            return Self::default();
+        }
+        serde_json::from_str(text).unwrap_or_else(|_| {
+            let kind = serde_json::from_str::<KindOnly>(text).ok().and_then(|header| header.kind);
+            Self { kind, ..Self::default() }
         })
+    }
+
+    fn kind(&self) -> &str {
+        self.kind.as_deref().unwrap_or_default()
+    }
+
+    fn is_list(&self) -> bool {
+        self.kind() == "List" || self.kind().ends_with("List") && self.items.is_some()
+    }
+
+    /// Returns `None` unless this is the header of a snapshot.
+    fn snapshot_time(&self, file: &str) -> anyhow::Result<Option<Time>> {
+        let version = self.api_version.as_deref().unwrap_or_default();
+        if self.kind() != snapshot::KIND || !version.starts_with("joiner.dev/") {
+            return Ok(None);
+        }
+        ensure!(
+            version == snapshot::FORMAT,
+            "{file}: this snapshot has the format {version}, and this release reads {}; upgrade joiner",
+            snapshot::FORMAT
+        );
+        let taken_at = self.taken_at.as_deref().and_then(Time::parse);
+        ensure!(taken_at.is_some(), "{file}: takenAt is missing or no time; take the snapshot again");
+        Ok(taken_at)
+    }
+}
+
+/// Collects the items of a list. It keeps only one more than a file may have, so that a longer list takes no memory.
+struct Items;
+
+impl<'de> Visitor<'de> for Items {
+    type Value = Vec<&'de RawValue>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a list")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
+        let mut items = Vec::new();
+        while let Some(item) = list.next_element()? {
+            if items.len() <= MAX_OBJECTS {
+                items.push(item);
+            }
+        }
+        Ok(items)
+    }
+}
+
+/// Where an object is in its file.
+#[derive(Clone, Copy)]
+struct Position {
+    document: usize,
+    /// The object's index, if the document is a list.
+    item: Option<usize>,
+}
+
+impl Position {
+    fn path_prefix(self) -> String {
+        self.item.map_or(String::new(), |item| format!("items[{item}]."))
     }
 }
 
 pub struct Document<'a> {
     source: &'a Source,
-    /// Its document in the file, and its place in that document's list.
-    place: (usize, Option<usize>),
+    position: Position,
     json: &'a RawValue,
     pub kind: String,
     api_version: Option<String>,
-    /// Only an object that a cluster has stored has one.
+    /// Only an object that a cluster has stored has a UID.
     pub has_uid: bool,
-    /// The time of the snapshot that it is in.
+    /// The time of the snapshot that holds the object.
     pub taken_at: Option<Time>,
 }
 
-impl Document<'_> {
-    /// Of a kind that is not read, only the kind and version.
+impl<'a> Document<'a> {
+    fn new(source: &'a Source, position: Position, json: &'a RawValue, header: Header, default_kind: &str) -> Self {
+        Self {
+            source,
+            position,
+            json,
+            kind: header.kind.unwrap_or_else(|| default_kind.into()),
+            api_version: header.api_version,
+            has_uid: header.metadata.is_some_and(|meta| meta.uid.is_some()),
+            taken_at: None,
+        }
+    }
+
+    fn check_size(&self) -> anyhow::Result<()> {
+        let text = self.json.get();
+        if text.len() <= MAX_OBJECT_BYTES {
+            return Ok(());
+        }
+        // Indentation alone can take a large CRD past the limit. That does no harm in a kind that is never built.
+        let unindented = || text.lines().map(|line| line.trim_start().len()).sum::<usize>();
+        if Reader::reads(&self.kind) || unindented() > MAX_OBJECT_BYTES {
+            bail!("{}: {}", self.place(), oversized_object());
+        }
+        Ok(())
+    }
+
+    fn place(&self) -> String {
+        self.source.place_of(self.json, self.position.document, &self.position.path_prefix())
+    }
+
+    /// Builds the object. Of a kind that Joiner does not read, it builds only the kind and the version.
     pub fn value(&self) -> anyhow::Result<Value> {
-        if !joiner_model::Reader::reads(&self.kind) {
+        if !Reader::reads(&self.kind) {
             return Ok(json!({"kind": self.kind, "apiVersion": self.api_version}));
         }
-        anyhow::ensure!(self.json.get().len() <= MAX_OBJECT_BYTES, "{}: {}", self.source.name, oversized_object());
-        let mut value: Value = serde_json::from_str(self.json.get()).with_context(|| self.source.name.clone())?;
+        let mut value: Value = serde_json::from_str(self.json.get()).map_err(|error| {
+            anyhow!("{}: this {} cannot be read: {error} of it; correct it, or remove it", self.place(), self.kind)
+        })?;
         // The items of a PodList, unlike those of a List, do not repeat their kind.
-        value.as_object_mut().into_iter().for_each(|fields| _ = fields.insert("kind".into(), json!(self.kind)));
+        if let Some(fields) = value.as_object_mut() {
+            fields.insert("kind".into(), json!(self.kind));
+        }
         Ok(value)
     }
 
-    pub fn complaint(&self, problem: &Problem) -> String {
+    /// Names the file, the line, the object and the problem.
+    pub fn locate(&self, problem: &Problem) -> String {
         let object = self.value().unwrap_or_default();
         let title = object["metadata"]["name"].as_str().map_or(String::new(), |name| format!("{} {name}: ", self.kind));
-        let prefix = self.place.1.map_or(String::new(), |item| format!("items[{item}]."));
-        self.source.complaint(self.place.0, &prefix, &title, problem)
+        self.source.locate(self.position.document, &self.position.path_prefix(), &title, problem)
     }
 }
 
-/// Lists and snapshots are unpacked. Also returns the time of the snapshot, if there is one.
-pub fn documents(sources: &[Source]) -> anyhow::Result<(Vec<Document<'_>>, Option<Time>)> {
-    let (mut found, mut snapshot_time) = (Vec::new(), None);
-    for (source, index, json) in
-        sources.iter().flat_map(|source| source.documents().enumerate().map(move |(index, json)| (source, index, json)))
-    {
-        let mut add = |json, header: Header, item, usual_kind: &str, taken_at| {
-            let kind = header.kind.unwrap_or_else(|| usual_kind.into());
-            let has_uid = header.metadata.is_some_and(|meta| meta.uid.is_some());
-            found.push(Document {
-                source,
-                place: (index, item),
-                json,
-                kind,
-                api_version: header.api_version,
-                has_uid,
-                taken_at,
-            });
-        };
-        let (header, name) = (Header::of(json), &source.name);
-        let (kind, version) =
-            (header.kind.clone().unwrap_or_default(), header.api_version.as_deref().unwrap_or_default());
-        let is_snapshot = kind == snapshot::KIND && version.starts_with("joiner.dev/");
-        let mut taken_at = None;
-        if is_snapshot {
-            if version != snapshot::FORMAT {
-                bail!(
-                    "{name}: this snapshot has the format {version}, and this release reads {}; upgrade joiner",
-                    snapshot::FORMAT
-                );
+#[derive(Default)]
+pub struct Documents<'a> {
+    pub all: Vec<Document<'a>>,
+    /// When the snapshot was taken, if one of the sources is a snapshot.
+    pub taken_at: Option<Time>,
+}
+
+impl<'a> Documents<'a> {
+    /// Unpacks lists and snapshots into their items.
+    pub fn of(sources: &'a [Source]) -> anyhow::Result<Self> {
+        let mut found = Self::default();
+        for source in sources {
+            let max_len = found.all.len() + MAX_OBJECTS;
+            for (index, json) in source.documents().enumerate() {
+                found.unpack(source, index, json, max_len)?;
             }
-            taken_at = header.taken_at.as_deref().and_then(Time::parse);
-            anyhow::ensure!(taken_at.is_some(), "{name}: takenAt is missing or no time; take the snapshot again");
-            anyhow::ensure!(snapshot_time.is_none(), "{name}: only one snapshot or cluster can be read at a time");
-            snapshot_time = taken_at;
         }
-        if !is_snapshot && (!kind.ends_with("List") || header.items.is_none() && kind != "List") {
-            if json.get() != "null" {
-                add(json, header, None, "", None);
-            }
-            continue;
+        for document in &found.all {
+            document.check_size()?;
         }
-        let items: Option<Vec<&RawValue>> =
-            header.items.map_or(Some(Vec::new()), |items| serde_json::from_str(items.get()).ok());
-        let items =
-            items.with_context(|| source.complaint(index, "", "", &Problem::new("items", "expected a list")))?;
-        for (position, item) in items.into_iter().enumerate() {
-            add(item, Header::of(item), Some(position), kind.strip_suffix("List").unwrap_or_default(), taken_at);
-        }
+        Ok(found)
     }
-    Ok((found, snapshot_time))
+
+    fn unpack(&mut self, source: &'a Source, index: usize, json: &'a RawValue, max_len: usize) -> anyhow::Result<()> {
+        let name = &source.name;
+        let header = Header::of(json);
+        let taken_at = header.snapshot_time(name)?;
+        if taken_at.is_some() {
+            ensure!(self.taken_at.is_none(), "{name}: only one snapshot or cluster can be read at a time");
+            self.taken_at = taken_at;
+        } else if !header.is_list() {
+            ensure!(self.all.len() < max_len, "{name}: {}", too_many_objects());
+            if json.get() != "null" {
+                self.all.push(Document::new(source, Position { document: index, item: None }, json, header, ""));
+            }
+            return Ok(());
+        }
+
+        let Some(items) = header.items else { return Ok(()) };
+        let not_a_list = || source.locate(index, "", "", &Problem::new("items", "expected a list"));
+        let items = items.deserialize_seq(Items).ok().with_context(not_a_list)?;
+        ensure!(self.all.len() + items.len() <= max_len, "{name}: {}", too_many_objects());
+        let item_kind = header.kind().strip_suffix("List").unwrap_or_default();
+        for (item, json) in items.into_iter().enumerate() {
+            let position = Position { document: index, item: Some(item) };
+            self.all.push(Document { taken_at, ..Document::new(source, position, json, Header::of(json), item_kind) });
+        }
+        Ok(())
+    }
 }

@@ -1,4 +1,5 @@
-//! Finds the line of a field in YAML text. It runs only once something is wrong.
+//! Finds the line of a field in YAML text. `source` calls it only once something is wrong, since it
+//! parses the text again.
 
 use std::fmt;
 
@@ -8,9 +9,16 @@ use serde_saphyr::Spanned;
 /// An outline takes many times the memory of its text.
 const MAX_BYTES: usize = 4 << 20;
 
-/// The children of a YAML value: each with its key or index, and its line.
+/// The children of a YAML value.
 #[derive(Default)]
-struct Outline(Vec<(String, u64, Outline)>);
+struct Outline(Vec<Child>);
+
+struct Child {
+    /// A mapping's key, or a sequence's index in brackets.
+    key: String,
+    line: u64,
+    outline: Outline,
+}
 
 impl<'de> Deserialize<'de> for Outline {
     fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
@@ -41,14 +49,18 @@ impl<'de> Visitor<'de> for Outline {
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
         while let Some(item) = items.next_element::<Spanned<Outline>>()? {
-            self.0.push((format!("[{}]", self.0.len()), item.referenced.line(), item.value));
+            self.0.push(Child {
+                key: format!("[{}]", self.0.len()),
+                line: item.referenced.line(),
+                outline: item.value,
+            });
         }
         Ok(self)
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<Self, A::Error> {
         while let Some((key, value)) = fields.next_entry::<Spanned<String>, Outline>()? {
-            self.0.push((key.value, key.referenced.line(), value));
+            self.0.push(Child { line: key.referenced.line(), key: key.value, outline: value });
         }
         Ok(self)
     }
@@ -57,17 +69,21 @@ impl<'de> Visitor<'de> for Outline {
 impl Outline {
     /// Keys may hold dots themselves, so the longest that the path starts with is taken.
     fn line(&self, path: &str) -> Option<u64> {
-        let follows = |(key, ..): &&(String, u64, Outline)| {
-            path.strip_prefix(key.as_str()).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
+        let follows = |child: &&Child| {
+            path.strip_prefix(&child.key).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
         };
-        let (key, line, child) = self.0.iter().filter(follows).max_by_key(|(key, ..)| key.len())?;
-        child.line(path[key.len()..].trim_start_matches('.')).or(Some(*line))
+        let child = self.0.iter().filter(follows).max_by_key(|child| child.key.len())?;
+        child.outline.line(path[child.key.len()..].trim_start_matches('.')).or(Some(child.line))
     }
 }
 
 /// The line of a path such as `spec.taints[0].key` in one document, or else that of its nearest parent.
 pub fn line_of(text: &str, document: usize, path: &str) -> Option<u64> {
-    let mut bytes = Some(text.as_bytes()).filter(|bytes| bytes.len() <= MAX_BYTES)?;
-    let outline: Outline = serde_saphyr::read_with_options(&mut bytes, super::yaml::options()).nth(document)?.ok()?;
-    outline.line(path).or(outline.0.first().map(|(_, line, _)| *line))
+    if text.len() > MAX_BYTES {
+        return None;
+    }
+    let mut bytes = text.as_bytes();
+    let mut outlines = serde_saphyr::read_with_options(&mut bytes, super::yaml::options(text.len()));
+    let outline: Outline = outlines.nth(document)?.ok()?;
+    outline.line(path).or(outline.0.first().map(|child| child.line))
 }

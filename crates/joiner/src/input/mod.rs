@@ -1,12 +1,16 @@
-//! From files, a snapshot or a live cluster to manifests.
+//! Reads files, a snapshot or a live cluster into manifests, for every command that answers a question.
 //!
 //! What a cluster has stored is the state *before*. Any other manifest is a change, applied on top of it.
+//!
+//! `source` reads a file, and has `yaml` and `transcode` turn YAML into JSON. `documents` finds the objects in that JSON.
+//! `typos` and the model's `Reader` check each object, and `lines` finds the line of a field that they refuse.
 
 mod documents;
 mod limits;
 mod lines;
-pub mod slips;
 mod source;
+mod transcode;
+pub mod typos;
 mod yaml;
 
 use std::path::PathBuf;
@@ -17,18 +21,19 @@ use joiner_api::admission::Problem;
 use joiner_model::{Manifests, Reader};
 use joiner_runtime::terminal::ClusterFlags;
 
-pub use self::documents::{Document, documents};
+use self::documents::Document;
+pub use self::documents::Documents;
 pub use self::source::Source;
 use crate::output::{self, counted};
 
 pub struct Inputs {
     pub manifests: Manifests,
-    /// Without the changes, if there are both changes and stored objects.
+    /// The manifests without the changes, if there are both changes and stored objects.
     pub before: Option<Manifests>,
-    /// Whether it holds a whole cluster, so that what is missing from it does not exist.
+    /// Whether the inputs hold a whole cluster, so that what is missing from them does not exist.
     pub is_whole: bool,
     pub now: Time,
-    /// That of the kubeconfig's context.
+    /// The namespace of the kubeconfig's context.
     pub namespace: String,
 }
 
@@ -47,13 +52,14 @@ pub fn gather(
     is_live: bool,
     replicas: Option<usize>,
 ) -> anyhow::Result<Inputs> {
-    let (mut sources, mut namespace) = (sources(paths)?, "default".to_owned());
+    let mut sources = sources(paths)?;
+    let mut namespace = "default".to_owned();
     if is_live || paths.is_empty() || cluster.are_given() {
         let (source, own_namespace) = crate::snapshot::capture(cluster)?;
         sources.push(source);
         namespace = own_namespace;
     }
-    let (all, taken_at) = documents(&sources)?;
+    let Documents { all, taken_at } = Documents::of(&sources)?;
     let is_stored = |each: &Document| if taken_at.is_some() { each.taken_at.is_some() } else { each.has_uid };
     let (stored, changes): (Vec<&Document>, Vec<&Document>) = all.iter().partition(|each| is_stored(each));
 
@@ -63,16 +69,19 @@ pub fn gather(
         output::note(&format!(
             "left out {} of the cluster's, such as {}",
             counted(flawed.len(), "unreadable field"),
-            document.complaint(problem)
+            document.locate(problem)
         ));
     }
     let before = (!stored.is_empty() && !changes.is_empty()).then(|| reader.found.clone());
     let problems = add_all(&mut reader, &changes, false)?;
     if !problems.is_empty() {
         const SHOWN: usize = 20;
-        let more = (problems.len() > SHOWN).then(|| format!("and {} more", problems.len() - SHOWN));
-        let shown = problems.iter().take(SHOWN).map(|(document, problem)| document.complaint(problem));
-        bail!("{}", shown.chain(more).collect::<Vec<_>>().join("\n"));
+        let mut lines: Vec<String> =
+            problems.iter().take(SHOWN).map(|(document, problem)| document.locate(problem)).collect();
+        if problems.len() > SHOWN {
+            lines.push(format!("and {} more", problems.len() - SHOWN));
+        }
+        bail!("{}", lines.join("\n"));
     }
     if reader.found.pools.is_empty() && taken_at.is_none() {
         bail!(
@@ -96,11 +105,12 @@ fn add_all<'a>(
 ) -> anyhow::Result<Vec<(&'a Document<'a>, Problem)>> {
     let mut order: Vec<usize> = (0..documents.len()).collect();
     order.sort_by_key(|index| Reader::goes_last(&documents[*index].kind));
-    let (mut problems, _progress) = (Vec::new(), output::Busy::with("reading objects"));
+    let _spinner = output::Busy::with("reading objects");
+    let mut problems = Vec::new();
     for index in order {
         let value = documents[index].value()?;
-        let slips = if are_stored { Vec::new() } else { slips::find(&value) };
-        let found = if slips.is_empty() { reader.add(value, are_stored).err().unwrap_or_default() } else { slips };
+        let typos = if are_stored { Vec::new() } else { typos::find(&value) };
+        let found = if typos.is_empty() { reader.add(value, are_stored).err().unwrap_or_default() } else { typos };
         problems.extend(found.into_iter().map(|problem| (index, problem)));
     }
     problems.sort_by_key(|(index, _)| *index);

@@ -1,106 +1,144 @@
-//! One file of a user's, and where in it a mistake is.
+//! One input file: its text, its documents as JSON, and the place of a mistake in it. `documents` finds the objects.
 
-use std::io::Read;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, bail};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use joiner_api::admission::Problem;
 use serde_json::value::RawValue;
 
-use super::limits::{Gauge, MAX_FILE_BYTES, MAX_OBJECT_BYTES, MIB};
+use super::limits::{MAX_FILE_BYTES, MAX_OBJECT_BYTES, MAX_OBJECTS, MIB, too_many_objects};
 use super::lines::line_of;
+use super::yaml;
 
 pub struct Source {
     pub name: String,
     pub text: String,
-    /// The text's documents, if it is YAML.
-    json: Option<String>,
+    /// The documents of a YAML file, as JSON. Those of a JSON file are read from `text` itself.
+    converted: Option<Vec<Box<RawValue>>>,
 }
 
 impl Source {
     pub fn new(name: String, text: String) -> Self {
-        Self { name, text, json: None }
+        Self { name, text, converted: None }
     }
 
-    /// `-` is standard input.
+    /// Reads a file, or standard input if the path is `-`.
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let is_piped = path == Path::new("-");
         let name = if is_piped { "standard input".into() } else { path.display().to_string() };
-        let (mut bytes, most) = (Vec::new(), MAX_FILE_BYTES as u64);
-        let size = if is_piped {
-            std::io::stdin().take(most + 1).read_to_end(&mut bytes).map(|size| size as u64)
-        } else {
-            std::fs::File::open(path).and_then(|file| match file.metadata()?.len() {
-                size if size > most => Ok(size),
-                _ => file.take(most + 1).read_to_end(&mut bytes).map(|size| size as u64),
-            })
+        let decoded = if is_piped { decode(io::stdin(), 0) } else { decode_file(path) };
+        let bytes = match decoded {
+            Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+                bail!("{name}: it is over {} MiB; split it, or use `joiner snapshot`", MAX_FILE_BYTES / MIB)
+            }
+            other => other.with_context(|| format!("cannot read {name}"))?,
         };
-        if size.with_context(|| format!("cannot read {name}"))? > most {
-            bail!("{name}: it is over {} MiB; split it, or use `joiner snapshot`", MAX_FILE_BYTES / MIB);
-        }
-        // PowerShell's `>` writes UTF-16.
-        let wide = |unit: fn([u8; 2]) -> u16| {
-            char::decode_utf16(bytes[2..].as_chunks().0.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
-        };
-        let text = match bytes[..] {
-            [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
-            [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
-            _ => String::from_utf8(bytes).ok(),
-        };
-        let mut text = text.with_context(|| format!("{name}: this is not UTF-8 text; save it as UTF-8"))?;
-        text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
-        Ok(Self::new(name, text))
-    }
-
-    /// Checks the syntax and the limits, so that `documents` has them all.
-    pub fn parsed(mut self) -> anyhow::Result<Self> {
-        let (name, start) = (&self.name, self.text.trim_start());
-        if start.starts_with('{') && start[1..].trim_start().starts_with('"') {
-            Gauge::default().measure(self.text.as_bytes()).map_err(|excess| anyhow!("{name}: {excess}"))?;
-            let flaw = raw_values(&self.text).find_map(Result::err);
-            match flaw {
-                None => return Ok(self),
-                Some(error) if self.text.len() > MAX_OBJECT_BYTES => bail!("{name}: this is not valid JSON: {error}"),
-                Some(_) => {}
+        match String::from_utf8(bytes) {
+            Ok(text) => Ok(Self::new(name, text)),
+            Err(error) => {
+                let line = line_after(&error.as_bytes()[..error.utf8_error().valid_up_to()]);
+                bail!("{name}:{line}: this is not UTF-8 text; save it as UTF-8")
             }
         }
-        let json = super::yaml::to_json(&self.text).map_err(|problem| match self.template_line() {
-            Some(line) => anyhow!("{name}:{line}: this is a Helm template; pipe in the output of `helm template`"),
-            None => anyhow!("{name}: {problem}"),
-        });
-        if json.as_ref().is_ok_and(String::is_empty) {
+    }
+
+    /// Checks the syntax, so that `documents` leaves nothing out.
+    pub fn parsed(mut self) -> anyhow::Result<Self> {
+        let name = &self.name;
+        let after_brace = self.text.trim_start().strip_prefix('{');
+        if after_brace.is_some_and(|rest| rest.trim_start().starts_with('"')) {
+            let mut values = raw_values(&self.text);
+            let error = values.by_ref().take(MAX_OBJECTS).find_map(Result::err);
+            match error {
+                Some(error) if self.text.len() > MAX_OBJECT_BYTES => {
+                    bail!("{name}: this is not valid JSON: {error}; correct it there, or export it again")
+                }
+                // YAML in flow style can begin just as JSON does.
+                Some(_) => {}
+                None if values.next().is_some() => bail!("{name}: {}", too_many_objects()),
+                None => {
+                    drop(values);
+                    return Ok(self);
+                }
+            }
+        }
+        let documents = match yaml::to_json(&self.text) {
+            Ok(documents) => documents,
+            Err(error) => bail!("{}: {}", self.place(error.line), error.message),
+        };
+        if documents.is_empty() {
             crate::output::note(&format!("{name} is empty"));
         }
-        self.json = Some(json?);
+        self.converted = Some(documents);
         Ok(self)
     }
 
-    fn template_line(&self) -> Option<usize> {
-        let is_action = |line: &str| {
-            let before = line.split_once("{{").map(|(before, _)| before.trim());
-            before.is_some_and(|before| !before.starts_with('#') && !before.contains(['"', '\'']))
-                && line.contains("}}")
-        };
-        self.text.lines().position(is_action).map(|index| index + 1)
+    pub fn documents(&self) -> Box<dyn Iterator<Item = &RawValue> + '_> {
+        match &self.converted {
+            Some(documents) => Box::new(documents.iter().map(|document| &**document)),
+            None => Box::new(raw_values(&self.text).map_while(Result::ok)),
+        }
     }
 
-    pub fn documents(&self) -> impl Iterator<Item = &RawValue> {
-        raw_values(self.json.as_ref().unwrap_or(&self.text)).map_while(Result::ok)
+    /// Names the file, the line, the object and the problem. `prefix` is the path to the object within its document.
+    pub fn locate(&self, document: usize, prefix: &str, object: &str, problem: &Problem) -> String {
+        let line = line_of(&self.text, document, &format!("{prefix}{}", problem.field));
+        format!("{}: {object}{problem}", self.place(line))
     }
 
-    /// `prefix` is the path to the object within its document.
-    pub fn complaint(&self, document: usize, prefix: &str, object: &str, problem: &Problem) -> String {
-        let line = line_of(&self.text, document, &format!("{prefix}{}", problem.field))
-            .map_or(String::new(), |line| format!(":{line}"));
-        format!("{}{line}: {object}{problem}", self.name)
+    /// Names the file and the line on which `json`, the object at `path` in one of the documents, begins.
+    pub fn place_of(&self, json: &RawValue, document: usize, path: &str) -> String {
+        if self.converted.is_some() {
+            return self.place(line_of(&self.text, document, path));
+        }
+        // The objects of a JSON file are slices of its text.
+        let offset = json.get().as_ptr().addr().checked_sub(self.text.as_ptr().addr());
+        self.place(offset.and_then(|offset| self.text.as_bytes().get(..offset)).map(line_after))
     }
+
+    fn place(&self, line: Option<u64>) -> String {
+        match line {
+            Some(line) => format!("{}:{line}", self.name),
+            None => self.name.clone(),
+        }
+    }
+}
+
+/// Refuses an oversized file without reading it.
+fn decode_file(path: &Path) -> io::Result<Vec<u8>> {
+    let file = File::open(path)?;
+    let size = file.metadata()?.len();
+    if size > MAX_FILE_BYTES as u64 {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    decode(file, size as usize)
+}
+
+/// Drops a byte order mark, and turns UTF-16, which PowerShell's `>` writes, into UTF-8.
+fn decode(input: impl Read, expected_bytes: usize) -> io::Result<Vec<u8>> {
+    let mut limited = input.take(MAX_FILE_BYTES as u64 + 1);
+    let mut bytes = Vec::with_capacity(expected_bytes);
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(&mut limited).read_to_end(&mut bytes)?;
+    if limited.limit() == 0 {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    bytes.shrink_to_fit();
+    Ok(bytes)
+}
+
+/// The number of the line that holds the byte after `text`.
+fn line_after(text: &[u8]) -> u64 {
+    1 + text.iter().filter(|byte| **byte == b'\n').count() as u64
 }
 
 fn raw_values(json: &str) -> impl Iterator<Item = serde_json::Result<&RawValue>> {
     serde_json::Deserializer::from_str(json).into_iter()
 }
 
-/// Files in a folder are taken by their extension, in order, with its subfolders.
+/// Adds the manifests in a folder and its subfolders, in order. They are known by their extension.
 pub fn files_under(path: &Path, found: &mut Vec<PathBuf>) -> anyhow::Result<()> {
     let entries = std::fs::read_dir(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let mut entries = entries.with_context(|| format!("cannot read {}", path.display()))?;
@@ -110,14 +148,14 @@ pub fn files_under(path: &Path, found: &mut Vec<PathBuf>) -> anyhow::Result<()> 
     for entry in entries.iter().filter(|entry| !entry.file_name().to_string_lossy().starts_with('.')) {
         if entry.file_type()?.is_dir() {
             files_under(&entry.path(), found)?;
-        } else if entry.path().extension().is_some_and(is_manifest) && !is_companion(&entry.path()) {
+        } else if entry.path().extension().is_some_and(is_manifest) && !is_tool_config(&entry.path()) {
             found.push(entry.path());
         }
     }
     Ok(())
 }
 
-/// Files that lie among manifests and are none.
-fn is_companion(path: &Path) -> bool {
+/// Whether the file is Kustomize's or Helm's own. These lie among manifests, and are none.
+fn is_tool_config(path: &Path) -> bool {
     path.file_stem().is_some_and(|stem| ["kustomization", "Chart", "values"].iter().any(|name| stem == *name))
 }

@@ -126,7 +126,9 @@ impl State<'_> {
         let Some(kind) = manifest["kind"].as_str().filter(|kind| KINDS.contains(kind)) else {
             return Err(within(&Problem::new("kind", format!("use one of {}", KINDS.join(", ")))));
         };
-        crate::input::slips::find(manifest).first().map_or(Ok(()), |slip| Err(within(slip)))?;
+        if let Some(typo) = crate::input::typos::find(manifest).first() {
+            return Err(within(typo));
+        }
         let read = Manifests::read(std::slice::from_ref(manifest), None).map_err(|problems| within(&problems[0].1))?;
         let name = manifest["metadata"]["name"].as_str().unwrap_or_default();
         Ok((Action::Apply(Box::new(read)), format!("{kind} {name} is applied")))
@@ -220,9 +222,12 @@ pub fn read(path: &Path, manifests: &Manifests) -> anyhow::Result<Vec<Step>> {
 
 fn steps(source: Source, manifests: &Manifests) -> anyhow::Result<Vec<Step>> {
     let source = source.parsed()?;
-    let documents: Vec<Value> =
-        source.documents().map(|json| serde_json::from_str(json.get())).collect::<Result<_, _>>()?;
-    let [Value::Array(entries)] = &documents[..] else {
+    let documents: Vec<_> = source.documents().take(2).collect();
+    let entries: Option<Vec<Value>> = match documents[..] {
+        [only] => serde_json::from_str(only.get()).ok(),
+        _ => None,
+    };
+    let Some(entries) = entries else {
         bail!("{}: a timeline is one list, of entries such as `- {{at: 5m, scale: {{web: 20}}}}`", source.name)
     };
     let mut state =
@@ -230,7 +235,7 @@ fn steps(source: Source, manifests: &Manifests) -> anyhow::Result<Vec<Step>> {
     let mut steps = Vec::new();
     for (index, entry) in entries.iter().enumerate() {
         steps.extend(
-            state.steps(entry).map_err(|problem| anyhow!(source.complaint(0, &format!("[{index}]."), "", &problem)))?,
+            state.steps(entry).map_err(|problem| anyhow!(source.locate(0, &format!("[{index}]."), "", &problem)))?,
         );
     }
     Ok(steps)

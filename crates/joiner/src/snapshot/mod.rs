@@ -14,7 +14,7 @@ use joiner_runtime::{Api, ApiError};
 use serde_json::Value;
 
 use self::anonymize::Aliases;
-use crate::input::{self, Source};
+use crate::input::{self, Documents, Source};
 use crate::output::{self, Busy, counted};
 
 pub const KIND: &str = "Snapshot";
@@ -97,7 +97,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     } else {
         input::sources(&arguments.files)?
     };
-    let (documents, taken_at) = input::documents(&sources)?;
+    let Documents { all: documents, taken_at } = Documents::of(&sources)?;
     let (mut items, mut workloads) = (Vec::new(), 0);
     for document in documents.iter().filter(|each| fields::of(&each.kind).is_object()) {
         match document.kind.as_str() {

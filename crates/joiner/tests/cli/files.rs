@@ -64,7 +64,9 @@ spec: {replicas: 3, template: {spec: {containers: [{resources: {requests: {<<: *
     inputs.extend(spellings.map(|(cpu, memory)| WEB.replace("cpu: 1", &format!("cpu: {cpu}")).replace("1Gi", memory)));
     let nodes = |input: &str| json(&format!("plan {POOLS} -"), input)["nodes"].take();
     let expected = nodes(WEB);
-    inputs.iter().for_each(|input| assert_eq!(nodes(input), expected, "{input}"));
+    for input in &inputs {
+        assert_eq!(nodes(input), expected, "{input}");
+    }
 }
 
 #[test]
@@ -98,4 +100,81 @@ fn a_file_past_a_limit_is_refused_by_name() {
         format!("{{\"kind\":\"List\",\"items\":[{}0]}}", "0,".repeat(1_000_001)),
     ];
     insta::assert_snapshot!(inputs.map(|input| joiner("plan -", input).unwrap_err()).concat());
+}
+
+/// The error for a file that is read beside the example's pools.
+fn refusal(input: impl AsRef<[u8]>) -> String {
+    joiner(&format!("plan {POOLS} -"), input).unwrap_err()
+}
+
+#[test]
+fn yaml_and_json_read_the_same_in_every_unicode_encoding() {
+    let plan = |input: &[u8]| joiner(&format!("plan {POOLS} - -o json"), input).unwrap();
+    for clean in [format!("# Größe 🙂\n{WEB}"), format!("{:#}", web())] {
+        let expected = plan(clean.as_bytes());
+        let marked = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+        let little: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for saved in [marked.as_bytes(), &little, &big] {
+            assert_eq!(plan(saved), expected);
+        }
+    }
+}
+
+#[test]
+fn text_in_another_encoding_is_refused_at_its_line() {
+    let error = refusal(b"kind: Pod\n# Gr\xf6\xdfe\n");
+    assert_eq!(error, "error: standard input:2: this is not UTF-8 text; save it as UTF-8\n");
+}
+
+#[test]
+fn a_bad_indent_is_not_blamed_on_a_placeholder() {
+    let rule = "kind: PrometheusRule\nannotations:\n  summary: Node {{ $labels.instance }} is down\n";
+    for bad_line in [" severity: page", "   severity: page", " text: See {{ $labels.instance }}"] {
+        let error = refusal(format!("{rule}{bad_line}\n"));
+        assert!(error.starts_with("error: standard input:4: this is not valid YAML"), "{error}");
+        assert!(error.contains("check the indentation") && !error.contains("template"), "{error}");
+    }
+}
+
+#[test]
+fn a_duplicate_key_is_called_that_whatever_its_name() {
+    for key in ["Anchor", "alias replay", "name"] {
+        let error = refusal(format!("kind: ConfigMap\ndata:\n  {key}: a\n  {key}: b\n"));
+        assert_eq!(error, format!("error: standard input:4: duplicate key {key}; remove one of the two\n"));
+    }
+}
+
+#[test]
+fn a_long_scalar_that_is_repeated_under_a_merge_key_is_refused() {
+    let long = "x".repeat(1 << 20);
+    // The parser borrows a plain scalar from the text, and copies one that has an escape.
+    for scalar in [long.clone(), format!("\"\\t{long}\"")] {
+        let error = refusal(format!("a: &a {scalar}\nb:\n  <<:\n    c: [{}]\n", "*a, ".repeat(75_000)));
+        assert!(error.starts_with("error: standard input:4: it is too large once its aliases"), "{error}");
+    }
+}
+
+#[test]
+fn merge_keys_may_be_many_but_not_deeply_nested() {
+    let nested = |depth: usize| format!("{}{{cpu: 1}}{}", "{<<: ".repeat(depth), "}".repeat(depth));
+    let workload = |depth: usize| WEB.replace("{cpu: 1, memory: 1Gi}", &nested(depth));
+    let twice = format!("{}---\n{}", workload(3), workload(3).replace("web", "api"));
+    joiner(&format!("plan {POOLS} -"), twice).unwrap();
+    let expected = "error: standard input:9: merge keys are nested more than 3 deep; write the fields out\n";
+    assert_eq!(refusal(workload(4)), expected);
+}
+
+#[test]
+fn json_that_is_nested_too_deeply_is_refused_at_its_object() {
+    let deep = format!("{}{}", "[".repeat(100_000), "]".repeat(100_000));
+    let error = refusal(format!("{{\"kind\": \"List\", \"items\": [\n{{\"kind\": \"Pod\", \"spec\": {deep}}}]}}"));
+    assert!(error.starts_with("error: standard input:2: this Pod cannot be read: recursion limit"), "{error}");
+}
+
+#[test]
+fn a_list_may_be_larger_than_one_object() {
+    let item = format!("- {{kind: ConfigMap, data: {{80: a, yes: {}}}}}\n", "x".repeat(1 << 20));
+    let list = format!("kind: List\nitems:\n{}---\n{WEB}", item.repeat(4));
+    assert_eq!(json(&format!("plan {POOLS} -"), list)["usdPerHour"], 0.153);
 }

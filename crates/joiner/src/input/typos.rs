@@ -1,4 +1,5 @@
-//! Mistakes that a cluster would pass over in silence, or refuse in words that do not help.
+//! Finds mistakes in a manifest that a cluster would pass over in silence, or refuse in words that do not help.
+//! The known field names come from the table in `snapshot::fields`.
 
 use joiner_api::Quantity;
 use joiner_api::admission::Problem;
@@ -43,9 +44,9 @@ fn walk(value: &Value, known: &Value, path: &str, checks_names: bool, found: &mu
         }
         (Value::Object(fields), Value::Object(known)) if !path.ends_with("annotations") && path != "status" => {
             for (name, field) in fields {
-                let most_edits = if name.len() < 10 { 1 } else { 2 };
+                let max_edits = if name.len() < 10 { 1 } else { 2 };
                 let is_near = |near: &&String| {
-                    strsim::damerau_levenshtein(&near.to_lowercase(), &name.to_lowercase()) <= most_edits
+                    strsim::damerau_levenshtein(&near.to_lowercase(), &name.to_lowercase()) <= max_edits
                 };
                 if let Some(inner) = known.get(name) {
                     walk(field, inner, &below(name), checks_names, found);
