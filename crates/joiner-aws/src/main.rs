@@ -16,12 +16,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use clap::{ArgAction, Args, CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use joiner_ec2::api::Aws;
 use joiner_ec2::{Overheads, Provider, ProviderSettings, Region};
 use joiner_runtime::Api;
 use joiner_runtime::doctor::DoctorFlags;
-use joiner_runtime::flags::{self, Flags, switch};
+use joiner_runtime::flags::{self, Flags, Switch};
 use joiner_runtime::terminal::exit_code;
 
 use crate::clients::Sdk;
@@ -74,10 +74,10 @@ struct AwsFlags {
     #[arg(long, env)]
     cluster_ca_bundle: Option<String>,
     /// Ask EKS, not the API server, for the Kubernetes version
-    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, env, switch = false)]
     eks_control_plane: bool,
     /// Do not call the Pricing API, or clean up in IAM
-    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, env, switch = false)]
     isolated_vpc: bool,
     /// The share of a machine's memory that its guest is assumed not to see
     #[arg(long, env, default_value_t = 0.075)]
@@ -89,10 +89,10 @@ struct AwsFlags {
     #[arg(long, env)]
     interruption_queue: Option<String>,
     /// Stay out of zones that an ARC zonal shift has closed
-    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, env, switch = false)]
     enable_zonal_shift: bool,
     /// Do not check a class's permissions by dry runs
-    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, env, switch = false)]
     disable_dry_run: bool,
     /// How often a class's images are looked up
     #[arg(long, env, default_value = "1m", value_parser = interval)]

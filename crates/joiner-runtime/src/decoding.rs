@@ -1,4 +1,4 @@
-//! Decodes the API server's objects straight into the model. No object is ever left out.
+//! Decodes the API server's objects straight into the model, for `watch` and `requests`. No object is ever left out.
 
 use std::sync::{Arc, Mutex, PoisonError};
 

@@ -1,4 +1,4 @@
-//! Why a request to the API server failed.
+//! Why a request to the API server failed. `client` makes these errors, and its callers decide whether to try again.
 
 use std::time::Duration;
 

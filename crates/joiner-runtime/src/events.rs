@@ -1,4 +1,5 @@
-//! Records Events. They are a courtesy: when they come faster than the API server should take them, some are dropped.
+//! Records the engine's reports as Kubernetes Events, for `executor`. Nothing depends on an Event, so some are dropped
+//! when they come faster than the API server should take them.
 
 use joiner_api::Time;
 use joiner_engine::{Level, Report};
@@ -9,9 +10,9 @@ use crate::{Api, Pacer};
 
 pub struct Events {
     ordinary: Sender<Report>,
-    /// One comes for every pod, so they must not crowd out the rest.
+    /// Every pod gets a nomination, so these have their own queue and cannot crowd out the rest.
     nominations: Sender<Report>,
-    /// Several come for every node.
+    /// Every node has several condition transitions, so these have their own queue too.
     transitions: Sender<Report>,
 }
 

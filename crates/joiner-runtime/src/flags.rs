@@ -1,10 +1,11 @@
-//! Karpenter's flags and variables, and Joiner's few additions.
+//! Karpenter's flags and environment variables, and Joiner's few additions. Both binaries parse them here, and `driver`
+//! turns them into the engine's [`Settings`].
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use clap::{ArgAction, Args, ValueEnum};
+use clap::{Arg, ArgAction, Args, ValueEnum};
 use joiner_api::Status;
 use joiner_engine::{RepairPolicy, Settings};
 use joiner_model::Features;
@@ -51,9 +52,9 @@ pub struct PolicyFlags {
 }
 
 impl PolicyFlags {
-    /// `usual` has the features whose gates are not named.
-    pub fn settings(&self, usual: Features) -> Settings {
-        let is_on = |gate: &str, usual: bool| self.feature_gates.0.get(gate).copied().unwrap_or(usual);
+    /// A feature whose gate is not named is as in `defaults`.
+    pub fn settings(&self, defaults: Features) -> Settings {
+        let is_on = |gate: &str, default: bool| self.feature_gates.0.get(gate).copied().unwrap_or(default);
         let repair = RepairPolicy {
             tolerations: self.node_repair_tolerations.clone(),
             threshold: self.node_repair_threshold,
@@ -67,10 +68,10 @@ impl PolicyFlags {
             },
             spot_to_spot: is_on("SpotToSpotConsolidation", false),
             features: Features {
-                static_pools: is_on("StaticCapacity", usual.static_pools),
-                overlays: is_on("NodeOverlay", usual.overlays),
-                buffers: is_on("CapacityBuffer", usual.buffers),
-                devices: usual.devices,
+                static_pools: is_on("StaticCapacity", defaults.static_pools),
+                overlays: is_on("NodeOverlay", defaults.overlays),
+                buffers: is_on("CapacityBuffer", defaults.buffers),
+                devices: defaults.devices,
             },
             repair: is_on("NodeRepair", false).then_some(repair),
             ..Settings::default()
@@ -98,7 +99,7 @@ pub struct Flags {
     #[arg(long, env, default_value_t = 300)]
     pub kube_client_burst: u32,
     /// Act without holding the lease; only for a single replica
-    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, env, switch = false)]
     pub disable_leader_election: bool,
     /// The lease's name
     #[arg(long, env, default_value = LEASE_NAME)]
@@ -119,10 +120,10 @@ pub struct Flags {
     #[arg(long, env, default_value = "1s", value_parser = duration)]
     pub batch_idle_duration: Duration,
     /// Refuse pods with resource claims, and read nothing of resource.k8s.io
-    #[arg(long, env, default_value = "true", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, env, switch = true)]
     pub ignore_dra_requests: bool,
     /// Hold the nodes of a plan shut until all are ready, and nominate pods to them
-    #[arg(long, env, default_value = "true", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, env, switch = true)]
     pub steering: bool,
     /// With more unclaimed instances than this, none is collected
     #[arg(long, env, default_value_t = 5)]
@@ -131,16 +132,16 @@ pub struct Flags {
     #[arg(long, env, default_value = "1h", value_parser = duration)]
     pub denied_type_duration: Duration,
     /// Write nothing, and report what would be launched and removed
-    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, env, switch = false)]
     pub shadow: bool,
     /// Delete the leases of deleted nodes in kube-node-lease
-    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, env, switch = false)]
     pub collect_node_leases: bool,
     /// Leave out the metrics that name a pod
-    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, env, switch = false)]
     pub lean_metrics: bool,
     /// Leave out the metrics and Events of each pod's, node's, claim's and pool's state
-    #[arg(long, env, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, env, switch = false)]
     pub disable_cluster_state_observability: bool,
     #[command(flatten)]
     idle: IdleFlags,
@@ -157,10 +158,10 @@ struct IdleFlags {
     cpu_requests: Option<String>,
     #[arg(long, hide = true)]
     log_error_output_paths: Option<String>,
-    #[arg(long, env, hide = true, default_value = "false", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, env, hide = true, switch = false)]
     enable_profiling: bool,
-    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
-    disable_controller_warmup: Option<Option<String>>,
+    #[arg(long, hide = true, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    disable_controller_warmup: Option<String>,
 }
 
 /// The gates that are named.
@@ -181,14 +182,14 @@ impl Gates {
         self.0.get(name).copied().unwrap_or(name == "ReservedCapacity")
     }
 
-    /// Each with the known gate that is nearest to it.
+    /// Returns each unknown gate, with the known one that is nearest to it.
     pub fn unknown(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
         let unknown = self.0.keys().filter(|gate| !Self::KNOWN.contains(&gate.as_str()));
         unknown.map(|gate| (gate.as_str(), joiner_api::admission::nearest(gate, Self::KNOWN)))
     }
 }
 
-/// Logs each environment variable whose name is a slip away from a setting's.
+/// Logs each environment variable whose name is a typo away from a setting's.
 pub fn report_near_misses(command: &clap::Command) {
     let known: Vec<&str> = command.get_arguments().filter_map(|argument| argument.get_env()?.to_str()).collect();
     for variable in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
@@ -199,7 +200,29 @@ pub fn report_near_misses(command: &clap::Command) {
     }
 }
 
-pub fn switch(text: &str) -> Result<bool, String> {
+/// Makes an argument a boolean flag as Go reads one: `--flag`, `--flag=true` or `--flag=false`. Write `#[arg(switch = true)]`
+/// or `false` for a `bool` with that default, and `#[arg(switch = None)]` for an `Option<bool>`.
+pub trait Switch {
+    fn switch(self, default: impl Into<Option<bool>>) -> Self;
+}
+
+impl Switch for Arg {
+    fn switch(self, default: impl Into<Option<bool>>) -> Self {
+        let arg = self
+            .action(ArgAction::Set)
+            .value_parser(boolean)
+            .num_args(0..=1)
+            .require_equals(true)
+            .default_missing_value("true");
+        match default.into() {
+            Some(true) => arg.default_value("true"),
+            Some(false) => arg.default_value("false"),
+            None => arg,
+        }
+    }
+}
+
+pub(crate) fn boolean(text: &str) -> Result<bool, String> {
     match text.to_lowercase().as_str() {
         "true" | "t" | "1" => Ok(true),
         "false" | "f" | "0" => Ok(false),
@@ -217,24 +240,25 @@ fn percentage(text: &str) -> Result<usize, String> {
 }
 
 fn toleration(text: &str) -> Result<(String, Status, Duration), String> {
-    let read = || {
-        let (kind, (status, span)) =
-            text.trim().split_once('=').and_then(|(kind, rest)| Some((kind, rest.split_once(':')?)))?;
-        let status =
-            [Status::True, Status::False, Status::Unknown].into_iter().find(|known| known.as_str() == status)?;
-        Some((kind.to_owned(), status, joiner_api::parse_duration(span)?))
-    };
-    match read().ok_or("write it like KernelReady=False:30m; a status is True, False or Unknown")? {
-        (kind, Status::True, _) if kind == "Ready" => Err("that would replace every healthy node".into()),
-        found => Ok(found),
+    const HINT: &str = "write it like KernelReady=False:30m; a status is True, False or Unknown";
+    let (kind, rest) = text.trim().split_once('=').ok_or(HINT)?;
+    let (status, span) = rest.split_once(':').ok_or(HINT)?;
+    let status = [Status::True, Status::False, Status::Unknown]
+        .into_iter()
+        .find(|known| known.as_str() == status)
+        .ok_or(HINT)?;
+    let span = joiner_api::parse_duration(span).ok_or(HINT)?;
+    if kind == "Ready" && status == Status::True {
+        return Err("that would replace every healthy node".into());
     }
+    Ok((kind.to_owned(), status, span))
 }
 
 fn gates(text: &str) -> Result<Gates, String> {
     let mut named = BTreeMap::new();
     for entry in text.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
         let (name, value) = entry.split_once('=').ok_or(format!("write {entry}=true or {entry}=false"))?;
-        named.insert(name.trim().to_owned(), switch(value.trim())?);
+        named.insert(name.trim().to_owned(), boolean(value.trim())?);
     }
     Ok(Gates(named))
 }
@@ -269,5 +293,32 @@ impl Flags {
             lean_metrics: self.lean_metrics,
             ..self.policies.settings(Features { devices: !self.ignore_dra_requests, ..Features::default() })
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Line {
+        #[arg(long, switch = true)]
+        on: bool,
+        #[arg(long, switch = false)]
+        off: bool,
+        #[arg(long, switch = None)]
+        unset: Option<bool>,
+    }
+
+    #[test]
+    fn a_switch_is_read_as_go_reads_it() {
+        let parse = |line: &str| Line::try_parse_from(line.split(' ')).ok().map(|line| (line.on, line.off, line.unset));
+        assert_eq!(parse("joiner"), Some((true, false, None)));
+        assert_eq!(parse("joiner --on --off --unset"), Some((true, true, Some(true))));
+        assert_eq!(parse("joiner --on=F --off=1 --unset=false"), Some((false, true, Some(false))));
+        assert_eq!(parse("joiner --on false"), None);
+        assert_eq!(parse("joiner --on=maybe"), None);
     }
 }

@@ -1,4 +1,5 @@
-//! The probes and the metrics endpoint.
+//! Serves the probes and `/metrics`. `leader` and `lease` report their problems here, and `lease` reads from here whether
+//! this replica is fit to lead. The text of a scrape comes from `metrics`.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -21,10 +22,10 @@ use crate::metrics::Page;
 const STALLED_AFTER: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
-pub struct Vitals {
-    /// The way to the engine; `None` on a standby.
+pub struct HealthState {
+    /// The engine's inbox. A standby has none.
     pub engine: Option<Sender<Change>>,
-    /// `None` on a standby.
+    /// When the leader's loop last turned. A standby has no loop.
     pub last_turn: Option<Instant>,
     /// Why Joiner is not ready, by source.
     problems: BTreeMap<String, String>,
@@ -33,16 +34,16 @@ pub struct Vitals {
 }
 
 #[derive(Clone, Default)]
-pub struct Health(Arc<Mutex<Vitals>>);
+pub struct Health(Arc<Mutex<HealthState>>);
 
 impl Health {
-    pub fn vitals(&self) -> MutexGuard<'_, Vitals> {
+    pub fn state(&self) -> MutexGuard<'_, HealthState> {
         self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 
-    /// Logs each change.
+    /// Sets or clears one reason for not being ready, and logs it if that is a change.
     pub fn set_problem(&self, source: &str, problem: Option<String>) {
-        let problems = &mut self.vitals().problems;
+        let problems = &mut self.state().problems;
         match problem {
             Some(problem) if problems.get(source) != Some(&problem) => {
                 tracing::error!(error = problem, "not ready");
@@ -55,25 +56,26 @@ impl Health {
 
     pub fn set_watch_problem(&self, kind: Kind, problem: Option<String>) {
         if problem.is_some() {
-            self.vitals().unwatched.entry(kind).or_insert_with(Instant::now);
+            self.state().unwatched.entry(kind).or_insert_with(Instant::now);
         } else {
-            self.vitals().unwatched.remove(&kind);
+            self.state().unwatched.remove(&kind);
         }
         self.set_problem(&kind.plural(), problem);
     }
 
     pub fn kinds_unwatched_for(&self, length: Duration) -> Vec<Kind> {
-        self.vitals().unwatched.iter().filter(|(_, since)| since.elapsed() >= length).map(|(kind, _)| *kind).collect()
+        self.state().unwatched.iter().filter(|(_, since)| since.elapsed() >= length).map(|(kind, _)| *kind).collect()
     }
 
     /// Forgets all that only a leader knows.
     pub fn stand_by(&self) {
-        *self.vitals() = Vitals::default();
+        *self.state() = HealthState::default();
     }
 
     /// A loop that has stalled must not take the other metrics with it.
     async fn scrape(self, lease: String) -> String {
-        let (engine, (reply, answer)) = (self.vitals().engine.clone(), tokio::sync::oneshot::channel());
+        let engine = self.state().engine.clone();
+        let (reply, answer) = tokio::sync::oneshot::channel();
         let is_leader = engine.is_some();
         let gauges = async {
             engine?.send(Change::Scrape(reply)).await.ok()?;
@@ -82,20 +84,22 @@ impl Health {
         let mut page: Page =
             tokio::time::timeout(Duration::from_secs(5), gauges).await.ok().flatten().unwrap_or_default();
         page.gauge("leader_election_master_status", &[("name", &lease)], f64::from(is_leader));
-        page.gauge("joiner_ready", &[], f64::from(self.vitals().problems.is_empty()));
-        page.text()
+        page.gauge("joiner_ready", &[], f64::from(self.state().problems.is_empty()));
+        page.into_text()
     }
 
     fn stall(&self) -> Option<String> {
-        self.vitals().last_turn.filter(|turn| turn.elapsed() > STALLED_AFTER).map(|_| "the loop has stalled".into())
+        self.state().last_turn.filter(|turn| turn.elapsed() > STALLED_AFTER).map(|_| "the loop has stalled".into())
     }
 
     pub fn set_loading(&self) {
-        self.vitals().problems.insert("loading".into(), "the cluster has not been listed yet".into());
+        self.state().problems.insert("loading".into(), "the cluster has not been listed yet".into());
     }
 
     pub async fn serve(&self, flags: &Flags) -> anyhow::Result<()> {
-        let (live, ready, metrics) = (self.clone(), self.clone(), self.clone());
+        let live = self.clone();
+        let ready = self.clone();
+        let metrics = self.clone();
         let verdict = |problems: Vec<String>| {
             if problems.is_empty() {
                 (StatusCode::OK, "ok\n".to_owned())
@@ -107,7 +111,7 @@ impl Health {
             .route("/healthz", get(move || std::future::ready(verdict(live.stall().into_iter().collect()))))
             .route(
                 "/readyz",
-                get(move || std::future::ready(verdict(ready.vitals().problems.values().cloned().collect()))),
+                get(move || std::future::ready(verdict(ready.state().problems.values().cloned().collect()))),
             );
         let content_type = [(http::header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
         let lease = flags.leader_election_name.clone();
@@ -131,9 +135,9 @@ mod tests {
     #[test]
     fn a_leader_whose_loop_stops_turning_is_not_live() {
         let health = Health::default();
-        health.vitals().last_turn = Some(Instant::now());
+        health.state().last_turn = Some(Instant::now());
         assert_eq!(health.stall(), None);
-        health.vitals().last_turn = Some(Instant::now() - STALLED_AFTER - Duration::from_secs(1));
+        health.state().last_turn = Some(Instant::now() - STALLED_AFTER - Duration::from_secs(1));
         assert!(health.stall().is_some());
         health.stand_by();
         assert_eq!(health.stall(), None);

@@ -90,7 +90,7 @@ impl Leader {
             watches.spawn(follow(self.api.with_own_turn(), decoder.clone(), kind, changes.clone()));
         }
         watches.spawn(refresh_control_plane(self.api.clone(), self.cloud.clone()));
-        self.health.vitals().engine = Some(changes.clone());
+        self.health.state().engine = Some(changes.clone());
         // The search is bounded in steps and never times out, but alerts expect the series.
         for kind in ["single", "multi"] {
             let name = "karpenter_voluntary_disruption_consolidation_timeouts_total";
@@ -166,7 +166,7 @@ impl Running {
                 let labels = [("controller", controller), ("result", "success")];
                 record(Sample::new(Measure::Counter, "controller_runtime_reconcile_total", &labels, runs as f64));
             }
-            self.health.vitals().last_turn = Some(Instant::now());
+            self.health.state().last_turn = Some(Instant::now());
             self.next_tick = self.now() + TICK;
         }
     }
@@ -179,7 +179,7 @@ impl Running {
         for change in self.batch.drain(..) {
             match change {
                 Change::Input(input) => self.engine.handle(now, input),
-                Change::Trouble(kind, problem) => self.health.set_watch_problem(kind, problem),
+                Change::WatchProblem(kind, problem) => self.health.set_watch_problem(kind, problem),
                 Change::Scrape(reply) => {
                     let mut page = Page::default();
                     self.engine.gauges(&mut |name, labels, value| page.gauge(name, labels, value));

@@ -1,4 +1,5 @@
-//! One JSON object to a line, with Karpenter's keys.
+//! Writes the log: one JSON object to a line, with Karpenter's keys. It takes the engine's reports from `executor`, and
+//! the runtime's own messages from `tracing`.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -15,20 +16,26 @@ use tracing_subscriber::util::SubscriberInitExt;
 use crate::flags::Flags;
 
 struct Log {
-    least: Level,
+    min_level: Level,
     outputs: Mutex<Vec<Box<dyn Write + Send>>>,
-    /// The current second, and how often each message has come in it.
-    recent: Mutex<(i64, BTreeMap<String, u32>)>,
+    recent: Mutex<MessageCounts>,
+}
+
+/// How often each message has come in one second.
+#[derive(Default)]
+struct MessageCounts {
+    second: i64,
+    counts: BTreeMap<String, u32>,
 }
 
 impl Log {
     /// In each second, the first hundred lines of a message are kept, and then every hundredth.
     fn keeps(&self, message: &str, second: i64) -> bool {
         let mut recent = self.recent.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        if recent.0 != second {
-            *recent = (second, BTreeMap::new());
+        if recent.second != second {
+            *recent = MessageCounts { second, counts: BTreeMap::new() };
         }
-        let count = recent.1.entry(message.into()).or_default();
+        let count = recent.counts.entry(message.into()).or_default();
         *count += 1;
         *count <= 100 || count.is_multiple_of(100)
     }
@@ -50,18 +57,18 @@ pub fn start(flags: &Flags) -> anyhow::Result<()> {
             ),
         })
     };
-    let least = match flags.log_level.as_str() {
+    let min_level = match flags.log_level.as_str() {
         "debug" => Level::Debug,
         "error" => Level::Error,
         _ => Level::Info,
     };
     let outputs = Mutex::new(flags.log_output_paths.iter().map(open).collect::<Result<_, _>>()?);
-    LOG.get_or_init(|| Log { least, outputs, recent: Mutex::default() });
+    LOG.get_or_init(|| Log { min_level, outputs, recent: Mutex::default() });
     Ok(tracing_subscriber::registry().with(OwnEvents).try_init()?)
 }
 
 fn write(level: Level, mut fields: Map<String, Value>) {
-    let Some(log) = LOG.get().filter(|log| level >= log.least) else { return };
+    let Some(log) = LOG.get().filter(|log| level >= log.min_level) else { return };
     let level = match level {
         Level::Debug => "DEBUG",
         Level::Info => "INFO",
@@ -84,13 +91,15 @@ fn write(level: Level, mut fields: Map<String, Value>) {
 }
 
 pub(crate) fn report(report: &Report) {
-    if LOG.get().is_none_or(|log| report.level < log.least) {
+    if LOG.get().is_none_or(|log| report.level < log.min_level) {
         return;
     }
     let mut fields: Map<String, Value> =
         report.fields.iter().map(|(key, value)| (key.to_string(), json!(value))).collect();
     fields.insert("message".into(), json!(report.message));
-    fields.extend(report.controller.map(|name| ("controller".into(), name.into())));
+    if let Some(controller) = report.controller {
+        fields.insert("controller".into(), controller.into());
+    }
     if let Some(subject) = &report.subject {
         let (name, namespace) = (subject.key.name(), subject.key.namespace());
         fields.insert(
@@ -104,7 +113,7 @@ pub(crate) fn report(report: &Report) {
     write(report.level, fields);
 }
 
-/// Joiner's own `tracing` events. Those of libraries repeat the errors that they return.
+/// Logs only Joiner's own `tracing` events, because those of libraries repeat the errors that they return.
 struct OwnEvents;
 
 impl<S: tracing::Subscriber> Layer<S> for OwnEvents {

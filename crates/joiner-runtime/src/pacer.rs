@@ -1,3 +1,5 @@
+//! Limits the rate of requests. `client` and `events` use it for the API server, and a provider may for its cloud.
+
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -21,7 +23,8 @@ impl Pacer {
     }
 
     fn reserve(&self) -> Duration {
-        let (mut full_at, now) = (self.full_at.lock().unwrap_or_else(|poisoned| poisoned.into_inner()), Instant::now());
+        let mut full_at = self.full_at.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let now = Instant::now();
         *full_at = (*full_at).max(now) + self.interval;
         (*full_at - now).saturating_sub(self.interval * self.burst)
     }

@@ -1,4 +1,5 @@
 //! Compares the installed CRDs with Joiner's own. It reads the API server's OpenAPI documents, which every account may.
+//! `leader` logs what is found here, and `doctor` reports it.
 
 use serde_json::Value;
 
@@ -39,8 +40,9 @@ pub async fn crd_problems(api: &Api, features: joiner_model::Features) -> Result
         };
         let mut missing = Vec::new();
         missing_fields(&crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"], installed, "", &mut missing);
-        problems
-            .extend((!missing.is_empty()).then(|| format!("the CRD {name} is stale: it lacks {}", missing.join(", "))));
+        if !missing.is_empty() {
+            problems.push(format!("the CRD {name} is stale: it lacks {}", missing.join(", ")));
+        }
     }
     Ok(problems)
 }

@@ -1,4 +1,4 @@
-//! Talking to a person.
+//! What the commands of both binaries share: the flags that name a cluster, safe printing, prompts and exit codes.
 
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
@@ -44,7 +44,7 @@ pub fn is_closed() -> bool {
     IS_CLOSED.load(Ordering::Relaxed)
 }
 
-/// A closed pipe is no error.
+/// Prints to standard output. A closed pipe is no error, since `| head` is an ordinary way to read it.
 pub fn print(text: &str) -> anyhow::Result<()> {
     match writeln!(std::io::stdout(), "{}", text.trim_end()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => return Err(error.into()),
@@ -65,6 +65,8 @@ pub fn confirm(answer: &str) -> anyhow::Result<()> {
 /// Prints an error, line by line.
 pub fn exit_code(result: anyhow::Result<()>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
-    format!("{error:#}").lines().for_each(|line| eprintln!("error: {}", printable(line)));
+    for line in format!("{error:#}").lines() {
+        eprintln!("error: {}", printable(line));
+    }
     ExitCode::FAILURE
 }

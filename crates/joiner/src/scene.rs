@@ -8,7 +8,7 @@ use joiner_api::{Ec2NodeClass, NodeClaim, Time, keys};
 use joiner_ec2::{Findings, Overheads, Region};
 use joiner_engine::{Preview, Settings};
 use joiner_model::{Catalog, Features, Key, Kind, Manifests, Node, Object};
-use joiner_runtime::flags::{PolicyFlags, switch};
+use joiner_runtime::flags::{PolicyFlags, Switch};
 
 use crate::catalogs::{CatalogFlag, Prices};
 use crate::input::Inputs;
@@ -24,7 +24,7 @@ pub struct SceneFlags {
     #[arg(long)]
     spot_to_spot: bool,
     /// Refuse pods with resource claims [default: true unless there is a DeviceClass]
-    #[arg(long, value_parser = switch, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, switch = None)]
     ignore_dra_requests: Option<bool>,
 }
 

@@ -1,4 +1,4 @@
-//! The autoscalers in the cluster, and whether two could act at once.
+//! Finds the autoscalers in the cluster, and checks whether two could act at once. `rights` checks the same ones.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use joiner_engine::names::PAUSED;
 use serde_json::Value;
 
 use super::{Check, Verdict, text};
-use crate::flags::{LEASE_NAME, switch};
+use crate::flags::{LEASE_NAME, boolean};
 use crate::{Api, ApiError};
 
 pub struct Controller {
@@ -17,11 +17,17 @@ pub struct Controller {
     pub account: String,
     pub is_joiner: bool,
     pub is_shadow: bool,
-    /// Its namespace and name; `None` without leader election.
-    pub lease: Option<(String, String)>,
+    /// This is `None` without leader election.
+    pub lease: Option<LeaseRef>,
 }
 
-/// A flag, or else its variable.
+#[derive(PartialEq)]
+pub struct LeaseRef {
+    pub namespace: String,
+    pub name: String,
+}
+
+/// Returns the value of a container's flag, or else that of its environment variable.
 fn setting<'a>(container: &'a Value, flag: &str) -> Option<&'a str> {
     let arguments: Vec<&str> = container["args"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
     let from_flag = arguments.iter().enumerate().find_map(|(index, argument)| {
@@ -37,7 +43,8 @@ fn setting<'a>(container: &'a Value, flag: &str) -> Option<&'a str> {
 }
 
 fn controller(deployment: &Value) -> Option<Controller> {
-    let (pod, namespace) = (&deployment["spec"]["template"]["spec"], text(deployment, "/metadata/namespace"));
+    let pod = &deployment["spec"]["template"]["spec"];
+    let namespace = text(deployment, "/metadata/namespace");
     let is_named = |word: &str, container: &Value| text(container, "/image").contains(word);
     let is_autoscaler = |container: &&Value| {
         let has_settings = setting(container, "cluster-name").is_some() || container["envFrom"].is_array();
@@ -46,11 +53,11 @@ fn controller(deployment: &Value) -> Option<Controller> {
     };
     let container =
         pod["containers"].as_array()?.iter().find(is_autoscaler).filter(|_| deployment["spec"]["replicas"] != 0)?;
-    let is_on = |flag: &str| setting(container, flag).is_some_and(|value| switch(value) == Ok(true));
-    let lease = (
-        setting(container, "leader-election-namespace").unwrap_or(namespace),
-        setting(container, "leader-election-name").unwrap_or(LEASE_NAME),
-    );
+    let is_on = |flag: &str| setting(container, flag).is_some_and(|value| boolean(value) == Ok(true));
+    let lease = LeaseRef {
+        namespace: setting(container, "leader-election-namespace").unwrap_or(namespace).into(),
+        name: setting(container, "leader-election-name").unwrap_or(LEASE_NAME).into(),
+    };
     Some(Controller {
         namespace: namespace.into(),
         name: text(deployment, "/metadata/name").into(),
@@ -58,7 +65,7 @@ fn controller(deployment: &Value) -> Option<Controller> {
         is_joiner: is_named("joiner", container)
             || text(deployment, "/metadata/labels/helm.sh~1chart").starts_with("joiner-"),
         is_shadow: is_on("shadow"),
-        lease: (!is_on("disable-leader-election")).then(|| (lease.0.into(), lease.1.into())),
+        lease: (!is_on("disable-leader-election")).then_some(lease),
     })
 }
 
@@ -66,7 +73,9 @@ pub async fn leases(api: &Api, found: &mut Vec<Controller>, check: &mut Check) -
     found.extend(api.items("/apis/apps/v1/deployments").await?.iter().filter_map(controller));
     let acting: Vec<&Controller> = found.iter().filter(|each| !each.is_shadow).collect();
     let describe = |each: &Controller| match &each.lease {
-        Some((namespace, name)) => format!("{}/{} uses the lease {namespace}/{name}", each.namespace, each.name),
+        Some(LeaseRef { namespace, name }) => {
+            format!("{}/{} uses the lease {namespace}/{name}", each.namespace, each.name)
+        }
         None => format!("{}/{} uses no lease", each.namespace, each.name),
     };
     let fix = "scale one of them to 0, or give Joiner the other's namespace as settings.leaderElectionNamespace";
@@ -77,7 +86,7 @@ pub async fn leases(api: &Api, found: &mut Vec<Controller>, check: &mut Check) -
         api.items("/apis/coordination.k8s.io/v1/leases?fieldSelector=metadata.namespace!%3Dkube-node-lease").await?;
     let is_held = |lease: &&Value| {
         let name = text(lease, "/metadata/name");
-        let is_ours = name == LEASE_NAME || acting.iter().flat_map(|each| &each.lease).any(|(_, own)| own == name);
+        let is_ours = name == LEASE_NAME || acting.iter().flat_map(|each| &each.lease).any(|own| own.name == name);
         let is_fresh = Time::parse(text(lease, "/spec/renewTime"))
             .is_some_and(|renewed| Time::now() < renewed + Duration::from_secs(60));
         is_ours && is_fresh && !text(lease, "/spec/holderIdentity").is_empty()
@@ -105,7 +114,7 @@ pub async fn leases(api: &Api, found: &mut Vec<Controller>, check: &mut Check) -
 pub async fn namespaces(api: &Api, found: &[Controller], check: &mut Check) -> Result<(), ApiError> {
     let all = api.items("/api/v1/namespaces").await?;
     let find = |name: &str| all.iter().find(|each| each["metadata"]["name"] == name);
-    let leases = found.iter().flat_map(|each| &each.lease).map(|(namespace, _)| namespace);
+    let leases = found.iter().flat_map(|each| &each.lease).map(|lease| &lease.namespace);
     for name in found.iter().map(|each| &each.namespace).chain(leases).collect::<BTreeSet<_>>() {
         if find(name).is_none_or(|namespace| namespace["status"]["phase"] == "Terminating") {
             check.add(

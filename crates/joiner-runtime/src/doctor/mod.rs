@@ -1,10 +1,11 @@
-//! Checks an installation from outside, and changes nothing.
+//! `joiner doctor`: checks an installation from outside, and changes nothing. This module runs the checks of
+//! `controllers`, `rights` and `objects`, and prints their findings. A provider may add findings of its own.
 
 mod controllers;
 mod objects;
 mod rights;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -21,8 +22,14 @@ pub struct DoctorFlags {
     #[arg(long, value_name = "NAMESPACE/NAME")]
     service_account: Option<String>,
     /// The form of the output
-    #[arg(short, long, default_value = "text", value_parser = ["text", "json"])]
-    output: String,
+    #[arg(short, long, value_enum, default_value = "text")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Json,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -146,11 +153,11 @@ pub fn report(findings: &[Finding], flags: &DoctorFlags) -> anyhow::Result<()> {
         let fix = if each.fix.is_empty() { String::new() } else { format!("{:20}fix: {}\n", "", one_line(&each.fix)) };
         format!("{verdict:9}{:11}{}\n{fix}", each.check, one_line(&each.message))
     };
-    print(&if flags.output == "json" {
-        serde_json::to_string_pretty(findings)?
-    } else {
-        findings.iter().map(line).collect()
-    })?;
+    let text = match flags.output {
+        Format::Json => serde_json::to_string_pretty(findings)?,
+        Format::Text => findings.iter().map(line).collect(),
+    };
+    print(&text)?;
     match findings.iter().filter(|each| each.verdict == Verdict::Error).count() {
         0 => Ok(()),
         errors => anyhow::bail!("{errors} of the findings must be mended"),

@@ -1,4 +1,4 @@
-//! Objects that are not as they should be.
+//! The checks on the objects that the controller looks after: those that are unreadable, not ready, stuck or orphaned.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use super::{Check, Verdict};
 use crate::decoding::SharedDecoder;
 use crate::{Api, ApiError, Managed};
 
-/// Longer than any step of starting a node may take.
+/// This is longer than any step of starting a node may take.
 const STUCK_AFTER: Duration = Duration::from_secs(16 * 60);
 
 fn advise(check: &mut Check, kind: Kind, meta: &Meta, conditions: &Conditions) {
@@ -65,16 +65,18 @@ pub async fn pools_and_classes(api: &Api, check: &mut Check) -> Result<(), ApiEr
     if managed.pools.is_empty() && !managed.unreadable.iter().any(|object| object.kind == Kind::NodePool) {
         check.add(Verdict::Warning, "there is no NodePool, so nothing is launched", "apply one, with its EC2NodeClass");
     }
-    managed
-        .classes
-        .iter()
-        .for_each(|class| advise(check, Kind::EC2NodeClass, &class.metadata, &class.status.conditions));
-    managed.pools.iter().for_each(|pool| advise(check, Kind::NodePool, &pool.metadata, &pool.status.conditions));
+    for class in &managed.classes {
+        advise(check, Kind::EC2NodeClass, &class.metadata, &class.status.conditions);
+    }
+    for pool in &managed.pools {
+        advise(check, Kind::NodePool, &pool.metadata, &pool.status.conditions);
+    }
     Ok(())
 }
 
 pub async fn claims(api: &Api, check: &mut Check) -> Result<(), ApiError> {
-    let (managed, is_long_ago) = (Managed::read(api).await?, |since: Time| Time::now() > since + STUCK_AFTER);
+    let managed = Managed::read(api).await?;
+    let is_long_ago = |since: Time| Time::now() > since + STUCK_AFTER;
     for claim in &managed.claims {
         let (name, cause) = (&claim.metadata.name, Managed::wait_of(claim));
         let delete = format!("kubectl delete nodeclaim {name}");

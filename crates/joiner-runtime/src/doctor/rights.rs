@@ -3,7 +3,7 @@
 use joiner_model::{Kind, Surge};
 use serde_json::{Value, json};
 
-use super::controllers::Controller;
+use super::controllers::{Controller, LeaseRef};
 use super::{Check, Verdict};
 use crate::flags::LEASE_NAME;
 use crate::{Api, ApiError};
@@ -26,7 +26,8 @@ fn right(group: &str, resource: &str, verb: &str) -> Value {
 }
 
 fn named(mut right: Value, namespace: &str, name: &str) -> Value {
-    (right["namespace"], right["name"]) = (namespace.into(), name.into());
+    right["namespace"] = namespace.into();
+    right["name"] = name.into();
     right
 }
 
@@ -43,16 +44,16 @@ fn rights(controller: &Controller, is_surge_wanted: bool) -> Vec<(Value, &'stati
     }
     all.extend(["deployments", "replicasets"].map(|resource| (right("apps", resource, "get"), "")));
     for (group, resources, verbs, loss) in WRITES {
-        all.extend(
-            resources
-                .split(' ')
-                .flat_map(|resource| verbs.split(' ').map(move |verb| (right(group, resource, verb), loss))),
-        );
+        for resource in resources.split(' ') {
+            for verb in verbs.split(' ') {
+                all.push((right(group, resource, verb), loss));
+            }
+        }
     }
     if is_surge_wanted {
         all.push((right("", "pods", "patch"), "surge is off, though a Deployment asks for it (see settings.surge)"));
     }
-    if let Some((namespace, name)) = &controller.lease {
+    if let Some(LeaseRef { namespace, name }) = &controller.lease {
         all.extend(
             ["get", "patch"].map(|verb| (named(right("coordination.k8s.io", "leases", verb), namespace, name), "")),
         );
@@ -72,7 +73,7 @@ pub async fn check(
         account: account.into(),
         is_joiner: true,
         is_shadow: false,
-        lease: Some((namespace.into(), LEASE_NAME.into())),
+        lease: Some(LeaseRef { namespace: namespace.into(), name: LEASE_NAME.into() }),
     });
     // Before a switch, Karpenter's account shows what Joiner would have under it.
     let has_joiner = found.iter().any(|each| each.is_joiner);

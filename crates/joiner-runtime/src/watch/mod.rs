@@ -2,6 +2,20 @@
 //!
 //! After any failure the kind counts as stale, until a bookmark or the timely end of a watch shows that the API server
 //! has sent all that was missed. The kind is listed again only if that version has expired, or if its watch stays broken.
+//!
+//! `leader` runs one of these for each kind, and passes its [`Change`]s to the engine. `stream` reads one watch request.
+//!
+//! kube's `watcher` is not used, because it hides what the engine has to know:
+//!
+//! - It reconnects without a word when a watch goes silent, just as when one ends on time, and it swallows bookmarks. So
+//!   a stale cache could not be noticed within 45 seconds, nor could the moment at which it has caught up.
+//! - Its errors carry no headers, so `Retry-After` would be lost. Only kube's retry layer reads that header, and it is
+//!   off because the engine owns retries. A page that is throttled would also restart its whole list.
+//! - It decodes through `Deserialize`, which cannot be given the [`SharedDecoder`] that lets pods share their spec, and
+//!   one object that does not decode fails its whole page. A wrapper of raw JSON would mend only this point.
+//! - It lists again only when the version has expired, and never because a watch stays broken.
+//!
+//! Its `Init` event could stand in for [`Input::Listing`].
 
 mod stream;
 #[cfg(test)]
@@ -30,7 +44,7 @@ const OPTIONAL_KIND_RETRY: Duration = Duration::from_secs(15);
 pub enum Change {
     Input(Input),
     /// Why a kind cannot be followed, or `None` once it can.
-    Trouble(Kind, Option<String>),
+    WatchProblem(Kind, Option<String>),
     /// A request for the engine's gauges.
     Scrape(tokio::sync::oneshot::Sender<crate::metrics::Page>),
 }
@@ -217,7 +231,7 @@ impl Watcher {
     async fn end_outage(&mut self) {
         if self.outage.take().is_some() {
             self.tell_engine(Input::Unwatched(self.kind, false)).await;
-            self.send(Change::Trouble(self.kind, None)).await;
+            self.send(Change::WatchProblem(self.kind, None)).await;
         }
     }
 
@@ -258,7 +272,7 @@ impl Watcher {
         let is_routine = error.code == Some(410) && self.failures == 0;
         if !is_routine {
             let hint = if is_missing { "; is its CRD installed?" } else { "" };
-            self.send(Change::Trouble(kind, Some(format!("cannot watch {}: {error}{hint}", kind.plural())))).await;
+            self.send(Change::WatchProblem(kind, Some(format!("cannot watch {}: {error}{hint}", kind.plural())))).await;
         }
         let pause = self.api.limits.watch_pause * 2u32.pow(self.failures.min(MAX_DOUBLINGS));
         self.failures = self.failures.saturating_add(1);

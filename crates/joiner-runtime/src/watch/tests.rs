@@ -80,8 +80,8 @@ impl Rig {
                 Change::Input(Input::Removed(_, key, version)) => format!("removed {key} at {version}"),
                 Change::Input(Input::Unwatched(_, true)) => "stale".into(),
                 Change::Input(Input::Unwatched(_, false)) => "current".into(),
-                Change::Trouble(_, Some(trouble)) => trouble,
-                Change::Trouble(_, None) => "ready".into(),
+                Change::WatchProblem(_, Some(problem)) => problem,
+                Change::WatchProblem(_, None) => "ready".into(),
                 _ => continue,
             });
         }

@@ -39,8 +39,8 @@ impl Mirror {
                 drop(self.objects.entry(kind).or_default().insert(key, object))
             }
             Change::Input(Input::Removed(kind, key, _)) => drop(self.objects.entry(kind).or_default().remove(&key)),
-            Change::Trouble(kind, Some(trouble)) => drop(self.cloud_faults.insert(kind, trouble)),
-            Change::Trouble(kind, None) => drop(self.cloud_faults.remove(&kind)),
+            Change::WatchProblem(kind, Some(trouble)) => drop(self.cloud_faults.insert(kind, trouble)),
+            Change::WatchProblem(kind, None) => drop(self.cloud_faults.remove(&kind)),
             _ => {}
         }
     }

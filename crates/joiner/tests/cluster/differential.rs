@@ -30,7 +30,11 @@ impl Case<'_> {
 
     fn isolate(&self, value: &mut Value) {
         match value {
-            Value::Array(items) => items.iter_mut().for_each(|item| self.isolate(item)),
+            Value::Array(items) => {
+                for item in items {
+                    self.isolate(item);
+                }
+            }
             Value::Object(fields) => {
                 fields.retain(|_, field| !field.is_null());
                 for (name, field) in fields {

@@ -53,6 +53,9 @@ async fn pending_pods_run_and_a_teardown_leaves_nothing() {
     ] {
         assert!(metrics.contains(series), "{series} is missing");
     }
+    for name in metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
+        assert!(metrics.contains(&format!("# HELP {name} ")), "{name} has no definition");
+    }
 
     // A second process takes the lease and the machines over, and removes them.
     drop(joiner);

@@ -27,7 +27,9 @@ struct Replica(Option<Runtime>);
 
 impl Drop for Replica {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
+        }
     }
 }
 
