@@ -1,4 +1,4 @@
-//! The instance types and prices to work with.
+//! Chooses the instance types and prices that a command works with: the built-in ones, or those of `--catalog`.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

@@ -1,4 +1,5 @@
-//! Which nodes a change to their pool or class would make outdated.
+//! Finds the nodes that a change to their pool or class would drift. `scene` marks their claims, and `snapshot` stores a
+//! digest of each class so that this works without its selector terms.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! Data goes to standard output, and all else to standard error.
+//! How every command prints: formats, styled lines, tables, notes and the spinner. Data goes to standard output, and all
+//! else to standard error.
 
 use std::time::Duration;
 
@@ -27,12 +28,15 @@ pub struct OutputFlag {
 }
 
 impl OutputFlag {
-    /// `text` is told whether to be wide.
-    pub fn print(&self, data: &impl serde::Serialize, text: impl FnOnce(bool) -> String) -> anyhow::Result<()> {
+    /// Prints `data` as JSON or YAML, or else the lines of `text`, which is told whether to be wide.
+    pub fn print(&self, data: &impl serde::Serialize, text: impl FnOnce(bool) -> Vec<Line>) -> anyhow::Result<()> {
         match self.output {
             Format::Json => print_json(data),
             Format::Yaml => print(&printable(&serde_saphyr::to_string(&serde_json::to_value(data)?)?)),
-            format => print(&painted(&printable(&text(format == Format::Wide)))),
+            format => {
+                let lines: Vec<String> = text(format == Format::Wide).iter().map(Line::styled).collect();
+                print(&lines.join("\n"))
+            }
         }
     }
 }
@@ -52,22 +56,60 @@ pub fn print_data(json: &str) -> anyhow::Result<()> {
     print(&json.chars().map(escape).collect::<String>())
 }
 
-/// Colours each line by how it starts; not in a pipe, nor under `NO_COLOR`.
-pub fn painted(text: &str) -> String {
-    let paint = |line: &str| {
-        let is_heading =
-            line.contains("  ") && line.starts_with(char::is_alphabetic) && !line.contains(char::is_lowercase);
-        let style = match line.trim_start().split(' ').next().unwrap_or_default() {
-            _ if is_heading => Style::new().bold(),
-            "+" | "Fix:" => Style::new().green(),
-            "-" | "Cannot" | "Held:" => Style::new().red(),
-            "~" | "Waits:" => Style::new().yellow(),
-            "Bill:" => Style::new().bold(),
-            _ => return line.to_owned(),
+/// What a line tells the reader, which decides its colour.
+#[derive(Clone, Copy)]
+pub enum Tone {
+    Plain,
+    Heading,
+    /// The line shows an addition or a fix.
+    Good,
+    /// The line shows a removal, a refusal or a blocker.
+    Bad,
+    /// The line shows something that is under way or waiting.
+    Pending,
+}
+
+/// One line of a command's text. In JSON it is a plain string.
+#[derive(serde::Serialize)]
+#[serde(transparent)]
+pub struct Line {
+    #[serde(skip)]
+    pub tone: Tone,
+    pub text: String,
+}
+
+impl Line {
+    pub fn new(tone: Tone, text: impl Into<String>) -> Self {
+        Self { tone, text: text.into() }
+    }
+
+    pub fn plain(text: impl Into<String>) -> Self {
+        Self::new(Tone::Plain, text)
+    }
+
+    /// Returns text that is safe for a terminal. It has no colour in a pipe, or under `NO_COLOR`.
+    pub fn styled(&self) -> String {
+        let style = match self.tone {
+            Tone::Plain => Style::new(),
+            Tone::Heading => Style::new().bold(),
+            Tone::Good => Style::new().green(),
+            Tone::Bad => Style::new().red(),
+            Tone::Pending => Style::new().yellow(),
         };
-        style.apply_to(line).to_string()
-    };
-    text.lines().map(paint).collect::<Vec<_>>().join("\n")
+        style.apply_to(printable(&self.text)).to_string()
+    }
+}
+
+/// Puts a blank line between paragraphs, and leaves out those that are empty.
+pub fn paragraphs(all: impl IntoIterator<Item = Vec<Line>>) -> Vec<Line> {
+    let mut lines = Vec::new();
+    for paragraph in all {
+        if !lines.is_empty() && !paragraph.is_empty() {
+            lines.push(Line::plain(""));
+        }
+        lines.extend(paragraph);
+    }
+    lines
 }
 
 pub fn note(text: &str) {
@@ -75,7 +117,10 @@ pub fn note(text: &str) {
 }
 
 /// A spinner on a terminal's standard error, until it is dropped.
-pub struct Busy(ProgressBar, &'static str);
+pub struct Busy {
+    spinner: ProgressBar,
+    task: &'static str,
+}
 
 impl Busy {
     pub fn with(task: &'static str) -> Self {
@@ -83,38 +128,45 @@ impl Busy {
         if !spinner.is_hidden() {
             spinner.enable_steady_tick(Duration::from_millis(120));
         }
-        Self(spinner, task)
+        Self { spinner, task }
     }
 
     pub fn count(&self, done: usize) {
         if done.is_multiple_of(500) {
-            self.0.set_message(format!("{}: {done} objects", self.1));
+            self.spinner.set_message(format!("{}: {done} objects", self.task));
         }
     }
 }
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        self.0.finish_and_clear();
+        self.spinner.finish_and_clear();
     }
 }
 
-pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+/// Returns the header, and then one line for each row.
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Vec<Line> {
     let cells = |row: Vec<String>| row.into_iter().take(header.len()).map(|cell| printable(&cell).replace('\n', "\\n"));
     let mut table = Table::new();
     table
         .load_style(presets::NOTHING)
         .set_header(header)
         .add_rows(rows.into_iter().map(|row| cells(row).collect::<Vec<_>>()));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    let mut lines: Vec<Line> = table.trim_fmt().lines().map(Line::plain).collect();
+    if let Some(header) = lines.first_mut() {
+        header.tone = Tone::Heading;
+    }
+    lines
 }
 
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// The first few, and how many more there are.
+/// Names the first few, and says how many more there are.
 pub fn some_of(names: &[String]) -> String {
     joiner_engine::first_few(3, names)
 }
@@ -123,7 +175,7 @@ pub fn rounded(dollars: f64) -> f64 {
     (dollars * 1e6).round() / 1e6 + 0.0
 }
 
-/// Bytes to a tenth of a GiB, and all else exactly.
+/// Writes bytes to a tenth of a GiB, and every other amount exactly.
 pub fn amount(resource: &str, amount: i64) -> String {
     match resource {
         "memory" | "ephemeral-storage" => format!("{}Gi", (amount as f64 / f64::from(1 << 30) * 10.0).round() / 10.0),

@@ -43,8 +43,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let region = Arc::new(arguments.catalog.load([], [].into_iter())?.0);
     joiner_runtime::logging::start(&arguments.common)?;
     joiner_runtime::block_on(Box::pin(async move {
-        let (api, aws) =
-            (Api::connect().await?, Arc::new(FakeAws::new(region.clone(), ID_PREFIX, Time::now().0.unsigned_abs())));
+        let api = Api::connect().await?;
+        let aws = Arc::new(FakeAws::new(region.clone(), ID_PREFIX, Time::now().0.unsigned_abs()));
         if !arguments.common.shadow {
             let machines = Api::from_kubeconfig(arguments.machines_kubeconfig.as_deref(), None).await?;
             let booted = take_over(&machines, &aws).await?;
@@ -125,7 +125,9 @@ async fn take_over(api: &Api, aws: &FakeAws) -> anyhow::Result<BTreeMap<String, 
             tags,
             ..InstanceFacts::default()
         });
-        booted.extend(claim.is_registered().then(|| (id.to_owned(), claim.status.node_name.clone())));
+        if claim.is_registered() {
+            booted.insert(id.to_owned(), claim.status.node_name.clone());
+        }
     }
     Ok(booted)
 }

@@ -1,4 +1,5 @@
-//! From manifests to the engine's view of them.
+//! Builds the engine's `Preview` from what `input` has read and the prices of `catalogs`. `plan`, `explain` and `status`
+//! put their questions to it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -45,10 +46,12 @@ impl SceneFlags {
     }
 
     pub fn stage(&self, inputs: &Inputs) -> anyhow::Result<(Preview, Prices)> {
-        let (manifests, now) = (&inputs.manifests, inputs.now);
+        let manifests = &inputs.manifests;
+        let now = inputs.now;
         let (region, prices) = self.catalog.load(&manifests.classes, manifests.nodes.iter())?;
-        let (mut classes, mut nodes, mut claims) =
-            (manifests.classes.clone(), manifests.nodes.clone(), manifests.claims.clone());
+        let mut classes = manifests.classes.clone();
+        let mut nodes = manifests.nodes.clone();
+        let mut claims = manifests.claims.clone();
         if !inputs.is_whole {
             let known: BTreeSet<&String> = manifests.classes.iter().map(|class| &class.metadata.name).collect();
             let wanted: BTreeSet<&String> = manifests.pools.iter().map(|pool| &pool.class_ref().name).collect();
@@ -89,13 +92,15 @@ pub fn catalog(region: &Region, class: &Ec2NodeClass) -> Arc<Catalog> {
 
 /// The claim that a pool's node must have had, in an export without claims.
 fn claim_for(node: &mut Node, manifests: &Manifests) -> Option<Arc<NodeClaim>> {
-    let (name, mut claim) = (node.metadata.label(keys::POOL)?, NodeClaim::default());
+    let name = node.metadata.label(keys::POOL)?;
     let pool = manifests.pools.iter().find(|pool| pool.metadata.name == name).or(manifests.pools.first())?;
     if node.provider_id.is_empty() {
         node.provider_id.clone_from(&node.metadata.name);
     }
-    (claim.metadata, claim.spec.node_class_ref) = (node.metadata.clone(), pool.class_ref().clone());
-    (claim.status.node_name, claim.status.provider_id) = (node.metadata.name.clone(), node.provider_id.clone());
+    let mut claim = NodeClaim { metadata: node.metadata.clone(), ..NodeClaim::default() };
+    claim.spec.node_class_ref = pool.class_ref().clone();
+    claim.status.node_name = node.metadata.name.clone();
+    claim.status.provider_id = node.provider_id.clone();
     for kind in ["Launched", "Registered", "Initialized"] {
         claim.status.conditions.set_true(&claim.metadata, Time::default(), kind);
     }

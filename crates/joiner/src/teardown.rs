@@ -82,10 +82,9 @@ async fn step(api: &Api, left: &Managed) -> Result<Option<String>, ApiError> {
         }));
     }
     let mut waits: BTreeMap<&str, usize> = BTreeMap::new();
-    left.claims
-        .iter()
-        .filter(|claim| claim.metadata.is_deleting())
-        .for_each(|claim| *waits.entry(Managed::wait_of(claim)).or_default() += 1);
+    for claim in left.claims.iter().filter(|claim| claim.metadata.is_deleting()) {
+        *waits.entry(Managed::wait_of(claim)).or_default() += 1;
+    }
     let causes: String = waits.iter().take(5).map(|(cause, claims)| format!("; {claims}: {cause}")).collect();
     Ok(Some(format!(
         "waiting for {} and {}{causes}",
@@ -108,7 +107,8 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     if !arguments.yes {
         confirm("teardown")?;
     }
-    let (began, mut said) = (Instant::now(), String::new());
+    let began = Instant::now();
+    let mut last_progress = String::new();
     loop {
         let outcome = match Managed::read(&api).await {
             Ok(left) => {
@@ -127,12 +127,12 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
                 format!("waiting for the API server: {error}")
             }
         };
-        if progress != said {
+        if progress != last_progress {
             eprintln!("{}", printable(&progress));
-            said = progress;
+            last_progress = progress;
         }
         if began.elapsed() >= arguments.timeout {
-            bail!("still {said}\nsee that the controller runs, remove what blocks it, and run this again");
+            bail!("still {last_progress}\nsee that the controller runs, remove what blocks it, and run this again");
         }
         tokio::time::sleep(pause).await;
     }

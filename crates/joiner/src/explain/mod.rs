@@ -1,4 +1,5 @@
-//! `joiner explain`: one question about one object, answered in at most ten lines.
+//! `joiner explain`: one question about one object, answered in at most ten lines. This module finds the object and prints
+//! the [`Explanation`], which `pod`, `node` or `pool` writes.
 
 mod node;
 mod pod;
@@ -12,7 +13,7 @@ use joiner_model::Key;
 use joiner_runtime::terminal::ClusterFlags;
 use serde::Serialize;
 
-use crate::output::{Busy, OutputFlag};
+use crate::output::{Busy, Line, OutputFlag};
 use crate::scene::SceneFlags;
 
 const MAX_LINES: usize = 10;
@@ -66,23 +67,24 @@ pub struct Arguments {
 struct Explanation {
     /// A refusal's code, a blocker's, or what will happen.
     code: String,
-    lines: Vec<String>,
+    lines: Vec<Line>,
     /// Changes that were found to work by solving again.
     fix: Vec<String>,
 }
 
 impl Explanation {
-    fn new(code: &str, lines: impl IntoIterator<Item = String>) -> Self {
+    fn new(code: &str, lines: impl IntoIterator<Item = Line>) -> Self {
         Self { code: code.into(), lines: lines.into_iter().collect(), fix: Vec::new() }
     }
 
-    fn text(&self, is_wide: bool) -> String {
-        let mut lines: Vec<String> = self.lines.iter().map(|line| line.replace('\n', "\\n")).collect();
+    fn text(&self, is_wide: bool) -> Vec<Line> {
+        let mut lines: Vec<Line> =
+            self.lines.iter().map(|line| Line::new(line.tone, line.text.replace('\n', "\\n"))).collect();
         if lines.len() > MAX_LINES && !is_wide {
             let more = lines.split_off(MAX_LINES - 1).len();
-            lines.push(format!("  and {more} more, which -o wide shows"));
+            lines.push(Line::plain(format!("  and {more} more, which -o wide shows")));
         }
-        lines.join("\n")
+        lines
     }
 }
 
@@ -95,12 +97,16 @@ fn missing<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a Key>) -> 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let inputs = crate::input::gather(&arguments.files, &arguments.cluster, arguments.live, None)?;
     let busy = Busy::with("thinking");
-    let ((mut preview, _), name) = (arguments.scene.stage(&inputs)?, arguments.name.as_str());
-    crate::scene::fill_buffers(&mut preview, &inputs.manifests).iter().for_each(|note| crate::output::note(note));
+    let (mut preview, _) = arguments.scene.stage(&inputs)?;
+    let name = arguments.name.as_str();
+    for note in crate::scene::fill_buffers(&mut preview, &inputs.manifests) {
+        crate::output::note(&note);
+    }
     if matches!(arguments.subject, Subject::Pod) {
         preview.resize_static_pools();
     }
-    let (cluster, key) = (preview.cluster(), Key::from(name));
+    let cluster = preview.cluster();
+    let key = Key::from(name);
     let explanation = match arguments.subject {
         Subject::Pod if name.contains('/') && arguments.namespace.is_some() => {
             bail!("give the namespace in the name or with -n, not both")

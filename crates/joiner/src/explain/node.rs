@@ -1,4 +1,4 @@
-//! Why a node is still there, and what a claim waits for.
+//! Explains why a node is still there, and what a NodeClaim waits for. The verdicts come from the engine's `Preview`.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use joiner_engine::{Blocker, NodeVerdict, Preview, names};
 use joiner_model::Node;
 
 use super::Explanation;
-use crate::output::{HOURS_PER_MONTH, counted, some_of};
+use crate::output::{HOURS_PER_MONTH, Line, Tone, counted, some_of};
 use crate::plan::Move;
 use crate::status::{NodeRow, awaited};
 
@@ -33,7 +33,9 @@ fn planned_moves(step: &Move, node: &str) -> [String; 2] {
     let others: Vec<String> = step.removes.iter().filter(|name| *name != node).cloned().collect();
     let company = if others.is_empty() { String::new() } else { format!(", together with {},", some_of(&others)) };
     let mut counts: BTreeMap<String, usize> = BTreeMap::new();
-    step.launches.iter().for_each(|node| *counts.entry(node.machine.to_string()).or_default() += 1);
+    for node in &step.launches {
+        *counts.entry(node.machine.to_string()).or_default() += 1;
+    }
     let with_count = |(machine, count): (String, usize)| if count > 1 { format!("{count} {machine}") } else { machine };
     let machines: Vec<String> = counts.into_iter().map(with_count).collect();
     let action = if machines.is_empty() {
@@ -41,7 +43,8 @@ fn planned_moves(step: &Move, node: &str) -> [String; 2] {
     } else {
         format!("replaced by {}", some_of(&machines))
     };
-    let (verb, hourly) = (if step.saves_usd_per_hour < 0.0 { "costs" } else { "saves" }, step.saves_usd_per_hour.abs());
+    let verb = if step.saves_usd_per_hour < 0.0 { "costs" } else { "saves" };
+    let hourly = step.saves_usd_per_hour.abs();
     [
         format!("It would{company} be {action}."),
         format!(
@@ -53,11 +56,17 @@ fn planned_moves(step: &Move, node: &str) -> [String; 2] {
 }
 
 pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
-    let (name, row) = (&node.metadata.name, NodeRow::new(preview, node));
+    let name = &node.metadata.name;
+    let row = NodeRow::new(preview, node);
     let price = row.usd_per_hour.map_or(String::new(), |price| format!(", ${price:.4} an hour"));
-    let mut lines = vec![format!("Node {name} ({}{price}) runs {}.", row.machine_text(), counted(row.pods, "pod"))];
-    lines.extend(row.drift.as_ref().map(|reason| format!("It has drifted: {reason}.")));
-    lines.extend(preview.repair(node).map(|fate| format!("Repair: {fate}.")));
+    let pods = counted(row.pods, "pod");
+    let mut lines = vec![Line::plain(format!("Node {name} ({}{price}) runs {pods}.", row.machine_text()))];
+    if let Some(reason) = &row.drift {
+        lines.push(Line::plain(format!("It has drifted: {reason}.")));
+    }
+    if let Some(repair) = preview.repair(node) {
+        lines.push(Line::plain(format!("Repair: {repair}.")));
+    }
     // Pending pods take their room first.
     let snapshot = preview.snapshot();
     preview.carry_out(&snapshot, &joiner_solver::solve(&snapshot, preview.options()));
@@ -66,30 +75,40 @@ pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
         preview.cluster().pools.get(&row.node_pool.as_str().into()).is_some_and(|pool| pool.spec.replicas.is_some());
     let (code, blocker) = match &disruption_preview.verdicts[name] {
         NodeVerdict::Stays(blocker) => {
-            lines.push(format!("Held: {blocker}."));
+            lines.push(Line::new(Tone::Bad, format!("Held: {blocker}.")));
             (blocker.code(), Some(blocker))
         }
         NodeVerdict::Goes { reason, step, delay } => {
             match step {
-                Some(step) => lines.extend(planned_moves(
-                    &Move::new(preview, &disruption_preview, &disruption_preview.moves[*step]),
-                    name,
-                )),
-                None if is_static => lines.push("It would be replaced by one new node of its static pool.".into()),
-                None => lines.push("It would go once other nodes have been moved.".into()),
+                Some(step) => {
+                    let step = Move::new(preview, &disruption_preview, &disruption_preview.moves[*step]);
+                    lines.extend(planned_moves(&step, name).map(Line::plain));
+                }
+                None if is_static => {
+                    lines.push(Line::plain("It would be replaced by one new node of its static pool."))
+                }
+                None => lines.push(Line::plain("It would go once other nodes have been moved.")),
             }
-            lines.extend(delay.as_ref().map(|delay| format!("Waits: {delay}.")));
+            if let Some(delay) = delay {
+                lines.push(Line::new(Tone::Pending, format!("Waits: {delay}.")));
+            }
             (delay.as_ref().map_or(reason.as_str(), Blocker::code), delay.as_ref())
         }
     };
     let claim = preview.cluster().claim_of(node);
-    lines.extend(claim.and_then(|claim| Some(format!("Waits: {}.", awaited(claim)?))));
-    lines.extend(blocker.and_then(|blocker| Some(format!("Fix: {}", advice(blocker, name)?))));
+    if let Some(wait) = claim.and_then(|claim| awaited(claim)) {
+        lines.push(Line::new(Tone::Pending, format!("Waits: {wait}.")));
+    }
+    if let Some(fix) = blocker.and_then(|blocker| advice(blocker, name)) {
+        lines.push(Line::new(Tone::Good, format!("Fix: {fix}")));
+    }
     let expiry = claim.filter(|claim| !claim.metadata.is_deleting());
     let expiry = expiry.and_then(|claim| {
         Some(claim.metadata.creation_timestamp? + parse_duration(claim.spec.expire_after.as_deref()?)?)
     });
-    lines.extend(expiry.map(|at| format!("It expires at {at}, and its drain then starts whatever the budgets say.")));
+    if let Some(at) = expiry {
+        lines.push(Line::plain(format!("It expires at {at}, and its drain then starts whatever the budgets say.")));
+    }
     Explanation::new(code, lines)
 }
 
@@ -102,10 +121,13 @@ pub fn explain_claim(preview: &mut Preview, claim: &NodeClaim) -> Explanation {
         let age = joiner_api::format_duration(std::time::Duration::from_secs(age));
         return Explanation::new(
             code,
-            [format!("NodeClaim {name} is {age} old, and has no node."), format!("Waits: {state}.")],
+            [
+                Line::plain(format!("NodeClaim {name} is {age} old, and has no node.")),
+                Line::new(Tone::Pending, format!("Waits: {state}.")),
+            ],
         );
     };
     let mut answer = explain(preview, &node);
-    answer.lines.insert(0, format!("NodeClaim {name} has the node {}.", node.metadata.name));
+    answer.lines.insert(0, Line::plain(format!("NodeClaim {name} has the node {}.", node.metadata.name)));
     answer
 }

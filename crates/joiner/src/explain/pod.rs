@@ -1,4 +1,4 @@
-//! Why a pod is pending.
+//! Explains why a pod is pending. It solves for the pending pods, and asks the solver for a remedy if this one is refused.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use joiner_model::{DeviceProblem, Key, Obstacle, Placement, Plan, Pod, Refusal, 
 use joiner_solver::Remedy;
 
 use super::{Explanation, missing};
+use crate::output::{Line, Tone};
 use crate::status::{awaited, exclusions};
 
 /// Whether the key names the pod's workload.
@@ -19,7 +20,8 @@ fn belongs_to(pod: &Pod, key: &Key) -> bool {
 fn destination(snapshot: &Snapshot, plan: &Plan, pod: usize) -> String {
     match plan.placements[pod] {
         Placement::New(node) => {
-            let (node, pool) = (&plan.nodes[node], &snapshot.pools[plan.nodes[node].pool]);
+            let node = &plan.nodes[node];
+            let pool = &snapshot.pools[node.pool];
             format!(
                 "a new {} of NodePool {}, at ${:.4} an hour",
                 pool.catalog.offering_key(node.offering),
@@ -34,7 +36,8 @@ fn destination(snapshot: &Snapshot, plan: &Plan, pod: usize) -> String {
 
 pub fn explain(preview: &mut Preview, key: &Key) -> anyhow::Result<Explanation> {
     let snapshot = preview.snapshot();
-    let (cluster, plan) = (preview.cluster(), joiner_solver::solve(&snapshot, preview.options()));
+    let cluster = preview.cluster();
+    let plan = joiner_solver::solve(&snapshot, preview.options());
     let is_meant = |pod: &Pod| if cluster.pods.contains_key(key) { pod.key == *key } else { belongs_to(pod, key) };
     let waiting = (0..snapshot.pods.len()).filter(|index| is_meant(&snapshot.pods[*index]));
     let Some(index) = waiting.min_by_key(|index| !matches!(plan.placements[*index], Placement::Refused(_))) else {
@@ -46,20 +49,21 @@ pub fn explain(preview: &mut Preview, key: &Key) -> anyhow::Result<Explanation> 
             None => missing("pod", &key.to_string(), cluster.pods.keys()),
         });
     };
-    let (pod, place) = (&snapshot.pods[index].key, destination(&snapshot, &plan, index));
+    let pod = &snapshot.pods[index].key;
+    let place = destination(&snapshot, &plan, index);
     Ok(match plan.placements[index] {
         Placement::Refused(refusal) => refused(preview, &snapshot, index, &plan.refusals[refusal]),
         Placement::New(_) => {
-            Explanation::new("NeedsNode", [format!("Pod {pod} fits no existing node, and gets {place}.")])
+            Explanation::new("NeedsNode", [Line::plain(format!("Pod {pod} fits no existing node, and gets {place}."))])
         }
         Placement::Host(host) => {
             let name = Key::from(snapshot.hosts[host].name.as_str());
             let claim = cluster.nodes.get(&name).map_or(cluster.claims.get(&name), |node| cluster.claim_of(node));
-            let wait = claim.and_then(|claim| awaited(claim)).map(|wait| format!("Waits: {wait}."));
-            Explanation::new(
-                "HasRoom",
-                [format!("Pod {pod} has {place}, so it needs no launch.")].into_iter().chain(wait),
-            )
+            let mut lines = vec![Line::plain(format!("Pod {pod} has {place}, so it needs no launch."))];
+            if let Some(wait) = claim.and_then(|claim| awaited(claim)) {
+                lines.push(Line::new(Tone::Pending, format!("Waits: {wait}.")));
+            }
+            Explanation::new("HasRoom", lines)
         }
     })
 }
@@ -80,10 +84,10 @@ fn not_waiting(pod: &Arc<Pod>) -> Explanation {
                 .into(),
         ),
     };
-    Explanation::new(code, [format!("Pod {} {state}.", pod.key)])
+    Explanation::new(code, [Line::plain(format!("Pod {} {state}.", pod.key))])
 }
 
-/// For what no change to the pod or a pool can be tried on.
+/// Returns the advice for a refusal that no change to the pod or to a pool was found to lift.
 fn advice(refusal: &Refusal) -> &'static str {
     match refusal {
         Refusal::NoPool => "apply a NodePool, or mend one",
@@ -112,31 +116,41 @@ fn advice(refusal: &Refusal) -> &'static str {
 }
 
 fn refused(preview: &Preview, snapshot: &Snapshot, pod: usize, refusal: &Refusal) -> Explanation {
-    let (key, remedy) = (&snapshot.pods[pod].key, joiner_solver::remedy(snapshot, preview.options(), pod, refusal));
+    let key = &snapshot.pods[pod].key;
+    let remedy = joiner_solver::remedy(snapshot, preview.options(), pod, refusal);
     let mut answer = Explanation::new(refusal.code(), []);
-    let mut others: Vec<(String, String)> = Vec::new();
+    let mut other_pools = Vec::new();
     if let Refusal::Pools(pools) = refusal {
         let mut pools = pools.clone();
         pools.sort_by_key(|(name, _)| remedy.as_ref().is_none_or(|remedy| snapshot.pools[remedy.pool].name != *name));
         answer.code = Refusal::Pools(pools.clone()).code().into();
-        answer.lines.push(format!("Pod {key} gets no node."));
-        answer.lines.extend(pools.first().map(|(name, obstacle)| format!("Closest is NodePool {name}: {obstacle}.")));
-        others.extend(pools.iter().skip(1).map(|(name, obstacle)| (name.clone(), obstacle.to_string())));
+        answer.lines.push(Line::plain(format!("Pod {key} gets no node.")));
+        if let Some((name, obstacle)) = pools.first() {
+            answer.lines.push(Line::plain(format!("Closest is NodePool {name}: {obstacle}.")));
+        }
+        for (name, obstacle) in pools.iter().skip(1) {
+            other_pools.push(Line::plain(format!("  NodePool {name}: {obstacle}")));
+        }
     } else {
-        answer.lines.push(format!("Pod {key} gets no node: {refusal}."));
+        answer.lines.push(Line::plain(format!("Pod {key} gets no node: {refusal}.")));
     }
     match &remedy {
         Some(Remedy { changes, plan, .. }) => {
             answer.fix = changes.iter().map(ToString::to_string).collect();
-            answer.lines.push(format!("Fix: {}.", answer.fix.join(", and ")));
-            answer.lines.push(format!("Solved again with that, it gets {}.", destination(snapshot, plan, pod)));
+            answer.lines.push(Line::new(Tone::Good, format!("Fix: {}.", answer.fix.join(", and "))));
+            let place = destination(snapshot, plan, pod);
+            answer.lines.push(Line::plain(format!("Solved again with that, it gets {place}.")));
         }
-        None => answer.lines.push(format!("Fix: {}.", advice(refusal))),
+        None => answer.lines.push(Line::new(Tone::Good, format!("Fix: {}.", advice(refusal)))),
     }
-    for pool in preview.cluster().pools.values().filter(|_| matches!(refusal, Refusal::Pools(_) | Refusal::NoPool)) {
-        let avoided = exclusions(pool).map(|text| format!("it also has exclusions: {text}"));
-        others.extend(preview.launch_problem(pool).or(avoided).map(|problem| (pool.metadata.name.clone(), problem)));
+    if matches!(refusal, Refusal::Pools(_) | Refusal::NoPool) {
+        for pool in preview.cluster().pools.values() {
+            let avoided = exclusions(pool).map(|text| format!("it also has exclusions: {text}"));
+            if let Some(problem) = preview.launch_problem(pool).or(avoided) {
+                other_pools.push(Line::plain(format!("  NodePool {}: {problem}", pool.metadata.name)));
+            }
+        }
     }
-    answer.lines.extend(others.iter().map(|(name, reason)| format!("  NodePool {name}: {reason}")));
+    answer.lines.extend(other_pools);
     answer
 }

@@ -1,4 +1,5 @@
-//! What Joiner would do. These structs are the JSON output of `joiner plan`.
+//! Works out what Joiner would do, with the solver and the engine's `Preview`. These structs are the JSON output of
+//! `joiner plan`, so their field names must not change.
 
 use std::collections::BTreeMap;
 
@@ -25,10 +26,10 @@ pub struct Forecast {
     pub lower_bound_usd_per_hour: f64,
     pub pods_on_existing_nodes: usize,
     pub unplaced: Vec<Unplaced>,
-    /// Present if there are existing nodes.
+    /// This is present if there are existing nodes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub consolidation: Option<Consolidation>,
-    /// Each node's reason.
+    /// The reason for each drifted node's drift, by the node's name.
     pub drifted: BTreeMap<String, String>,
     pub before: Bill,
     pub after: Bill,
@@ -58,10 +59,10 @@ pub struct Node {
     #[serde(flatten)]
     pub machine: OfferingKey,
     pub usd_per_hour: f64,
-    /// The dearest of the offerings that EC2 may pick instead.
+    /// The highest price among the offerings that EC2 may pick instead.
     pub max_usd_per_hour: f64,
     pub instance_types: Vec<String>,
-    /// DaemonSets' pods included.
+    /// These include the requests of DaemonSets' pods.
     pub requests: Quantities,
     pub allocatable: Quantities,
     pub pods: Vec<String>,
@@ -95,10 +96,13 @@ pub struct Kept {
 
 impl Node {
     fn new(snapshot: &Snapshot, node: &PlannedNode) -> Self {
-        let (pool, catalog) = (&snapshot.pools[node.pool], &snapshot.pools[node.pool].catalog);
+        let pool = &snapshot.pools[node.pool];
+        let catalog = &pool.catalog;
         let mut instance_types: Vec<String> = Vec::new();
         for name in node.alternatives.iter().map(|id| &catalog.instance_type(*id).name) {
-            instance_types.extend((!instance_types.contains(name)).then(|| name.clone()));
+            if !instance_types.contains(name) {
+                instance_types.push(name.clone());
+            }
         }
         Self {
             node_pool: pool.name.clone(),
@@ -149,18 +153,14 @@ impl Forecast {
         let (mut preview, prices) = flags.stage(inputs)?;
         let mut notes = crate::scene::fill_buffers(&mut preview, &inputs.manifests);
         let (statics, surplus) = preview.resize_static_pools();
-        notes.extend(
-            statics
-                .iter()
-                .filter_map(|each| Some(format!("A static pool stays short of nodes: {}.", each.obstacle.as_ref()?))),
-        );
-        notes.extend(
-            preview
-                .cluster()
-                .nodes
-                .iter()
-                .filter_map(|(name, node)| Some(format!("Node {name}: {}.", preview.repair(node)?))),
-        );
+        for obstacle in statics.iter().filter_map(|each| each.obstacle.as_ref()) {
+            notes.push(format!("A static pool stays short of nodes: {obstacle}."));
+        }
+        for (name, node) in preview.cluster().nodes.iter() {
+            if let Some(repair) = preview.repair(node) {
+                notes.push(format!("Node {name}: {repair}."));
+            }
+        }
         let (snapshot, options) = (preview.snapshot(), preview.options());
         let plan = joiner_solver::solve(&snapshot, options);
         preview.carry_out(&snapshot, &plan);
@@ -198,7 +198,7 @@ impl Forecast {
             }
             tiles.extend(hosts.iter().map(|host| Tile { is_leaving: is_removed(&host.name), ..Tile::of_host(host) }));
             let kept = disruption_preview.verdicts.into_iter().filter(|(node, _)| !surplus.contains(node)).filter_map(
-                |(node, prospect)| match prospect {
+                |(node, verdict)| match verdict {
                     NodeVerdict::Stays(blocker) => {
                         Some(Kept { node, code: blocker.code().into(), reason: blocker.to_string() })
                     }
@@ -237,12 +237,15 @@ impl Forecast {
         })
     }
 
-    /// Equal for two forecasts that would do the same to the nodes, and leave as many pods without one.
+    pub fn moves(&self) -> impl Iterator<Item = &Move> {
+        self.consolidation.iter().flat_map(|each| &each.moves)
+    }
+
+    /// The result is equal for two forecasts that would do the same to the nodes, and leave as many pods without one.
     pub fn actions(&self) -> Vec<String> {
-        let moves = || self.consolidation.iter().flat_map(|each| &each.moves);
-        let launches = self.nodes.iter().chain(moves().flat_map(|each| &each.launches));
+        let launches = self.nodes.iter().chain(self.moves().flat_map(|each| &each.launches));
         let mut all: Vec<String> = launches.map(|node| format!("launch {} {}", node.node_pool, node.machine)).collect();
-        all.extend(moves().flat_map(|each| &each.removes).map(|node| format!("remove {node}")));
+        all.extend(self.moves().flat_map(|each| &each.removes).map(|node| format!("remove {node}")));
         all.extend(self.drifted.keys().map(|node| format!("drift {node}")));
         all.extend(self.unplaced.iter().map(|group| format!("refuse {} {}", group.pods.len(), group.code)));
         all.sort();

@@ -1,4 +1,4 @@
-//! `joiner plan`.
+//! `joiner plan`: what would be launched and removed. `forecast` works that out, and `text` and `page` show it.
 
 mod forecast;
 mod page;
@@ -47,27 +47,34 @@ pub struct Arguments {
 
 /// What the plan assumed or left out.
 fn notes(inputs: &Inputs) -> Vec<String> {
-    let (manifests, mut notes) = (&inputs.manifests, Vec::new());
+    let manifests = &inputs.manifests;
+    let mut notes = Vec::new();
     for pool in &manifests.pools {
-        let (name, class_name) = (&pool.metadata.name, &pool.class_ref().name);
+        let name = &pool.metadata.name;
+        let class_name = &pool.class_ref().name;
         match manifests.classes.iter().find(|class| class.metadata.name == *class_name) {
             None if inputs.is_whole => notes.push(format!("EC2NodeClass {class_name} does not exist, so NodePool {name} launches nothing.")),
             None => notes.push(format!("EC2NodeClass {class_name} is not among the manifests; NodePool {name} is planned with AL2023's defaults.")),
             Some(class) => {
                 notes.extend(joiner_ec2::idle_settings(&class.spec).iter().map(|note| format!("In EC2NodeClass {class_name}, {note}.")));
                 let needs_aws = class.spec.capacity_reservation_selector_terms.is_some() || class.spec.placement_group_selector.is_some();
-                notes.extend(needs_aws.then(|| format!("NodePool {name} is planned without the reservations and placement group of its class, which only AWS knows.")));
+                if needs_aws {
+                    notes.push(format!("NodePool {name} is planned without the reservations and placement group of its class, which only AWS knows."));
+                }
             }
         }
-        notes.extend(pool.spec.replicas.map(|_| format!("NodePool {name} is static, and launches nothing for pods.")));
+        if pool.spec.replicas.is_some() {
+            notes.push(format!("NodePool {name} is static, and launches nothing for pods."));
+        }
     }
     let idle = manifests.workloads.iter().filter(|workload| workload.replicas == 0).count();
-    notes.extend(
-        (idle > 0)
-            .then(|| format!("With no replicas: {}. --replicas sets a number for all.", counted(idle, "workload"))),
-    );
+    if idle > 0 {
+        notes.push(format!("With no replicas: {}. --replicas sets a number for all.", counted(idle, "workload")));
+    }
     let ignored: Vec<String> = manifests.ignored.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
-    notes.extend((!ignored.is_empty()).then(|| format!("Not read: {}.", ignored.join(", "))));
+    if !ignored.is_empty() {
+        notes.push(format!("Not read: {}.", ignored.join(", ")));
+    }
     notes
 }
 
@@ -77,13 +84,14 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let busy = Busy::with("planning");
     let mut forecast = Forecast::of(&inputs, &arguments.scene)?;
     forecast.notes.extend(notes(&inputs));
-    let mut usual_actions = Vec::new();
+    let mut baseline_actions = Vec::new();
     if let Some(manifests) = inputs.before {
         let unchanged = Forecast::of(&Inputs { manifests, before: None, ..inputs }, &arguments.scene)?;
-        (usual_actions, forecast.without_changes) = (unchanged.actions(), Some(unchanged.after));
+        baseline_actions = unchanged.actions();
+        forecast.without_changes = Some(unchanged.after);
     }
     drop(busy);
-    forecast.has_effect = forecast.actions() != usual_actions;
+    forecast.has_effect = forecast.actions() != baseline_actions;
     if let Some(path) = &arguments.report {
         page::of(&forecast).write(path)?;
     }

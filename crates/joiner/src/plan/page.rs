@@ -1,4 +1,4 @@
-//! A plan, as a page.
+//! Fills a `report` page from a [`Forecast`], with the wording of `text`.
 
 use super::forecast::{Bill, Forecast};
 use super::text;
@@ -8,19 +8,26 @@ pub fn of(forecast: &Forecast) -> Page {
     let point = |label: String, bill: Bill| Point { label, usd_per_hour: bill.usd_per_hour, nodes: bill.nodes };
     let mut bill = forecast.before.with(forecast.nodes.len(), 0, forecast.usd_per_hour);
     let mut points = vec![point("now".into(), forecast.before)];
-    points.extend((!forecast.nodes.is_empty()).then(|| point("launches".into(), bill)));
-    for (number, step) in (1..).zip(forecast.consolidation.iter().flat_map(|each| &each.moves)) {
+    if !forecast.nodes.is_empty() {
+        points.push(point("launches".into(), bill));
+    }
+    for (number, step) in (1..).zip(forecast.moves()) {
         bill = bill.after(step);
         points.push(point(format!("move {number}"), bill));
     }
+    let mut summary: Vec<String> = text::comparison(forecast).into_iter().map(|line| line.text).collect();
+    for refusal in text::refusals(forecast) {
+        let lines: Vec<String> = refusal.into_iter().map(|line| line.text).collect();
+        summary.push(lines.join("\n"));
+    }
     Page {
         title: "Plan",
-        summary: text::comparison(forecast).into_iter().chain(text::refusals(forecast)).collect(),
+        summary,
         points,
         packing_title: "New nodes, and existing ones before any move".into(),
         tiles: forecast.tiles.clone(),
         decision_header: &text::CHANGE_HEADER,
-        decisions: text::changes(forecast),
+        decisions: text::diff(forecast).into_iter().map(|row| row.cells).collect(),
         notes: text::footnotes(forecast),
     }
 }

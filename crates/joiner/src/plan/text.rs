@@ -1,9 +1,9 @@
-//! A plan, for people.
+//! Writes a [`Forecast`] as text. `page` shows the same diff, comparison and notes in HTML.
 
 use joiner_model::CapacityType;
 
-use super::forecast::{Bill, Forecast, Node};
-use crate::output::{HOURS_PER_MONTH, counted, some_of, table};
+use super::forecast::{Bill, Forecast, Move, Node};
+use crate::output::{HOURS_PER_MONTH, Line, Tone, counted, paragraphs, some_of, table};
 
 /// Of the nodes that stay, so many are listed unless the output is wide.
 const KEPT_SHOWN: usize = 10;
@@ -26,111 +26,160 @@ fn row(node: &Node) -> Vec<String> {
     names.into_iter().chain(figures).chain([(node.instance_types.len() - 1).to_string(), some_of(&node.pods)]).collect()
 }
 
-fn bill(report: &Forecast) -> String {
+fn bill(report: &Forecast) -> Vec<Line> {
     let pods = counted(report.nodes.iter().map(|node| node.pods.len()).sum(), "pod");
     let excess = (100.0 * (report.usd_per_hour / report.lower_bound_usd_per_hour - 1.0) - 1e-3).max(0.0);
-    let mut text = format!(
-        "{} for {pods}: ${:.4} an hour, ${:.2} a month.\n",
+    let total = format!(
+        "{} for {pods}: ${:.4} an hour, ${:.2} a month.",
         counted(report.nodes.len(), "new node"),
         report.usd_per_hour,
         report.usd_per_month
     );
-    text += &format!("That is at most {:.1}% above the best possible.", (excess * 10.0).ceil() / 10.0);
+    let mut bound = format!("That is at most {:.1}% above the best possible.", (excess * 10.0).ceil() / 10.0);
     let worst: f64 = report.nodes.iter().map(|node| node.max_usd_per_hour).sum();
     if worst > report.usd_per_hour * 1.005 {
-        text += &format!(" If EC2 picked every dearest fallback: ${worst:.4} an hour.");
+        bound += &format!(" If EC2 picked every dearest fallback: ${worst:.4} an hour.");
     }
-    text
+    vec![Line::plain(total), Line::plain(bound)]
 }
 
-/// The rows of the diff.
-pub fn changes(report: &Forecast) -> Vec<Vec<String>> {
-    let added = |node: &Node, why: &str| {
-        let (machine, price) = (node.machine.to_string(), format!("{:+.4}", node.usd_per_hour));
-        ["+", "(new)", &node.node_pool, &machine, &node.pods.len().to_string(), &price, why].map(String::from).to_vec()
-    };
-    let existing = |sign: &str, name: &str, why: &str| {
-        let node = report.existing.get(name)?;
-        let price = node.usd_per_hour.filter(|_| sign == "-").map_or(String::new(), |price| format!("{:+.4}", -price));
-        Some(
-            [sign, name, &node.node_pool, &node.machine_text(), &node.pods.to_string(), &price, why]
-                .map(String::from)
-                .to_vec(),
-        )
-    };
-    let mut rows: Vec<Vec<String>> = report
-        .nodes
-        .iter()
-        .map(|node| added(node, if node.pods.is_empty() { "for its pool's replicas" } else { "for pending pods" }))
-        .collect();
-    let mut drifted = report.drifted.clone();
-    for (number, step) in (1..).zip(report.consolidation.iter().flat_map(|each| &each.moves)) {
-        for name in &step.removes {
-            let usual = if step.is_surplus {
-                "above its pool's replicas"
-            } else if step.evictions == 0 {
-                "empty"
-            } else {
-                "underutilized"
-            };
-            let why = drifted.remove(name).map_or(usual.into(), |reason| format!("drifted ({reason})"));
-            rows.extend(existing("-", name, &format!("move {number}: {why}")));
-        }
-        rows.extend(step.launches.iter().map(|node| added(node, &format!("move {number}: replacement"))));
+#[derive(Clone, Copy, PartialEq)]
+enum Sign {
+    Added,
+    Removed,
+    Drifted,
+}
+
+/// One row of the diff, with a cell for each column of [`CHANGE_HEADER`].
+pub struct DiffRow {
+    tone: Tone,
+    pub cells: Vec<String>,
+}
+
+impl DiffRow {
+    fn new(sign: Sign, cells: [&str; 6]) -> Self {
+        let (symbol, tone) = match sign {
+            Sign::Added => ("+", Tone::Good),
+            Sign::Removed => ("-", Tone::Bad),
+            Sign::Drifted => ("~", Tone::Pending),
+        };
+        Self { tone, cells: [symbol].into_iter().chain(cells).map(String::from).collect() }
     }
-    rows.extend(
-        drifted
-            .iter()
-            .filter_map(|(name, reason)| existing("~", name, &format!("drifted ({reason}), and not replaced yet"))),
-    );
+
+    fn added(node: &Node, why: &str) -> Self {
+        let price = format!("{:+.4}", node.usd_per_hour);
+        let pods = node.pods.len().to_string();
+        Self::new(Sign::Added, ["(new)", &node.node_pool, &node.machine.to_string(), &pods, &price, why])
+    }
+
+    fn existing(report: &Forecast, sign: Sign, name: &str, why: &str) -> Option<Self> {
+        let node = report.existing.get(name)?;
+        let price = match node.usd_per_hour {
+            Some(price) if sign == Sign::Removed => format!("{:+.4}", -price),
+            _ => String::new(),
+        };
+        Some(Self::new(sign, [name, &node.node_pool, &node.machine_text(), &node.pods.to_string(), &price, why]))
+    }
+}
+
+fn removal_reason(step: &Move) -> &'static str {
+    if step.is_surplus {
+        "above its pool's replicas"
+    } else if step.evictions == 0 {
+        "empty"
+    } else {
+        "underutilized"
+    }
+}
+
+pub fn diff(report: &Forecast) -> Vec<DiffRow> {
+    let mut rows = Vec::new();
+    for node in &report.nodes {
+        rows.push(DiffRow::added(
+            node,
+            if node.pods.is_empty() { "for its pool's replicas" } else { "for pending pods" },
+        ));
+    }
+    let mut drifted = report.drifted.clone();
+    for (number, step) in (1..).zip(report.moves()) {
+        for name in &step.removes {
+            let why = match drifted.remove(name) {
+                Some(reason) => format!("move {number}: drifted ({reason})"),
+                None => format!("move {number}: {}", removal_reason(step)),
+            };
+            rows.extend(DiffRow::existing(report, Sign::Removed, name, &why));
+        }
+        for node in &step.launches {
+            rows.push(DiffRow::added(node, &format!("move {number}: replacement")));
+        }
+    }
+    for (name, reason) in &drifted {
+        let why = format!("drifted ({reason}), and not replaced yet");
+        rows.extend(DiffRow::existing(report, Sign::Drifted, name, &why));
+    }
     rows
+}
+
+fn diff_table(report: &Forecast) -> Vec<Line> {
+    let rows = diff(report);
+    if rows.is_empty() {
+        return vec![Line::plain("No node would be launched or removed.")];
+    }
+    let mut lines = table(&CHANGE_HEADER, rows.iter().map(|row| row.cells.clone()));
+    for (line, row) in lines.iter_mut().skip(1).zip(&rows) {
+        line.tone = row.tone;
+    }
+    lines
 }
 
 pub const CHANGE_HEADER: [&str; 7] = ["", "NODE", "NODEPOOL", "MACHINE", "PODS", "$/HOUR", "WHY"];
 
-pub fn comparison(report: &Forecast) -> Vec<String> {
-    let (before, after) = (report.before, report.after);
+pub fn comparison(report: &Forecast) -> Vec<Line> {
+    let Forecast { before, after, .. } = *report;
     let state = |bill: Bill| format!("${:.4} an hour for {}", bill.usd_per_hour, counted(bill.nodes, "node"));
-    let evictions = report.consolidation.iter().flat_map(|each| &each.moves).map(|each| each.evictions).sum();
+    let evictions = report.moves().map(|each| each.evictions).sum();
     let monthly = (after.usd_per_hour - before.usd_per_hour) * HOURS_PER_MONTH;
     let sign = if monthly < 0.0 { '-' } else { '+' };
     let change = format!("{sign}${:.2} a month, with {}", monthly.abs(), counted(evictions, "eviction"));
-    let baseline = report.without_changes.map(|bill| match report.has_effect {
-        true => format!("Without the changes it would come to {}.", state(bill)),
-        false => "The changes make no difference to this.".into(),
-    });
-    [format!("Bill: {} now, and {} after: {change}.", state(before), state(after))]
-        .into_iter()
-        .chain(baseline)
-        .collect()
+    let bill = format!("Bill: {} now, and {} after: {change}.", state(before), state(after));
+    let mut lines = vec![Line::new(Tone::Heading, bill)];
+    if let Some(baseline) = report.without_changes {
+        if report.has_effect {
+            lines.push(Line::plain(format!("Without the changes it would come to {}.", state(baseline))));
+        } else {
+            lines.push(Line::plain("The changes make no difference to this."));
+        }
+    }
+    lines
 }
 
-pub fn refusals(report: &Forecast) -> impl Iterator<Item = String> {
+/// Returns a paragraph for each group of pods that gets no node.
+pub fn refusals(report: &Forecast) -> impl Iterator<Item = Vec<Line>> {
     report.unplaced.iter().map(|group| {
-        format!("Cannot place {}:\n  {}", some_of(&group.pods), group.reason.replace("; NodePool", "\n  NodePool"))
+        vec![
+            Line::new(Tone::Bad, format!("Cannot place {}:", some_of(&group.pods))),
+            Line::plain(format!("  {}", group.reason.replace("; NodePool", "\n  NodePool"))),
+        ]
     })
 }
 
 pub fn footnotes(report: &Forecast) -> Vec<String> {
-    let replacements = report.consolidation.iter().flat_map(|each| &each.moves).flat_map(|each| &each.launches);
+    let replacements = report.moves().flat_map(|each| &each.launches);
     let planned = report.nodes.iter().chain(replacements).map(|node| &node.machine);
     let mut machines = planned.chain(report.existing.values().filter_map(|node| node.machine.as_ref()));
-    [&report.notes[..], &[report.prices.note(machines.any(|machine| machine.capacity_type == CapacityType::Spot))]]
-        .concat()
+    let uses_spot = machines.any(|machine| machine.capacity_type == CapacityType::Spot);
+    let mut notes = report.notes.clone();
+    notes.push(report.prices.note(uses_spot));
+    notes
 }
 
-pub fn render(report: &Forecast, is_wide: bool) -> String {
+pub fn render(report: &Forecast, is_wide: bool) -> Vec<Line> {
     const HEADER: [&str; 10] =
         ["NODEPOOL", "TYPE", "ZONE", "CAPACITY", "PODS", "CPU", "MEMORY", "$/HOUR", "FALLBACK TYPES", "FOR"];
     let mut parts = Vec::new();
     if let Some(consolidation) = &report.consolidation {
-        let rows = changes(report);
-        parts.push(if rows.is_empty() {
-            "No node would be launched or removed.".into()
-        } else {
-            table(&CHANGE_HEADER, rows)
-        });
-        parts.push(comparison(report).join("\n"));
+        parts.push(diff_table(report));
+        parts.push(comparison(report));
         let shown = consolidation
             .kept
             .iter()
@@ -140,23 +189,20 @@ pub fn render(report: &Forecast, is_wide: bool) -> String {
             let more = lines.split_off(KEPT_SHOWN).len();
             lines.push(format!("Something holds {more} more; -o wide lists all."));
         }
-        parts.extend((!lines.is_empty()).then(|| lines.join("\n")));
+        parts.push(lines.into_iter().map(Line::plain).collect());
     } else if report.nodes.is_empty() {
-        parts.push("No new node would be launched.".to_owned());
+        parts.push(vec![Line::plain("No new node would be launched.")]);
     } else {
-        parts.extend([
-            table(&HEADER[..HEADER.len() - usize::from(!is_wide)], report.nodes.iter().map(row)),
-            bill(report),
-        ]);
+        let columns = if is_wide { HEADER.len() } else { HEADER.len() - 1 };
+        parts.push(table(&HEADER[..columns], report.nodes.iter().map(row)));
+        parts.push(bill(report));
     }
-    parts.extend((report.pods_on_existing_nodes > 0).then(|| {
-        format!(
-            "{} nodes have room for {}.",
-            if report.consolidation.is_some() { "Existing" } else { "The static" },
-            counted(report.pods_on_existing_nodes, "pod")
-        )
-    }));
+    if report.pods_on_existing_nodes > 0 {
+        let which = if report.consolidation.is_some() { "Existing" } else { "The static" };
+        let pods = counted(report.pods_on_existing_nodes, "pod");
+        parts.push(vec![Line::plain(format!("{which} nodes have room for {pods}."))]);
+    }
     parts.extend(refusals(report));
-    parts.push(footnotes(report).join("\n"));
-    parts.join("\n\n")
+    parts.push(footnotes(report).into_iter().map(Line::plain).collect());
+    paragraphs(parts)
 }

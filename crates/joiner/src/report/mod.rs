@@ -1,4 +1,5 @@
-//! One page that needs no other file and runs no script.
+//! Writes the HTML page of `--report`, which needs no other file and runs no script. `plan` and `simulate` each fill a
+//! [`Page`], and `tiles` draws its nodes.
 
 mod tiles;
 
@@ -18,7 +19,7 @@ pub struct Point {
 pub struct Page {
     pub title: &'static str,
     pub summary: Vec<String>,
-    /// At even steps.
+    /// The charts draw these at even steps.
     pub points: Vec<Point>,
     pub packing_title: String,
     pub tiles: Vec<Tile>,
@@ -35,7 +36,7 @@ fn each_in<T: AsRef<str>>(tag: &str, texts: &[T]) -> String {
     texts.iter().map(|text| format!("<{tag}>{}</{tag}>", escaped(text.as_ref()))).collect()
 }
 
-/// The least round number that is no less.
+/// Returns the smallest round number that is at least `value`, for the top of a chart.
 fn round_up(value: f64) -> f64 {
     let power = 10f64.powf(value.max(1e-3).log10().floor());
     [1.0, 1.2, 1.6, 2.0, 3.0, 4.0, 6.0, 8.0]
@@ -53,7 +54,8 @@ impl Page {
         const HEIGHT: f64 = 140.0;
         const MAX_LABELS: usize = 6;
         let top = round_up(self.points.iter().map(value).fold(0.0, f64::max));
-        let (step, y) = (WIDTH / self.points.len().max(1) as f64, |amount: f64| BOTTOM - HEIGHT * amount / top);
+        let step = WIDTH / self.points.len().max(1) as f64;
+        let y = |amount: f64| BOTTOM - HEIGHT * amount / top;
         let mut svg = String::new();
         for amount in [0.0, top / 2.0, top] {
             let (level, label) = (y(amount), crate::output::rounded(amount));

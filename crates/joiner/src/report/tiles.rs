@@ -1,4 +1,4 @@
-//! A picture of one node's packing.
+//! Draws how full each node is, by workload, for a `report` page.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,8 +18,14 @@ pub struct Tile {
     pub caption: String,
     pub is_leaving: bool,
     pub allocatable: Resources,
-    /// By workload: how many pods, and their requests.
-    pub loads: BTreeMap<String, (usize, Resources)>,
+    /// What each workload has on the node.
+    pub loads: BTreeMap<String, Load>,
+}
+
+#[derive(Clone, Default)]
+pub struct Load {
+    pods: usize,
+    requests: Resources,
 }
 
 fn workload(pod: &Pod) -> String {
@@ -32,12 +38,12 @@ fn workload(pod: &Pod) -> String {
     format!("{}/{}", pod.key.namespace(), pod.workload().map_or(without_ordinal, |(_, name)| name))
 }
 
-fn loads<'a>(pods: impl Iterator<Item = &'a Arc<Pod>>) -> BTreeMap<String, (usize, Resources)> {
-    let mut loads: BTreeMap<String, (usize, Resources)> = BTreeMap::new();
+fn loads<'a>(pods: impl Iterator<Item = &'a Arc<Pod>>) -> BTreeMap<String, Load> {
+    let mut loads: BTreeMap<String, Load> = BTreeMap::new();
     for pod in pods {
-        let (count, requests) = loads.entry(workload(pod)).or_default();
-        *count += 1;
-        *requests += &pod.spec.requests;
+        let load = loads.entry(workload(pod)).or_default();
+        load.pods += 1;
+        load.requests += &pod.spec.requests;
     }
     loads
 }
@@ -55,11 +61,16 @@ impl Tile {
     }
 
     pub fn of_planned(snapshot: &Snapshot, node: &PlannedNode) -> Self {
-        let (pool, mut loads) = (&snapshot.pools[node.pool], loads(node.pods.iter().map(|pod| &snapshot.pods[*pod])));
+        let pool = &snapshot.pools[node.pool];
+        let mut loads = loads(node.pods.iter().map(|pod| &snapshot.pods[*pod]));
         let mut rest = node.requests.clone();
-        let own: Resources = loads.values().map(|(_, requests)| requests).sum();
-        own.iter().for_each(|(name, amount)| rest.set(name, node.requests.get(name) - amount));
-        loads.extend((rest.pods > 0).then(|| (DAEMONS.into(), (rest.pods as usize, rest))));
+        let own: Resources = loads.values().map(|load| &load.requests).sum();
+        for (name, amount) in own.iter() {
+            rest.set(name, node.requests.get(name) - amount);
+        }
+        if rest.pods > 0 {
+            loads.insert(DAEMONS.into(), Load { pods: rest.pods as usize, requests: rest });
+        }
         Self {
             title: pool.catalog.offering_key(node.offering).to_string(),
             caption: format!("{} · new, ${:.4} an hour", pool.name, node.price),
@@ -72,15 +83,15 @@ impl Tile {
     fn bar(&self, label: &str, resource: &str, colours: &BTreeMap<&str, String>) -> String {
         let share =
             |requests: &Resources| 100.0 * requests.get(resource) as f64 / self.allocatable.get(resource).max(1) as f64;
-        let part = |(name, (count, requests)): (&String, &(usize, Resources))| {
-            let hint = escaped(&format!("{name}: {}", counted(*count, "pod")));
+        let part = |(name, Load { pods, requests }): (&String, &Load)| {
+            let hint = escaped(&format!("{name}: {}", counted(*pods, "pod")));
             format!(
                 "<i style=\"width:{:.1}%;background:{}\" title=\"{hint}\"></i>",
                 share(requests),
                 colours[name.as_str()]
             )
         };
-        let total = self.loads.values().fold(0.0, |sum, (_, requests)| sum + share(requests));
+        let total = self.loads.values().fold(0.0, |sum, load| sum + share(&load.requests));
         format!(
             "<span>{label}</span><div>{}</div><span>{total:.0}%</span>",
             self.loads.iter().map(part).collect::<String>()
@@ -103,10 +114,10 @@ pub fn html(tiles: &[Tile]) -> String {
     };
     let legend: String = colours.iter().filter(|_| colours.len() <= MAX_IN_LEGEND).map(entry).collect();
     let figure = |tile: &Tile| {
-        let (class, fate) = if tile.is_leaving { (" class=\"leaving\"", " · to be removed") } else { ("", "") };
+        let (class, suffix) = if tile.is_leaving { (" class=\"leaving\"", " · to be removed") } else { ("", "") };
         let bars = tile.bar("CPU", "cpu", &colours) + &tile.bar("Memory", "memory", &colours);
         format!(
-            "<figure{class}><figcaption><b>{}</b><small>{}{fate}</small></figcaption>{bars}</figure>\n",
+            "<figure{class}><figcaption><b>{}</b><small>{}{suffix}</small></figcaption>{bars}</figure>\n",
             escaped(&tile.title),
             escaped(&tile.caption)
         )

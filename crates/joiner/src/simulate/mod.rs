@@ -1,4 +1,4 @@
-//! `joiner simulate`.
+//! `joiner simulate`: builds a scenario from manifests and a `timeline`, runs it in `joiner-sim`, and has `story` tell it.
 
 mod story;
 mod timeline;
@@ -21,7 +21,7 @@ use serde_json::{Map, Value, json};
 use crate::output::{self, OutputFlag};
 use crate::scene::SceneFlags;
 
-const LONGEST: Duration = Duration::from_secs(366 * 86_400);
+const MAX_DURATION: Duration = Duration::from_secs(366 * 86_400);
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -71,8 +71,9 @@ fn entry((at, report): &(Duration, Report)) -> Value {
 }
 
 /// A snapshot keeps no selector terms and no role, so its classes get those of a plain one.
-fn select_something(class: &mut Ec2NodeClass) {
-    let (plain, spec) = (Ec2NodeClass::plain(&class.metadata.name).spec, &mut class.spec);
+fn fill_in_selectors(class: &mut Ec2NodeClass) {
+    let plain = Ec2NodeClass::plain(&class.metadata.name).spec;
+    let spec = &mut class.spec;
     if spec.role.is_none() && spec.instance_profile.is_none() {
         spec.role = plain.role;
         spec.subnet_selector_terms = plain.subnet_selector_terms;
@@ -93,13 +94,15 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         output::note("a simulation starts with no nodes: the pods of the pools' nodes start as pending");
     }
     let mut manifests = found.without_nodes();
-    manifests.classes.iter_mut().for_each(select_something);
+    for class in &mut manifests.classes {
+        fill_in_selectors(class);
+    }
     let mut steps =
         arguments.timeline.as_deref().map(|path| timeline::read(path, &manifests)).transpose()?.unwrap_or_default();
-    let duration = arguments
-        .duration
-        .unwrap_or((steps.last().map(|step| step.at).unwrap_or_default() + Duration::from_secs(1800)).min(LONGEST));
-    if duration < Duration::from_secs(1) || duration.max(arguments.boot_time) > LONGEST {
+    let duration = arguments.duration.unwrap_or(
+        (steps.last().map(|step| step.at).unwrap_or_default() + Duration::from_secs(1800)).min(MAX_DURATION),
+    );
+    if duration < Duration::from_secs(1) || duration.max(arguments.boot_time) > MAX_DURATION {
         bail!("--duration must be from a second to a year, and --boot-time no more than that");
     }
     steps.retain(|step| step.at <= duration);
@@ -117,14 +120,15 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     bar.finish_and_clear();
 
     let mut figures = json!(outcome.figures);
-    (figures["seed"], figures["prices"], figures["journal"]) =
-        (json!(arguments.seed), json!(prices), outcome.journal.iter().map(entry).collect());
+    figures["seed"] = json!(arguments.seed);
+    figures["prices"] = json!(prices);
+    figures["journal"] = outcome.journal.iter().map(entry).collect();
     let is_spot = |(name, value): &(&str, String)| *name == "capacity-type" && value == "spot";
     let note = prices.note(outcome.journal.iter().any(|(_, report)| report.fields.iter().any(is_spot)));
     if let Some(path) = &arguments.report {
         story::page(&outcome, &steps, duration, &note).write(path)?;
     }
-    arguments.output.print(&figures, |_| format!("{}\n{note}", story::render(&outcome, &steps, duration)))?;
+    arguments.output.print(&figures, |_| story::render(&outcome, &steps, duration, &note))?;
     match outcome.figures.violations.first() {
         Some(first) => bail!(
             "Joiner broke one of its own rules, {first}. Please report this, with the manifests and --seed {}",

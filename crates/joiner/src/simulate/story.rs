@@ -1,13 +1,13 @@
-//! A simulation, for people.
+//! Writes a simulation's outcome for people, as text or as a `report` page. The engine's log is condensed into events.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use joiner_engine::{Level, Report};
 use joiner_sim::{Figures, Moment, Outcome};
 
 use super::timeline::Step;
-use crate::output::{HOURS_PER_MONTH, counted, table};
+use crate::output::{HOURS_PER_MONTH, Line, Tone, counted, paragraphs, table};
 use crate::report::{Page, Point, Tile};
 
 /// Lines of one kind that come this close together are told as one.
@@ -26,9 +26,10 @@ fn total(reports: &[&Report], name: &str) -> f64 {
     reports.iter().filter_map(|report| field(report, name).parse::<f64>().ok()).sum()
 }
 
-/// `None` for routine steps.
-fn tell(reports: &[&Report]) -> Option<String> {
-    let (first, count) = (reports[0], |name: &str, noun: &str| counted(total(reports, name) as usize, noun));
+/// Describes a burst of like reports in one line. Returns `None` for routine steps.
+fn describe(reports: &[&Report]) -> Option<String> {
+    let first = reports[0];
+    let count = |name: &str, noun: &str| counted(total(reports, name) as usize, noun);
     Some(match first.message {
         "computed new nodeclaim(s) to fit pod(s)" => format!(
             "plans nodes for {}",
@@ -36,21 +37,18 @@ fn tell(reports: &[&Report]) -> Option<String> {
         ),
         "launched nodeclaim" => {
             let mut machines: BTreeMap<String, usize> = BTreeMap::new();
-            reports.iter().for_each(|each| {
-                *machines
-                    .entry(format!("{} {}", field(each, "capacity-type"), field(each, "instance-type")))
-                    .or_default() += 1
-            });
+            for report in reports {
+                let machine = format!("{} {}", field(report, "capacity-type"), field(report, "instance-type"));
+                *machines.entry(machine).or_default() += 1;
+            }
             format!(
                 "launches {}",
                 machines.iter().map(|(machine, count)| format!("{count} {machine}")).collect::<Vec<_>>().join(", ")
             )
         }
         "disrupting node(s)" => {
-            let (removed, saving) = (
-                count("disrupted-node-count", &format!("{} node", field(first, "reason"))),
-                total(reports, "saving-usd-per-hour"),
-            );
+            let removed = count("disrupted-node-count", &format!("{} node", field(first, "reason")));
+            let saving = total(reports, "saving-usd-per-hour");
             let action = if total(reports, "replacement-node-count") > 0.0 {
                 format!("replaces {removed} with {}", count("replacement-node-count", "new node"))
             } else {
@@ -69,32 +67,51 @@ fn tell(reports: &[&Report]) -> Option<String> {
     })
 }
 
-fn chronicle(outcome: &Outcome, steps: &[Step]) -> Vec<(Duration, String)> {
-    let mut bursts: Vec<(Duration, Vec<&Report>)> = Vec::new();
-    for (at, report) in &outcome.journal {
-        let last_step = steps.iter().map(|step| step.at).rfind(|step| step <= at).unwrap_or_default();
-        let recent = bursts.iter_mut().rev().take_while(|(began, _)| *at < *began + BURST && *began >= last_step);
-        match recent.into_iter().find(|(_, reports)| {
-            reports[0].message == report.message && field(reports[0], "reason") == field(report, "reason")
-        }) {
-            Some((_, reports)) => reports.push(report),
-            None => bursts.push((*at, vec![report])),
-        }
-    }
-    let mut lines: Vec<(Duration, String)> =
-        steps.iter().map(|step| (step.at, format!("* {}", step.description))).collect();
-    let mut told = std::collections::BTreeSet::new();
-    // A lasting state is reported again and again; once is enough here.
-    let is_news = |(_, reports): &&(Duration, Vec<&Report>)| {
-        reports[0].detail.is_empty() || told.insert((reports[0].message, reports[0].detail.clone()))
-    };
-    lines
-        .extend(bursts.iter().filter(is_news).filter_map(|(at, reports)| Some((*at, format!("  {}", tell(reports)?)))));
-    lines.sort_by_key(|(at, _)| *at);
-    lines
+/// Reports with the same message and reason that came close together.
+struct Burst<'a> {
+    began: Duration,
+    reports: Vec<&'a Report>,
 }
 
-fn bill_over_time(figures: &Figures) -> String {
+struct Event {
+    at: Duration,
+    text: String,
+}
+
+/// No burst reaches across a step of the timeline, so that what follows from a step is told after it.
+fn bursts<'a>(outcome: &'a Outcome, steps: &[Step]) -> Vec<Burst<'a>> {
+    let mut bursts: Vec<Burst> = Vec::new();
+    for (at, report) in &outcome.journal {
+        let last_step = steps.iter().map(|step| step.at).rfind(|step| step <= at).unwrap_or_default();
+        let is_alike =
+            |first: &Report| first.message == report.message && field(first, "reason") == field(report, "reason");
+        let mut recent =
+            bursts.iter_mut().rev().take_while(|burst| *at < burst.began + BURST && burst.began >= last_step);
+        match recent.find(|burst| is_alike(burst.reports[0])) {
+            Some(burst) => burst.reports.push(report),
+            None => bursts.push(Burst { began: *at, reports: vec![report] }),
+        }
+    }
+    bursts
+}
+
+fn events(outcome: &Outcome, steps: &[Step]) -> Vec<Event> {
+    let mut events: Vec<Event> =
+        steps.iter().map(|step| Event { at: step.at, text: format!("* {}", step.description) }).collect();
+    let mut seen = BTreeSet::new();
+    for burst in bursts(outcome, steps) {
+        let first = burst.reports[0];
+        // A lasting state is reported again and again, and once is enough here.
+        let is_new = first.detail.is_empty() || seen.insert((first.message, &first.detail));
+        if is_new && let Some(text) = describe(&burst.reports) {
+            events.push(Event { at: burst.began, text: format!("  {text}") });
+        }
+    }
+    events.sort_by_key(|event| event.at);
+    events
+}
+
+fn bill_over_time(figures: &Figures) -> Vec<Line> {
     let peak = figures.moments.iter().map(|moment| moment.usd_per_hour).fold(1e-9, f64::max);
     let rows =
         figures.moments.chunks(figures.moments.len().div_ceil(ROWS).max(1)).filter_map(<[_]>::last).map(|moment| {
@@ -124,10 +141,12 @@ fn summary(figures: &Figures, duration: Duration) -> [String; 3] {
     ]
 }
 
-pub fn render(outcome: &Outcome, steps: &[Step], duration: Duration) -> String {
-    let lines: Vec<String> =
-        chronicle(outcome, steps).iter().map(|(at, line)| format!("{}  {line}", clock(*at))).collect();
-    [lines.join("\n"), bill_over_time(&outcome.figures), summary(&outcome.figures, duration).join("\n")].join("\n\n")
+pub fn render(outcome: &Outcome, steps: &[Step], duration: Duration, note: &str) -> Vec<Line> {
+    let events =
+        events(outcome, steps).into_iter().map(|event| Line::plain(format!("{}  {}", clock(event.at), event.text)));
+    let [bill, waits, counts] = summary(&outcome.figures, duration);
+    let summary = vec![Line::new(Tone::Heading, bill), Line::plain(waits), Line::plain(counts), Line::plain(note)];
+    paragraphs([events.collect(), bill_over_time(&outcome.figures), summary])
 }
 
 pub fn page(outcome: &Outcome, steps: &[Step], duration: Duration, note: &str) -> Page {
@@ -142,9 +161,9 @@ pub fn page(outcome: &Outcome, steps: &[Step], duration: Duration, note: &str) -
         packing_title: format!("Nodes at {}, when the most pods ran", time(moment.seconds)),
         tiles: hosts.iter().map(Tile::of_host).collect(),
         decision_header: &["TIME", "WHAT HAPPENED"],
-        decisions: chronicle(outcome, steps)
+        decisions: events(outcome, steps)
             .into_iter()
-            .map(|(at, line)| vec![clock(at), line.trim_start().into()])
+            .map(|event| vec![clock(event.at), event.text.trim_start().into()])
             .collect(),
         notes: vec![note.into()],
     }

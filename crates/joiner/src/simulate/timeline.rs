@@ -1,4 +1,5 @@
-//! The timeline file: what happens to the cluster, and when.
+//! Reads the timeline file, which says what happens to the cluster and when, into the simulator's actions.
+//! `docs/simulate.md` describes each field.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -67,7 +68,7 @@ pub struct Step {
 
 fn span(field: &str, text: &str) -> Result<Duration, Problem> {
     parse_duration(text)
-        .filter(|span| *span <= super::LONGEST)
+        .filter(|span| *span <= super::MAX_DURATION)
         .ok_or(Problem::new(field, format!("{text:?} is no duration of up to a year; write it like 90s, 5m or 1h30m")))
 }
 
@@ -149,20 +150,19 @@ impl State<'_> {
         for (index, manifest) in entry.apply.iter().enumerate() {
             found.push(Self::apply(index, manifest)?);
         }
-        found.extend(entry.rebalance.map(|count| {
-            (Action::Rebalance(count.into()), format!("EC2 recommends a rebalance of up to {count} spot instances"))
-        }));
-        found.extend(
-            entry.break_nodes.map(|count| {
-                (Action::BreakNodes(count.into()), format!("up to {count} nodes report KernelReady=False"))
-            }),
-        );
+        if let Some(count) = entry.rebalance {
+            let description = format!("EC2 recommends a rebalance of up to {count} spot instances");
+            found.push((Action::Rebalance(count.into()), description));
+        }
+        if let Some(count) = entry.break_nodes {
+            found.push((Action::BreakNodes(count.into()), format!("up to {count} nodes report KernelReady=False")));
+        }
         if let Some(name) = entry.delete_pool {
             self.pool("deletePool", &name)?;
             found.push((Action::DeletePool(name.clone()), format!("NodePool {name} is deleted")));
         }
         let cloud_faults = &mut self.cloud_faults;
-        let mut news = Vec::new();
+        let mut fault_changes = Vec::new();
         for (patterns, slot, verb) in [
             (entry.sold_out, &mut cloud_faults.sold_out, "sold out"),
             (entry.deny, &mut cloud_faults.denied, "denied by a policy"),
@@ -170,27 +170,33 @@ impl State<'_> {
             (entry.allow_only, &mut cloud_faults.allowed, "on a policy's allow-list"),
         ] {
             if let Some(patterns) = patterns {
-                news.push(format!(
+                fault_changes.push(format!(
                     "{verb}: {}",
                     if patterns.is_empty() { "nothing".into() } else { patterns.join(", ") }
                 ));
                 *slot = patterns;
             }
         }
-        cloud_faults.spot_quota = entry.spot_quota.or(cloud_faults.spot_quota);
-        news.extend(entry.spot_quota.map(|most| format!("the spot quota is {most} instances")));
-        found.extend(news.into_iter().map(|description| (Action::Cloud(cloud_faults.clone()), description)));
-        found.extend((entry.new_image == Some(true)).then(|| (Action::NewImage, "a new image is rolled out".into())));
-        found
-            .extend((entry.lose_instance == Some(true)).then(|| (Action::LoseInstance, "an instance vanishes".into())));
-        found.extend(
-            entry
-                .spot_warnings
-                .map(|count| (Action::SpotWarnings(count.into()), format!("EC2 warns up to {count} spot instances"))),
-        );
-        found.extend(entry.fail_status_checks.map(|count| {
-            (Action::FailStatusChecks(count.into()), format!("up to {count} instances fail their status checks"))
-        }));
+        if let Some(quota) = entry.spot_quota {
+            cloud_faults.spot_quota = Some(quota);
+            fault_changes.push(format!("the spot quota is {quota} instances"));
+        }
+        for description in fault_changes {
+            found.push((Action::Cloud(cloud_faults.clone()), description));
+        }
+        if entry.new_image == Some(true) {
+            found.push((Action::NewImage, "a new image is rolled out".into()));
+        }
+        if entry.lose_instance == Some(true) {
+            found.push((Action::LoseInstance, "an instance vanishes".into()));
+        }
+        if let Some(count) = entry.spot_warnings {
+            found.push((Action::SpotWarnings(count.into()), format!("EC2 warns up to {count} spot instances")));
+        }
+        if let Some(count) = entry.fail_status_checks {
+            let description = format!("up to {count} instances fail their status checks");
+            found.push((Action::FailStatusChecks(count.into()), description));
+        }
         if let Some(all) = entry.reservations {
             let description =
                 format!("{} instances are reserved", all.iter().map(|each| u64::from(each.count)).sum::<u64>());
@@ -203,9 +209,9 @@ impl State<'_> {
             };
             found.push((Action::Reserve(all.into_iter().map(reserved).collect()), description));
         }
-        found.extend(entry.pause.map(|is_on| {
-            (Action::Pause(is_on), format!("disruption is {}", if is_on { "paused" } else { "resumed" }))
-        }));
+        if let Some(is_on) = entry.pause {
+            found.push((Action::Pause(is_on), format!("disruption is {}", if is_on { "paused" } else { "resumed" })));
+        }
         if let Some(text) = entry.crash {
             found.push((
                 Action::Crash { down_for: span("crash", &text)? },

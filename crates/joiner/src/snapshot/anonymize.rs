@@ -1,4 +1,5 @@
-//! Replaces names. Equal names stay equal and their order is kept, since plans depend on both.
+//! Replaces the names in a snapshot, as the table in `fields` directs. Equal names stay equal and their order is kept,
+//! since plans depend on both.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +9,7 @@ use serde_json::Value;
 use super::fields::{self, AMOUNTS};
 
 const NAMESPACE_LABEL: &str = "kubernetes.io/metadata.name";
-/// Its label is the pause switch.
+/// This namespace keeps its name, because its label is the pause switch.
 const SYSTEM_NAMESPACE: &str = "kube-system/";
 const PUBLIC_DOMAINS: [&str; 9] = [
     "kubernetes.io",
@@ -74,7 +75,9 @@ pub struct Aliases {
 
 impl Aliases {
     pub fn assign(&mut self) {
-        self.names.values_mut().enumerate().for_each(|(index, alias)| *alias = format!("n{index:07}"));
+        for (index, alias) in self.names.values_mut().enumerate() {
+            *alias = format!("n{index:07}");
+        }
         for (index, (name, alias)) in self.namespaces.iter_mut().enumerate() {
             *alias = match name.as_str().cmp(SYSTEM_NAMESPACE) {
                 std::cmp::Ordering::Less => format!("a{index:05}"),
@@ -111,7 +114,11 @@ impl Aliases {
     fn walk(&mut self, value: &mut Value, known: &Value, key: &str) {
         match (value, known) {
             (_, Value::String(role)) if role == "keep" => {}
-            (Value::Array(items), _) => items.iter_mut().for_each(|item| self.walk(item, known, key)),
+            (Value::Array(items), _) => {
+                for item in items {
+                    self.walk(item, known, key);
+                }
+            }
             (Value::String(text), Value::String(role)) => *text = self.text(text, role, key),
             (Value::Object(entries), Value::String(role)) => {
                 for (key, mut entry) in std::mem::take(entries) {

@@ -1,4 +1,5 @@
-//! Cuts an object down to the fields that decisions read.
+//! Cuts an object down to the fields that decisions read. `fields.yaml` lists them, and `anonymize` and `input::typos`
+//! read the same table.
 
 use std::sync::LazyLock;
 
@@ -10,7 +11,7 @@ use crate::drift;
 
 pub const AMOUNTS: &str = "amounts";
 
-/// `Null` for a kind that is not read.
+/// Returns a kind's known fields, or `Null` for a kind that is not read.
 pub fn of(kind: &str) -> &'static Value {
     static TABLE: LazyLock<Value> =
         LazyLock::new(|| serde_saphyr::from_str(include_str!("fields.yaml")).expect("the table is tested"));
@@ -19,11 +20,15 @@ pub fn of(kind: &str) -> &'static Value {
 
 fn retain(value: &mut Value, known: &Value) {
     match (value, known) {
-        (Value::Array(items), _) => items.iter_mut().for_each(|item| retain(item, known)),
+        (Value::Array(items), _) => {
+            for item in items {
+                retain(item, known);
+            }
+        }
         (Value::Object(fields), Value::Object(known)) => fields.retain(|name, field| {
-            known.get(name).inspect(|known| retain(field, known)).is_some()
-                && !field.is_null()
-                && (name != "annotations" || *field != json!({}))
+            let Some(known) = known.get(name) else { return false };
+            retain(field, known);
+            !field.is_null() && (name != "annotations" || *field != json!({}))
         }),
         // Whatever is not of the shape that the table expects could hold anything.
         (other, Value::Object(_)) => *other = Value::Null,
@@ -50,9 +55,9 @@ fn slim_pod(pod: &mut Value) {
             .map(|name| json!({"persistentVolumeClaim": {"claimName": name}}))
             .collect();
     }
-    list(pod, "/status/conditions")
-        .into_iter()
-        .for_each(|all| all.retain(|each| each.get("reason").is_some() || each["status"] != "True"));
+    if let Some(conditions) = list(pod, "/status/conditions") {
+        conditions.retain(|each| each.get("reason").is_some() || each["status"] != "True");
+    }
     for (specs, statuses) in
         [("containers", "/status/containerStatuses"), ("initContainers", "/status/initContainerStatuses")]
     {
@@ -64,7 +69,9 @@ fn slim_pod(pod: &mut Value) {
                 .into_iter()
                 .any(|held| !held.is_null() && Some(held) != wanted)
         };
-        list(pod, statuses).into_iter().for_each(|all| all.retain(is_resizing));
+        if let Some(statuses) = list(pod, statuses) {
+            statuses.retain(is_resizing);
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! `joiner snapshot`: one file of what decisions need. A live cluster is always read by way of one.
+//! `joiner snapshot`: one file of what decisions need. `fields` trims each object, and `anonymize` replaces its names.
+//! `input` reads a live cluster by way of a snapshot too, so that both give the same answers.
 
 mod anonymize;
 pub mod fields;
@@ -35,7 +36,7 @@ pub struct Arguments {
     cluster: ClusterFlags,
 }
 
-/// One object to a line.
+/// Writes the snapshot with one object to a line.
 fn assemble(taken_at: Time, items: &[String]) -> String {
     format!(
         "{{\"apiVersion\":\"{FORMAT}\",\"kind\":\"{KIND}\",\"takenAt\":\"{taken_at}\",\"items\":[\n{}\n]}}",
@@ -43,7 +44,7 @@ fn assemble(taken_at: Time, items: &[String]) -> String {
     )
 }
 
-/// `None` for a pod that has finished.
+/// Returns the trimmed object as JSON, or `None` for a pod that has finished.
 fn item(kind: &str, object: Value) -> Option<String> {
     let is_over = kind == "Pod" && ["Succeeded", "Failed"].iter().any(|phase| object["status"]["phase"] == *phase);
     (object.is_object() && !is_over).then(|| fields::trimmed(kind, object).to_string())
@@ -57,7 +58,8 @@ fn is_essential(kind: Kind) -> bool {
 async fn list(api: &Api) -> anyhow::Result<Vec<String>> {
     let kinds = joiner_model::Features::ALL.kinds().filter(|kind| *kind != Kind::VolumeAttachment);
     let priorities = ("PriorityClass".into(), "/apis/scheduling.k8s.io/v1/priorityclasses".into(), false);
-    let (mut items, progress) = (Vec::new(), Busy::with("reading the cluster"));
+    let progress = Busy::with("reading the cluster");
+    let mut items = Vec::new();
     for (kind, path, is_needed) in
         kinds.map(|kind| (kind.to_string(), Api::path(kind, None), is_essential(kind))).chain([priorities])
     {
@@ -82,7 +84,7 @@ async fn list(api: &Api) -> anyhow::Result<Vec<String>> {
     Ok(items)
 }
 
-/// Also returns the namespace of the kubeconfig's context.
+/// Takes a snapshot of the cluster. Also returns the namespace of the kubeconfig's context.
 pub fn capture(cluster: &ClusterFlags) -> anyhow::Result<(Source, String)> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let api = cluster.connect().await?;
@@ -98,7 +100,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         input::sources(&arguments.files)?
     };
     let Documents { all: documents, taken_at } = Documents::of(&sources)?;
-    let (mut items, mut workloads) = (Vec::new(), 0);
+    let mut items = Vec::new();
+    let mut workloads = 0;
     for document in documents.iter().filter(|each| fields::of(&each.kind).is_object()) {
         match document.kind.as_str() {
             kind if kind != "Pod" && Reader::goes_last(kind) => workloads += 1,

@@ -1,4 +1,5 @@
-//! `joiner status`. These structs are its JSON output.
+//! `joiner status`: the cluster's pools, nodes, pending pods and bill. These structs are its JSON output, which `text`
+//! writes for people and `watch` keeps current. `plan` and `explain` describe nodes with the same rows.
 
 mod text;
 mod watch;
@@ -82,16 +83,16 @@ struct PoolRow {
 #[serde(rename_all = "camelCase")]
 pub struct NodeRow {
     pub name: String,
-    /// Empty for a node of no pool.
+    /// This is empty for a node of no pool.
     pub node_pool: String,
     #[serde(flatten)]
     pub machine: Option<OfferingKey>,
     pub usd_per_hour: Option<f64>,
-    /// Without those of DaemonSets.
+    /// DaemonSets' pods are not counted.
     pub pods: usize,
     pub requests: Quantities,
     pub allocatable: Quantities,
-    pub state: &'static str,
+    pub state: NodeState,
     pub drift: Option<String>,
     node_claim: Option<String>,
     age_seconds: Option<u64>,
@@ -104,23 +105,66 @@ pub struct Unplaced {
     pub pods: Vec<String>,
 }
 
+#[derive(Clone, Copy)]
+pub enum NodeState {
+    Draining,
+    Replacing,
+    Starting,
+    NotReady,
+    Cordoned,
+    Drifted,
+    Ready,
+}
+
+impl NodeState {
+    fn of(node: &Node, claim: Option<&NodeClaim>) -> Self {
+        let is_true = |condition: &str| claim.is_some_and(|claim| claim.status.conditions.is_true(condition));
+        if node.metadata.is_deleting() || claim.is_some_and(|claim| claim.metadata.is_deleting()) {
+            Self::Draining
+        } else if is_true("DisruptionReason") {
+            Self::Replacing
+        } else if claim.is_some_and(|claim| !claim.is_initialized()) {
+            Self::Starting
+        } else if !node.ready {
+            Self::NotReady
+        } else if node.cordoned && !names::is_held_by_cordon(node) {
+            Self::Cordoned
+        } else if is_true("Drifted") {
+            Self::Drifted
+        } else {
+            Self::Ready
+        }
+    }
+
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Draining => "Draining",
+            Self::Replacing => "Replacing",
+            Self::Starting => "Starting",
+            Self::NotReady => "NotReady",
+            Self::Cordoned => "Cordoned",
+            Self::Drifted => "Drifted",
+            Self::Ready => "Ready",
+        }
+    }
+}
+
+impl Serialize for NodeState {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_str())
+    }
+}
+
 impl NodeRow {
     pub fn all(preview: &Preview) -> Vec<Self> {
         preview.cluster().nodes.values().map(|node| Self::new(preview, node)).collect()
     }
 
     pub fn new(preview: &Preview, node: &Node) -> Self {
-        let (meta, claim) = (&node.metadata, preview.cluster().claim_of(node));
+        let meta = &node.metadata;
+        let claim = preview.cluster().claim_of(node);
         let pods = || preview.cluster().pods_on(&meta.name);
-        let is = |condition: &str| claim.is_some_and(|claim| claim.status.conditions.is_true(condition));
-        let states = [
-            (meta.is_deleting() || claim.is_some_and(|claim| claim.metadata.is_deleting()), "Draining"),
-            (is("DisruptionReason"), "Replacing"),
-            (claim.is_some_and(|claim| !claim.is_initialized()), "Starting"),
-            (!node.ready, "NotReady"),
-            (node.cordoned && !joiner_engine::names::is_held_by_cordon(node), "Cordoned"),
-            (is("Drifted"), "Drifted"),
-        ];
+        let drifted = claim.filter(|claim| claim.status.conditions.is_true("Drifted"));
         Self {
             name: meta.name.clone(),
             node_pool: meta.label(keys::POOL).unwrap_or_default().into(),
@@ -129,10 +173,8 @@ impl NodeRow {
             pods: pods().filter(|pod| !pod.belongs_to_node()).count(),
             requests: pods().map(|pod| &pod.spec.requests).sum::<Resources>().quantities(),
             allocatable: node.allocatable.quantities(),
-            state: states.into_iter().find(|(holds, _)| *holds).map_or("Ready", |(_, state)| state),
-            drift: claim
-                .filter(|_| is("Drifted"))
-                .and_then(|claim| Some(claim.status.conditions.get("Drifted")?.reason.clone())),
+            state: NodeState::of(node, claim.map(|claim| &**claim)),
+            drift: drifted.and_then(|claim| Some(claim.status.conditions.get("Drifted")?.reason.clone())),
             node_claim: claim.map(|claim| claim.metadata.name.clone()),
             age_seconds: meta.creation_timestamp.map(|created| preview.now().since(created).as_secs()),
         }
@@ -143,7 +185,7 @@ impl NodeRow {
     }
 
     fn is_leaving(&self) -> bool {
-        ["Draining", "Replacing"].contains(&self.state)
+        matches!(self.state, NodeState::Draining | NodeState::Replacing)
     }
 }
 
@@ -174,17 +216,10 @@ pub fn exclusions(pool: &NodePool) -> Option<String> {
 
 /// What a claim that is starting or leaving waits for, as in "for its launch", and why.
 pub fn awaited(claim: &NodeClaim) -> Option<String> {
-    let steps: &[(&str, &str)] = match claim.metadata.is_deleting() {
-        true => &[
-            ("Drained", "its node to drain"),
-            ("VolumesDetached", "its volumes to detach"),
-            ("", "its instance to end"),
-        ],
-        false => &[
-            ("Launched", "its launch"),
-            ("Registered", "its node to join"),
-            ("Initialized", "its node to become usable"),
-        ],
+    let steps: &[(&str, &str)] = if claim.metadata.is_deleting() {
+        &[("Drained", "its node to drain"), ("VolumesDetached", "its volumes to detach"), ("", "its instance to end")]
+    } else {
+        &[("Launched", "its launch"), ("Registered", "its node to join"), ("Initialized", "its node to become usable")]
     };
     let (condition, wait) = steps.iter().find(|(condition, _)| !claim.status.conditions.is_true(condition))?;
     let cause = claim.status.conditions.get(condition).filter(|found| !found.message.is_empty());
@@ -199,7 +234,9 @@ fn grouped(
 ) -> Vec<Unplaced> {
     let mut groups: BTreeMap<(&'static str, String), Vec<String>> = BTreeMap::new();
     for (pod, placement) in snapshot.pods.iter().zip(&plan.placements) {
-        describe(*placement).into_iter().for_each(|group| groups.entry(group).or_default().push(pod.key.to_string()));
+        if let Some(group) = describe(*placement) {
+            groups.entry(group).or_default().push(pod.key.to_string());
+        }
     }
     groups.into_iter().map(|((code, reason), pods)| Unplaced { code, reason, pods }).collect()
 }
@@ -226,10 +263,13 @@ impl Status {
             Placement::Refused(_) => refusal(&plan, placement),
         });
         if let Some(namespace) = &arguments.namespace {
-            pending.iter_mut().for_each(|group| group.pods.retain(|pod| pod.split('/').next() == Some(namespace)));
+            for group in &mut pending {
+                group.pods.retain(|pod| pod.split('/').next() == Some(namespace));
+            }
             pending.retain(|group| !group.pods.is_empty());
         }
-        let (cluster, mut nodes) = (preview.cluster(), NodeRow::all(preview));
+        let cluster = preview.cluster();
+        let mut nodes = NodeRow::all(preview);
         let pools = cluster.pools.values().map(|pool| PoolRow::new(preview, pool, &nodes)).collect();
         let is_selected =
             |node: &Node| arguments.selector.iter().all(|(key, value)| node.metadata.label(key) == Some(value));

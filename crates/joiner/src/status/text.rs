@@ -1,12 +1,12 @@
-//! A status, for people.
+//! Writes a [`Status`] as text. `watch` puts the same overview and table on a screen.
 
 use joiner_api::Quantities;
 use joiner_model::{CapacityType, Resources};
 
 use super::{NodeRow, PoolRow, Status};
-use crate::output::{HOURS_PER_MONTH, amount, counted, some_of, table};
+use crate::output::{HOURS_PER_MONTH, Line, Tone, amount, counted, paragraphs, some_of, table};
 
-const BAR: usize = 10;
+const BAR_WIDTH: usize = 10;
 const MAX_CLAIMS: usize = 5;
 
 fn amount_of(all: &Quantities, resource: &str) -> i64 {
@@ -14,17 +14,19 @@ fn amount_of(all: &Quantities, resource: &str) -> i64 {
 }
 
 /// The share of the nodes' room that is requested.
-pub fn fullness<'a>(nodes: impl IntoIterator<Item = &'a NodeRow>, resource: &str) -> f64 {
-    let add = |(used, room): (f64, f64), row: &NodeRow| {
-        (used + amount_of(&row.requests, resource) as f64, room + amount_of(&row.allocatable, resource) as f64)
-    };
-    let (used, room) = nodes.into_iter().fold((0.0, 0.0), add);
+pub fn utilization<'a>(nodes: impl IntoIterator<Item = &'a NodeRow>, resource: &str) -> f64 {
+    let mut used = 0.0;
+    let mut room: f64 = 0.0;
+    for row in nodes {
+        used += amount_of(&row.requests, resource) as f64;
+        room += amount_of(&row.allocatable, resource) as f64;
+    }
     used / room.max(1.0)
 }
 
 fn bar(share: f64) -> String {
-    let filled = ((share * BAR as f64).round() as usize).min(BAR);
-    format!("{}{} {:>3.0}%", "█".repeat(filled), "░".repeat(BAR - filled), 100.0 * share)
+    let filled = ((share * BAR_WIDTH as f64).round() as usize).min(BAR_WIDTH);
+    format!("{}{} {:>3.0}%", "█".repeat(filled), "░".repeat(BAR_WIDTH - filled), 100.0 * share)
 }
 
 fn age(seconds: u64) -> String {
@@ -32,7 +34,7 @@ fn age(seconds: u64) -> String {
     unit.map_or(format!("{seconds}s"), |(length, letter)| format!("{}{letter}", seconds / length))
 }
 
-/// CPU, memory and whatever else has a limit.
+/// Describes the usage of CPU, memory and whatever else has a limit.
 pub fn against_limits(usage: &Quantities, limits: &Quantities) -> String {
     let others = limits.keys().map(String::as_str).filter(|name| !["cpu", "memory"].contains(name));
     let part = |name: &str| {
@@ -54,9 +56,10 @@ fn pool_notes(pool: &PoolRow) -> impl Iterator<Item = String> {
     notes.into_iter().filter_map(|(verb, note)| Some(format!("~ NodePool {} {verb}: {}", pool.name, note?)))
 }
 
-/// All but the nodes.
-pub fn overview(status: &Status) -> String {
-    let (nodes, hourly) = (&status.nodes, status.usd_per_hour);
+/// Returns all of the status but its table of nodes.
+pub fn overview(status: &Status) -> Vec<Line> {
+    let nodes = &status.nodes;
+    let hourly = status.usd_per_hour;
     let unpriced = nodes.iter().filter(|row| row.usd_per_hour.is_none()).count();
     let caveat = if unpriced > 0 {
         format!(", not counting {} with no known price", counted(unpriced, "node"))
@@ -64,12 +67,12 @@ pub fn overview(status: &Status) -> String {
         String::new()
     };
     let pods = counted(nodes.iter().map(|row| row.pods).sum(), "pod");
-    let head = format!(
-        "Bill: ${hourly:.4} an hour, ${:.2} a month{caveat}.\n{} and {pods}; requested CPU {}, memory {}",
-        hourly * HOURS_PER_MONTH,
+    let bill = format!("Bill: ${hourly:.4} an hour, ${:.2} a month{caveat}.", hourly * HOURS_PER_MONTH);
+    let load = format!(
+        "{} and {pods}; requested CPU {}, memory {}",
         counted(nodes.len(), "node"),
-        bar(fullness(nodes, "cpu")),
-        bar(fullness(nodes, "memory"))
+        bar(utilization(nodes, "cpu")),
+        bar(utilization(nodes, "memory"))
     );
     let pool = |pool: &PoolRow| {
         vec![
@@ -79,28 +82,28 @@ pub fn overview(status: &Status) -> String {
             against_limits(&pool.usage, &pool.limits),
         ]
     };
-    let pools = match status.pools.is_empty() {
-        true => "There is no NodePool.".into(),
-        false => table(&["NODEPOOL", "NODES", "$/HOUR", "CAPACITY/LIMIT"], status.pools.iter().map(pool)),
+    let pools = if status.pools.is_empty() {
+        vec![Line::plain("There is no NodePool.")]
+    } else {
+        table(&["NODEPOOL", "NODES", "$/HOUR", "CAPACITY/LIMIT"], status.pools.iter().map(pool))
     };
-    let mut notes: Vec<String> = status.pools.iter().flat_map(pool_notes).collect();
-    notes
-        .extend(status.starting.iter().take(MAX_CLAIMS).map(|(name, wait)| format!("+ NodeClaim {name} waits {wait}")));
-    notes.extend(
-        (status.starting.len() > MAX_CLAIMS).then(|| format!("+ and {} more", status.starting.len() - MAX_CLAIMS)),
-    );
-    let waiting = |group: &super::Unplaced| {
-        format!("{} pending ({}):\n  {}", counted(group.pods.len(), "pod"), some_of(&group.pods), group.reason)
-    };
-    let pending: Vec<String> = status.pending.iter().map(waiting).collect();
-    [head, pools, notes.join("\n"), pending.join("\n")]
-        .into_iter()
-        .filter(|part| !part.is_empty())
-        .collect::<Vec<_>>()
-        .join("\n\n")
+    let mut notes: Vec<Line> =
+        status.pools.iter().flat_map(pool_notes).map(|note| Line::new(Tone::Pending, note)).collect();
+    for (name, wait) in status.starting.iter().take(MAX_CLAIMS) {
+        notes.push(Line::new(Tone::Good, format!("+ NodeClaim {name} waits {wait}")));
+    }
+    if status.starting.len() > MAX_CLAIMS {
+        notes.push(Line::new(Tone::Good, format!("+ and {} more", status.starting.len() - MAX_CLAIMS)));
+    }
+    let mut pending = Vec::new();
+    for group in &status.pending {
+        pending.push(Line::plain(format!("{} pending ({}):", counted(group.pods.len(), "pod"), some_of(&group.pods))));
+        pending.push(Line::plain(format!("  {}", group.reason)));
+    }
+    paragraphs([vec![Line::new(Tone::Heading, bill), Line::plain(load)], pools, notes, pending])
 }
 
-pub fn nodes(rows: &[NodeRow], is_wide: bool) -> String {
+pub fn nodes(rows: &[NodeRow], is_wide: bool) -> Vec<Line> {
     const HEADER: [&str; 13] = [
         "NODE",
         "NODEPOOL",
@@ -126,9 +129,9 @@ pub fn nodes(rows: &[NodeRow], is_wide: bool) -> String {
             machine.map(|machine| machine.capacity_type.label().into()),
             row.usd_per_hour.map(|price| format!("{price:.4}")),
             Some(row.pods.to_string()),
-            Some(bar(fullness([row], "cpu"))),
-            Some(bar(fullness([row], "memory"))),
-            Some(row.state.into()),
+            Some(bar(utilization([row], "cpu"))),
+            Some(bar(utilization([row], "memory"))),
+            Some(row.state.as_str().into()),
             row.age_seconds.map(age),
             row.node_claim.clone(),
             row.drift.clone(),
@@ -139,16 +142,11 @@ pub fn nodes(rows: &[NodeRow], is_wide: bool) -> String {
 }
 
 pub fn price_note(status: &Status) -> String {
-    status.prices.note(
-        status
-            .nodes
-            .iter()
-            .filter_map(|row| row.machine.as_ref())
-            .any(|machine| machine.capacity_type == CapacityType::Spot),
-    )
+    let mut machines = status.nodes.iter().filter_map(|row| row.machine.as_ref());
+    status.prices.note(machines.any(|machine| machine.capacity_type == CapacityType::Spot))
 }
 
-pub fn render(status: &Status, is_wide: bool) -> String {
-    let table = (!status.nodes.is_empty()).then(|| nodes(&status.nodes, is_wide));
-    [overview(status)].into_iter().chain(table).chain([price_note(status)]).collect::<Vec<_>>().join("\n\n")
+pub fn render(status: &Status, is_wide: bool) -> Vec<Line> {
+    let table = if status.nodes.is_empty() { Vec::new() } else { nodes(&status.nodes, is_wide) };
+    paragraphs([overview(status), table, vec![Line::plain(price_note(status))]])
 }

@@ -13,46 +13,90 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::{Arguments, NodeRow, Status, text};
-use crate::output::{Format, is_closed, painted, printable};
+use crate::output::{Format, Line, is_closed, printable};
 
-/// Each with the figure that puts a node first when it is lowest.
-type Order = (&'static str, fn(&NodeRow) -> f64);
-const ORDERS: [Order; 5] = [
-    ("pool", |_| 0.0),
-    ("dearest", |row| -row.usd_per_hour.unwrap_or(0.0)),
-    ("least CPU", |row| text::fullness([row], "cpu")),
-    ("least memory", |row| text::fullness([row], "memory")),
-    ("newest", |row| row.age_seconds.unwrap_or(0) as f64),
-];
-
-#[derive(Default)]
-struct Mirror {
-    objects: BTreeMap<Kind, BTreeMap<Key, Object>>,
-    cloud_faults: BTreeMap<Kind, String>,
+#[derive(Clone, Copy)]
+enum SortOrder {
+    Pool,
+    MaxPrice,
+    MinCpu,
+    MinMemory,
+    Newest,
 }
 
-impl Mirror {
+impl SortOrder {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Pool => "pool",
+            Self::MaxPrice => "dearest",
+            Self::MinCpu => "least CPU",
+            Self::MinMemory => "least memory",
+            Self::Newest => "newest",
+        }
+    }
+
+    fn next(self) -> Self {
+        match self {
+            Self::Pool => Self::MaxPrice,
+            Self::MaxPrice => Self::MinCpu,
+            Self::MinCpu => Self::MinMemory,
+            Self::MinMemory => Self::Newest,
+            Self::Newest => Self::Pool,
+        }
+    }
+
+    /// The node with the lowest rank comes first.
+    fn rank(self, row: &NodeRow) -> f64 {
+        match self {
+            Self::Pool => 0.0,
+            Self::MaxPrice => -row.usd_per_hour.unwrap_or(0.0),
+            Self::MinCpu => text::utilization([row], "cpu"),
+            Self::MinMemory => text::utilization([row], "memory"),
+            Self::Newest => row.age_seconds.unwrap_or(0) as f64,
+        }
+    }
+}
+
+/// The objects that the watches have sent, and why any kind cannot be watched.
+#[derive(Default)]
+struct Cache {
+    objects: BTreeMap<Kind, BTreeMap<Key, Object>>,
+    watch_problems: BTreeMap<Kind, String>,
+}
+
+impl Cache {
     fn follow(&mut self, change: Change) {
         match change {
-            Change::Input(Input::Listed(kind, all)) => drop(self.objects.insert(kind, all.into_iter().collect())),
-            Change::Input(Input::Changed(kind, key, object)) => {
-                drop(self.objects.entry(kind).or_default().insert(key, object))
+            Change::Input(Input::Listed(kind, all)) => {
+                self.objects.insert(kind, all.into_iter().collect());
             }
-            Change::Input(Input::Removed(kind, key, _)) => drop(self.objects.entry(kind).or_default().remove(&key)),
-            Change::WatchProblem(kind, Some(trouble)) => drop(self.cloud_faults.insert(kind, trouble)),
-            Change::WatchProblem(kind, None) => drop(self.cloud_faults.remove(&kind)),
+            Change::Input(Input::Changed(kind, key, object)) => {
+                self.objects.entry(kind).or_default().insert(key, object);
+            }
+            Change::Input(Input::Removed(kind, key, _)) => {
+                self.objects.entry(kind).or_default().remove(&key);
+            }
+            Change::WatchProblem(kind, Some(problem)) => {
+                self.watch_problems.insert(kind, problem);
+            }
+            Change::WatchProblem(kind, None) => {
+                self.watch_problems.remove(&kind);
+            }
             _ => {}
         }
     }
 
-    /// `None` until every kind has been listed or refused.
+    /// Returns `None` until every kind has been listed or refused.
     fn status(&self, arguments: &Arguments) -> anyhow::Result<Option<Status>> {
-        if !Features::ALL.kinds().all(|kind| self.objects.contains_key(&kind) || self.cloud_faults.contains_key(&kind))
+        if !Features::ALL
+            .kinds()
+            .all(|kind| self.objects.contains_key(&kind) || self.watch_problems.contains_key(&kind))
         {
             return Ok(None);
         }
-        if let Some(trouble) = self.cloud_faults.get(&Kind::Node).filter(|_| !self.objects.contains_key(&Kind::Node)) {
-            anyhow::bail!("{trouble}");
+        if let Some(problem) = self.watch_problems.get(&Kind::Node).filter(|_| !self.objects.contains_key(&Kind::Node))
+        {
+            anyhow::bail!("{problem}");
         }
         let all = || self.objects.values().flatten();
         let classes =
@@ -73,7 +117,7 @@ impl Mirror {
 /// The terminal's second screen, until it is dropped.
 struct Screen {
     term: Term,
-    order: usize,
+    order: SortOrder,
     first_row: usize,
     is_wide: bool,
 }
@@ -82,7 +126,7 @@ impl Screen {
     fn open(is_wide: bool) -> anyhow::Result<Self> {
         let mut term = Term::stdout();
         term.write_all(b"\x1b[?1049h\x1b[?25l")?;
-        Ok(Self { term, order: 0, first_row: 0, is_wide })
+        Ok(Self { term, order: SortOrder::Pool, first_row: 0, is_wide })
     }
 
     /// Returns false to quit.
@@ -90,7 +134,10 @@ impl Screen {
         let page = usize::from(self.term.size().0) / 2;
         match key {
             Press::Char('q') | Press::CtrlC | Press::Escape => return false,
-            Press::Char('s') => (self.order, self.first_row) = ((self.order + 1) % ORDERS.len(), 0),
+            Press::Char('s') => {
+                self.order = self.order.next();
+                self.first_row = 0;
+            }
             Press::Char('w') => self.is_wide = !self.is_wide,
             Press::ArrowDown | Press::Char('j') => self.first_row += 1,
             Press::ArrowUp | Press::Char('k') => self.first_row = self.first_row.saturating_sub(1),
@@ -101,22 +148,31 @@ impl Screen {
         true
     }
 
-    fn draw(&mut self, status: &mut Status, trouble: Option<&String>) -> anyhow::Result<()> {
-        let ((height, width), (order, rank)) = (self.term.size(), ORDERS[self.order]);
-        status
-            .nodes
-            .sort_by(|a, b| rank(a).total_cmp(&rank(b)).then((&a.node_pool, &a.name).cmp(&(&b.node_pool, &b.name))));
-        let (overview, table) = (text::overview(status), text::nodes(&status.nodes, self.is_wide));
-        let mut lines: Vec<&str> =
-            overview.lines().take(usize::from(height) / 2).chain([""]).chain(table.lines().take(1)).collect();
+    fn draw(&mut self, status: &mut Status, problem: Option<&String>) -> anyhow::Result<()> {
+        let (height, width) = self.term.size();
+        let order = self.order;
+        status.nodes.sort_by(|a, b| {
+            order.rank(a).total_cmp(&order.rank(b)).then((&a.node_pool, &a.name).cmp(&(&b.node_pool, &b.name)))
+        });
+        let mut table = text::nodes(&status.nodes, self.is_wide).into_iter();
+        let mut lines = text::overview(status);
+        lines.truncate(usize::from(height) / 2);
+        lines.push(Line::plain(""));
+        lines.extend(table.next());
         let room = usize::from(height).saturating_sub(lines.len() + 2);
         self.first_row = self.first_row.min(status.nodes.len().saturating_sub(room));
-        lines.extend(table.lines().skip(1 + self.first_row).take(room));
-        let footer = trouble.map_or_else(|| text::price_note(status), |trouble| format!("Cannot keep up: {trouble}"));
-        let keys = format!("q quit   s sort ({order})   w wide   arrows scroll ({} above)", self.first_row);
-        lines.extend([footer.as_str(), keys.as_str()]);
-        let fitted =
-            |line: &&str| painted(&console::truncate_str(&printable(line), usize::from(width).saturating_sub(1), "…"));
+        lines.extend(table.skip(self.first_row).take(room));
+        lines.push(Line::plain(match problem {
+            Some(problem) => format!("Cannot keep up: {problem}"),
+            None => text::price_note(status),
+        }));
+        let keys = format!("q quit   s sort ({})   w wide   arrows scroll ({} above)", order.label(), self.first_row);
+        lines.push(Line::plain(keys));
+        let fitted = |line: &Line| {
+            // A line break in a message would push the rest of the frame down.
+            let text = printable(&line.text).replace('\n', " ");
+            Line::new(line.tone, console::truncate_str(&text, usize::from(width).saturating_sub(1), "…")).styled()
+        };
         let frame: Vec<String> = lines.iter().map(fitted).collect();
         Ok(self.term.write_all(format!("\x1b[H{}\x1b[J", frame.join("\x1b[K\r\n")).as_bytes())?)
     }
@@ -141,38 +197,41 @@ fn read_keys(keys: &mpsc::Sender<Press>) {
 
 pub async fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let api = arguments.cluster.connect().await?;
-    let ((changes, mut inbox), (keys, mut presses)) = (mpsc::channel(1024), mpsc::channel(16));
-    Features::ALL
-        .kinds()
-        .for_each(|kind| drop(tokio::spawn(joiner_runtime::watch(api.clone(), kind, changes.clone()))));
+    let (changes, mut inbox) = mpsc::channel(1024);
+    let (keys, mut presses) = mpsc::channel(16);
+    for kind in Features::ALL.kinds() {
+        tokio::spawn(joiner_runtime::watch(api.clone(), kind, changes.clone()));
+    }
     let format = arguments.output.output;
     let has_screen = Term::stdout().is_term() && matches!(format, Format::Text | Format::Wide);
-    let (mut mirror, mut screen, mut status) = (Mirror::default(), None, None);
-    let (mut next_look, mut is_stale) = (Instant::now(), true);
+    let mut cache = Cache::default();
+    let mut screen = None;
+    let mut status = None;
+    let mut next_refresh = Instant::now();
+    let mut is_stale = true;
     loop {
         tokio::select! {
             Some(change) = inbox.recv() => {
-                mirror.follow(change);
+                cache.follow(change);
                 is_stale = true;
                 continue;
             }
             Some(key) = presses.recv() => if !screen.as_mut().is_some_and(|screen: &mut Screen| screen.press(&key)) {
                 return Ok(());
             },
-            () = tokio::time::sleep_until(next_look) => {
+            () = tokio::time::sleep_until(next_refresh) => {
                 let began = Instant::now();
                 if std::mem::take(&mut is_stale) || has_screen {
-                    status = mirror.status(arguments)?;
+                    status = cache.status(arguments)?;
                 }
                 // However large the cluster, the view takes a fraction of one core.
-                next_look = Instant::now() + (4 * began.elapsed()).max(Duration::from_secs(1));
+                next_refresh = Instant::now() + (4 * began.elapsed()).max(Duration::from_secs(1));
             }
         }
         if !has_screen {
-            status
-                .take()
-                .iter()
-                .try_for_each(|status| arguments.output.print(status, |is_wide| text::render(status, is_wide)))?;
+            if let Some(status) = status.take() {
+                arguments.output.print(&status, |is_wide| text::render(&status, is_wide))?;
+            }
             if is_closed() {
                 return Ok(());
             }
@@ -182,7 +241,9 @@ pub async fn run(arguments: &Arguments) -> anyhow::Result<()> {
                 screen = Some(Screen::open(format == Format::Wide)?);
                 std::thread::spawn(move || read_keys(&keys));
             }
-            screen.iter_mut().try_for_each(|screen| screen.draw(status, mirror.cloud_faults.values().next()))?;
+            if let Some(screen) = &mut screen {
+                screen.draw(status, cache.watch_problems.values().next())?;
+            }
         }
     }
 }

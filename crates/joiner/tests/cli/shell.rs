@@ -19,6 +19,16 @@ fn colour_comes_only_when_it_is_wanted() {
 }
 
 #[test]
+fn a_name_that_looks_like_a_heading_gets_no_colour() {
+    let cluster = settled().export().to_string().replace("node-0", "Cannot");
+    let mut child = command("status -f -").env("CLICOLOR_FORCE", "1").spawn().unwrap();
+    child.stdin.take().unwrap().write_all(cluster.as_bytes()).unwrap();
+    let text = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
+    assert!(text.starts_with("\x1b[1mBill:"), "{text}");
+    assert!(text.lines().any(|line| line.starts_with("Cannot ")), "{text}");
+}
+
+#[test]
 fn the_plugin_passes_on_arguments_output_and_exit_code() {
     let mut plugin = Command::new(env!("CARGO_BIN_EXE_kubectl-joiner"));
     let output = plugin.args(["plan", "../../examples/shop", "--detailed-exitcode"]).output().unwrap();

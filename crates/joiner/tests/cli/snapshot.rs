@@ -55,11 +55,12 @@ fn random_clusters_get_the_same_plan_from_an_export_and_from_either_snapshot() {
         json!([each(&plan["nodes"], &node), plan["after"], plan["podsOnExistingNodes"], refused])
     };
     for seed in 0..25 {
-        let as_stored = |each: Value| match each["kind"] == "Deployment" {
-            true => (0..each["spec"]["replicas"].as_u64().unwrap() as usize)
-                .map(|ordinal| stored_pod(&each, ordinal, None))
-                .collect(),
-            false => vec![each],
+        let as_stored = |each: Value| {
+            if each["kind"] != "Deployment" {
+                return vec![each];
+            }
+            let replicas = each["spec"]["replicas"].as_u64().unwrap() as usize;
+            (0..replicas).map(|ordinal| stored_pod(&each, ordinal, None)).collect()
         };
         let cluster = Stored {
             others: random_case(seed).into_iter().flat_map(as_stored).chain([class()]).collect(),
