@@ -1,4 +1,5 @@
 //! Plain requests to the API server, each with a time limit. kube supplies the connections and the credentials.
+//! Every other module reaches the API server through [`Api`].
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,7 +30,7 @@ const MAX_PAGE_TRIES: usize = 4;
 pub struct Api {
     pub(crate) connections: Arc<Connections>,
     pub(crate) limits: Limits,
-    /// `None` if requests are sent as fast as they come.
+    /// Without a pacer, requests are sent as fast as they come.
     pacer: Option<Arc<Pacer>>,
     /// Held while a request waits for the pacer. The clones that share it have one place in the pacer's queue.
     turn: Arc<Mutex<()>>,
@@ -41,7 +42,7 @@ impl Api {
         Self::new(Config::infer().await.context("cannot find a cluster; set KUBECONFIG, or run in a pod")?)
     }
 
-    /// As kubectl would with these two flags.
+    /// Connects as kubectl would with `--kubeconfig` and `--context`.
     pub async fn from_kubeconfig(path: Option<&std::path::Path>, context: Option<&str>) -> anyhow::Result<Self> {
         let file = match (path, context) {
             (None, None) => return Self::connect().await,
@@ -111,7 +112,7 @@ impl Api {
         )
     }
 
-    /// All the objects of a collection, for those that are few.
+    /// Returns all the objects of a collection at once, so it suits only small ones.
     pub async fn items(&self, path: &str) -> Result<Vec<Value>, ApiError> {
         let items = self.json("GET", path, None).await?["items"].take();
         let items: Option<Vec<Value>> = serde_json::from_value(items).map_err(|error| ApiError::unanswered(&error))?;

@@ -1,8 +1,8 @@
 //! The pool of connections to the API server.
 //!
 //! Each request and each watch has an HTTP/1.1 connection to itself, so a slow one holds up no other. A load balancer
-//! or a NAT gateway can drop connections without a word, and then usually drops many. So one time-out discards the whole
-//! pool. Requests that are under way keep their connections.
+//! or a NAT gateway can drop connections without a word, and then usually drops many. So one time-out discards the
+//! whole pool. Requests that are under way keep their connections.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

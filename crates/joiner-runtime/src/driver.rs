@@ -1,4 +1,4 @@
-//! The life of the process: it stands by, leads, and stops.
+//! The life of the process: it stands by, leads, and stops. It runs a `leader` whenever it holds the `lease`.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;

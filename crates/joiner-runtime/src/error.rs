@@ -11,7 +11,7 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub struct ApiError {
-    /// `None` if no answer came, or none that could be read.
+    /// The HTTP status is `None` if no answer came, or none that could be read.
     pub code: Option<u16>,
     pub message: String,
     /// How long the API server asked its client to wait; zero if it did not ask.

@@ -44,7 +44,9 @@ fn start_queue(api: Api, length: usize, pacer: Pacer) -> Sender<Report> {
         while let Some(report) = queue.recv().await {
             let Some(subject) = &report.subject else { continue };
             pacer.wait().await;
-            let (name, namespace, now) = (subject.key.name(), subject.key.namespace(), Time::now());
+            let name = subject.key.name();
+            let namespace = subject.key.namespace();
+            let now = Time::now();
             let message = if report.detail.is_empty() { report.message } else { &report.detail };
             let event = json!({
                 "metadata": {"generateName": format!("{name}-")},

@@ -1,4 +1,5 @@
 //! Carries out the engine's effects. Dropping the executor abandons every call that has not ended.
+//! `leader` starts each effect here, and gets the replies through the same inbox as the watches' changes.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -41,7 +42,8 @@ impl Executor {
     }
 
     pub fn start(&mut self, effect: Effect, now: Time) {
-        let (requests, cloud) = (self.requests.clone(), self.cloud.clone());
+        let requests = self.requests.clone();
+        let cloud = self.cloud.clone();
         match effect {
             Effect::Kube(request_id, call) if self.is_shadow && !call.is_read() => {
                 let refusal = KubeReply::Rejected { code: 403, message: "shadow mode writes nothing".into() };

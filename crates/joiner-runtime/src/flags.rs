@@ -200,8 +200,8 @@ pub fn report_near_misses(command: &clap::Command) {
     }
 }
 
-/// Makes an argument a boolean flag as Go reads one: `--flag`, `--flag=true` or `--flag=false`. Write `#[arg(switch = true)]`
-/// or `false` for a `bool` with that default, and `#[arg(switch = None)]` for an `Option<bool>`.
+/// Makes an argument a boolean flag as Go reads one: `--flag`, `--flag=true` or `--flag=false`. Write `#[arg(switch =
+/// true)]` or `false` for a `bool` with that default, and `#[arg(switch = None)]` for an `Option<bool>`.
 pub trait Switch {
     fn switch(self, default: impl Into<Option<bool>>) -> Self;
 }

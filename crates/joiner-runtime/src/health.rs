@@ -1,5 +1,5 @@
-//! Serves the probes and `/metrics`. `leader` and `lease` report their problems here, and `lease` reads from here whether
-//! this replica is fit to lead. The text of a scrape comes from `metrics`.
+//! Serves the probes and `/metrics`. `leader` and `lease` report their problems here, and `lease` reads from here
+//! whether this replica is fit to lead. The text of a scrape comes from `metrics`.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};

@@ -1,4 +1,5 @@
-//! The loop that owns the engine, for as long as this replica leads.
+//! The loop that owns the engine, for as long as this replica leads. `driver` starts and stops it. It feeds the engine
+//! from `watch`, gives the effects to `executor`, and reports to `health`.
 
 use std::pin::pin;
 use std::time::Duration;

@@ -1,9 +1,9 @@
 //! Runs the engine against a real cluster: watches in, effects out, with a lease, logs, metrics and probes.
 //! It makes no decisions. The checks and prompts that both binaries offer a person are here too.
 //!
-//! `driver` takes turns at the `lease`, and runs a `leader` while it has it. The leader feeds the engine from one `watch`
-//! for each kind, and gives its effects to the `executor`, which makes `requests` and records `events`. All of these use
-//! one `client`, and so one pool of `connections`.
+//! `driver` takes turns at the `lease`, and runs a `leader` while it has it. The leader feeds the engine from one
+//! `watch` for each kind, and gives its effects to the `executor`, which makes `requests` and records `events`. All of
+//! these use one `client`, and so one pool of `connections`.
 
 mod client;
 mod connections;

@@ -4,19 +4,19 @@ use std::time::Duration;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
-    /// For the answer to a request. The API server itself gives up on a write after 34 seconds.
+    /// How long the answer to a request may take. The API server itself gives up on a write after 34 seconds.
     pub request: Duration,
-    /// For one page of a list. The API server itself gives up after 60 seconds.
+    /// How long one page of a list may take. The API server itself gives up after 60 seconds.
     pub page: Duration,
-    /// For a list that the engine asked for, with all its pages.
+    /// How long a list that the engine asked for may take, with all its pages.
     pub list: Duration,
-    /// For a request's wait behind others of its kind. After that, the engine decides afresh whether it is wanted.
+    /// How long a request may wait behind others of its kind, before the engine decides afresh whether it is wanted.
     pub queue: Duration,
-    /// For the API server to accept a watch.
+    /// How long the API server may take to accept a watch.
     pub watch_start: Duration,
     /// How long the API server is asked to keep a watch open.
     pub watch: Duration,
-    /// The same, after a watch broke. The end of this short watch shows that the cache has caught up.
+    /// How long the watch after a broken one is. The end of this short watch shows that the cache has caught up.
     pub catch_up: Duration,
     /// A watch that ends sooner than this has failed.
     pub shortest_watch: Duration,

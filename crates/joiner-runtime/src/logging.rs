@@ -101,7 +101,8 @@ pub(crate) fn report(report: &Report) {
         fields.insert("controller".into(), controller.into());
     }
     if let Some(subject) = &report.subject {
-        let (name, namespace) = (subject.key.name(), subject.key.namespace());
+        let name = subject.key.name();
+        let namespace = subject.key.namespace();
         fields.insert(
             subject.kind.to_string(),
             if namespace.is_empty() { json!({"name": name}) } else { json!({"name": name, "namespace": namespace}) },

@@ -22,7 +22,8 @@ pub struct Managed {
 impl Managed {
     /// A kind whose CRD is missing has no objects.
     pub async fn read(api: &Api) -> Result<Self, ApiError> {
-        let (mut managed, decoder) = (Self::default(), SharedDecoder::default());
+        let mut managed = Self::default();
+        let decoder = SharedDecoder::default();
         for kind in [Kind::NodePool, Kind::EC2NodeClass, Kind::NodeClaim, Kind::Node] {
             let objects = match decoder.list(api, kind, "").await {
                 Err(ApiError { code: Some(404), .. }) => continue,
@@ -58,7 +59,8 @@ impl Managed {
 
     /// What a claim that is starting or being deleted waits for.
     pub fn wait_of(claim: &NodeClaim) -> &str {
-        let (conditions, is_deleting) = (&claim.status.conditions, claim.metadata.is_deleting());
+        let conditions = &claim.status.conditions;
+        let is_deleting = claim.metadata.is_deleting();
         let steps: &[&str] =
             if is_deleting { &["Drained", "VolumesDetached"] } else { &["Launched", "Registered", "Initialized"] };
         match steps.iter().filter_map(|kind| conditions.get(kind)).find(|each| each.status == Status::Unknown) {

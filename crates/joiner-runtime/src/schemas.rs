@@ -32,7 +32,8 @@ pub async fn crd_problems(api: &Api, features: joiner_model::Features) -> Result
             Err(ApiError { code: Some(404), .. }) => Value::Null,
             other => other?,
         };
-        let (name, suffix) = (text("/metadata/name"), format!(".{version}.{kind}"));
+        let name = text("/metadata/name");
+        let suffix = format!(".{version}.{kind}");
         let mut schemas = document["components"]["schemas"].as_object().into_iter().flatten();
         let Some((_, installed)) = schemas.find(|(key, _)| key.ends_with(&suffix)) else {
             problems.push(format!("the CRD {name} is not installed at version {version}"));

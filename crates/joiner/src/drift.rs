@@ -1,16 +1,16 @@
-//! Finds the nodes that a change to their pool or class would drift. `scene` marks their claims, and `snapshot` stores a
-//! digest of each class so that this works without its selector terms.
+//! Finds the nodes that a change to their pool or class would drift. `scene` marks their claims, and `snapshot` stores
+//! a digest of each class so that this works without its selector terms.
 
 use std::sync::Arc;
 
 use joiner_api::{Ec2NodeClass, NodeClaim, NodePool, Status, Template, Time, fnv, keys};
 use joiner_model::Manifests;
 
-/// On a class in a snapshot, which lacks the fields that it is computed from.
+/// This annotation holds the digest of a class in a snapshot, which lacks the fields that it is computed from.
 pub const DIGEST: &str = "joiner.dev/digest";
 const REASONS: [&str; 4] = ["NodeClassDrift", "AMIDrift", "SubnetDrift", "SecurityGroupDrift"];
 
-/// One hash for each of the reasons.
+/// Returns one hash for each of the reasons.
 pub fn digest(class: &Ec2NodeClass) -> Vec<String> {
     if let Some(stored) = class.metadata.annotation(DIGEST) {
         return stored.split('/').map(Into::into).collect();
@@ -42,7 +42,8 @@ fn class_changes<'a>(before: &Manifests, after: &'a Manifests) -> Vec<(&'a str, 
 pub fn mark(claims: &mut [Arc<NodeClaim>], before: &Manifests, after: &Manifests, now: Time) {
     let classes = class_changes(before, after);
     for claim in claims.iter_mut().map(Arc::make_mut) {
-        let (old, new) = (pool(before, claim), pool(after, claim));
+        let old = pool(before, claim);
+        let new = pool(after, claim);
         let stored = claim.status.conditions.get("Drifted").map(|drifted| drifted.reason.as_str());
         let mut reason = None;
         if let Some((old, new)) = old.zip(new).filter(|(old, new)| old.spec != new.spec) {

@@ -1,7 +1,7 @@
 //! The `joiner` command. This file only parses the arguments and picks the subcommand, each of which has a module.
 //!
-//! The commands that answer a question share one path: `input` reads files or a cluster, `catalogs` supplies prices, `scene`
-//! builds the engine's view, and `output` or `report` shows the answer.
+//! The commands that answer a question share one path: `input` reads files or a cluster, `catalogs` supplies prices,
+//! `scene` builds the engine's view, and `output` or `report` shows the answer.
 
 mod catalogs;
 mod drift;

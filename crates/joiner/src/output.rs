@@ -1,5 +1,5 @@
-//! How every command prints: formats, styled lines, tables, notes and the spinner. Data goes to standard output, and all
-//! else to standard error.
+//! How every command prints: formats, styled lines, tables, notes and the spinner. Data goes to standard output, and
+//! all else to standard error.
 
 use std::time::Duration;
 

@@ -141,7 +141,8 @@ async fn run_machines(api: Api, aws: Arc<FakeAws>, region: Arc<Region>, mut boot
     let mut next_heartbeat = Time::now();
     loop {
         tokio::time::sleep(Duration::from_millis(250)).await;
-        let (running, now) = (aws.running(), Time::now());
+        let running = aws.running();
+        let now = Time::now();
         for (instance, user_data) in &running {
             let is_due = !booted.contains_key(&instance.id)
                 && instance.launched.is_none_or(|launched| now > launched + Duration::from_secs(1));

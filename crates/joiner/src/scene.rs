@@ -1,5 +1,5 @@
-//! Builds the engine's `Preview` from what `input` has read and the prices of `catalogs`. `plan`, `explain` and `status`
-//! put their questions to it.
+//! Builds the engine's `Preview` from what `input` has read and the prices of `catalogs`. `plan`, `explain` and
+//! `status` put their questions to it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -78,7 +78,8 @@ pub async fn claims(api: &Api, check: &mut Check) -> Result<(), ApiError> {
     let managed = Managed::read(api).await?;
     let is_long_ago = |since: Time| Time::now() > since + STUCK_AFTER;
     for claim in &managed.claims {
-        let (name, cause) = (&claim.metadata.name, Managed::wait_of(claim));
+        let name = &claim.metadata.name;
+        let cause = Managed::wait_of(claim);
         let delete = format!("kubectl delete nodeclaim {name}");
         if claim.metadata.deletion_timestamp.is_some_and(is_long_ago) {
             check.add(

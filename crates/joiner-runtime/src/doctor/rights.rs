@@ -91,7 +91,8 @@ pub async fn check(
     let is_surge_wanted =
         deployments.iter().any(|each| each["spec"]["template"]["metadata"]["annotations"][Surge::WANTED] == "true");
     for controller in chosen {
-        let (namespace, account) = (&controller.namespace, &controller.account);
+        let namespace = &controller.namespace;
+        let account = &controller.account;
         let groups = [
             "system:authenticated".into(),
             "system:serviceaccounts".into(),

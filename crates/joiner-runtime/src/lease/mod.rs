@@ -36,7 +36,7 @@ struct Timing {
     renew_pause: Duration,
     /// Between a standby's reads, and after a failure.
     retry_pause: Duration,
-    /// For one request. It leaves time for another try, on a new connection, before the deadline.
+    /// The limit on one request leaves time for another try, on a new connection, before the deadline.
     request: Duration,
     /// How long a kind must have been stale before the leader asks for a successor.
     unwatched: Duration,
@@ -135,7 +135,7 @@ impl Lease {
         format!("{}/{}", self.collection, self.name)
     }
 
-    /// `None` if there is no Lease.
+    /// Returns `None` if there is no Lease.
     async fn read(&self) -> Result<Option<Value>, ApiError> {
         match self.request("GET", &self.path(), None).await {
             Ok(lease) => Ok(Some(lease)),

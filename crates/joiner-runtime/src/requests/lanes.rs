@@ -1,8 +1,8 @@
 //! Keeps each kind of request from holding up any other.
 //!
-//! Admission webhooks and the API server's flow control select requests by verb, resource and namespace. So each verb on
-//! each resource has a lane, with its own open requests, its own `Retry-After` and its own turn at the shared rate. One
-//! namespace can fill only a part of a lane.
+//! Admission webhooks and the API server's flow control select requests by verb, resource and namespace. So each verb
+//! on each resource has a lane, with its own open requests, its own `Retry-After` and its own turn at the shared rate.
+//! One namespace can fill only a part of a lane.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};

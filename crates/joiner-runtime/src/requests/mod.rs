@@ -1,4 +1,5 @@
 //! Carries out the engine's calls to the API server. Retries are the engine's.
+//! `executor` hands each call here, where it waits its turn in `lanes`.
 
 mod lanes;
 #[cfg(test)]

@@ -1,14 +1,16 @@
 //! Lists one kind, and then follows it with one watch after another, each from the last version seen.
 //!
 //! After any failure the kind counts as stale, until a bookmark or the timely end of a watch shows that the API server
-//! has sent all that was missed. The kind is listed again only if that version has expired, or if its watch stays broken.
+//! has sent all that was missed. The kind is listed again only if that version has expired, or if its watch stays
+//! broken.
 //!
-//! `leader` runs one of these for each kind, and passes its [`Change`]s to the engine. `stream` reads one watch request.
+//! `leader` runs one of these for each kind, and passes its [`Change`]s to the engine. `stream` reads one watch
+//! request.
 //!
 //! kube's `watcher` is not used, because it hides what the engine has to know:
 //!
-//! - It reconnects without a word when a watch goes silent, just as when one ends on time, and it swallows bookmarks. So
-//!   a stale cache could not be noticed within 45 seconds, nor could the moment at which it has caught up.
+//! - It reconnects without a word when a watch goes silent, just as when one ends on time, and it swallows bookmarks.
+//!   So a stale cache could not be noticed within 45 seconds, nor could the moment at which it has caught up.
 //! - Its errors carry no headers, so `Retry-After` would be lost. Only kube's retry layer reads that header, and it is
 //!   off because the engine owns retries. A page that is throttled would also restart its whole list.
 //! - It decodes through `Deserialize`, which cannot be given the [`SharedDecoder`] that lets pods share their spec, and

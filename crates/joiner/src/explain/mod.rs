@@ -1,5 +1,5 @@
-//! `joiner explain`: one question about one object, answered in at most ten lines. This module finds the object and prints
-//! the [`Explanation`], which `pod`, `node` or `pool` writes.
+//! `joiner explain`: one question about one object, answered in at most ten lines. This module finds the object and
+//! prints the [`Explanation`], which `pod`, `node` or `pool` writes.
 
 mod node;
 mod pod;

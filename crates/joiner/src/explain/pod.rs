@@ -1,4 +1,5 @@
-//! Explains why a pod is pending. It solves for the pending pods, and asks the solver for a remedy if this one is refused.
+//! Explains why a pod is pending. It solves for the pending pods, and asks the solver for a remedy if this one is
+//! refused.
 
 use std::sync::Arc;
 

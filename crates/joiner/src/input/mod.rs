@@ -2,8 +2,8 @@
 //!
 //! What a cluster has stored is the state *before*. Any other manifest is a change, applied on top of it.
 //!
-//! `source` reads a file, and has `yaml` and `transcode` turn YAML into JSON. `documents` finds the objects in that JSON.
-//! `typos` and the model's `Reader` check each object, and `lines` finds the line of a field that they refuse.
+//! `source` reads a file, and has `yaml` and `transcode` turn YAML into JSON. `documents` finds the objects in that
+//! JSON. `typos` and the model's `Reader` check each object, and `lines` finds the line of a field that they refuse.
 
 mod documents;
 mod limits;

@@ -121,7 +121,8 @@ impl Node {
 
 impl Move {
     pub fn new(preview: &Preview, disruption_preview: &DisruptionPreview, found: &joiner_solver::Move) -> Self {
-        let (input, snapshot) = (&disruption_preview.input, &disruption_preview.input.snapshot);
+        let input = &disruption_preview.input;
+        let snapshot = &disruption_preview.input.snapshot;
         let removed = || found.removes.iter().map(|index| &input.candidates[*index]);
         let launched: f64 = found.launches.iter().map(|node| node.price).sum();
         let nodes =
@@ -161,7 +162,8 @@ impl Forecast {
                 notes.push(format!("Node {name}: {repair}."));
             }
         }
-        let (snapshot, options) = (preview.snapshot(), preview.options());
+        let snapshot = preview.snapshot();
+        let options = preview.options();
         let plan = joiner_solver::solve(&snapshot, options);
         preview.carry_out(&snapshot, &plan);
         let existing: BTreeMap<String, NodeRow> =

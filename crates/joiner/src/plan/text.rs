@@ -5,7 +5,7 @@ use joiner_model::CapacityType;
 use super::forecast::{Bill, Forecast, Move, Node};
 use crate::output::{HOURS_PER_MONTH, Line, Tone, counted, paragraphs, some_of, table};
 
-/// Of the nodes that stay, so many are listed unless the output is wide.
+/// This many of the nodes that stay are listed, unless the output is wide.
 const KEPT_SHOWN: usize = 10;
 
 fn requested_share(node: &Node, resource: &str) -> String {

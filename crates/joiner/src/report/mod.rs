@@ -58,7 +58,8 @@ impl Page {
         let y = |amount: f64| BOTTOM - HEIGHT * amount / top;
         let mut svg = String::new();
         for amount in [0.0, top / 2.0, top] {
-            let (level, label) = (y(amount), crate::output::rounded(amount));
+            let level = y(amount);
+            let label = crate::output::rounded(amount);
             svg += &format!(
                 "<path class=\"grid\" d=\"M{LEFT} {level}h{WIDTH}\"/><text x=\"38\" y=\"{}\" text-anchor=\"end\">{label}</text>",
                 level + 4.0

@@ -1,4 +1,5 @@
-//! `joiner simulate`: builds a scenario from manifests and a `timeline`, runs it in `joiner-sim`, and has `story` tell it.
+//! `joiner simulate`: builds a scenario from manifests and a `timeline`, runs it in `joiner-sim`, and has `story` tell
+//! it.
 
 mod story;
 mod timeline;

@@ -69,7 +69,7 @@ fn has_public_values(key: &str) -> bool {
 #[derive(Default)]
 pub struct Aliases {
     names: BTreeMap<String, String>,
-    /// Each with a slash, as it sorts in `namespace/name`.
+    /// Each key ends in a slash, so that it sorts as it does in `namespace/name`.
     namespaces: BTreeMap<String, String>,
 }
 

@@ -72,7 +72,7 @@ struct PoolRow {
     usage: Quantities,
     limits: Quantities,
     usd_per_hour: f64,
-    /// Why it launches nothing.
+    /// Why the pool launches nothing.
     problem: Option<String>,
     /// Why none of its nodes is disrupted.
     disruption_problem: Option<String>,
