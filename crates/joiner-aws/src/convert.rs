@@ -61,7 +61,9 @@ fn baseline_mbps(name: &str, network: &types::NetworkInfo) -> i64 {
 /// `None` for a type that cannot run a Linux node.
 pub fn type_facts(info: &InstanceTypeInfo) -> Option<TypeFacts> {
     let name = info.instance_type()?.as_str();
-    let (processor, network, storage) = (info.processor_info()?, info.network_info()?, info.instance_storage_info());
+    let processor = info.processor_info()?;
+    let network = info.network_info()?;
+    let storage = info.instance_storage_info();
     let architecture = processor
         .supported_architectures()
         .iter()

@@ -118,9 +118,8 @@ impl AwsFlags {
                 self.vm_memory_overhead_percent
             );
         }
-        let (cluster_endpoint, is_url) = (given(self.cluster_endpoint), |text: &str| {
-            text.split_once("://").is_some_and(|(_, host)| !host.is_empty())
-        });
+        let cluster_endpoint = given(self.cluster_endpoint);
+        let is_url = |text: &str| text.split_once("://").is_some_and(|(_, host)| !host.is_empty());
         if let Some(endpoint) = cluster_endpoint.as_ref().filter(|text| !is_url(text)) {
             bail!("--cluster-endpoint is {endpoint:?}; write a whole URL, starting with https://");
         }
@@ -156,8 +155,8 @@ async fn run(Arguments { command, aws, common }: Arguments) -> anyhow::Result<()
     match command {
         Some(Command::Catalog { no_spot, prices_dated }) => print_catalog(no_spot, prices_dated).await,
         Some(Command::Doctor(flags)) => {
-            let (settings, api) =
-                (ProviderSettings { is_read_only: true, ..aws.settings(&common)? }, flags.cluster.connect().await?);
+            let settings = ProviderSettings { is_read_only: true, ..aws.settings(&common)? };
+            let api = flags.cluster.connect().await?;
             upkeep::doctor(&api, &provider(settings).await?, &flags).await
         }
         Some(Command::Sweep { yes, dry_run }) => {

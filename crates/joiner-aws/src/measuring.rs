@@ -52,7 +52,8 @@ impl Intercept for Measuring {
         _: &RuntimeComponents,
         bag: &mut ConfigBag,
     ) -> Result<(), BoxError> {
-        let (last, earlier) = (Instant::now(), bag.load::<Attempts>().copied());
+        let last = Instant::now();
+        let earlier = bag.load::<Attempts>().copied();
         let (first, retries) = earlier.map_or((last, 0), |earlier| (earlier.first, earlier.retries + 1));
         bag.interceptor_state().store_put(Attempts { first, last, retries });
         Ok(())

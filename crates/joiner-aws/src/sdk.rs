@@ -33,7 +33,8 @@ fn profile(profile: &aws_sdk_iam::types::InstanceProfile) -> Profile {
 /// Sends a request page by page, and collects what the closure makes of each.
 macro_rules! all_pages {
     ($action:literal, $request:expr, |$page:ident| $items:expr) => {{
-        let (mut pages, mut found) = ($request.into_paginator().send(), Vec::new());
+        let mut pages = $request.into_paginator().send();
+        let mut found = Vec::new();
         while let Some($page) = pages.try_next().await.map_err(failed($action))? {
             found.extend($items);
         }

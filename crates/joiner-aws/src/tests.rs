@@ -109,7 +109,8 @@ async fn live(provider: &Provider, token: Option<&str>) -> Vec<Instance> {
 #[tokio::test]
 async fn a_class_is_resolved_launched_from_and_released() {
     let Some(account) = Account::open().await else { return };
-    let (provider, sdk) = (account.provider("test"), &account.sdk);
+    let provider = account.provider("test");
+    let sdk = &account.sdk;
     let (class, resolved) = account.launch(&provider).await;
     assert!(resolved.catalog.types.len() > 500, "the types come in pages of 100");
     assert!(resolved.price_problem.unwrap().contains("on-demand prices are estimated"), "moto has no Pricing API");
@@ -117,7 +118,8 @@ async fn a_class_is_resolved_launched_from_and_released() {
 
     let instances = live(&provider, Some("token")).await;
     assert!(instances.len() == 2 && live(&provider, Some("other")).await.is_empty());
-    let (provider_id, id) = (instances[0].provider_id.clone(), instances[0].provider_id.rsplit('/').next().unwrap());
+    let provider_id = instances[0].provider_id.clone();
+    let id = instances[0].provider_id.rsplit('/').next().unwrap();
     call(&provider, CloudCall::Tag { provider_id: provider_id.clone(), node: "node".into(), claim: "claim".into() })
         .await;
     let tags = sdk.instances(&[("instance-id".into(), vec![id.into()])]).await.unwrap().remove(0).tags;
@@ -149,7 +151,8 @@ async fn the_bandwidth_of_a_type_with_several_cards_is_that_of_the_whole_instanc
 #[tokio::test]
 async fn messages_stay_on_the_queue_until_they_are_acknowledged() {
     let Some(account) = Account::open().await else { return };
-    let (provider, sqs) = (account.provider("test"), &account.sdk.sqs);
+    let provider = account.provider("test");
+    let sqs = &account.sdk.sqs;
     assert!(provider.execute(CloudCall::Receive, Time::now()).await.is_err());
     let url = sqs.create_queue().queue_name("warnings").send().await.unwrap().queue_url.unwrap();
     let warning = json!({"version": "0", "source": "aws.ec2", "detail-type": "EC2 Spot Instance Interruption Warning", "detail": {"instance-id": "i-1"}});
@@ -168,7 +171,8 @@ async fn messages_stay_on_the_queue_until_they_are_acknowledged() {
 #[tokio::test]
 async fn a_sweep_takes_only_what_a_cluster_that_is_gone_has_left() {
     let Some(account) = Account::open().await else { return };
-    let (gone, neighbour) = (account.provider("test"), account.provider("test-2"));
+    let gone = account.provider("test");
+    let neighbour = account.provider("test-2");
     account.launch(&gone).await;
     let (class, _) = account.launch(&neighbour).await;
     let network = aws_sdk_eks::types::VpcConfigRequest::builder().build();
@@ -184,7 +188,8 @@ async fn a_sweep_takes_only_what_a_cluster_that_is_gone_has_left() {
         .unwrap();
     assert!(neighbour.leftovers().await.unwrap_err().message.contains("still exists"));
 
-    let (found, templates) = (gone.leftovers().await.unwrap(), account.sdk.templates(&[]).await.unwrap().len());
+    let found = gone.leftovers().await.unwrap();
+    let templates = account.sdk.templates(&[]).await.unwrap().len();
     assert_eq!((found.instances.len(), found.profiles.len(), found.templates.len() * 2), (2, 1, templates));
     assert!(crate::upkeep::sweep(&gone, "test*", true, false).await.is_err());
     crate::upkeep::sweep(&gone, "test", true, false).await.unwrap();

@@ -8,7 +8,8 @@ use joiner_runtime::terminal::{confirm, print, printable};
 use joiner_runtime::{Api, Managed};
 
 pub async fn doctor(api: &Api, cloud: &joiner_runtime::Cloud, flags: &DoctorFlags) -> anyhow::Result<()> {
-    let (mut findings, mut check) = (doctor::examine(api, flags).await?, Check::new("iam"));
+    let mut findings = doctor::examine(api, flags).await?;
+    let mut check = Check::new("iam");
     let outcome = async {
         joiner_runtime::read_control_plane(api, cloud).await?;
         let classes: Vec<Ec2NodeClass> =

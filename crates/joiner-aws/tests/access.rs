@@ -10,7 +10,8 @@ use serde_json::json;
 
 /// Answers every request with `body`, and passes on its head.
 fn stub(body: String) -> (String, Receiver<String>) {
-    let (listener, (sender, heads)) = (TcpListener::bind("127.0.0.1:0").unwrap(), channel());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (sender, heads) = channel();
     let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
@@ -42,7 +43,8 @@ fn pod_identity_is_used_and_asked_again_when_its_credentials_expire() {
     std::fs::write(&token, "pod-token").unwrap();
     let credentials =
         json!({"AccessKeyId": "FROMPOD", "SecretAccessKey": "s", "Token": "t", "Expiration": "2020-01-01T00:00:00Z"});
-    let ((agent, asked), (aws, requests)) = (stub(credentials.to_string()), stub("{}".into()));
+    let (agent, asked) = stub(credentials.to_string());
+    let (aws, requests) = stub("{}".into());
     let variables = [
         ("AWS_CONTAINER_CREDENTIALS_FULL_URI", &*agent),
         ("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", token.path().to_str().unwrap()),
@@ -77,7 +79,8 @@ fn a_web_identity_is_exchanged_for_the_roles_credentials() {
 
 #[test]
 fn a_proxy_is_used_except_for_the_hosts_that_are_exempt() {
-    let ((proxy, proxied), (aws, direct)) = (stub("{}".into()), stub("{}".into()));
+    let (proxy, proxied) = stub("{}".into());
+    let (aws, direct) = stub("{}".into());
     sweep(&aws, &[KEYS[0], KEYS[1], ("HTTP_PROXY", &proxy)]);
     assert!(proxied.try_recv().unwrap().starts_with(&format!("GET {aws}/clusters/test")) && direct.try_recv().is_err());
     sweep(&aws, &[KEYS[0], KEYS[1], ("HTTP_PROXY", &proxy), ("NO_PROXY", "127.0.0.1")]);
@@ -86,9 +89,10 @@ fn a_proxy_is_used_except_for_the_hosts_that_are_exempt() {
 
 #[test]
 fn a_private_authority_is_trusted_only_when_it_is_named() {
-    let (folder, identity) =
-        (tempfile::tempdir().unwrap(), rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
-    let (bundle, key) = (folder.path().join("crt"), folder.path().join("key"));
+    let folder = tempfile::tempdir().unwrap();
+    let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    let bundle = folder.path().join("crt");
+    let key = folder.path().join("key");
     std::fs::write(&bundle, identity.cert.pem()).unwrap();
     std::fs::write(&key, identity.signing_key.serialize_pem()).unwrap();
     let Some((_server, port)) = moto(&["-c".as_ref(), &bundle, "-k".as_ref(), &key]) else { return };
@@ -102,7 +106,8 @@ fn a_private_authority_is_trusted_only_when_it_is_named() {
 
 #[test]
 fn a_wildcard_exempts_a_domain_from_the_proxy() {
-    let ((proxy, proxied), (aws, direct)) = (stub("{}".into()), stub("{}".into()));
+    let (proxy, proxied) = stub("{}".into());
+    let (aws, direct) = stub("{}".into());
     let aws = aws.replace("127.0.0.1", "localhost");
     sweep(&aws, &[KEYS[0], KEYS[1], ("HTTP_PROXY", &proxy), ("NO_PROXY", "*.invalid")]);
     assert!(proxied.try_recv().is_ok() && direct.try_recv().is_err());

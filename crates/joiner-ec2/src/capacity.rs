@@ -40,7 +40,8 @@ fn storage(facts: &TypeFacts, spec: &ClassSpec) -> i64 {
     if spec.instance_store_policy.is_some() && facts.disk_gb > 0 {
         return facts.disk_gb * 1_000_000_000;
     }
-    let (disks, usual) = (disks(spec), default_disks(spec.family()).last());
+    let disks = disks(spec);
+    let usual = default_disks(spec.family()).last();
     let on_device = |(device, _): &(&str, &str)| disks.iter().find(|disk| disk.device_name.as_deref() == Some(device));
     let candidates =
         disks.iter().find(|disk| disk.root_volume).into_iter().chain(usual.map_or(disks.last(), on_device));
@@ -163,7 +164,8 @@ pub fn reservation(status: &ReservationStatus) -> Reservation {
 
 /// What a class can launch. With `findings`, only in the zones of its subnets and on types that it has an image for.
 pub fn catalog(region: &Region, spec: &ClassSpec, findings: Option<Findings>, overheads: Overheads) -> Catalog {
-    let (status, group) = (findings.map(|found| found.status), findings.and_then(|found| found.group));
+    let status = findings.map(|found| found.status);
+    let group = findings.and_then(|found| found.group);
     let usable = |zone: &Zone| match status {
         Some(status) => status
             .subnets

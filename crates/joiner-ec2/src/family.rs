@@ -9,9 +9,9 @@ pub enum Variant {
     Standard,
     Nvidia,
     Neuron,
-    /// With its build number.
+    /// A Windows image, with its build number.
     Windows(&'static str),
-    /// It was not found by an alias.
+    /// The image was not found by an alias, so its hardware is unknown.
     Unknown,
 }
 
@@ -53,7 +53,8 @@ pub fn parameters(family: Family, version: &str, kubernetes: &str) -> Vec<(Strin
         (eks(&format!("2023/{architecture}/{name}"), &format!("node-al2023-{architecture}-{name}")), variant)
     };
     let bottlerocket = |(architecture, name, variant): (&str, &str, Variant)| {
-        let (flavour, version) = (if name == "nvidia" { "-nvidia" } else { "" }, version.trim_start_matches('v'));
+        let flavour = if name == "nvidia" { "-nvidia" } else { "" };
+        let version = version.trim_start_matches('v');
         (format!("/aws/service/bottlerocket/aws-k8s-{kubernetes}{flavour}/{architecture}/{version}/image_id"), variant)
     };
     let builds = [
@@ -91,10 +92,11 @@ pub fn default_disks(family: Family) -> &'static [(&'static str, &'static str)] 
     }
 }
 
-/// The class's own, or else its family's.
+/// Returns the class's own disks, or else its family's.
 pub fn disks(spec: &ClassSpec) -> Vec<BlockDeviceMapping> {
     let default = |(device, size): &(&str, &str)| {
-        let (volume_type, volume_size) = (Some("gp3".into()), Some(size.to_string()));
+        let volume_type = Some("gp3".into());
+        let volume_size = Some(size.to_string());
         let ebs = BlockDevice { encrypted: Some(true), volume_type, volume_size, ..BlockDevice::default() };
         BlockDeviceMapping { device_name: Some(device.to_string()), ebs: Some(ebs), root_volume: false }
     };

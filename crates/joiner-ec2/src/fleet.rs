@@ -180,7 +180,8 @@ impl Provider {
             let offering = request.offering_key(choice)?;
             let image =
                 request.templates.iter().find(|group| group.types.contains_key(&choice.instance_type))?.image.clone();
-            let (subnet, token) = (choice.subnet.clone(), Some(token.clone()));
+            let subnet = choice.subnet.clone();
+            let token = Some(token.clone());
             Some(Instance {
                 provider_id: provider_id(&offering.zone, id),
                 machine: offering,

@@ -74,7 +74,8 @@ impl Provider {
     }
 
     async fn load_prices(&self, known: Option<&PricedRegion>, now: Time) -> AwsResult<PricedRegion> {
-        let (aws, settings) = (self.aws.as_ref(), &self.settings);
+        let aws = self.aws.as_ref();
+        let settings = &self.settings;
         let mut region = match (Region::discover(aws, &settings.region, String::new()).await, known) {
             (Ok(region), _) => region,
             (Err(error), None) => return Err(error),

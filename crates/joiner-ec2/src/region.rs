@@ -131,7 +131,9 @@ impl Region {
     /// Writes JSON with one type to a line.
     pub fn to_text(&self) -> String {
         let types: Vec<String> = self.types.iter().filter_map(|facts| serde_json::to_string(facts).ok()).collect();
-        let (region, dated, zones) = (json!(self.region), json!(self.prices_dated), json!(self.zones));
+        let region = json!(self.region);
+        let dated = json!(self.prices_dated);
+        let zones = json!(self.zones);
         format!(
             "{{\"format\":{},\"region\":{region},\"pricesDated\":{dated},\"zones\":{zones},\"types\":[\n{}\n]}}\n",
             self.format,

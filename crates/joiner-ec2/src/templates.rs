@@ -85,7 +85,8 @@ impl Provider {
         variation: Variation<'_>,
         now: Time,
     ) -> AwsResult<String> {
-        let (spec, images) = (&launch_spec.class.spec, &launch_spec.class.status.amis);
+        let spec = &launch_spec.class.spec;
+        let images = &launch_spec.class.status.amis;
         let cluster = self.cluster_for(spec, now).await?;
         let dns = self.cluster.dns().await;
         let node = Bootstrap {

@@ -179,7 +179,8 @@ impl Provider {
         if self.settings.skips_dry_runs || self.settings.is_read_only {
             return DryRun::Passed;
         }
-        let (class, status) = (&launch_spec.class, &launch_spec.class.status);
+        let class = &launch_spec.class;
+        let status = &launch_spec.class.status;
         let inputs =
             digest(&(&class.metadata.uid, &class.spec, &launch_spec.labels, &status.amis, &status.security_groups))
                 .to_string();

@@ -11,7 +11,8 @@ fn main() {
 
 #[divan::bench(sample_count = 3)]
 fn day(bencher: divan::Bencher) {
-    let (hour, rng) = (Duration::from_secs(3600), &mut fastrand::Rng::with_seed(1));
+    let hour = Duration::from_secs(3600);
+    let rng = &mut fastrand::Rng::with_seed(1);
     let mut scenario = Scenario::new(
         manifests(&[workloads::services(1000), vec![general_pool(&[up_to(8)])]].concat()),
         REGION.clone(),

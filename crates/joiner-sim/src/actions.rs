@@ -141,7 +141,8 @@ impl World {
 
     /// A class that the manifests do not include is taken to be a plain AL2023 one.
     pub fn apply_pool(&mut self, pool: &NodePool) {
-        let (key, class) = (Key::from(&pool.metadata), Key::from(pool.class_ref().name.as_str()));
+        let key = Key::from(&pool.metadata);
+        let class = Key::from(pool.class_ref().name.as_str());
         if self.store.get(Kind::EC2NodeClass, &class).is_none() {
             self.store.create(Kind::EC2NodeClass, &class, json!(Ec2NodeClass::plain(class.name())));
         }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 pub struct Boot {
     pub labels: Labels,
     pub taints: Vec<Taint>,
-    /// As far as the user data shows it.
+    /// The node's class, as far as the user data shows it.
     pub spec: ClassSpec,
 }
 
@@ -27,7 +27,7 @@ fn labels(flags: &str) -> Labels {
         .collect()
 }
 
-/// From `key=value:Effect`.
+/// Parses `key=value:Effect`.
 fn taint(text: &str) -> Option<Taint> {
     let (pair, effect) = text.rsplit_once(':')?;
     let (key, value) = pair.split_once('=').unwrap_or((pair, ""));

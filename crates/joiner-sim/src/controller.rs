@@ -127,7 +127,8 @@ impl World {
         if now < controller.frozen_until {
             return self.wake_at(id, now);
         }
-        let (skew, provider) = (controller.skew, controller.provider.clone());
+        let skew = controller.skew;
+        let provider = controller.provider.clone();
         let (effects, next) = controller.engine.poll(Time(now.0 + skew));
         if let Some(trace) = &mut self.outcome.trace {
             trace.record_effects(now, &effects);

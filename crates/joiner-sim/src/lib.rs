@@ -45,7 +45,7 @@ mod watches;
 mod workloads;
 mod world;
 
-pub use aws::{CloudFaults, FakeAws, Reserved};
+pub use aws::{ApiError, CloudFaults, FailingCall, FakeAws, Reserved};
 pub use campaign::{plain_scenario, random_scenario};
 pub use invariants::{Invariant, Violation};
 pub use json_patch::merge;

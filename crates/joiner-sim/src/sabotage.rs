@@ -1,4 +1,5 @@
-//! Shows that each invariant can fail, by lying to the engine or tampering with its requests.
+//! Shows that each invariant can fail, by lying to the engine or tampering with its requests. `controller`,
+//! `api_server` and `nodes` call in here, and only tests choose a sabotage.
 
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ pub enum Sabotage {
     HideLimits,
     HideBudgets,
     HideSpotShare,
-    /// The caps and the pause.
+    /// The engine sees neither the cluster's caps nor its pause.
     HideClusterSettings,
     HideProtection,
     HideSurge,

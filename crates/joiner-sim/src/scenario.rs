@@ -25,7 +25,7 @@ pub enum Action {
     Apply(Box<Manifests>),
     /// Replaces all that is wrong with the cloud.
     Cloud(CloudFaults),
-    /// Replaces all that is odd about nodes that boot from now on.
+    /// Replaces the faults of the nodes that boot from now on.
     Nodes(NodeFaults),
     /// Every class is edited to name a newer image.
     NewImage,
@@ -164,10 +164,10 @@ pub struct Figures {
     pub usd_total: f64,
     pub launches: usize,
     pub evictions: usize,
-    /// From a pod's creation to its binding.
+    /// A wait runs from a pod's creation to its binding.
     pub median_wait_seconds: f64,
     pub longest_wait_seconds: f64,
-    /// At even intervals, the end included.
+    /// Samples taken at even intervals, of which the last is at the end.
     pub moments: Vec<Moment>,
     /// Invariants that were broken. Each is a bug in Joiner.
     pub violations: Vec<String>,

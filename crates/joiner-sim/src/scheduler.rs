@@ -156,7 +156,8 @@ fn score(pod: &Pod, host: &Host) -> f64 {
         (host.pods.iter().map(|each| pick(&each.spec.requests)).sum::<i64>() + pick(&pod.spec.requests)) as f64
             / pick(&host.allocatable).max(1) as f64
     };
-    let (cpu, memory) = (used(|all| all.cpu), used(|all| all.memory));
+    let cpu = used(|all| all.cpu);
+    let memory = used(|all| all.memory);
     let preferences = &pod.spec.preferred_nodes;
     let met: i32 = preferences
         .iter()

@@ -30,7 +30,8 @@ pub fn with_replica_set(mut workload: Workload) -> Workload {
 
 /// A pod that loses its hash label loses its owner.
 pub fn patched(pod: &Pod, patch: &Value) -> Pod {
-    let (mut pod, meta) = (pod.clone(), &patch["metadata"]);
+    let mut pod = pod.clone();
+    let meta = &patch["metadata"];
     if meta["labels"].get(HASH_LABEL).is_some_and(Value::is_null) {
         Arc::make_mut(&mut pod.labels).remove(HASH_LABEL);
         pod.owner = Owner::Other;

@@ -104,7 +104,8 @@ impl World {
                 self.replicas[index].pods.insert(self.store.put_pod(pod).key.clone());
             }
         }
-        let (store, replicas) = (&self.store, &self.replicas[index]);
+        let store = &self.store;
+        let replicas = &self.replicas[index];
         // As a ReplicaSet does: unscheduled pods go first, then those with the most siblings on their node.
         let mut surplus: Vec<Arc<Pod>> = Vec::new();
         if replicas.pods.len() > replicas.workload.replicas {

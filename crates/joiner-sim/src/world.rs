@@ -38,7 +38,7 @@ pub struct World {
     pub daemons: Vec<Arc<Pod>>,
     pub node_of_instance: BTreeMap<String, Key>,
     pub node_faults: NodeFaults,
-    /// By node: the patch that its device plugin will make once it runs.
+    /// The patch that each node's device plugin will make once it runs.
     pub hidden_devices: BTreeMap<Key, Value>,
     pub options: joiner_engine::ClusterOptions,
     /// Faults draw from `fault_rng` and all else from `rng`, so that one more fault does not change every boot time.
@@ -85,7 +85,8 @@ pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outco
     world.outcome.objects = world.store.objects();
     drop(account);
     world.waits.sort();
-    let (figures, waits) = (&mut world.outcome.figures, &world.waits);
+    let figures = &mut world.outcome.figures;
+    let waits = &world.waits;
     figures.evictions = world.outcome.evicted_at.len();
     figures.median_wait_seconds = waits.get(waits.len() / 2).map_or(0.0, Duration::as_secs_f64);
     figures.longest_wait_seconds = waits.last().map_or(0.0, Duration::as_secs_f64);
@@ -184,7 +185,7 @@ impl World {
         }
     }
 
-    /// Tells everyone of the store's changes.
+    /// Tells the checker, the scheduler and the watches of the store's changes.
     pub fn publish(&mut self) {
         let changes = std::mem::take(&mut self.store.changes);
         for change in &changes {
@@ -193,7 +194,8 @@ impl World {
                 |object: &Option<Object>| if let Some(Object::Pod(pod)) = object { Some(pod.clone()) } else { None };
             match (change.kind, &change.new) {
                 (Kind::Pod, _) => {
-                    let (old, new) = (pod(&change.old), pod(&change.new));
+                    let old = pod(&change.old);
+                    let new = pod(&change.new);
                     if !new.as_deref().is_some_and(is_replica) {
                         self.losses.note_pod(change.key.clone());
                     }

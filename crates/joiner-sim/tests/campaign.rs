@@ -101,7 +101,8 @@ fn no_seed_breaks_an_invariant() {
 #[test]
 fn a_seed_repeats_exactly() {
     let run = || simulate(Scenario { trace: Some(Trace::default()), ..random_scenario(3) }, &mut |_| {});
-    let (first, second) = (run(), run());
+    let first = run();
+    let second = run();
     assert!(first.figures.launches > 0);
     assert_eq!(first.figures, second.figures);
     assert_eq!(first.trace.unwrap().digest(), second.trace.unwrap().digest());
@@ -126,7 +127,8 @@ fn a_trace_changes_when_any_two_effects_are_swapped() {
         trace.record_effects(Time(0), effects);
         trace.digest()
     };
-    let (count, original) = (effects().len(), digest(&effects()));
+    let count = effects().len();
+    let original = digest(&effects());
     assert_eq!((count, digest(&effects())), (4, original));
     for one in 0..count {
         for other in 0..one {

@@ -60,7 +60,8 @@ pub fn render(own: &str, spec: &ClassSpec, node: &Bootstrap) -> Result<String, S
         format!("spec.userData must be TOML for Bottlerocket; line {line}: {}", error.message())
     })?;
     document.retain(|name, _| name == "settings");
-    let (settings, kubelet) = (table(&mut document, "settings")?, node.kubelet(spec)?);
+    let settings = table(&mut document, "settings")?;
+    let kubelet = node.kubelet(spec)?;
     drop_unknown(settings);
     let resolvers = resolvers(table(settings, "kubernetes")?, spec, node);
     if spec.instance_store_policy.is_some() {

@@ -3,7 +3,7 @@
 
 use toml::{Table, Value};
 
-/// Of `settings.kubernetes`.
+/// The keys of `settings.kubernetes` that are passed on.
 const KUBERNETES: &[&str] = &[
     "allowed-unsafe-sysctls",
     "api-server",

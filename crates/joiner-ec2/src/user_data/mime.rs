@@ -35,7 +35,7 @@ impl Part {
         MessageParser::default().parse_headers(&self.headers).unwrap_or_default()
     }
 
-    /// `None` unless it is multipart.
+    /// Returns `None` unless the document is multipart.
     fn boundary(&self) -> Option<String> {
         let fields = self.fields();
         Some(fields.content_type().filter(|kind| kind.ctype() == "multipart")?.attribute("boundary")?.into())
@@ -54,7 +54,8 @@ impl Part {
 
     /// Takes it out of base64 if it has this type.
     pub fn decoded_if(self, content_type: &str) -> Result<Self, String> {
-        let (fields, (main, sub)) = (self.fields(), content_type.split_once('/').unwrap_or_default());
+        let fields = self.fields();
+        let (main, sub) = content_type.split_once('/').unwrap_or_default();
         let is_base64 = fields.content_transfer_encoding().is_some_and(|name| name.eq_ignore_ascii_case("base64"));
         if !is_base64 || !fields.is_content_type(main, sub) {
             return Ok(self);
@@ -74,7 +75,8 @@ fn with_unix_line_ends(text: &str) -> Cow<'_, str> {
 
 /// The text between the delimiters. As in RFC 2046, a delimiter is a whole line, and owns the line end before it.
 fn split(body: &str, boundary: &str) -> Vec<String> {
-    let (opening, closing) = (format!("--{boundary}"), format!("--{boundary}--"));
+    let opening = format!("--{boundary}");
+    let closing = format!("--{boundary}--");
     // Each part's lines, with the line end that its delimiter has.
     let mut parts: Vec<(String, &str)> = Vec::new();
     for line in body.split_inclusive('\n') {

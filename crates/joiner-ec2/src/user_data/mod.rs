@@ -12,7 +12,7 @@ use joiner_api::{Labels, Taint, TaintEffect, keys, parse_duration};
 
 pub use self::bottlerocket::dropped_keys;
 
-/// EC2's limit, before base64.
+/// EC2 allows this much user data, before base64.
 pub const MAX_BYTES: usize = 16384;
 
 pub struct Bootstrap<'a> {
@@ -66,9 +66,10 @@ impl Bootstrap<'_> {
     }
 }
 
-/// As the kubelet itself writes it.
+/// Formats a duration as the kubelet itself writes it.
 fn go_duration(span: std::time::Duration) -> String {
-    let (minutes, seconds) = (span.as_secs() / 60, (span.as_millis() % 60_000) as f64 / 1000.0);
+    let minutes = span.as_secs() / 60;
+    let seconds = (span.as_millis() % 60_000) as f64 / 1000.0;
     match minutes {
         0 => format!("{seconds}s"),
         1..60 => format!("{minutes}m{seconds}s"),

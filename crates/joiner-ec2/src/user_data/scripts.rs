@@ -58,7 +58,8 @@ fn first_dns(kubelet: &Kubelet) -> Option<&String> {
 }
 
 pub fn al2(own: &str, spec: &ClassSpec, node: &Bootstrap) -> Result<String, String> {
-    let (kubelet, quote) = (node.kubelet(spec)?, |text: &str| format!("'{}'", text.replace('\'', r"'\''")));
+    let kubelet = node.kubelet(spec)?;
+    let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
     let options = [
         ("apiserver-endpoint", Some(quote(node.endpoint))),
         ("b64-cluster-ca", Some(quote(node.ca_bundle))),
@@ -80,7 +81,8 @@ pub fn al2(own: &str, spec: &ClassSpec, node: &Bootstrap) -> Result<String, Stri
 pub fn windows(own: &str, spec: &ClassSpec, node: &Bootstrap) -> Result<String, String> {
     // PowerShell takes typographic quotes for quotes too.
     let twice = |c: char| std::iter::repeat_n(c, if "'\u{2018}\u{2019}\u{201a}\u{201b}".contains(c) { 2 } else { 1 });
-    let (kubelet, quote) = (node.kubelet(spec)?, |text: &str| text.chars().flat_map(twice).collect::<String>());
+    let kubelet = node.kubelet(spec)?;
+    let quote = |text: &str| text.chars().flat_map(twice).collect::<String>();
     let flags = kubelet_flags(&kubelet, node)?;
     let options = [
         ("EKSClusterName", Some(node.cluster_name)),

@@ -92,7 +92,8 @@ fn ceiling(services: usize, pools: usize) {
     println!("  batch to claim during a search    {wait:.3} s; the loop's longest turn {turn:.3} s");
 
     rig.edit_pools(&json!({"spec": {"disruption": {"consolidateAfter": "Never"}, "template": {"metadata": {"labels": {"revision": "2"}}}}}));
-    let (old, began) = (rig.world.keys(Kind::Node, None), rig.world.now);
+    let old = rig.world.keys(Kind::Node, None);
+    let began = rig.world.now;
     let mut left = old.iter().peekable();
     let drift = busy(&mut rig, |rig| {
         let is_done = |rig: &Rig| {
@@ -122,7 +123,8 @@ fn claim_during_search(rig: &mut Rig) -> (f64, f64) {
     let (request_id, search) = rig.held.remove(0);
     rig.holds_jobs = false;
     let searching = std::thread::spawn(|| search.run());
-    let (before, closes) = (rig.claims_created, rig.world.now + rig::settings().batch_idle);
+    let before = rig.claims_created;
+    let closes = rig.world.now + rig::settings().batch_idle;
     rig.world.add_pod(world::HUGE);
     let began = Instant::now();
     assert!(rig.run(MINUTE, |rig| rig.claims_created > before), "the pod got no claim");

@@ -50,7 +50,8 @@ pub fn settings() -> Settings {
 impl Rig {
     /// With pools of nodes of 16 CPUs that are not consolidated, and nothing else.
     pub fn new(pools: usize) -> Self {
-        let (aws, mut world) = (Arc::new(FakeAws::new(REGION.clone(), "i-", 0)), World::default());
+        let aws = Arc::new(FakeAws::new(REGION.clone(), "i-", 0));
+        let mut world = World::default();
         world.now = Time(1_767_571_200_000);
         world.pools = pools;
         let provider = Provider::new(
@@ -112,8 +113,10 @@ impl Rig {
     }
 
     fn timed<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
-        let (began, result) = (Instant::now(), work(self));
-        let (took, before) = (began.elapsed(), self.busy.as_millis());
+        let began = Instant::now();
+        let result = work(self);
+        let took = began.elapsed();
+        let before = self.busy.as_millis();
         self.busy += took;
         self.longest_turn = self.longest_turn.max(took);
         self.world.now.0 += (self.busy.as_millis() - before) as i64;
@@ -202,7 +205,8 @@ impl Rig {
             }
             Effect::Solve(request_id, job) if self.holds_jobs => return self.held.push((request_id, job)),
             Effect::Solve(request_id, job) => {
-                let (began, outcome) = (Instant::now(), job.run());
+                let began = Instant::now();
+                let outcome = job.run();
                 self.busy += began.elapsed();
                 (began.elapsed(), request_id, Reply::Solved(outcome))
             }

@@ -53,7 +53,9 @@ impl World {
             return self.documents.get(&(kind, key.clone())).cloned();
         }
         let PodRecord { service, node, version } = self.pods.get(key)?;
-        let (name, cpu, pool) = (key.name(), millicores(*service), service / 3 % self.pools);
+        let name = key.name();
+        let cpu = millicores(*service);
+        let pool = service / 3 % self.pools;
         let spread = match service % 4 {
             0 => format!(
                 r#"{{"topologyKey":"{}","maxSkew":5,"whenUnsatisfiable":"ScheduleAnyway","labelSelector":{{"matchLabels":{{"app":"svc-{service}"}}}}}}"#,
@@ -108,7 +110,8 @@ impl World {
             &mut document["metadata"],
             &json!({"resourceVersion": self.version.to_string(), "generation": generation}),
         );
-        let (text, meta) = (document.to_string(), &document["metadata"]);
+        let text = document.to_string();
+        let meta = &document["metadata"];
         if meta.get("deletionTimestamp").is_some() && meta["finalizers"].get(0).is_none() {
             self.documents.remove(&(kind, key.clone()));
             self.changes.push_back((kind, key.clone(), Some(self.version)));
@@ -174,7 +177,8 @@ impl World {
 
     /// To the node with the most room, as kube-scheduler would.
     fn bind(&mut self, key: &Key, service: usize) -> bool {
-        let (pool, need) = (service / 3 % self.pools, millicores(service));
+        let pool = service / 3 % self.pools;
+        let need = millicores(service);
         let best = |appeal: u8| {
             self.ranking
                 .range((pool, appeal, need, Key::default())..(pool, appeal, i64::MAX, Key::default()))

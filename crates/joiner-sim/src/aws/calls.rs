@@ -84,7 +84,8 @@ impl Aws for FakeAws {
             self.region.types.iter().flat_map(|facts| facts.spot.iter().map(move |(zone, price)| (facts, zone, price)));
         Ok(rows
             .filter_map(|(facts, zone, price)| {
-                let (instance_type, zone) = (facts.name.clone(), self.region.zones.get(*zone)?.name.clone());
+                let instance_type = facts.name.clone();
+                let zone = self.region.zones.get(*zone)?.name.clone();
                 Some(SpotPrice { instance_type, zone, price: *price, since: Time(0) })
             })
             .collect())

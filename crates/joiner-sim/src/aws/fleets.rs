@@ -4,7 +4,7 @@
 use joiner_ec2::api::{Fleet, FleetError, FleetReply, InstanceFacts, Override};
 use joiner_model::CapacityType;
 
-use super::{Account, DENIAL, FakeAws, PARTITIONS, matches};
+use super::{Account, ApiError, DENIAL, FakeAws, PARTITIONS, matches};
 
 /// What EC2 says of the overrides that it did not try because another one failed.
 const FILLER: &str = "Failed to fulfill capacity. Please review errors in the response.";
@@ -53,7 +53,7 @@ impl FakeAws {
             cloud_faults.fleet_error_on.is_empty()
                 || cloud_faults.fleet_error_on.iter().any(|pattern| matches(pattern, &name))
         };
-        if let Some((code, message)) = &cloud_faults.fleet_error
+        if let Some(ApiError { code, message }) = &cloud_faults.fleet_error
             && let Some(culprit) = priced.iter().position(is_faulty)
         {
             for (index, Priced { choice, .. }) in priced.iter().enumerate() {

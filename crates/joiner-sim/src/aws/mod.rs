@@ -15,7 +15,7 @@ use joiner_ec2::api::*;
 
 const PARTITIONS: i32 = 3;
 
-/// In patterns, `*` stands for any text.
+/// What is wrong with the account. In patterns, `*` stands for any text.
 #[derive(Clone, Debug, Default)]
 pub struct CloudFaults {
     /// Patterns of `type/zone/capacity-type` that have no capacity.
@@ -40,17 +40,36 @@ pub struct CloudFaults {
     /// The names of the zones whose overrides come back as `InvalidFleetConfiguration`, beside any instances.
     pub refusing_zones: Vec<String>,
     /// No fleet launches anything. One override has this code and message, and the rest have `UnfulfillableCapacity`.
-    pub fleet_error: Option<(String, String)>,
+    pub fleet_error: Option<ApiError>,
     /// The services that answer every call with 503: any of `iam`, `ssm`, `pricing`, `eks`, `sqs` and `arc`.
     pub down_services: Vec<String>,
     /// A repeated token returns no instances and no errors, whatever the first request launched.
     pub repeats_are_empty: bool,
     /// The code of an error that such a repeat has all the same.
     pub repeat_error: Option<String>,
-    /// The action, code and message of a call that always fails.
-    pub failing_call: Option<(String, String, String)>,
+    /// One action that always fails.
+    pub failing_call: Option<FailingCall>,
     /// If not empty, patterns of `type/zone/capacity-type`: `fleet_error` hits only the fleets that name one of them.
     pub fleet_error_on: Vec<String>,
+}
+
+/// An error as AWS words it.
+#[derive(Clone, Debug)]
+pub struct ApiError {
+    pub code: String,
+    pub message: String,
+}
+
+impl ApiError {
+    pub fn new(code: &str, message: &str) -> Self {
+        Self { code: code.into(), message: message.into() }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct FailingCall {
+    pub action: String,
+    pub error: ApiError,
 }
 
 /// A capacity reservation.
@@ -129,7 +148,7 @@ pub(crate) struct Account {
     pub profiles: BTreeMap<String, StoredProfile>,
     /// The interruption queue, by receipt.
     pub queue: BTreeMap<String, QueuedMessage>,
-    /// By instance: since when its status check fails.
+    /// When each instance's status check began to fail, by its ID.
     pub impaired: BTreeMap<String, Time>,
     /// Each capacity reservation, with its end if it is a block.
     reservations: Vec<(Reserved, Option<Time>)>,
@@ -171,7 +190,8 @@ impl Account {
 
     pub fn add_instance(&mut self, mut facts: InstanceFacts, user_data: String, price: f64, token: String) -> String {
         self.serial += 1;
-        let (id, now) = (format!("{}{:05x}", self.id_prefix, self.serial), self.now());
+        let id = format!("{}{:05x}", self.id_prefix, self.serial);
+        let now = self.now();
         facts.id = id.clone();
         facts.launched = Some(now);
         self.instances.insert(
@@ -318,10 +338,10 @@ impl FakeAws {
         if account.cloud_faults.forbidden.iter().any(|pattern| matches(pattern, action)) {
             return Err(refusal(action, "AccessDenied", "the role does not allow this"));
         }
-        if let Some((failing, code, message)) = &account.cloud_faults.failing_call
-            && failing == action
+        if let Some(failing) = &account.cloud_faults.failing_call
+            && failing.action == action
         {
-            return Err(refusal(action, code, message));
+            return Err(refusal(action, &failing.error.code, &failing.error.message));
         }
         if is_throttled {
             return Err(refusal(action, "RequestLimitExceeded", "request limit exceeded"));

@@ -13,10 +13,10 @@ use joiner_model::{Key, Kind};
 use serde_json::{Value, json};
 
 use super::{FAULTY_SECONDS, read, small_region};
-use crate::{Action, CloudFaults, NodeFaults, Scenario};
+use crate::{Action, ApiError, CloudFaults, NodeFaults, Scenario};
 
 const FAULTS_END: Duration = Duration::from_secs(FAULTY_SECONDS);
-/// No volume or device is tied to it.
+/// Faults hit this zone, because no volume or device is tied to it.
 const BAD_ZONE: &str = "us-east-1a";
 const SERVICES: [&str; 6] = ["iam", "ssm", "pricing", "eks", "sqs", "arc"];
 const GPU: &str = "nvidia.com/gpu";
@@ -25,14 +25,14 @@ static REGION_WITH_GPUS: LazyLock<Arc<Region>> = LazyLock::new(|| small_region(&
 
 type FaultScenario = fn(&mut Scenario, &mut Rng);
 
-/// Each with its chance, as one in so many.
+/// Each fault scenario, with its chance as one in so many.
 const FAULT_SCENARIOS: [(FaultScenario, u8); 14] = [
     (real_budgets, 2),
     (grace_periods, 5),
     (expiry, 6),
     (volumes, 5),
     (gpus, 6),
-    (odd_nodes, 3),
+    (faulty_nodes, 3),
     (uneven_boots, 5),
     (real_fleet_replies, 4),
     (zonal_shift, 8),
@@ -62,7 +62,7 @@ fn moment(rng: &mut Rng) -> Duration {
     Duration::from_millis(rng.u64(..FAULTY_SECONDS * 800))
 }
 
-fn while_lasting(rng: &mut Rng) -> Duration {
+fn fault_duration(rng: &mut Rng) -> Duration {
     Duration::from_secs(rng.u64(15..150))
 }
 
@@ -180,9 +180,9 @@ fn gpus(scenario: &mut Scenario, rng: &mut Rng) {
     let spec = json!({"replicas": 1, "template": template});
     add_objects(scenario, &[json!({"kind": "Deployment", "metadata": {"name": "training"}, "spec": spec})]);
     let sick_at = moment(rng);
-    scenario.timeline.push((sick_at, Action::SickDevice { lasts: while_lasting(rng) }));
+    scenario.timeline.push((sick_at, Action::SickDevice { lasts: fault_duration(rng) }));
     let more = Action::Scale { workload: Key::new("default", "training"), replicas: 2 };
-    scenario.timeline.push((sick_at + while_lasting(rng), more));
+    scenario.timeline.push((sick_at + fault_duration(rng), more));
     if rng.u8(..3) == 0 {
         let only_types = Some("g4dn.*".into());
         let faulty = NodeFaults { only_next: Some(1), only_types, lacks_devices: true, ..NodeFaults::default() };
@@ -190,7 +190,7 @@ fn gpus(scenario: &mut Scenario, rng: &mut Rng) {
     }
 }
 
-fn odd_nodes(scenario: &mut Scenario, rng: &mut Rng) {
+fn faulty_nodes(scenario: &mut Scenario, rng: &mut Rng) {
     let one = NodeFaults { only_next: Some(1), ..NodeFaults::default() };
     let extra_taint = Some(Taint::new("example.com/surprise", TaintEffect::NoSchedule));
     let node_faults = match rng.u8(..6) {
@@ -228,9 +228,9 @@ fn real_fleet_replies(scenario: &mut Scenario, rng: &mut Rng) {
     let (code, message) = pick(rng, &errors);
     let service = pick(rng, &SERVICES);
     let from = moment(rng);
-    let until = from + while_lasting(rng);
+    let until = from + fault_duration(rng);
     match rng.u8(..4) {
-        0 => add_cloud_fault(scenario, from, until, |all| all.fleet_error = Some((code.into(), message.into()))),
+        0 => add_cloud_fault(scenario, from, until, |all| all.fleet_error = Some(ApiError::new(code, message))),
         1 => add_cloud_fault(scenario, from, FAULTS_END, |all| all.refusing_zones = vec![BAD_ZONE.into()]),
         2 => add_cloud_fault(scenario, from, FAULTS_END, |all| all.down_services = vec![service.into()]),
         _ => add_cloud_fault(scenario, Duration::ZERO, FAULTS_END, |all| all.repeats_are_empty = true),
@@ -244,7 +244,7 @@ fn zonal_shift(scenario: &mut Scenario, rng: &mut Rng) {
 
 fn slow_webhook(scenario: &mut Scenario, rng: &mut Rng) {
     let at = moment(rng);
-    scenario.timeline.push((at, Action::SlowEvictions { lasts: while_lasting(rng) }));
+    scenario.timeline.push((at, Action::SlowEvictions { lasts: fault_duration(rng) }));
     scenario.timeline.push((at, Action::DeleteNode));
 }
 
@@ -267,7 +267,7 @@ fn pause(scenario: &mut Scenario, rng: &mut Rng) {
     scenario.timeline.push((FAULTS_END + Duration::from_secs(rng.u64(..600)), Action::Pause(false)));
 }
 
-/// It begins once the class has had the time to be resolved, since nothing can launch without that.
+/// The fault begins once the class has had time to be resolved, since nothing can launch before that.
 fn lasting_fault(scenario: &mut Scenario, rng: &mut Rng) {
     scenario.duration += 2 * FAULTS_END;
     let from = FAULTS_END + Duration::from_secs(360);

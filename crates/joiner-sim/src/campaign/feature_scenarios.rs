@@ -102,7 +102,8 @@ pub fn add_to(scenario: &mut Scenario, rng: &mut Rng) {
         (names::REPLACE_FOR_DAEMONS, "true"),
     ];
     let chosen = options.into_iter().filter(|_| rng.bool()).map(|(key, value)| (key.into(), value.into()));
-    let (manifests, more) = (&mut scenario.manifests, read(&documents));
+    let manifests = &mut scenario.manifests;
+    let more = read(&documents);
     manifests.pools[0].metadata.annotations.extend(chosen);
     manifests.pools.extend(more.pools);
     manifests.workloads.extend(more.workloads);

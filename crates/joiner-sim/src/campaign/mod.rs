@@ -51,7 +51,8 @@ fn pool(name: &str, rng: &mut Rng) -> Value {
 }
 
 fn workload(name: &str, rng: &mut Rng) -> Vec<Value> {
-    let (labels, selector) = (json!({"app": name}), json!({"matchLabels": {"app": name}}));
+    let labels = json!({"app": name});
+    let selector = json!({"matchLabels": {"app": name}});
     let requests =
         json!({"cpu": rng.choice(["250m", "500m", "1", "3"]), "memory": rng.choice(["256Mi", "1Gi", "6Gi"])});
     let mut template = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "main", "resources": {"requests": requests}}]}});
@@ -67,17 +68,19 @@ fn workload(name: &str, rng: &mut Rng) -> Vec<Value> {
     }
     let kind = if rng.u8(..4) == 0 { "StatefulSet" } else { "Deployment" };
     let budget = json!({"kind": "PodDisruptionBudget", "metadata": {"name": name}, "spec": {"selector": selector, "maxUnavailable": 1}});
-    [json!({"kind": kind, "metadata": {"name": name}, "spec": {"replicas": rng.usize(..6), "template": template}})]
-        .into_iter()
-        .chain((rng.u8(..3) == 0).then_some(budget))
-        .collect()
+    let spec = json!({"replicas": rng.usize(..6), "template": template});
+    let mut documents = vec![json!({"kind": kind, "metadata": {"name": name}, "spec": spec})];
+    if rng.u8(..3) == 0 {
+        documents.push(budget);
+    }
+    documents
 }
 
 fn cloud_faults(rng: &mut Rng) -> CloudFaults {
     let mut patterns =
         |all: &[&str]| all.iter().filter(|_| rng.u8(..5) == 0).map(ToString::to_string).collect::<Vec<_>>();
-    let (sold_out, denied) =
-        (patterns(&["*/spot", "c6a*", "*/us-east-1a/*", "*.large/*"]), patterns(&["c6*", "m6a.*", "*.4xlarge"]));
+    let sold_out = patterns(&["*/spot", "c6a*", "*/us-east-1a/*", "*.large/*"]);
+    let denied = patterns(&["c6*", "m6a.*", "*.4xlarge"]);
     let invisible_for = Duration::from_secs(rng.choice([0, 0, 20, 120]).unwrap_or(0));
     CloudFaults {
         sold_out,
@@ -122,8 +125,8 @@ pub fn plain_scenario(seed: u64) -> Scenario {
         (Duration::ZERO, Action::EditClasses(selects_reservations)),
     ];
     for _ in 0..rng.usize(4..16) {
-        let (at, lasts) =
-            (Duration::from_millis(rng.u64(..FAULTY_SECONDS * 900)), Duration::from_secs(rng.u64(15..90)));
+        let at = Duration::from_millis(rng.u64(..FAULTY_SECONDS * 900));
+        let lasts = Duration::from_secs(rng.u64(15..90));
         let scale = Action::Scale {
             workload: Key::new("default", &format!("app{}", rng.usize(..workloads))),
             replicas: rng.usize(..10),
@@ -177,7 +180,7 @@ pub fn plain_scenario(seed: u64) -> Scenario {
     timeline.push((until, Action::Cloud(CloudFaults::default())));
     let clock_skew = Duration::from_secs(rng.choice([0, 0, 5, 120]).unwrap_or(0));
     // Each seed has only some kinds of fault, so that rare ones are not drowned out.
-    let mut chance = |most: f64| if rng.bool() { rng.f64() * most } else { 0.0 };
+    let mut chance = |max: f64| if rng.bool() { rng.f64() * max } else { 0.0 };
     let faults = Faults {
         until,
         crash: chance(0.03),
@@ -192,7 +195,8 @@ pub fn plain_scenario(seed: u64) -> Scenario {
     };
     // Denied types are avoided for this long, and the cluster can settle only after that.
     let settings = joiner_engine::Settings { denied_for: until, spot_to_spot: rng.bool(), ..Default::default() };
-    let (may_steer, rests_for) = (rng.u8(..4) > 0, Some(until));
+    let may_steer = rng.u8(..4) > 0;
+    let rests_for = Some(until);
     let mut scenario = Scenario {
         timeline,
         seed,

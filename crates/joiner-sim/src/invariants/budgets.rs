@@ -27,7 +27,7 @@ const REASONS: [(&str, DisruptionReason); 3] = [
 /// A node that is still not initialized this long after it registered counts in its pool's size.
 const INITIALIZATION_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
-/// `None` if the schedule cannot be understood.
+/// Returns `None` if the schedule cannot be understood.
 fn is_active(pool: &NodePool, budget: &Budget, now: Time) -> Option<bool> {
     let Some(schedule) = &budget.schedule else { return Some(true) };
     let zone = TimeZone::get(pool.metadata.annotation(names::TIME_ZONE).unwrap_or("UTC")).ok()?;
@@ -65,7 +65,7 @@ fn is_in_pool_size(world: &World, claim: &NodeClaim) -> bool {
 
 /// How a pool stood at one moment, with each doubt about what a controller knew settled in its favour.
 #[derive(Clone)]
-struct Standing {
+struct BudgetStatus {
     at: Time,
     horizon: Time,
     /// In the order of `REASONS`.
@@ -78,7 +78,7 @@ struct Standing {
 struct Mark {
     /// Who sent it. `None` once the removal of the taint has been asked for.
     controller: Option<ControllerId>,
-    standing: Standing,
+    budget_status: BudgetStatus,
 }
 
 /// A claim that a controller has deleted by choice.
@@ -86,23 +86,24 @@ struct Departure {
     controller: ControllerId,
     /// An index into `REASONS`, if the claim showed its reason.
     reason: Option<usize>,
-    when_marked: Standing,
+    when_marked: BudgetStatus,
     /// Its command took over a taint that was there already, so it is not known when the command began.
     has_inherited_mark: bool,
 }
 
 impl Departure {
-    fn allows(&self, standing: &Standing, going: &BTreeSet<String>) -> bool {
-        let any_reason = standing.allowances.into_iter().max().unwrap_or(0);
-        going.union(&standing.out_of_use).count() <= self.reason.map_or(any_reason, |index| standing.allowances[index])
+    fn allows(&self, budget_status: &BudgetStatus, going: &BTreeSet<String>) -> bool {
+        let any_reason = budget_status.allowances.into_iter().max().unwrap_or(0);
+        going.union(&budget_status.out_of_use).count()
+            <= self.reason.map_or(any_reason, |index| budget_status.allowances[index])
     }
 }
 
 #[derive(Default)]
 pub struct Budgets {
-    /// By node.
+    /// Each node's last mark, by the node's name.
     marks: BTreeMap<String, Mark>,
-    /// By the claim's name.
+    /// Each claim's departure, by the claim's name.
     departures: BTreeMap<String, Departure>,
     /// By the name of a node or a claim: since when it has been deleting or not Ready.
     unusable_since: BTreeMap<String, Time>,
@@ -136,7 +137,7 @@ impl Budgets {
         }
     }
 
-    fn standing(&self, world: &World, ledger: &Ledger, pool: &str) -> Standing {
+    fn budget_status(&self, world: &World, ledger: &Ledger, pool: &str) -> BudgetStatus {
         let now = world.store.now;
         let horizon = world.horizon();
         let lately = self.members.iter().filter(|(_, (own, last))| own == pool && *last >= horizon);
@@ -158,12 +159,12 @@ impl Budgets {
                 }
             }
         }
-        Standing { at: now, horizon, allowances, out_of_use }
+        BudgetStatus { at: now, horizon, allowances, out_of_use }
     }
 
     pub fn note_mark(&mut self, world: &World, ledger: &Ledger, controller: ControllerId, node: &Node) {
-        let standing = self.standing(world, ledger, node.metadata.label(keys::POOL).unwrap_or_default());
-        self.marks.insert(node.metadata.name.clone(), Mark { controller: Some(controller), standing });
+        let budget_status = self.budget_status(world, ledger, node.metadata.label(keys::POOL).unwrap_or_default());
+        self.marks.insert(node.metadata.name.clone(), Mark { controller: Some(controller), budget_status });
     }
 
     pub fn note_unmark(&mut self, node: &str) {
@@ -174,7 +175,7 @@ impl Budgets {
 
     /// The horizon of the command that is removing the node.
     pub fn horizon_of_mark(&self, node: &str) -> Option<Time> {
-        self.marks.get(node).map(|mark| mark.standing.horizon)
+        self.marks.get(node).map(|mark| mark.budget_status.horizon)
     }
 
     pub fn has_departed(&self, claim: &NodeClaim) -> bool {
@@ -189,13 +190,13 @@ impl Budgets {
         controller: ControllerId,
         claim: &NodeClaim,
     ) -> Option<Violation> {
-        let current = self.standing(world, ledger, claim.pool());
+        let current = self.budget_status(world, ledger, claim.pool());
         let shown = claim.status.conditions.get("DisruptionReason").map(|condition| condition.reason.as_str());
         let mark = self.marks.get(&claim.status.node_name);
         let departure = Departure {
             controller,
             reason: REASONS.iter().position(|(name, _)| Some(*name) == shown),
-            when_marked: mark.map_or(&current, |mark| &mark.standing).clone(),
+            when_marked: mark.map_or(&current, |mark| &mark.budget_status).clone(),
             has_inherited_mark: mark.is_none_or(|mark| mark.controller != Some(controller)),
         };
         self.departures.insert(claim.metadata.name.clone(), departure);
@@ -209,7 +210,7 @@ impl Budgets {
             world.store.claims().filter(|other| is_going(other)).map(|other| other.metadata.name.clone()).collect();
         let departures = || going.iter().map(|name| &self.departures[name]);
         // Of the marks that were asked for at about the same time, any may have been decided last.
-        let latest = departures().map(|each| &each.when_marked).max_by_key(|standing| standing.at)?;
+        let latest = departures().map(|each| &each.when_marked).max_by_key(|budget_status| budget_status.at)?;
         let mut last_decided = departures().filter(|each| each.when_marked.at >= latest.horizon);
         if last_decided.any(|each| each.allows(&each.when_marked, &going))
             || departures().any(|each| each.has_inherited_mark && each.allows(&current, &going))

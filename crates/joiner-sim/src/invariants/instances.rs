@@ -15,8 +15,8 @@ use crate::world::World;
 type Place = (String, u64);
 
 fn place_of(claim: &NodeClaim) -> Option<Place> {
-    let stamp: Value = serde_json::from_str(claim.metadata.annotation(names::LAUNCH)?).ok()?;
-    Some((stamp["token"].as_str()?.into(), stamp["ordinal"].as_u64()?))
+    let record: Value = serde_json::from_str(claim.metadata.annotation(names::LAUNCH)?).ok()?;
+    Some((record["token"].as_str()?.into(), record["ordinal"].as_u64()?))
 }
 
 #[derive(Default)]

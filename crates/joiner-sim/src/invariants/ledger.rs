@@ -59,11 +59,11 @@ struct LeaderOverlap {
 #[derive(Default)]
 pub struct Ledger {
     pub configs: ConfigHistory,
-    /// By the claim's name.
+    /// The first request for each claim, by the claim's name.
     pub claim_requests: BTreeMap<String, ClaimRequest>,
-    /// By instance ID.
+    /// Each launch, by its instance's ID.
     pub launches: BTreeMap<String, Launch>,
-    /// By node: when a controller last asked to mark it for disruption, or it last had that taint.
+    /// When a controller last asked to mark each node for disruption, or the node last had that taint.
     last_marked: BTreeMap<String, Time>,
     overlaps: Vec<LeaderOverlap>,
     /// Instances that AWS has interrupted, or that are to be repaired. No budget or protection holds for them.
@@ -71,7 +71,7 @@ pub struct Ledger {
     pub cordoned_by_user: BTreeSet<Key>,
     /// When instances booted that will never be usable nodes.
     pub failed_boots: Vec<Time>,
-    /// By pod UID: when it was bound.
+    /// When each pod was bound, by its UID.
     pub bindings: BTreeMap<Box<str>, Time>,
     /// Nodes as they were just before they lately went, shrank or got a taint.
     pub former_hosts: VecDeque<(Time, Host)>,

@@ -118,7 +118,7 @@ impl<'a> Supply<'a> {
     }
 
     /// The smallest few machines of each zone that are large enough stand for the rest.
-    fn machine_for(&self, world: &World, pod: &Pod) -> Option<OfferingKey> {
+    fn offering_for(&self, world: &World, pod: &Pod) -> Option<OfferingKey> {
         const TRIES_PER_ZONE: usize = 3;
         let catalog = &self.pool.catalog;
         let mut offerings = self.pool.available.clone();
@@ -203,7 +203,7 @@ impl Liveness {
         for pod in pending {
             let verdict = verdicts
                 .entry((Arc::as_ptr(&pod.spec), Arc::as_ptr(&pod.labels), &pod.volumes))
-                .or_insert_with(|| supplies.iter().find_map(|supply| supply.machine_for(world, pod)));
+                .or_insert_with(|| supplies.iter().find_map(|supply| supply.offering_for(world, pod)));
             let Some(machine) = verdict else { continue };
             let since = before.get(&pod.uid).copied().unwrap_or(now);
             self.runnable_since.insert(pod.uid.clone(), since);

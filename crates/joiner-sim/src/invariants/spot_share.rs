@@ -1,4 +1,5 @@
-//! A pool's least share of on-demand CPUs. No spot launch may break it, and a shortfall from any other cause is mended.
+//! A pool's minimum share of on-demand CPUs. No spot launch may break it, and a shortfall from any other cause must be
+//! corrected.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -64,7 +65,7 @@ fn needs_spot(pod: &Pod) -> bool {
 }
 
 /// Whether the user's settings and the cloud let some spot node of the pool be replaced.
-fn can_be_mended(world: &World, ledger: &Ledger, pool: &NodePool, own: &[&Counted]) -> bool {
+fn can_be_corrected(world: &World, ledger: &Ledger, pool: &NodePool, own: &[&Counted]) -> bool {
     let config = ledger.configs.current();
     let is_movable = |node: &Node| !is_pinned(world, node) && !world.pods_on(node).iter().any(|pod| needs_spot(pod));
     let leaving =
@@ -96,7 +97,7 @@ impl SpotShares {
                 own.iter().filter(|each| each.launch.is_spot == is_spot).map(|each| each.launch.capacity.cpu).sum()
             };
             let missing = shortfall(share, cpu(false), cpu(true));
-            if missing <= 0 || !can_be_mended(world, ledger, pool, &own) {
+            if missing <= 0 || !can_be_corrected(world, ledger, pool, &own) {
                 continue;
             }
             let (least, since) =

@@ -159,7 +159,8 @@ fn nodes_that_never_become_usable_are_removed_and_tried_again() {
 fn a_few_orphans_are_drained_and_many_raise_the_alarm() {
     let after_restore =
         |nodes| play(scenario(&[general_pool(&[]), one_per_node("web", nodes)], vec![(200, Action::LoseClaims)], 1200));
-    let (few, many) = (after_restore(2), after_restore(8));
+    let few = after_restore(2);
+    let many = after_restore(8);
     assert_eq!((few.0.figures.evictions, few.end().nodes, few.end().running_pods), (2, 2, 2));
     assert_eq!((many.0.figures.evictions, many.end().nodes), (0, 8));
     assert!(many.said("too many orphaned instances"));

@@ -114,7 +114,8 @@ fn a_quota_goes_to_the_most_important_pods() {
     let alone = |app: &str, cpu: &str| {
         deployment(app, 3, cpu, "1Gi").pod("affinity", affinity("podAntiAffinity", app, keys::HOSTNAME))
     };
-    let (urgent, batch) = (alone("urgent", "15").pod("priority", 100), alone("batch", "1500m"));
+    let urgent = alone("urgent", "15").pod("priority", 100);
+    let batch = alone("batch", "1500m");
     for seed in 0..6 {
         let quota = vec![(0, Action::Cloud(CloudFaults { spot_quota: Some(3), ..CloudFaults::default() }))];
         let run = play(Scenario { seed, ..scenario(&[spot.clone(), urgent.clone(), batch.clone()], quota, 100) });

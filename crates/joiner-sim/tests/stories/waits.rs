@@ -85,7 +85,8 @@ fn one_failed_replacement_holds_back_only_its_own_node() {
     let one_fails = Action::Nodes(NodeFaults { never_join: true, only_next: Some(1), ..NodeFaults::default() });
     let run =
         settles(&[general_pool(&[]), one_per_node("web", 3)], vec![(100, one_fails), (120, Action::NewImage)], 1500);
-    let (abandoned, begun) = (run.times_of("abandoned disruption"), run.times_of("disrupting node(s)"));
+    let abandoned = run.times_of("abandoned disruption");
+    let begun = run.times_of("disrupting node(s)");
     assert!(begun[1] <= abandoned[0] + 2 && run.said("its replacement has failed"), "{begun:?}");
 }
 
@@ -99,7 +100,8 @@ fn replacements_that_keep_failing_pause_their_pool_for_at_most_15_minutes_or_unt
         play(scenario(&[general_pool(&[]), one_per_node("web", 10)], [timeline, more].concat(), seconds))
     };
     let run = after(vec![], 5 * 3600);
-    let (abandoned, begun) = (run.times_of("abandoned disruption"), run.times_of("disrupting node(s)"));
+    let abandoned = run.times_of("abandoned disruption");
+    let begun = run.times_of("disrupting node(s)");
     let pauses: Vec<u64> = abandoned.iter().zip(&begun[1..]).map(|(ended, next)| next - ended).collect();
     assert!((900..905).contains(pauses.iter().max().unwrap()), "{pauses:?}");
     let resting = abandoned[7] + 100;

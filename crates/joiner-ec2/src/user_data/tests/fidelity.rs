@@ -100,7 +100,8 @@ fn a_plain_script_is_unchanged() {
 fn the_values_of_bottlerocket_settings_are_unchanged() {
     for seed in 0..SEEDS {
         let rng = &mut Rng::with_seed(seed);
-        let (motd, manifest) = (text(rng), text(rng));
+        let motd = text(rng);
+        let manifest = text(rng);
         let own = json!({"settings": {"motd": motd, "kubernetes": {"static-pods": {"a": {"manifest": manifest}}}}});
         let output: Value = toml::from_str(&user_data("Bottlerocket", &toml::to_string(&own).unwrap())).unwrap();
         assert_eq!(output["settings"]["motd"], motd, "seed {seed}");

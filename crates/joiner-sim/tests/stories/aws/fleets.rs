@@ -3,7 +3,7 @@
 use joiner_api::keys;
 use joiner_engine::{Settings, names};
 use joiner_model::Kind;
-use joiner_sim::{Action, CloudFaults};
+use joiner_sim::{Action, ApiError, CloudFaults, FailingCall};
 use joiner_testkit::*;
 use serde_json::{Value, json};
 
@@ -27,7 +27,7 @@ const PASSING: [(&str, &str); 6] = [
 
 fn failing((code, message): (&str, &str), on: &[&str]) -> CloudFaults {
     let fleet_error_on = on.iter().map(ToString::to_string).collect();
-    CloudFaults { fleet_error: Some((code.into(), message.into())), fleet_error_on, ..CloudFaults::default() }
+    CloudFaults { fleet_error: Some(ApiError::new(code, message)), fleet_error_on, ..CloudFaults::default() }
 }
 
 fn refusing(zone: &str) -> Action {
@@ -203,7 +203,7 @@ fn a_zone_that_refused_one_type_after_another_is_tried_again_within_two_minutes(
 #[test]
 fn a_denied_family_is_used_again_once_the_denial_is_forgotten() {
     let denied_for = Settings::default().denied_for.as_secs();
-    let dry_runs_fail = ("RunInstances".into(), "InternalError".into(), String::new());
+    let dry_runs_fail = FailingCall { action: "RunInstances".into(), error: ApiError::new("InternalError", "") };
     let timeline = vec![
         (0, set_cloud_faults(CloudFaults { denied: vec!["c6a.*".into()], ..CloudFaults::default() })),
         // Without dry runs, nothing shows that the policy has gone.

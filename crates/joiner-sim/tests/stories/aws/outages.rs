@@ -8,7 +8,7 @@ use futures::executor::block_on;
 use joiner_api::{Ec2NodeClass, Labels};
 use joiner_engine::cloud::{CloudCall, CloudReply, LaunchSpec};
 use joiner_model::Kind;
-use joiner_sim::{Action, CloudFaults, FakeAws};
+use joiner_sim::{Action, ApiError, CloudFaults, FailingCall, FakeAws};
 use joiner_testkit::*;
 
 use super::rig::{Rig, START, provider};
@@ -20,7 +20,8 @@ fn down(service: &str) -> CloudFaults {
 }
 
 fn failing(action: &str, code: &str, message: &str) -> CloudFaults {
-    CloudFaults { failing_call: Some((action.into(), code.into(), message.into())), ..CloudFaults::default() }
+    let call = FailingCall { action: action.into(), error: ApiError::new(code, message) };
+    CloudFaults { failing_call: Some(call), ..CloudFaults::default() }
 }
 
 #[test]

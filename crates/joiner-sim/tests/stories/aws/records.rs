@@ -7,7 +7,7 @@ use futures::executor::block_on;
 use joiner_ec2::api::{Aws, Fleet, LaunchTemplate, Override};
 use joiner_engine::names;
 use joiner_model::{CapacityType, Kind};
-use joiner_sim::{CloudFaults, Faults, Scenario};
+use joiner_sim::{ApiError, CloudFaults, Faults, Scenario};
 use joiner_testkit::*;
 use serde_json::{Value, json};
 
@@ -68,7 +68,7 @@ fn a_second_kill_delays_no_claim_either() {
 #[test]
 fn a_kill_while_a_failed_launch_is_retried_delays_no_claim() {
     let mut rig = with_claims(4);
-    let fleet_error = Some(("RequestLimitExceeded".into(), "Request limit exceeded.".into()));
+    let fleet_error = Some(ApiError::new("RequestLimitExceeded", "Request limit exceeded."));
     rig.aws.set_faults(CloudFaults { fleet_error, ..CloudFaults::default() });
     let is_half_retried = |rig: &Rig| {
         let Some(failed) = rig.aws.fleets().pop() else { return false };
