@@ -11,8 +11,8 @@ type Domain<'a> = (&'a str, &'a str);
 pub struct Filters<'a> {
     snapshot: &'a Snapshot,
     pod: &'a Pod,
-    shunned: BTreeSet<Domain<'a>>,
-    joined: BTreeSet<Domain<'a>>,
+    anti_affinity_domains: BTreeSet<Domain<'a>>,
+    affinity_domains: BTreeSet<Domain<'a>>,
     /// Matching pods by domain, for each required spread.
     spreads: Vec<(&'a Spread, BTreeMap<&'a str, i32>)>,
     volume_is_taken: bool,
@@ -31,8 +31,14 @@ impl<'a> Filters<'a> {
     pub fn new(snapshot: &'a Snapshot, pod: &'a Pod, hosts: impl Iterator<Item = &'a Host>) -> Self {
         let spreads =
             pod.spec.spreads.iter().filter(|spread| spread.required).map(|spread| (spread, BTreeMap::new())).collect();
-        let mut filters =
-            Self { snapshot, pod, shunned: BTreeSet::new(), joined: BTreeSet::new(), spreads, volume_is_taken: false };
+        let mut filters = Self {
+            snapshot,
+            pod,
+            anti_affinity_domains: BTreeSet::new(),
+            affinity_domains: BTreeSet::new(),
+            spreads,
+            volume_is_taken: false,
+        };
         for host in hosts {
             filters.count(host);
         }
@@ -51,9 +57,9 @@ impl<'a> Filters<'a> {
             let repels = required(&spec.anti_affinity).filter(|term| self.selects(term, other));
             let terms: Vec<&PodTerm> =
                 repels.chain(required(&other.spec.anti_affinity).filter(|term| self.selects(term, pod))).collect();
-            self.shunned.extend(terms.into_iter().filter_map(|term| domain(host, &term.key)));
+            self.anti_affinity_domains.extend(terms.into_iter().filter_map(|term| domain(host, &term.key)));
             if required(&spec.affinity).all(|term| self.selects(term, other)) {
-                self.joined.extend(required(&spec.affinity).filter_map(|term| domain(host, &term.key)));
+                self.affinity_domains.extend(required(&spec.affinity).filter_map(|term| domain(host, &term.key)));
             }
             let uses =
                 |name: &str| other.spec.namespace == spec.namespace && other.volumes.iter().any(|used| used == name);
@@ -83,7 +89,7 @@ impl<'a> Filters<'a> {
             host.pods.iter().map(|pod| pod.spec.requests.get(name)).sum::<i64>() + amount <= host.allocatable.get(name)
         };
         let clashes = |port| host.pods.iter().flat_map(|other| &other.spec.ports).any(|taken| taken.clashes_with(port));
-        let is_shunned = |(key, value): &Domain| host.labels.get(*key).is_some_and(|own| own == value);
+        let is_in_domain = |(key, value): &Domain| host.labels.get(*key).is_some_and(|own| own == value);
         let filters: [(&'static str, &dyn Fn() -> bool); 8] = [
             ("NodeUnschedulable", &|| !host.closed),
             ("TaintToleration", &|| spec.repelled_by(&host.taints).is_none()),
@@ -92,14 +98,14 @@ impl<'a> Filters<'a> {
             ("NodePorts", &|| !spec.ports.iter().any(clashes)),
             ("Volumes", &|| self.volumes_suit(host)),
             ("PodTopologySpread", &|| {
-                self.spreads.iter().all(|(spread, counts)| self.keeps_even(host, spread, counts))
+                self.spreads.iter().all(|(spread, counts)| self.meets_spread(host, spread, counts))
             }),
-            ("InterPodAffinity", &|| !self.shunned.iter().any(is_shunned) && self.has_company(host)),
+            ("InterPodAffinity", &|| !self.anti_affinity_domains.iter().any(is_in_domain) && self.meets_affinity(host)),
         ];
         filters.into_iter().find(|(_, passes)| !passes()).map(|(name, _)| name)
     }
 
-    fn keeps_even(&self, host: &Host, spread: &Spread, counts: &BTreeMap<&str, i32>) -> bool {
+    fn meets_spread(&self, host: &Host, spread: &Spread, counts: &BTreeMap<&str, i32>) -> bool {
         let Some(value) = host.labels.get(&spread.key) else { return false };
         let lowest =
             if (counts.len() as i32) < spread.min_domains { 0 } else { counts.values().copied().min().unwrap_or(0) };
@@ -107,10 +113,12 @@ impl<'a> Filters<'a> {
         counts.get(value.as_str()).copied().unwrap_or(0) + own - lowest <= spread.max_skew
     }
 
-    fn has_company(&self, host: &Host) -> bool {
+    fn meets_affinity(&self, host: &Host) -> bool {
         let terms = || required(&self.pod.spec.affinity);
-        let is_first = self.joined.is_empty() && terms().all(|term| self.selects(term, self.pod));
-        terms().all(|term| domain(host, &term.key).is_some_and(|domain| is_first || self.joined.contains(&domain)))
+        let is_first = self.affinity_domains.is_empty() && terms().all(|term| self.selects(term, self.pod));
+        terms().all(|term| {
+            domain(host, &term.key).is_some_and(|domain| is_first || self.affinity_domains.contains(&domain))
+        })
     }
 
     fn volumes_suit(&self, host: &Host) -> bool {

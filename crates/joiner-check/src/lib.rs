@@ -19,18 +19,18 @@ pub use crate::moves::{Budget, Cluster, Move, OldNode, judge_moves};
 
 /// A node as it will be once launched as this offering, with its DaemonSet pods.
 fn new_host(snapshot: &Snapshot, pool: &Pool, labels: &Labels, offering: OfferingId, name: &str) -> Host {
-    let machine = pool.catalog.instance_type(offering);
+    let instance_type = pool.catalog.instance_type(offering);
     let mut labels: Labels = pool.catalog.labels(offering).into_iter().chain(labels.clone()).collect();
     labels.extend(
         [(keys::HOSTNAME, name), (keys::REGISTERED, "true"), (keys::INITIALIZED, "true")]
             .map(|(key, value)| (key.into(), value.into())),
     );
-    let attach_limits = vec![(EBS_DRIVER.into(), machine.attach_limit)];
+    let attach_limits = vec![(EBS_DRIVER.into(), instance_type.attach_limit)];
     let host = Host {
         name: name.into(),
         labels: labels.into(),
         taints: pool.taints.clone(),
-        allocatable: machine.allocatable.clone(),
+        allocatable: instance_type.allocatable.clone(),
         attach_limits,
         ..Host::default()
     };

@@ -157,12 +157,12 @@ fn judge_spot_gate(cluster: &Cluster, each: &Move) -> Result<(), String> {
 fn judge_places(cluster: &Cluster, moves: &[Move]) -> Result<(), String> {
     let snapshot = &cluster.snapshot;
     let mut hosts: Vec<Host> = snapshot.hosts.iter().map(|host| with_daemons(snapshot, host.clone())).collect();
-    let mut homeless: Vec<Arc<Pod>> = Vec::new();
+    let mut displaced: Vec<Arc<Pod>> = Vec::new();
     for (index, node) in cluster.nodes.iter().enumerate() {
         let pods = node.pods.iter().map(|pod| snapshot.pods[*pod].clone());
         let host = &mut hosts[node.host];
         if moves.iter().any(|each| each.removes.contains(&index)) {
-            homeless.extend(pods);
+            displaced.extend(pods);
             host.taints.push(Taint::new(keys::DISRUPTED_TAINT, TaintEffect::NoSchedule));
             host.closed = true;
         } else {
@@ -173,9 +173,9 @@ fn judge_places(cluster: &Cluster, moves: &[Move]) -> Result<(), String> {
         let name = format!("new-{}", hosts.len());
         hosts.push(new_host(snapshot, &snapshot.pools[node.pool], &node.labels, node.offering, &name));
     }
-    if can_place(snapshot, hosts, &homeless) {
+    if can_place(snapshot, hosts, &displaced) {
         return Ok(());
     }
-    let names: Vec<String> = homeless.iter().map(|pod| pod.key.to_string()).collect();
+    let names: Vec<String> = displaced.iter().map(|pod| pod.key.to_string()).collect();
     Err(format!("there is no place for all of {}", names.join(", ")))
 }

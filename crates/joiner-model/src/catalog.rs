@@ -224,11 +224,11 @@ impl Catalog {
         }
     }
 
-    pub fn find(&self, machine: &OfferingKey) -> Option<OfferingId> {
-        self.offerings_of(*self.type_indices.get(&machine.instance_type)?).find(|id| {
-            self.reservation(*id).map(|reservation| &reservation.id) == machine.reservation.as_ref()
-                && self.offerings[*id].capacity_type == machine.capacity_type
-                && self.zones[self.offerings[*id].zone].name == machine.zone
+    pub fn find(&self, key: &OfferingKey) -> Option<OfferingId> {
+        self.offerings_of(*self.type_indices.get(&key.instance_type)?).find(|id| {
+            self.reservation(*id).map(|reservation| &reservation.id) == key.reservation.as_ref()
+                && self.offerings[*id].capacity_type == key.capacity_type
+                && self.zones[self.offerings[*id].zone].name == key.zone
         })
     }
 

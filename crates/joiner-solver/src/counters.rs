@@ -15,18 +15,18 @@ pub type Counted = SmallVec<[CounterId; 2]>;
 pub const HOST_KEY: usize = 0;
 
 /// Numbers distinct values in the order of their first appearance.
-pub struct Numbered<T> {
+pub struct Interner<T> {
     pub values: Vec<T>,
     ids: FxHashMap<T, usize>,
 }
 
-impl<T> Default for Numbered<T> {
+impl<T> Default for Interner<T> {
     fn default() -> Self {
         Self { values: Vec::new(), ids: FxHashMap::default() }
     }
 }
 
-impl<T: Clone + Eq + Hash> Numbered<T> {
+impl<T: Clone + Eq + Hash> Interner<T> {
     pub fn id(&mut self, value: T) -> usize {
         *self.ids.entry(value).or_insert_with_key(|value| {
             self.values.push(value.clone());
@@ -41,7 +41,7 @@ impl<T: Clone + Eq + Hash> Numbered<T> {
 
 /// The nodes that take part in a spread, and the key that divides them.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Field<'a> {
+pub struct SpreadScope<'a> {
     pub key: usize,
     pub needs_keys: SmallVec<[usize; 2]>,
     pub rule: Option<&'a NodeRule>,
@@ -51,7 +51,7 @@ pub struct Field<'a> {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Subject<'a> {
     Spread {
-        field: usize,
+        scope: usize,
         namespace: &'a str,
         selector: &'a Selector,
     },
@@ -74,13 +74,19 @@ pub enum Check {
     /// The domain must hold no counted pod.
     Avoid(CounterId),
     /// Each domain must hold a counted pod, unless there is none anywhere and the pod counts itself.
-    Join(Counted),
-    Spread {
-        counter: CounterId,
-        field: usize,
-        max_skew: i32,
-        min_domains: usize,
-    },
+    Affinity(Counted),
+    /// The domain must not get too far ahead of the emptiest one.
+    Spread(SpreadCheck),
+}
+
+/// A topology spread constraint, compiled.
+#[derive(Clone, Debug)]
+pub struct SpreadCheck {
+    pub counter: CounterId,
+    /// An index into the spread scopes.
+    pub scope: usize,
+    pub max_skew: i32,
+    pub min_domains: usize,
 }
 
 /// How a pod appears to the counters.
@@ -88,14 +94,14 @@ pub enum Check {
 pub struct Appearance {
     pub counted_by: Counted,
     /// Counters of the pods whose anti-affinity selects this one.
-    pub shunned_by: Counted,
+    pub avoided_by: Counted,
 }
 
 #[derive(Default)]
 pub struct Counters<'a> {
-    pub keys: Numbered<&'a str>,
-    pub fields: Numbered<Field<'a>>,
-    pub all: Numbered<Counter<'a>>,
+    pub keys: Interner<&'a str>,
+    pub scopes: Interner<SpreadScope<'a>>,
+    pub all: Interner<Counter<'a>>,
     by_label: FxHashMap<(&'a str, &'a str), Vec<CounterId>>,
     unindexed: Vec<CounterId>,
     ports: Vec<CounterId>,
@@ -139,7 +145,7 @@ impl<'a> Counters<'a> {
     }
 
     /// Notes a pod, pending or not, that keeps others away.
-    pub fn add_repeller(&mut self, spec: &'a SchedulingSpec) {
+    pub fn add_anti_affinity(&mut self, spec: &'a SchedulingSpec) {
         for term in spec.anti_affinity.iter().filter(|term| term.weight.is_none()) {
             self.counter(&term.key, Subject::Repelling(term));
         }
@@ -150,31 +156,32 @@ impl<'a> Counters<'a> {
     }
 
     /// kube-scheduler wants one pod that meets all the terms, not one pod for each.
-    pub fn join(&mut self, terms: SmallVec<[&'a PodTerm; 1]>) -> Check {
-        Check::Join(terms.iter().map(|term| self.counter(&term.key, Subject::Selected(terms.clone()))).collect())
+    pub fn affinity(&mut self, terms: SmallVec<[&'a PodTerm; 1]>) -> Check {
+        Check::Affinity(terms.iter().map(|term| self.counter(&term.key, Subject::Selected(terms.clone()))).collect())
     }
 
     pub fn spread(&mut self, spec: &'a SchedulingSpec, spread: &'a Spread) -> Check {
         let together = spec.spreads.iter().filter(|other| other.required || *other == spread);
-        let field = Field {
+        let scope = SpreadScope {
             key: self.keys.id(&spread.key),
             needs_keys: together.map(|other| self.keys.id(&other.key)).collect(),
             rule: spread.honor_affinity.then_some(&spec.nodes),
             tolerations: spread.honor_taints.then_some(&spec.tolerations),
         };
-        let field = self.fields.id(field);
+        let scope = self.scopes.id(scope);
         let counter = self
-            .counter(&spread.key, Subject::Spread { field, namespace: &spec.namespace, selector: &spread.selector });
-        Check::Spread { counter, field, max_skew: spread.max_skew, min_domains: spread.min_domains.max(1) as usize }
+            .counter(&spread.key, Subject::Spread { scope, namespace: &spec.namespace, selector: &spread.selector });
+        let min_domains = spread.min_domains.max(1) as usize;
+        Check::Spread(SpreadCheck { counter, scope, max_skew: spread.max_skew, min_domains })
     }
 
     pub fn required_checks(&mut self, spec: &'a SchedulingSpec) -> Vec<Check> {
         let mut checks: Vec<Check> =
             spec.ports.iter().map(|port| Check::Avoid(self.counter(keys::HOSTNAME, Subject::Port(port)))).collect();
         checks.extend(spec.anti_affinity.iter().filter(|term| term.weight.is_none()).map(|term| self.avoid(term)));
-        let joined: SmallVec<_> = spec.affinity.iter().filter(|term| term.weight.is_none()).collect();
-        if !joined.is_empty() {
-            checks.push(self.join(joined));
+        let affinity_terms: SmallVec<_> = spec.affinity.iter().filter(|term| term.weight.is_none()).collect();
+        if !affinity_terms.is_empty() {
+            checks.push(self.affinity(affinity_terms));
         }
         checks.extend(spec.spreads.iter().filter(|spread| spread.required).map(|spread| self.spread(spec, spread)));
         checks
@@ -203,7 +210,7 @@ impl<'a> Counters<'a> {
                 Subject::Port(port) => spec.ports.iter().any(|own| own.clashes_with(port)),
                 Subject::Repelling(term) => {
                     if selects(term) {
-                        found.shunned_by.push(id);
+                        found.avoided_by.push(id);
                     }
                     false
                 }
@@ -227,12 +234,12 @@ impl<'a> Counters<'a> {
     pub fn finish(self) -> CounterTable<'a> {
         let row = |counter: &Counter| CounterRow {
             key: counter.key,
-            field: if let Subject::Spread { field, .. } = counter.subject { Some(field) } else { None },
+            scope: if let Subject::Spread { scope, .. } = counter.subject { Some(scope) } else { None },
             is_port: matches!(counter.subject, Subject::Port(_)),
         };
         CounterTable {
             keys: self.keys.values,
-            field_keys: self.fields.values.iter().map(|field| field.key).collect(),
+            scope_keys: self.scopes.values.iter().map(|scope| scope.key).collect(),
             rows: self.all.values.iter().map(row).collect(),
         }
     }
@@ -240,14 +247,14 @@ impl<'a> Counters<'a> {
 
 pub struct CounterRow {
     pub key: usize,
-    pub field: Option<usize>,
+    pub scope: Option<usize>,
     pub is_port: bool,
 }
 
 /// What the search still needs to know once every pod has been matched against the counters.
 pub struct CounterTable<'a> {
     pub keys: Vec<&'a str>,
-    pub field_keys: Vec<usize>,
+    pub scope_keys: Vec<usize>,
     pub rows: Vec<CounterRow>,
 }
 
@@ -256,16 +263,16 @@ impl CounterTable<'_> {
         self.rows[counter].key
     }
 
-    pub fn field_of(&self, counter: CounterId) -> Option<usize> {
-        self.rows[counter].field
+    pub fn scope_of(&self, counter: CounterId) -> Option<usize> {
+        self.rows[counter].scope
     }
 }
 
 impl Check {
     pub fn counters(&self) -> &[CounterId] {
         match self {
-            Self::Avoid(counter) | Self::Spread { counter, .. } => std::slice::from_ref(counter),
-            Self::Join(counters) => counters,
+            Self::Avoid(counter) | Self::Spread(SpreadCheck { counter, .. }) => std::slice::from_ref(counter),
+            Self::Affinity(counters) => counters,
         }
     }
 }

@@ -5,13 +5,13 @@ use joiner_model::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::templates::Template;
+use crate::pool_variants::PoolVariant;
 
 /// By index into the snapshot's pods, for those with resource claims.
-pub type Pins = FxHashMap<usize, Result<Vec<NodeRule>, Refusal>>;
+pub type DeviceRules = FxHashMap<usize, Result<Vec<NodeRule>, Refusal>>;
 
 /// `order` has the pods that come first when devices run out first.
-pub fn pins(snapshot: &Snapshot, order: &[usize]) -> Pins {
+pub fn device_rules(snapshot: &Snapshot, order: &[usize]) -> DeviceRules {
     let claiming = || order.iter().copied().filter(|index| !snapshot.pods[*index].device_claims.is_empty());
     let Some(devices) = snapshot.devices.as_ref().filter(|_| claiming().next().is_some()) else {
         return claiming().map(|index| (index, Err(Refusal::Unsupported))).collect();
@@ -85,10 +85,10 @@ impl Placer<'_> {
         let can_launch = |rules: &Vec<NodeRule>| {
             let all = || rules.iter().chain([&pod.spec.nodes]);
             let terms: Vec<&[_]> = all().flat_map(|rule| &rule.terms).map(Vec::as_slice).collect();
-            pools.iter().flat_map(|(index, pool)| Template::expand(*index, pool, &terms, &[])).any(|template| {
-                let mut left = template.pool.available.clone();
+            pools.iter().flat_map(|(index, pool)| PoolVariant::expand(*index, pool, &terms, &[])).any(|pool_variant| {
+                let mut left = pool_variant.pool.available.clone();
                 for rule in all() {
-                    left.intersect_with(&template.matching(rule));
+                    left.intersect_with(&pool_variant.matching(rule));
                 }
                 !left.is_clear()
             })

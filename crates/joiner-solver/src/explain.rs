@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use joiner_api::Requirement;
 use joiner_model::{Obstacle, Refusal};
 
-use crate::breadth;
+use crate::alternatives;
 use crate::counters::Check;
 use crate::layout::{Item, Layout, REQUIRED_ONLY};
 use crate::problem::Problem;
@@ -30,7 +30,8 @@ pub fn refusal(layout: &mut Layout, shape: ShapeId) -> Refusal {
 fn in_pool(layout: &mut Layout, id: ShapeId, pool: usize) -> Obstacle {
     let problem = layout.problem;
     let shape = &layout.problem.shapes[id];
-    let of_pool = |site: &SiteId| problem.template(*site).is_some_and(|template| template.pool_index == pool);
+    let of_pool =
+        |site: &SiteId| problem.pool_variant(*site).is_some_and(|pool_variant| pool_variant.pool_index == pool);
     if !(problem.host_count()..problem.sites.len()).any(|site| of_pool(&site)) {
         return Obstacle::NoInstanceType;
     }
@@ -48,11 +49,11 @@ fn in_pool(layout: &mut Layout, id: ShapeId, pool: usize) -> Obstacle {
 /// Names the test that rules out the last node, in the term that gets furthest.
 fn unmatched(problem: &Problem, shape: &Shape, pool: usize) -> Obstacle {
     let mut furthest: Option<(usize, &Requirement)> = None;
-    for template in problem.templates.iter().filter(|template| template.pool_index == pool) {
+    for pool_variant in problem.pool_variants.iter().filter(|pool_variant| pool_variant.pool_index == pool) {
         for term in &shape.sample.spec.nodes.terms {
-            let mut left = template.pool.catalog.meeting(&template.pool.requirements);
+            let mut left = pool_variant.pool.catalog.meeting(&pool_variant.pool.requirements);
             let failed = term.iter().enumerate().find(|(_, test)| {
-                left.intersect_with(&template.passing(test));
+                left.intersect_with(&pool_variant.passing(test));
                 left.is_clear()
             });
             match failed {
@@ -93,16 +94,15 @@ fn at_site(layout: &mut Layout, id: ShapeId, site: SiteId, pool: usize) -> Optio
         return Some(failed(problem, check));
     }
     let Some(affordable) = layout.first_size(site, id) else {
-        let over = size.charge.iter().zip(&layout.budget.headroom[pool]).position(|(charge, left)| charge > left)?;
+        let over = size.charge.iter().zip(&layout.headroom.by_pool[pool]).position(|(charge, left)| charge > left)?;
         return Some(Obstacle::Limit { resource: problem.snapshot.pools[pool].headroom[over].0.clone() });
     };
     let bin = layout.open(site, affordable);
     layout.place(bin, Item { shape: id, level: REQUIRED_ONLY, count: 1 });
-    let shortfall = breadth::shortfall(layout, bin).map(|(key, wanted)| Obstacle::MinValues { key, wanted });
+    let missed = alternatives::missed_min_values(layout, bin).map(|(key, wanted)| Obstacle::MinValues { key, wanted });
     layout.undo_open();
     // Otherwise the pod passes now, but could not be bound in any order with the rest of the plan.
-    shortfall
-        .or_else(|| checks.iter().find(|check| !matches!(check, Check::Avoid(_))).map(|check| failed(problem, check)))
+    missed.or_else(|| checks.iter().find(|check| !matches!(check, Check::Avoid(_))).map(|check| failed(problem, check)))
 }
 
 fn failed(problem: &Problem, check: &Check) -> Obstacle {
@@ -111,8 +111,8 @@ fn failed(problem: &Problem, check: &Check) -> Obstacle {
     match check {
         Check::Avoid(_) if counter.is_port => Obstacle::HostPort,
         Check::Avoid(_) => Obstacle::AntiAffinity { key },
-        Check::Join(_) => Obstacle::Affinity { key },
-        Check::Spread { .. } => Obstacle::Spread { key },
+        Check::Affinity(_) => Obstacle::Affinity { key },
+        Check::Spread(_) => Obstacle::Spread { key },
     }
 }
 

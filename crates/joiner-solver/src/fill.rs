@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::layout::{BinId, Layout};
+use crate::layout::{BinId, Layout, ShapeLevel};
 use crate::shapes::{ShapeId, Tier};
 use crate::space::{CPU, MEMORY, Weights, add, extended_mask, fits_beside, times_beside};
 
@@ -23,7 +23,7 @@ struct Queue {
 
 pub struct Queues {
     queues: Vec<Queue>,
-    loose: Vec<ShapeId>,
+    unsteerable: Vec<ShapeId>,
     /// The variant at which each shape is being packed.
     pub levels: FxHashMap<ShapeId, usize>,
 }
@@ -35,18 +35,18 @@ struct Cursor<'q> {
 }
 
 impl Queues {
-    pub fn new(layout: &Layout, levels: &[(ShapeId, usize)]) -> Self {
-        let (loose, mut sorted): (Vec<_>, Vec<_>) =
-            levels.iter().copied().partition(|(id, _)| layout.problem.shapes[*id].tier == Tier::Loose);
-        let mut loose: Vec<ShapeId> = loose.into_iter().map(|(id, _)| id).collect();
-        fastrand::Rng::with_seed(1).shuffle(&mut loose);
-        sorted.sort_by_key(|(id, _)| std::cmp::Reverse(layout.problem.shapes[*id].need[CPU]));
+    pub fn new(layout: &Layout, levels: &[ShapeLevel]) -> Self {
+        let (unsteerable, mut sorted): (Vec<_>, Vec<_>) =
+            levels.iter().copied().partition(|each| layout.problem.shapes[each.shape].tier == Tier::Unsteerable);
+        let mut unsteerable: Vec<ShapeId> = unsteerable.into_iter().map(|each| each.shape).collect();
+        fastrand::Rng::with_seed(1).shuffle(&mut unsteerable);
+        sorted.sort_by_key(|each| std::cmp::Reverse(layout.problem.shapes[each.shape].need[CPU]));
         let mut queues: Vec<Queue> = Vec::new();
         let mut index = FxHashMap::default();
-        for (id, level) in sorted {
+        for ShapeLevel { shape: id, level } in sorted {
             let shape = &layout.problem.shapes[id];
             let cpu = shape.need[CPU].max(1) as f64;
-            let sites = shape.variant(level).sites;
+            let sites = shape.relaxation(level).sites;
             let ratio = shape.need[MEMORY] as f64 / cpu;
             let others = extended_mask(&shape.need);
             let key = (shape.tier, sites, others, (ratio.max(1.0).log2() * 1.5) as i32, (cpu.log2() / 2.0) as i32);
@@ -57,14 +57,14 @@ impl Queues {
             queues[at].shapes.push(id);
             queues[at].min_ratio = queues[at].min_ratio.min(ratio);
         }
-        Self { queues, loose, levels: levels.iter().copied().collect() }
+        Self { queues, unsteerable, levels: levels.iter().map(|each| (each.shape, each.level)).collect() }
     }
 
     pub fn drop_finished(&mut self, layout: &Layout) {
         for queue in &mut self.queues {
-            queue.shapes.retain(|shape| layout.left[*shape] > 0);
+            queue.shapes.retain(|shape| layout.unplaced[*shape] > 0);
         }
-        self.loose.retain(|shape| layout.left[*shape] > 0);
+        self.unsteerable.retain(|shape| layout.unplaced[*shape] > 0);
         self.queues.retain(|queue| !queue.shapes.is_empty());
     }
 
@@ -81,7 +81,7 @@ impl Queues {
             (0..room.len()).map(|index| if matters(index) { 1.0 / room[index] as f64 } else { 0.0 }).collect();
         for &tier in tiers {
             match tier {
-                Tier::Loose => self.fill_with_sample(layout, bin),
+                Tier::Unsteerable => self.fill_with_sample(layout, bin),
                 // An anchor may have been waiting for another to arrive.
                 Tier::Anchor => {
                     self.fill_from(layout, bin, tier, &scale);
@@ -101,11 +101,11 @@ impl Queues {
         let mut taken: FxHashMap<ShapeId, usize> = FxHashMap::default();
         let mut misses = 0;
         for (round, (position, &shape)) in
-            (1..=ROUNDS).flat_map(|round| self.loose.iter().enumerate().map(move |entry| (round, entry)))
+            (1..=ROUNDS).flat_map(|round| self.unsteerable.iter().enumerate().map(move |entry| (round, entry)))
         {
             let before = taken.get(&shape).copied().unwrap_or(0);
             // The offset staggers the turns of shapes with fewer pods than there are rounds.
-            let due = (((layout.left[shape] + before) * round + position % ROUNDS) / ROUNDS).saturating_sub(before);
+            let due = (((layout.unplaced[shape] + before) * round + position % ROUNDS) / ROUNDS).saturating_sub(before);
             if due == 0 {
                 continue;
             }
@@ -139,12 +139,12 @@ impl Queues {
         let mut cursors: Vec<Cursor> = admitted.map(|queue| Cursor { queue, position: 0, misses: 0 }).collect();
         loop {
             cursors.retain_mut(|cursor| cursor.advance(layout, bin));
-            layout.work += cursors.len();
+            layout.steps += cursors.len();
             let used = &layout.bins[bin].used;
             let free: Weights =
                 room.iter().zip(used).zip(scale).map(|((room, used), scale)| (room - used) as f64 * scale).collect();
             let scored =
-                cursors.iter_mut().map(|cursor| (appeal(&problem.shapes[cursor.head()].need, &free, scale), cursor));
+                cursors.iter_mut().map(|cursor| (fit_score(&problem.shapes[cursor.head()].need, &free, scale), cursor));
             let Some((_, best)) = scored.reduce(|best, next| if next.0 > best.0 { next } else { best }) else { return };
             let shape = best.head();
             // Several at a time while there is plenty of room.
@@ -168,15 +168,15 @@ impl Cursor<'_> {
         let used = &layout.bins[bin].used;
         let room = &layout.size(bin).room;
         while self.position < self.queue.shapes.len() && self.misses < MAX_MISSES {
-            if layout.left[self.head()] == 0 {
+            if layout.unplaced[self.head()] == 0 {
                 self.position += 1;
             } else if fits_beside(&shapes[self.head()].need, used, room) {
                 return true;
             } else {
-                let most_cpu =
+                let max_cpu =
                     ((room[CPU] - used[CPU]) as f64).min((room[MEMORY] - used[MEMORY]) as f64 / self.queue.min_ratio);
                 let too_large = self.queue.shapes[self.position..]
-                    .partition_point(|shape| shapes[*shape].need[CPU] as f64 > most_cpu);
+                    .partition_point(|shape| shapes[*shape].need[CPU] as f64 > max_cpu);
                 self.position += too_large.max(1);
                 self.misses += usize::from(too_large == 0);
             }
@@ -186,7 +186,7 @@ impl Cursor<'_> {
 }
 
 /// High for a pod that is large and has the proportions of the free room.
-fn appeal(need: &[i64], free: &[f64], scale: &[f64]) -> f64 {
+fn fit_score(need: &[i64], free: &[f64], scale: &[f64]) -> f64 {
     let mut along = 0.0;
     let mut length = 1e-18;
     for ((need, free), scale) in need.iter().zip(free).zip(scale) {

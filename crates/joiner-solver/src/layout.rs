@@ -1,12 +1,12 @@
 //! A solution in the making. Every change has an exact inverse, so the search can try things in place.
 
-use crate::budget::Budget;
 use crate::counters::{Check, HOST_KEY};
+use crate::headroom::Headroom;
 use crate::problem::Problem;
 use crate::shapes::ShapeId;
 use crate::sites::{SiteId, Size};
 use crate::space::{Vector, add, fits, fits_beside, times_beside};
-use crate::tally::{Reach, Spot, Tally};
+use crate::tally::{BinAt, Domains, Tally};
 
 pub type BinId = usize;
 
@@ -22,6 +22,21 @@ pub struct Item {
     pub count: usize,
 }
 
+/// A shape, and how far its preferences are relaxed while it is being placed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ShapeLevel {
+    pub shape: ShapeId,
+    pub level: usize,
+}
+
+/// Pods that a trial has put into a bin. The trial keeps a list of these so that it can take them back.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub bin: BinId,
+    pub item: Item,
+}
+
+/// An existing host or a planned node, with the pods that the layout gives it.
 #[derive(Clone)]
 pub struct Bin {
     pub site: SiteId,
@@ -34,7 +49,14 @@ pub struct Bin {
     pub items: Vec<Item>,
     pub is_open: bool,
     /// Takes no more pods.
-    pub is_shut: bool,
+    pub is_cordoned: bool,
+}
+
+/// Another size for a planned node, and how much more that size costs.
+pub struct Growth {
+    pub bin: BinId,
+    pub size: usize,
+    pub extra_cost: f64,
 }
 
 pub struct Layout<'a> {
@@ -42,11 +64,11 @@ pub struct Layout<'a> {
     /// The hosts come first, under their own indices.
     pub bins: Vec<Bin>,
     /// Pods without a place, by shape.
-    pub left: Vec<usize>,
-    pub budget: Budget,
+    pub unplaced: Vec<usize>,
+    pub headroom: Headroom,
     pub tally: Tally<'a>,
     /// Steps taken so far. The search is bounded in these, not in time, so that it repeats exactly.
-    pub work: usize,
+    pub steps: usize,
 }
 
 impl<'a> Layout<'a> {
@@ -54,10 +76,10 @@ impl<'a> Layout<'a> {
         let mut layout = Self {
             problem,
             bins: Vec::new(),
-            left: problem.shapes.iter().map(|shape| shape.pods.len()).collect(),
-            budget: problem.budget.clone(),
+            unplaced: problem.shapes.iter().map(|shape| shape.pods.len()).collect(),
+            headroom: problem.headroom.clone(),
             tally: Tally::new(problem),
-            work: 0,
+            steps: 0,
         };
         for host in 0..problem.host_count() {
             layout.open(host, 0);
@@ -65,8 +87,8 @@ impl<'a> Layout<'a> {
         layout
     }
 
-    pub fn spot(&self, bin: BinId) -> Spot {
-        Spot { bin, site: self.bins[bin].site }
+    pub fn bin_at(&self, bin: BinId) -> BinAt {
+        BinAt { bin, site: self.bins[bin].site }
     }
 
     pub fn size(&self, bin: BinId) -> &'a Size {
@@ -79,7 +101,11 @@ impl<'a> Layout<'a> {
 
     /// Those of the shapes that a new node might still help.
     pub fn waiting(&self, shapes: &[ShapeId]) -> Vec<ShapeId> {
-        shapes.iter().copied().filter(|shape| self.left[*shape] > 0 && self.problem.shapes[*shape].launchable).collect()
+        shapes
+            .iter()
+            .copied()
+            .filter(|shape| self.unplaced[*shape] > 0 && self.problem.shapes[*shape].launchable)
+            .collect()
     }
 
     pub fn open(&mut self, site: SiteId, size: usize) -> BinId {
@@ -90,7 +116,7 @@ impl<'a> Layout<'a> {
             spare: self.problem.space.zero(),
             items: Vec::new(),
             is_open: false,
-            is_shut: false,
+            is_cordoned: false,
         });
         self.set_open(self.bins.len() - 1, true);
         self.bins.len() - 1
@@ -99,15 +125,15 @@ impl<'a> Layout<'a> {
     pub fn set_open(&mut self, bin: BinId, is_open: bool) {
         let change = if is_open { 1 } else { -1 };
         self.bins[bin].is_open = is_open;
-        self.tally.add_node(self.spot(bin), change);
+        self.tally.add_node(self.bin_at(bin), change);
         self.charge(bin, i64::from(change));
     }
 
     fn charge(&mut self, bin: BinId, times: i64) {
-        if let Some(template) = self.problem.template(self.bins[bin].site) {
+        if let Some(pool_variant) = self.problem.pool_variant(self.bins[bin].site) {
             let size = self.size(bin);
-            self.budget.take(Some(template.pool_index), &size.charge, times);
-            self.budget.take_stock(size.stock, times);
+            self.headroom.take(Some(pool_variant.pool_index), &size.charge, times);
+            self.headroom.take_stock(size.stock, times);
         }
     }
 
@@ -134,25 +160,33 @@ impl<'a> Layout<'a> {
     }
 
     pub fn can_afford(&self, site: SiteId, size: &Size) -> bool {
-        self.budget.has(size.stock, None)
+        self.headroom.has(size.stock, None)
             && self
                 .problem
-                .template(site)
-                .is_none_or(|template| fits(&size.charge, &self.budget.headroom[template.pool_index]))
+                .pool_variant(site)
+                .is_none_or(|pool_variant| fits(&size.charge, &self.headroom.by_pool[pool_variant.pool_index]))
     }
 
     /// The cheapest size within the pool's limits that holds the bin's pods and `more`.
     pub fn cheapest_size(&self, bin: BinId, more: &[i64]) -> Option<usize> {
         let Bin { site, used, .. } = &self.bins[bin];
-        let mut headroom = self.budget.headroom[self.problem.template(*site)?.pool_index].clone();
+        let mut headroom = self.headroom.by_pool[self.problem.pool_variant(*site)?.pool_index].clone();
         add(&mut headroom, &self.size(bin).charge, 1);
         self.problem.sites[*site].sizes.iter().position(|size| {
             fits_beside(more, used, &size.room)
                 && fits(&size.charge, &headroom)
-                && self.budget.has(size.stock, self.size(bin).stock)
+                && self.headroom.has(size.stock, self.size(bin).stock)
         })
     }
 
+    /// The cheapest way to make a planned node hold `more` beside its pods.
+    pub fn growth(&self, bin: BinId, more: &[i64]) -> Option<Growth> {
+        let size = self.cheapest_size(bin, more)?;
+        let extra_cost = self.problem.sites[self.bins[bin].site].sizes[size].cost - self.size(bin).cost;
+        Some(Growth { bin, size, extra_cost })
+    }
+
+    /// Gives a planned node the cheapest size that holds its pods.
     pub fn shrink(&mut self, bin: BinId) {
         if let Some(size) = self.cheapest_size(bin, &self.problem.space.zero()) {
             self.resize(bin, size);
@@ -168,11 +202,11 @@ impl<'a> Layout<'a> {
     /// Whether a pod passes its rules in a bin, room aside.
     pub fn suits(&self, shape: ShapeId, level: usize, bin: BinId) -> bool {
         let shape = &self.problem.shapes[shape];
-        let spot = self.spot(bin);
-        let variant = shape.variant(level);
-        !self.bins[bin].is_shut
-            && self.problem.admits(variant, spot.site)
-            && variant.checks.iter().all(|check| self.tally.passes(check, shape, spot))
+        let at = self.bin_at(bin);
+        let relaxation = shape.relaxation(level);
+        !self.bins[bin].is_cordoned
+            && self.problem.admits(relaxation, at.site)
+            && relaxation.checks.iter().all(|check| self.tally.passes(check, shape, at))
     }
 
     /// The first of these checks that a pod would fail on a new node of the site.
@@ -182,10 +216,10 @@ impl<'a> Layout<'a> {
         shape: ShapeId,
         mut checks: impl Iterator<Item = &'c Check>,
     ) -> Option<&'c Check> {
-        let spot = Spot { bin: self.bins.len(), site };
-        self.tally.add_node(spot, 1);
-        let failed = checks.find(|check| !self.tally.passes(check, &self.problem.shapes[shape], spot));
-        self.tally.add_node(spot, -1);
+        let at = BinAt { bin: self.bins.len(), site };
+        self.tally.add_node(at, 1);
+        let failed = checks.find(|check| !self.tally.passes(check, &self.problem.shapes[shape], at));
+        self.tally.add_node(at, -1);
         failed
     }
 
@@ -197,14 +231,17 @@ impl<'a> Layout<'a> {
         }
     }
 
-    /// Places as many as fit and pass their rules, up to `most`, and returns their number.
-    pub fn place_up_to(&mut self, bin: BinId, shape: ShapeId, level: usize, most: usize) -> usize {
+    /// Places as many as fit and pass their rules, up to `max_count`, and returns their number.
+    pub fn place_up_to(&mut self, bin: BinId, shape: ShapeId, level: usize, max_count: usize) -> usize {
         let details = &self.problem.shapes[shape];
-        let most =
-            most.min(self.left[shape]).min(times_beside(&details.need, &self.bins[bin].used, &self.size(bin).room));
-        let count = if details.variant(level).checks.is_empty() { most } else { 1 };
+        let max_count = max_count.min(self.unplaced[shape]).min(times_beside(
+            &details.need,
+            &self.bins[bin].used,
+            &self.size(bin).room,
+        ));
+        let count = if details.relaxation(level).checks.is_empty() { max_count } else { 1 };
         let mut placed = 0;
-        while placed < most && self.suits(shape, level, bin) {
+        while placed < max_count && self.suits(shape, level, bin) {
             self.place(bin, Item { shape, level, count });
             placed += count;
         }
@@ -235,23 +272,24 @@ impl<'a> Layout<'a> {
         let shape = &self.problem.shapes[item.shape];
         let change = sign * item.count as i32;
         add(&mut self.bins[bin].used, &shape.need, i64::from(change));
-        self.tally.add_pods(shape, self.spot(bin), change);
-        self.left[item.shape] = self.left[item.shape].saturating_add_signed(-change as isize);
-        self.work += 1;
+        self.tally.add_pods(shape, self.bin_at(bin), change);
+        self.unplaced[item.shape] = self.unplaced[item.shape].saturating_add_signed(-change as isize);
+        self.steps += 1;
     }
 
     /// Finds the domains that the spreads of these shapes can count on.
-    pub fn survey(&mut self, shapes: &[ShapeId], reach: Reach) {
+    pub fn find_launchable_domains(&mut self, shapes: &[ShapeId], domains: Domains) {
         let problem = self.problem;
-        self.tally.promises = reach != Reach::Present;
-        for launchable in &mut self.tally.reachable {
+        self.tally.promises = domains != Domains::Existing;
+        for launchable in &mut self.tally.launchable_domains {
             launchable.clear();
         }
         let is_wide = |counter: &&usize| problem.counters.key_of(**counter) != HOST_KEY;
-        for &id in shapes.iter().filter(|id| problem.shapes[**id].balances.iter().any(|counter| is_wide(&counter))) {
+        for &id in shapes.iter().filter(|id| problem.shapes[**id].own_spreads.iter().any(|counter| is_wide(&counter))) {
             let shape = &problem.shapes[id];
             let binds = |check: &&Check| {
-                matches!(check, Check::Avoid(_)) || reach == Reach::Checked && matches!(check, Check::Join(_))
+                matches!(check, Check::Avoid(_))
+                    || domains == Domains::LaunchableWithAffinity && matches!(check, Check::Affinity(_))
             };
             for site in problem.new_sites(shape.required().sites) {
                 if self.first_size(site, id).is_none()
@@ -259,9 +297,9 @@ impl<'a> Layout<'a> {
                 {
                     continue;
                 }
-                for counter in shape.balances.iter().filter(is_wide) {
-                    if let Some(domain) = self.tally.domain(*counter, Spot { bin: 0, site }) {
-                        self.tally.reachable[*counter].grow_and_insert(domain as usize);
+                for counter in shape.own_spreads.iter().filter(is_wide) {
+                    if let Some(domain) = self.tally.domain(*counter, BinAt { bin: 0, site }) {
+                        self.tally.launchable_domains[*counter].grow_and_insert(domain as usize);
                     }
                 }
             }
@@ -269,20 +307,20 @@ impl<'a> Layout<'a> {
     }
 
     /// Whether every pod still has the company that its affinity asks for, after these shapes moved.
-    pub fn joins_hold(&self, moved: &[ShapeId]) -> bool {
+    pub fn affinities_hold(&self, moved: &[ShapeId]) -> bool {
         let shapes = &self.problem.shapes;
-        if !moved.iter().any(|shape| shapes[*shape].is_sought) {
+        if !moved.iter().any(|shape| shapes[*shape].is_affinity_target) {
             return true;
         }
         let is_affected = |check: &&Check| match check {
-            Check::Join(counters) => moved.iter().any(|shape| shapes[*shape].counted_by.contains(&counters[0])),
+            Check::Affinity(counters) => moved.iter().any(|shape| shapes[*shape].counted_by.contains(&counters[0])),
             _ => false,
         };
         for (bin, contents) in self.bins.iter().enumerate() {
             for item in &contents.items {
                 let shape = &shapes[item.shape];
-                let mut affected = shape.variant(item.level).checks.iter().filter(is_affected);
-                if !affected.all(|check| self.tally.passes(check, shape, self.spot(bin))) {
+                let mut affected = shape.relaxation(item.level).checks.iter().filter(is_affected);
+                if !affected.all(|check| self.tally.passes(check, shape, self.bin_at(bin))) {
                     return false;
                 }
             }
@@ -292,13 +330,13 @@ impl<'a> Layout<'a> {
 
     /// Takes the layout as it stands for the starting point: no pod waits, and no promise is open.
     pub fn forget_waiting(&mut self) {
-        self.left.fill(0);
+        self.unplaced.fill(0);
         self.tally.forget_promises();
     }
 
     /// Whether a pod that a new node could hold waits while one of a lower priority has a place.
     pub fn favours_lower_priority(&self) -> bool {
-        let shapes = || self.problem.shapes.iter().zip(&self.left);
+        let shapes = || self.problem.shapes.iter().zip(&self.unplaced);
         let waiting =
             shapes().filter(|(shape, left)| shape.launchable && **left > 0).map(|(shape, _)| shape.priority()).max();
         shapes().any(|(shape, left)| *left < shape.pods.len() && Some(shape.priority()) < waiting)

@@ -7,18 +7,19 @@
 //! The same snapshot and options always give the same plan.
 
 mod absorb;
+mod alternatives;
 mod bound;
-mod breadth;
-mod budget;
 mod consolidate;
 mod counters;
 mod devices;
 mod explain;
 mod fill;
+mod headroom;
 mod improve;
 mod layout;
 mod mix;
 mod pack;
+mod pool_variants;
 mod prices;
 mod problem;
 mod remedy;
@@ -28,7 +29,6 @@ mod shapes;
 mod sites;
 mod space;
 mod tally;
-mod templates;
 
 use joiner_model::{Plan, Snapshot};
 
@@ -37,7 +37,7 @@ use crate::layout::Layout;
 use crate::problem::Problem;
 pub use crate::remedy::{Change, Remedy, remedy};
 use crate::shapes::ShapeId;
-use crate::tally::Reach;
+use crate::tally::Domains;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Options {
@@ -58,7 +58,7 @@ impl Default for Options {
 /// Gives every pod of the snapshot a host, a new node or a reason.
 pub fn solve(snapshot: &Snapshot, options: Options) -> Plan {
     let mut problem = Problem::compile(snapshot, options);
-    problem.mark_loose_shapes();
+    problem.mark_unsteerable_shapes();
     let is_expendable =
         |shape: &shapes::Shape| Some(shape.priority()) < snapshot.min_priority && !shape.sample.is_buffer_unit();
     for shape in &mut problem.shapes {
@@ -70,12 +70,12 @@ pub fn solve(snapshot: &Snapshot, options: Options) -> Plan {
 fn by_priority(problem: &Problem) -> Plan {
     let all: Vec<ShapeId> = (0..problem.shapes.len()).collect();
     let mut solution = arrange(problem, &[&all]);
-    if solution.0.favours_lower_priority() {
+    if solution.layout.favours_lower_priority() {
         let priority = |shape: &ShapeId| problem.shapes[*shape].priority();
         let ranks: Vec<&[ShapeId]> = all.chunk_by(|a, b| priority(a) == priority(b)).collect();
         solution = arrange(problem, &ranks);
     }
-    report::plan(solution.0, &solution.1)
+    report::plan(solution.layout, &solution.bindings)
 }
 
 /// Dollars an hour that any new nodes for the pods which `plan` gives new nodes must cost.
@@ -83,13 +83,19 @@ pub fn lower_bound(snapshot: &Snapshot, options: Options, plan: &Plan) -> f64 {
     bound::lower_bound(&Problem::compile(snapshot, options), plan)
 }
 
+/// A settled layout, with an order in which its pods can be bound.
+struct Solution<'a> {
+    layout: Layout<'a>,
+    bindings: Vec<settle::Binding>,
+}
+
 /// Places each rank of shapes before the next gets any room.
-fn arrange<'a>(problem: &'a Problem<'a>, ranks: &[&[ShapeId]]) -> (Layout<'a>, Vec<settle::Binding>) {
+fn arrange<'a>(problem: &'a Problem<'a>, ranks: &[&[ShapeId]]) -> Solution<'a> {
     let mut layout = Layout::new(problem);
     let mut bindings = Vec::new();
     for shapes in ranks {
-        for reach in [Reach::Hoped, Reach::Checked] {
-            layout.survey(shapes, reach);
+        for domains in [Domains::Launchable, Domains::LaunchableWithAffinity] {
+            layout.find_launchable_domains(shapes, domains);
             absorb::onto_hosts(&mut layout, shapes);
             pack::by_preference_and_weight(&mut layout, shapes, None);
             if !layout.waiting(shapes).is_empty() {
@@ -105,10 +111,10 @@ fn arrange<'a>(problem: &'a Problem<'a>, ranks: &[&[ShapeId]]) -> (Layout<'a>, V
                 break;
             }
         }
-        layout.survey(shapes, Reach::Present);
+        layout.find_launchable_domains(shapes, Domains::Existing);
         if absorb::one_by_one(&mut layout, shapes) {
             bindings = settle::settle(&mut layout);
         }
     }
-    (layout, bindings)
+    Solution { layout, bindings }
 }

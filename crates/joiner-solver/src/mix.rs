@@ -15,7 +15,7 @@ pub fn keeping_shares(problem: &mut Problem, solve: impl Fn(&Problem) -> Plan) -
     let pools = problem.snapshot.pools.iter().enumerate();
     let mixed: Vec<(usize, Mix)> = pools.filter_map(|(index, pool)| Some((index, pool.mix?))).collect();
     for (pool, _) in &mixed {
-        limit_spot(&mut problem.budget.headroom[*pool], Resources::MAX);
+        limit_spot(&mut problem.headroom.by_pool[*pool], Resources::MAX);
     }
     let mut plan = solve(problem);
     for attempt in 1..=ATTEMPTS {
@@ -30,7 +30,7 @@ pub fn keeping_shares(problem: &mut Problem, solve: impl Fn(&Problem) -> Plan) -
             let tighter = fair.min((after.spot - before.spot) as f64 * 0.8) as i64;
             if is_broken || attempt == ATTEMPTS {
                 let room = if attempt == ATTEMPTS { before.spot_room() } else { tighter.max(before.spot_room()) };
-                limit_spot(&mut problem.budget.headroom[pool], room);
+                limit_spot(&mut problem.headroom.by_pool[pool], room);
             }
             holds &= !is_broken;
         }

@@ -3,16 +3,14 @@
 use std::cmp::Reverse;
 
 use fastrand::Rng;
-use rustc_hash::FxHashMap;
 
 use crate::fill::Queues;
-use crate::layout::{Item, Layout};
-use crate::prices::marginal_prices;
-use crate::problem::Problem;
+use crate::layout::{Item, Layout, ShapeLevel};
+use crate::prices::{ClassDemand, PriceClass, ResourcePrices, demand_by_class};
 use crate::shapes::{ShapeId, Tier};
 use crate::sites::SiteId;
-use crate::space::{Vector, Weights, add, dot, extended_mask, fits};
-use crate::{absorb, breadth};
+use crate::space::{PODS, Vector, Weights, add, dot, fits};
+use crate::{absorb, alternatives};
 
 /// How many sizes each estimate puts forward for a trial fill.
 const TRIALS: usize = 2;
@@ -20,107 +18,74 @@ const TRIALS: usize = 2;
 /// What a pod that is hard to place counts for beside an easy one of its size, which fits any gap later.
 fn urgency(tier: Tier) -> f64 {
     match tier {
-        Tier::Loose => 1.15,
+        Tier::Unsteerable => 1.15,
         Tier::Anchor => 1.05,
         Tier::Filler => 1.0,
     }
 }
 
 /// Tries every pool, heaviest first, before it gives up a preference.
-pub fn by_preference_and_weight(layout: &mut Layout, shapes: &[ShapeId], mut appraiser: Option<&mut Appraiser>) {
+pub fn by_preference_and_weight(
+    layout: &mut Layout,
+    shapes: &[ShapeId],
+    mut resource_prices: Option<&mut ResourcePrices>,
+) {
     let problem = layout.problem;
     let mut weights: Vec<i32> = problem.snapshot.pools.iter().map(|pool| pool.weight).collect();
     weights.sort_by_key(|weight| Reverse(*weight));
     weights.dedup();
-    for level in 0..shapes.iter().map(|shape| problem.shapes[*shape].variants.len()).max().unwrap_or(0) {
+    for level in 0..shapes.iter().map(|shape| problem.shapes[*shape].relaxations.len()).max().unwrap_or(0) {
         for weight in &weights {
-            let levels: Vec<(ShapeId, usize)> =
-                layout.waiting(shapes).into_iter().map(|shape| (shape, level)).collect();
+            let levels: Vec<ShapeLevel> =
+                layout.waiting(shapes).into_iter().map(|shape| ShapeLevel { shape, level }).collect();
             absorb::into_gaps(layout, &levels, *weight);
-            pack(layout, &levels, *weight, appraiser.as_deref_mut().unwrap_or(&mut Appraiser::default()), None);
+            pack(
+                layout,
+                &levels,
+                *weight,
+                resource_prices.as_deref_mut().unwrap_or(&mut ResourcePrices::default()),
+                None,
+            );
         }
     }
-}
-
-/// Pods that may go to the same sites and need the same kinds of resource share their prices.
-type Class = (usize, u64);
-
-fn class_of(problem: &Problem, shape: ShapeId, level: usize) -> Class {
-    let shape = &problem.shapes[shape];
-    (shape.variant(level).sites, extended_mask(&shape.need))
-}
-
-#[derive(Default)]
-pub struct Appraiser {
-    /// The prices, and the worth of the demand that they were found for.
-    known: FxHashMap<Class, (Weights, f64)>,
-    /// Whether to keep prices when the demand changes.
-    pub is_frozen: bool,
-}
-
-impl Appraiser {
-    fn update(&mut self, layout: &mut Layout, class: Class, demand: &[i64], weight: Option<i32>) {
-        if self.known.get(&class).is_some_and(|(prices, worth)| self.is_frozen || dot(prices, demand) > 0.9 * worth) {
-            return;
-        }
-        let problem = layout.problem;
-        let sites =
-            problem.new_sites(class.0).filter(|site| weight.is_none_or(|weight| problem.weight(*site) == weight));
-        let prices = marginal_prices(demand, sites.flat_map(|site| &problem.sites[site].sizes));
-        layout.work += 500;
-        let worth = dot(&prices, demand);
-        self.known.insert(class, (prices, worth));
-    }
-
-    /// Prices these pods as one demand, on the pools of one weight or on all.
-    pub fn appraise(&mut self, layout: &mut Layout, items: impl Iterator<Item = Item>, weight: Option<i32>) {
-        for (class, demand) in demands(layout.problem, items) {
-            self.update(layout, class, &demand, weight);
-        }
-    }
-
-    pub fn worth(&self, problem: &Problem, item: &Item) -> f64 {
-        let prices = self.known.get(&class_of(problem, item.shape, item.level));
-        prices.map_or(0.0, |(prices, _)| dot(prices, &problem.shapes[item.shape].need) * item.count as f64)
-    }
-}
-
-fn demands(problem: &Problem, items: impl Iterator<Item = Item>) -> Vec<(Class, Vector)> {
-    let mut found = std::collections::BTreeMap::new();
-    for item in items {
-        let total = found.entry(class_of(problem, item.shape, item.level)).or_insert_with(|| problem.space.zero());
-        add(total, &problem.shapes[item.shape].need, item.count as i64);
-    }
-    found.into_iter().collect()
 }
 
 /// Opens nodes in pools of one weight until no more of these pods can be placed. With `rng`, the choices vary.
 pub fn pack(
     layout: &mut Layout,
-    levels: &[(ShapeId, usize)],
+    levels: &[ShapeLevel],
     weight: i32,
-    appraiser: &mut Appraiser,
+    resource_prices: &mut ResourcePrices,
     rng: Option<&mut Rng>,
 ) {
     let problem = layout.problem;
-    let has_site = |(shape, level): &(ShapeId, usize)| {
+    let has_site = |ShapeLevel { shape, level }: &ShapeLevel| {
         let shape = &problem.shapes[*shape];
-        let mut sites = problem.new_sites(shape.variant(*level).sites).filter(|site| problem.weight(*site) == weight);
+        let mut sites =
+            problem.new_sites(shape.relaxation(*level).sites).filter(|site| problem.weight(*site) == weight);
         sites.any(|site| problem.sites[site].sizes.iter().rev().any(|size| fits(&shape.need, &size.room)))
     };
-    let mut seeds: Vec<(ShapeId, usize)> =
-        levels.iter().copied().filter(|each| layout.left[each.0] > 0 && has_site(each)).collect();
-    let demand = demands(problem, seeds.iter().map(|&(shape, level)| Item { shape, level, count: layout.left[shape] }));
-    for (class, demand) in &demand {
-        appraiser.update(layout, *class, demand, Some(weight));
+    let mut seeds: Vec<ShapeLevel> =
+        levels.iter().copied().filter(|each| layout.unplaced[each.shape] > 0 && has_site(each)).collect();
+    let demand = demand_by_class(
+        problem,
+        seeds.iter().map(|&ShapeLevel { shape, level }| Item { shape, level, count: layout.unplaced[shape] }),
+    );
+    for ClassDemand { class, demand } in &demand {
+        resource_prices.update(layout, *class, demand, Some(weight));
     }
     // The pods with the fewest choices start nodes, and the others fill them up.
-    seeds.sort_by_cached_key(|&(shape, level)| {
-        let (sites, scarce) = class_of(problem, shape, level);
-        let worth = appraiser.worth(problem, &Item { shape, level, count: 1 });
-        (scarce == 0, problem.new_sites(sites).count(), problem.shapes[shape].tier, Reverse(worth.to_bits()))
+    seeds.sort_by_cached_key(|&ShapeLevel { shape, level }| {
+        let class = PriceClass::of(problem, shape, level);
+        let worth = resource_prices.worth(problem, &Item { shape, level, count: 1 });
+        (
+            class.extended_resources == 0,
+            problem.new_sites(class.sites).count(),
+            problem.shapes[shape].tier,
+            Reverse(worth.to_bits()),
+        )
     });
-    let mut packer = Packer { queues: Queues::new(layout, &seeds), layout, appraiser, rng, demand, weight };
+    let mut packer = Packer { queues: Queues::new(layout, &seeds), layout, resource_prices, rng, demand, weight };
     if let Some(rng) = &mut packer.rng
         && rng.bool()
     {
@@ -129,8 +94,8 @@ pub fn pack(
     // A pod that waits for another gets its turn again.
     loop {
         let before = packer.layout.bins.len();
-        for &(seed, level) in &seeds {
-            while packer.layout.left[seed] > 0 && packer.add_node(seed, level) {}
+        for &ShapeLevel { shape: seed, level } in &seeds {
+            while packer.layout.unplaced[seed] > 0 && packer.add_node(seed, level) {}
         }
         if packer.layout.bins.len() == before {
             return;
@@ -140,10 +105,10 @@ pub fn pack(
 
 struct Packer<'p, 'a> {
     layout: &'p mut Layout<'a>,
-    appraiser: &'p mut Appraiser,
+    resource_prices: &'p mut ResourcePrices,
     rng: Option<&'p mut Rng>,
     queues: Queues,
-    demand: Vec<(Class, Vector)>,
+    demand: Vec<ClassDemand>,
     weight: i32,
 }
 
@@ -154,6 +119,23 @@ struct SiteDemand {
     prices: Weights,
 }
 
+/// A size that is worth a trial fill.
+#[derive(Clone, Copy, PartialEq)]
+struct Pick {
+    /// An index into the site demands that were searched.
+    site_demand: usize,
+    /// An index into that site's sizes.
+    size: usize,
+}
+
+/// A pick with its estimated worth for its cost.
+struct Estimate<'a> {
+    pick: Pick,
+    room: &'a Vector,
+    score: f64,
+}
+
+/// A node that was filled and taken back again, kept so that it can be opened for good.
 struct Trial {
     site: SiteId,
     size: usize,
@@ -167,12 +149,12 @@ impl Packer<'_, '_> {
     fn add_node(&mut self, seed: ShapeId, level: usize) -> bool {
         let problem = self.layout.problem;
         let shape = &problem.shapes[seed];
-        let variant = problem.shapes[seed].variant(level);
+        let relaxation = problem.shapes[seed].relaxation(level);
         let mut sites: Vec<SiteId> =
-            problem.new_sites(variant.sites).filter(|site| problem.weight(*site) == self.weight).collect();
+            problem.new_sites(relaxation.sites).filter(|site| problem.weight(*site) == self.weight).collect();
         sites.retain(|site| {
             self.layout.first_size(*site, seed).is_some()
-                && self.layout.obstacle_at(*site, seed, variant.checks.iter()).is_none()
+                && self.layout.obstacle_at(*site, seed, relaxation.checks.iter()).is_none()
         });
         if sites.is_empty() {
             return false;
@@ -188,9 +170,8 @@ impl Packer<'_, '_> {
         });
         picks.extend(self.best_sizes(&site_demands, seed, count, proportional_worth));
         if shape.tier != Tier::Filler
-            && let Some(probe) = picks.first().and_then(|&(site_demand, size)| {
-                self.trial(&site_demands[site_demand], size, (seed, level), &[shape.tier])
-            })
+            && let Some(first) = picks.first()
+            && let Some(probe) = self.trial(&site_demands[first.site_demand], first.size, seed, level, &[shape.tier])
         {
             picks.extend(self.best_sizes(&site_demands, seed, count, |site_demand, room| {
                 capped_worth(&site_demand.prices, room, &probe.used)
@@ -205,15 +186,15 @@ impl Packer<'_, '_> {
         if self.rng.is_some() {
             picks.extend(self.best_sizes(&site_demands, seed, 1, |_, _| 1.0));
         }
-        let tiers: &[Tier] = if shape.tier == Tier::Loose {
-            &[Tier::Anchor, Tier::Loose, Tier::Filler]
+        let tiers: &[Tier] = if shape.tier == Tier::Unsteerable {
+            &[Tier::Anchor, Tier::Unsteerable, Tier::Filler]
         } else {
             &[Tier::Anchor, Tier::Filler]
         };
         let mut best: Option<Trial> = None;
-        for (index, &(site_demand, size)) in picks.iter().enumerate() {
-            if !picks[..index].contains(&(site_demand, size))
-                && let Some(trial) = self.trial(&site_demands[site_demand], size, (seed, level), tiers)
+        for (index, pick) in picks.iter().enumerate() {
+            if !picks[..index].contains(pick)
+                && let Some(trial) = self.trial(&site_demands[pick.site_demand], pick.size, seed, level, tiers)
                 && best.as_ref().is_none_or(|best| trial.score > best.score * (1.0 + 1e-9))
             {
                 best = Some(trial);
@@ -228,12 +209,13 @@ impl Packer<'_, '_> {
         let problem = self.layout.problem;
         let mut demand = problem.space.zero();
         let mut worth = Weights::from_elem(0.0, demand.len());
-        for (class, wanted) in
-            self.demand.iter().filter(|(class, wanted)| wanted[2] > 0 && problem.site_sets[class.0].contains(site))
-        {
-            self.appraiser.update(self.layout, *class, wanted, Some(self.weight));
+        for ClassDemand { class, demand: wanted } in &self.demand {
+            if wanted[PODS] <= 0 || !problem.site_sets[class.sites].contains(site) {
+                continue;
+            }
+            self.resource_prices.update(self.layout, *class, wanted, Some(self.weight));
             add(&mut demand, wanted, 1);
-            let prices = &self.appraiser.known[class].0;
+            let prices = self.resource_prices.per_unit(*class);
             for ((worth, price), wanted) in worth.iter_mut().zip(prices).zip(wanted) {
                 *worth += price * *wanted as f64;
             }
@@ -249,42 +231,46 @@ impl Packer<'_, '_> {
         seed: ShapeId,
         count: usize,
         estimate: impl Fn(&SiteDemand, &[i64]) -> f64,
-    ) -> Vec<(usize, usize)> {
+    ) -> Vec<Pick> {
         let problem = self.layout.problem;
         let need = &problem.shapes[seed].need;
-        let mut best: Vec<(f64, &Vector, (usize, usize))> = Vec::new();
+        let mut best: Vec<Estimate> = Vec::new();
         for (at, site_demand) in site_demands.iter().enumerate() {
             let sizes = &problem.sites[site_demand.site].sizes;
-            self.layout.work += sizes.len() / 2;
+            self.layout.steps += sizes.len() / 2;
             for (index, size) in sizes.iter().enumerate().filter(|(_, size)| fits(need, &size.room)) {
                 let noise = self.rng.as_mut().map_or(1.0, |rng| 1.0 + 0.08 * rng.f64());
                 let score = estimate(site_demand, &size.room) / size.cost.max(1e-9) * noise;
-                let is_rival = score > 0.0 && (best.len() < count || score > best[count - 1].0);
+                let is_rival = score > 0.0 && (best.len() < count || score > best[count - 1].score);
                 if is_rival
                     && self.layout.can_afford(site_demand.site, size)
-                    && !best.iter().any(|other| *other.1 == size.room && other.0 >= score)
+                    && !best.iter().any(|other| *other.room == size.room && other.score >= score)
                 {
-                    best.retain(|other| *other.1 != size.room);
-                    best.insert(best.partition_point(|other| other.0 >= score), (score, &size.room, (at, index)));
+                    best.retain(|other| *other.room != size.room);
+                    best.insert(
+                        best.partition_point(|other| other.score >= score),
+                        Estimate { pick: Pick { site_demand: at, size: index }, room: &size.room, score },
+                    );
                     best.truncate(count);
                 }
             }
         }
-        best.into_iter().map(|(.., pick)| pick).collect()
+        best.into_iter().map(|estimate| estimate.pick).collect()
     }
 
     fn trial(
         &mut self,
         site_demand: &SiteDemand,
         size: usize,
-        (seed, level): (ShapeId, usize),
+        seed: ShapeId,
+        level: usize,
         tiers: &[Tier],
     ) -> Option<Trial> {
         let problem = self.layout.problem;
         let bin = self.layout.open(site_demand.site, size);
         self.layout.place(bin, Item { shape: seed, level, count: 1 });
         self.queues.fill(self.layout, bin, tiers, &site_demand.demand);
-        let is_broad = breadth::thin_out(self.layout, bin);
+        let meets_min_values = alternatives::thin_out(self.layout, bin);
         self.layout.shrink(bin);
         let size = self.layout.bins[bin].size;
         let cost = self.layout.size(bin).cost;
@@ -293,12 +279,12 @@ impl Packer<'_, '_> {
         let items = self.layout.undo_open();
         let worth: f64 = items
             .iter()
-            .map(|item| self.appraiser.worth(problem, item) * urgency(problem.shapes[item.shape].tier))
+            .map(|item| self.resource_prices.worth(problem, item) * urgency(problem.shapes[item.shape].tier))
             .sum();
         let noise = self.rng.as_mut().map_or(1.0, |rng| 1.0 + 0.3 * rng.f64().powi(4));
         // Loose pods waste a little on every node, so fewer nodes are worth a slightly higher price.
-        let bulk = if problem.shapes[seed].tier == Tier::Loose { cost.powf(0.01) } else { 1.0 };
-        is_broad.then(|| Trial {
+        let bulk = if problem.shapes[seed].tier == Tier::Unsteerable { cost.powf(0.01) } else { 1.0 };
+        meets_min_values.then(|| Trial {
             site: site_demand.site,
             size,
             items,
@@ -314,10 +300,9 @@ impl Packer<'_, '_> {
         self.layout.set_spare(bin, trial.spare);
         for item in trial.items {
             self.layout.place(bin, item);
-            if let Ok(at) =
-                self.demand.binary_search_by_key(&class_of(problem, item.shape, item.level), |(class, _)| *class)
-            {
-                add(&mut self.demand[at].1, &problem.shapes[item.shape].need, -(item.count as i64));
+            let class = PriceClass::of(problem, item.shape, item.level);
+            if let Ok(at) = self.demand.binary_search_by_key(&class, |each| each.class) {
+                add(&mut self.demand[at].demand, &problem.shapes[item.shape].need, -(item.count as i64));
             }
         }
         self.queues.drop_finished(self.layout);

@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use joiner_api::{Operator, Requirement, keys};
 use joiner_model::{OfferingId, Placement, Plan, PlannedNode};
 
-use crate::budget::Budget;
+use crate::headroom::Headroom;
 use crate::layout::{BinId, Layout};
+use crate::pool_variants::PoolVariant;
 use crate::settle::Binding;
 use crate::sites::charge;
 use crate::space::Vector;
-use crate::templates::Template;
-use crate::{breadth, explain};
+use crate::{alternatives, explain};
 
 pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
     let problem = layout.problem;
@@ -19,8 +19,8 @@ pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
     let mut plan = Plan { placements: vec![Placement::Refused(0); pods.len()], ..Plan::default() };
     let mut next = vec![0; problem.shapes.len()];
     for (id, shape) in problem.shapes.iter().enumerate() {
-        if layout.left[id] > 0 {
-            let refused = &shape.pods[shape.pods.len() - layout.left[id]..];
+        if layout.unplaced[id] > 0 {
+            let refused = &shape.pods[shape.pods.len() - layout.unplaced[id]..];
             for pod in refused {
                 plan.placements[*pod] = Placement::Refused(plan.refusals.len());
             }
@@ -32,10 +32,10 @@ pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
         plan.refusals.push(refusal.clone());
     }
     let mut places: Vec<Placement> = (0..layout.bins.len()).map(Placement::Host).collect();
-    let mut spare = layout.budget.clone();
+    let mut headroom = layout.headroom.clone();
     for bin in layout.new_bins() {
         places[bin] = Placement::New(plan.nodes.len());
-        plan.nodes.extend(node(&layout, bin, &mut spare, f64::INFINITY));
+        plan.nodes.extend(node(&layout, bin, &mut headroom, f64::INFINITY));
     }
     for binding in bindings {
         for &pod in &problem.shapes[binding.shape].pods[next[binding.shape]..][..binding.count] {
@@ -52,25 +52,27 @@ pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
 }
 
 /// A planned node without its pods; `None` for a host. No alternative costs more than `markup` times its price.
-/// Takes from `spare` whatever the largest of them needs of the limits beyond the planned size.
-pub fn node(layout: &Layout, bin: BinId, spare: &mut Budget, markup: f64) -> Option<PlannedNode> {
-    let template = layout.problem.template(layout.bins[bin].site)?;
+/// Takes from `headroom` whatever the largest of them needs of the limits beyond the planned size.
+pub fn node(layout: &Layout, bin: BinId, headroom: &mut Headroom, markup: f64) -> Option<PlannedNode> {
+    let pool_variant = layout.problem.pool_variant(layout.bins[bin].site)?;
     let size = layout.size(bin);
-    let mut alternatives = breadth::alternatives(layout, bin, template, Some(&spare.headroom[template.pool_index]));
-    alternatives.retain(|id| *id == size.offering || template.pool.catalog.offerings[*id].price <= size.cost * markup);
-    let charges = alternatives.iter().map(|id| charge(template, *id));
+    let mut alternatives =
+        alternatives::for_bin(layout, bin, pool_variant, Some(&headroom.by_pool[pool_variant.pool_index]));
+    alternatives
+        .retain(|id| *id == size.offering || pool_variant.pool.catalog.offerings[*id].price <= size.cost * markup);
+    let charges = alternatives.iter().map(|id| charge(pool_variant, *id));
     let largest: Vector =
-        charges.fold(size.charge.clone(), |most, each| most.iter().zip(&each).map(|(a, b)| *a.max(b)).collect());
-    spare.take(Some(template.pool_index), &size.charge, -1);
-    spare.take(Some(template.pool_index), &largest, 1);
-    let (requirements, min_values_relaxed) = requirements(template, &alternatives);
+        charges.fold(size.charge.clone(), |largest, each| largest.iter().zip(&each).map(|(a, b)| *a.max(b)).collect());
+    headroom.take(Some(pool_variant.pool_index), &size.charge, -1);
+    headroom.take(Some(pool_variant.pool_index), &largest, 1);
+    let (requirements, min_values_relaxed) = requirements(pool_variant, &alternatives);
     Some(PlannedNode {
-        pool: template.pool_index,
+        pool: pool_variant.pool_index,
         offering: size.offering,
         price: size.price,
         commitment: size.stock.and_then(|stock| stock.index.checked_sub(layout.problem.snapshot.reservations.len())),
         alternatives,
-        labels: template.labels.clone(),
+        labels: pool_variant.labels.clone(),
         requirements,
         min_values_relaxed: min_values_relaxed && size.stock.is_none(),
         requests: layout.problem.sites[layout.bins[bin].site].daemon_requests.clone(),
@@ -78,10 +80,10 @@ pub fn node(layout: &Layout, bin: BinId, spare: &mut Budget, markup: f64) -> Opt
     })
 }
 
-fn requirements(template: &Template, alternatives: &[OfferingId]) -> (Vec<Requirement>, bool) {
+fn requirements(pool_variant: &PoolVariant, alternatives: &[OfferingId]) -> (Vec<Requirement>, bool) {
     const LISTED: [&str; 3] = [keys::CAPACITY_TYPE, keys::INSTANCE_TYPE, keys::ZONE];
-    let pool = template.pool;
-    let catalog = &template.pool.catalog;
+    let pool = pool_variant.pool;
+    let catalog = &pool_variant.pool.catalog;
     let listed = LISTED.map(|key| {
         Requirement::new(
             key,
@@ -89,7 +91,7 @@ fn requirements(template: &Template, alternatives: &[OfferingId]) -> (Vec<Requir
             alternatives.iter().filter_map(|id| catalog.label(*id, key)).collect::<BTreeSet<_>>(),
         )
     });
-    let chosen = template
+    let chosen = pool_variant
         .labels
         .iter()
         .filter(|(key, _)| !catalog.defines(key))
@@ -105,7 +107,7 @@ fn requirements(template: &Template, alternatives: &[OfferingId]) -> (Vec<Requir
             all.len() - 1
         });
         if let Some(wanted) = test.min_values.filter(|_| catalog.decides(&test.key) && reservation.is_none()) {
-            let reached = breadth::distinct_values(template, alternatives, &test.key).clamp(1, wanted);
+            let reached = alternatives::distinct_values(pool_variant, alternatives, &test.key).clamp(1, wanted);
             all[at].min_values = all[at].min_values.max(Some(reached));
             is_relaxed |= reached < wanted;
         }

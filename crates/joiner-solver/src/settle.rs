@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::layout::{BinId, Item, Layout, REQUIRED_ONLY};
+use crate::layout::{Arrival, BinId, Item, Layout, REQUIRED_ONLY};
 use crate::shapes::ShapeId;
 
 pub struct Binding {
@@ -16,13 +16,13 @@ pub struct Binding {
 pub fn settle(layout: &mut Layout) -> Vec<Binding> {
     layout.tally.promises = false;
     loop {
-        let (bindings, is_whole) = replay(layout);
+        let (bindings, all_bound) = replay(layout);
         let mut lost_a_node = false;
         for bin in layout.new_bins() {
             if layout.bins[bin].items.is_empty() {
                 layout.set_open(bin, false);
                 lost_a_node = true;
-            } else if !is_whole {
+            } else if !all_bound {
                 layout.shrink(bin);
             }
         }
@@ -36,18 +36,18 @@ pub fn settle(layout: &mut Layout) -> Vec<Binding> {
 fn replay(layout: &mut Layout) -> (Vec<Binding>, bool) {
     let problem = layout.problem;
     // Pods with rules go first: those without can only spoil their counts.
-    let mut unbound: BTreeMap<(bool, ShapeId), Vec<(BinId, Item)>> = BTreeMap::new();
+    let mut unbound: BTreeMap<(bool, ShapeId), Vec<Arrival>> = BTreeMap::new();
     for bin in 0..layout.bins.len() {
         for item in layout.empty(bin) {
-            let is_free = problem.shapes[item.shape].required().checks.is_empty();
-            unbound.entry((is_free, item.shape)).or_default().push((bin, item));
+            let has_no_rules = problem.shapes[item.shape].required().checks.is_empty();
+            unbound.entry((has_no_rules, item.shape)).or_default().push(Arrival { bin, item });
         }
     }
     let mut bindings = Vec::new();
     let mut free_pods_may_go = false;
     loop {
         let before = bindings.len();
-        for (_, places) in unbound.iter_mut().filter(|((is_free, _), _)| free_pods_may_go || !is_free) {
+        for (_, places) in unbound.iter_mut().filter(|((has_no_rules, _), _)| free_pods_may_go || !has_no_rules) {
             while bind_some(layout, places, &mut bindings) {}
         }
         unbound.retain(|_, places| !places.is_empty());
@@ -60,17 +60,17 @@ fn replay(layout: &mut Layout) -> (Vec<Binding>, bool) {
     }
 }
 
-fn bind_some(layout: &mut Layout, places: &mut Vec<(BinId, Item)>, bindings: &mut Vec<Binding>) -> bool {
+fn bind_some(layout: &mut Layout, places: &mut Vec<Arrival>, bindings: &mut Vec<Binding>) -> bool {
     let before = bindings.len();
-    for (bin, item) in places.iter_mut() {
-        let is_free = layout.problem.shapes[item.shape].required().checks.is_empty();
-        let count = if is_free { item.count } else { 1 };
+    for Arrival { bin, item } in places.iter_mut() {
+        let has_no_rules = layout.problem.shapes[item.shape].required().checks.is_empty();
+        let count = if has_no_rules { item.count } else { 1 };
         while item.count > 0 && layout.suits(item.shape, REQUIRED_ONLY, *bin) {
             layout.place(*bin, Item { count, ..*item });
             item.count -= count;
             bindings.push(Binding { shape: item.shape, bin: *bin, count });
         }
     }
-    places.retain(|(_, item)| item.count > 0);
+    places.retain(|arrival| arrival.item.count > 0);
     bindings.len() > before
 }

@@ -9,10 +9,10 @@ use joiner_model::{Host, NodeRule, OfferingId, Pod, Resources, SchedulingSpec, S
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use crate::budget::Stock;
-use crate::counters::{Counted, CounterId, Counters, HOST_KEY, Numbered};
+use crate::counters::{Counted, CounterId, Counters, HOST_KEY, Interner};
+use crate::headroom::Stock;
+use crate::pool_variants::PoolVariant;
 use crate::space::{Space, Vector, add, fits};
-use crate::templates::Template;
 
 pub type SiteId = usize;
 
@@ -36,7 +36,7 @@ pub struct Size {
 
 pub struct Site<'a> {
     /// `None` for an existing host.
-    pub template: Option<usize>,
+    pub pool_variant: Option<usize>,
     pub taints: &'a [Taint],
     /// The node rules that it passes.
     pub passes: FixedBitSet,
@@ -61,7 +61,7 @@ pub struct SiteBuilder<'a, 'b> {
     /// For the hosts' pods, by their shared spec and labels, and whether they are terminating.
     pub counted_by: FxHashMap<(*const SchedulingSpec, *const Labels, bool), Counted>,
     /// The values of each topology key.
-    pub domains: Vec<Numbered<String>>,
+    pub domains: Vec<Interner<String>>,
 }
 
 impl<'a> SiteBuilder<'a, '_> {
@@ -102,7 +102,7 @@ impl<'a> SiteBuilder<'a, '_> {
             *amount = if host.closed { 0 } else { (*amount).max(0) };
         }
         Site {
-            template: None,
+            pool_variant: None,
             taints: &host.taints,
             passes: (0..self.rules.len()).filter(|rule| self.rules[*rule].matches(&host.name, &host.labels)).collect(),
             domains: self.domains(|key| host.labels.get(key).map(String::as_str)),
@@ -121,13 +121,18 @@ impl<'a> SiteBuilder<'a, '_> {
     }
 
     /// `allocatable` is by instance type.
-    pub fn of_template(&mut self, index: usize, template: &Template<'a>, allocatable: &[Vector]) -> Vec<Site<'a>> {
-        let pool = template.pool;
-        let catalog = &template.pool.catalog;
-        let matching: Vec<FixedBitSet> = self.rules.iter().map(|rule| template.matching(rule)).collect();
+    pub fn of_pool_variant(
+        &mut self,
+        index: usize,
+        pool_variant: &PoolVariant<'a>,
+        allocatable: &[Vector],
+    ) -> Vec<Site<'a>> {
+        let pool = pool_variant.pool;
+        let catalog = &pool_variant.pool.catalog;
+        let matching: Vec<FixedBitSet> = self.rules.iter().map(|rule| pool_variant.matching(rule)).collect();
         let nowhere = FixedBitSet::with_capacity(catalog.offerings.len());
         let runs_on = |daemon: &Pod| match daemon.spec.repelled_by(&pool.taints) {
-            None => template.matching(&daemon.spec.nodes),
+            None => pool_variant.matching(&daemon.spec.nodes),
             Some(_) => nowhere.clone(),
         };
         let daemons: Vec<FixedBitSet> = self.snapshot.daemons.iter().map(|daemon| runs_on(daemon)).collect();
@@ -153,12 +158,12 @@ impl<'a> SiteBuilder<'a, '_> {
                 running.iter().map(|daemon| &self.snapshot.daemons[*daemon].spec.requests).sum();
             let overhead = self.space.vector(&daemon_requests, |_| 0);
             Site {
-                template: Some(index),
+                pool_variant: Some(index),
                 taints: &pool.taints,
                 passes: (0..matching.len()).filter(|rule| matching[*rule].contains(sample)).collect(),
-                domains: self.domains(|key| catalog.label(sample, key).or(template.label(key))),
+                domains: self.domains(|key| catalog.label(sample, key).or(pool_variant.label(key))),
                 residents: running.iter().flat_map(|daemon| self.daemons_counted_by[*daemon].iter().copied()).collect(),
-                sizes: sizes(self.snapshot, template, &offerings, allocatable, &overhead, &daemon_requests),
+                sizes: sizes(self.snapshot, pool_variant, &offerings, allocatable, &overhead, &daemon_requests),
                 daemon_requests,
                 overhead,
                 offerings,
@@ -179,21 +184,21 @@ fn split(parts: &mut Vec<FixedBitSet>, divider: &FixedBitSet) {
     }
 }
 
-pub fn charge(template: &Template, offering: OfferingId) -> Vector {
-    template.pool.headroom.iter().map(|(name, _)| template.pool.catalog.charge(offering, name)).collect()
+pub fn charge(pool_variant: &PoolVariant, offering: OfferingId) -> Vector {
+    pool_variant.pool.headroom.iter().map(|(name, _)| pool_variant.pool.catalog.charge(offering, name)).collect()
 }
 
 fn sizes(
     snapshot: &Snapshot,
-    template: &Template,
+    pool_variant: &PoolVariant,
     offerings: &[OfferingId],
     allocatable: &[Vector],
     overhead: &[i64],
     daemons: &Resources,
 ) -> Vec<Size> {
-    let pool = template.pool;
-    let catalog = &template.pool.catalog;
-    let is_dedicated = template.label(keys::TENANCY) == Some("dedicated");
+    let pool = pool_variant.pool;
+    let catalog = &pool_variant.pool.catalog;
+    let is_dedicated = pool_variant.label(keys::TENANCY) == Some("dedicated");
     let cost = |id: &OfferingId| {
         let offering = &catalog.offerings[*id];
         let exotic = if is_dedicated || catalog.instance_type(*id).exotic { EXOTIC_HANDICAP } else { 1.0 };
@@ -207,7 +212,7 @@ fn sizes(
             catalog.reservation(*id).and_then(|own| snapshot.reservations.keys().position(|known| *known == own.id));
         let stock = place.map(|index| Stock { index, amount: 1 });
         let price = catalog.offerings[*id].price;
-        Size { offering: *id, cost: cost(id), room, charge: charge(template, *id), stock, price }
+        Size { offering: *id, cost: cost(id), room, charge: charge(pool_variant, *id), stock, price }
     };
     let mut all: Vec<Size> = Vec::new();
     for ids in offerings.chunk_by(|a, b| catalog.offerings[*a].instance_type == catalog.offerings[*b].instance_type) {

@@ -8,6 +8,7 @@ pub type Weights = SmallVec<[f64; 4]>;
 
 pub const CPU: usize = 0;
 pub const MEMORY: usize = 1;
+pub const PODS: usize = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Dimension<'a> {
@@ -43,15 +44,15 @@ impl<'a> Space<'a> {
         self.dimensions.iter().map(amount).collect()
     }
 
-    pub fn allocatable(&self, machine: &InstanceType) -> Vector {
-        let limit = |driver: &str| if driver == EBS_DRIVER { machine.attach_limit } else { Resources::MAX };
-        self.vector(&machine.allocatable, limit)
+    pub fn allocatable(&self, instance_type: &InstanceType) -> Vector {
+        let limit = |driver: &str| if driver == EBS_DRIVER { instance_type.attach_limit } else { Resources::MAX };
+        self.vector(&instance_type.allocatable, limit)
     }
 }
 
 /// Which resources are needed besides processors, memory and a place for the pod.
 pub fn extended_mask(need: &[i64]) -> u64 {
-    need.iter().skip(3).fold(0, |mask: u64, amount| mask.rotate_left(1) | u64::from(*amount > 0))
+    need.iter().skip(PODS + 1).fold(0, |mask: u64, amount| mask.rotate_left(1) | u64::from(*amount > 0))
 }
 
 pub fn fits(need: &[i64], room: &[i64]) -> bool {

@@ -6,25 +6,25 @@
 use fixedbitset::FixedBitSet;
 use rustc_hash::FxHashMap;
 
-use crate::counters::{Check, CounterId, HOST_KEY};
+use crate::counters::{Check, CounterId, HOST_KEY, SpreadCheck};
 use crate::problem::Problem;
 use crate::shapes::Shape;
 use crate::sites::SiteId;
 
 /// Which domains a spread may promise to fill.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
+pub enum Domains {
     /// Those where a node for the pod could be launched.
-    Hoped,
+    Launchable,
     /// Only those where it also passes its affinity now.
-    Checked,
+    LaunchableWithAffinity,
     /// None: kube-scheduler's own rule.
-    Present,
+    Existing,
 }
 
 /// A bin and its site.
 #[derive(Clone, Copy)]
-pub struct Spot {
+pub struct BinAt {
     pub bin: usize,
     pub site: SiteId,
 }
@@ -45,9 +45,9 @@ pub struct Tally<'a> {
     /// For each hostname spread, a count that no node is below.
     floors: Vec<i32>,
     /// Nodes by field and domain; for the hostname, all under domain 0.
-    present: Vec<Vec<i32>>,
+    node_counts: Vec<Vec<i32>>,
     /// For each spread counter, the domains that a new node could be launched in.
-    pub reachable: Vec<FixedBitSet>,
+    pub launchable_domains: Vec<FixedBitSet>,
     pub promises: bool,
 }
 
@@ -56,14 +56,14 @@ impl<'a> Tally<'a> {
         let counters = problem.counters.rows.len();
         let mut waiting = vec![0; counters];
         for shape in &problem.shapes {
-            for counter in &shape.balances {
+            for counter in &shape.own_spreads {
                 waiting[*counter] += shape.pods.len() as i32;
             }
         }
         let floor = |counter: CounterId| {
-            let field = problem.counters.field_of(counter).filter(|_| problem.counters.key_of(counter) == HOST_KEY)?;
+            let scope = problem.counters.scope_of(counter).filter(|_| problem.counters.key_of(counter) == HOST_KEY)?;
             let mut lowest: Option<i32> = None;
-            for site in problem.field_sites[field].ones().rev() {
+            for site in problem.scope_sites[scope].ones().rev() {
                 let count = problem.sites[site].residents.iter().filter(|each| **each == counter).count() as i32;
                 lowest = Some(lowest.map_or(count, |lowest| lowest.min(count)));
                 if lowest == Some(0) {
@@ -78,25 +78,25 @@ impl<'a> Tally<'a> {
             totals: vec![0; counters],
             waiting,
             floors: (0..counters).map(|counter| floor(counter).unwrap_or(0)).collect(),
-            present: problem
+            node_counts: problem
                 .counters
-                .field_keys
+                .scope_keys
                 .iter()
                 .map(|key| vec![0; problem.domain_counts[*key].max(1)])
                 .collect(),
-            reachable: vec![FixedBitSet::new(); counters],
+            launchable_domains: vec![FixedBitSet::new(); counters],
             promises: false,
         }
     }
 
-    pub fn domain(&self, counter: CounterId, spot: Spot) -> Option<u32> {
+    pub fn domain(&self, counter: CounterId, at: BinAt) -> Option<u32> {
         let counters = &self.problem.counters;
-        if counters.field_of(counter).is_some_and(|field| !self.problem.field_sites[field].contains(spot.site)) {
+        if counters.scope_of(counter).is_some_and(|scope| !self.problem.scope_sites[scope].contains(at.site)) {
             return None;
         }
         match counters.key_of(counter) {
-            HOST_KEY => Some(spot.bin as u32),
-            key => self.problem.sites[spot.site].domains[key],
+            HOST_KEY => Some(at.bin as u32),
+            key => self.problem.sites[at.site].domains[key],
         }
     }
 
@@ -104,8 +104,8 @@ impl<'a> Tally<'a> {
         self.counts[counter].get(&domain).copied().unwrap_or_default()
     }
 
-    fn add(&mut self, counter: CounterId, spot: Spot, all: i32, promised: i32) {
-        if let Some(domain) = self.domain(counter, spot) {
+    fn add(&mut self, counter: CounterId, at: BinAt, all: i32, promised: i32) {
+        if let Some(domain) = self.domain(counter, at) {
             let count = self.counts[counter].entry(domain).or_default();
             *count = Count { all: count.all + all, promised: count.promised + promised };
             self.totals[counter] += all;
@@ -113,23 +113,23 @@ impl<'a> Tally<'a> {
     }
 
     /// Counts a node in (`change` 1) or out (-1), with the pods that come with it.
-    pub fn add_node(&mut self, spot: Spot, change: i32) {
+    pub fn add_node(&mut self, at: BinAt, change: i32) {
         let problem = self.problem;
-        let site = &problem.sites[spot.site];
+        let site = &problem.sites[at.site];
         for counter in &site.residents {
-            self.add(*counter, spot, change, 0);
+            self.add(*counter, at, change, 0);
         }
-        for (index, key) in problem.counters.field_keys.iter().enumerate() {
-            if let Some(domain) = site.domains[*key].filter(|_| problem.field_sites[index].contains(spot.site)) {
-                self.present[index][domain as usize] += change;
+        for (index, key) in problem.counters.scope_keys.iter().enumerate() {
+            if let Some(domain) = site.domains[*key].filter(|_| problem.scope_sites[index].contains(at.site)) {
+                self.node_counts[index][domain as usize] += change;
             }
         }
     }
 
-    pub fn add_pods(&mut self, shape: &Shape, spot: Spot, change: i32) {
+    pub fn add_pods(&mut self, shape: &Shape, at: BinAt, change: i32) {
         for counter in &shape.counted_by {
-            let promised = if shape.balances.contains(counter) { change } else { 0 };
-            self.add(*counter, spot, change, promised);
+            let promised = if shape.own_spreads.contains(counter) { change } else { 0 };
+            self.add(*counter, at, change, promised);
             self.waiting[*counter] -= promised;
         }
     }
@@ -141,44 +141,43 @@ impl<'a> Tally<'a> {
         }
     }
 
-    pub fn passes(&self, check: &Check, shape: &Shape, spot: Spot) -> bool {
+    pub fn passes(&self, check: &Check, shape: &Shape, at: BinAt) -> bool {
         let holds_any =
-            |counter: &CounterId| self.domain(*counter, spot).map(|domain| self.count(*counter, domain).all > 0);
+            |counter: &CounterId| self.domain(*counter, at).map(|domain| self.count(*counter, domain).all > 0);
         match check {
             Check::Avoid(counter) => holds_any(counter) != Some(true),
-            Check::Join(counters) => {
+            Check::Affinity(counters) => {
                 let is_first =
                     counters.iter().all(|counter| self.totals[*counter] == 0 && shape.counted_by.contains(counter));
                 counters.iter().all(|counter| holds_any(counter).is_some_and(|holds| holds || is_first))
             }
-            Check::Spread { counter, field, max_skew, min_domains } => {
-                self.domain(*counter, spot).is_some_and(|domain| {
-                    let own = i32::from(shape.counted_by.contains(counter));
-                    let lowest_allowed = self.count(*counter, domain).all + own - max_skew;
-                    if self.problem.counters.key_of(*counter) == HOST_KEY {
-                        let nodes_to_come = if self.promises { self.waiting[*counter] - own } else { 0 };
-                        let has_enough = (self.present[*field][0] + nodes_to_come) as usize >= *min_domains;
-                        return lowest_allowed <= if has_enough { self.floors[*counter] } else { 0 };
-                    }
-                    self.can_level(*counter, *field, (domain, own), lowest_allowed, (*max_skew, *min_domains))
-                })
-            }
+            Check::Spread(spread) => self.passes_spread(spread, shape, at),
         }
     }
 
+    fn passes_spread(&self, spread: &SpreadCheck, shape: &Shape, at: BinAt) -> bool {
+        let counter = spread.counter;
+        let Some(domain) = self.domain(counter, at) else { return false };
+        let own = i32::from(shape.counted_by.contains(&counter));
+        let lowest_allowed = self.count(counter, domain).all + own - spread.max_skew;
+        if self.problem.counters.key_of(counter) == HOST_KEY {
+            let nodes_to_come = if self.promises { self.waiting[counter] - own } else { 0 };
+            let has_enough = (self.node_counts[spread.scope][0] + nodes_to_come) as usize >= spread.min_domains;
+            let lowest = if has_enough { self.floors[counter] } else { 0 };
+            return lowest_allowed <= lowest;
+        }
+        self.can_level(spread, domain, own, lowest_allowed)
+    }
+
     /// Whether every domain holds, or can be made to hold, `level` pods after one more is added to `domain`.
-    fn can_level(
-        &self,
-        counter: CounterId,
-        field: usize,
-        (domain, own): (u32, i32),
-        mut level: i32,
-        (max_skew, min_domains): (i32, usize),
-    ) -> bool {
+    /// `own` is 1 if the spread counts that pod, and 0 if it does not.
+    fn can_level(&self, spread: &SpreadCheck, domain: u32, own: i32, mut level: i32) -> bool {
+        let SpreadCheck { counter, scope, max_skew, min_domains } = *spread;
         let promises = self.promises && own == 1;
-        let can_raise = |index: usize| promises && self.reachable[counter].contains(index);
-        let domains =
-            || (0..self.present[field].len()).filter(|index| self.present[field][*index] > 0 || can_raise(*index));
+        let can_raise = |index: usize| promises && self.launchable_domains[counter].contains(index);
+        let domains = || {
+            (0..self.node_counts[scope].len()).filter(|index| self.node_counts[scope][*index] > 0 || can_raise(*index))
+        };
         if promises {
             let owed = domains().map(|index| self.count(counter, index as u32)).filter(|count| count.promised > 0);
             level = owed.fold(level, |level, count| level.max(count.all - max_skew));

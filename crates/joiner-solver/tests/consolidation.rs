@@ -47,7 +47,7 @@ fn charge(snapshot: &mut Snapshot, plan: &Plan) {
 }
 
 /// Launches nodes for a random case, and then takes some of their pods away.
-fn survey(seed: u64, catalog: &Arc<Catalog>) -> ConsolidationInput {
+fn random_input(seed: u64, catalog: &Arc<Catalog>) -> ConsolidationInput {
     let rng = &mut Rng::with_seed(seed);
     let documents = if seed.is_multiple_of(3) { plain_case(rng) } else { random_case(seed) };
     let mut snapshot = snapshot_of(&manifests(&documents), |_| catalog.clone());
@@ -106,7 +106,7 @@ fn every_proposal_is_sound() {
     let mut removals = 0;
     let mut replacements = 0;
     for seed in 0..count {
-        let input = survey(seed, &catalog);
+        let input = random_input(seed, &catalog);
         let mut moves = Vec::new();
         for found in consolidate(&input, Options::default()).moves {
             if found.launches.is_empty() {

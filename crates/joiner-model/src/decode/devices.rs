@@ -8,7 +8,9 @@ use serde::{Deserialize, Deserializer};
 
 use super::others::{Decoded, Wire};
 use super::terms::WireNodeSelector;
-use crate::devices::{Allocated, Allocation, Attribute, Capacity, CounterSets, Device, Request, Slice, qualified};
+use crate::devices::{
+    Allocated, Allocation, Attribute, Capacity, CounterSets, Device, MatchAttribute, Request, Slice, qualified,
+};
 use crate::{DeviceClaim, NodeRule, Object};
 
 #[derive(Default, Deserialize)]
@@ -91,7 +93,7 @@ impl From<ClaimSpec> for DeviceClaim {
         }
         for Constraint { requests, match_attribute } in devices.constraints {
             match match_attribute {
-                Some(name) => claim.agreements.push((name, requests)),
+                Some(name) => claim.match_attributes.push(MatchAttribute { name, requests }),
                 None => claim.unsupported = Some("a constraint other than matchAttribute, such as distinctAttribute"),
             }
         }
@@ -188,16 +190,16 @@ fn counter_sets(sets: Vec<CounterSet>) -> CounterSets {
 pub(super) fn slice<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
     let Wire::<SliceSpec> { metadata, spec, .. } = Wire::deserialize(source)?;
     let driver = spec.driver;
-    let shared_reach = spec.node_selector.map(NodeRule::from);
+    let shared_rule = spec.node_selector.map(NodeRule::from);
     let device = |wire: WireDevice| {
         let node = wire.node_name.or(spec.node_name.clone());
         Device {
             name: wire.name,
-            reach: node
+            node_rule: node
                 .as_deref()
                 .map(NodeRule::only)
                 .or(wire.node_selector.map(NodeRule::from))
-                .or(shared_reach.clone()),
+                .or(shared_rule.clone()),
             node,
             attributes: wire.attributes.into_iter().map(|(name, each)| (qualified(&driver, &name), each)).collect(),
             capacity: wire.capacity.into_iter().map(|(name, each)| (qualified(&driver, &name), each)).collect(),
@@ -210,7 +212,7 @@ pub(super) fn slice<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
         driver,
         pool: spec.pool.name,
         generation: spec.pool.generation,
-        siblings: spec.pool.resource_slice_count,
+        slice_count: spec.pool.resource_slice_count,
         node: spec.node_name,
         counters: counter_sets(spec.shared_counters),
     };

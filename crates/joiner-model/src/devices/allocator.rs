@@ -6,7 +6,10 @@ use joiner_api::Quantity;
 use rustc_hash::FxHashMap;
 
 use super::selectors::Selectors;
-use super::{Allocated, Allocation, ClaimRef, Device, DeviceClaim, DeviceProblem, Devices, Request, Slice, qualified};
+use super::{
+    Allocated, Allocation, ClaimRef, Device, DeviceClaim, DeviceProblem, Devices, MatchAttribute, Request, Slice,
+    qualified,
+};
 use crate::{Key, NodeRule, Pod};
 
 /// Ends a search among many alike devices that cannot succeed.
@@ -31,8 +34,14 @@ struct Unit<'a> {
     consumed: BTreeMap<&'a str, i64>,
 }
 
-/// A unit that would do, with what it would give of its capacities.
-type Pick<'a> = (usize, Vec<(&'a str, i64)>);
+/// A device that would do for a request.
+#[derive(Clone)]
+struct Pick<'a> {
+    /// An index into the allocator's units.
+    unit: usize,
+    /// What the request would take of each of the device's capacities, in thousandths.
+    amounts: Vec<(&'a str, i64)>,
+}
 
 /// One device that is to be found.
 struct Slot<'a> {
@@ -141,7 +150,7 @@ impl<'a> Allocator<'a> {
     ) -> Result<Vec<Slot<'a>>, DeviceProblem> {
         let places = node.map(Some).into_iter().chain([None]);
         let mut reached: Vec<usize> = places.filter_map(|place| self.by_node.get(&place)).flatten().copied().collect();
-        reached.retain(|index| self.units[*index].device.reach.as_ref().is_none_or(|rule| admits(&[rule])));
+        reached.retain(|index| self.units[*index].device.node_rule.as_ref().is_none_or(|rule| admits(&[rule])));
         let mut slots = Vec::new();
         for (index, claim) in claims.iter().enumerate() {
             if let Some(field) = claim.unsupported {
@@ -173,7 +182,7 @@ impl<'a> Allocator<'a> {
                 }
             }
             if let Some(amounts) = amounts(request, slice, device) {
-                options.push((index, amounts));
+                options.push(Pick { unit: index, amounts });
             }
         }
         Ok(options)
@@ -210,9 +219,9 @@ impl<'a> Allocator<'a> {
 
     fn allocation<'p>(&self, picks: impl Iterator<Item = &'p Pick<'p>>) -> Allocation {
         let mut allocation = Allocation::default();
-        for (index, amounts) in picks {
+        for Pick { unit: index, amounts } in picks {
             let Unit { slice, device, .. } = self.units[*index];
-            if let Some(rule) = &device.reach
+            if let Some(rule) = &device.node_rule
                 && !allocation.rules.contains(rule)
             {
                 allocation.rules.push(rule.clone());
@@ -270,14 +279,14 @@ impl<'a> Search<'_, 'a> {
         let first = self.picks.last().filter(|_| is_sibling(&self.slots[at - 1])).map_or(0, |last| last + 1);
         let to_follow = self.slots[at + 1..].iter().take_while(|other| is_sibling(other)).count();
         for pick in first..slot.options.len() - to_follow {
-            let (index, amounts) = &slot.options[pick];
+            let Pick { unit: index, amounts } = &slot.options[pick];
             let device = allocator.units[*index].device;
             if self.steps > MAX_STEPS || !allocator.is_free(*index, amounts) || !self.agrees(allocator, slot, device) {
                 continue;
             }
             self.steps += 1;
             let known = rules.len();
-            if let Some(rule) = &device.reach
+            if let Some(rule) = &device.node_rule
                 && !rules.contains(&rule)
             {
                 rules.push(rule);
@@ -296,7 +305,7 @@ impl<'a> Search<'_, 'a> {
 
     /// Whether the device has each attribute that the claim's devices must agree on, as the others have it.
     fn agrees(&self, allocator: &Allocator, slot: &Slot, device: &Device) -> bool {
-        self.claims[slot.claim].agreements.iter().all(|(name, requests)| {
+        self.claims[slot.claim].match_attributes.iter().all(|MatchAttribute { name, requests }| {
             let is_bound = |each: &Slot| {
                 each.claim == slot.claim && (requests.is_empty() || requests.contains(&each.request.name))
             };
@@ -304,8 +313,9 @@ impl<'a> Search<'_, 'a> {
             let own = device.attributes.get(name);
             !is_bound(slot)
                 || own.is_some()
-                    && others
-                        .all(|(other, pick)| allocator.units[other.options[*pick].0].device.attributes.get(name) == own)
+                    && others.all(|(other, pick)| {
+                        allocator.units[other.options[*pick].unit].device.attributes.get(name) == own
+                    })
         })
     }
 }

@@ -34,12 +34,19 @@ pub struct Devices {
 #[derive(Clone, Debug, Default)]
 pub struct DeviceClaim {
     pub(crate) requests: Vec<Request>,
-    /// An attribute, and the requests whose devices must agree on it: all of them if none is named.
-    pub(crate) agreements: Vec<(String, Vec<String>)>,
+    pub(crate) match_attributes: Vec<MatchAttribute>,
     pub(crate) unsupported: Option<&'static str>,
     pub allocation: Option<Allocation>,
     /// The names of the pods that use it.
     pub reserved_for: Vec<String>,
+}
+
+/// A `matchAttribute` constraint: the devices of some requests must have the same value of an attribute.
+#[derive(Clone, Debug)]
+pub(crate) struct MatchAttribute {
+    pub name: String,
+    /// The names of the requests that are bound. An empty list binds all of them.
+    pub requests: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -78,7 +85,7 @@ pub struct Slice {
     pub(crate) pool: String,
     pub(crate) generation: i64,
     /// How many slices the pool has.
-    pub(crate) siblings: usize,
+    pub(crate) slice_count: usize,
     pub(crate) node: Option<String>,
     pub(crate) counters: CounterSets,
     pub(crate) devices: Vec<Device>,
@@ -91,7 +98,7 @@ pub(crate) struct Device {
     /// The node that it is part of.
     pub node: Option<String>,
     /// `None` if every node reaches it.
-    pub reach: Option<NodeRule>,
+    pub node_rule: Option<NodeRule>,
     pub attributes: BTreeMap<String, Attribute>,
     pub capacity: BTreeMap<String, Capacity>,
     /// Whether claims may share it, each with a part of its capacity.
@@ -140,7 +147,7 @@ impl Capacity {
             let step = range.step.map_or(1, Quantity::milli).max(1).unsigned_abs();
             let steps = wanted.milli().saturating_sub(range.min.milli()).max(0).unsigned_abs().div_ceil(step);
             let taken = range.min.milli().saturating_add_unsigned(steps.saturating_mul(step));
-            return range.max.is_none_or(|most| taken <= most.milli()).then_some(taken);
+            return range.max.is_none_or(|max| taken <= max.milli()).then_some(taken);
         }
         let listed = policy.valid_values.iter().copied().filter(|each| *each >= wanted).min();
         listed.or(policy.valid_values.is_empty().then_some(wanted)).map(Quantity::milli)
@@ -163,7 +170,7 @@ impl Devices {
             let newest = slices.iter().map(|slice| slice.generation).max();
             slices.retain(|slice| Some(slice.generation) == newest);
             let count = slices.len();
-            slices.into_iter().filter(move |slice| slice.siblings <= count)
+            slices.into_iter().filter(move |slice| slice.slice_count <= count)
         })
     }
 

@@ -49,7 +49,7 @@ fn remove_nulls(value: &mut Value) {
     }
 }
 
-fn wrong(field: impl Into<String>, message: impl Into<String>) -> Result<(), Vec<Problem>> {
+fn reject(field: impl Into<String>, message: impl Into<String>) -> Result<(), Vec<Problem>> {
     Err(vec![Problem::new(field, message)])
 }
 
@@ -110,10 +110,10 @@ impl Reader {
             && version.starts_with("karpenter.")
             && version != current
         {
-            return wrong("apiVersion", format!("{version} is no longer served; migrate the object to {current}"));
+            return reject("apiVersion", format!("{version} is no longer served; migrate the object to {current}"));
         }
         if text(&document, "/metadata/name").is_empty() {
-            return wrong("metadata.name", "the object has no name; give it one, as text");
+            return reject("metadata.name", "the object has no name; give it one, as text");
         }
         if kind.is_none_or(Kind::is_namespaced) {
             if text(&document, "/metadata/namespace").is_empty() {
@@ -126,7 +126,7 @@ impl Reader {
         let key = Key::new(text(&document, "/metadata/namespace"), text(&document, "/metadata/name"));
         match self.seen.insert((name.clone(), key.clone()), is_stored) {
             Some(true) if !is_stored => self.forget(&name, &key),
-            Some(_) => return wrong("metadata.name", format!("another {name} has this name; rename or remove one")),
+            Some(_) => return reject("metadata.name", format!("another {name} has this name; rename or remove one")),
             None => {}
         }
         match kind {
@@ -166,11 +166,11 @@ impl Reader {
 
     fn ignore(&mut self, kind: String, version: &str) -> Result<(), Vec<Problem>> {
         if kind.is_empty() {
-            return wrong("kind", "this is no Kubernetes object; give it an apiVersion and a kind, or remove it");
+            return reject("kind", "this is no Kubernetes object; give it an apiVersion and a kind, or remove it");
         }
         if let Some((_, successor)) = RETIRED.iter().find(|(old, _)| *old == kind && version.starts_with("karpenter."))
         {
-            return wrong("kind", format!("{kind} is from before Karpenter's v1 API; rewrite it as a v1 {successor}"));
+            return reject("kind", format!("{kind} is from before Karpenter's v1 API; rewrite it as a v1 {successor}"));
         }
         let near = WORKLOADS
             .into_iter()
@@ -180,7 +180,7 @@ impl Reader {
             });
         *self.found.ignored.entry(kind).or_default() += 1;
         match near {
-            Some(near) => wrong("kind", format!("no such kind; did you mean {near}?")),
+            Some(near) => reject("kind", format!("no such kind; did you mean {near}?")),
             None => Ok(()),
         }
     }
@@ -252,7 +252,7 @@ impl Reader {
             ),
         };
         if template.pointer("/spec/containers/0").is_none() || !template.get("metadata").is_none_or(Value::is_object) {
-            return wrong(format!("{prefix}spec.containers"), "the pod has no containers; list at least one here");
+            return reject(format!("{prefix}spec.containers"), "the pod has no containers; list at least one here");
         }
         template["metadata"]["name"] = json!(key.name());
         template["metadata"]["namespace"] = json!(key.namespace());
@@ -281,14 +281,14 @@ impl Reader {
         let field = if kind.ends_with("Job") { "parallelism" } else { "replicas" };
         let written = document["spec"].get(field);
         let Some(count) = written.map_or(Some(1), Value::as_u64).filter(|count| *count <= MAX_REPLICAS) else {
-            return wrong(format!("{outer}spec.{field}"), format!("write a whole number from 0 to {MAX_REPLICAS}"));
+            return reject(format!("{outer}spec.{field}"), format!("write a whole number from 0 to {MAX_REPLICAS}"));
         };
         let is_over = is_suspended || document["status"].get("completionTime").is_some();
-        let most = if is_over { 0 } else { document["spec"]["completions"].as_u64().unwrap_or(u64::MAX) };
-        let count = self.replicas.filter(|_| kind != "Pod").unwrap_or(count.min(most) as usize);
+        let max_count = if is_over { 0 } else { document["spec"]["completions"].as_u64().unwrap_or(u64::MAX) };
+        let count = self.replicas.filter(|_| kind != "Pod").unwrap_or(count.min(max_count) as usize);
         self.pending += count;
         if self.pending as u64 > 2 * MAX_REPLICAS {
-            return wrong(
+            return reject(
                 format!("{outer}spec.{field}"),
                 format!("the workloads have over {} pods in all; plan fewer", 2 * MAX_REPLICAS),
             );

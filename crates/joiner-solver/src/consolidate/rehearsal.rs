@@ -4,11 +4,9 @@
 use fastrand::Rng;
 use rustc_hash::FxHashMap;
 
-use crate::layout::{BinId, Item, Layout, REQUIRED_ONLY};
+use crate::layout::{Arrival, BinId, Item, Layout, REQUIRED_ONLY};
 use crate::shapes::ShapeId;
 use crate::space::{CPU, MEMORY, dot, fits_beside};
-
-pub type Arrival = (BinId, Item);
 
 const REHEARSALS: usize = 12;
 /// A drain evicts the largest pods first. They come back in an order that strays up to this many doublings of size.
@@ -20,7 +18,7 @@ const MAX_ENLARGEMENTS: usize = 4;
 const SCORE_NOISE: f64 = 0.2;
 
 pub fn take_back(layout: &mut Layout, arrivals: &mut Vec<Arrival>) {
-    for (bin, item) in arrivals.drain(..).rev() {
+    for Arrival { bin, item } in arrivals.drain(..).rev() {
         layout.undo_place(bin, item.count);
     }
 }
@@ -28,25 +26,25 @@ pub fn take_back(layout: &mut Layout, arrivals: &mut Vec<Arrival>) {
 /// Moves the pods to other places.
 pub fn replace(layout: &mut Layout, arrivals: &mut Vec<Arrival>, others: Vec<Arrival>) {
     take_back(layout, arrivals);
-    for (bin, item) in &others {
+    for Arrival { bin, item } in &others {
         layout.place(*bin, *item);
     }
     *arrivals = others;
 }
 
-/// Makes new nodes larger, while all of them cost less than `budget`, until the move holds. The pods stay as planned;
+/// Makes new nodes larger, while all of them cost less than `max_cost`, until the move holds. The pods stay as planned;
 /// where the last rehearsal put them is returned.
-pub fn make_hold(
+pub fn enlarge_until_sound(
     layout: &mut Layout,
     arrivals: &mut Vec<Arrival>,
     first_new: BinId,
-    budget: f64,
+    max_cost: f64,
 ) -> Option<Vec<Arrival>> {
     let problem = layout.problem;
     let planned = arrivals.clone();
     let new_bins = first_new..layout.bins.len();
     for _ in 0..MAX_ENLARGEMENTS {
-        let rehearsed = holds(layout, arrivals, first_new).then(|| arrivals.clone());
+        let rehearsed = is_sound(layout, arrivals, first_new).then(|| arrivals.clone());
         replace(layout, arrivals, planned.clone());
         if rehearsed.is_some() {
             return rehearsed;
@@ -56,12 +54,11 @@ pub fn make_hold(
             for index in 0..=MEMORY {
                 more[index] = layout.size(bin).room[index] * 9 / 8 - layout.bins[bin].used[index];
             }
-            let size = layout.cheapest_size(bin, &more)?;
-            Some((problem.sites[layout.bins[bin].site].sizes[size].cost - layout.size(bin).cost, bin, size))
+            layout.growth(bin, &more)
         };
         let cost: f64 = new_bins.clone().map(|bin| layout.size(bin).cost).sum();
-        match new_bins.clone().filter_map(enlargement).min_by(|a, b| a.0.total_cmp(&b.0)) {
-            Some((extra, bin, size)) if cost + extra < budget => layout.resize(bin, size),
+        match new_bins.clone().filter_map(enlargement).min_by(|a, b| a.extra_cost.total_cmp(&b.extra_cost)) {
+            Some(growth) if cost + growth.extra_cost < max_cost => layout.resize(growth.bin, growth.size),
             _ => break,
         }
     }
@@ -72,12 +69,13 @@ pub fn make_hold(
 }
 
 /// The pods are left where the last rehearsal put them.
-fn holds(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId) -> bool {
+fn is_sound(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId) -> bool {
     let problem = layout.problem;
     let pods: Vec<ShapeId> =
-        arrivals.iter().flat_map(|(_, item)| std::iter::repeat_n(item.shape, item.count)).collect();
+        arrivals.iter().flat_map(|Arrival { item, .. }| std::iter::repeat_n(item.shape, item.count)).collect();
     take_back(layout, arrivals);
-    let bins = (0..problem.host_count()).chain(first_new..layout.bins.len()).filter(|bin| !layout.bins[*bin].is_shut);
+    let bins =
+        (0..problem.host_count()).chain(first_new..layout.bins.len()).filter(|bin| !layout.bins[*bin].is_cordoned);
     let bins: Vec<BinId> = bins.collect();
     // Room only shrinks during a rehearsal, so a bin that is too small now need never be looked at again.
     let mut roomy: FxHashMap<ShapeId, Vec<BinId>> = FxHashMap::default();
@@ -128,9 +126,9 @@ fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId], rng: &mut Rng) -> (
         .inspect(|_| choices += 1)
         .map(|bin| (score(layout, *bin, shape) + SCORE_NOISE * rng.f64(), *bin))
         .max_by(|a, b| a.0.total_cmp(&b.0));
-    let arrival = best.map(|(_, bin)| (bin, Item { shape, level: REQUIRED_ONLY, count: 1 }));
-    layout.work += bins.len() / 2;
-    if let Some((bin, item)) = arrival {
+    let arrival = best.map(|(_, bin)| Arrival { bin, item: Item { shape, level: REQUIRED_ONLY, count: 1 } });
+    layout.steps += bins.len() / 2;
+    if let Some(Arrival { bin, item }) = arrival {
         layout.place(bin, item);
     }
     (arrival, choices)
@@ -143,8 +141,8 @@ fn score(layout: &Layout, bin: BinId, shape: ShapeId) -> f64 {
     let siblings: usize = layout.bins[bin].items.iter().filter(is_sibling).map(|item| item.count).sum();
     let problem = layout.problem;
     let size = layout.size(bin);
-    let whole = match problem.template(layout.bins[bin].site) {
-        Some(template) => &template.pool.catalog.instance_type(size.offering).allocatable,
+    let whole = match problem.pool_variant(layout.bins[bin].site) {
+        Some(pool_variant) => &pool_variant.pool.catalog.instance_type(size.offering).allocatable,
         None => &problem.snapshot.hosts[bin].allocatable,
     };
     let free = |index: usize, whole: i64| {
@@ -156,20 +154,20 @@ fn score(layout: &Layout, bin: BinId, shape: ShapeId) -> f64 {
 }
 
 /// Whether the pods could at least be bound as planned, in some order.
-pub fn can_follow(layout: &mut Layout, arrivals: &mut Vec<Arrival>) -> bool {
+pub fn can_bind_as_planned(layout: &mut Layout, arrivals: &mut Vec<Arrival>) -> bool {
     let mut unbound = arrivals.clone();
     take_back(layout, arrivals);
     loop {
         let before = arrivals.len();
-        for (bin, item) in &mut unbound {
+        for Arrival { bin, item } in &mut unbound {
             let count = layout.place_up_to(*bin, item.shape, REQUIRED_ONLY, item.count);
             item.count -= count;
             if count > 0 {
-                arrivals.push((*bin, Item { count, ..*item }));
+                arrivals.push(Arrival { bin: *bin, item: Item { count, ..*item } });
             }
         }
         if arrivals.len() == before {
-            return unbound.iter().all(|(_, item)| item.count == 0);
+            return unbound.iter().all(|Arrival { item, .. }| item.count == 0);
         }
     }
 }

@@ -11,15 +11,15 @@ use joiner_model::limits::Mix;
 use super::{Allowance, ConsolidationInput, Move};
 use crate::absorb;
 use crate::layout::{BinId, Item, Layout};
-use crate::pack::Appraiser;
+use crate::prices::ResourcePrices;
 use crate::problem::Problem;
 use crate::shapes::ShapeId;
 
 /// Larger sets gain little, and one late arrival would void them whole.
-const LARGEST_SET: usize = 8;
+const MAX_SET_SIZE: usize = 8;
 const RANDOM_SETS: usize = 150;
-const BASE_WORK: usize = 3_000_000;
-const WORK_PER_POD: usize = 300;
+const BASE_STEPS: usize = 3_000_000;
+const STEPS_PER_POD: usize = 300;
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Undecided,
@@ -31,7 +31,7 @@ enum State {
 
 /// What a move may launch.
 #[derive(Clone, Copy, PartialEq)]
-enum Scope {
+enum Replacement {
     Nothing,
     /// Nodes that save money, unless the old ones are outdated.
     Cheaper,
@@ -39,23 +39,41 @@ enum Scope {
     Preferred(i32),
 }
 
+/// A candidate, and how well its node is used.
+#[derive(Clone, Copy)]
+struct Ranked {
+    /// An index into the input's candidates.
+    index: usize,
+    /// The worth of the node's pods, divided by the node's price.
+    efficiency: f64,
+}
+
+/// A pod that would move if its candidate were removed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct MovablePod {
+    shape: ShapeId,
+    /// An index into the snapshot's pods.
+    pod: usize,
+}
+
+/// One pass of the search, with the moves that it has accepted so far.
 pub struct Search<'a> {
     input: &'a ConsolidationInput,
     layout: Layout<'a>,
-    appraiser: Appraiser,
+    resource_prices: ResourcePrices,
     states: Vec<State>,
     /// Candidates by the worth of their pods for their price, lowest first.
-    ranking: Vec<(f64, usize)>,
+    ranking: Vec<Ranked>,
     /// Hosts in the order in which they are filled: those likeliest to stay first.
     destinations: Vec<BinId>,
     candidate_at: BTreeMap<BinId, usize>,
     /// For each candidate, its pods by shape.
-    pods: Vec<Vec<(ShapeId, usize)>>,
+    pods: Vec<Vec<MovablePod>>,
     /// `None` when looking for the end state.
     allowances: Option<Vec<Allowance>>,
     /// By pool, after the moves so far. Of the moves to start now, only those count that leave less room for spot.
     mixes: Vec<Option<Mix>>,
-    deadline: usize,
+    step_limit: usize,
     pub moves: Vec<Move>,
 }
 
@@ -69,49 +87,54 @@ impl<'a> Search<'a> {
                 shape_of[*pod] = Some(id);
             }
         }
-        let mut pods: Vec<Vec<(ShapeId, usize)>> = Vec::new();
+        let mut pods: Vec<Vec<MovablePod>> = Vec::new();
         let mut states = Vec::new();
         for candidate in &input.candidates {
-            let mut own: Vec<(ShapeId, usize)> =
-                candidate.pods.iter().filter_map(|pod| Some((shape_of[*pod]?, *pod))).collect();
+            let mut own: Vec<MovablePod> = candidate
+                .pods
+                .iter()
+                .filter_map(|pod| Some(MovablePod { shape: shape_of[*pod]?, pod: *pod }))
+                .collect();
             own.sort_unstable();
-            for (shape, _) in &own {
+            for MovablePod { shape, .. } in &own {
                 layout.place(candidate.host, Item { shape: *shape, level: 0, count: 1 });
             }
             states.push(if own.len() < candidate.pods.len() { State::Staying } else { State::Undecided });
-            layout.bins[candidate.host].is_shut = candidate.is_outdated;
+            layout.bins[candidate.host].is_cordoned = candidate.is_outdated;
             pods.push(own);
         }
         for &index in due.unwrap_or_default() {
             states[index] = State::Due;
-            layout.bins[input.candidates[index].host].is_shut = true;
+            layout.bins[input.candidates[index].host].is_cordoned = true;
         }
         let all: Vec<ShapeId> = (0..problem.shapes.len()).collect();
         absorb::onto_hosts(&mut layout, &all);
         layout.forget_waiting();
 
-        let mut appraiser = Appraiser::default();
+        let mut resource_prices = ResourcePrices::default();
         let items: Vec<Item> =
             layout.bins.iter().flat_map(|bin| &bin.items).map(|item| Item { level: 0, ..*item }).collect();
-        appraiser.appraise(&mut layout, items.into_iter(), None);
-        appraiser.is_frozen = true;
+        resource_prices.price_items(&mut layout, items.into_iter(), None);
+        resource_prices.is_frozen = true;
         let rank = |(index, candidate): (usize, &super::Candidate)| {
-            let worth: f64 = layout.bins[candidate.host].items.iter().map(|item| appraiser.worth(problem, item)).sum();
+            let worth: f64 =
+                layout.bins[candidate.host].items.iter().map(|item| resource_prices.worth(problem, item)).sum();
             // A lean towards the last search's choice keeps successive searches on one course.
-            (worth / candidate.price.max(1e-9) * if candidate.is_wanted { 0.8 } else { 1.0 }, index)
+            let bias = if candidate.is_wanted { 0.8 } else { 1.0 };
+            Ranked { index, efficiency: worth / candidate.price.max(1e-9) * bias }
         };
-        let mut ranking: Vec<(f64, usize)> = input.candidates.iter().enumerate().map(rank).collect();
-        ranking.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let mut ranking: Vec<Ranked> = input.candidates.iter().enumerate().map(rank).collect();
+        ranking.sort_by(|a, b| a.efficiency.total_cmp(&b.efficiency));
         let candidate_at: BTreeMap<BinId, usize> =
             input.candidates.iter().enumerate().map(|(index, each)| (each.host, index)).collect();
         let fixed = (0..problem.host_count()).filter(|host| !candidate_at.contains_key(host));
-        let destinations = fixed.chain(ranking.iter().rev().map(|(_, index)| input.candidates[*index].host)).collect();
-        let deadline = layout.work + BASE_WORK + WORK_PER_POD * input.snapshot.pods.len();
+        let destinations = fixed.chain(ranking.iter().rev().map(|each| input.candidates[each.index].host)).collect();
+        let step_limit = layout.steps + BASE_STEPS + STEPS_PER_POD * input.snapshot.pods.len();
         let allowances = due.map(|_| input.allowances.clone());
         Self {
             input,
             layout,
-            appraiser,
+            resource_prices,
             states,
             ranking,
             destinations,
@@ -119,7 +142,7 @@ impl<'a> Search<'a> {
             pods,
             allowances,
             mixes: input.snapshot.pools.iter().map(|pool| pool.mix).collect(),
-            deadline,
+            step_limit,
             moves: Vec::new(),
         }
     }
@@ -133,13 +156,19 @@ impl<'a> Search<'a> {
         let is_outdated = self.input.candidates[set[0]].is_outdated;
         let affordable = (1..=set.len()).rev().find(|count| self.is_allowed(&set[..*count])).unwrap_or(0);
         let set = if is_outdated { &set[..affordable] } else { set };
-        let home =
-            if let [only] = set { self.input.candidates[*only].returns_above.map(Scope::Preferred) } else { None };
-        let mut scopes = [Scope::Cheaper].into_iter().chain(home);
-        if affordable > 0 && self.is_allowed(set) && !scopes.any(|scope| self.try_removing(set, scope)) {
+        let preferred = if let [only] = set {
+            self.input.candidates[*only].returns_above.map(Replacement::Preferred)
+        } else {
+            None
+        };
+        let mut replacements = [Replacement::Cheaper].into_iter().chain(preferred);
+        if affordable > 0
+            && self.is_allowed(set)
+            && !replacements.any(|replacement| self.try_removing(set, replacement))
+        {
             for &index in set {
                 self.states[index] = State::Undecided;
-                self.layout.bins[self.input.candidates[index].host].is_shut = is_outdated;
+                self.layout.bins[self.input.candidates[index].host].is_cordoned = is_outdated;
             }
         }
     }
@@ -150,12 +179,11 @@ impl<'a> Search<'a> {
         let mut outdated: Vec<usize> = (0..candidates.len()).filter(|index| candidates[*index].is_outdated).collect();
         outdated.sort_by_key(|index| candidates[*index].allowance);
         for of_pool in outdated.chunk_by(|a, b| candidates[*a].allowance == candidates[*b].allowance) {
-            for set in
-                of_pool.chunks(self.input.allowances[candidates[of_pool[0]].allowance].to_update.clamp(1, LARGEST_SET))
-            {
-                if !self.try_undecided(set, Scope::Cheaper) && set.len() > 1 {
+            let allowance = self.input.allowances[candidates[of_pool[0]].allowance];
+            for set in of_pool.chunks(allowance.to_update.clamp(1, MAX_SET_SIZE)) {
+                if !self.try_undecided(set, Replacement::Cheaper) && set.len() > 1 {
                     for index in set {
-                        self.try_undecided(&[*index], Scope::Cheaper);
+                        self.try_undecided(&[*index], Replacement::Cheaper);
                     }
                 }
             }
@@ -163,35 +191,35 @@ impl<'a> Search<'a> {
         if self.allowances.is_none() {
             let is_optional = |set: &&Vec<usize>| set.iter().all(|index| !candidates[*index].is_outdated);
             for set in self.input.planned_moves.iter().filter(is_optional) {
-                self.try_undecided(set, Scope::Cheaper);
+                self.try_undecided(set, Replacement::Cheaper);
             }
         }
-        let optional: Vec<(f64, usize)> =
-            self.ranking.iter().copied().filter(|(_, index)| !candidates[*index].is_outdated).collect();
-        for (_, index) in &optional {
-            self.try_undecided(&[*index], Scope::Nothing);
+        let optional: Vec<Ranked> =
+            self.ranking.iter().copied().filter(|each| !candidates[each.index].is_outdated).collect();
+        for Ranked { index, .. } in &optional {
+            self.try_undecided(&[*index], Replacement::Nothing);
         }
 
         // A node whose pods are worth its price cannot be improved on, except by a reservation or a commitment.
         let limit = if self.has_reserved_room() { 1000.0 } else { 0.98 };
         let mut wasteful: Vec<usize> =
-            optional.iter().filter(|(worth, _)| *worth < limit).map(|(_, index)| *index).collect();
+            optional.iter().filter(|each| each.efficiency < limit).map(|each| each.index).collect();
         wasteful.sort_by_key(|index| candidates[*index].allowance);
-        for size in [LARGEST_SET, 4, 3, 2] {
+        for size in [MAX_SET_SIZE, 4, 3, 2] {
             wasteful.retain(|index| self.states[*index] == State::Undecided);
             for of_pool in wasteful.chunk_by(|a, b| candidates[*a].allowance == candidates[*b].allowance) {
                 for set in of_pool.chunks_exact(size) {
-                    self.try_undecided(set, Scope::Cheaper);
+                    self.try_undecided(set, Replacement::Cheaper);
                 }
             }
         }
         for index in &wasteful {
-            self.try_undecided(&[*index], Scope::Cheaper);
+            self.try_undecided(&[*index], Replacement::Cheaper);
         }
-        for (index, weight) in
-            optional.iter().filter_map(|(_, index)| Some((*index, candidates[*index].returns_above?)))
-        {
-            self.try_undecided(&[index], Scope::Preferred(weight));
+        for &Ranked { index, .. } in &optional {
+            if let Some(weight) = candidates[index].returns_above {
+                self.try_undecided(&[index], Replacement::Preferred(weight));
+            }
         }
         if self.moves.is_empty() {
             self.try_at_random(wasteful);
@@ -206,32 +234,32 @@ impl<'a> Search<'a> {
             let size = rng.usize(2..=4);
             let set = rng.choose_multiple(wasteful.iter().copied(), size);
             if set.len() > 1 {
-                self.try_undecided(&set, Scope::Cheaper);
+                self.try_undecided(&set, Replacement::Cheaper);
             }
         }
     }
 
     fn has_reserved_room(&self) -> bool {
-        self.layout.budget.stocks.iter().any(|left| *left > 0)
+        self.layout.headroom.stocks.iter().any(|left| *left > 0)
     }
 
-    fn try_undecided(&mut self, set: &[usize], scope: Scope) -> bool {
-        self.layout.work < self.deadline
+    fn try_undecided(&mut self, set: &[usize], replacement: Replacement) -> bool {
+        self.layout.steps < self.step_limit
             && set.iter().all(|index| self.states[*index] == State::Undecided)
             && self.is_allowed(set)
-            && self.try_removing(set, scope)
+            && self.try_removing(set, replacement)
     }
 
     fn is_allowed(&self, set: &[usize]) -> bool {
         let candidates = || set.iter().map(|index| &self.input.candidates[*index]);
         candidates().all(|candidate| {
-            let most = match &self.allowances {
+            let allowed = match &self.allowances {
                 None if candidate.is_outdated => usize::MAX,
                 None => self.input.allowances[candidate.allowance].at_most,
                 Some(left) if candidate.is_outdated => left[candidate.allowance].to_update,
                 Some(left) => left[candidate.allowance].to_save,
             };
-            candidates().filter(|other| other.allowance == candidate.allowance).count() <= most
+            candidates().filter(|other| other.allowance == candidate.allowance).count() <= allowed
         })
     }
 }

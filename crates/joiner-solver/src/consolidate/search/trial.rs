@@ -5,18 +5,25 @@ use std::collections::BTreeMap;
 use joiner_model::limits::Mix;
 use joiner_model::{CapacityType, PlannedNode};
 
-use super::{Scope, Search, State};
-use crate::budget::Stock;
-use crate::consolidate::rehearsal::{self, Arrival};
+use super::{MovablePod, Replacement, Search, State};
+use crate::consolidate::rehearsal;
 use crate::consolidate::{Candidate, Move};
-use crate::layout::{BinId, Item, REQUIRED_ONLY};
+use crate::headroom::Stock;
+use crate::layout::{Arrival, BinId, Item, REQUIRED_ONLY, ShapeLevel};
 use crate::shapes::ShapeId;
 use crate::space::{MEMORY, Vector};
-use crate::tally::Reach;
+use crate::tally::Domains;
 use crate::{absorb, pack, report};
 
 /// Fewer cheaper types than this, and one spot node would be replaced again and again down the price list.
 const SPOT_TO_SPOT_TYPES: usize = 15;
+
+/// The state of a candidate's host before a trial, which is restored if the trial fails.
+struct EmptiedHost {
+    host: BinId,
+    was_cordoned: bool,
+    items: Vec<Item>,
+}
 
 impl Search<'_> {
     /// Gives the pools' limits what these candidates take of them, or with `sign` -1 takes it back.
@@ -25,10 +32,10 @@ impl Search<'_> {
             let snapshot = &self.input.snapshot;
             let limits = snapshot.pools.get(candidate.pool.unwrap_or(0)).into_iter().flat_map(|pool| &pool.headroom);
             let charge: Vector = limits.map(|(name, _)| candidate.footprint.charge(name)).collect();
-            self.layout.budget.take(candidate.pool, &charge, -sign);
+            self.layout.headroom.take(candidate.pool, &charge, -sign);
             let stock =
                 candidate.commitment.map(|(at, amount)| Stock { index: snapshot.reservations.len() + at, amount });
-            self.layout.budget.take_stock(stock, -sign);
+            self.layout.headroom.take_stock(stock, -sign);
         }
     }
 
@@ -50,44 +57,48 @@ impl Search<'_> {
         mixes
     }
 
-    pub(super) fn try_removing(&mut self, set: &[usize], scope: Scope) -> bool {
+    pub(super) fn try_removing(&mut self, set: &[usize], replacement: Replacement) -> bool {
         let barred = if self.input.candidates[set[0]].is_outdated { &[][..] } else { &self.input.recently_changed };
-        let were_open: Vec<BinId> = barred.iter().copied().filter(|host| !self.layout.bins[*host].is_shut).collect();
-        for host in &were_open {
-            self.layout.bins[*host].is_shut = true;
+        let newly_cordoned: Vec<BinId> =
+            barred.iter().copied().filter(|host| !self.layout.bins[*host].is_cordoned).collect();
+        for host in &newly_cordoned {
+            self.layout.bins[*host].is_cordoned = true;
         }
-        let is_removed = self.try_moving(set, scope);
-        for host in &were_open {
-            self.layout.bins[*host].is_shut = false;
+        let is_removed = self.try_moving(set, replacement);
+        for host in &newly_cordoned {
+            self.layout.bins[*host].is_cordoned = false;
         }
         is_removed
     }
 
-    fn try_moving(&mut self, set: &[usize], scope: Scope) -> bool {
-        let hosts: Vec<BinId> = set.iter().map(|index| self.input.candidates[*index].host).collect();
+    fn try_moving(&mut self, set: &[usize], replacement: Replacement) -> bool {
         // The nodes stay in the topology, as they do for the scheduler while they drain.
-        let before: Vec<(bool, Vec<Item>)> = hosts
-            .iter()
-            .map(|host| (std::mem::replace(&mut self.layout.bins[*host].is_shut, true), self.layout.empty(*host)))
-            .collect();
-        let mut shapes: Vec<ShapeId> = before.iter().flat_map(|(_, items)| items).map(|item| item.shape).collect();
+        let mut before: Vec<EmptiedHost> = Vec::new();
+        for index in set {
+            let host = self.input.candidates[*index].host;
+            let was_cordoned = std::mem::replace(&mut self.layout.bins[host].is_cordoned, true);
+            before.push(EmptiedHost { host, was_cordoned, items: self.layout.empty(host) });
+        }
+        let mut shapes: Vec<ShapeId> =
+            before.iter().flat_map(|emptied| &emptied.items).map(|item| item.shape).collect();
         shapes.sort_unstable();
         shapes.dedup();
         self.refund(set, 1);
         let first_new = self.layout.bins.len();
-        let worthwhile = |each: &Candidate| if each.is_outdated { f64::INFINITY } else { each.price - each.min_saving };
-        let budget = match scope {
-            Scope::Nothing => None,
-            Scope::Cheaper => Some(set.iter().map(|index| worthwhile(&self.input.candidates[*index])).sum()),
-            Scope::Preferred(_) => Some(f64::INFINITY),
+        let max_cost_for =
+            |each: &Candidate| if each.is_outdated { f64::INFINITY } else { each.price - each.min_saving };
+        let max_cost = match replacement {
+            Replacement::Nothing => None,
+            Replacement::Cheaper => Some(set.iter().map(|index| max_cost_for(&self.input.candidates[*index])).sum()),
+            Replacement::Preferred(_) => Some(f64::INFINITY),
         };
-        for (mix, headroom) in self.mixes_after(set, &[]).into_iter().zip(&mut self.layout.budget.headroom) {
+        for (mix, headroom) in self.mixes_after(set, &[]).into_iter().zip(&mut self.layout.headroom.by_pool) {
             if let Some(mix) = mix {
                 crate::mix::limit_spot(headroom, mix.spot_room());
             }
         }
-        let mut arrivals = self.rehouse(&shapes, budget);
-        let found = self.judge(set, scope, &shapes, first_new, &mut arrivals);
+        let mut arrivals = self.reschedule(&shapes, max_cost);
+        let found = self.evaluate(set, replacement, &shapes, first_new, &mut arrivals);
         if let Some(found) = found {
             self.accept(found, first_new, &arrivals);
             return true;
@@ -97,8 +108,8 @@ impl Search<'_> {
             self.layout.undo_open();
         }
         self.refund(set, -1);
-        for (host, (was_shut, items)) in hosts.into_iter().zip(before) {
-            self.layout.bins[host].is_shut = was_shut;
+        for EmptiedHost { host, was_cordoned, items } in before {
+            self.layout.bins[host].is_cordoned = was_cordoned;
             for item in items {
                 self.layout.place(host, item);
             }
@@ -107,33 +118,35 @@ impl Search<'_> {
     }
 
     /// A move must not cost a pod a preference that a node could meet, or provisioning's work would be undone.
-    /// Without a `budget`, no node is launched.
-    fn rehouse(&mut self, shapes: &[ShapeId], budget: Option<f64>) -> Vec<Arrival> {
+    /// Without a `max_cost`, no node is launched.
+    fn reschedule(&mut self, shapes: &[ShapeId], max_cost: Option<f64>) -> Vec<Arrival> {
         let first_new = self.layout.bins.len();
         let has_reserved_room = self.has_reserved_room();
         let layout = &mut self.layout;
-        let at = |level: usize| -> Vec<(ShapeId, usize)> { shapes.iter().map(|shape| (*shape, level)).collect() };
-        layout.survey(shapes, Reach::Hoped);
+        let at = |level: usize| -> Vec<ShapeLevel> {
+            shapes.iter().map(|shape| ShapeLevel { shape: *shape, level }).collect()
+        };
+        layout.find_launchable_domains(shapes, Domains::Launchable);
         let mut arrivals = absorb::first_fit(layout, &at(0), &self.destinations);
         // Only reserved nodes cost less than their pods are worth.
-        let homeless = shapes.iter().map(|shape| Item { shape: *shape, level: 0, count: layout.left[*shape] });
-        let worth: f64 = homeless.map(|item| self.appraiser.worth(layout.problem, &item)).sum();
-        if budget.is_some_and(|budget| has_reserved_room || worth < budget) {
-            pack::by_preference_and_weight(layout, shapes, Some(&mut self.appraiser));
+        let displaced = shapes.iter().map(|shape| Item { shape: *shape, level: 0, count: layout.unplaced[*shape] });
+        let worth: f64 = displaced.map(|item| self.resource_prices.worth(layout.problem, &item)).sum();
+        if max_cost.is_some_and(|max_cost| has_reserved_room || worth < max_cost) {
+            pack::by_preference_and_weight(layout, shapes, Some(&mut self.resource_prices));
             arrivals.extend(absorb::first_fit(layout, &at(REQUIRED_ONLY), &self.destinations));
             for (bin, new) in layout.bins.iter().enumerate().skip(first_new) {
                 for item in &new.items {
-                    arrivals.push((bin, *item));
+                    arrivals.push(Arrival { bin, item: *item });
                 }
             }
         }
         arrivals
     }
 
-    fn judge(
+    fn evaluate(
         &mut self,
         set: &[usize],
-        scope: Scope,
+        replacement: Replacement,
         shapes: &[ShapeId],
         first_new: BinId,
         arrivals: &mut Vec<Arrival>,
@@ -141,35 +154,39 @@ impl Search<'_> {
         let removed = || set.iter().map(|index| &self.input.candidates[*index]);
         let layout = &mut self.layout;
         let is_outdated = self.input.candidates[set[0]].is_outdated;
-        let is_priceless = is_outdated || matches!(scope, Scope::Preferred(_));
-        let lightest = layout.bins[first_new..].iter().map(|bin| layout.problem.weight(bin.site)).min();
-        if matches!(scope, Scope::Preferred(own) if lightest <= Some(own)) {
+        let at_any_price = is_outdated || matches!(replacement, Replacement::Preferred(_));
+        let min_weight = layout.bins[first_new..].iter().map(|bin| layout.problem.weight(bin.site)).min();
+        if matches!(replacement, Replacement::Preferred(own) if min_weight <= Some(own)) {
             return None;
         }
         let old_cost: f64 = removed().map(|each| each.price).sum();
         let min_saving: f64 = removed().map(|each| each.min_saving).sum();
         let new_cost: f64 = (first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
-        let is_dear =
+        let saves_too_little =
             first_new < layout.bins.len() && new_cost >= old_cost - min_saving.max(1e-9) || old_cost < min_saving;
-        if is_dear && !is_priceless || shapes.iter().any(|shape| layout.left[*shape] > 0) {
+        if saves_too_little && !at_any_price || shapes.iter().any(|shape| layout.unplaced[*shape] > 0) {
             return None;
         }
         layout.tally.promises = false;
-        let budget = if is_priceless { 1.2 * new_cost } else { old_cost - min_saving.max(1e-9) };
-        let rehearsed =
-            self.allowances.as_ref().and_then(|_| rehearsal::make_hold(layout, arrivals, first_new, budget));
-        if self.allowances.is_some() && rehearsed.is_none() && !(is_outdated && rehearsal::can_follow(layout, arrivals))
+        let max_cost = if at_any_price { 1.2 * new_cost } else { old_cost - min_saving.max(1e-9) };
+        let rehearsed = self
+            .allowances
+            .as_ref()
+            .and_then(|_| rehearsal::enlarge_until_sound(layout, arrivals, first_new, max_cost));
+        if self.allowances.is_some()
+            && rehearsed.is_none()
+            && !(is_outdated && rehearsal::can_bind_as_planned(layout, arrivals))
         {
             return None;
         }
         let new_cost: f64 = (first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
         // Whichever alternatives EC2 picks, the move must still save.
-        let markup = if is_priceless { f64::INFINITY } else { (old_cost - min_saving.max(1e-9)) / new_cost.max(1e-9) };
+        let markup = if at_any_price { f64::INFINITY } else { (old_cost - min_saving.max(1e-9)) / new_cost.max(1e-9) };
         let mut waiting: BTreeMap<ShapeId, Vec<usize>> = BTreeMap::new();
-        for (shape, pod) in set.iter().flat_map(|index| &self.pods[*index]) {
+        for MovablePod { shape, pod } in set.iter().flat_map(|index| &self.pods[*index]) {
             waiting.entry(*shape).or_default().push(*pod);
         }
-        let mut spare = layout.budget.clone();
+        let mut headroom = layout.headroom.clone();
         let mut launches = Vec::new();
         for bin in first_new..layout.bins.len() {
             // A smaller type might hold the planned pods, but it was not rehearsed.
@@ -177,7 +194,7 @@ impl Search<'_> {
             let kept_free: Vector =
                 free.map(|(index, (room, used))| if index <= MEMORY { (room - used) * 3 / 4 } else { 0 }).collect();
             layout.set_spare(bin, kept_free);
-            let roomy = report::node(layout, bin, &mut spare, markup);
+            let roomy = report::node(layout, bin, &mut headroom, markup);
             layout.set_spare(bin, layout.problem.space.zero());
             let mut node = roomy.filter(|node| !node.min_values_relaxed)?;
             for item in &layout.bins[bin].items {
@@ -189,7 +206,7 @@ impl Search<'_> {
             }
             launches.push(node);
         }
-        let swaps_spot = !is_priceless && removed().all(|each| each.footprint.is_spot);
+        let swaps_spot = !at_any_price && removed().all(|each| each.footprint.is_spot);
         if swaps_spot && !launches.iter().all(|node| self.may_replace_spot(node, set.len())) {
             return None;
         }
@@ -209,10 +226,10 @@ impl Search<'_> {
         let added =
             |bin: BinId| if layout.size(bin).stock.is_some() { layout.size(bin).cost } else { layout.size(bin).price };
         let saving = old_cost - (first_new..layout.bins.len()).map(added).sum::<f64>();
-        if !layout.joins_hold(shapes) {
+        if !layout.affinities_hold(shapes) {
             return None;
         }
-        layout.budget = spare;
+        layout.headroom = headroom;
         Some(Move { removes: set.to_vec(), launches, saving })
     }
 
@@ -225,12 +242,12 @@ impl Search<'_> {
     }
 
     fn accept(&mut self, found: Move, first_new: BinId, arrivals: &[Arrival]) {
-        for index in arrivals.iter().filter_map(|(bin, _)| self.candidate_at.get(bin)) {
+        for index in arrivals.iter().filter_map(|arrival| self.candidate_at.get(&arrival.bin)) {
             self.states[*index] = State::Staying;
         }
         // No other move may depend on this one.
         for bin in &mut self.layout.bins[first_new..] {
-            bin.is_shut = true;
+            bin.is_cordoned = true;
         }
         for &index in &found.removes {
             self.states[index] = State::Removed;

@@ -9,13 +9,13 @@ use joiner_model::{NODE_NAME, NodeRule, Pool};
 /// Bounds the product of open labels that are also topology keys.
 const MAX_PER_TERM: usize = 64;
 
-pub struct Template<'a> {
+pub struct PoolVariant<'a> {
     pub pool_index: usize,
     pub pool: &'a Pool,
     pub labels: Labels,
 }
 
-impl<'a> Template<'a> {
+impl<'a> PoolVariant<'a> {
     /// The choices that the pods' `terms` and `topology_keys` make worth having.
     pub fn expand(pool_index: usize, pool: &'a Pool, terms: &[&[Requirement]], topology_keys: &[&str]) -> Vec<Self> {
         let mut open: BTreeMap<&str, Vec<&Requirement>> = BTreeMap::new();

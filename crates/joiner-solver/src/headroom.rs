@@ -13,21 +13,21 @@ pub struct Stock {
 }
 
 #[derive(Clone)]
-pub struct Budget {
+pub struct Headroom {
     /// By pool and limit.
-    pub headroom: Vec<Vector>,
+    pub by_pool: Vec<Vector>,
     /// How many of each pool's first limits are the cluster's caps.
-    shared: usize,
+    cap_count: usize,
     pub stocks: Vec<i64>,
 }
 
-impl Budget {
+impl Headroom {
     pub fn new(snapshot: &Snapshot) -> Self {
         let pools = &snapshot.pools;
         let committed = snapshot.commitments.iter().map(|commitment| commitment.quantity);
         Self {
-            headroom: pools.iter().map(|pool| pool.headroom.iter().map(|(_, left)| *left).collect()).collect(),
-            shared: pools
+            by_pool: pools.iter().map(|pool| pool.headroom.iter().map(|(_, left)| *left).collect()).collect(),
+            cap_count: pools
                 .first()
                 .map_or(0, |pool| pool.headroom.iter().filter(|(name, _)| limits::is_cap(name)).count()),
             stocks: snapshot.reservations.values().copied().chain(committed).collect(),
@@ -36,9 +36,9 @@ impl Budget {
 
     /// With `times` negative, gives back. A node whose pool cannot launch still counts against the caps.
     pub fn take(&mut self, pool: Option<usize>, charge: &[i64], times: i64) {
-        let shared = &charge[..self.shared.min(charge.len())];
-        for (index, headroom) in self.headroom.iter_mut().enumerate() {
-            add(headroom, if Some(index) == pool { charge } else { shared }, -times);
+        let of_caps = &charge[..self.cap_count.min(charge.len())];
+        for (index, headroom) in self.by_pool.iter_mut().enumerate() {
+            add(headroom, if Some(index) == pool { charge } else { of_caps }, -times);
         }
     }
 

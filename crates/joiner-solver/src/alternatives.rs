@@ -4,13 +4,13 @@ use joiner_api::{Requirement, keys};
 use joiner_model::{CapacityType, OfferingId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::budget::Stock;
 use crate::counters::HOST_KEY;
+use crate::headroom::Stock;
 use crate::layout::{BinId, Layout};
+use crate::pool_variants::PoolVariant;
 use crate::sites::{SiteId, charge};
 use crate::space::{Vector, add, fits, fits_beside};
-use crate::tally::Spot;
-use crate::templates::Template;
+use crate::tally::BinAt;
 
 /// On demand, a dearer fallback than this is worse than planning the pods again.
 const ON_DEMAND_TOLERANCE: f64 = 1.1;
@@ -24,32 +24,32 @@ const MAX_TYPES: usize = 60;
 /// Whether the bin's pods, and everyone else's, would be as well off if it were launched at the other site.
 fn is_interchangeable(layout: &Layout, bin: BinId, other: SiteId) -> bool {
     let problem = layout.problem;
-    let spot = layout.spot(bin);
-    let here = &problem.sites[spot.site];
+    let at = layout.bin_at(bin);
+    let here = &problem.sites[at.site];
     let there = &problem.sites[other];
     let same_domain = |counter: &usize| {
-        layout.tally.domain(*counter, spot) == layout.tally.domain(*counter, Spot { bin, site: other })
+        layout.tally.domain(*counter, at) == layout.tally.domain(*counter, BinAt { bin, site: other })
     };
-    here.template == there.template
+    here.pool_variant == there.pool_variant
         && here.residents == there.residents
         && here.residents.iter().all(same_domain)
         && layout.bins[bin].items.iter().all(|item| {
             let shape = &problem.shapes[item.shape];
-let variant = problem.shapes[item.shape].variant(item.level);
-            let checked = variant.checks.iter().flat_map(|check| check.counters());
-            problem.admits(variant, other) && checked.chain(&shape.counted_by).all(same_domain)
+let relaxation = problem.shapes[item.shape].relaxation(item.level);
+            let checked = relaxation.checks.iter().flat_map(|check| check.counters());
+            problem.admits(relaxation, other) && checked.chain(&shape.counted_by).all(same_domain)
         })
         // A spread may have counted on this node to make its domain exist, or on its absence.
-        && problem.counters.field_keys.iter().zip(&problem.field_sites).all(|(key, sites)| {
+        && problem.counters.scope_keys.iter().zip(&problem.scope_sites).all(|(key, sites)| {
             let place = |site: SiteId| problem.sites[site].domains[*key].filter(|_| sites.contains(site));
-            *key == HOST_KEY || place(spot.site) == place(other)
+            *key == HOST_KEY || place(at.site) == place(other)
         })
 }
 
 /// The offerings that would hold the bin's pods, available or not.
-fn suitable(layout: &Layout, bin: BinId, template: &Template) -> Vec<OfferingId> {
+fn suitable(layout: &Layout, bin: BinId, pool_variant: &PoolVariant) -> Vec<OfferingId> {
     let problem = layout.problem;
-    let catalog = &template.pool.catalog;
+    let catalog = &pool_variant.pool.catalog;
     let mut found = Vec::new();
     for site in (problem.host_count()..problem.sites.len()).filter(|site| is_interchangeable(layout, bin, *site)) {
         let site = &problem.sites[site];
@@ -58,7 +58,7 @@ fn suitable(layout: &Layout, bin: BinId, template: &Template) -> Vec<OfferingId>
             fits_beside(
                 &site.overhead,
                 &layout.bins[bin].used,
-                &problem.allocatable[template.pool_index][instance_type],
+                &problem.allocatable[pool_variant.pool_index][instance_type],
             ) && site.daemon_requests.fits_in(&catalog.types[instance_type].allocatable)
         }));
     }
@@ -66,36 +66,38 @@ fn suitable(layout: &Layout, bin: BinId, template: &Template) -> Vec<OfferingId>
     found
 }
 
-pub fn distinct_values(template: &Template, offerings: &[OfferingId], key: &str) -> usize {
-    let values = offerings.iter().filter_map(|id| template.pool.catalog.label(*id, key).or(template.label(key)));
+pub fn distinct_values(pool_variant: &PoolVariant, offerings: &[OfferingId], key: &str) -> usize {
+    let values =
+        offerings.iter().filter_map(|id| pool_variant.pool.catalog.label(*id, key).or(pool_variant.label(key)));
     values.collect::<FxHashSet<&str>>().len()
 }
 
 /// The `minValues` that choices among machines can meet. One on a custom label has nothing to choose from.
-fn minimums<'a>(template: &'a Template) -> impl Iterator<Item = (&'a Requirement, usize)> {
-    let on_machines = template.pool.requirements.iter().filter(|test| template.pool.catalog.decides(&test.key));
+fn minimums<'a>(pool_variant: &'a PoolVariant) -> impl Iterator<Item = (&'a Requirement, usize)> {
+    let on_machines = pool_variant.pool.requirements.iter().filter(|test| pool_variant.pool.catalog.decides(&test.key));
     on_machines.filter_map(|test| Some((test, test.min_values?)))
 }
 
 /// The first `minValues` that the bin's alternatives would miss. What is paid for in any case is used all the same.
-pub fn shortfall(layout: &Layout, bin: BinId) -> Option<(String, usize)> {
-    let template = layout.problem.template(layout.bins[bin].site)?;
-    if minimums(template).next().is_none() || layout.size(bin).stock.is_some() {
+pub fn missed_min_values(layout: &Layout, bin: BinId) -> Option<(String, usize)> {
+    let pool_variant = layout.problem.pool_variant(layout.bins[bin].site)?;
+    if minimums(pool_variant).next().is_none() || layout.size(bin).stock.is_some() {
         return None;
     }
-    let found = alternatives(layout, bin, template, None);
-    let missed = minimums(template).find(|(test, wanted)| distinct_values(template, &found, &test.key) < *wanted);
+    let found = for_bin(layout, bin, pool_variant, None);
+    let missed =
+        minimums(pool_variant).find(|(test, wanted)| distinct_values(pool_variant, &found, &test.key) < *wanted);
     missed.map(|(test, wanted)| (test.key.clone(), wanted))
 }
 
-pub fn is_broad(layout: &Layout, bin: BinId) -> bool {
+pub fn meets_min_values(layout: &Layout, bin: BinId) -> bool {
     let is_alone = matches!(layout.bins[bin].items[..], [only] if only.count == 1);
-    !layout.problem.options.strict_min_values && is_alone || shortfall(layout, bin).is_none()
+    !layout.problem.options.strict_min_values && is_alone || missed_min_values(layout, bin).is_none()
 }
 
 /// Takes pods out until the bin meets its pool's `minValues`. False if it cannot be launched even with one.
 pub fn thin_out(layout: &mut Layout, bin: BinId) -> bool {
-    if is_broad(layout, bin) {
+    if meets_min_values(layout, bin) {
         return true;
     }
     let all = layout.bins[bin].items.clone();
@@ -107,7 +109,7 @@ pub fn thin_out(layout: &mut Layout, bin: BinId) -> bool {
         }
         layout.undo_place(bin, pods.div_ceil(4));
         layout.shrink(bin);
-        if shortfall(layout, bin).is_none() {
+        if missed_min_values(layout, bin).is_none() {
             return true;
         }
     }
@@ -124,21 +126,22 @@ pub fn thin_out(layout: &mut Layout, bin: BinId) -> bool {
 }
 
 /// Cheapest first, after the bin's own offering. A claim can only list types, zones and capacity types, so every
-/// combination of those returned must suit. With `spare`, larger types must fit in that much more of the limits.
-pub fn alternatives(layout: &Layout, bin: BinId, template: &Template, spare: Option<&Vector>) -> Vec<OfferingId> {
-    let pool = template.pool;
-    let catalog = &template.pool.catalog;
+/// combination of those returned must suit. With `headroom`, larger types must fit in that much more of the limits.
+pub fn for_bin(layout: &Layout, bin: BinId, pool_variant: &PoolVariant, headroom: Option<&Vector>) -> Vec<OfferingId> {
+    let pool = pool_variant.pool;
+    let catalog = &pool_variant.pool.catalog;
     let own_id = layout.size(bin).offering;
     let own = catalog.offerings[own_id];
     if own.capacity_type == CapacityType::Reserved {
         return vec![own_id];
     }
-    let suitable = suitable(layout, bin, template);
-    let any_market = minimums(template).any(|(test, wanted)| test.key == keys::CAPACITY_TYPE && wanted > 1);
-    let in_markets = |id: &OfferingId| {
-        catalog.offerings[*id].capacity_type == own.capacity_type || any_market && catalog.reservation(*id).is_none()
+    let suitable = suitable(layout, bin, pool_variant);
+    let any_capacity_type = minimums(pool_variant).any(|(test, wanted)| test.key == keys::CAPACITY_TYPE && wanted > 1);
+    let has_capacity_type = |id: &OfferingId| {
+        catalog.offerings[*id].capacity_type == own.capacity_type
+            || any_capacity_type && catalog.reservation(*id).is_none()
     };
-    let offered = |instance_type: usize| catalog.offerings_of(instance_type).filter(in_markets);
+    let offered = |instance_type: usize| catalog.offerings_of(instance_type).filter(has_capacity_type);
     let suits = |id: OfferingId| suitable.binary_search(&id).is_ok();
     let zones: Vec<bool> = (0..catalog.zones.len())
         .map(|zone| {
@@ -147,10 +150,10 @@ pub fn alternatives(layout: &Layout, bin: BinId, template: &Template, spare: Opt
                 || is_used && offered(own.instance_type).all(|id| catalog.offerings[id].zone != zone || suits(id))
         })
         .collect();
-    let mut budget = spare.unwrap_or(&layout.budget.headroom[template.pool_index]).clone();
-    add(&mut budget, &layout.size(bin).charge, 1);
+    let mut allowed = headroom.unwrap_or(&layout.headroom.by_pool[pool_variant.pool_index]).clone();
+    add(&mut allowed, &layout.size(bin).charge, 1);
     let mut verdicts: FxHashMap<usize, bool> = FxHashMap::default();
-    let mut found: Vec<OfferingId> = suitable.iter().copied().filter(in_markets).collect();
+    let mut found: Vec<OfferingId> = suitable.iter().copied().filter(has_capacity_type).collect();
     found.retain(|id| {
         let offering = catalog.offerings[*id];
         let type_suits = || offered(offering.instance_type).all(|id| !zones[catalog.offerings[id].zone] || suits(id));
@@ -162,21 +165,33 @@ pub fn alternatives(layout: &Layout, bin: BinId, template: &Template, spare: Opt
         *id != own_id
             && layout.size(bin).stock.is_none_or(is_covered)
             // A cap on dollars tells the zones of one type apart.
-            && fits(&charge(template, *id), &budget)
+            && fits(&charge(pool_variant, *id), &allowed)
             && zones[offering.zone]
             && pool.available.contains(*id)
             && *verdicts.entry(offering.instance_type).or_insert_with(type_suits)
     });
     found.sort_by(|a, b| catalog.offerings[*a].price.total_cmp(&catalog.offerings[*b].price));
-    within_tolerance(template, own_id, found)
+    within_tolerance(pool_variant, own_id, found)
 }
 
-fn within_tolerance(template: &Template, own_id: OfferingId, others: Vec<OfferingId>) -> Vec<OfferingId> {
-    let catalog = &template.pool.catalog;
+/// One `minValues` requirement, and the values that the offerings kept so far give it.
+struct MinValuesProgress<'a> {
+    key: &'a str,
+    wanted: usize,
+    values: FxHashSet<&'a str>,
+}
+
+/// Keeps the offerings that cost little more than the node's own, and any others that `minValues` needs.
+fn within_tolerance(pool_variant: &PoolVariant, own_id: OfferingId, others: Vec<OfferingId>) -> Vec<OfferingId> {
+    let catalog = &pool_variant.pool.catalog;
     let own = catalog.offerings[own_id];
     let value = |id: OfferingId, key: &str| catalog.label(id, key).unwrap_or_default();
-    let mut seen: Vec<(&str, usize, FxHashSet<&str>)> = minimums(template)
-        .map(|(test, wanted)| (test.key.as_str(), wanted, [value(own_id, &test.key)].into_iter().collect()))
+    let mut seen: Vec<MinValuesProgress> = minimums(pool_variant)
+        .map(|(test, wanted)| MinValuesProgress {
+            key: &test.key,
+            wanted,
+            values: [value(own_id, &test.key)].into_iter().collect(),
+        })
         .collect();
     let mut types: FxHashSet<usize> = [own.instance_type].into_iter().collect();
     let mut kept = vec![own_id];
@@ -190,9 +205,9 @@ fn within_tolerance(template: &Template, own_id: OfferingId, others: Vec<Offerin
         let is_plain = !catalog.instance_type(id).exotic || catalog.instance_type(own_id).exotic;
         let has_room = types.len() < MAX_TYPES || types.contains(&offering.instance_type);
         let is_needed =
-            seen.iter().any(|(key, wanted, values)| values.len() < *wanted && !values.contains(value(id, key)));
+            seen.iter().any(|each| each.values.len() < each.wanted && !each.values.contains(value(id, each.key)));
         if is_needed || is_plain && has_room && offering.price <= own.price * tolerance {
-            for (key, _, values) in &mut seen {
+            for MinValuesProgress { key, values, .. } in &mut seen {
                 values.insert(value(id, key));
             }
             types.insert(offering.instance_type);
