@@ -1,3 +1,7 @@
+//! The CapacityBuffer resource, which asks for spare room for pods that do not exist yet.
+//!
+//! Doc comments on its types become descriptions in the CRD that `crd` generates.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

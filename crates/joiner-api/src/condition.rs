@@ -1,3 +1,5 @@
+//! Status conditions, which the custom resources share, and the rule that derives `Ready` from the others.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -1,3 +1,5 @@
+//! Reads and writes durations in Go's notation, which Karpenter's resources, annotations and flags use.
+
 use std::time::Duration;
 
 /// Reads a non-negative duration in Go's notation, such as `90s`, `1h30m` or `1.5ms`.

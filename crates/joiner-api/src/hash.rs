@@ -5,8 +5,7 @@
 use crate::nodeclass::{BlockDevice, BlockDeviceMapping, ClassSpec, Kubelet};
 use crate::{Labels, Quantity, Taint, Template, parse_duration};
 
-/// FNV-1 (not FNV-1a), 64 bits.
-/// 64-bit FNV-1.
+/// Computes the 64-bit FNV-1 hash (not FNV-1a).
 pub fn fnv(bytes: &[u8]) -> u64 {
     bytes.iter().fold(14_695_981_039_346_656_037, |hash, byte| hash.wrapping_mul(1_099_511_628_211) ^ u64::from(*byte))
 }

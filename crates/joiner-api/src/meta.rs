@@ -1,3 +1,5 @@
+//! The object metadata that the custom resources and the decoded Kubernetes objects share.
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};

@@ -1,3 +1,7 @@
+//! The NodeClaim resource, which records one node from its launch to its termination.
+//!
+//! Doc comments on its types become descriptions in the CRD that `crd` generates.
+
 use std::time::Duration;
 
 use schemars::JsonSchema;

@@ -1,3 +1,7 @@
+//! The NodePool resource, which says what nodes may be launched and when they may be disrupted.
+//!
+//! Doc comments on its types become descriptions in the CRD that `crd` generates. Its drift hash is in `hash`.
+
 use std::time::Duration;
 
 use schemars::JsonSchema;

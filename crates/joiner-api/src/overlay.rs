@@ -1,3 +1,7 @@
+//! The NodeOverlay resource, which changes the price or the capacity of the offerings that it selects.
+//!
+//! Doc comments on its types become descriptions in the CRD that `crd` generates.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

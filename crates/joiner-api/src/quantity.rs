@@ -1,3 +1,5 @@
+//! Reads and writes Kubernetes quantities, such as `500m` and `2Gi`, for requests, limits and capacities.
+
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;

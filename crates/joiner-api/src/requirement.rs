@@ -1,3 +1,5 @@
+//! A [`Requirement`] on one label. NodePools, NodeClaims, overlays and the selectors of pods are all made of these.
+
 use std::fmt;
 
 use schemars::JsonSchema;

@@ -1,3 +1,5 @@
+//! Taints, as NodePools, NodeClaims and Nodes carry them. Tolerations are in `joiner-model`.
+
 use std::fmt;
 
 use schemars::JsonSchema;

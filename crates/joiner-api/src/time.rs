@@ -1,3 +1,5 @@
+//! A point in time as a plain value, for timestamps in objects and for the engine's clock.
+
 use std::borrow::Cow;
 use std::fmt;
 use std::ops::{Add, Sub};

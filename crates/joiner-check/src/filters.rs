@@ -1,4 +1,6 @@
-//! kube-scheduler's filters, as its documentation describes them.
+//! Says whether one pod may be bound to one node, by kube-scheduler's filters as its documentation describes them.
+//!
+//! The judges of plans and of moves build [`Filters`] afresh for every pod that they bind.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,5 +1,8 @@
 //! A naive judge of plans and of consolidation's moves. It shares no code with the solver: it binds one pod at a time
 //! by kube-scheduler's filters, and counts everything afresh for each.
+//!
+//! [`judge`] checks a plan, and [`judge_moves`] a set of moves. Both rest on `filters`, which says whether one pod may
+//! go on one node, and on `limits`. For moves, `places` searches for a way to bind the displaced pods.
 
 mod filters;
 mod limits;

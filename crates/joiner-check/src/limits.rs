@@ -1,4 +1,6 @@
-//! Pools' limits, the cluster's caps and the spot share, whichever of a node's alternatives EC2 picks.
+//! Checks pools' limits, the cluster's caps and the on-demand share, whichever of a node's alternatives is launched.
+//!
+//! A plan is checked as one [`Step`], and a set of moves as one step for each.
 
 use joiner_model::limits::{Footprint, SPOT_CPU, is_cap};
 use joiner_model::{CapacityType, OfferingId, PlannedNode, Pool, Snapshot};
@@ -6,9 +8,9 @@ use joiner_model::{CapacityType, OfferingId, PlannedNode, Pool, Snapshot};
 /// Nodes that come and go together.
 pub struct Step<'a> {
     pub launches: &'a [PlannedNode],
-    /// Each with its pool, if that is in the snapshot.
+    /// The nodes that go, each with the index of its pool if that is in the snapshot.
     pub removes: Vec<(Option<usize>, &'a Footprint)>,
-    /// Its nodes have to go, even if that costs their pool its share on demand.
+    /// Whether the nodes must go even if that costs their pool its on-demand share.
     pub is_for_drift: bool,
 }
 
@@ -73,7 +75,7 @@ pub fn judge_limits(snapshot: &Snapshot, steps: &[Step]) -> Result<(), String> {
 
 /// Whichever of the steps are carried out, no pool may fall short of its share on demand, or further short than it was.
 pub fn judge_spot_shares(snapshot: &Snapshot, steps: &[Step]) -> Result<(), String> {
-    /// In millicores.
+    /// This many millicores are allowed for rounding.
     const ROUNDING: f64 = 1.0;
     for (index, pool) in snapshot.pools.iter().enumerate() {
         let Some(mix) = pool.mix else { continue };

@@ -13,7 +13,7 @@ use crate::{judge_claim, judge_reservations, new_host, with_daemons};
 
 /// One spot node is replaced by another only if so many types would do.
 const MIN_SPOT_TYPES: usize = 15;
-/// In dollars an hour.
+/// This many dollars an hour are allowed for rounding.
 const ROUNDING: f64 = 1e-6;
 
 /// A node that a move may remove.
@@ -21,7 +21,7 @@ const ROUNDING: f64 = 1e-6;
 pub struct OldNode {
     /// An index into the snapshot's hosts. That host holds only the pods that would not move.
     pub host: usize,
-    /// The others, as indices into the snapshot's pods.
+    /// The pods that would move, as indices into the snapshot's pods.
     pub pods: Vec<usize>,
     /// An index into the snapshot's pools, if its own is there.
     pub pool: Option<usize>,
@@ -30,7 +30,7 @@ pub struct OldNode {
     pub footprint: Footprint,
     /// The least that its removal must save, in dollars an hour.
     pub min_saving: f64,
-    /// It has drifted, and must go at any price.
+    /// Whether the node has drifted, and so must go at any price.
     pub is_drifted: bool,
 }
 

@@ -1,4 +1,4 @@
-//! Whether some pods can all be bound, found by trying every node for every pod in every order.
+//! Decides for `moves` whether the displaced pods can all be bound, by trying every node for every pod in every order.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

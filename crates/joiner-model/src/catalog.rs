@@ -1,4 +1,9 @@
-//! What a node class can launch, stored by column so that a requirement compiles to a bitset quickly.
+//! The [`Catalog`] of what a node class can launch: instance types, zones and priced offerings.
+//!
+//! Labels are stored by column, so that a requirement compiles quickly to a bitset of offerings. Each pool of a
+//! snapshot has a catalogue, and a plan names offerings by their index in it.
+//!
+//! capacity block => Whether the reservation is a capacity block, which ends at a set time.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -40,7 +45,7 @@ pub struct InstanceType {
     pub allocatable: Resources,
     /// How many EBS volumes pods can attach.
     pub attach_limit: i64,
-    /// Bare metal or accelerated: not to be had for a mere tie in price.
+    /// Whether the type is bare metal or accelerated. Such a type is not chosen for a mere tie in price.
     pub exotic: bool,
 }
 
@@ -82,7 +87,7 @@ pub struct Offering {
     pub capacity_type: CapacityType,
     /// An index into the catalogue's reservations.
     pub reservation: Option<u16>,
-    /// Dollars an hour.
+    /// The price is in dollars an hour.
     pub price: f64,
 }
 
@@ -93,7 +98,7 @@ pub struct OfferingKey {
     pub instance_type: String,
     pub zone: String,
     pub capacity_type: CapacityType,
-    /// Its ID.
+    /// The ID of the capacity reservation, if the offering is reserved.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reservation: Option<String>,
 }
@@ -131,14 +136,14 @@ struct Column {
 pub struct Catalog {
     pub types: Vec<InstanceType>,
     pub zones: Vec<Zone>,
-    /// In the order of their types.
+    /// The offerings are sorted by instance type.
     pub offerings: Vec<Offering>,
     pub reservations: Vec<Reservation>,
     /// Labels whose value is asked for at launch, with any offering, and the values that each can take.
     pub options: BTreeMap<&'static str, Vec<String>>,
     /// The fixed cost of a node that every price includes.
     pub node_cost: f64,
-    /// By type.
+    /// For each instance type, the ID of its first offering.
     first_offerings: Vec<OfferingId>,
     // Copies with other prices or capacities share these two.
     columns: Arc<BTreeMap<String, Column>>,
@@ -150,7 +155,7 @@ impl Catalog {
         Self { zones, ..Self::default() }
     }
 
-    /// Adds a type with its labels and, as (zone index, capacity type, price), its offerings.
+    /// Adds an instance type with its labels and offerings. Each offer is a zone's index, a capacity type and a price.
     pub fn push(
         &mut self,
         instance_type: InstanceType,
@@ -281,7 +286,7 @@ impl Catalog {
         self.passing_all(vec![test])
     }
 
-    /// The offerings that pass those of the tests that are about labels of the machine.
+    /// The offerings that pass the tests on labels that offerings decide. Other tests are ignored.
     pub fn meeting<'a>(&self, tests: impl IntoIterator<Item = &'a Requirement>) -> FixedBitSet {
         self.passing_all(tests.into_iter().filter(|test| self.decides(&test.key)).collect())
     }
@@ -322,7 +327,7 @@ impl Catalog {
         });
     }
 
-    /// Whether a label comes from the machine, if at all, and never from its NodePool.
+    /// Whether a label comes from the offering, if at all, and never from the NodePool.
     pub fn decides(&self, key: &str) -> bool {
         self.defines(key)
             || keys::is_well_known(key) && key != keys::POOL && key != keys::CLASS && !self.options.contains_key(key)

@@ -1,8 +1,13 @@
-//! The compact cluster.
+//! The compact model of a cluster, which the engine, the solver and the command line share. It knows no I/O.
 //!
-//! [`Decoder`] turns API objects into slim structs; whole Pods and Nodes are never kept. Pods of one workload share
-//! one [`SchedulingSpec`]. A [`Catalog`] holds what a node class can launch. A [`Snapshot`] is the question put to the solver,
-//! and a [`Plan`] is its answer.
+//! - [`Decoder`] turns API objects into an [`Object`] of slim structs; whole Pods and Nodes are never kept. Pods of one
+//!   workload share one [`SchedulingSpec`].
+//! - [`Manifests`] reads files as a cluster would admit them, through the same decoder.
+//! - [`SupportingObjects`] stores the kinds that Joiner only reads, among them [`Storage`] and [`Devices`].
+//! - A [`Catalog`] holds what a node class can launch, and [`limits`] what bounds launches.
+//! - A [`Snapshot`] is the question put to the solver. A [`Plan`] is its answer, with a [`Refusal`] for each pod that
+//!   gets no node.
+//! - [`digest`] computes the hashes that are stored in annotations.
 
 mod catalog;
 mod decode;

@@ -1,4 +1,7 @@
-//! What bounds launches beyond a pool's own `limits`, and the discounts that all pools share.
+//! Defines what bounds launches beyond a pool's own `limits`: the cluster's caps and the on-demand share. It also
+//! defines commitments, the discounts that all pools share.
+//!
+//! Caps and the share appear as named limits in `Pool::headroom`, and [`charge`] says what a node takes of each.
 
 use joiner_api::Requirement;
 
@@ -15,7 +18,7 @@ pub fn is_cap(limit: &str) -> bool {
     [CLUSTER_NODES, CLUSTER_CPU, CLUSTER_PRICE].contains(&limit)
 }
 
-/// Dollars as a whole number, of millionths.
+/// Converts dollars to a whole number of millionths.
 pub fn microdollars(dollars: f64) -> i64 {
     ((dollars * 1e6).round() as i64).min(Resources::MAX)
 }
@@ -79,13 +82,13 @@ impl Mix {
 /// A Savings Plan or Reserved Instances: a discount on a quantity of on-demand capacity, which is paid for in any case.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Commitment {
-    /// Tests of a machine's labels.
+    /// The commitment covers the offerings whose labels meet these requirements.
     pub covers: Vec<Requirement>,
     /// The cap that counts in the same unit as the quantity.
     pub unit: &'static str,
-    /// In a snapshot, what existing nodes leave of it; negative if they exceed it.
+    /// The committed amount. In a snapshot it is what existing nodes leave, and negative if they exceed it.
     pub quantity: i64,
-    /// As a share of the price.
+    /// The discount is a share of the price.
     pub discount: f64,
 }
 

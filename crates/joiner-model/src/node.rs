@@ -1,3 +1,5 @@
+//! The slim [`Node`] that `decode` makes of a Kubernetes Node. The solver does not see it, but a `Host` made from it.
+
 use joiner_api::{Conditions, Meta, Taint, TaintEffect, keys};
 
 use crate::{OfferingKey, Resources};
@@ -11,7 +13,7 @@ pub struct Node {
     pub capacity: Resources,
     pub allocatable: Resources,
     pub ready: bool,
-    /// Without their messages.
+    /// The node's conditions, without their messages.
     pub conditions: Conditions,
 }
 
@@ -20,7 +22,7 @@ impl Node {
         self.metadata.labels.contains_key(keys::CLASS)
     }
 
-    /// Also of a node in one of EKS's own groups.
+    /// The offering that the node's labels name. This also works for a node of an EKS managed node group.
     pub fn offering_key(&self) -> Option<OfferingKey> {
         let mut labels = self.metadata.labels.clone();
         let is_spot = self.metadata.label("eks.amazonaws.com/capacityType") == Some("SPOT");

@@ -1,3 +1,6 @@
+//! Names and wraps the objects that Joiner reads: a [`Kind`] and a [`Key`] identify one, and an [`Object`] is what
+//! `decode` makes of it.
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -217,7 +220,7 @@ pub enum Object {
     /// A CSINode: the most volumes that each driver can attach.
     AttachLimits(Vec<(String, i64)>),
     Attachment(Attachment),
-    /// Its selectors.
+    /// A DeviceClass, of which only the selector expressions are kept.
     DeviceClass(Vec<String>),
     DeviceClaim(Arc<DeviceClaim>),
     DeviceClaimTemplate(Arc<DeviceClaim>),
@@ -236,7 +239,7 @@ impl Object {
         }
     }
 
-    /// Of a Node, even one that does not decode.
+    /// The provider ID of a Node, even of one that does not decode.
     pub fn provider_id(&self) -> Option<&str> {
         match self {
             Self::Node(node) => Some(&node.provider_id),

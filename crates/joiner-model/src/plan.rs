@@ -1,3 +1,5 @@
+//! The solver's answer to a [`crate::Snapshot`]: the nodes to launch, and a place or a [`Refusal`] for each pod.
+
 use joiner_api::{Labels, Requirement};
 
 use crate::{OfferingId, Refusal, Resources};
@@ -6,7 +8,7 @@ use crate::{OfferingId, Refusal, Resources};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     pub nodes: Vec<PlannedNode>,
-    /// One for each pod.
+    /// The placement of each of the snapshot's pods, in the same order.
     pub placements: Vec<Placement>,
     pub refusals: Vec<Refusal>,
     /// The placed pods, in an order in which kube-scheduler can bind them all.
@@ -28,7 +30,7 @@ pub struct PlannedNode {
     pub pool: usize,
     /// The offering that the node was sized for.
     pub offering: OfferingId,
-    /// Dollars an hour, after any discount.
+    /// The price in dollars an hour, after any discount.
     pub price: f64,
     /// An index into the snapshot's commitments.
     pub commitment: Option<usize>,
@@ -45,7 +47,7 @@ pub struct PlannedNode {
 }
 
 impl Plan {
-    /// Dollars an hour for the new nodes.
+    /// What the new nodes cost, in dollars an hour.
     pub fn price(&self) -> f64 {
         self.nodes.iter().fold(0.0, |sum, node| sum + node.price)
     }

@@ -1,3 +1,7 @@
+//! The slim [`Pod`] that `decode` makes of a Kubernetes Pod, and the questions that are asked of one.
+//!
+//! The types of its scheduling rules are in `rules`.
+
 use std::sync::Arc;
 
 use joiner_api::{Labels, Requirement, Taint, TaintEffect, Time, parse_duration};
@@ -8,7 +12,7 @@ use crate::{ClaimRef, HostPort, Key, NodeRule, PodTerm, Resources, Spread, Toler
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct SchedulingSpec {
     pub namespace: String,
-    /// Includes the pod's own slot in `pods`.
+    /// The effective requests, including the pod's own slot in `pods`.
     pub requests: Resources,
     pub priority: i32,
     /// The node selector and the required node affinity together.
@@ -39,7 +43,7 @@ pub enum Owner {
     DaemonSet(Arc<str>),
     /// The pod is static.
     Node,
-    /// It is a unit of a CapacityBuffer, and exists only in plans.
+    /// The pod is a unit of a CapacityBuffer, and exists only in plans.
     Buffer,
     StatefulSet,
     ReplicaSet(Arc<str>),
@@ -63,7 +67,7 @@ pub enum Surge {
     #[default]
     Off,
     Wanted,
-    /// It has left its ReplicaSet, which is making the successor.
+    /// The pod has left its ReplicaSet, which is making the successor.
     Released(Arc<Release>),
 }
 
@@ -115,7 +119,7 @@ pub struct PodMetricsInfo {
     pub limits: Resources,
     /// The API path of its first owner.
     pub owner_path: String,
-    /// As Kubernetes spells it.
+    /// The pod's phase, as Kubernetes spells it.
     pub phase: String,
 }
 
@@ -164,7 +168,8 @@ impl Pod {
         self.protected_until().is_ok_and(|until| until.is_some_and(|until| now < until))
     }
 
-    /// Equal for pods that can take each other's place in a plan. Claims store it, so it never changes.
+    /// A digest that is equal for pods that can take each other's place in a plan. Claims store it, so its computation
+    /// must never change.
     pub fn fingerprint(&self) -> u32 {
         crate::digest::of_pod(self)
     }

@@ -32,7 +32,7 @@ pub enum VolumeProblem {
     InUse,
 }
 
-/// In the order in which they are checked, so a later one is a nearer miss.
+/// What keeps a pod out of one pool. The variants are in the order of checking, so a later one is a nearer miss.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Obstacle {
     NoInstanceType,

@@ -1,3 +1,7 @@
+//! Resource amounts as whole numbers, for the requests of pods and the capacity of nodes.
+//!
+//! The API's [`Quantities`] are converted once, on decoding, so that later arithmetic is exact and cheap.
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::AddAssign;

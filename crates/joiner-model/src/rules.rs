@@ -1,4 +1,6 @@
-//! The scheduling rules that a pod can carry.
+//! The scheduling rules that a pod can carry, and whether one node or pod matches each.
+//!
+//! Rules that count pods across nodes are only described here. The solver and `joiner-check` each evaluate them.
 
 use joiner_api::{Labels, Requirement, Taint};
 use serde::Deserialize;
@@ -73,7 +75,7 @@ pub fn tolerates(tolerations: &[Toleration], taint: &Taint) -> bool {
 pub struct HostPort {
     pub protocol: String,
     pub port: i32,
-    /// Empty for every address.
+    /// The host address, which is empty if the port is bound on every address.
     pub ip: String,
 }
 
@@ -104,7 +106,7 @@ pub struct PodTerm {
     pub selector: Selector,
     pub namespaces: Vec<String>,
     pub namespace_selector: Selector,
-    /// `None` for a required term.
+    /// The weight of a preferred term, or `None` for a required one.
     pub weight: Option<i32>,
 }
 

@@ -1,3 +1,8 @@
+//! The solver's input: the pods to place, the [`Host`]s that may have room and the [`Pool`]s that can launch.
+//!
+//! A snapshot is a plain value that shares its large parts, so it can be sent to another thread. The answer is a
+//! [`crate::Plan`].
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -21,7 +26,7 @@ pub struct Snapshot {
     pub commitments: Vec<Commitment>,
     /// No node is launched for a pending pod of a lower priority.
     pub min_priority: Option<i32>,
-    /// `None` while dynamic resource allocation is off.
+    /// The devices and their claims, or `None` while dynamic resource allocation is off.
     pub devices: Option<Arc<Devices>>,
     pub storage: Arc<Storage>,
     pub namespaces: Arc<BTreeMap<Key, Labels>>,
@@ -39,7 +44,7 @@ pub struct Host {
     pub attach_limits: Vec<(String, i64)>,
     /// Pods that are bound to it or promised to it.
     pub pods: Vec<Arc<Pod>>,
-    /// Takes no more pods, but still counts in the topology.
+    /// Whether the node takes no more pods. It still counts in the topology.
     pub closed: bool,
 }
 
@@ -85,7 +90,7 @@ pub struct Pool {
     pub name: String,
     pub weight: i32,
     pub labels: Labels,
-    /// Under canonical keys, with the template's labels among them.
+    /// The pool's requirements under canonical keys, with the template's labels among them.
     pub requirements: Vec<Requirement>,
     pub taints: Vec<Taint>,
     pub catalog: Arc<Catalog>,
@@ -96,7 +101,7 @@ pub struct Pool {
     pub discouraged: Vec<FixedBitSet>,
     /// What is left of each limit, `nodes` included. The cluster's caps come first, and are the same in every pool.
     pub headroom: Vec<(String, i64)>,
-    /// With it, the last of the limits is that on spot processors.
+    /// The pool's on-demand share, if it has one. The last entry of `headroom` is then the limit on spot processors.
     pub mix: Option<Mix>,
 }
 

@@ -1,4 +1,6 @@
 //! Persistent volumes, as far as they decide where a pod can run.
+//!
+//! `SupportingObjects` keeps [`Storage`] up to date, and the solver asks it for each pod's [`VolumeNeeds`].
 
 use std::collections::BTreeMap;
 
@@ -9,7 +11,7 @@ pub const EBS_DRIVER: &str = "ebs.csi.aws.com";
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct VolumeClaim {
     pub(crate) volume: String,
-    /// `None` asks for the default class.
+    /// The name of the StorageClass, or `None` for the default class.
     pub(crate) class: Option<String>,
     pub(crate) bound: bool,
     pub(crate) unusable: bool,

@@ -1,3 +1,8 @@
+//! Stores the objects that Joiner only reads, such as DaemonSets, volumes and PodDisruptionBudgets.
+//!
+//! The engine fills [`SupportingObjects`] from watches, and `manifests` from files. A snapshot shares its storage,
+//! devices and namespaces.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -32,7 +37,7 @@ pub struct SupportingObjects {
     budgets: BTreeMap<Key, DisruptionBudget>,
     daemon_sets: BTreeMap<Key, Arc<PodTemplate>>,
     limit_ranges: BTreeMap<Key, Arc<LimitRange>>,
-    /// The requests of each DaemonSet's newest pod.
+    /// Each DaemonSet's newest pod, whose requests show what admission adds.
     observed_daemons: BTreeMap<Key, Arc<Pod>>,
 }
 
@@ -202,7 +207,7 @@ impl SupportingObjects {
         self.expected_daemons(|key| self.observed_daemons.get(key).map(|pod| &pod.spec.requests))
     }
 
-    /// The same, without what their real pods have shown.
+    /// One pod for each DaemonSet as its template declares it, ignoring what its real pods request.
     pub fn declared_daemons(&self) -> Vec<Arc<Pod>> {
         self.expected_daemons(|_| None)
     }

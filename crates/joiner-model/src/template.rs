@@ -1,15 +1,19 @@
+//! Pod templates, and the pods that they will give once admission has applied a [`LimitRange`].
+//!
+//! This is how the pods of DaemonSets and buffers are planned for before they exist.
+
 use std::sync::Arc;
 
 use crate::decode::PodResources;
 use crate::{Pod, Resources, Toleration};
 
-/// Of a DaemonSet, a PodTemplate or a workload.
+/// The pod template of a DaemonSet, a PodTemplate or a workload.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodTemplate {
     pub replicas: usize,
     pub generation: i64,
     pub(crate) template: Pod,
-    /// `None` if the pod has been through admission.
+    /// The containers' requests before defaults, or `None` if the pod has been through admission.
     pub(crate) resources: Option<PodResources>,
     pub(crate) host_network: bool,
 }

@@ -1,11 +1,14 @@
-//! Finds room for pods in the bins that there are.
+//! Finds room for waiting pods in the bins that a layout already has, and grows planned nodes if need be.
+//!
+//! Opening nodes is the job of `pack`. Only [`one_by_one`] opens any, for the pods that packing has left over.
 
 use crate::alternatives;
 use crate::layout::{Arrival, BinId, Growth, Item, Layout, REQUIRED_ONLY, ShapeLevel};
 use crate::shapes::ShapeId;
 use crate::space::fits_beside;
 
-/// The scheduler binds a pod wherever its required rules allow, so no preference is a reason to pass a host over.
+/// Places pods on existing hosts, and returns whether it placed any. Preferences are ignored, because the scheduler
+/// binds a pod wherever its required rules allow.
 pub fn onto_hosts(layout: &mut Layout, shapes: &[ShapeId]) -> bool {
     let hosts: Vec<BinId> = (0..layout.problem.host_count()).collect();
     let levels: Vec<ShapeLevel> =
@@ -24,6 +27,7 @@ pub fn into_gaps(layout: &mut Layout, levels: &[ShapeLevel], weight: i32) -> Vec
     first_fit(layout, levels, &bins)
 }
 
+/// Puts the waiting pods of each shape into the first of `bins` that take them. Returns what each bin got.
 pub fn first_fit(layout: &mut Layout, levels: &[ShapeLevel], bins: &[BinId]) -> Vec<Arrival> {
     let problem = layout.problem;
     let waiting = levels.iter().filter(|each| layout.unplaced[each.shape] > 0);
@@ -88,7 +92,8 @@ fn grow_for(layout: &mut Layout, shape: ShapeId, bins: &[BinId]) -> bool {
     false
 }
 
-/// The last resort, slow but thorough: after it, no single new node would take a waiting pod.
+/// Places the remaining pods one at a time, and returns whether it placed any. This is slow but thorough: afterwards no
+/// single new node would take a waiting pod.
 pub fn one_by_one(layout: &mut Layout, shapes: &[ShapeId]) -> bool {
     let mut placed_any = false;
     while onto_hosts(layout, shapes)
@@ -100,6 +105,7 @@ pub fn one_by_one(layout: &mut Layout, shapes: &[ShapeId]) -> bool {
     placed_any
 }
 
+/// Opens a node for one pod, in the pool of the highest weight and then at the lowest cost.
 fn open_for(layout: &mut Layout, shape: ShapeId) -> bool {
     let problem = layout.problem;
     let sites = problem.new_sites(problem.shapes[shape].required().sites);

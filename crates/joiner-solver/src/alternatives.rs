@@ -1,4 +1,9 @@
-//! The other offerings that a planned node may be launched as.
+//! Finds the other offerings that a planned node may be launched as, and checks them against `minValues`.
+//!
+//! The search calls [`meets_min_values`] whenever it adds pods to a planned node, because a fuller node has fewer
+//! alternatives. `report` calls [`for_bin`] for the list that goes into the plan.
+//!
+//! fleet request => This limit on instance types keeps a fleet request small, as in Karpenter.
 
 use joiner_api::{Requirement, keys};
 use joiner_model::{CapacityType, OfferingId};
@@ -12,9 +17,9 @@ use crate::sites::{SiteId, charge};
 use crate::space::{Vector, add, fits, fits_beside};
 use crate::tally::BinAt;
 
-/// On demand, a dearer fallback than this is worse than planning the pods again.
+/// An on-demand alternative may cost this many times the planned price. Above it, planning again is cheaper.
 const ON_DEMAND_TOLERANCE: f64 = 1.1;
-/// Spot needs many capacity pools to choose from.
+/// A spot alternative may cost more, because spot needs many capacity pools to choose from.
 const SPOT_TOLERANCE: f64 = 1.5;
 /// With fewer spot types than this, up to twice the price is accepted to make up the number.
 const ENOUGH_SPOT_TYPES: usize = 10;
@@ -72,13 +77,14 @@ pub fn distinct_values(pool_variant: &PoolVariant, offerings: &[OfferingId], key
     values.collect::<FxHashSet<&str>>().len()
 }
 
-/// The `minValues` that choices among machines can meet. One on a custom label has nothing to choose from.
+/// The pool's `minValues` on labels that offerings decide. A custom label has one value, so its minimum is skipped.
 fn minimums<'a>(pool_variant: &'a PoolVariant) -> impl Iterator<Item = (&'a Requirement, usize)> {
     let on_machines = pool_variant.pool.requirements.iter().filter(|test| pool_variant.pool.catalog.decides(&test.key));
     on_machines.filter_map(|test| Some((test, test.min_values?)))
 }
 
-/// The first `minValues` that the bin's alternatives would miss. What is paid for in any case is used all the same.
+/// The key and the number of the first `minValues` that the bin's alternatives would miss. A node under a reservation
+/// or a commitment is exempt, because it is paid for in any case.
 pub fn missed_min_values(layout: &Layout, bin: BinId) -> Option<(String, usize)> {
     let pool_variant = layout.problem.pool_variant(layout.bins[bin].site)?;
     if minimums(pool_variant).next().is_none() || layout.size(bin).stock.is_some() {
@@ -90,12 +96,13 @@ pub fn missed_min_values(layout: &Layout, bin: BinId) -> Option<(String, usize)>
     missed.map(|(test, wanted)| (test.key.clone(), wanted))
 }
 
+/// Whether the bin may be launched as far as `minValues` goes. Under best effort, a bin with one pod always may.
 pub fn meets_min_values(layout: &Layout, bin: BinId) -> bool {
     let is_alone = matches!(layout.bins[bin].items[..], [only] if only.count == 1);
     !layout.problem.options.strict_min_values && is_alone || missed_min_values(layout, bin).is_none()
 }
 
-/// Takes pods out until the bin meets its pool's `minValues`. False if it cannot be launched even with one.
+/// Takes pods out until the bin meets its pool's `minValues`. Returns false if it cannot be launched even with one.
 pub fn thin_out(layout: &mut Layout, bin: BinId) -> bool {
     if meets_min_values(layout, bin) {
         return true;
@@ -125,8 +132,10 @@ pub fn thin_out(layout: &mut Layout, bin: BinId) -> bool {
     true
 }
 
-/// Cheapest first, after the bin's own offering. A claim can only list types, zones and capacity types, so every
-/// combination of those returned must suit. With `headroom`, larger types must fit in that much more of the limits.
+/// Lists the bin's own offering and then its alternatives, cheapest first.
+///
+/// A claim can only list types, zones and capacity types, so every combination of those returned must suit. Larger
+/// types must fit in `headroom`, which defaults to what the layout leaves of the pool's limits.
 pub fn for_bin(layout: &Layout, bin: BinId, pool_variant: &PoolVariant, headroom: Option<&Vector>) -> Vec<OfferingId> {
     let pool = pool_variant.pool;
     let catalog = &pool_variant.pool.catalog;

@@ -1,4 +1,4 @@
-//! A bill that no plan can beat.
+//! Computes a cost that no plan can beat, so that a plan's cost can be judged. The search does not use it.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,8 @@ use crate::problem::Problem;
 use crate::sites::SiteId;
 use crate::space::{Vector, add, fits};
 
-/// The larger of two relaxations: nodes and pods may be fractions; or only one shape needs nodes at all.
+/// Returns the larger of two bounds. One lets nodes and pods be fractions. The other counts only the nodes that the
+/// most expensive single shape needs.
 pub fn lower_bound(problem: &Problem, plan: &Plan) -> f64 {
     let mut demands: BTreeMap<usize, Vector> = BTreeMap::new();
     let mut hardest: f64 = 0.0;
@@ -43,7 +44,7 @@ fn fractional(problem: &Problem, demands: &BTreeMap<usize, Vector>) -> Option<f6
     }
     let share = |amount: i64, index: usize| amount.min(total[index]) as f64 / total[index].max(1) as f64;
     let mut program = Program::new(OptimizationDirection::Minimize);
-    // By site and resource: what its nodes offer, less what is sent there.
+    // Each site has a row for each resource: what its nodes offer, less the demand that is sent there.
     let mut balances: BTreeMap<SiteId, Vec<Vec<(Variable, f64)>>> = BTreeMap::new();
     for (set, demand) in demands {
         let mut sent: Vec<Vec<(Variable, f64)>> = vec![Vec::new(); total.len()];

@@ -1,4 +1,7 @@
-//! Every rule that relates pods to pods, as a test on a count of pods by topology domain.
+//! Compiles every rule that relates pods to pods into a check on a count of pods by topology domain.
+//!
+//! `shapes` registers the counters while it groups pods. This module only defines them; `tally` holds their values and
+//! evaluates the checks.
 
 use std::hash::Hash;
 use std::sync::Arc;
@@ -9,6 +12,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 pub type CounterId = usize;
+/// A short list of counters.
 pub type Counted = SmallVec<[CounterId; 2]>;
 
 /// The index of `kubernetes.io/hostname` among the topology keys.
@@ -43,11 +47,15 @@ impl<T: Clone + Eq + Hash> Interner<T> {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct SpreadScope<'a> {
     pub key: usize,
+    /// The topology keys that a node must have to take part.
     pub needs_keys: SmallVec<[usize; 2]>,
+    /// The pod's node affinity, if the spread honours it.
     pub rule: Option<&'a NodeRule>,
+    /// The pod's tolerations, if the spread honours taints.
     pub tolerations: Option<&'a [Toleration]>,
 }
 
+/// Which pods a counter counts.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Subject<'a> {
     Spread {
@@ -69,6 +77,7 @@ pub struct Counter<'a> {
     pub subject: Subject<'a>,
 }
 
+/// A condition on counters that a pod must meet in the domain of its node.
 #[derive(Clone, Debug)]
 pub enum Check {
     /// The domain must hold no counted pod.
@@ -97,12 +106,15 @@ pub struct Appearance {
     pub avoided_by: Counted,
 }
 
+/// The counters of a problem while it is being compiled.
 #[derive(Default)]
 pub struct Counters<'a> {
     pub keys: Interner<&'a str>,
     pub scopes: Interner<SpreadScope<'a>>,
     pub all: Interner<Counter<'a>>,
+    /// The counters whose selector lists a label key and value.
     by_label: FxHashMap<(&'a str, &'a str), Vec<CounterId>>,
+    /// The counters whose selector lists no value, and so may match any pod.
     unindexed: Vec<CounterId>,
     ports: Vec<CounterId>,
 }
@@ -155,7 +167,7 @@ impl<'a> Counters<'a> {
         Check::Avoid(self.counter(&term.key, Subject::Selected([term].into())))
     }
 
-    /// kube-scheduler wants one pod that meets all the terms, not one pod for each.
+    /// Compiles affinity terms into one check, because kube-scheduler wants one pod that meets all of them.
     pub fn affinity(&mut self, terms: SmallVec<[&'a PodTerm; 1]>) -> Check {
         Check::Affinity(terms.iter().map(|term| self.counter(&term.key, Subject::Selected(terms.clone()))).collect())
     }
@@ -187,7 +199,7 @@ impl<'a> Counters<'a> {
         checks
     }
 
-    /// Valid only once every counter has been added.
+    /// Finds the counters that concern a pod. Call it only after every counter has been added.
     pub fn appearance(&self, snapshot: &Snapshot, pod: &'a Pod) -> Appearance {
         let mut found = Appearance::default();
         if self.all.values.is_empty() {

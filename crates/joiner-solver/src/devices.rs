@@ -1,4 +1,7 @@
-//! Gives pods their devices before any is placed. What remains of that is a rule on where each pod may go.
+//! Allocates devices to pods with resource claims, before any pod is placed.
+//!
+//! The result is a list of node rules for each such pod. `shapes` treats them like the rules of a volume, so the search
+//! knows nothing of devices.
 
 use joiner_model::{
     Allocator, DeviceClaim, DeviceProblem, Grant, Host, Key, NodeRule, Pod, Refusal, Resources, Snapshot,
@@ -7,10 +10,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::pool_variants::PoolVariant;
 
-/// By index into the snapshot's pods, for those with resource claims.
+/// For each pod with resource claims, by its index in the snapshot: where its devices can be used, or why it has none.
 pub type DeviceRules = FxHashMap<usize, Result<Vec<NodeRule>, Refusal>>;
 
-/// `order` has the pods that come first when devices run out first.
+/// Allocates devices to the pods in `order`, so the first ones are served if devices run out.
 pub fn device_rules(snapshot: &Snapshot, order: &[usize]) -> DeviceRules {
     let claiming = || order.iter().copied().filter(|index| !snapshot.pods[*index].device_claims.is_empty());
     let Some(devices) = snapshot.devices.as_ref().filter(|_| claiming().next().is_some()) else {
@@ -47,7 +50,7 @@ fn allocate_on(allocator: &mut Allocator, pod: &Pod, host: &Host, is_freed: &dyn
 struct Placer<'a> {
     snapshot: &'a Snapshot,
     allocator: Allocator<'a>,
-    /// By host: its pods' requests, with those of the pods that were given devices there.
+    /// For each host, the requests of its pods and of the pods that were given devices there.
     loads: Vec<Resources>,
     moving: FxHashSet<&'a Key>,
 }
@@ -93,7 +96,7 @@ impl Placer<'_> {
                 !left.is_clear()
             })
         };
-        // With no rule from a device, the solver says best why no pool will do.
+        // If no device adds a rule, the pod is let through, because the search explains better why no pool will do.
         let mut admits = |rules: &[&NodeRule]| {
             rules.is_empty()
                 || *known.entry(rules.iter().map(|rule| (*rule).clone()).collect()).or_insert_with_key(can_launch)

@@ -1,4 +1,6 @@
-//! Why a shape got no node.
+//! Says why a shape got no node, by naming the nearest miss in each pool.
+//!
+//! `report` asks this of the finished layout, and `remedy` starts from the answer.
 
 use std::cmp::Reverse;
 
@@ -66,7 +68,7 @@ fn unmatched(problem: &Problem, shape: &Shape, pool: usize) -> Obstacle {
     Obstacle::Selector(furthest.map(|(_, test)| test.clone()))
 }
 
-/// `None` if the pod fits no type of the site.
+/// What keeps the pod off a new node of this site. Returns `None` if the pod fits no type of the site.
 fn at_site(layout: &mut Layout, id: ShapeId, site: SiteId, pool: usize) -> Option<Obstacle> {
     let problem = layout.problem;
     let shape = &layout.problem.shapes[id];

@@ -1,4 +1,6 @@
 //! Fills one bin so that its resources run out together, large pods first.
+//!
+//! `pack` calls this for each node that it tries. Which node to open is not decided here.
 
 use rustc_hash::FxHashMap;
 
@@ -8,8 +10,8 @@ use crate::space::{CPU, MEMORY, Weights, add, extended_mask, fits_beside, times_
 
 /// How many pods of a queue may be turned away from one bin. This keeps a fill from scanning every waiting pod.
 const MAX_MISSES: usize = 48;
-/// The room to spare beside loose pods, as a share of their requests. With less, a second round of launches is usual.
-/// Without steering that round comes anyway, and half as much gives the lowest bill.
+/// The room to spare beside unsteerable pods, as a share of their requests. With less, a second round of launches is
+/// usual. Without steering that round comes anyway, and half as much gives the lowest bill.
 const SPARE_SHARE: f64 = 0.12;
 
 /// Shapes of similar proportions and size, largest first. Only the head of each queue competes for the next place.
@@ -17,14 +19,15 @@ struct Queue {
     tier: Tier,
     sites: usize,
     shapes: Vec<ShapeId>,
-    /// The least memory per processor among them.
+    /// The least memory per processor among the shapes.
     min_ratio: f64,
 }
 
+/// The waiting shapes, sorted so that a fill finds the next pod quickly.
 pub struct Queues {
     queues: Vec<Queue>,
     unsteerable: Vec<ShapeId>,
-    /// The variant at which each shape is being packed.
+    /// The level of relaxation at which each shape is being packed.
     pub levels: FxHashMap<ShapeId, usize>,
 }
 
@@ -92,7 +95,7 @@ impl Queues {
         }
     }
 
-    /// Takes the same share of every loose shape, since a fair sample is what the scheduler will send.
+    /// Takes the same share of every unsteerable shape, since a fair sample is what the scheduler will send.
     fn fill_with_sample(&self, layout: &mut Layout, bin: BinId) {
         const ROUNDS: usize = 32;
         let problem = layout.problem;
@@ -147,7 +150,7 @@ impl Queues {
                 cursors.iter_mut().map(|cursor| (fit_score(&problem.shapes[cursor.head()].need, &free, scale), cursor));
             let Some((_, best)) = scored.reduce(|best, next| if next.0 > best.0 { next } else { best }) else { return };
             let shape = best.head();
-            // Several at a time while there is plenty of room.
+            // Pods are placed several at a time while there is plenty of room.
             let batch = (times_beside(&problem.shapes[shape].need, used, room) / 8).max(1);
             if layout.place_up_to(bin, shape, self.levels[&shape], batch) == 0 {
                 best.position += 1;
@@ -185,7 +188,7 @@ impl Cursor<'_> {
     }
 }
 
-/// High for a pod that is large and has the proportions of the free room.
+/// Scores a pod higher the larger it is, and the closer its proportions are to those of the free room.
 fn fit_score(need: &[i64], free: &[f64], scale: &[f64]) -> f64 {
     let mut along = 0.0;
     let mut length = 1e-18;
@@ -194,7 +197,7 @@ fn fit_score(need: &[i64], free: &[f64], scale: &[f64]) -> f64 {
         along += share * free;
         length += share * share;
     }
-    // The squared cosine, but for a factor that all pods share.
+    // This is the squared cosine of the angle between them, but for a factor that all pods share.
     let alignment = along * along / length;
     alignment.powi(12) * length.sqrt()
 }

@@ -1,4 +1,8 @@
-//! What planned nodes may still take: of each pool's limits, of the cluster's caps, and of reservations and commitments.
+//! Tracks what planned nodes may still take of each pool's limits, of the cluster's caps, and of reservations and
+//! commitments.
+//!
+//! The `Problem` holds the amounts at the start. A `Layout` has its own copy, and charges it as bins open and change
+//! size.
 
 use joiner_model::{Snapshot, limits};
 
@@ -14,10 +18,11 @@ pub struct Stock {
 
 #[derive(Clone)]
 pub struct Headroom {
-    /// By pool and limit.
+    /// For each pool, what is left of each of its limits, in the order of `Pool::headroom`.
     pub by_pool: Vec<Vector>,
     /// How many of each pool's first limits are the cluster's caps.
     cap_count: usize,
+    /// What is left of each reservation and commitment, indexed by [`Stock::index`].
     pub stocks: Vec<i64>,
 }
 
@@ -34,7 +39,8 @@ impl Headroom {
         }
     }
 
-    /// With `times` negative, gives back. A node whose pool cannot launch still counts against the caps.
+    /// Charges a node to its pool's limits and to the caps; a negative `times` refunds it. A node whose pool is not in
+    /// the snapshot still counts against the caps.
     pub fn take(&mut self, pool: Option<usize>, charge: &[i64], times: i64) {
         let of_caps = &charge[..self.cap_count.min(charge.len())];
         for (index, headroom) in self.by_pool.iter_mut().enumerate() {
@@ -48,7 +54,7 @@ impl Headroom {
         }
     }
 
-    /// `freed` is what the node gives up for it.
+    /// Whether `stock` is available, counting the `freed` stock that the node would give up for it.
     pub fn has(&self, stock: Option<Stock>, freed: Option<Stock>) -> bool {
         stock.is_none_or(|stock| {
             let freed = freed.filter(|freed| freed.index == stock.index).map_or(0, |freed| freed.amount);

@@ -1,4 +1,7 @@
-//! Local search: takes a few planned nodes apart, packs their pods anew, and keeps the result if it is cheaper.
+//! Improves a packed layout by local search: it takes a few planned nodes apart, has `absorb` and `pack` place their
+//! pods anew, and keeps the result if it is cheaper.
+//!
+//! Nodes with unsteerable pods are left alone, and pods stay in pools of the same weight.
 
 use fastrand::Rng;
 
@@ -50,7 +53,7 @@ fn improve_pools(layout: &mut Layout, weight: i32) {
             ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
             layout.steps += pods / 4;
         }
-        // Mostly the wasteful ones.
+        // Squaring the draw favours the most wasteful nodes, which come first.
         let mut chosen: Vec<BinId> =
             (0..rng.usize(2..=5)).map(|_| ranked[(rng.f64().powi(2) * ranked.len() as f64) as usize].1).collect();
         chosen.sort_unstable();
@@ -73,7 +76,7 @@ fn repack(
         .collect();
     levels.sort_unstable();
     levels.dedup();
-    // Pods that already wait, or that were placed under two variants, would blur the comparison.
+    // Pods that already wait, or that were placed at two levels of relaxation, would blur the comparison.
     if levels.iter().any(|each| layout.unplaced[each.shape] > 0)
         || levels.windows(2).any(|pair| pair[0].shape == pair[1].shape)
     {

@@ -1,4 +1,7 @@
-//! A solution in the making. Every change has an exact inverse, so the search can try things in place.
+//! Owns a solution in the making: the bins, and which pods are in them.
+//!
+//! Every step of the search changes a [`Layout`] through its methods, which keep the [`Tally`] and the [`Headroom`] up
+//! to date. Every change has an exact inverse, so the search can try things in place.
 
 use crate::counters::{Check, HOST_KEY};
 use crate::headroom::Headroom;
@@ -10,14 +13,14 @@ use crate::tally::{BinAt, Domains, Tally};
 
 pub type BinId = usize;
 
-/// The level of a shape's last variant.
+/// The level of a shape's last relaxation, which has no preference left.
 pub const REQUIRED_ONLY: usize = usize::MAX;
 
 /// Pods of one shape in one bin.
 #[derive(Clone, Copy, Debug)]
 pub struct Item {
     pub shape: ShapeId,
-    /// The variant that they were placed under.
+    /// The level of relaxation that the pods were placed at.
     pub level: usize,
     pub count: usize,
 }
@@ -42,13 +45,14 @@ pub struct Bin {
     pub site: SiteId,
     /// An index into the site's sizes.
     pub size: usize,
-    /// With `spare`.
+    /// The requests of the bin's items, plus `spare`.
     pub used: Vector,
-    /// Room kept free for loose pods that land on the wrong node.
+    /// Room kept free for unsteerable pods that land on the wrong node.
     pub spare: Vector,
     pub items: Vec<Item>,
+    /// Whether the node is part of the solution. A bin that is dropped stays in the list, so that IDs stay valid.
     pub is_open: bool,
-    /// Takes no more pods.
+    /// Whether the bin refuses further pods.
     pub is_cordoned: bool,
 }
 
@@ -59,11 +63,12 @@ pub struct Growth {
     pub extra_cost: f64,
 }
 
+/// An assignment of pods to hosts and planned nodes.
 pub struct Layout<'a> {
     pub problem: &'a Problem<'a>,
     /// The hosts come first, under their own indices.
     pub bins: Vec<Bin>,
-    /// Pods without a place, by shape.
+    /// For each shape, how many of its pods have no place.
     pub unplaced: Vec<usize>,
     pub headroom: Headroom,
     pub tally: Tally<'a>,
@@ -108,6 +113,7 @@ impl<'a> Layout<'a> {
             .collect()
     }
 
+    /// Adds an empty bin, and charges it to the limits.
     pub fn open(&mut self, site: SiteId, size: usize) -> BinId {
         self.bins.push(Bin {
             site,
@@ -223,6 +229,7 @@ impl<'a> Layout<'a> {
         failed
     }
 
+    /// Adds pods to a bin without checking their room or their rules.
     pub fn place(&mut self, bin: BinId, item: Item) {
         self.account(bin, item, 1);
         match self.bins[bin].items.last_mut().filter(|last| (last.shape, last.level) == (item.shape, item.level)) {
@@ -306,7 +313,7 @@ impl<'a> Layout<'a> {
         }
     }
 
-    /// Whether every pod still has the company that its affinity asks for, after these shapes moved.
+    /// Whether every pod's affinity is still met after pods of these shapes have moved.
     pub fn affinities_hold(&self, moved: &[ShapeId]) -> bool {
         let shapes = &self.problem.shapes;
         if !moved.iter().any(|shape| shapes[*shape].is_affinity_target) {

@@ -1,10 +1,44 @@
-//! Chooses the cheapest nodes for pending pods.
+//! Chooses the cheapest nodes for pending pods, and finds nodes to remove or replace.
 //!
-//! A snapshot is compiled to a `Problem`: pods become *shapes*, and offerings that no rule tells apart become
-//! *sites*. A `Layout` is a solution in the making, whose *bins* are existing hosts and planned nodes. The steps
-//! below change the layout; the last one replays it under kube-scheduler's exact rules and drops whatever fails.
+//! The solver is pure: it reads a [`Snapshot`] and knows no time or I/O. The same snapshot and options always give the
+//! same plan.
 //!
-//! The same snapshot and options always give the same plan.
+//! # Terms
+//!
+//! - A *shape* is a group of pods that can take each other's place.
+//! - A *relaxation* is a shape's rules with some preferences given up. Its index is its *level*.
+//! - A *pool variant* is a NodePool with a value chosen for each custom label that the pool leaves open.
+//! - A *site* is an existing host, or the offerings of a pool variant that no rule tells apart.
+//! - A *size* is one offering of a site, with the room that it has for pods.
+//! - A *counter* counts the pods that one rule is about, by topology domain.
+//! - A *layout* is a solution in the making. Its *bins* are the existing hosts and the planned nodes.
+//!
+//! # Map
+//!
+//! A snapshot is first compiled to a `Problem`, which the search only reads:
+//!
+//! - `problem` runs the compilation and holds its result.
+//! - `shapes` groups the pods, after `devices` has turned their resource claims into rules on nodes.
+//! - `pool_variants` and `sites` group the hosts and offerings.
+//! - `counters` compiles spreads, pod affinity and host ports.
+//! - `space` turns resources into short vectors.
+//!
+//! The search changes one `Layout` in place:
+//!
+//! - `layout` owns the bins, and keeps `tally` (the counters' values) and `headroom` (the limits) in step with them.
+//! - `absorb` puts pods into bins that are already there.
+//! - `pack` opens new nodes. It fills each with `fill`, and compares them by `prices`.
+//! - `improve` packs a few nodes anew at a time, and keeps what is cheaper.
+//! - `settle` replays the layout under kube-scheduler's exact rules, and drops whatever fails.
+//! - `mix` repeats the whole search until each pool keeps its share of on-demand capacity.
+//!
+//! Then `report` writes the [`Plan`]. It asks `alternatives` what else each node may be launched as, and `explain` why
+//! a pod got no node.
+//!
+//! [`solve`] runs those steps. [`consolidate()`] reuses them for the pods of nodes that might go, [`remedy()`] solves
+//! again with small changes to find one that helps a refused pod, and [`lower_bound`] says how cheap a plan could be.
+//!
+//! pod with no place => A pod with no place needs the spare room more than an unsteerable pod does.
 
 mod absorb;
 mod alternatives;
@@ -67,6 +101,8 @@ pub fn solve(snapshot: &Snapshot, options: Options) -> Plan {
     mix::keeping_shares(&mut problem, by_priority)
 }
 
+/// Packs all pods together, which is cheapest. If that leaves out a pod in favour of one of lower priority, it starts
+/// again and packs one priority at a time.
 fn by_priority(problem: &Problem) -> Plan {
     let all: Vec<ShapeId> = (0..problem.shapes.len()).collect();
     let mut solution = arrange(problem, &[&all]);
@@ -78,7 +114,7 @@ fn by_priority(problem: &Problem) -> Plan {
     report::plan(solution.layout, &solution.bindings)
 }
 
-/// Dollars an hour that any new nodes for the pods which `plan` gives new nodes must cost.
+/// The least that new nodes can cost, in dollars an hour, for the pods that `plan` puts on new nodes.
 pub fn lower_bound(snapshot: &Snapshot, options: Options, plan: &Plan) -> f64 {
     bound::lower_bound(&Problem::compile(snapshot, options), plan)
 }

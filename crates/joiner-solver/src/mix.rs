@@ -1,14 +1,14 @@
-//! Keeps each pool's least share of on-demand capacity, by way of a limit on its spot processors.
+//! Keeps each pool's minimum share of on-demand capacity, by way of a limit on its spot processors.
 //!
-//! How much may be spot depends on how much is launched in all, so a plan that breaks the share is made again under a
-//! tighter limit.
+//! How much may be spot depends on how much is launched in all. So this module wraps the whole search, and runs it
+//! again under a tighter limit if the plan breaks the share.
 
 use joiner_model::limits::Mix;
 use joiner_model::{CapacityType, Plan, PlannedNode, Pool, Resources};
 
 use crate::problem::Problem;
 
-/// The last takes no credit for new on-demand nodes, and so cannot fail.
+/// The last attempt takes no credit for new on-demand nodes, and so cannot fail.
 const ATTEMPTS: usize = 5;
 
 pub fn keeping_shares(problem: &mut Problem, solve: impl Fn(&Problem) -> Plan) -> Plan {
@@ -42,13 +42,14 @@ pub fn keeping_shares(problem: &mut Problem, solve: impl Fn(&Problem) -> Plan) -
     plan
 }
 
+/// Sets the limit on spot processors, which is the last limit of a pool that has a mix.
 pub fn limit_spot(headroom: &mut [i64], room: i64) {
     if let Some(limit) = headroom.last_mut() {
         *limit = room.max(0);
     }
 }
 
-/// As if EC2 picked the largest of a spot node's alternatives, and the smallest of any other's.
+/// Counts a node as if the cloud picked the largest of a spot node's alternatives, and the smallest of any other's.
 pub fn add_worst_case(mix: &mut Mix, pool: &Pool, node: &PlannedNode) {
     let is_spot = node.alternatives.iter().any(|id| pool.catalog.offerings[*id].capacity_type == CapacityType::Spot);
     let sizes = node.alternatives.iter().map(|id| pool.catalog.instance_type(*id).capacity.cpu);

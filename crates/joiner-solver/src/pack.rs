@@ -1,4 +1,7 @@
-//! Construction: each new node is the size, filled for trial, whose pods are worth the most for its price.
+//! Opens new nodes for waiting pods, one at a time.
+//!
+//! For each node it estimates which sizes look best, has `fill` fill each of them for trial, and keeps the one whose
+//! pods are worth the most for its cost. `prices` says what pods are worth.
 
 use std::cmp::Reverse;
 
@@ -24,7 +27,7 @@ fn urgency(tier: Tier) -> f64 {
     }
 }
 
-/// Tries every pool, heaviest first, before it gives up a preference.
+/// Packs the waiting pods of these shapes. It tries every pool, highest weight first, before it gives up a preference.
 pub fn by_preference_and_weight(
     layout: &mut Layout,
     shapes: &[ShapeId],
@@ -112,7 +115,7 @@ struct Packer<'p, 'a> {
     weight: i32,
 }
 
-/// All that waits for one site, and its mean prices.
+/// The summed requests of the waiting pods that may go to one site, and their mean prices.
 struct SiteDemand {
     site: SiteId,
     demand: Vector,
@@ -146,6 +149,7 @@ struct Trial {
 }
 
 impl Packer<'_, '_> {
+    /// Opens the best node for a pod of the `seed` shape and fills it. Returns false if no node can take that pod.
     fn add_node(&mut self, seed: ShapeId, level: usize) -> bool {
         let problem = self.layout.problem;
         let shape = &problem.shapes[seed];
@@ -224,7 +228,7 @@ impl Packer<'_, '_> {
         SiteDemand { site, demand, prices }
     }
 
-    /// The sizes, as (index of the site, size), with the highest estimated worth for their cost; one for each distinct room.
+    /// The `count` sizes with the highest estimated worth for their cost. No two of them have the same room.
     fn best_sizes(
         &mut self,
         site_demands: &[SiteDemand],
@@ -282,7 +286,7 @@ impl Packer<'_, '_> {
             .map(|item| self.resource_prices.worth(problem, item) * urgency(problem.shapes[item.shape].tier))
             .sum();
         let noise = self.rng.as_mut().map_or(1.0, |rng| 1.0 + 0.3 * rng.f64().powi(4));
-        // Loose pods waste a little on every node, so fewer nodes are worth a slightly higher price.
+        // Unsteerable pods waste a little on every node, so fewer nodes are worth a slightly higher price.
         let bulk = if problem.shapes[seed].tier == Tier::Unsteerable { cost.powf(0.01) } else { 1.0 };
         meets_min_values.then(|| Trial {
             site: site_demand.site,

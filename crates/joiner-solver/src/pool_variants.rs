@@ -1,4 +1,7 @@
-//! A pool may leave the value of a custom label open. A template is the pool with those values chosen.
+//! Expands a NodePool into its variants. A pool may leave the value of a custom label open, and a variant is the pool
+//! with those values chosen.
+//!
+//! Every label of a new node is then known from its variant and its offering, which lets `sites` evaluate node rules.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,7 +9,7 @@ use fixedbitset::FixedBitSet;
 use joiner_api::{Labels, Operator, Requirement, keys};
 use joiner_model::{NODE_NAME, NodeRule, Pool};
 
-/// Bounds the product of open labels that are also topology keys.
+/// This limit bounds the combinations of open labels that are also topology keys.
 const MAX_PER_TERM: usize = 64;
 
 pub struct PoolVariant<'a> {
@@ -16,7 +19,7 @@ pub struct PoolVariant<'a> {
 }
 
 impl<'a> PoolVariant<'a> {
-    /// The choices that the pods' `terms` and `topology_keys` make worth having.
+    /// Lists the variants that the pods' `terms` and `topology_keys` make worth having.
     pub fn expand(pool_index: usize, pool: &'a Pool, terms: &[&[Requirement]], topology_keys: &[&str]) -> Vec<Self> {
         let mut open: BTreeMap<&str, Vec<&Requirement>> = BTreeMap::new();
         for test in pool.requirements.iter().filter(|test| !pool.catalog.decides(&test.key)) {
@@ -57,7 +60,7 @@ impl<'a> PoolVariant<'a> {
         found.into_iter().map(|chosen| Self { pool_index, pool, labels: complete(chosen) }).collect()
     }
 
-    /// The value on every node of the template, for a label that the machine does not decide.
+    /// The value on every node of the variant, for a label that the offering does not decide.
     pub fn label(&self, key: &str) -> Option<&str> {
         match key {
             // No rule can name a node that does not exist yet.

@@ -1,4 +1,7 @@
-//! What a unit of each resource is worth, given what is wanted and what is on offer.
+//! Computes what a unit of each resource is worth, given the pods that wait and the sizes on offer.
+//!
+//! The prices turn a pod's requests into dollars. `pack`, `improve` and `consolidate` compare that worth with a node's
+//! cost to tell how well the node is used.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +14,8 @@ use crate::shapes::ShapeId;
 use crate::sites::Size;
 use crate::space::{MEMORY, Vector, Weights, add, dot, extended_mask};
 
-/// Keeps a resource that is not scarce from looking worthless, so that a tie goes to the fuller node.
+/// This share of the total worth is split evenly between processors and memory. It keeps the one that is not scarce
+/// from looking worthless, so that a tie goes to the fuller node.
 const SHARE_SPREAD_EVENLY: f64 = 0.03;
 
 /// Pods that may go to the same sites and need the same kinds of resource share their prices.

@@ -1,4 +1,7 @@
-//! A snapshot compiled for the search. Nothing in it changes while the search runs.
+//! Compiles a snapshot into the [`Problem`] that the search reads. Nothing in it changes while the search runs.
+//!
+//! `shapes`, `counters`, `pool_variants` and `sites` each compile one part. This module joins them: it works out which
+//! sites each shape may use, at each level of relaxation.
 
 use std::cmp::Reverse;
 
@@ -15,25 +18,30 @@ use crate::shapes::{self, Constraints, Group, Relaxation, Shape, Tier};
 use crate::sites::{Site, SiteBuilder, SiteId};
 use crate::space::{CPU, Dimension, MEMORY, Space, Vector, fits};
 
+/// With fewer unsteerable pods than this, they are packed like any others.
 const MIN_UNSTEERABLE_PODS: usize = 50;
 
 pub struct Problem<'a> {
     pub snapshot: &'a Snapshot,
     pub options: Options,
+    /// What is left of the limits before any node is planned.
     pub headroom: Headroom,
     pub space: Space<'a>,
     pub counters: CounterTable<'a>,
     pub pool_variants: Vec<PoolVariant<'a>>,
-    /// By pool, then by instance type.
+    /// The allocatable resources of each instance type, indexed by pool and then by type.
     pub allocatable: Vec<Vec<Vector>>,
     /// The snapshot's hosts come first, under their own indices.
     pub sites: Vec<Site<'a>>,
+    /// The distinct sets of sites that relaxations refer to.
     pub site_sets: Vec<FixedBitSet>,
-    /// The sites that take part in each field.
+    /// The sites that take part in each spread scope.
     pub scope_sites: Vec<FixedBitSet>,
+    /// How many values each topology key has.
     pub domain_counts: Vec<usize>,
-    /// Highest priority first, then largest first.
+    /// The shapes are sorted by highest priority, and then by largest size.
     pub shapes: Vec<Shape<'a>>,
+    /// The pods that no node could help, by their index in the snapshot. They belong to no shape.
     pub refused: Vec<(usize, Refusal)>,
 }
 
@@ -115,8 +123,8 @@ impl<'a> Problem<'a> {
         }
     }
 
-    /// Nomination cannot steer a spread with several pods to a domain. A few such pods, or pods that are all alike,
-    /// find their places anyway.
+    /// Marks the shapes that have a spread with several pods to a domain, which nomination cannot steer. A few such
+    /// pods, or pods that are all alike, find their places anyway and are not marked.
     pub fn mark_unsteerable_shapes(&mut self) {
         let outnumbers_domains = |shape: &Shape| {
             shape
@@ -240,7 +248,8 @@ impl<'a> ShapeCompiler<'a, '_> {
         }
     }
 
-    /// Gives up one preference at a time. One that no new node could meet is never tried, so it costs no other.
+    /// Lists a shape's relaxations, giving up one preference at a time. A node preference that no new node could meet
+    /// is left out, so that no other is given up on its account.
     fn relaxations(
         &mut self,
         constraints: &Constraints,

@@ -1,4 +1,6 @@
-//! The smallest change that gets a refused pod a node. Each idea is tried by solving again.
+//! Finds the smallest change to a pod or a pool that gets a refused pod a node.
+//!
+//! The obstacle that `explain` reported suggests the changes, and each is tested by calling [`solve`] again.
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,7 +16,7 @@ const MAX_POOLS: usize = 4;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
     Tolerate(Taint),
-    /// Of the pod's node selector or affinity; `None` for all of it.
+    /// Removes one requirement from the pod's node selector or affinity, or with `None` all of them.
     DropNodeTest(Option<Requirement>),
     LowerRequest {
         resource: String,
@@ -123,7 +125,7 @@ impl Change {
     }
 
     fn edit_pool(&self, pool: &mut Pool) {
-        // What is being avoided stays so.
+        // Offerings that are being avoided stay unavailable under the new requirements.
         let mut avoided = pool.catalog.meeting(&pool.requirements);
         avoided.difference_with(&pool.available);
         match self {
@@ -157,7 +159,7 @@ impl Change {
     }
 }
 
-/// One pod and one pool.
+/// The search for a remedy for one pod in one pool.
 struct Case<'a> {
     snapshot: &'a Snapshot,
     options: Options,
@@ -165,7 +167,8 @@ struct Case<'a> {
     pool: usize,
 }
 
-/// The fewest changes, in the nearest pools. `None` if none of those that it knows will do.
+/// Finds the fewest changes that get the pod a node, trying the nearest misses first. Returns `None` if no known change
+/// will do.
 pub fn remedy(snapshot: &Snapshot, options: Options, pod: usize, refusal: &Refusal) -> Option<Remedy> {
     let pools: Vec<usize> = match refusal {
         Refusal::Pools(nearest_first) => nearest_first
@@ -256,7 +259,7 @@ impl Case<'_> {
         remedy
     }
 
-    /// Those that keep the pod's meaning come first.
+    /// Lists the changes that might remove the obstacle. Those that leave the pod as it is come first.
     fn ideas(&self, made: &[Change], refusal: &Refusal) -> Vec<Change> {
         let pool = &self.snapshot.pools[self.pool];
         let spec = &self.snapshot.pods[self.pod].spec;
@@ -321,7 +324,7 @@ impl Case<'_> {
         options.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, change)| change)
     }
 
-    /// By what the pool would use if it had no such limit, so that the pod's replicas all fit.
+    /// Raises a limit to what the pool would use without it, so that the pod's replicas all fit.
     fn higher_limit(&self, made: &[Change], resource: String) -> Change {
         let pool = &self.snapshot.pools[self.pool];
         let plan =

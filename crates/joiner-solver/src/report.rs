@@ -1,4 +1,11 @@
-//! From a settled layout to a plan.
+//! Turns a settled layout into a [`Plan`].
+//!
+//! It maps shapes back to single pods in the order that `settle` found, and writes each planned node's requirements
+//! from its `alternatives`. Consolidation uses [`node`] for its launches too.
+//!
+//! planned node without => Describes a planned node without its pods, or returns `None` for a host. No alternative
+//! costs more than `markup` times the node's cost. Whatever the largest alternative needs beyond the planned size is
+//! taken from `headroom`.
 
 use std::collections::BTreeSet;
 
@@ -80,6 +87,7 @@ pub fn node(layout: &Layout, bin: BinId, headroom: &mut Headroom, markup: f64) -
     })
 }
 
+/// The requirements of the node's claim, and whether a `minValues` had to be lowered.
 fn requirements(pool_variant: &PoolVariant, alternatives: &[OfferingId]) -> (Vec<Requirement>, bool) {
     const LISTED: [&str; 3] = [keys::CAPACITY_TYPE, keys::INSTANCE_TYPE, keys::ZONE];
     let pool = pool_variant.pool;

@@ -1,11 +1,14 @@
 //! Replays a layout pod by pod under kube-scheduler's exact rules, with all of its nodes there from the start.
-//! What cannot be bound is taken out again, so a broken promise never reaches a plan.
+//!
+//! While packing, `tally` lets a spread run ahead on the promise of pods to come. This step takes out whatever cannot
+//! be bound, so a broken promise never reaches a plan.
 
 use std::collections::BTreeMap;
 
 use crate::layout::{Arrival, BinId, Item, Layout, REQUIRED_ONLY};
 use crate::shapes::ShapeId;
 
+/// Pods of one shape that are bound to one bin in a row.
 pub struct Binding {
     pub shape: ShapeId,
     pub bin: BinId,
@@ -33,6 +36,7 @@ pub fn settle(layout: &mut Layout) -> Vec<Binding> {
     }
 }
 
+/// Empties every bin and binds the pods again. Also returns whether all of them could be bound.
 fn replay(layout: &mut Layout) -> (Vec<Binding>, bool) {
     let problem = layout.problem;
     // Pods with rules go first: those without can only spoil their counts.

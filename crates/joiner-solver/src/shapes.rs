@@ -1,4 +1,7 @@
-//! Pods that can take each other's place are one shape.
+//! Groups pods that can take each other's place, so that the search handles counts and not single pods.
+//!
+//! Grouping also registers the pods' rules with `counters`. `problem` then turns each [`Group`] into a [`Shape`], once
+//! the sites are known.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -14,14 +17,15 @@ pub type ShapeId = usize;
 /// When a shape gets its turn at a new node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Tier {
-    /// The scheduler will put them where it likes. They get few, large nodes, with some room to spare.
+    /// Nomination cannot steer these pods, so they get few, large nodes with some room to spare.
     Unsteerable,
-    /// Few to a node, or tied to other pods: a missed place may mean a node of its own later.
+    /// These pods are few to a node or tied to other pods, so one that misses its place may need a node of its own.
     Anchor,
+    /// These pods fit into any gap, so they go last.
     Filler,
 }
 
-/// The rules of a shape with some of its preferences made binding.
+/// The rules of a shape at one level of relaxation. The preferences that are not yet given up count as required.
 #[derive(Clone)]
 pub struct Relaxation {
     /// An index into the problem's sets of sites.
@@ -29,20 +33,22 @@ pub struct Relaxation {
     pub checks: Vec<Check>,
 }
 
+/// Pods that can take each other's place.
 pub struct Shape<'a> {
     pub sample: &'a Pod,
-    /// Oldest first.
+    /// Indices into the snapshot's pods, oldest first.
     pub pods: Vec<usize>,
+    /// The requests of one pod.
     pub need: Vector,
     pub counted_by: Counted,
-    /// The spread counters that count it and that it must keep even.
+    /// The counters of the shape's own spreads that also count its pods.
     pub own_spreads: Counted,
-    /// From the most demanding to the required rules alone.
+    /// The relaxations run from the most demanding to the required rules alone.
     pub relaxations: Vec<Relaxation>,
     pub tier: Tier,
-    /// Whether some new node could hold it, other pods and limits aside.
+    /// Whether some new node could hold one of the pods, other pods and limits aside.
     pub launchable: bool,
-    /// Whether some pod's affinity may depend on it.
+    /// Whether some pod's affinity may depend on these pods.
     pub is_affinity_target: bool,
     pub volume_rules: Vec<usize>,
 }
@@ -61,7 +67,7 @@ impl Shape<'_> {
     }
 }
 
-/// What one spec asks for, compiled.
+/// The compiled rules and preferences of one pod spec. Node rules are given by their interned IDs.
 pub struct Constraints {
     pub rule: usize,
     pub required: Vec<Check>,

@@ -1,4 +1,8 @@
-//! A site is an existing host, or the offerings of one template that no rule tells apart.
+//! Builds the sites. A site is an existing host, or the offerings of one pool variant that no rule tells apart.
+//!
+//! Rules are evaluated once for each site, not for each offering. Within a site the search only chooses a [`Size`].
+//!
+//! counter for each => The counters that count the pods which come with the node, with one entry for each such pod.
 
 use std::sync::Arc;
 
@@ -24,31 +28,35 @@ const DISCOURAGED_HANDICAP: f64 = 3.0;
 /// An offering worth packing for.
 pub struct Size {
     pub offering: OfferingId,
+    /// The price that the search compares. It includes handicaps, and is almost zero under a commitment.
     pub cost: f64,
-    /// What DaemonSets leave.
+    /// The room that DaemonSet pods leave for other pods.
     pub room: Vector,
-    /// What it takes of each of the pool's limits.
+    /// What the node takes of each of the pool's limits.
     pub charge: Vector,
+    /// What the node takes of a reservation or a commitment.
     pub stock: Option<Stock>,
-    /// What it adds to the bill.
+    /// What the node adds to the bill, in dollars an hour.
     pub price: f64,
 }
 
 pub struct Site<'a> {
-    /// `None` for an existing host.
+    /// An index into the problem's pool variants, or `None` for an existing host.
     pub pool_variant: Option<usize>,
     pub taints: &'a [Taint],
-    /// The node rules that it passes.
+    /// The IDs of the node rules that the site passes.
     pub passes: FixedBitSet,
-    /// By topology key. The hostname's entry means nothing: each bin is its own.
+    /// The site's domain for each topology key. The hostname's entry means nothing, as each bin is its own domain.
     pub domains: SmallVec<[Option<u32>; 3]>,
     /// A counter for each time that a pod which comes with the node is counted.
     pub residents: Vec<CounterId>,
     pub daemon_requests: Resources,
+    /// The daemon requests as a vector.
     pub overhead: Vector,
-    /// Unavailable ones included.
+    /// All of the site's offerings, including unavailable ones.
     pub offerings: Vec<OfferingId>,
-    /// Cheapest first, without those that another beats in every way. A host has one, which costs nothing.
+    /// The sizes run from lowest to highest cost, without those that another beats in every way. A host has one size,
+    /// which costs nothing.
     pub sizes: Vec<Size>,
 }
 
@@ -58,7 +66,7 @@ pub struct SiteBuilder<'a, 'b> {
     pub counters: &'b Counters<'a>,
     pub rules: &'b [NodeRule],
     pub daemons_counted_by: Vec<Counted>,
-    /// For the hosts' pods, by their shared spec and labels, and whether they are terminating.
+    /// Caches the counters of the hosts' pods, by their shared spec and labels and by whether they are terminating.
     pub counted_by: FxHashMap<(*const SchedulingSpec, *const Labels, bool), Counted>,
     /// The values of each topology key.
     pub domains: Vec<Interner<String>>,
@@ -120,7 +128,7 @@ impl<'a> SiteBuilder<'a, '_> {
             as i64
     }
 
-    /// `allocatable` is by instance type.
+    /// Splits a pool variant's offerings into sites. `allocatable` is indexed by instance type.
     pub fn of_pool_variant(
         &mut self,
         index: usize,
@@ -222,7 +230,7 @@ fn sizes(
         let available = || ids.iter().filter(|id| pool.available.contains(**id));
         let is_reserved = |id: &&OfferingId| catalog.reservation(**id).is_some();
         all.extend(available().filter(|id| !is_reserved(id)).min_by(|a, b| cost(a).total_cmp(&cost(b))).map(size));
-        // What runs out stands beside the type's cheapest other offering, not in its place.
+        // A reservation or a commitment can run out, so its size is added beside the type's cheapest other one.
         all.extend(available().filter(is_reserved).map(size).filter(|size| size.stock.is_some()));
         for (index, commitment) in (snapshot.reservations.len()..).zip(&snapshot.commitments) {
             let Some((id, amount)) = available().find_map(|id| Some((id, commitment.amount(catalog, *id)?))) else {

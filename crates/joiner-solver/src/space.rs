@@ -1,4 +1,7 @@
-//! Resources as short vectors. Only what some pending pod requests gets a dimension.
+//! Represents resources as short vectors, and holds the arithmetic on them that all other modules use.
+//!
+//! Processors, memory and pod slots always come first. Any other resource gets a dimension only if a pending pod
+//! requests it.
 
 use joiner_model::{EBS_DRIVER, InstanceType, Resources};
 use smallvec::SmallVec;

@@ -1,7 +1,9 @@
-//! The current value of every counter, and the checks on them.
+//! Holds the current value of every counter that `counters` defines, and evaluates the checks on them. The `Layout`
+//! updates it as pods and nodes come and go.
 //!
-//! kube-scheduler keeps a spread even after every single pod, but nodes are packed one after another. So a pod may
-//! run ahead in one domain on the promise that enough pods are still waiting to raise the others.
+//! kube-scheduler keeps a spread even after every single pod, but nodes are packed one after another. So a pod may run
+//! ahead in one domain on the *promise* that enough pods are still waiting to raise the others. `settle` checks
+//! afterwards that the promises were kept.
 
 use fixedbitset::FixedBitSet;
 use rustc_hash::FxHashMap;
@@ -14,11 +16,11 @@ use crate::sites::SiteId;
 /// Which domains a spread may promise to fill.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Domains {
-    /// Those where a node for the pod could be launched.
+    /// Any domain counts in which a node for the pod could be launched.
     Launchable,
-    /// Only those where it also passes its affinity now.
+    /// A launchable domain counts only if the pod also meets its affinity there now.
     LaunchableWithAffinity,
-    /// None: kube-scheduler's own rule.
+    /// No promise is made, and only domains that have a node count. This is kube-scheduler's own rule.
     Existing,
 }
 
@@ -32,7 +34,7 @@ pub struct BinAt {
 #[derive(Clone, Copy, Default)]
 struct Count {
     all: i32,
-    /// Those of them that this plan placed under the counter's own spread.
+    /// How many of those pods this plan placed under the counter's own spread.
     promised: i32,
 }
 
@@ -44,10 +46,11 @@ pub struct Tally<'a> {
     waiting: Vec<i32>,
     /// For each hostname spread, a count that no node is below.
     floors: Vec<i32>,
-    /// Nodes by field and domain; for the hostname, all under domain 0.
+    /// The number of nodes in each spread scope and domain. A hostname scope counts all of them under domain 0.
     node_counts: Vec<Vec<i32>>,
     /// For each spread counter, the domains that a new node could be launched in.
     pub launchable_domains: Vec<FixedBitSet>,
+    /// Whether a spread may run ahead on a promise.
     pub promises: bool,
 }
 

@@ -55,7 +55,7 @@ impl Dice {
         json!({"key": "dedicated", "value": self.pick(&["x", "y"]), "effect": self.pick(&["NoSchedule", "NoSchedule", "PreferNoSchedule"])})
     }
 
-    /// Mostly about the pod's own app.
+    /// Draws a label selector, which is usually about the pod's own app.
     fn pods_like(&mut self, app: &str) -> Value {
         match self.0.u8(..6) {
             0 => selector(self.pick(&APPS)),

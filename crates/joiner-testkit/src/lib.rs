@@ -45,7 +45,7 @@ pub fn manifests(documents: &[Value]) -> Manifests {
     Manifests::read(documents, None).unwrap_or_else(|problems| panic!("invalid test manifests: {problems:?}"))
 }
 
-/// With every workload's pods pending, and the nodes just as they are written.
+/// Builds a snapshot with every workload's pods pending, and the nodes just as they are written.
 pub fn snapshot_of(all: &Manifests, catalog_for: impl Fn(&NodePool) -> Arc<Catalog>) -> Snapshot {
     let host = |node: &Arc<Node>| Host {
         name: node.metadata.name.clone(),
@@ -78,7 +78,7 @@ pub fn snapshot_of(all: &Manifests, catalog_for: impl Fn(&NodePool) -> Arc<Catal
     }
 }
 
-/// With the whole catalogue.
+/// Builds a snapshot in which every pool has the whole catalogue.
 pub fn snapshot(documents: &[Value]) -> Snapshot {
     static WHOLE: LazyLock<Arc<Catalog>> = LazyLock::new(|| catalog(|_| true));
     snapshot_of(&manifests(documents), |_| WHOLE.clone())
@@ -117,7 +117,7 @@ pub fn types(names: &[&str]) -> Value {
     test(keys::INSTANCE_TYPE, "In", names)
 }
 
-/// On demand, unless a requirement names the capacity type.
+/// Builds a NodePool. It is on demand, unless a requirement names the capacity type.
 pub fn pool(name: &str, requirements: &[Value]) -> Value {
     let capacity_type = requirements
         .iter()
@@ -171,7 +171,7 @@ pub fn spread(app: &str, key: &str, max_skew: usize) -> Value {
     json!({"topologyKey": key, "maxSkew": max_skew, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector(app)})
 }
 
-/// `kind` is `podAffinity` or `podAntiAffinity`.
+/// Builds an affinity to the pods of `app`. `kind` is `podAffinity` or `podAntiAffinity`.
 pub fn affinity(kind: &str, app: &str, key: &str) -> Value {
     json!({kind: {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": key, "labelSelector": selector(app)}]}})
 }

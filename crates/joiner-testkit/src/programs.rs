@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-/// Killed when dropped.
+/// A child process that is killed when it is dropped.
 pub struct Process(pub Child);
 
 impl Drop for Process {

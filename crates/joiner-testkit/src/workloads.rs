@@ -61,7 +61,7 @@ pub fn topology(pods: usize) -> Vec<Value> {
     }))
 }
 
-/// No two pods request the same.
+/// Builds a workload in which no two pods request the same.
 pub fn unique(pods: usize) -> Vec<Value> {
     let rng = &mut Rng::with_seed(1);
     with_daemons((0..pods).map(|index| {

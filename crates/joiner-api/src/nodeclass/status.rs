@@ -1,3 +1,5 @@
+//! The status of an EC2NodeClass: the AWS resources that the terms in `selectors` resolved to.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

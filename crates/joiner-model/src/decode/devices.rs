@@ -1,4 +1,4 @@
-//! The objects of `resource.k8s.io/v1`.
+//! Decodes the objects of `resource.k8s.io/v1` into the types of the `devices` module.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ struct Cel {
 }
 
 fn expressions(selectors: Vec<Selector>) -> Vec<String> {
-    // An anonymised snapshot has none.
+    // An anonymised snapshot has empty expressions.
     selectors.into_iter().map(|selector| selector.cel.expression).filter(|text| !text.is_empty()).collect()
 }
 

@@ -1,4 +1,6 @@
-//! From the API's JSON to the model. Fields that decide nothing are skipped, not stored.
+//! Decodes the API's JSON into the model. Fields that decide nothing are skipped, not stored.
+//!
+//! [`Decoder`] dispatches by kind. Each submodule has private `Wire*` structs that mirror the JSON, and converts them.
 
 mod devices;
 mod others;
@@ -115,7 +117,7 @@ impl<T: Eq + Hash> Shared<T> {
     }
 }
 
-/// For lists that the API server writes as `null` when they are empty.
+/// Reads `null` as the default, because the API server writes some empty lists that way.
 fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(source: D) -> Result<T, D::Error> {
     Ok(Option::deserialize(source)?.unwrap_or_default())
 }

@@ -1,4 +1,4 @@
-//! Nodes, storage and policy objects.
+//! Decodes nodes, namespaces, storage and policy objects, with one function for each kind that `Decoder` dispatches.
 
 use std::sync::Arc;
 

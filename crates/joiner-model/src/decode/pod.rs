@@ -1,3 +1,5 @@
+//! Decodes pods and pod templates. It leaves requests to `requests`, and affinity and spreads to `terms`.
+
 use joiner_api::{Labels, Meta, Quantities, Time, keys};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -119,7 +121,7 @@ impl WireStatus {
         }
     }
 
-    /// `None` if it turned out that the pod needs no such claim.
+    /// Resolves one of the pod's resource claims. Returns `None` if the status says that the pod needs no such claim.
     fn device_claim(&self, wanted: WireDeviceClaim) -> Option<ClaimRef> {
         match self.resource_claim_statuses.iter().find(|made| made.name == wanted.name) {
             Some(made) => made.resource_claim_name.clone().map(ClaimRef::Named),

@@ -1,4 +1,6 @@
-//! A pod's effective requests, as kube-scheduler computes them.
+//! Computes a pod's effective requests as kube-scheduler does.
+//!
+//! A `PodTemplate` keeps its [`PodResources`], so that a LimitRange's defaults can be applied later.
 
 use joiner_api::Quantities;
 use serde::Deserialize;

@@ -1,4 +1,4 @@
-//! Selectors, affinity terms and spread constraints.
+//! Decodes a pod's selectors, affinity terms and spread constraints into the types of the `rules` module.
 
 use joiner_api::{Labels, Operator, Requirement};
 use serde::Deserialize;
@@ -38,7 +38,7 @@ struct WireNodeTerm {
 }
 
 impl WireNodeTerm {
-    /// `None` for an empty term, which matches no node.
+    /// Returns `None` for an empty term, which matches no node.
     fn tests(self) -> Option<Vec<Requirement>> {
         let fields = self.match_fields.into_iter().map(|test| Requirement { key: NODE_NAME.into(), ..test });
         let tests: Vec<Requirement> =

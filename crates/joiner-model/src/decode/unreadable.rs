@@ -14,13 +14,13 @@ use crate::{Key, Kind, Object};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Unreadable {
     pub kind: Kind,
-    /// Only its name, namespace, UID and resource version, if the rest does not decode either.
+    /// The object's metadata. If that does not decode either, it holds only the name, namespace, UID and version.
     pub metadata: Meta,
-    /// `None` if they do not decode either.
+    /// The object's conditions, or `None` if they do not decode either.
     pub conditions: Option<Conditions>,
     /// The node that it is on, if it is a VolumeAttachment or a pod that has not finished.
     pub node: Option<String>,
-    /// Of a Node or a NodeClaim.
+    /// The provider ID, if the object is a Node or a NodeClaim.
     pub provider_id: Option<String>,
     /// Whether it is a NodePool or a NodeClaim of some other controller.
     pub is_foreign: bool,

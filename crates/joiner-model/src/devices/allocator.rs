@@ -1,4 +1,6 @@
 //! Finds devices for claims by backtracking, and keeps count of what it has given out.
+//!
+//! It reads a snapshot's [`Devices`] and never changes them, and asks `selectors` which devices a request accepts.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +14,7 @@ use super::{
 };
 use crate::{Key, NodeRule, Pod};
 
-/// Ends a search among many alike devices that cannot succeed.
+/// This limit ends a search among many alike devices that cannot succeed.
 const MAX_STEPS: usize = 20_000;
 /// Kubernetes' limit for one claim.
 const MAX_DEVICES: usize = 32;
@@ -26,11 +28,12 @@ pub struct Grant {
     pub allocation: Allocation,
 }
 
+/// A published device, with what has been allocated of it.
 struct Unit<'a> {
     slice: &'a Slice,
     device: &'a Device,
     holders: i64,
-    /// By capacity, in thousandths.
+    /// How much of each of the device's capacities is taken, in thousandths.
     consumed: BTreeMap<&'a str, i64>,
 }
 
@@ -55,7 +58,7 @@ pub struct Allocator<'a> {
     devices: &'a Devices,
     units: Vec<Unit<'a>>,
     by_node: FxHashMap<Option<&'a str>, Vec<usize>>,
-    /// What is left, by driver, pool, set and name.
+    /// What is left of each shared counter, by driver, pool, counter set and name.
     counters: FxHashMap<[&'a str; 4], i64>,
     granted: BTreeMap<Key, Allocation>,
     selectors: Selectors<'a>,
@@ -198,7 +201,7 @@ impl<'a> Allocator<'a> {
             && if *holders > 0 { device.is_divisible } else { counters(slice, &device.counters).all(is_counted) }
     }
 
-    /// With `sign` -1, gives back.
+    /// Allocates these amounts of a unit, or releases them if `sign` is -1.
     fn take(&mut self, index: usize, amounts: &[(&'a str, i64)], sign: i64) {
         let unit = &mut self.units[index];
         for (name, amount) in amounts {

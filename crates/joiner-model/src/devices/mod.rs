@@ -1,4 +1,6 @@
 //! Dynamic resource allocation: the devices that drivers publish, and the claims that pods make on them.
+//!
+//! This module holds the data, which `decode` fills in. [`Allocator`] matches claims to devices.
 
 mod allocator;
 mod selectors;
@@ -24,7 +26,8 @@ pub enum ClaimRef {
 #[derive(Clone, Debug, Default)]
 pub struct Devices {
     pub claims: BTreeMap<Key, Arc<DeviceClaim>>,
-    /// Only manifests have these. In a cluster, a pod waits until its claim has been made.
+    /// The ResourceClaimTemplates, which only manifests supply. In a cluster, a pod waits until its claim has been
+    /// made.
     pub templates: BTreeMap<Key, Arc<DeviceClaim>>,
     pub(crate) slices: BTreeMap<Key, Arc<Slice>>,
     /// Each DeviceClass's selectors.
@@ -54,7 +57,7 @@ pub(crate) struct Request {
     pub name: String,
     pub class: Key,
     pub selectors: Vec<String>,
-    /// `None` for all that match.
+    /// How many devices are wanted, or `None` for all that match.
     pub count: Option<usize>,
     pub capacity: Quantities,
 }
@@ -62,7 +65,7 @@ pub(crate) struct Request {
 #[derive(Clone, Debug, Default)]
 pub struct Allocation {
     pub(crate) devices: Vec<Allocated>,
-    /// The nodes that reach them: those that pass every rule.
+    /// A node can use the devices if it passes all of these rules.
     pub rules: Vec<NodeRule>,
 }
 
@@ -91,13 +94,13 @@ pub struct Slice {
     pub(crate) devices: Vec<Device>,
 }
 
-/// Its attributes and capacities are under their full names, `domain/name`.
+/// A device of a slice. Its attributes and capacities are stored under their full names, `domain/name`.
 #[derive(Clone, Debug)]
 pub(crate) struct Device {
     pub name: String,
     /// The node that it is part of.
     pub node: Option<String>,
-    /// `None` if every node reaches it.
+    /// The nodes that can use the device, or `None` if all can.
     pub node_rule: Option<NodeRule>,
     pub attributes: BTreeMap<String, Attribute>,
     pub capacity: BTreeMap<String, Capacity>,

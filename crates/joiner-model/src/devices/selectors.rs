@@ -1,4 +1,5 @@
-//! The CEL expressions that select devices.
+//! Evaluates the CEL expressions that select devices, for the `allocator`. A bad expression gives an error, never a
+//! panic.
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -91,7 +92,7 @@ fn argument_ends(text: &str) -> Vec<usize> {
     Vec::new()
 }
 
-/// The variable `device`.
+/// Builds the value of the CEL variable `device`.
 fn describe(context: &Context, expression: &str, driver: &str, device: &Device) -> Value {
     let convert = |program: &LazyLock<Option<Program>>, text: String| {
         let mut scope = context.new_inner_scope();

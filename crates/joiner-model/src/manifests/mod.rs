@@ -1,4 +1,6 @@
-//! Manifests as users write them, and objects as a cluster has stored them.
+//! Holds the objects read from files, whether users wrote them or a cluster stored them.
+//!
+//! `reader` admits the documents one by one, and `workloads` works out which pods they amount to.
 
 mod reader;
 mod workloads;
@@ -22,9 +24,9 @@ pub struct Manifests {
     /// A Pod that is neither bound nor stored is a workload of one replica.
     pub workloads: Vec<Workload>,
     pub nodes: Vec<Arc<Node>>,
-    /// The other Pods.
+    /// The Pods that are bound or stored.
     pub pods: Vec<Arc<Pod>>,
-    /// Everything else that bears on scheduling; a PodDisruptionBudget, overlay or buffer with its manifest.
+    /// All other objects that bear on scheduling. A PodDisruptionBudget, overlay or buffer keeps its manifest.
     pub others: Vec<(Kind, Key, Object, Value)>,
     pub supporting: SupportingObjects,
     /// How many objects of each other kind there were.
@@ -32,7 +34,8 @@ pub struct Manifests {
 }
 
 impl Manifests {
-    /// `replicas` overrides that of every workload. Each problem comes with the index of its document.
+    /// Reads all documents. `replicas` overrides the count of every workload. Each problem comes with the index of its
+    /// document.
     pub fn read(documents: &[Value], replicas: Option<usize>) -> Result<Self, Vec<(usize, Problem)>> {
         let mut reader = Reader::new(replicas);
         let mut problems = Vec::new();

@@ -1,4 +1,7 @@
-//! Reads one manifest after another, as a cluster would admit them.
+//! Reads one manifest after another into [`Manifests`], with the checks and defaults that a cluster's admission
+//! applies.
+//!
+//! slip in => This limit makes a typo in `replicas` an error, not an hour of swapping.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -65,7 +68,7 @@ pub struct Reader {
     pending: usize,
     decoder: Decoder,
     priorities: BTreeMap<String, Value>,
-    /// Whether each object is a stored one.
+    /// For each object read so far, by kind and key, whether it was a stored one.
     seen: BTreeMap<(String, Key), bool>,
 }
 
@@ -90,7 +93,8 @@ impl Reader {
         Self::goes_last(kind) || Kind::named(kind).is_some() || kind == "PriorityClass"
     }
 
-    /// An object that a cluster has stored is not checked again. One that it has not replaces its stored namesake.
+    /// Adds one document. An object that a cluster has stored is not checked again, and one that a user wrote replaces
+    /// the stored object of the same name.
     pub fn add(&mut self, mut document: Value, is_stored: bool) -> Result<(), Vec<Problem>> {
         remove_nulls(&mut document);
         let name = text(&document, "/kind").to_owned();
@@ -144,7 +148,7 @@ impl Reader {
             Some(Kind::EC2NodeClass) if !is_stored => {
                 let mut class = admission::node_class(&document)?;
                 if let Some(old) = take(&mut self.found.classes, &key, |class| &class.metadata) {
-                    // The change may be what mends it.
+                    // The stored conditions are dropped, because the new spec may mend what they report.
                     class.status = old.status;
                     class.status.conditions = Default::default();
                 }
@@ -235,7 +239,7 @@ impl Reader {
         mut document: Value,
         is_stored: bool,
     ) -> Result<(), Vec<Problem>> {
-        // Whatever owns it speaks for it; and a stored CronJob's runs are Jobs or Pods of their own.
+        // A stored workload with an owner is counted through that owner, and a stored CronJob through its Jobs.
         if kind != "Pod" && is_stored && (kind == "CronJob" || document["metadata"].get("ownerReferences").is_some()) {
             return Ok(());
         }

@@ -1,4 +1,4 @@
-//! How workloads and the pods that already exist add up.
+//! Works out which pods the workloads of [`Manifests`] amount to, given the pods that already exist.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,10 +10,11 @@ use crate::{Key, Owner, Phase, Pod, SchedulingSpec};
 pub struct Workload {
     pub kind: String,
     pub replicas: usize,
-    /// Under the workload's own name.
+    /// The pod template, which bears the workload's own name.
     pub template: Pod,
-    /// Of a Deployment: its `strategy` and `progressDeadlineSeconds` as they are written, and `Null` where they are not.
+    /// A Deployment's `strategy` as it is written, or `Null`.
     pub strategy: serde_json::Value,
+    /// A Deployment's `progressDeadlineSeconds` as it is written, or `Null`.
     pub progress_deadline: serde_json::Value,
     /// The names of a StatefulSet's volume claim templates.
     pub(super) claim_templates: Vec<String>,

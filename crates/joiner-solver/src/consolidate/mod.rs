@@ -3,6 +3,8 @@
 //! A first pass ignores budgets and looks for the cheapest end state; the nodes that it removes are *due*. A second
 //! picks the moves to start now, sends no pod to a node that is due, and keeps a move only if it survives a rehearsal
 //! of kube-scheduler's own choices.
+//!
+//! `search` runs both passes, with the same placement steps that provisioning uses. `rehearsal` plays the scheduler.
 
 mod rehearsal;
 mod search;
@@ -18,37 +20,40 @@ use crate::problem::Problem;
 pub struct Candidate {
     /// An index into the snapshot's hosts. That host holds only the pods that would not move.
     pub host: usize,
-    /// The others, as indices into the snapshot's pods.
+    /// The pods that would move, as indices into the snapshot's pods.
     pub pods: Vec<usize>,
-    /// An index into the snapshot's pools, if its own is there.
+    /// The node's pool as an index into the snapshot's pools, or `None` if that pool cannot launch.
     pub pool: Option<usize>,
     pub footprint: Footprint,
-    /// An index into the snapshot's commitments, and how much of that it takes.
+    /// The index of the snapshot's commitment that covers the node, and how much of it the node takes.
     pub commitment: Option<(usize, i64)>,
     /// An index into the input's allowances.
     pub allowance: usize,
-    /// What removing it saves: next to nothing, as far as a commitment pays for it.
+    /// What removing the node saves, in dollars an hour. The part that a commitment pays for counts for almost nothing.
     pub price: f64,
     /// The least saving that is worth disrupting it for.
     pub min_saving: f64,
-    /// It may move at any price to a pool of more than this weight.
+    /// If set, the node's pods may move at any price to a pool of more than this weight.
     pub returns_above: Option<i32>,
-    /// It must go at any price. These are taken in the order given.
+    /// Whether the node must go at any price. Such candidates are taken in the order given.
     pub is_outdated: bool,
-    /// An earlier search wanted it gone too.
+    /// Whether an earlier search also chose to remove the node.
     pub is_wanted: bool,
 }
 
 /// How many nodes of one pool may be disrupted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Allowance {
-    /// To save money, when none is on its way out.
+    /// How many nodes may go to save money while no other is being disrupted. This bounds a move of the end state.
     pub at_most: usize,
+    /// How many more nodes may go now to save money.
     pub to_save: usize,
+    /// How many more outdated nodes may go now.
     pub to_update: usize,
 }
 
-/// Pods of the snapshot that belong to no candidate need room on its hosts first.
+/// The question that [`consolidate`] answers. Pods of the snapshot that belong to no candidate get room on its hosts
+/// first.
 #[derive(Clone, Debug, Default)]
 pub struct ConsolidationInput {
     pub snapshot: Snapshot,
@@ -57,22 +62,24 @@ pub struct ConsolidationInput {
     pub spot_to_spot: bool,
     /// Hosts whose pods have changed lately. They take no pods that move only to save money.
     pub recently_changed: Vec<usize>,
-    /// What is left of the last proposal's `planned_moves`. It is tried first, so that a search need not find it again.
+    /// The moves that remain of the last proposal's `planned_moves`. They are tried first, so that a search need not
+    /// find them again.
     pub planned_moves: Vec<Vec<usize>>,
 }
 
+/// Nodes to remove together, and the nodes to launch for their pods.
 #[derive(Clone, Debug, Default)]
 pub struct Move {
     /// Indices into the input's candidates.
     pub removes: Vec<usize>,
     pub launches: Vec<PlannedNode>,
-    /// Dollars an hour.
+    /// What the move saves, in dollars an hour.
     pub saving: f64,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Proposal {
-    /// They are within the allowances, and can run side by side.
+    /// The moves to start now. They are within the allowances, and can run side by side.
     pub moves: Vec<Move>,
     /// The candidates that the end state does without.
     pub due: Vec<usize>,
@@ -80,6 +87,7 @@ pub struct Proposal {
     pub planned_moves: Vec<Vec<usize>>,
 }
 
+/// Proposes the moves to start now, and those to follow.
 pub fn consolidate(input: &ConsolidationInput, options: Options) -> Proposal {
     let problem = Problem::compile(&input.snapshot, Options { strict_min_values: true, ..options });
     let mut end_state = Search::new(&problem, input, None);

@@ -1,3 +1,5 @@
+//! Tests a move by imitating kube-scheduler on the layout of a `search`.
+//!
 //! Evicted pods come back under new names and are bound at once, wherever kube-scheduler likes best. A move is sound
 //! only if all of them find room that way.
 
@@ -14,16 +16,17 @@ const DISORDER: f64 = 1.5;
 /// Where every pod has this many nodes to choose from, the order does not matter, and two rehearsals will do.
 const AMPLE_CHOICES: usize = 8;
 const MAX_ENLARGEMENTS: usize = 4;
-/// Stands for the scores that are not modelled, and for the pods of other moves that arrive in between.
+/// This much noise stands for the scores that are not modelled, and for the pods of other moves that arrive in between.
 const SCORE_NOISE: f64 = 0.2;
 
+/// Undoes the arrivals, newest first, and empties the list.
 pub fn take_back(layout: &mut Layout, arrivals: &mut Vec<Arrival>) {
     for Arrival { bin, item } in arrivals.drain(..).rev() {
         layout.undo_place(bin, item.count);
     }
 }
 
-/// Moves the pods to other places.
+/// Undoes `arrivals` and places `others` instead.
 pub fn replace(layout: &mut Layout, arrivals: &mut Vec<Arrival>, others: Vec<Arrival>) {
     take_back(layout, arrivals);
     for Arrival { bin, item } in &others {
@@ -32,8 +35,8 @@ pub fn replace(layout: &mut Layout, arrivals: &mut Vec<Arrival>, others: Vec<Arr
     *arrivals = others;
 }
 
-/// Makes new nodes larger, while all of them cost less than `max_cost`, until the move holds. The pods stay as planned;
-/// where the last rehearsal put them is returned.
+/// Enlarges the new nodes until the move is sound, as long as they cost less than `max_cost` together. The pods stay as
+/// planned. Returns where the last rehearsal put them, or `None` if the move stays unsound.
 pub fn enlarge_until_sound(
     layout: &mut Layout,
     arrivals: &mut Vec<Arrival>,
@@ -68,7 +71,7 @@ pub fn enlarge_until_sound(
     None
 }
 
-/// The pods are left where the last rehearsal put them.
+/// Whether every pod finds room in every rehearsal. The pods are left where the last rehearsal put them.
 fn is_sound(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId) -> bool {
     let problem = layout.problem;
     let pods: Vec<ShapeId> =
@@ -117,7 +120,7 @@ fn has_room(layout: &Layout, shape: ShapeId, bin: BinId) -> bool {
     fits_beside(&layout.problem.shapes[shape].need, &layout.bins[bin].used, &layout.size(bin).room)
 }
 
-/// Also returns how many bins the pod could have had.
+/// Binds one pod to the bin with the best score, if any takes it. Also returns how many bins it could have had.
 fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId], rng: &mut Rng) -> (Option<Arrival>, usize) {
     let feasible =
         bins.iter().filter(|bin| has_room(layout, shape, **bin) && layout.suits(shape, REQUIRED_ONLY, **bin));
@@ -134,7 +137,8 @@ fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId], rng: &mut Rng) -> (
     (arrival, choices)
 }
 
-/// The default scores: LeastAllocated, BalancedAllocation, and roughly the spread of a workload over nodes.
+/// Approximates kube-scheduler's default scores: LeastAllocated, BalancedAllocation, and the spread of a workload over
+/// nodes.
 fn score(layout: &Layout, bin: BinId, shape: ShapeId) -> f64 {
     let need = &layout.problem.shapes[shape].need;
     let is_sibling = |item: &&Item| item.shape == shape && layout.problem.shapes[shape].sample.spec.spreads.is_empty();

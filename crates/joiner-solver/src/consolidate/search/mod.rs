@@ -1,4 +1,12 @@
-//! Tries sets of candidates on one layout, in which every pod starts where it is now.
+//! Chooses which sets of candidates to try, and in what order.
+//!
+//! All trials share one layout, in which every pod starts where it is now. `trial` tries one set and keeps or undoes
+//! it, and `spreads` holds two checks that the layout cannot make.
+//!
+//! lean towards => A bias towards the last search's choice keeps successive searches from changing their minds.
+//!
+//! move of the end state => Tries to start a move of the end state. If it fails, its nodes are free to stay or to join
+//! another set.
 
 mod spreads;
 mod trial;
@@ -15,16 +23,18 @@ use crate::prices::ResourcePrices;
 use crate::problem::Problem;
 use crate::shapes::ShapeId;
 
-/// Larger sets gain little, and one late arrival would void them whole.
+/// A move removes at most this many nodes. Larger sets gain little, and one new pod would invalidate a whole set.
 const MAX_SET_SIZE: usize = 8;
 const RANDOM_SETS: usize = 150;
 const BASE_STEPS: usize = 3_000_000;
 const STEPS_PER_POD: usize = 300;
+/// What the search has decided about a candidate.
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Undecided,
+    /// The end state does without the node, so it takes no pods.
     Due,
-    /// It is given pods, or holds one that cannot move.
+    /// The node takes pods of another move, or holds a pod that cannot move.
     Staying,
     Removed,
 }
@@ -33,9 +43,9 @@ enum State {
 #[derive(Clone, Copy, PartialEq)]
 enum Replacement {
     Nothing,
-    /// Nodes that save money, unless the old ones are outdated.
+    /// The new nodes must save money, unless the old ones are outdated.
     Cheaper,
-    /// Nodes at any price, but only in pools of more than this weight.
+    /// The new nodes may cost anything, but must be in pools of more than this weight.
     Preferred(i32),
 }
 
@@ -62,16 +72,17 @@ pub struct Search<'a> {
     layout: Layout<'a>,
     resource_prices: ResourcePrices,
     states: Vec<State>,
-    /// Candidates by the worth of their pods for their price, lowest first.
+    /// The candidates, least efficient first.
     ranking: Vec<Ranked>,
     /// Hosts in the order in which they are filled: those likeliest to stay first.
     destinations: Vec<BinId>,
+    /// The candidate of each host that has one.
     candidate_at: BTreeMap<BinId, usize>,
     /// For each candidate, its pods by shape.
     pods: Vec<Vec<MovablePod>>,
-    /// `None` when looking for the end state.
+    /// What is left of the allowances. It is `None` in the pass that looks for the end state, which ignores them.
     allowances: Option<Vec<Allowance>>,
-    /// By pool, after the moves so far. Of the moves to start now, only those count that leave less room for spot.
+    /// Each pool's mix after the moves so far. A move to start now counts only if it leaves less room for spot.
     mixes: Vec<Option<Mix>>,
     step_limit: usize,
     pub moves: Vec<Move>,
@@ -173,7 +184,8 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Removals come before replacements, as they move the fewest pods for what they save.
+    /// Tries the undecided candidates, outdated ones first. Plain removals come before replacements, because they move
+    /// the fewest pods for what they save.
     pub fn explore(&mut self) {
         let candidates = &self.input.candidates;
         let mut outdated: Vec<usize> = (0..candidates.len()).filter(|index| candidates[*index].is_outdated).collect();
@@ -226,7 +238,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// The slow way to a merge, kept for when there is nothing else to do.
+    /// Tries to merge random sets of nodes. This is slow, so it runs only when nothing else was found.
     fn try_at_random(&mut self, mut wasteful: Vec<usize>) {
         let mut rng = Rng::with_seed(1);
         for _ in 0..(wasteful.len() * wasteful.len()).min(RANDOM_SETS) {

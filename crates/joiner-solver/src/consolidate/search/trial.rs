@@ -1,4 +1,11 @@
-//! Tries one set of candidates: takes their pods off, finds them places, and judges the result.
+//! Tries one set of candidates for a [`Search`]: takes their pods off, finds them places, and evaluates the result.
+//!
+//! An accepted move stays in the layout, so that later trials see it. A rejected one is undone.
+//!
+//! move must not cost => Places the displaced pods on other hosts and on new nodes. Without a `max_cost`, no node is
+//! launched.
+//!
+//! A move must not cost a pod a preference that a node could meet, or provisioning's work would be undone.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +22,8 @@ use crate::space::{MEMORY, Vector};
 use crate::tally::Domains;
 use crate::{absorb, pack, report};
 
-/// Fewer cheaper types than this, and one spot node would be replaced again and again down the price list.
+/// One spot node is replaced only if this many cheaper types suit. With fewer, it would be replaced again and again
+/// down the price list.
 const SPOT_TO_SPOT_TYPES: usize = 15;
 
 /// The state of a candidate's host before a trial, which is restored if the trial fails.
@@ -57,6 +65,7 @@ impl Search<'_> {
         mixes
     }
 
+    /// Returns whether the move was accepted. Hosts whose pods changed lately take pods only from outdated nodes.
     pub(super) fn try_removing(&mut self, set: &[usize], replacement: Replacement) -> bool {
         let barred = if self.input.candidates[set[0]].is_outdated { &[][..] } else { &self.input.recently_changed };
         let newly_cordoned: Vec<BinId> =
@@ -143,6 +152,7 @@ impl Search<'_> {
         arrivals
     }
 
+    /// Returns the move, if every pod has a place and the move is worth making and safe.
     fn evaluate(
         &mut self,
         set: &[usize],
@@ -256,7 +266,7 @@ impl Search<'_> {
                 left.to_update = left.to_update.saturating_sub(1);
             }
         }
-        // It may be called off, so what it frees of the limits is not for others to spend.
+        // The move may be aborted, so other moves must not spend what it frees of the limits.
         self.refund(&found.removes, -1);
         for (after, mix) in self.mixes_after(&found.removes, &found.launches).into_iter().zip(&mut self.mixes) {
             // Nor may a move that starts now count on the room for spot that another one makes.
