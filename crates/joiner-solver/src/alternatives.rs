@@ -5,13 +5,14 @@
 //!
 //! fleet request => This limit on instance types keeps a fleet request small, as in Karpenter.
 
+use fixedbitset::FixedBitSet;
 use joiner_api::{Requirement, keys};
 use joiner_model::{CapacityType, OfferingId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::counters::HOST_KEY;
 use crate::headroom::Stock;
-use crate::layout::{BinId, Layout};
+use crate::layout::{BinId, Item, Layout};
 use crate::pool_variants::PoolVariant;
 use crate::sites::{SiteId, charge};
 use crate::space::{Vector, add, fits, fits_beside};
@@ -35,20 +36,22 @@ fn is_interchangeable(layout: &Layout, bin: BinId, other: SiteId) -> bool {
     let same_domain = |counter: &usize| {
         layout.tally.domain(*counter, at) == layout.tally.domain(*counter, BinAt { bin, site: other })
     };
+    let is_as_well_off = |item: &Item| {
+        let shape = &problem.shapes[item.shape];
+        let relaxation = shape.relaxation(item.level);
+        let checked = relaxation.checks.iter().flat_map(|check| check.counters());
+        problem.admits(relaxation, other) && checked.chain(&shape.counted_by).all(same_domain)
+    };
+    // A spread may have counted on this node to make its domain exist, or on its absence.
+    let keeps_domain = |(key, sites): (&usize, &FixedBitSet)| {
+        let domain = |site: SiteId| problem.sites[site].domains[*key].filter(|_| sites.contains(site));
+        *key == HOST_KEY || domain(at.site) == domain(other)
+    };
     here.pool_variant == there.pool_variant
         && here.residents == there.residents
         && here.residents.iter().all(same_domain)
-        && layout.bins[bin].items.iter().all(|item| {
-            let shape = &problem.shapes[item.shape];
-let relaxation = problem.shapes[item.shape].relaxation(item.level);
-            let checked = relaxation.checks.iter().flat_map(|check| check.counters());
-            problem.admits(relaxation, other) && checked.chain(&shape.counted_by).all(same_domain)
-        })
-        // A spread may have counted on this node to make its domain exist, or on its absence.
-        && problem.counters.scope_keys.iter().zip(&problem.scope_sites).all(|(key, sites)| {
-            let place = |site: SiteId| problem.sites[site].domains[*key].filter(|_| sites.contains(site));
-            *key == HOST_KEY || place(at.site) == place(other)
-        })
+        && layout.bins[bin].items.iter().all(is_as_well_off)
+        && problem.counters.scope_keys.iter().zip(&problem.scope_sites).all(keeps_domain)
 }
 
 /// The offerings that would hold the bin's pods, available or not.
@@ -79,8 +82,9 @@ pub fn distinct_values(pool_variant: &PoolVariant, offerings: &[OfferingId], key
 
 /// The pool's `minValues` on labels that offerings decide. A custom label has one value, so its minimum is skipped.
 fn minimums<'a>(pool_variant: &'a PoolVariant) -> impl Iterator<Item = (&'a Requirement, usize)> {
-    let on_machines = pool_variant.pool.requirements.iter().filter(|test| pool_variant.pool.catalog.decides(&test.key));
-    on_machines.filter_map(|test| Some((test, test.min_values?)))
+    let on_offerings =
+        pool_variant.pool.requirements.iter().filter(|test| pool_variant.pool.catalog.decides(&test.key));
+    on_offerings.filter_map(|test| Some((test, test.min_values?)))
 }
 
 /// The key and the number of the first `minValues` that the bin's alternatives would miss. A node under a reservation

@@ -179,15 +179,13 @@ impl Search<'_> {
         }
         layout.tally.promises = false;
         let max_cost = if at_any_price { 1.2 * new_cost } else { old_cost - min_saving.max(1e-9) };
-        let rehearsed = self
-            .allowances
-            .as_ref()
-            .and_then(|_| rehearsal::enlarge_until_sound(layout, arrivals, first_new, max_cost));
-        if self.allowances.is_some()
-            && rehearsed.is_none()
-            && !(is_outdated && rehearsal::can_bind_as_planned(layout, arrivals))
-        {
-            return None;
+        // Only the moves that would start now are rehearsed.
+        let mut rehearsed = None;
+        if self.allowances.is_some() {
+            rehearsed = rehearsal::enlarge_until_sound(layout, arrivals, first_new, max_cost);
+            if rehearsed.is_none() && !(is_outdated && rehearsal::can_bind_as_planned(layout, arrivals)) {
+                return None;
+            }
         }
         let new_cost: f64 = (first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
         // Whichever alternatives EC2 picks, the move must still save.
