@@ -76,7 +76,7 @@ impl Quantity {
             if amount == 0 || amount % base != 0 {
                 break;
             }
-            amount = amount / base;
+            amount /= base;
             suffix = next;
         }
         format!("{amount}{suffix}")

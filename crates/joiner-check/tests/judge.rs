@@ -12,7 +12,7 @@ fn verdict(workload: Value) -> Result<(), String> {
 }
 
 fn verdict_on(snapshot: Snapshot) -> Result<(), String> {
-    let pool: _ = &snapshot.pools[0];
+    let pool = &snapshot.pools[0];
     let pods: Vec<usize> = (0..snapshot.pods.len()).collect();
     let offering = pool.available.minimum().unwrap();
     let labels = pool.labels.clone();

@@ -187,10 +187,8 @@ impl Catalog {
 
     /// Adds an offering to the type that was pushed last.
     pub fn push_reserved(&mut self, reservation: Reservation, zone: usize, price: f64) {
-        let (Some(instance_type), Ok(index)) = (self.types.len().checked_sub(1), self.reservations.len().try_into())
-        else {
-            return;
-        };
+        let Some(instance_type) = self.types.len().checked_sub(1) else { return };
+        let Ok(index) = self.reservations.len().try_into() else { return };
         self.reservations.push(reservation);
         self.offerings.push(Offering {
             instance_type,
