@@ -87,7 +87,8 @@ impl Account {
         let CloudReply::Prepared(order) = call(provider, CloudCall::Prepare(Box::new(needs.clone()))).await else {
             panic!()
         };
-        match provider.execute(CloudCall::Launch { token: "token".into(), order, count: 2 }, Time::now()).await {
+        match provider.execute(CloudCall::Launch { token: "token".into(), request: order, count: 2 }, Time::now()).await
+        {
             Ok(CloudReply::Launched { instances, .. }) => assert_eq!(instances.len(), 2),
             other => assert!(other.unwrap_err().is_doubtful),
         }
@@ -127,7 +128,8 @@ async fn a_class_is_resolved_launched_from_and_released() {
     sdk.dry_run_tagging(id).await.unwrap();
     assert_eq!(sdk.instances(&[("instance-id".into(), vec![id.into()])]).await.unwrap()[0].tags, tags);
 
-    let wanted = vec![(provider_id, true), ("aws:///us-east-1a/i-0123456789abcdef0".into(), true)];
+    let ids = [provider_id, "aws:///us-east-1a/i-0123456789abcdef0".into()];
+    let wanted = ids.map(|provider_id| InstanceQuery { provider_id, terminate: true }).into();
     let CloudReply::InstanceStates(fates) = call(&provider, CloudCall::Inspect(wanted)).await else { panic!() };
     assert_eq!(
         (fates[0].1, fates[1].1, live(&provider, None).await.len()),

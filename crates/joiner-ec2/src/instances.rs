@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use joiner_api::{Labels, keys};
-use joiner_engine::cloud::{Instance, InstanceState};
+use joiner_engine::cloud::{Instance, InstanceQuery, InstanceState};
 use joiner_model::{CapacityType, OfferingKey};
 
 use crate::Provider;
@@ -76,9 +76,9 @@ impl Provider {
         Ok(found)
     }
 
-    pub(crate) async fn inspect(&self, wanted: Vec<(String, bool)>) -> AwsResult<Vec<(String, InstanceState)>> {
+    pub(crate) async fn inspect(&self, wanted: Vec<InstanceQuery>) -> AwsResult<Vec<(String, InstanceState)>> {
         let ids: Vec<String> =
-            wanted.iter().filter_map(|(provider_id, _)| instance_id(provider_id)).map(Into::into).collect();
+            wanted.iter().filter_map(|query| instance_id(&query.provider_id)).map(Into::into).collect();
         let found = self.describe(&ids).await?;
         let state = |provider_id: &str| {
             let Some(id) = instance_id(provider_id) else { return InstanceState::Foreign };
@@ -92,8 +92,8 @@ impl Provider {
         };
         let to_terminate: Vec<String> = wanted
             .iter()
-            .filter(|(id, terminate)| *terminate && state(id) == InstanceState::Running)
-            .filter_map(|(id, _)| instance_id(id))
+            .filter(|query| query.terminate && state(&query.provider_id) == InstanceState::Running)
+            .filter_map(|query| instance_id(&query.provider_id))
             .map(Into::into)
             .collect();
         let mut stopped: Vec<&String> = Vec::new();
@@ -121,7 +121,9 @@ impl Provider {
         let is_stopped = |provider_id: &str| stopped.iter().any(|id| Some(id.as_str()) == instance_id(provider_id));
         Ok(wanted
             .iter()
-            .map(|(id, _)| (id.clone(), if is_stopped(id) { InstanceState::ShuttingDown } else { state(id) }))
+            .map(|InstanceQuery { provider_id: id, .. }| {
+                (id.clone(), if is_stopped(id) { InstanceState::ShuttingDown } else { state(id) })
+            })
             .collect())
     }
 

@@ -99,7 +99,7 @@ impl Provider {
                 .await
                 .map(|request| CloudReply::Prepared(serde_json::json!(request).to_string())),
             CloudCall::Probe(launch_spec) => self.probe(&launch_spec, now).await.map(done),
-            CloudCall::Launch { token, order, count } => self.launch(token, &order, count).await,
+            CloudCall::Launch { token, request, count } => self.launch(token, &request, count).await,
             CloudCall::List { token } => self.list(token.as_deref()).await.map(CloudReply::Instances),
             CloudCall::Inspect(instances) => self.inspect(instances).await.map(CloudReply::InstanceStates),
             CloudCall::Tag { provider_id, node, claim } => self.tag(&provider_id, node, claim).await.map(done),

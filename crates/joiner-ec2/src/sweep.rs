@@ -1,6 +1,7 @@
 //! Finds and removes what a deleted cluster has left in the account, for the `sweep` command.
 
 use joiner_api::keys;
+use joiner_engine::cloud::InstanceQuery;
 
 use crate::Provider;
 use crate::api::{AwsResult, Profile, tag_filter};
@@ -40,7 +41,8 @@ impl Provider {
     }
 
     pub async fn sweep(&self, leftovers: &Leftovers) -> AwsResult<()> {
-        self.inspect(leftovers.instances.iter().map(|(id, _)| (id.clone(), true)).collect()).await?;
+        let to_terminate = |(id, _): &(String, String)| InstanceQuery { provider_id: id.clone(), terminate: true };
+        self.inspect(leftovers.instances.iter().map(to_terminate).collect()).await?;
         for name in &leftovers.templates {
             ignore_codes(&["InvalidLaunchTemplateName.NotFoundException"], self.aws.delete_template(name).await)?;
         }

@@ -2,10 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use joiner_api::nodeclass::ClassStatus;
 use joiner_api::{Ec2NodeClass, Labels, Taint, Time};
 use joiner_model::{CapacityType, Catalog, OfferingKey, Resources};
+
+use crate::time::minutes;
 
 /// On a class: what its nodes need to know of the cluster, kept for a restart during which the cloud cannot tell.
 pub const CLUSTER_ANNOTATION: &str = "joiner.dev/cluster";
@@ -33,7 +36,7 @@ pub enum CloudCall {
     /// Repeating it with the same arguments launches nothing more. Answered by [`CloudReply::Launched`].
     Launch {
         token: String,
-        order: String,
+        request: String,
         count: usize,
     },
     /// The cluster's instances in any state; with a token, only those of that launch.
@@ -41,7 +44,7 @@ pub enum CloudCall {
         token: Option<String>,
     },
     /// Reads instances by provider ID, and terminates those that are marked. Answered by [`CloudReply::InstanceStates`].
-    Inspect(Vec<(String, bool)>),
+    Inspect(Vec<InstanceQuery>),
     Tag {
         provider_id: String,
         node: String,
@@ -213,4 +216,82 @@ pub enum Cause {
     ActionDenied,
     /// The error does not say what to avoid.
     Other,
+}
+
+/// How long the cloud may take to list an instance that it launched.
+pub const VISIBILITY_LAG: Duration = minutes(3);
+
+/// One instance to read, and whether to terminate it if it is running.
+#[derive(Clone, Debug)]
+pub struct InstanceQuery {
+    pub provider_id: String,
+    pub terminate: bool,
+}
+
+impl LaunchSpec {
+    /// Whether claims with these two specs can share one request.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        self.machines == other.machines
+            && self.is_ranked == other.is_ranked
+            && self.labels == other.labels
+            && self.taints == other.taints
+            && self.devices == other.devices
+            && self.min_values_relaxed == other.min_values_relaxed
+            && self.class.metadata.uid == other.class.metadata.uid
+    }
+}
+
+impl Notice {
+    pub(crate) fn metric_name(self) -> &'static str {
+        self.names().0
+    }
+
+    pub(crate) fn event_reason(self) -> &'static str {
+        self.names().1
+    }
+
+    /// Its name in metrics, and the reason of its Event.
+    fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::SpotInterrupted => ("spot_interrupted", "SpotInterrupted"),
+            Self::Rebalance => ("rebalance_recommendation", "SpotRebalanceRecommendation"),
+            Self::Stopped => ("instance_stopped", "InstanceStopping"),
+            Self::Terminated => ("instance_terminated", "InstanceTerminating"),
+            Self::ReservationInterrupted => {
+                ("capacity_reservation_interrupted", "CapacityReservationInstanceInterrupted")
+            }
+            Self::ScheduledChange => ("scheduled_change", "InstanceUnhealthy"),
+            Self::InstanceImpaired => ("instance_status", "InstanceUnhealthy"),
+            Self::SystemImpaired => ("system_status", "InstanceUnhealthy"),
+            Self::EventScheduled => ("event_status", "InstanceUnhealthy"),
+            Self::Irrelevant => ("no_op", ""),
+        }
+    }
+
+    pub(crate) fn description(self) -> &'static str {
+        match self {
+            Self::SpotInterrupted => "EC2 takes this spot instance back within two minutes",
+            Self::Rebalance => "this spot instance is at a raised risk of interruption",
+            Self::Stopped => "its instance is being stopped",
+            Self::Terminated => "its instance is being terminated",
+            Self::ReservationInterrupted => "the owner of its capacity reservation is taking that back",
+            Self::ScheduledChange | Self::EventScheduled => "AWS has scheduled maintenance for its instance",
+            Self::InstanceImpaired | Self::SystemImpaired => "its instance has failed a status check for two minutes",
+            Self::Irrelevant => "",
+        }
+    }
+
+    pub(crate) fn is_fatal(self) -> bool {
+        !matches!(self, Self::Rebalance | Self::Irrelevant)
+    }
+
+    /// The machine may never answer again, so its pods are not waited for.
+    pub(crate) fn forces_drain(self) -> bool {
+        matches!(self, Self::InstanceImpaired | Self::SystemImpaired)
+    }
+
+    /// Whether the instance goes within minutes, whatever protects its pods.
+    pub(crate) fn is_imminent(self) -> bool {
+        !matches!(self, Self::ScheduledChange | Self::EventScheduled)
+    }
 }

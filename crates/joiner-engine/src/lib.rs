@@ -1,54 +1,46 @@
-//! Every decision that Joiner makes, as one state machine with no I/O and no clock of its own.
+//! Every decision that Joiner makes, with no I/O and no clock of its own.
 //!
-//! A driver feeds [`Engine::handle`] with what it observes, calls [`Engine::poll`], carries out the effects and
-//! feeds their replies back. Each concern is a module that adds methods to [`Engine`] and is run as a `Task` when
-//! something it depends on changes. Whatever must outlive the process is stored on the cluster's objects, so a restart
-//! is an ordinary first list.
+//! A driver feeds [`Engine::handle`] with what it observes, calls [`Engine::poll`], carries out the effects and feeds
+//! their replies back. Whatever must outlive the process is stored on the cluster's objects, so a restart is an ordinary
+//! first list.
+//!
+//! The crate has layers, and each uses only those before it. `tests/layering.rs` enforces that, and
+//! `docs/architecture.md` follows a pod and a node through them.
+//!
+//! 1. Modules with no state, such as `protocol`, `cloud`, `objects` and `options`, define the vocabulary.
+//! 2. `state` is all that the engine knows, as plain data.
+//! 3. `view` answers every question about the state, and can change nothing.
+//! 4. `outbox` collects all that the engine wants to happen: requests, reports and timers.
+//! 5. `actions` are the steps that several controllers take.
+//! 6. `controllers` each do one job, and never name each other.
+//! 7. `engine` hands each input and task to its controller, and `preview` asks the view on behalf of the command line.
 
-mod agenda;
-mod buffers;
-mod claims;
-mod classes;
+mod actions;
+mod blocker;
 pub mod cloud;
-mod cluster;
-mod collect;
-mod disruption;
+mod controllers;
 mod engine;
-mod exclusions;
-mod interruption;
-mod launch;
-mod learning;
-mod leases;
-mod metrics;
 pub mod names;
+mod objects;
 mod options;
-mod overlays;
-mod overshoot;
-mod polls;
-mod pools;
+mod outbox;
 mod preview;
 mod protocol;
-mod provision;
-mod repair;
 mod report;
-mod reservations;
 mod settings;
-mod shadow;
-mod shifts;
-mod startups;
-mod static_pools;
-mod termination;
-mod unreadable;
-mod usage;
-mod writes;
+mod state;
+mod time;
+mod view;
 
-pub use cluster::Cluster;
-pub use disruption::{Blocker, DisruptionPreview, NodeVerdict, pool_drift};
+pub use blocker::Blocker;
 pub use engine::Engine;
-pub use options::ClusterOptions;
+pub use objects::pools::pool_drift;
+pub use options::cluster::ClusterOptions;
 pub use preview::Preview;
 pub use protocol::{Effect, Input, KubeCall, KubeReply, Reply, RequestId, SolverJob, SolverResult};
-pub use repair::RepairPolicy;
 pub use report::{Level, Measure, Report, Sample, Subject, first_few};
-pub use settings::Settings;
-pub use static_pools::StaticPlan;
+pub use settings::{RepairPolicy, Settings};
+pub use state::cluster::Cluster;
+pub use view::static_pools::StaticPlan;
+pub use view::usage::CapUsage;
+pub use view::verdicts::{DisruptionPreview, NodeVerdict};

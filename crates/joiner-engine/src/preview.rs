@@ -4,20 +4,37 @@ use std::sync::Arc;
 
 use joiner_api::{DisruptionReason, Ec2NodeClass, NodeClaim, NodePool, Status, Time};
 use joiner_model::{
-    Catalog, Key, Node, Object, Phase, Placement, Plan, Pod, PodTemplate, Resources, Snapshot, Workload, limits,
+    Catalog, Key, Node, Object, Phase, Placement, Plan, Pod, PodTemplate, Resources, Snapshot, Workload,
 };
+use joiner_solver::Options;
 
-use crate::classes::ClassState;
-use crate::cluster::Cluster;
-use crate::disruption::{DisruptionPreview, pool_problem};
-use crate::usage::Coverage;
-use crate::{Engine, Settings, StaticPlan};
+use crate::actions::assignments::select_pods_to_place;
+use crate::actions::buffers::update_units;
+use crate::actions::catalogs::{read_cluster_options, rebuild_overlays, refresh_pool_states};
+use crate::actions::drafts::draft_claim;
+use crate::blocker::Blocker;
+use crate::objects::budgets::pool_problem;
+use crate::objects::pools::NO_STATIC_POOLS;
+use crate::options::pool::PoolOptions;
+use crate::outbox::Outbox;
+use crate::settings::Settings;
+use crate::state::State;
+use crate::state::cluster::Cluster;
+use crate::state::supply::classes::ClassState;
+use crate::view::static_pools::StaticPlan;
+use crate::view::usage::{CapUsage, Coverage};
+use crate::view::verdicts::DisruptionPreview;
 
-/// Kubernetes supports no more.
+/// Kubernetes supports no more nodes than this.
 const MAX_STATIC_NODES: usize = 5000;
 
 /// It knows what is stored in the cluster, and nothing that a running controller keeps in memory.
-pub struct Preview(Engine, Coverage);
+pub struct Preview {
+    state: State,
+    /// Nothing that is put here is ever sent.
+    out: Outbox,
+    coverage: Coverage,
+}
 
 impl Preview {
     pub fn new(
@@ -26,178 +43,182 @@ impl Preview {
         objects: impl IntoIterator<Item = (Key, Object)>,
         catalog_of: impl Fn(&Ec2NodeClass) -> Arc<Catalog>,
     ) -> Self {
-        let mut engine = Engine::new(Settings { is_shadow: true, ..settings }, now, 0);
-        let cluster = &mut engine.cluster;
+        let mut out = Outbox::new(&settings, now, 0);
+        let mut state = State::new(Settings { is_shadow: true, ..settings }, now);
         for (key, object) in objects {
-            match object {
-                Object::Pod(pod) => drop(cluster.set_pod(&key, Some(pod))),
-                Object::Node(node) => drop(cluster.set_node(&key, Some(node))),
-                Object::Claim(claim) if claim.spec.node_class_ref.is_managed() => {
-                    drop(cluster.set_claim(&key, Some(claim)))
-                }
-                Object::Pool(pool) if pool.class_ref().is_managed() => drop(cluster.set_pool(&key, Some(pool))),
-                Object::Class(class) => {
-                    engine.classes.insert(key.clone(), ClassState::assumed(&class, catalog_of(&class)));
-                    cluster.set_class(&key, Some(class));
-                }
-                Object::Overlay(overlay) if engine.settings.features.overlays => {
-                    drop(cluster.overlays.insert(key, overlay))
-                }
-                Object::Buffer(buffer) if engine.settings.features.buffers => drop(cluster.buffers.insert(key, buffer)),
-                Object::Unreadable(object) => drop(cluster.set_unreadable(object.kind, &key, Some(object))),
-                other => cluster.supporting.insert(key, other),
+            if let Object::Class(class) = &object {
+                state.supply.insert_class(&key, ClassState::assumed(class, catalog_of(class)));
             }
+            state.cluster.load(key, object, state.settings.features);
         }
-        engine.refresh_pool_states();
-        engine.read_options();
-        engine.apply_overlays();
-        engine.choose_excess_spot();
-        for (key, claim) in
-            engine.cluster.claims.clone().iter().filter(|(_, claim)| !claim.status.conditions.is_true("Drifted"))
-        {
-            if let Some(reason) = engine.cluster.pool_of(claim).and_then(|pool| engine.elective_drift(claim, pool)) {
-                let mut drifted = NodeClaim::clone(claim);
-                drifted.status.conditions.set(&claim.metadata, now, "Drifted", Status::True, reason, reason);
-                engine.cluster.set_claim(key, Some(drifted.into()));
-            }
-        }
-        let coverage = engine.coverage();
-        Self(engine, coverage)
+        refresh_pool_states(&mut state, &mut out);
+        read_cluster_options(&mut state, &mut out);
+        rebuild_overlays(&mut state, &mut out);
+        mark_opt_in_drift(&mut state);
+        Self { coverage: state.view().coverage(), state, out }
     }
 
     /// Gives each buffer its units, with `workloads` for those that refer to one. Returns what keeps any from that.
     pub fn resolve_buffers(&mut self, workloads: &[Workload]) -> Vec<String> {
-        let buffers = self.0.cluster.buffers.clone();
-        let resolve = |(key, buffer): (Key, Arc<joiner_api::CapacityBuffer>)| {
+        let mut problems = Vec::new();
+        for (key, buffer) in self.state.cluster.buffers().clone() {
             if let Some(own) = &buffer.spec.scalable_ref {
                 let found = workloads.iter().find(|each| each.template.key == Key::new(key.namespace(), &own.name));
                 let template =
                     found.map(|found| PodTemplate::of_admitted(found.template.clone(), found.replicas).into());
-                self.0.note_workload(&key, own.clone(), template);
+                self.state.in_flight.buffers.entry(&key).note_workload(own.clone(), template);
             }
-            let (_, message) = self.0.make_units(&key, &buffer.spec)?.err()?;
-            Some(format!("CapacityBuffer {key} keeps no room: {message}"))
-        };
-        buffers.into_iter().filter_map(resolve).collect()
+            if let Some(Err(problem)) = update_units(&key, &buffer.spec, &mut self.state, &mut self.out) {
+                problems.push(format!("CapacityBuffer {key} keeps no room: {}", problem.message));
+            }
+        }
+        problems
     }
 
     /// Brings static pools to their replicas. Returns what that launches, and the nodes that it removes.
     pub fn resize_static_pools(&mut self) -> (Vec<StaticPlan>, Vec<String>) {
-        let (engine, mut plans, mut removed) = (&mut self.0, Vec::new(), Vec::new());
-        for pool in engine.cluster.pools.clone().values() {
-            let Some(replicas) = engine.replicas(pool) else { continue };
-            for claim in engine.surplus(pool) {
+        let state = &mut self.state;
+        let mut plans = Vec::new();
+        let mut removed = Vec::new();
+        for (key, pool) in state.cluster.pools().clone() {
+            let Some(replicas) = state.view().replicas(&pool) else { continue };
+            for claim in state.view().surplus(&pool) {
                 let mut deleted = NodeClaim::clone(&claim);
-                deleted.metadata.deletion_timestamp = Some(engine.now);
-                engine.cluster.set_claim(&(&claim.metadata).into(), Some(deleted.into()));
+                deleted.metadata.deletion_timestamp = Some(state.now);
+                state.cluster.set_claim(&(&claim.metadata).into(), Some(deleted.into()));
                 removed.push(claim.status.node_name.clone());
             }
-            let missing = replicas.saturating_sub(engine.staying_claims(pool).len());
-            let plan = engine.plan_static(pool, missing.min(MAX_STATIC_NODES), None);
-            plan.nodes.iter().for_each(|node| drop(engine.draft_claim(&plan.snapshot, node, "provisioned")));
+            let missing = replicas.saturating_sub(state.view().staying_claims(key.name()).count());
+            let plan = state.view().plan_static(&pool, missing.min(MAX_STATIC_NODES), None);
+            for node in &plan.nodes {
+                draft_claim(&plan.snapshot, node, "provisioned", state, &mut self.out);
+            }
             plans.push(plan);
         }
         (plans, removed)
     }
 
-    /// The settings and overlays that are not applied, and why.
+    /// The settings, overlays and objects that are not applied, and why.
     pub fn problems(&self) -> Vec<String> {
-        let of_pools = self.0.cluster.pools.keys().flat_map(|name| {
-            self.0
-                .pool_options(name.name())
-                .problems()
-                .into_iter()
-                .map(move |problem| format!("In NodePool {name}, {problem}"))
-        });
-        let of_cluster =
-            self.0.options.problems.iter().map(|problem| format!("On the namespace kube-system, {problem}"));
-        let unreadable = self.0.cluster.unreadable.values().map(ToString::to_string);
-        of_cluster.chain(of_pools).chain(self.0.overlays.problems()).chain(unreadable).collect()
+        let view = self.state.view();
+        let mut problems = Vec::new();
+        for problem in &view.supply.options().problems {
+            problems.push(format!("On the namespace kube-system, {problem}"));
+        }
+        for (name, pool) in view.cluster.pools() {
+            for problem in PoolOptions::of(pool).problems() {
+                problems.push(format!("In NodePool {name}, {problem}"));
+            }
+        }
+        for (name, problem) in view.supply.overlays.rejected() {
+            problems.push(format!("NodeOverlay {name} is not applied: {}", problem.message));
+        }
+        problems.extend(view.cluster.unreadable().values().map(ToString::to_string));
+        problems
     }
 
-    /// Each cap's name, its use and its value.
-    pub fn caps(&self) -> Vec<(&'static str, f64, f64)> {
-        let caps = self.0.options.caps.iter().zip(self.0.cap_headroom());
-        caps.map(|((name, most), (_, left))| (*name, limits::shown(name, most - left), limits::shown(name, *most)))
-            .collect()
+    pub fn caps(&self) -> Vec<CapUsage> {
+        self.state.view().cap_usage()
     }
 
     /// What node repair has in store for the node.
     pub fn repair(&self, node: &Node) -> Option<String> {
-        let (policy, claim) = (self.0.settings.repair.as_ref()?, self.0.cluster.claim_of(node)?);
+        let view = self.state.view();
+        let policy = view.settings.repair.as_ref()?;
+        let claim = view.cluster.claim_of(node)?;
         let (due, condition) = policy.due(node)?;
-        Some(match self.0.repair_blocker(policy, claim) {
+        Some(match view.repair_blocker(policy, claim) {
             Some(blocker) => format!("its condition {condition} is unhealthy, but it is not repaired: {blocker}"),
-            None => format!("its condition {condition} is unhealthy, so it is forced out at {}", due.max(self.0.now)),
+            None => format!("its condition {condition} is unhealthy, so it is forced out at {}", due.max(view.now)),
         })
     }
 
     pub fn cluster(&self) -> &Cluster {
-        &self.0.cluster
+        &self.state.cluster
     }
 
     pub fn now(&self) -> Time {
-        self.0.now
+        self.state.now
     }
 
-    pub fn options(&self) -> joiner_solver::Options {
-        self.0.settings.solver
+    pub fn options(&self) -> Options {
+        self.state.settings.solver
     }
 
-    /// With the pods that need a place: those that are pending, those on nodes that are leaving, and buffers' units.
+    /// Its pods are those that need a place: the pending ones, those on nodes that are leaving, and buffers' units.
     pub fn snapshot(&mut self) -> Snapshot {
-        let (mut pods, _) = self.0.pods_to_place();
-        pods.extend(self.0.buffers.units().cloned());
-        self.0.snapshot(pods)
+        let waiting = self.state.view().waiting_pods();
+        let mut pods = select_pods_to_place(waiting, &mut self.state, &mut self.out);
+        pods.extend(self.state.in_flight.buffers.units().cloned());
+        self.state.view().snapshot(pods)
     }
 
     /// Binds the pods that a plan puts on existing nodes, and forgets those that it gives new ones.
     pub fn carry_out(&mut self, snapshot: &Snapshot, plan: &Plan) {
         for (pod, placement) in snapshot.pods.iter().zip(&plan.placements) {
-            let bound = match *placement {
+            match *placement {
                 Placement::Host(host) if pod.is_buffer_unit() => {
-                    self.0.buffers.hold(&snapshot.hosts[host].name, pod.clone());
-                    continue;
+                    self.state.in_flight.buffers.place(&snapshot.hosts[host].name, pod.clone())
                 }
                 Placement::Host(host) => {
                     let node = Some(snapshot.hosts[host].name.as_str().into());
-                    Some(Arc::new(Pod { node, phase: Phase::Running, ..Pod::clone(pod) }))
+                    self.state
+                        .cluster
+                        .set_pod(&pod.key, Some(Arc::new(Pod { node, phase: Phase::Running, ..Pod::clone(pod) })));
                 }
-                Placement::New(_) => None,
-                Placement::Refused(_) => continue,
-            };
-            self.0.cluster.set_pod(&pod.key, bound);
+                Placement::New(_) => _ = self.state.cluster.set_pod(&pod.key, None),
+                Placement::Refused(_) => {}
+            }
         }
     }
 
-    pub fn disruption_preview(&mut self) -> DisruptionPreview {
-        self.0.disruption_preview()
+    pub fn disruption_preview(&self) -> DisruptionPreview {
+        self.state.view().disruption_preview()
     }
 
-    /// Dollars an hour. A node of no pool is priced too, if some class knows its type.
+    /// What the node costs in dollars an hour. A node of no pool is priced too, if some class knows its type.
     pub fn price(&self, node: &Node) -> Option<f64> {
-        self.0.cluster.claim_of(node).and_then(|claim| self.0.bill_of(claim, &self.1)).or_else(|| {
+        let view = self.state.view();
+        view.cluster.claim_of(node).and_then(|claim| view.bill_of(claim, &self.coverage)).or_else(|| {
             let machine = node.offering_key()?;
-            let mut catalogs = self.0.classes.values().filter_map(|state| Some(&state.resolved()?.catalog));
+            let mut catalogs = view.supply.classes().values().filter_map(ClassState::catalog);
             catalogs.find_map(|catalog| Some(catalog.offerings[catalog.find(&machine)?].price))
         })
     }
 
     pub fn usage(&self, pool: &NodePool) -> Resources {
-        self.0.usage(&pool.metadata.name, false)
+        self.state.view().usage(&pool.metadata.name)
     }
 
     /// Why the pool launches nothing for pods.
     pub fn launch_problem(&self, pool: &NodePool) -> Option<String> {
-        let role = if self.0.settings.features.static_pools { "it is static" } else { crate::pools::NO_STATIC_POOLS };
-        self.0.class_for_launch(pool).err().or(pool.spec.replicas.map(|_| role.into()))
+        let role = if self.state.settings.features.static_pools { "it is static" } else { NO_STATIC_POOLS };
+        self.state.view().class_for_launch(pool).err().or(pool.spec.replicas.map(|_| role.into()))
     }
 
     /// How many more of the pool's nodes may be disrupted now, for each reason; or why none may.
     pub fn allowances(&self, pool: &NodePool) -> Result<[(DisruptionReason, usize); 3], String> {
-        if self.0.is_paused() {
-            return Err(crate::Blocker::Paused.to_string());
+        let view = self.state.view();
+        if view.is_paused() {
+            return Err(Blocker::Paused.to_string());
         }
-        pool_problem(pool, self.0.now).map_or_else(|| Ok(self.0.available_disruptions(pool)), Err)
+        match pool_problem(pool, view.now) {
+            Some(problem) => Err(problem),
+            None => Ok(view.available_disruptions(pool)),
+        }
+    }
+}
+
+/// Marks the claims as a controller would, so that a preview shows what a new opt-in setting leads to.
+fn mark_opt_in_drift(state: &mut State) {
+    let excess_spot = state.view().excess_spot();
+    state.in_flight.candidates.set_excess_spot(excess_spot);
+    for (key, claim) in state.cluster.claims().clone() {
+        let reason = state.cluster.pool_of(&claim).and_then(|pool| state.view().opt_in_drift(&claim, pool));
+        if let Some(reason) = reason.filter(|_| !claim.status.conditions.is_true("Drifted")) {
+            let mut drifted = NodeClaim::clone(&claim);
+            drifted.status.conditions.set(&claim.metadata, state.now, "Drifted", Status::True, reason, reason);
+            state.cluster.set_claim(&key, Some(drifted.into()));
+        }
     }
 }

@@ -7,7 +7,7 @@ use joiner_solver::{ConsolidationInput, Options, Proposal};
 use serde_json::Value;
 
 use crate::cloud::{CloudCall, CloudResult};
-use crate::{Report, Sample};
+use crate::report::{Report, Sample};
 
 /// Pairs a reply with its request. Every request must get exactly one reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,6 +27,7 @@ pub enum Input {
     Replied(RequestId, Reply),
 }
 
+/// What the engine asks its driver to do. An effect with a [`RequestId`] is answered by an [`Input::Replied`].
 #[derive(Debug)]
 pub enum Effect {
     Kube(RequestId, KubeCall),
@@ -110,21 +111,28 @@ pub enum KubeReply {
     Unknown(String),
 }
 
-/// Work that takes too long for the engine's own thread.
+impl KubeReply {
+    pub(crate) fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Rejected { code: 403, .. })
+    }
+}
+
+/// A call of the solver, which takes too long for the engine's own thread.
 #[derive(Debug)]
-pub struct SolverJob(pub(crate) Work);
+pub struct SolverJob(pub(crate) Question);
 
 #[derive(Debug)]
-pub(crate) enum Work {
-    Solve(Arc<Snapshot>, Options),
+pub(crate) enum Question {
+    Schedule(Arc<Snapshot>, Options),
     Consolidate(Arc<ConsolidationInput>, Options),
 }
 
 #[derive(Debug)]
-pub struct SolverResult(pub(crate) Product);
+pub struct SolverResult(pub(crate) Answer);
 
+/// An answer comes with its input, since it refers to that by index.
 #[derive(Debug)]
-pub(crate) enum Product {
+pub(crate) enum Answer {
     Plan(Arc<Snapshot>, Plan),
     Proposal(Arc<ConsolidationInput>, Proposal),
     Lost,
@@ -133,21 +141,21 @@ pub(crate) enum Product {
 impl SolverJob {
     pub fn run(self) -> SolverResult {
         SolverResult(match self.0 {
-            Work::Consolidate(survey, options) => {
-                let proposal = joiner_solver::consolidate(&survey, options);
-                Product::Proposal(survey, proposal)
+            Question::Consolidate(input, options) => {
+                let proposal = joiner_solver::consolidate(&input, options);
+                Answer::Proposal(input, proposal)
             }
-            Work::Solve(snapshot, options) => {
+            Question::Schedule(snapshot, options) => {
                 let plan = joiner_solver::solve(&snapshot, options);
-                Product::Plan(snapshot, plan)
+                Answer::Plan(snapshot, plan)
             }
         })
     }
 }
 
 impl SolverResult {
-    /// For a job that did not finish.
+    /// The result of a job that did not finish.
     pub fn lost() -> Self {
-        Self(Product::Lost)
+        Self(Answer::Lost)
     }
 }

@@ -1,12 +1,12 @@
-//! Log lines, Events and measurements.
+//! Log lines, Events and measurements. The engine only describes them, and its driver delivers them.
 
 use std::borrow::Cow;
 use std::time::Duration;
 
-use joiner_api::{Meta, NodeClaim, keys};
-use joiner_model::{Key, Kind, Pod};
+use joiner_api::{Meta, NodeClaim, NodePool, keys};
+use joiner_model::{Key, Kind, Node, PlannedNode, Pod, Snapshot};
 
-use crate::{Effect, Engine};
+use crate::protocol::Effect;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
@@ -15,11 +15,18 @@ pub enum Level {
     Error,
 }
 
+/// The object that a report is about.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Subject {
     pub kind: Kind,
     pub key: Key,
     pub uid: String,
+}
+
+impl Subject {
+    pub(crate) fn of(kind: Kind, meta: &Meta) -> Self {
+        Self { kind, key: meta.into(), uid: meta.uid.clone() }
+    }
 }
 
 /// Something that happened, or the reason why it does not.
@@ -79,6 +86,11 @@ pub(crate) fn timing(name: impl Into<Cow<'static, str>>, labels: &[(&'static str
     Effect::Record(Sample::new(Measure::Histogram, name, labels, span.as_secs_f64()))
 }
 
+pub(crate) fn summary(name: &'static str, labels: &[(&'static str, &str)], span: Duration) -> Effect {
+    Effect::Record(Sample::new(Measure::Summary, name, labels, span.as_secs_f64()))
+}
+
+/// A metric's label is empty if the claim lacks the label that it is copied from.
 pub(crate) fn claim_label<'a>(claim: &'a NodeClaim, key: &str) -> &'a str {
     claim.metadata.label(key).unwrap_or_default()
 }
@@ -94,18 +106,36 @@ pub(crate) fn some_of<T: ToString>(names: impl IntoIterator<Item = T>) -> String
     first_few(5, names)
 }
 
-/// So many names, and how many more there are.
-pub fn first_few<T: ToString>(most: usize, names: impl IntoIterator<Item = T>) -> String {
+/// Lists up to `max` names, and says how many more there are.
+pub fn first_few<T: ToString>(max: usize, names: impl IntoIterator<Item = T>) -> String {
     let mut names = names.into_iter();
-    let shown: Vec<String> = names.by_ref().take(most).map(|name| name.to_string()).collect();
+    let shown: Vec<String> = names.by_ref().take(max).map(|name| name.to_string()).collect();
     match names.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }
 }
 
+/// The offerings of the first few planned nodes, for a message.
+pub(crate) fn some_offerings<'a>(snapshot: &Snapshot, nodes: impl Iterator<Item = &'a PlannedNode>) -> String {
+    some_of(nodes.map(|node| snapshot.pools[node.pool].catalog.offering_key(node.offering)))
+}
+
+/// Why something is not as it should be, in the form that a condition takes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Problem {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Problem {
+    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+}
+
 impl Report {
-    /// The headline of the routine reports of a changed condition or a removed finalizer.
+    /// The message of the routine reports of a changed condition or a removed finalizer.
     pub const TRANSITION: &str = "object changed state";
 
     pub fn new(level: Level, message: &'static str) -> Self {
@@ -134,7 +164,19 @@ impl Report {
     }
 
     pub(crate) fn about(self, kind: Kind, meta: &Meta) -> Self {
-        Self { subject: Some(Subject { kind, key: meta.into(), uid: meta.uid.clone() }), ..self }
+        Self { subject: Some(Subject::of(kind, meta)), ..self }
+    }
+
+    pub(crate) fn about_claim(self, claim: &NodeClaim) -> Self {
+        self.about(Kind::NodeClaim, &claim.metadata)
+    }
+
+    pub(crate) fn about_node(self, node: &Node) -> Self {
+        self.about(Kind::Node, &node.metadata)
+    }
+
+    pub(crate) fn about_pool(self, pool: &NodePool) -> Self {
+        self.about(Kind::NodePool, &pool.metadata)
     }
 
     pub(crate) fn about_pod(self, pod: &Pod) -> Self {
@@ -158,36 +200,5 @@ impl Report {
 impl From<Report> for Effect {
     fn from(report: Report) -> Self {
         Self::Report(Box::new(report))
-    }
-}
-
-impl Engine {
-    pub(crate) fn emit(&mut self, effect: impl Into<Effect>) {
-        self.effects.push(effect.into());
-    }
-
-    /// Makes a report about a claim, with an Event on its node too.
-    pub(crate) fn about_node_of(&self, claim: &NodeClaim, report: Report) -> Report {
-        let also_about =
-            self.cluster.node_of(claim).and_then(|node| report.clone().about(Kind::Node, &node.metadata).subject);
-        Report { also_about, ..report.about(Kind::NodeClaim, &claim.metadata) }
-    }
-
-    /// Reports a lasting state, at most every few minutes for one subject and headline.
-    pub(crate) fn remind(&mut self, report: Report) {
-        let quiet = Duration::from_secs(match report.event.as_deref() {
-            Some("Unconsolidatable") => 900,
-            Some("FailedScheduling") => 300,
-            _ => 120,
-        });
-        let topic = (report.message, report.subject.as_ref().map(|subject| subject.key.clone()));
-        if self.reminded.get(&topic).is_none_or(|until| *until <= self.now) {
-            if self.reminded.len() == self.reminded.capacity() {
-                self.reminded.retain(|_, until| *until > self.now);
-                self.reminded.reserve(self.reminded.len());
-            }
-            self.reminded.insert(topic, self.now + quiet);
-            self.emit(report);
-        }
     }
 }

@@ -1,4 +1,9 @@
+//! What the controller's flags decide. Settings that users write on objects are in `options`.
+
 use std::time::Duration;
+
+use joiner_api::{Status, Time};
+use joiner_model::Node;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -14,7 +19,7 @@ pub struct Settings {
     pub spot_to_spot: bool,
     pub features: joiner_model::Features,
     /// `None` while node repair is off.
-    pub repair: Option<crate::RepairPolicy>,
+    pub repair: Option<RepairPolicy>,
     /// Whether to report what would be done, and write nothing.
     pub is_shadow: bool,
     pub collects_node_leases: bool,
@@ -41,5 +46,27 @@ impl Default for Settings {
             observes_cluster_state: false,
             lean_metrics: false,
         }
+    }
+}
+
+/// When a node counts as unhealthy, and how it is then removed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RepairPolicy {
+    /// A node condition, its unhealthy status, and for how long that is tolerated.
+    pub tolerations: Vec<(String, Status, Duration)>,
+    /// With more than this percentage of a pool's nodes unhealthy, none is repaired.
+    pub threshold: usize,
+    /// How long pods get to leave by the usual rules.
+    pub grace: Duration,
+}
+
+impl RepairPolicy {
+    /// The condition that makes the node due for repair first, and when.
+    pub fn due(&self, node: &Node) -> Option<(Time, &str)> {
+        let lapsing = self.tolerations.iter().filter_map(|(kind, status, span)| {
+            let found = node.conditions.get(kind).filter(|found| found.status == *status)?;
+            Some((found.last_transition_time + *span, kind.as_str()))
+        });
+        lapsing.min()
     }
 }

@@ -85,7 +85,7 @@ impl Executor {
 async fn measured(cloud: &Cloud, call: CloudCall, now: Time) -> CloudResult {
     let (controller, method, batch) = match &call {
         CloudCall::Launch { count, .. } => ("nodeclaim.lifecycle", "Create", Some(("create_fleet", *count))),
-        CloudCall::Inspect(all) if all.iter().any(|(_, terminate)| *terminate) => {
+        CloudCall::Inspect(all) if all.iter().any(|query| query.terminate) => {
             ("node.termination", "Delete", Some(("terminate_instances", all.len())))
         }
         CloudCall::Inspect(all) => ("node.termination", "Get", Some(("describe_instances", all.len()))),

@@ -78,7 +78,7 @@ impl SceneFlags {
 /// Gives buffers their units. Returns a note for each setting, overlay or buffer that has no effect.
 pub fn fill_buffers(preview: &mut Preview, manifests: &Manifests) -> Vec<String> {
     // In a snapshot only its pods show what a workload is like.
-    let has_buffers = !preview.cluster().buffers.is_empty();
+    let has_buffers = !preview.cluster().buffers().is_empty();
     let workloads = if has_buffers { manifests.clone().without_nodes().workloads } else { Vec::new() };
     [preview.problems(), preview.resolve_buffers(&workloads)].concat().into_iter().map(|note| note + ".").collect()
 }

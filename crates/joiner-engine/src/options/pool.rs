@@ -5,10 +5,11 @@ use std::time::Duration;
 use jiff::tz::TimeZone;
 use joiner_api::{ConsolidationPolicy, Meta, NodePool, keys, parse_duration};
 
-use super::{amount, read, share, strays};
-use crate::agenda::minutes;
-use crate::claims::MIN_WORKING_LIFE;
 use crate::names;
+use crate::objects::claims::MIN_WORKING_LIFE;
+use crate::options::share;
+use crate::options::{amount, read, unknown_annotations};
+use crate::time::minutes;
 
 /// For a smaller share of a node's price, its pods would be moved again and again for pennies.
 const DEFAULT_MIN_SAVING: MinSaving = MinSaving { share: 0.05, usd_per_hour: 0.0 };
@@ -42,7 +43,7 @@ pub struct PoolOptions {
     pub min_saving: MinSaving,
     /// The least share of the pool's cost that a move must save, for each share of its pods that it evicts.
     pub eviction_rate: f64,
-    pub moves_per_hour: usize,
+    pub max_moves_per_hour: Option<usize>,
     pub expire_ahead: Option<Duration>,
     pub volume_wait: Duration,
     pub min_on_demand: Option<f64>,
@@ -103,12 +104,13 @@ impl Default for PoolOptions {
 impl PoolOptions {
     /// An annotation that cannot be read has its default, and is among the `errors`.
     pub fn of(pool: &NodePool) -> Self {
-        let mut errors: Vec<String> = strays(&pool.metadata, &names::ON_POOLS).map(|(error, _)| error).collect();
+        let mut errors: Vec<String> =
+            unknown_annotations(&pool.metadata, &names::ON_POOLS).into_iter().map(|each| each.message).collect();
         errors.extend(misplaced_settings(pool));
         let mut annotations = Annotations { meta: &pool.metadata, errors };
         let min_saving = annotations.parse(names::MIN_SAVING, "\"10%\" or \"0.05\"", MinSaving::parse);
         let time_zone = annotations.parse(names::TIME_ZONE, "\"Europe/Berlin\"", |name| TimeZone::get(name).ok());
-        let moves_per_hour = annotations.parse(names::MOVES_PER_HOUR, "\"2\"", |text| text.parse().ok());
+        let max_moves_per_hour = annotations.parse(names::MOVES_PER_HOUR, "\"2\"", |text| text.parse().ok());
         let mut options = Self {
             time_zone: time_zone.unwrap_or(TimeZone::UTC),
             min_saving: min_saving.unwrap_or(DEFAULT_MIN_SAVING),
@@ -117,7 +119,7 @@ impl PoolOptions {
                 _ if min_saving.is_some() => 0.0,
                 _ => DEFAULT_EVICTION_RATE,
             },
-            moves_per_hour: moves_per_hour.unwrap_or(usize::MAX),
+            max_moves_per_hour,
             expire_ahead: annotations.parse(names::EXPIRE_AHEAD, "\"24h\"", parse_duration),
             volume_wait: annotations
                 .parse(names::VOLUME_WAIT, "\"10m\"", parse_duration)

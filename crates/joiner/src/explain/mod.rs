@@ -116,16 +116,17 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
             pod::explain(&mut preview, &Key::new(arguments.namespace.as_ref().unwrap_or(&inputs.namespace), name))?
         }
         Subject::Node => {
-            let found = cluster.nodes.get(&key).ok_or_else(|| missing("node", name, cluster.nodes.keys()))?.clone();
+            let found = cluster.nodes().get(&key).ok_or_else(|| missing("node", name, cluster.nodes().keys()))?.clone();
             node::explain(&mut preview, &found)
         }
         Subject::NodeClaim => {
             let found =
-                cluster.claims.get(&key).ok_or_else(|| missing("NodeClaim", name, cluster.claims.keys()))?.clone();
+                cluster.claims().get(&key).ok_or_else(|| missing("NodeClaim", name, cluster.claims().keys()))?.clone();
             node::explain_claim(&mut preview, &found)
         }
         Subject::NodePool => {
-            let found = cluster.pools.get(&key).ok_or_else(|| missing("NodePool", name, cluster.pools.keys()))?.clone();
+            let found =
+                cluster.pools().get(&key).ok_or_else(|| missing("NodePool", name, cluster.pools().keys()))?.clone();
             pool::explain(&mut preview, &found)
         }
     };

@@ -39,15 +39,15 @@ pub fn explain(preview: &mut Preview, key: &Key) -> anyhow::Result<Explanation> 
     let snapshot = preview.snapshot();
     let cluster = preview.cluster();
     let plan = joiner_solver::solve(&snapshot, preview.options());
-    let is_meant = |pod: &Pod| if cluster.pods.contains_key(key) { pod.key == *key } else { belongs_to(pod, key) };
+    let is_meant = |pod: &Pod| if cluster.pods().contains_key(key) { pod.key == *key } else { belongs_to(pod, key) };
     let waiting = (0..snapshot.pods.len()).filter(|index| is_meant(&snapshot.pods[*index]));
     let Some(index) = waiting.min_by_key(|index| !matches!(plan.placements[*index], Placement::Refused(_))) else {
-        let pod = cluster.pods.values().filter(|pod| is_meant(pod)).min_by_key(|pod| (pod.node.is_some(), &pod.key));
+        let pod = cluster.pods().values().filter(|pod| is_meant(pod)).min_by_key(|pod| (pod.node.is_some(), &pod.key));
         let namesakes =
-            || cluster.pods.values().filter(|pod| pod.key.name().starts_with(key.name())).map(|pod| &pod.key).min();
+            || cluster.pods().values().filter(|pod| pod.key.name().starts_with(key.name())).map(|pod| &pod.key).min();
         return pod.map(not_waiting).ok_or_else(|| match namesakes() {
             Some(other) => anyhow::anyhow!("there is no pod {key}; did you mean {other}?"),
-            None => missing("pod", &key.to_string(), cluster.pods.keys()),
+            None => missing("pod", &key.to_string(), cluster.pods().keys()),
         });
     };
     let pod = &snapshot.pods[index].key;
@@ -59,7 +59,7 @@ pub fn explain(preview: &mut Preview, key: &Key) -> anyhow::Result<Explanation> 
         }
         Placement::Host(host) => {
             let name = Key::from(snapshot.hosts[host].name.as_str());
-            let claim = cluster.nodes.get(&name).map_or(cluster.claims.get(&name), |node| cluster.claim_of(node));
+            let claim = cluster.nodes().get(&name).map_or(cluster.claims().get(&name), |node| cluster.claim_of(node));
             let mut lines = vec![Line::plain(format!("Pod {pod} has {place}, so it needs no launch."))];
             if let Some(wait) = claim.and_then(|claim| awaited(claim)) {
                 lines.push(Line::new(Tone::Pending, format!("Waits: {wait}.")));
@@ -145,7 +145,7 @@ fn refused(preview: &Preview, snapshot: &Snapshot, pod: usize, refusal: &Refusal
         None => answer.lines.push(Line::new(Tone::Good, format!("Fix: {}.", advice(refusal)))),
     }
     if matches!(refusal, Refusal::Pools(_) | Refusal::NoPool) {
-        for pool in preview.cluster().pools.values() {
+        for pool in preview.cluster().pools().values() {
             let avoided = exclusions(pool).map(|text| format!("it also has exclusions: {text}"));
             if let Some(problem) = preview.launch_problem(pool).or(avoided) {
                 other_pools.push(Line::plain(format!("  NodePool {}: {problem}", pool.metadata.name)));

@@ -96,8 +96,8 @@ pub fn explain(preview: &mut Preview, pool: &NodePool) -> Explanation {
         }
         None => "NotReady",
     };
-    for (resource, used, cap) in preview.caps() {
-        lines.push(Line::plain(format!("The cap on {resource} is {cap}, and {used} is in use.")));
+    for joiner_engine::CapUsage { name, used, max } in preview.caps() {
+        lines.push(Line::plain(format!("The cap on {name} is {max}, and {used} is in use.")));
     }
     if let Some(text) = exclusions(pool) {
         lines.push(Line::plain(format!("It has exclusions: {text}.")));

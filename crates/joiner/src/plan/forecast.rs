@@ -126,7 +126,7 @@ impl Move {
         let removed = || found.removes.iter().map(|index| &input.candidates[*index]);
         let launched: f64 = found.launches.iter().map(|node| node.price).sum();
         let nodes =
-            removed().filter_map(|each| preview.cluster().nodes.get(&snapshot.hosts[each.host].name.as_str().into()));
+            removed().filter_map(|each| preview.cluster().nodes().get(&snapshot.hosts[each.host].name.as_str().into()));
         let billed: f64 = nodes.filter_map(|node| preview.price(node)).sum();
         let real = removed().flat_map(|each| &each.pods).filter(|pod| !snapshot.pods[**pod].is_buffer_unit());
         Self {
@@ -157,7 +157,7 @@ impl Forecast {
         for obstacle in statics.iter().filter_map(|each| each.obstacle.as_ref()) {
             notes.push(format!("A static pool stays short of nodes: {obstacle}."));
         }
-        for (name, node) in preview.cluster().nodes.iter() {
+        for (name, node) in preview.cluster().nodes().iter() {
             if let Some(repair) = preview.repair(node) {
                 notes.push(format!("Node {name}: {repair}."));
             }

@@ -157,7 +157,7 @@ impl Serialize for NodeState {
 
 impl NodeRow {
     pub fn all(preview: &Preview) -> Vec<Self> {
-        preview.cluster().nodes.values().map(|node| Self::new(preview, node)).collect()
+        preview.cluster().nodes().values().map(|node| Self::new(preview, node)).collect()
     }
 
     pub fn new(preview: &Preview, node: &Node) -> Self {
@@ -270,12 +270,12 @@ impl Status {
         }
         let cluster = preview.cluster();
         let mut nodes = NodeRow::all(preview);
-        let pools = cluster.pools.values().map(|pool| PoolRow::new(preview, pool, &nodes)).collect();
+        let pools = cluster.pools().values().map(|pool| PoolRow::new(preview, pool, &nodes)).collect();
         let is_selected =
             |node: &Node| arguments.selector.iter().all(|(key, value)| node.metadata.label(key) == Some(value));
-        nodes.retain(|row| cluster.nodes.get(&row.name.as_str().into()).is_some_and(|node| is_selected(node)));
+        nodes.retain(|row| cluster.nodes().get(&row.name.as_str().into()).is_some_and(|node| is_selected(node)));
         nodes.sort_by(|a, b| a.node_pool.cmp(&b.node_pool));
-        let nodeless = cluster.claims.values().filter(|claim| cluster.node_of(claim).is_none());
+        let nodeless = cluster.claims().values().filter(|claim| cluster.node_of(claim).is_none());
         Self {
             pools,
             usd_per_hour: rounded(nodes.iter().filter_map(|row| row.usd_per_hour).sum()),

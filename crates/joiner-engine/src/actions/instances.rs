@@ -1,0 +1,33 @@
+//! Has an instance followed until it is gone. `View::is_instance_gone` tells when that is so, and the tasks of its claim and
+//! node run after each read.
+
+use std::time::Duration;
+
+use joiner_api::NodeClaim;
+
+use crate::outbox::Outbox;
+use crate::outbox::queue::Task;
+use crate::state::State;
+
+/// A moment's wait lets the instances of one command share a request.
+const GATHERING_TIME: Duration = Duration::from_millis(100);
+
+/// Has the instance read again soon, and leaves it running.
+pub fn request_instance_state(provider_id: &str, claim: Option<&NodeClaim>, state: &mut State, out: &mut Outbox) {
+    state.in_flight.terminations.follow(provider_id, false, state.now);
+    read_until_gone(provider_id, claim, state, out);
+}
+
+/// This is the only way in which Joiner terminates an instance.
+pub fn request_termination(provider_id: &str, claim: Option<&NodeClaim>, state: &mut State, out: &mut Outbox) {
+    state.in_flight.terminations.follow(provider_id, true, state.now);
+    read_until_gone(provider_id, claim, state, out);
+}
+
+fn read_until_gone(provider_id: &str, claim: Option<&NodeClaim>, state: &mut State, out: &mut Outbox) {
+    if !state.view().is_instance_gone(provider_id, claim)
+        && let Some(next) = state.in_flight.terminations.plan_read(provider_id, state.now)
+    {
+        out.enqueue_at(next.max(state.now + GATHERING_TIME), Task::ReadInstances);
+    }
+}

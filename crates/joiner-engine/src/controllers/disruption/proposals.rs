@@ -1,0 +1,177 @@
+//! Checks the solver's moves against the cluster as it is now, and starts a command for each that still holds.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use joiner_api::{DisruptionReason, Time};
+use joiner_model::{Key, PlannedNode, Pod, Snapshot};
+use joiner_solver::{ConsolidationInput, Move, Proposal};
+
+use super::DisruptionController;
+use super::rounds::{assess_and_report, has_waited};
+use crate::actions::assignments::assign_pod;
+use crate::actions::drafts::draft_claim;
+use crate::options::pool::PoolOptions;
+use crate::outbox::Outbox;
+use crate::outbox::pending::SearchRequest;
+use crate::outbox::queue::Task;
+use crate::protocol::Answer;
+use crate::report::{Report, some_of, some_offerings, timing};
+use crate::state::State;
+use crate::state::in_flight::candidates::ShadowRemoval;
+use crate::time::seconds;
+use crate::view::View;
+use crate::view::budgets::BudgetStatus;
+use crate::view::candidates::Eligible;
+
+/// However large the cluster, searching takes a fraction of one core.
+const REST_PER_SEARCH_TIME: u32 = 5;
+
+impl DisruptionController {
+    pub fn on_proposal(&mut self, request: SearchRequest, answer: Answer, state: &mut State, out: &mut Outbox) {
+        let took = state.now.since(request.began);
+        self.is_searching = false;
+        out.rest_rounds_for((REST_PER_SEARCH_TIME * took).clamp(seconds(1) / 2, seconds(30)));
+        out.emit(timing("karpenter_scheduler_scheduling_duration_seconds", &[("controller", "disruption")], took));
+        let labels = [("reason", "underutilized"), ("consolidation_type", "multi")];
+        out.emit(timing("karpenter_voluntary_disruption_decision_evaluation_duration_seconds", &labels, took));
+        out.enqueue(Task::Disrupt);
+        let Answer::Proposal(input, proposal) = answer else {
+            let report = Report::error("a disruption search failed");
+            return out.report_throttled(report.detail("this is a bug in Joiner; the search will be repeated"));
+        };
+        if state.view().plan_epoch() != request.epoch {
+            return out.next_round_at_once(state.view());
+        }
+        let claims = &request.claims;
+        self.last_empty_search = proposal.due.is_empty().then_some(request.digest);
+        self.planned_moves =
+            proposal.planned_moves.iter().map(|set| set.iter().map(|index| claims[*index].clone()).collect()).collect();
+        self.start_moves(&input, claims, &proposal.moves, state, out);
+        if proposal.due.is_empty() {
+            report_staying_nodes(&input, claims, state.view(), out);
+        }
+        self.renew_candidates(request, &proposal, state, out);
+    }
+
+    fn start_moves(
+        &mut self,
+        input: &ConsolidationInput,
+        claims: &[Key],
+        moves: &[Move],
+        state: &mut State,
+        out: &mut Outbox,
+    ) {
+        let view = state.view();
+        let mut budgets: BTreeMap<String, BudgetStatus> =
+            view.cluster.pools().iter().map(|(name, pool)| (name.to_string(), view.budget_status(pool))).collect();
+        for found in moves {
+            let view = state.view();
+            let nodes: Option<Vec<Eligible>> =
+                found.removes.iter().map(|index| reassess(input, *index, &claims[*index], view, out)).collect();
+            let Some(nodes) = nodes.filter(|nodes| is_within_budgets(nodes, &budgets)) else {
+                out.cluster_changed(view);
+                continue;
+            };
+            if !nodes.iter().all(|each| has_waited(each, view)) {
+                continue;
+            }
+            // A node that is not ready counts against the budget already.
+            for each in nodes.iter().filter(|each| each.node.ready) {
+                if let Some(budget) = budgets.get_mut(each.claim.pool()) {
+                    budget.in_use += 1;
+                }
+            }
+            let replacements = draft_replacements(&input.snapshot, found, nodes[0].reason, state, out);
+            self.start_command(&nodes, replacements, found.saving, state, out);
+        }
+    }
+
+    /// Two equally good end states may take turns. A node keeps its time as a candidate meanwhile, or neither would start.
+    fn renew_candidates(&self, request: SearchRequest, proposal: &Proposal, state: &mut State, out: &mut Outbox) {
+        let mut kept: Vec<(Key, Time)> = Vec::new();
+        if !proposal.due.is_empty() {
+            let since = state.in_flight.candidates.since();
+            kept.extend(request.claims.iter().filter_map(|claim| Some((claim.clone(), *since.get(claim)?))));
+        }
+        let due = proposal.due.iter().map(|index| request.claims[*index].clone()).collect();
+        self.set_candidates(request.empty, due, state, out);
+        for (claim, since) in kept {
+            state.in_flight.candidates.restore(claim, since);
+        }
+    }
+
+    /// In shadow mode, Joiner says what it would remove whenever that changes.
+    pub fn on_shadow_proposal(&mut self, answer: Answer, state: &mut State, out: &mut Outbox) {
+        self.is_searching = false;
+        out.rest_rounds_for(Duration::ZERO);
+        out.enqueue(Task::Disrupt);
+        let Answer::Proposal(input, proposal) = answer else { return };
+        let removed = proposal.moves.iter().flat_map(|each| &each.removes);
+        let nodes: Vec<String> =
+            removed.map(|index| input.snapshot.hosts[input.candidates[*index].host].name.clone()).collect();
+        let saving = proposal.moves.iter().fold(0.0, |sum, each| sum + each.saving);
+        if nodes != state.in_flight.candidates.shadow_removal().nodes && !nodes.is_empty() {
+            out.emit(
+                Report::info("would remove")
+                    .field("nodes", some_of(&nodes))
+                    .field(
+                        "replacements",
+                        some_offerings(&input.snapshot, proposal.moves.iter().flat_map(|each| &each.launches)),
+                    )
+                    .field("saving-usd-per-hour", format!("{saving:.4}")),
+            );
+        }
+        state.in_flight.candidates.set_shadow_removal(ShadowRemoval { nodes, saving });
+    }
+}
+
+/// The candidate, if it is as eligible as when the search began and has gained no pod.
+fn reassess(input: &ConsolidationInput, index: usize, key: &Key, view: View, out: &mut Outbox) -> Option<Eligible> {
+    let claim = view.cluster.claims().get(key).filter(|_| !view.is_paused())?;
+    let pool = view.cluster.pool_of(claim)?;
+    let node = assess_and_report(claim, pool, &PoolOptions::for_disruption(pool).ok()?, view, out)?;
+    let candidate = &input.candidates[index];
+    let was_planned = |pod: &Arc<Pod>| candidate.pods.iter().any(|known| input.snapshot.pods[*known].uid == pod.uid);
+    let is_unchanged =
+        (node.reason == DisruptionReason::Drifted) == candidate.is_outdated && node.pods.iter().all(was_planned);
+    is_unchanged.then_some(node)
+}
+
+fn is_within_budgets(nodes: &[Eligible], budgets: &BTreeMap<String, BudgetStatus>) -> bool {
+    nodes.iter().all(|each| {
+        let of_pool = nodes.iter().filter(|other| other.claim.pool() == each.claim.pool()).count();
+        budgets.get(each.claim.pool()).is_some_and(|budget_status| of_pool <= budget_status.available(each.reason))
+    })
+}
+
+fn draft_replacements(
+    snapshot: &Snapshot,
+    found: &Move,
+    reason: DisruptionReason,
+    state: &mut State,
+    out: &mut Outbox,
+) -> Vec<Key> {
+    let reason = reason.as_str().to_lowercase();
+    let drafts: Vec<(Key, &PlannedNode)> = found
+        .launches
+        .iter()
+        .filter_map(|node| Some((draft_claim(snapshot, node, &reason, state, out)?, node)))
+        .collect();
+    for (claim, node) in &drafts {
+        for pod in node.pods.iter().map(|pod| &snapshot.pods[*pod]).filter(|pod| !pod.is_buffer_unit()) {
+            assign_pod(pod, claim, state, out);
+        }
+    }
+    drafts.into_iter().map(|(claim, _)| claim).collect()
+}
+
+fn report_staying_nodes(input: &ConsolidationInput, claims: &[Key], view: View, out: &mut Outbox) {
+    for (key, candidate) in claims.iter().zip(&input.candidates) {
+        let Some(claim) = view.cluster.claims().get(key) else { continue };
+        let event = if candidate.is_outdated { "DisruptionBlocked" } else { "Unconsolidatable" };
+        let report = Report::debug("node stays").event(event).detail(view.why_no_move(candidate));
+        out.report_throttled(view.about_claim_and_node(claim, report));
+    }
+}

@@ -1,0 +1,145 @@
+//! The state machine of one command, as a pure function of plain facts.
+//!
+//! ```text
+//! AwaitingReplacements → ReadingPods → CheckingRoom → Deleting → finished
+//!          └──────────────────┴─────────────┴──▶ aborted
+//! ```
+//!
+//! The replies to the read and to the room check move a command on from those two stages. Once it is deleting, it is never
+//! aborted.
+
+use std::time::Duration;
+
+use joiner_api::Time;
+
+use crate::objects::claims::TAINT_PATIENCE;
+use crate::time::minutes;
+
+/// This is longer than a replacement may take to register and to initialize.
+const TIMEOUT: Duration = minutes(35);
+/// For this long into a drain, its pods are trusted to find the places that were planned for them.
+const DRAIN_SETTLE_TIME: Duration = minutes(1);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CommandStage {
+    /// The old nodes get their taint, and the new ones start.
+    AwaitingReplacements {
+        not_before: Time,
+    },
+    /// The API server is asked for the pods of each old node.
+    ReadingPods {
+        replies_due: usize,
+    },
+    CheckingRoom,
+    Deleting {
+        since: Time,
+    },
+}
+
+/// The facts of the stage `AwaitingReplacements`, and then those of `Deleting`.
+#[derive(Clone, Copy, Default)]
+pub struct CommandFacts {
+    pub has_lost_replacement: bool,
+    pub is_paused: bool,
+    /// When a replacement joined whose undeclared taint keeps out one of its pods.
+    pub repelling_since: Option<Time>,
+    /// Whether the replacements are open to pods, and the old nodes are tainted.
+    pub is_ready: bool,
+    pub is_watch_broken: bool,
+    pub has_claims_to_delete: bool,
+    pub is_draining: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CommandStep {
+    AwaitReply,
+    Wait { until: Time },
+    ReadPods,
+    CheckRoom,
+    DeleteClaims,
+    Finish,
+    Abort(AbortCause),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum AbortCause {
+    LostReplacement,
+    Paused,
+    RepelledPod,
+    Timeout,
+}
+
+impl CommandStage {
+    pub fn next(self, began: Time, facts: &CommandFacts, now: Time) -> CommandStep {
+        match self {
+            Self::AwaitingReplacements { not_before } => next_before_read(began, not_before, facts, now),
+            Self::ReadingPods { .. } => CommandStep::AwaitReply,
+            Self::CheckingRoom => CommandStep::CheckRoom,
+            Self::Deleting { .. } if facts.has_claims_to_delete => CommandStep::DeleteClaims,
+            Self::Deleting { since } if facts.is_draining && now < since + DRAIN_SETTLE_TIME => {
+                CommandStep::Wait { until: since + DRAIN_SETTLE_TIME }
+            }
+            Self::Deleting { .. } => CommandStep::Finish,
+        }
+    }
+}
+
+fn next_before_read(began: Time, not_before: Time, facts: &CommandFacts, now: Time) -> CommandStep {
+    let timeout = began + TIMEOUT;
+    let taint_deadline = facts.repelling_since.map_or(Time::NEVER, |since| since + TAINT_PATIENCE);
+    if facts.has_lost_replacement {
+        CommandStep::Abort(AbortCause::LostReplacement)
+    } else if facts.is_paused {
+        CommandStep::Abort(AbortCause::Paused)
+    } else if now >= taint_deadline {
+        CommandStep::Abort(AbortCause::RepelledPod)
+    } else if now >= timeout {
+        CommandStep::Abort(AbortCause::Timeout)
+    } else if !facts.is_ready || facts.repelling_since.is_some() || facts.is_watch_broken {
+        // A broken watch is waited out, since it would not be worth the loss of the replacements.
+        CommandStep::Wait { until: timeout.min(taint_deadline) }
+    } else if now < not_before {
+        CommandStep::Wait { until: timeout.min(not_before) }
+    } else {
+        CommandStep::ReadPods
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::AbortCause::*;
+    use super::CommandStep::*;
+    use super::*;
+
+    fn at(second: u64) -> Time {
+        Time(0) + seconds(second)
+    }
+
+    #[test]
+    fn a_command_deletes_only_after_its_checks_and_is_never_aborted_then() {
+        let awaiting = CommandStage::AwaitingReplacements { not_before: at(10) };
+        let deleting = CommandStage::Deleting { since: at(100) };
+        let ready = CommandFacts { is_ready: true, ..CommandFacts::default() };
+        let repelling = CommandFacts { repelling_since: Some(at(40)), ..ready };
+        let cases = [
+            (awaiting, CommandFacts::default(), 2099, Wait { until: at(2100) }),
+            (awaiting, CommandFacts::default(), 2100, Abort(Timeout)),
+            (awaiting, CommandFacts { has_lost_replacement: true, ..ready }, 20, Abort(LostReplacement)),
+            (awaiting, CommandFacts { is_paused: true, ..ready }, 20, Abort(Paused)),
+            (awaiting, CommandFacts { is_watch_broken: true, ..ready }, 20, Wait { until: at(2100) }),
+            (awaiting, repelling, 219, Wait { until: at(220) }),
+            (awaiting, repelling, 220, Abort(RepelledPod)),
+            (awaiting, ready, 9, Wait { until: at(10) }),
+            (awaiting, ready, 10, ReadPods),
+            (CommandStage::ReadingPods { replies_due: 1 }, ready, 20, AwaitReply),
+            (CommandStage::CheckingRoom, ready, 20, CheckRoom),
+            (deleting, CommandFacts { has_claims_to_delete: true, is_paused: true, ..ready }, 5000, DeleteClaims),
+            (deleting, CommandFacts { is_draining: true, ..ready }, 159, Wait { until: at(160) }),
+            (deleting, CommandFacts { is_draining: true, ..ready }, 160, Finish),
+            (deleting, ready, 101, Finish),
+        ];
+        for (row, (stage, facts, now, expected)) in cases.into_iter().enumerate() {
+            assert_eq!(stage.next(at(0), &facts, at(now)), expected, "row {row}");
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Reads and terminates the instances that are followed until they are gone, many to a request. Others ask for that through
+//! `actions::instances`.
+
+use joiner_api::Time;
+
+use crate::cloud::{CloudCall, CloudReply, CloudResult, InstanceQuery, InstanceState};
+use crate::outbox::Outbox;
+use crate::outbox::pending::CloudPending;
+use crate::outbox::queue::Task;
+use crate::report::{Report, count};
+use crate::state::State;
+use crate::view::View;
+
+#[derive(Default)]
+pub struct InstanceController {
+    is_asking: bool,
+}
+
+impl InstanceController {
+    pub fn reconcile(&mut self, state: &mut State, out: &mut Outbox) {
+        if self.is_asking {
+            return;
+        }
+        let queries = state.in_flight.terminations.take_due_reads(state.now);
+        if let Some(when) = state.in_flight.terminations.next_read() {
+            out.enqueue_at(when, Task::ReadInstances);
+        }
+        if !queries.is_empty() {
+            self.is_asking = true;
+            out.ask_cloud(
+                CloudCall::Inspect(queries.clone()),
+                CloudPending::InstanceStates { queries, asked_at: state.now },
+            );
+        }
+    }
+
+    pub fn on_reply(
+        &mut self,
+        queries: &[InstanceQuery],
+        asked_at: Time,
+        result: CloudResult,
+        state: &mut State,
+        out: &mut Outbox,
+    ) {
+        self.is_asking = false;
+        out.enqueue(Task::ReadInstances);
+        match result {
+            Ok(CloudReply::InstanceStates(found)) => {
+                for (provider_id, instance_state) in found {
+                    let is_followed = state.in_flight.terminations.note_state(&provider_id, instance_state, asked_at);
+                    if is_followed && instance_state == InstanceState::Foreign {
+                        report_foreign(&provider_id, state.view(), out);
+                    }
+                }
+            }
+            Ok(_) => {}
+            Err(error) => {
+                out.report_throttled(Report::error("could not terminate instances").detail(error.failure.message))
+            }
+        }
+        for InstanceQuery { provider_id, terminate } in queries {
+            if *terminate && state.in_flight.terminations.has_survived(provider_id, asked_at) {
+                count_failed_termination(provider_id, state.view(), out);
+            }
+            state.in_flight.terminations.count_read(provider_id);
+            out.enqueue_claims(state.cluster.claims_with(provider_id));
+            for node in state.cluster.nodes_with(provider_id) {
+                out.enqueue(Task::node(node));
+            }
+        }
+    }
+}
+
+fn report_foreign(provider_id: &str, view: View, out: &mut Outbox) {
+    if let Some(claim) = view.cluster.claims_with(provider_id).next() {
+        let report = Report::error("instance is not this cluster's").about_claim(claim).event("ForeignInstance");
+        out.emit(report.detail(format!("{provider_id} lacks this cluster's tags, and is left running")));
+    }
+}
+
+fn count_failed_termination(provider_id: &str, view: View, out: &mut Outbox) {
+    let zone = provider_id.rsplit('/').nth(1).unwrap_or_default();
+    let labels = [("zone", zone), ("zone_id", view.zone_id(zone))];
+    out.emit(count("karpenter_cloudprovider_instance_termination_failures_total", &labels));
+}

@@ -1,0 +1,148 @@
+//! Checks that a plan still holds, and turns it into drafts, assignments and reports.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use joiner_api::{Operator, Requirement, keys};
+use joiner_model::{Key, Obstacle, Placement, Plan, PlannedNode, Pod, Refusal, Snapshot};
+
+use crate::actions::assignments::{assign_pod, group_claims};
+use crate::actions::drafts::{charge_launch_to_move, draft_claim};
+use crate::actions::timings::time_decision;
+use crate::objects::pods::spreads_widely;
+use crate::outbox::Outbox;
+use crate::report::{Report, some_of};
+use crate::state::State;
+use crate::state::cluster::Cluster;
+use crate::state::in_flight::passes::PassSummary;
+use crate::time::seconds;
+use crate::view::View;
+use crate::view::snapshot::PlanEpoch;
+
+/// A plan is made again if more than one in so many of the pods for its new nodes no longer wait.
+const TOLERATED_ONE_IN: usize = 20;
+
+fn pods_for_new_nodes<'a>(snapshot: &'a Snapshot, plan: &'a Plan) -> impl Iterator<Item = &'a Arc<Pod>> {
+    plan.nodes.iter().flat_map(|node| &node.pods).map(|pod| &snapshot.pods[*pod])
+}
+
+fn still_waits(pod: &Pod, cluster: &Cluster) -> bool {
+    cluster.pods().get(&pod.key).is_some_and(|now| now.uid == pod.uid && now.node == pod.node && now.is_reschedulable())
+}
+
+pub fn is_plan_current(snapshot: &Snapshot, plan: &Plan, epoch: &PlanEpoch, view: View) -> bool {
+    let settled = pods_for_new_nodes(snapshot, plan).filter(|pod| !still_waits(pod, view.cluster)).count();
+    view.plan_epoch() == *epoch && settled * TOLERATED_ONE_IN <= pods_for_new_nodes(snapshot, plan).count()
+}
+
+pub fn commit_plan(snapshot: &Snapshot, plan: &Plan, took: Duration, state: &mut State, out: &mut Outbox) {
+    state.in_flight.passes.note_plan(summarize(plan), state.now);
+    for (pod, placement) in snapshot.pods.iter().zip(&plan.placements) {
+        time_decision(pod, !matches!(placement, Placement::Refused(_)), state, out);
+        match *placement {
+            Placement::Host(host) if still_waits(pod, &state.cluster) => {
+                expect_on_host(pod, &snapshot.hosts[host].name, state, out)
+            }
+            Placement::Refused(refusal) => report_refusal(pod, &plan.refusals[refusal], state.view(), out),
+            _ => {}
+        }
+    }
+    if plan.nodes.is_empty() {
+        return;
+    }
+    report_plan(snapshot, plan, took, out);
+    let mut claims = Vec::new();
+    for node in nodes_to_launch(snapshot, plan, state.view()) {
+        let Some(claim) = draft_claim(snapshot, node, "provisioned", state, out) else { continue };
+        let pods: Vec<&Arc<Pod>> =
+            node.pods.iter().map(|pod| &snapshot.pods[*pod]).filter(|pod| still_waits(pod, &state.cluster)).collect();
+        charge_launch_to_move(pods.iter().copied(), node.price, state, out);
+        for pod in pods {
+            assign_pod(pod, &claim, state, out);
+        }
+        claims.push(claim);
+    }
+    group_claims(claims, state);
+}
+
+fn summarize(plan: &Plan) -> PassSummary {
+    let is_at_limit = plan.refusals.iter().any(|refusal| refusal.code() == "Limit");
+    let mut summary = PassSummary { is_at_limit, ..PassSummary::default() };
+    for placement in &plan.placements {
+        let Placement::Refused(refusal) = placement else { continue };
+        match plan.refusals[*refusal] {
+            Refusal::Unsupported | Refusal::Volume(..) | Refusal::LowPriority { .. } => summary.ignored += 1,
+            _ => summary.unschedulable += 1,
+        }
+    }
+    summary
+}
+
+/// The scheduler binds the pods of a hard spread only while every zone keeps up. So if the plan counts on a zone that
+/// keeps failing, the nodes that are only for the same workloads in other zones are left to a later pass.
+fn nodes_to_launch<'a>(snapshot: &Snapshot, plan: &'a Plan, view: View) -> Vec<&'a PlannedNode> {
+    let is_in_failing_zone = |node: &PlannedNode| {
+        let pool = &snapshot.pools[node.pool];
+        let zone = &pool.catalog.zones[pool.catalog.offerings[node.offering].zone].name;
+        view.supply.pool(&pool.name).is_some_and(|pool| pool.exclusions.is_zone_failing(zone))
+    };
+    let at_risk = plan.nodes.iter().filter(|node| is_in_failing_zone(node)).flat_map(|node| &node.pods);
+    let spread = at_risk.map(|pod| &snapshot.pods[*pod]).filter(|pod| spreads_widely(pod));
+    let workloads: BTreeSet<_> = spread.map(|pod| Arc::as_ptr(&pod.spec)).collect();
+    let is_held_up = |pod: &usize| workloads.contains(&Arc::as_ptr(&snapshot.pods[*pod].spec));
+    plan.nodes.iter().filter(|node| is_in_failing_zone(node) || !node.pods.iter().all(is_held_up)).collect()
+}
+
+/// A pod is assigned to a host that is still starting. An open node is only kept from disruption until the pod is bound.
+fn expect_on_host(pod: &Pod, host: &str, state: &mut State, out: &mut Outbox) {
+    let view = state.view();
+    if let Some(claim) = view.claim_of_host(host).filter(|claim| !view.is_open(claim)) {
+        let claim = Key::from(&claim.metadata);
+        state.in_flight.passes.outdate_plans();
+        return assign_pod(pod, &claim, state, out);
+    }
+    state.in_flight.passes.nominate_node(host, state.now + (2 * state.settings.batch_max).max(seconds(20)));
+    if pod.node.is_some() {
+        state.in_flight.passes.note_room_for(&pod.key);
+    } else {
+        let report = Report::debug("pod fits an existing node").about_pod(pod).event("Nominated");
+        out.report_throttled(report.detail(format!("Pod should schedule on: node/{host}")));
+    }
+}
+
+fn report_plan(snapshot: &Snapshot, plan: &Plan, took: Duration, out: &mut Outbox) {
+    let pods = || pods_for_new_nodes(snapshot, plan);
+    out.emit(
+        Report::info("found provisionable pod(s)")
+            .field("Pods", some_of(pods().map(|pod| &pod.key)))
+            .field("duration", format!("{took:?}")),
+    );
+    out.emit(
+        Report::info("computed new nodeclaim(s) to fit pod(s)")
+            .field("nodeclaims", plan.nodes.len())
+            .field("pods", pods().count())
+            .field("usd-per-hour", format!("{:.4}", plan.price())),
+    );
+}
+
+fn report_refusal(pod: &Pod, refusal: &Refusal, view: View, out: &mut Outbox) {
+    if let Refusal::Pools(pools) = refusal {
+        let without_types = pools.iter().filter(|(_, obstacle)| *obstacle == Obstacle::NoInstanceType);
+        for pool in without_types.filter_map(|(name, _)| view.cluster.pool_named(name)) {
+            let report = Report::error("nodepool requirements filtered out all instance types").about_pool(pool);
+            out.report_throttled(report.event("NoCompatibleInstanceTypes").detail(Obstacle::NoInstanceType));
+        }
+    }
+    if *refusal != Refusal::NoPool && !shuns_all_pools(pod) {
+        let report = Report::error("could not schedule pod").about_pod(pod).event("FailedScheduling");
+        out.report_throttled(report.field("reason", refusal.code()).detail(refusal));
+    }
+}
+
+/// Such a pod, the controller's own for one, is not meant for any pool.
+fn shuns_all_pools(pod: &Pod) -> bool {
+    let shuns_pools = |test: &Requirement| test.key == keys::POOL && test.operator == Operator::DoesNotExist;
+    let terms = &pod.spec.nodes.terms;
+    !terms.is_empty() && terms.iter().all(|term| term.iter().any(shuns_pools))
+}

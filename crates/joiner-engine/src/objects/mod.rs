@@ -1,0 +1,9 @@
+//! What can be told from one API object alone. These functions know nothing of the engine's state, so every other
+//! module may use them.
+
+pub mod budgets;
+pub mod claims;
+pub mod launch_record;
+pub mod nodes;
+pub mod pods;
+pub mod pools;

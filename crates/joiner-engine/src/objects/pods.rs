@@ -1,0 +1,44 @@
+//! What a Pod's own fields say.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use joiner_api::keys;
+use joiner_model::{Owner, Pod, tolerates};
+use rustc_hash::FxBuildHasher;
+
+use crate::names;
+
+/// Names the pods that have the same scheduling spec, which are those of one workload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WorkloadId(u64);
+
+impl WorkloadId {
+    pub fn of(pod: &Pod) -> Self {
+        Self(FxBuildHasher.hash_one(&pod.spec))
+    }
+}
+
+/// What it costs to evict a node's pods. A pod with no priority and no deletion cost counts as one.
+pub fn disruption_cost<'a>(pods: impl Iterator<Item = &'a Arc<Pod>>) -> f64 {
+    let cost = |pod: &Arc<Pod>| {
+        (1.0 + f64::from(pod.deletion_cost) / f64::from(1 << 27) + f64::from(pod.spec.priority) / f64::from(1 << 25))
+            .clamp(0.0, 10.0)
+    };
+    1.0 + pods.filter(|pod| pod.is_reschedulable()).map(cost).sum::<f64>()
+}
+
+/// A pod that tolerates the taint would only come back, and a static pod cannot leave.
+pub fn is_evicted_by_drain(pod: &Pod) -> bool {
+    pod.owner != Owner::Node && !tolerates(&pod.spec.tolerations, &names::disrupted_taint())
+}
+
+/// Whether the pod has a hard spread over domains that are larger than a node, such as zones.
+pub fn spreads_widely(pod: &Pod) -> bool {
+    pod.spec.spreads.iter().any(|spread| spread.required && spread.key != keys::HOSTNAME)
+}
+
+/// The pod's `do-not-disrupt` value, if that cannot be understood.
+pub fn garbled_protection(pod: &Pod) -> Option<&str> {
+    pod.protected_until().err().filter(|value| *value != "false")
+}

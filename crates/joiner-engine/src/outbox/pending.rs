@@ -1,0 +1,156 @@
+//! What each request that awaits its reply was for. `Engine::handle` hands the reply to the controller that asked.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use joiner_api::{NodeClaim, ScalableRef, Time};
+use joiner_model::{Key, Kind, OfferingKey, Pod};
+
+use crate::cloud::{Instance, InstanceQuery};
+use crate::outbox::queue::Topic;
+use crate::protocol::Effect;
+use crate::state::in_flight::removals::CommandId;
+use crate::state::supply::exclusions::dry_runs::DryRunKind;
+use crate::view::snapshot::PlanEpoch;
+
+#[derive(Debug)]
+pub enum Pending {
+    Kube(KubePending),
+    Cloud(CloudPending),
+    Solver(SolverPending),
+}
+
+#[derive(Debug)]
+pub enum KubePending {
+    Write(ObjectVersion, WritePurpose),
+    /// A read of an object that the watch is slow to bring.
+    Refresh(ObjectVersion),
+    /// The pod template of the workload that a buffer refers to.
+    BufferWorkload {
+        buffer: Key,
+        workload: ScalableRef,
+    },
+    /// Whether the role may nominate pods.
+    SteeringAccess,
+    /// A node's pods, before a command deletes its claim.
+    PodsForCommand {
+        command: CommandId,
+        node: Key,
+    },
+    /// A node's pods, before its drain counts as done.
+    PodsForDrain {
+        node: Key,
+        deadline: Option<Time>,
+    },
+    /// All nodes, before an instance is terminated without a drain.
+    NodesForTermination,
+    /// A Deployment or a ReplicaSet, for a surge.
+    SurgeOwner {
+        path: String,
+    },
+    /// All claims, before these instances count as orphans.
+    ClaimsForOrphans(Vec<Instance>),
+    /// All nodes, before the orphans with these provider IDs are terminated.
+    NodesForOrphans(Vec<String>),
+    LeaseDeletion,
+}
+
+/// An object, and the resource version that Joiner knew when it made a request about it.
+#[derive(Debug)]
+pub struct ObjectVersion {
+    pub kind: Kind,
+    pub key: Key,
+    pub version: Option<u64>,
+}
+
+#[derive(Debug)]
+pub enum WritePurpose {
+    /// Nothing follows but these reports and samples, if the write succeeds.
+    Plain {
+        on_success: Vec<Effect>,
+    },
+    CreateClaim {
+        draft: Arc<NodeClaim>,
+    },
+    Nominate,
+    Evict {
+        pod: Arc<Pod>,
+        reason: String,
+    },
+    /// A pod leaves its ReplicaSet, for a surge.
+    ReleasePod,
+}
+
+#[derive(Debug)]
+pub enum CloudPending {
+    Class(ClassRequest),
+    /// Any call of one launch attempt.
+    Attempt {
+        token: String,
+        asked_at: Time,
+    },
+    DryRun(DryRunRequest),
+    Tag {
+        claim: Key,
+    },
+    InstanceStates {
+        queries: Vec<InstanceQuery>,
+        asked_at: Time,
+    },
+    InstanceList {
+        asked_at: Time,
+    },
+    Poll {
+        topic: Topic,
+        asked_at: Time,
+    },
+    Acknowledge {
+        messages: usize,
+    },
+}
+
+#[derive(Debug)]
+pub struct ClassRequest {
+    pub key: Key,
+    pub uid: String,
+    pub generation: i64,
+    pub asked_at: Time,
+}
+
+#[derive(Debug)]
+pub struct DryRunRequest {
+    pub pool: Key,
+    pub machine: OfferingKey,
+    pub kind: DryRunKind,
+}
+
+#[derive(Debug)]
+pub enum SolverPending {
+    Provisioning {
+        epoch: PlanEpoch,
+        began: Time,
+    },
+    ShadowProvisioning,
+    Buffers {
+        epoch: PlanEpoch,
+        units: Vec<Arc<Pod>>,
+    },
+    Consolidation(SearchRequest),
+    ShadowConsolidation,
+    /// Whether the pods of some commands still have room. Each pod of the snapshot has its command here.
+    RoomCheck {
+        commands: Vec<CommandId>,
+    },
+}
+
+#[derive(Debug)]
+pub struct SearchRequest {
+    pub epoch: PlanEpoch,
+    pub began: Time,
+    /// The claim of each candidate.
+    pub claims: Vec<Key>,
+    /// The empty claims that must wait before they go. They took no part in the search.
+    pub empty: BTreeSet<Key>,
+    /// A digest of what the search was given, so that one which finds nothing is not repeated.
+    pub digest: u64,
+}

@@ -1,0 +1,115 @@
+//! The claims that disruption has its eye on, before any command takes them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use joiner_api::{DisruptionReason, NodeClaim, Time};
+use joiner_model::Key;
+
+use crate::state::cluster::Cluster;
+use crate::time::seconds;
+
+/// A claim must have been a candidate for this long. A passing lull in a workload is no reason to remove its node.
+const VALIDATION_DELAY: Duration = seconds(15);
+
+#[derive(Default)]
+pub struct Candidates {
+    /// Since when each claim has been wanted gone.
+    since: BTreeMap<Key, Time>,
+    /// The claims whose nodes carry the soft taint, so that evicted pods do not land where they must leave again.
+    marked: BTreeSet<Key>,
+    /// The spot claims that are to be replaced, because their pool has too small a share on demand.
+    excess_spot: BTreeSet<Key>,
+    /// When each node last gained or lost a pod. That is stored on its claim only every few seconds.
+    pod_events: BTreeMap<Key, Time>,
+    /// How many nodes the last round could have disrupted, for each reason.
+    eligible: [usize; 3],
+    shadow: ShadowRemoval,
+}
+
+/// What Joiner would remove, if it were not in shadow mode.
+#[derive(Default)]
+pub struct ShadowRemoval {
+    pub nodes: Vec<String>,
+    /// Dollars an hour.
+    pub saving: f64,
+}
+
+impl Candidates {
+    pub fn since(&self) -> &BTreeMap<Key, Time> {
+        &self.since
+    }
+
+    pub fn is_validated(&self, claim: &Key, now: Time) -> bool {
+        self.since.get(claim).is_some_and(|since| now >= *since + VALIDATION_DELAY)
+    }
+
+    /// When the next candidate will have waited long enough.
+    pub fn next_validation(&self, now: Time) -> Option<Time> {
+        self.since.values().map(|since| *since + VALIDATION_DELAY).filter(|when| *when > now).min()
+    }
+
+    /// A claim that was a candidate before keeps its time.
+    pub fn replace<'a>(&mut self, claims: impl Iterator<Item = &'a Key>, now: Time) {
+        self.since = claims.map(|claim| (claim.clone(), self.since.get(claim).copied().unwrap_or(now))).collect();
+    }
+
+    pub fn restore(&mut self, claim: Key, since: Time) {
+        self.since.insert(claim, since);
+    }
+
+    pub fn forget(&mut self, claim: &Key) {
+        self.since.remove(claim);
+        self.marked.remove(claim);
+    }
+
+    pub fn marked(&self) -> &BTreeSet<Key> {
+        &self.marked
+    }
+
+    /// Returns the claims that gain or lose their mark.
+    pub fn set_marked(&mut self, claims: BTreeSet<Key>) -> BTreeSet<Key> {
+        let changed = &self.marked ^ &claims;
+        self.marked = claims;
+        changed
+    }
+
+    pub fn is_excess_spot(&self, claim: &NodeClaim) -> bool {
+        self.excess_spot.contains(&(&claim.metadata).into())
+    }
+
+    /// Returns the claims for which that is a change.
+    pub fn set_excess_spot(&mut self, claims: BTreeSet<Key>) -> BTreeSet<Key> {
+        let changed = &self.excess_spot ^ &claims;
+        self.excess_spot = claims;
+        changed
+    }
+
+    pub fn last_pod_event(&self, node: &str) -> Option<Time> {
+        self.pod_events.get(&node.into()).copied()
+    }
+
+    pub fn note_pod_event(&mut self, node: &str, now: Time) {
+        self.pod_events.insert(node.into(), now);
+    }
+
+    pub fn forget_missing_nodes(&mut self, cluster: &Cluster) {
+        self.pod_events.retain(|node, _| cluster.nodes().contains_key(node));
+    }
+
+    pub fn eligible(&self, reason: DisruptionReason) -> usize {
+        self.eligible[reason as usize]
+    }
+
+    pub fn set_eligible(&mut self, reason: DisruptionReason, nodes: usize) {
+        self.eligible[reason as usize] = nodes;
+    }
+
+    pub fn shadow_removal(&self) -> &ShadowRemoval {
+        &self.shadow
+    }
+
+    pub fn set_shadow_removal(&mut self, removal: ShadowRemoval) {
+        self.shadow = removal;
+    }
+}

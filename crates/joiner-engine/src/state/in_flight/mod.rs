@@ -1,0 +1,69 @@
+//! What Joiner has decided and the cluster does not show yet.
+//!
+//! All of it lives in memory. A new process rebuilds what it needs from annotations, and clears the taints and conditions
+//! that showed the rest.
+
+pub mod assignments;
+pub mod backoffs;
+pub mod buffers;
+pub mod candidates;
+pub mod holds;
+pub mod interruptions;
+pub mod launch_groups;
+pub mod launches;
+pub mod moves;
+pub mod nominations;
+pub mod passes;
+pub mod pod_clocks;
+pub mod removals;
+pub mod terminations;
+pub mod unused_launches;
+
+use joiner_model::Key;
+
+use self::assignments::Assignments;
+use self::backoffs::Backoffs;
+use self::buffers::Buffers;
+use self::candidates::Candidates;
+use self::holds::Holds;
+use self::interruptions::Interruptions;
+use self::launch_groups::LaunchGroups;
+use self::launches::Launches;
+use self::moves::Moves;
+use self::nominations::Nominations;
+use self::passes::Passes;
+use self::pod_clocks::PodClocks;
+use self::removals::Removals;
+use self::terminations::Terminations;
+use self::unused_launches::UnusedLaunches;
+
+#[derive(Default)]
+pub struct InFlight {
+    // These follow a pod from its plan to its binding.
+    pub passes: Passes,
+    pub assignments: Assignments,
+    pub launches: Launches,
+    pub launch_groups: LaunchGroups,
+    pub holds: Holds,
+    pub nominations: Nominations,
+    pub unused_launches: UnusedLaunches,
+    pub buffers: Buffers,
+    pub pod_clocks: PodClocks,
+    // These follow a node on its way out.
+    pub candidates: Candidates,
+    pub removals: Removals,
+    pub backoffs: Backoffs,
+    pub moves: Moves,
+    pub interruptions: Interruptions,
+    pub terminations: Terminations,
+}
+
+impl InFlight {
+    /// Drops what is left of a claim that no longer exists.
+    pub fn forget_claim(&mut self, claim: &Key) {
+        self.launches.forget(claim);
+        self.holds.end(claim);
+        self.candidates.forget(claim);
+        self.interruptions.forget(claim);
+    }
+}

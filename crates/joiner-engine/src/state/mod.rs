@@ -1,0 +1,49 @@
+//! All that the engine knows, as plain data. Nothing here sends a request, sets a timer or makes a report.
+//!
+//! - `cluster` holds the objects, and `watches` says how far they can be trusted.
+//! - `supply` holds what can be launched, and what is running in the cloud.
+//! - `in_flight` holds what Joiner has decided and the cluster does not show yet.
+//!
+//! Each part keeps its fields private, and changes only through its own methods. A question that spans several parts
+//! belongs in `view`. What only one controller needs stays in that controller.
+
+pub mod cluster;
+pub mod in_flight;
+pub mod supply;
+pub mod watches;
+
+use joiner_api::Time;
+
+use self::cluster::Cluster;
+use self::in_flight::InFlight;
+use self::supply::Supply;
+use self::watches::Watches;
+use crate::settings::Settings;
+
+pub struct State {
+    pub now: Time,
+    /// When this process began to lead.
+    pub started: Time,
+    pub settings: Settings,
+    /// Whether the process is about to exit.
+    pub is_stopping: bool,
+    pub cluster: Cluster,
+    pub watches: Watches,
+    pub supply: Supply,
+    pub in_flight: InFlight,
+}
+
+impl State {
+    pub fn new(settings: Settings, now: Time) -> Self {
+        Self {
+            now,
+            started: now,
+            is_stopping: false,
+            cluster: Cluster::default(),
+            watches: Watches::new(settings.features.kinds()),
+            supply: Supply::default(),
+            in_flight: InFlight::default(),
+            settings,
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! The zones that a zonal shift has closed. Nothing is launched in them, and nothing there is terminated.
+
+use std::collections::BTreeSet;
+
+use fixedbitset::FixedBitSet;
+use joiner_api::{Requirement, keys};
+use joiner_model::Catalog;
+
+#[derive(Default)]
+pub struct ClosedZones {
+    ids: BTreeSet<String>,
+}
+
+impl ClosedZones {
+    pub fn is_empty(&self) -> bool {
+        self.ids.is_empty()
+    }
+
+    pub fn contains(&self, id: &str) -> bool {
+        self.ids.contains(id)
+    }
+
+    /// Returns the IDs of the zones that have been closed or opened by this.
+    pub fn replace(&mut self, ids: BTreeSet<String>) -> BTreeSet<String> {
+        let changed = &self.ids ^ &ids;
+        self.ids = ids;
+        changed
+    }
+
+    pub fn remove_from(&self, catalog: &Catalog, available: &mut FixedBitSet) {
+        for id in &self.ids {
+            available.difference_with(&catalog.passing(&Requirement::equals(keys::ZONE_ID, id)));
+        }
+    }
+}

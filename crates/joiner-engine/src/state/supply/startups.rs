@@ -1,0 +1,128 @@
+//! The nodes of a pool that failed to start, and what is therefore tried last. Nothing is barred for it, so a pod that
+//! has no other choice still gets its launch.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use fixedbitset::FixedBitSet;
+use joiner_api::{NodeClaim, Operator, Requirement, Time, keys};
+use joiner_model::Catalog;
+
+use crate::time::minutes;
+
+/// How long a failure counts. After that, what it discouraged is tried again.
+const LIFETIME: Duration = minutes(30);
+
+struct Failure {
+    launched: Time,
+    at: Time,
+    /// `None` where a working node clears it of blame, here and for the family.
+    zone: Option<String>,
+    family: Option<String>,
+    blames_pool: bool,
+    /// Whether an earlier failure had the same suspect.
+    confirms_family: bool,
+    confirms_pool: bool,
+}
+
+#[derive(Default)]
+pub struct Startups {
+    failures: Vec<Failure>,
+}
+
+impl Failure {
+    /// One event can hit all the nodes that are launched together in a zone, so they do not confirm each other.
+    fn is_independent_of(&self, earlier: &Failure) -> bool {
+        self.zone != earlier.zone || self.launched + Duration::from_secs(1) >= earlier.at
+    }
+
+    /// The zone and the family that it discourages, and whether it discourages the pool.
+    fn verdict(&self) -> (Option<&str>, Option<&str>, bool) {
+        let family = self.family.as_deref().filter(|_| self.confirms_family);
+        (self.zone.as_deref(), family, self.blames_pool && self.confirms_pool)
+    }
+
+    fn clear_by(&mut self, working: &NodeClaim) {
+        self.zone.take_if(|zone| working.metadata.label(keys::ZONE) == Some(zone));
+        self.family.take_if(|family| working.metadata.label(keys::FAMILY) == Some(family));
+        self.blames_pool = false;
+    }
+}
+
+impl Startups {
+    /// `others` are the pool's claims. Those that work, and are no older, narrow down the cause.
+    pub fn note_failure<'a>(&mut self, now: Time, claim: &NodeClaim, others: impl Iterator<Item = &'a NodeClaim>) {
+        let mut failure = Failure {
+            launched: claim.metadata.created(),
+            at: now,
+            zone: claim.metadata.label(keys::ZONE).map(Into::into),
+            family: claim.metadata.label(keys::FAMILY).map(Into::into),
+            blames_pool: true,
+            confirms_family: false,
+            confirms_pool: false,
+        };
+        for other in
+            others.filter(|other| other.is_initialized() && other.metadata.created() >= claim.metadata.created())
+        {
+            failure.clear_by(other);
+        }
+        for earlier in &self.failures {
+            if failure.is_independent_of(earlier) {
+                failure.confirms_family |= earlier.family == failure.family;
+                failure.confirms_pool |= earlier.blames_pool;
+            }
+        }
+        // The nodes of one plan can fail by the thousand.
+        self.failures.retain(|earlier| earlier.verdict() != failure.verdict());
+        self.failures.push(failure);
+    }
+
+    pub fn note_success(&mut self, claim: &NodeClaim) {
+        for failure in &mut self.failures {
+            failure.clear_by(claim);
+        }
+    }
+
+    pub fn expire(&mut self, now: Time) {
+        self.failures.retain(|failure| now < failure.at + LIFETIME);
+    }
+
+    /// Another zone costs next to nothing, so one failure is enough.
+    fn zones(&self) -> BTreeSet<&str> {
+        self.failures.iter().filter_map(|failure| failure.zone.as_deref()).collect()
+    }
+
+    fn families(&self) -> BTreeSet<&str> {
+        self.failures
+            .iter()
+            .filter(|failure| failure.confirms_family)
+            .filter_map(|failure| failure.family.as_deref())
+            .collect()
+    }
+
+    pub fn is_pool_discouraged(&self) -> bool {
+        self.failures.iter().any(|failure| failure.blames_pool && failure.confirms_pool)
+    }
+
+    /// The offerings in the discouraged zones, and those of the discouraged families.
+    pub fn discouraged_offerings(&self, catalog: &Catalog) -> Vec<FixedBitSet> {
+        if self.failures.is_empty() {
+            return Vec::new();
+        }
+        let (zones, families) = (self.zones(), self.families());
+        let in_zones = catalog.passing(&Requirement::new(keys::ZONE, Operator::In, zones));
+        [in_zones, catalog.passing(&Requirement::new(keys::FAMILY, Operator::In, families))].into()
+    }
+
+    pub fn describe(&self) -> Option<String> {
+        let mut names: Vec<&str> = self.zones().into_iter().chain(self.families()).collect();
+        if self.is_pool_discouraged() {
+            names.push("the pool as a whole");
+        }
+        let until = self.failures.last().filter(|_| !names.is_empty())?.at + LIFETIME;
+        Some(format!(
+            "nodes failed to start, so these are tried last until {until} at the latest: {}",
+            names.join(", ")
+        ))
+    }
+}

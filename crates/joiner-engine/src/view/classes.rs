@@ -1,0 +1,141 @@
+//! Whether a node class can launch, and which catalogue applies.
+
+use std::sync::Arc;
+
+use fixedbitset::FixedBitSet;
+use joiner_api::{Ec2NodeClass, NodeClaim, NodePool, keys};
+use joiner_model::{Catalog, Key};
+
+use crate::cloud::Resolved;
+use crate::objects::claims::class_name;
+use crate::state::supply::classes::ClassState;
+use crate::view::View;
+
+/// A class that can launch.
+pub struct UsableClass<'a> {
+    pub class: &'a Arc<Ec2NodeClass>,
+    pub resolved: &'a Resolved,
+    /// The class's catalogue, with its corrections and without any pool's overlays.
+    pub catalog: &'a Arc<Catalog>,
+    state: &'a ClassState,
+}
+
+impl UsableClass<'_> {
+    pub fn free_addresses(&self, subnet: &str) -> i64 {
+        self.state.free_addresses(subnet)
+    }
+
+    /// The free addresses of the zone's best subnet.
+    pub fn addresses_in(&self, zone: &str) -> i64 {
+        let subnets = self.resolved.status.subnets.iter().filter(|subnet| subnet.zone == zone);
+        subnets.map(|subnet| self.free_addresses(&subnet.id)).max().unwrap_or(0)
+    }
+}
+
+/// Why a class cannot launch.
+pub struct UnusableClass {
+    pub reason: &'static str,
+    pub message: String,
+    /// Whether it is only that the cloud's answer is not in yet.
+    pub is_pending: bool,
+}
+
+impl<'a> View<'a> {
+    pub fn usable_class(&self, name: &str) -> Result<UsableClass<'a>, UnusableClass> {
+        let unusable = |reason, what: &str| UnusableClass {
+            reason,
+            message: format!("EC2NodeClass {name} {what}"),
+            is_pending: false,
+        };
+        let Some(class) = self.cluster.classes().get(&name.into()) else {
+            return Err(unusable("NodeClassNotFound", "does not exist"));
+        };
+        if class.metadata.is_deleting() {
+            return Err(unusable("NodeClassTerminating", "is being deleted"));
+        }
+        let state = self.supply.class(name).filter(|state| state.uid() == class.metadata.uid);
+        let current = state.and_then(|state| {
+            let resolved = state.resolved_for(class.metadata.generation)?;
+            Some(UsableClass { class, resolved, catalog: state.catalog()?, state })
+        });
+        // Nothing is launched before the finalizer protects what the launch depends on.
+        let is_protected = class.metadata.has_finalizer(keys::CLASS_FINALIZER) || self.settings.is_shadow;
+        let Some(usable) = current.filter(|_| is_protected) else {
+            let cause = state.and_then(ClassState::error).map_or(String::new(), |error| format!(": {error}"));
+            let pending = unusable("NodeClassReadinessUnknown", &format!("is not resolved yet{cause}"));
+            return Err(UnusableClass { is_pending: true, ..pending });
+        };
+        match usable.resolved.checks.iter().find_map(|(_, failure)| failure.as_ref()) {
+            Some((_, message)) => Err(unusable("UnhealthyDependents", &format!("is not ready: {message}"))),
+            None => Ok(usable),
+        }
+    }
+
+    /// The pool's class, or why the pool launches nothing at all.
+    pub fn class_for_launch(&self, pool: &NodePool) -> Result<UsableClass<'a>, String> {
+        if pool.metadata.is_deleting() {
+            return Err("it is being deleted".into());
+        }
+        if let Some(problem) = pool.problems().first() {
+            return Err(problem.to_string());
+        }
+        self.usable_class(&pool.class_ref().name).map_err(|class| class.message)
+    }
+
+    /// The last catalogue of a class, even if the class cannot launch now.
+    pub fn class_catalog(&self, class: &str) -> Option<&'a Arc<Catalog>> {
+        self.supply.class(class)?.catalog()
+    }
+
+    /// The catalogue of the claim's class, with its pool's overlays.
+    pub fn catalog_of(&self, claim: &NodeClaim) -> Option<&'a Arc<Catalog>> {
+        let class = class_name(claim);
+        let has_pools_class = || self.cluster.pool_of(claim).is_some_and(|pool| pool.class_ref().name == class);
+        self.supply.overlays.catalog(claim.pool()).filter(|_| has_pools_class()).or_else(|| self.class_catalog(class))
+    }
+
+    /// Whether some class awaits its first answer, so that a pass now could pick a lesser pool.
+    pub fn classes_are_loading(&self) -> bool {
+        self.supply.classes().values().any(ClassState::is_loading)
+    }
+
+    /// Why the cloud cannot be used, if that is so for every class.
+    pub fn cloud_problem(&self) -> Option<&'a str> {
+        let first = self.supply.classes().values().next()?.error()?;
+        self.supply.classes().values().all(|state| state.error().is_some()).then_some(first)
+    }
+
+    pub fn claims_of_class(&self, key: &Key) -> Vec<Arc<NodeClaim>> {
+        self.cluster.claims().values().filter(|claim| claim.spec.node_class_ref.name == key.name()).cloned().collect()
+    }
+
+    pub fn pools_of_class(&self, key: &Key) -> Vec<Key> {
+        self.cluster
+            .pools()
+            .iter()
+            .filter(|(_, pool)| pool.class_ref().name == key.name())
+            .map(|(key, _)| key.clone())
+            .collect()
+    }
+
+    /// The ID is empty if no class can launch in the zone.
+    pub fn zone_id(&self, zone: &str) -> &'a str {
+        let mut zones =
+            self.supply.classes().values().filter_map(|state| state.resolved()).flat_map(|each| &each.catalog.zones);
+        zones.find(|known| known.name == zone).map_or("", |known| &known.id)
+    }
+
+    /// Whether a zonal shift has closed the claim's zone.
+    pub fn is_shifted(&self, claim: &NodeClaim) -> bool {
+        let closed = &self.supply.closed_zones;
+        !closed.is_empty() && claim.metadata.label(keys::ZONE_ID).is_some_and(|id| closed.contains(id))
+    }
+
+    /// Takes out of `available` what the pool avoids, and the zones that are closed.
+    pub fn remove_avoided(&self, pool: &str, class: &UsableClass, catalog: &Catalog, available: &mut FixedBitSet) {
+        if let Some(state) = self.supply.pool(pool) {
+            state.exclusions.apply(catalog, &class.resolved.status.subnets, available);
+        }
+        self.supply.closed_zones.remove_from(catalog, available);
+    }
+}

@@ -1,0 +1,160 @@
+//! The cluster and its eligible nodes, as the consolidation search gets to see them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use joiner_api::{DisruptionReason, NodePool, keys};
+use joiner_model::{Key, Snapshot};
+use joiner_solver::{Allowance, Candidate, ConsolidationInput};
+
+use crate::objects::pods::disruption_cost;
+use crate::options::pool::PoolOptions;
+use crate::view::View;
+use crate::view::budgets::BudgetStatus;
+use crate::view::candidates::Eligible;
+use crate::view::usage::Coverage;
+
+/// This is more than a reserved node costs. Such a node is paid for anyway, so giving it up saves nothing.
+const MIN_SAVING_IF_PAID_FOR: f64 = 0.001;
+
+/// One pool in one round of disruption.
+pub struct PoolRound {
+    pub pool: Arc<NodePool>,
+    pub options: PoolOptions,
+    pub budget: BudgetStatus,
+    pub eligible: Vec<Eligible>,
+}
+
+pub struct Search {
+    pub input: ConsolidationInput,
+    /// The claim of each of the input's candidates.
+    pub claims: Vec<Key>,
+    /// What each pool costs an hour, for each unit of its disruption cost.
+    pub costs_per_pod: BTreeMap<String, f64>,
+}
+
+impl Search {
+    /// Lets the search act as if the budgets allowed all moves at once.
+    pub fn ignore_budgets(&mut self) {
+        self.input.allowances.fill(Allowance { at_most: usize::MAX, to_save: usize::MAX, to_update: usize::MAX });
+    }
+}
+
+impl View<'_> {
+    /// The `planned_moves` are the sets of claims that the last search meant to remove together.
+    pub fn search(&self, rounds: &[PoolRound], planned_moves: &[Vec<Key>]) -> Search {
+        let snapshot = self.consolidation_snapshot();
+        let hosts: BTreeMap<String, usize> =
+            snapshot.hosts.iter().enumerate().map(|(index, host)| (host.name.clone(), index)).collect();
+        let has_changed = |name: &str| {
+            self.claim_of_host(name).and_then(|claim| self.quiet_from(claim)).is_some_and(|from| self.now < from)
+        };
+        let recently_changed = hosts.iter().filter(|(name, _)| has_changed(name)).map(|(_, index)| *index).collect();
+        let input = ConsolidationInput {
+            snapshot,
+            recently_changed,
+            spot_to_spot: self.settings.spot_to_spot,
+            ..ConsolidationInput::default()
+        };
+        let mut search = Search { input, claims: Vec::new(), costs_per_pod: BTreeMap::new() };
+        let coverage = self.coverage();
+        let min_saving_if_paid_for = self.min_saving_if_paid_for(rounds, &coverage);
+        for round in rounds {
+            self.add_pool(&mut search, round, &hosts, &coverage, min_saving_if_paid_for);
+        }
+        let indices: BTreeMap<&Key, usize> = search.claims.iter().zip(0..).collect();
+        let still_possible = |claims: &Vec<Key>| claims.iter().map(|claim| indices.get(claim).copied()).collect();
+        search.input.planned_moves = planned_moves.iter().filter_map(still_possible).collect();
+        search
+    }
+
+    /// Its pods are those that need a place in any case. Hosts that are not settled take none of a move's pods.
+    fn consolidation_snapshot(&self) -> Snapshot {
+        let leaving = self.cluster.nodes().values().filter(|node| self.is_leaving(node));
+        let moving =
+            leaving.flat_map(|node| self.cluster.pods_on(&node.metadata.name)).filter(|pod| self.will_move(pod));
+        let unassigned =
+            self.cluster.pending_pods().chain(moving).filter(|pod| !self.in_flight.assignments.has(&pod.key));
+        let mut snapshot = self.snapshot(unassigned.cloned().collect());
+        for host in &mut snapshot.hosts {
+            let claim = self.claim_of_host(&host.name);
+            host.closed |= claim.is_some_and(|claim| {
+                let is_replacement = self.in_flight.removals.is_replacement(&(&claim.metadata).into());
+                !self.is_open(claim) || is_replacement || claim.status.conditions.is_true("Drifted")
+            });
+            match claim.filter(|claim| claim.is_registered()) {
+                Some(claim) => host.pods.extend(self.units_on(claim).cloned()),
+                None => host.pods.extend_from_slice(self.in_flight.buffers.on(&host.name)),
+            }
+        }
+        snapshot
+    }
+
+    /// While some node is at its full price, it is better emptied into one that is paid for than the other way round.
+    fn min_saving_if_paid_for(&self, rounds: &[PoolRound], coverage: &Coverage) -> f64 {
+        let mut eligible = rounds.iter().flat_map(|round| &round.eligible);
+        let has_unpaid =
+            eligible.any(|each| coverage.by_claim.get(&each.key()).is_none_or(|cover| cover.prepaid == 0.0));
+        let node_cost = if has_unpaid && !coverage.by_claim.is_empty() { self.supply.options().node_cost } else { 0.0 };
+        MIN_SAVING_IF_PAID_FOR + node_cost
+    }
+
+    /// Adds the pool's budget, and its eligible nodes as candidates.
+    fn add_pool(
+        &self,
+        search: &mut Search,
+        round: &PoolRound,
+        hosts: &BTreeMap<String, usize>,
+        coverage: &Coverage,
+        min_saving_if_paid_for: f64,
+    ) {
+        let (input, name) = (&mut search.input, &round.pool.metadata.name);
+        let weight = round.pool.spec.weight.unwrap_or(0);
+        let has_better_pool =
+            input.snapshot.pools.iter().any(|other| other.weight > weight && !other.available.is_clear());
+        let cost_per_pod = self.cost_per_pod(&round.pool);
+        search.costs_per_pod.insert(name.clone(), cost_per_pod);
+        for each in &round.eligible {
+            let Some(&host) = hosts.get(&each.node.metadata.name) else { continue };
+            let key = each.key();
+            let footprint = self.footprint(&each.claim);
+            let cover = coverage.by_claim.get(&key);
+            let prepaid = cover.map_or(0.0, |cover| cover.prepaid);
+            let price = footprint.price - prepaid;
+            let is_paid_for = prepaid > 0.0 || each.claim.metadata.labels.contains_key(keys::RESERVATION);
+            let min_saving = (round.options.min_saving.share * price)
+                .max(round.options.min_saving.usd_per_hour)
+                .max(if is_paid_for { min_saving_if_paid_for } else { 0.0 })
+                .max(round.options.eviction_rate * cost_per_pod * disruption_cost(each.pods.iter()));
+            input.snapshot.hosts[host].pods.retain(|pod| !pod.is_buffer_unit() && !self.will_move(pod));
+            let first_pod = input.snapshot.pods.len();
+            input.snapshot.pods.extend(each.pods.iter().cloned());
+            input.candidates.push(Candidate {
+                host,
+                pods: (first_pod..input.snapshot.pods.len()).collect(),
+                pool: input.snapshot.pools.iter().position(|pool| pool.name == *name),
+                footprint,
+                commitment: cover.map(|cover| (cover.commitment, cover.amount)),
+                returns_above: (has_better_pool && round.options.returns_to_preferred).then_some(weight),
+                allowance: input.allowances.len(),
+                price,
+                min_saving,
+                is_outdated: each.reason == DisruptionReason::Drifted,
+                is_wanted: self.in_flight.candidates.since().contains_key(&key),
+            });
+            search.claims.push(key);
+        }
+        input.allowances.push(Allowance {
+            at_most: round.budget.allowance(DisruptionReason::Underutilized),
+            to_save: round.budget.available(DisruptionReason::Underutilized),
+            to_update: round.budget.available(DisruptionReason::Drifted),
+        });
+    }
+
+    fn cost_per_pod(&self, pool: &NodePool) -> f64 {
+        let claims = || self.cluster.claims_in(&pool.metadata.name);
+        let disruption: f64 =
+            claims().map(|claim| disruption_cost(self.cluster.pods_on(&claim.status.node_name))).sum();
+        claims().filter_map(|claim| self.price_of(claim)).sum::<f64>() / disruption.max(1.0)
+    }
+}

@@ -1,0 +1,49 @@
+//! What the drain of a node still waits for.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use joiner_api::{NodeClaim, Time};
+use joiner_model::{Key, Kind, Node, Pod};
+
+use crate::objects::pods::is_evicted_by_drain;
+use crate::time::{minutes, seconds};
+use crate::view::View;
+
+/// A pod this long past its grace period has a dead kubelet, and is not waited for.
+const STUCK_AFTER: Duration = minutes(1);
+
+impl View<'_> {
+    /// Whether a drain must see the pod go.
+    pub fn is_waited_for(&self, pod: &Pod) -> bool {
+        is_evicted_by_drain(pod) && pod.deleted.is_none_or(|deleted| self.now <= deleted + STUCK_AFTER)
+    }
+
+    /// When a drain stops waiting for a pod that is being deleted.
+    pub fn is_stuck_from(&self, pod: &Pod) -> Option<Time> {
+        pod.deleted.map(|deleted| deleted + STUCK_AFTER + seconds(1))
+    }
+
+    /// The node's VolumeAttachments that will detach if given time.
+    pub fn attached_volumes(&self, node: &Node) -> Vec<Key> {
+        let supporting = self.cluster.supporting();
+        let staying = self.cluster.pods_on(&node.metadata.name).filter(|pod| !self.is_waited_for(pod));
+        let in_use: BTreeSet<&str> = staying.flat_map(|pod| supporting.storage.volume_names(pod)).collect();
+        let here = supporting.attachments.iter().filter(|(_, each)| each.node == node.metadata.name);
+        let unreadable = self.cluster.unreadable_on(Kind::VolumeAttachment, &node.metadata.name);
+        here.filter(|(_, each)| each.volume.as_deref().is_some_and(|volume| !in_use.contains(volume)))
+            .map(|(key, _)| key.clone())
+            .chain(unreadable.map(|attachment| Key::from(&attachment.metadata)))
+            .collect()
+    }
+
+    pub fn is_instance_gone(&self, provider_id: &str, claim: Option<&NodeClaim>) -> bool {
+        let launched = claim.and_then(|claim| claim.status.conditions.true_since("Launched"));
+        self.in_flight.terminations.is_gone(provider_id, launched.unwrap_or_default())
+    }
+
+    /// Whether a claim that is staying has the same instance. That of a copied claim belongs to the original.
+    pub fn is_instance_shared(&self, claim: &NodeClaim) -> bool {
+        self.cluster.claims_with(&claim.status.provider_id).any(|other| !other.metadata.is_deleting())
+    }
+}

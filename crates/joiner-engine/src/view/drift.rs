@@ -1,0 +1,145 @@
+//! Whether a node is no longer what its pool and class would launch.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use joiner_api::{NodeClaim, NodePool, Requirement, keys};
+use joiner_model::{Key, OfferingKey, Pod};
+
+use crate::names;
+use crate::objects::pools::{DriftHash, pool_drift};
+use crate::options::pool::PoolOptions;
+use crate::time::minutes;
+use crate::view::View;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Drift {
+    /// It cannot be told now, so the claim's condition stays as it is.
+    Undecided,
+    InSync,
+    /// The reason is that of the condition `Drifted`.
+    Drifted(&'static str),
+}
+
+const NEVER_INITIALIZED: &str = "InitializationTimeout";
+
+impl View<'_> {
+    pub fn drift(&self, claim: &NodeClaim) -> Drift {
+        let Some(pool) = self.cluster.pool_of(claim) else { return Drift::Undecided };
+        let stored = claim.status.conditions.get("Drifted").map(|drifted| drifted.reason.as_str());
+        if stored == Some(NEVER_INITIALIZED) && !self.is_overdue(claim) {
+            Drift::InSync
+        } else if let Some(reason) = pool_drift(pool, &claim.metadata).or_else(|| self.opt_in_drift(claim, pool)) {
+            Drift::Drifted(reason)
+        } else if self.is_overdue(claim) {
+            Drift::Drifted(NEVER_INITIALIZED)
+        } else {
+            self.class_drift(claim, &pool.class_ref().name, stored)
+        }
+    }
+
+    fn class_drift(&self, claim: &NodeClaim, class_name: &str, stored: Option<&str>) -> Drift {
+        let Ok(class) = self.usable_class(class_name) else { return Drift::Undecided };
+        let (meta, status) = (&claim.metadata, &class.resolved.status);
+        if DriftHash::of_class(&class.resolved.hash).differs_from(meta) {
+            return Drift::Drifted("NodeClassDrift");
+        }
+        if class.resolved.is_stale {
+            return Drift::Undecided;
+        }
+        if meta.label(keys::PLACEMENT_GROUP).filter(|id| !id.is_empty()) != class.resolved.placement_group.as_deref() {
+            return Drift::Drifted("PlacementGroupDrift");
+        }
+        if !claim.status.image_id.is_empty()
+            && status.image_for(&meta.labels).is_none_or(|image| image.id != claim.status.image_id)
+        {
+            return Drift::Drifted("AMIDrift");
+        }
+        let is_unknown = OfferingKey::from_labels(&meta.labels)
+            .is_some_and(|machine| class.catalog.named(&machine.instance_type).is_none());
+        if is_unknown && self.now > meta.created() + minutes(60) {
+            return Drift::Drifted("InstanceTypeNotFound");
+        }
+        let Some(instance) = self.supply.instances.get(&claim.status.provider_id) else {
+            // Only a listed instance can confirm or clear these.
+            let needs_instance =
+                matches!(stored, Some("SecurityGroupDrift" | "SubnetDrift" | "CapacityReservationDrift"));
+            return if needs_instance { Drift::Undecided } else { Drift::InSync };
+        };
+        let is_listed = |id: &String| status.security_groups.iter().any(|group| group.id == *id);
+        let has_other_groups = instance.security_groups.len() != status.security_groups.len()
+            || !instance.security_groups.iter().all(is_listed);
+        if has_other_groups && !instance.security_groups.is_empty() {
+            return Drift::Drifted("SecurityGroupDrift");
+        }
+        if !instance.subnet.is_empty() && !status.subnets.iter().any(|subnet| subnet.id == instance.subnet) {
+            return Drift::Drifted("SubnetDrift");
+        }
+        let is_selected = |id: &String| status.capacity_reservations.iter().any(|each| each.id == *id);
+        if instance.machine.reservation.as_ref().is_none_or(is_selected) {
+            Drift::InSync
+        } else if self.supply.class(class_name).is_some_and(|class| self.are_instances_newer_than_reservations(class)) {
+            Drift::Drifted("CapacityReservationDrift")
+        } else {
+            Drift::Undecided
+        }
+    }
+
+    /// The reasons for drift that a pool must opt in to.
+    pub fn opt_in_drift(&self, claim: &NodeClaim, pool: &NodePool) -> Option<&'static str> {
+        let options = PoolOptions::of(pool);
+        if options.replaces_on_rebalance && claim.metadata.annotation(names::AT_RISK).is_some() {
+            Some("RebalanceRecommended")
+        } else if options.replaces_for_daemons
+            && claim.is_initialized()
+            && self.crowds_out_daemon(self.cluster.node_of(claim)?)
+        {
+            Some("DaemonSetDoesNotFit")
+        } else {
+            self.in_flight.candidates.is_excess_spot(claim).then_some("TooMuchSpot")
+        }
+    }
+
+    /// The spot claims to replace, in all the pools that have too small a share on demand.
+    pub fn excess_spot(&self) -> BTreeSet<Key> {
+        self.cluster.pools().keys().flat_map(|pool| self.excess_spot_of(pool.name())).collect()
+    }
+
+    /// The smallest nodes go first. While nodes are starting or leaving, the last choice stands.
+    fn excess_spot_of(&self, pool: &str) -> Vec<Key> {
+        let Some(mut mix) = self.mix(pool) else { return Vec::new() };
+        let is_changing = |claim: &Arc<NodeClaim>| {
+            !claim.metadata.is_deleting() && (!claim.is_initialized() || !self.is_staying(claim))
+        };
+        if self.cluster.claims_in(pool).any(is_changing) {
+            let chosen = self.cluster.claims_in(pool).filter(|claim| self.in_flight.candidates.is_excess_spot(claim));
+            let standing = chosen.filter(|claim| mix.spot_room() < 0 || !self.is_staying(claim));
+            return standing.map(|claim| Key::from(&claim.metadata)).collect();
+        }
+        let mut by_size: BTreeSet<(i64, Key)> = BTreeSet::new();
+        for claim in self.staying_claims(pool) {
+            let footprint = self.footprint(claim);
+            if footprint.is_spot && !self.cluster.pods_on(&claim.status.node_name).any(|pod| self.is_tied_to_spot(pod))
+            {
+                by_size.insert((footprint.capacity.cpu, Key::from(&claim.metadata)));
+            }
+        }
+        let mut chosen = Vec::new();
+        for (cpu, key) in by_size {
+            if mix.spot_room() < 0 {
+                mix.spot -= cpu;
+                mix.on_demand += cpu;
+                chosen.push(key);
+            }
+        }
+        chosen
+    }
+
+    /// Whether the pod cannot be moved, or not to a node on demand.
+    fn is_tied_to_spot(&self, pod: &Pod) -> bool {
+        let needs_spot = |term: &Vec<Requirement>| {
+            term.iter().any(|test| test.key == keys::CAPACITY_TYPE && !test.admits(Some("on-demand")))
+        };
+        pod.is_reschedulable() && (!self.will_move(pod) || pod.spec.nodes.terms.iter().all(needs_spot))
+    }
+}

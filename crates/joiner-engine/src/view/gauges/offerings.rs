@@ -1,0 +1,62 @@
+//! Gauges for what the classes can launch, and at what price.
+
+use std::collections::BTreeMap;
+
+use joiner_model::CapacityType;
+
+use super::Gauges;
+use crate::view::View;
+
+struct OfferingSeries {
+    /// Whether any pool may launch the offering now.
+    is_available: bool,
+    price: f64,
+}
+
+struct TypeSeries {
+    cpus: f64,
+    mebibytes: f64,
+}
+
+impl View<'_> {
+    pub(super) fn offering_gauges(&self, gauge: Gauges) {
+        for (key, class) in self.supply.classes() {
+            let Some(resolved) = class.resolved() else { continue };
+            let labels = [("nodeclass", key.name())];
+            gauge("karpenter_ec2nodeclasses_userdata_bytes", &labels, resolved.user_data_bytes as f64);
+            gauge("joiner_prices_estimated", &labels, f64::from(resolved.price_problem.is_some()));
+        }
+        let mut offerings: BTreeMap<(&str, &str, CapacityType), OfferingSeries> = BTreeMap::new();
+        let mut types: BTreeMap<&str, TypeSeries> = BTreeMap::new();
+        let free = self.free_reservations();
+        for (key, pool) in self.cluster.pools() {
+            let Ok(class) = self.usable_class(&pool.class_ref().name) else { continue };
+            let catalog = class.catalog;
+            let mut available = catalog.all();
+            self.remove_avoided(key.name(), &class, catalog, &mut available);
+            for (id, offering) in catalog.offerings.iter().enumerate() {
+                let name = catalog.instance_type(id).name.as_str();
+                let series = offerings
+                    .entry((name, &catalog.zones[offering.zone].name, offering.capacity_type))
+                    .or_insert(OfferingSeries { is_available: false, price: offering.price });
+                series.is_available |=
+                    available.contains(id) && catalog.reservation(id).is_none_or(|each| free.get(&each.id) > Some(&0));
+                let number = |key: &str| catalog.label(id, key).and_then(|text| text.parse().ok()).unwrap_or(0.0);
+                types.entry(name).or_insert_with(|| TypeSeries {
+                    cpus: number("karpenter.k8s.aws/instance-cpu"),
+                    mebibytes: number("karpenter.k8s.aws/instance-memory"),
+                });
+            }
+        }
+        for (name, series) in types {
+            let labels = [("instance_type", name)];
+            gauge("karpenter_cloudprovider_instance_type_cpu_cores", &labels, series.cpus);
+            gauge("karpenter_cloudprovider_instance_type_memory_bytes", &labels, series.mebibytes * f64::from(1 << 20));
+        }
+        for ((name, zone, capacity_type), series) in offerings {
+            let labels = [("instance_type", name), ("capacity_type", capacity_type.label()), ("zone", zone)];
+            gauge("karpenter_cloudprovider_instance_type_offering_available", &labels, f64::from(series.is_available));
+            gauge("karpenter_cloudprovider_instance_type_offering_price_estimate", &labels, series.price);
+        }
+    }
+}

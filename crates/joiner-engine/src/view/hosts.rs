@@ -1,0 +1,185 @@
+//! Where each node, claim and pod stands, and how the solver sees them. A *host* is a node or a claim as it will be once
+//! it has started. It is named after its node, or after its claim until there is a node.
+
+use std::sync::Arc;
+
+use joiner_api::{NodeClaim, Taint, keys};
+use joiner_model::{EBS_DRIVER, Host, Key, Kind, Node, Pod, Resources, is_ephemeral};
+
+use crate::cloud::Notice;
+use crate::names;
+use crate::objects::claims::{INITIALIZATION_TIMEOUT, is_startup_taint, termination_deadline, undeclared_taints};
+use crate::view::View;
+
+/// A pod that an undeclared taint keeps off the node that it is assigned to.
+pub struct RepelledPod {
+    pub claim: Arc<NodeClaim>,
+    pub node: Arc<Node>,
+    pub pod: Arc<Pod>,
+}
+
+impl<'a> View<'a> {
+    /// Whether the node is being deleted, or a command is about to delete it.
+    pub fn is_leaving(&self, node: &Node) -> bool {
+        node.metadata.is_deleting() || self.cluster.claim_of(node).is_some_and(|claim| !self.is_staying(claim))
+    }
+
+    pub fn is_staying(&self, claim: &NodeClaim) -> bool {
+        !claim.metadata.is_deleting() && !self.in_flight.removals.is_removing(&claim.metadata.name)
+    }
+
+    /// Whether the claim has been registered for too long without being initialized.
+    pub fn is_overdue(&self, claim: &NodeClaim) -> bool {
+        !claim.is_initialized()
+            && claim
+                .status
+                .conditions
+                .true_since("Registered")
+                .is_some_and(|since| self.now >= since + INITIALIZATION_TIMEOUT)
+    }
+
+    /// Whether pods can be bound to the claim's node.
+    pub fn is_open(&self, claim: &NodeClaim) -> bool {
+        claim.is_initialized() && self.cluster.node_of(claim).is_some_and(|node| !names::is_held(node))
+    }
+
+    /// Whether a pod on a node that is going away will need room elsewhere any time soon.
+    pub fn will_move(&self, pod: &Pod) -> bool {
+        // The API server evicts no pod that is under two budgets.
+        let mut budgets = self.cluster.supporting().budgets_of(pod).enumerate();
+        let is_pinned =
+            pod.is_protected(self.now) || budgets.any(|(index, (_, budget))| index > 0 || budget.never_allows);
+        pod.is_reschedulable() && (pod.deleted.is_some() || !is_pinned || self.is_on_doomed_node(pod))
+    }
+
+    /// Whether the pod's node is about to go whatever protects the pod.
+    fn is_on_doomed_node(&self, pod: &Pod) -> bool {
+        let Some(claim) = pod.node.as_deref().and_then(|node| self.claim_of_host(node)) else { return false };
+        termination_deadline(claim).is_some_and(|deadline| deadline <= self.now)
+            || self.in_flight.interruptions.notice_of(claim).is_some_and(Notice::is_imminent)
+    }
+
+    /// Whether pods of a lower priority are leaving the node that this pod is nominated to.
+    pub fn has_victims(&self, pod: &Pod) -> bool {
+        let mut neighbours = self.cluster.pods_on(pod.nominated.as_deref().unwrap_or_default());
+        neighbours.any(|other| other.deleted.is_some() && other.spec.priority < pod.spec.priority)
+    }
+
+    pub fn assigned_pods(&self, claim: &Key) -> impl Iterator<Item = &'a Arc<Pod>> + use<'a> {
+        let pods = self.cluster.pods();
+        self.in_flight.assignments.pods_of(claim).filter_map(|key| pods.get(key))
+    }
+
+    pub fn repelled_pod(&self, claim: &Arc<NodeClaim>) -> Option<RepelledPod> {
+        let node = self.cluster.node_of(claim).filter(|node| claim.is_registered() && node.ready)?;
+        let taints: Vec<Taint> = undeclared_taints(claim, node).cloned().collect();
+        if taints.is_empty() {
+            return None;
+        }
+        let pod = self.assigned_pods(&(&claim.metadata).into()).find(|pod| pod.spec.repelled_by(&taints).is_some())?;
+        Some(RepelledPod { claim: claim.clone(), node: node.clone(), pod: pod.clone() })
+    }
+
+    /// Whether the claim's node has turned out too small for its assigned pods, or other pods have taken their room.
+    pub fn is_overbooked(&self, claim: &Key) -> bool {
+        let host = self.cluster.claims().get(claim).and_then(|claim| self.host_of_claim(claim)).unwrap_or_default();
+        !host.pods.iter().map(|pod| &pod.spec.requests).sum::<Resources>().fits_in(&host.allocatable)
+    }
+
+    /// The hosts that are still starting come last.
+    pub fn hosts(&self) -> Vec<Host> {
+        let cluster = &self.cluster;
+        let unclaimed = cluster
+            .nodes()
+            .values()
+            .filter(|node| cluster.claim_of(node).is_none())
+            .map(|node| self.host_of_node(node));
+        let mut hosts: Vec<(bool, Host)> = unclaimed.map(|host| (false, host)).collect();
+        hosts.extend(
+            cluster.claims().values().filter_map(|claim| Some((!claim.is_initialized(), self.host_of_claim(claim)?))),
+        );
+        hosts.sort_by_key(|(is_starting, _)| *is_starting);
+        hosts.into_iter().map(|(_, host)| host).collect()
+    }
+
+    pub fn host_of_node(&self, node: &Arc<Node>) -> Host {
+        let (name, is_leaving) = (&node.metadata.name, self.is_leaving(node));
+        let mut taints: Vec<Taint> = node.taints.clone();
+        taints.retain(|taint| {
+            !names::is_hold(taint) && taint.key != names::DUE_TAINT && !taint.same_as(&names::cordon_taint())
+        });
+        if node.cordoned && !names::is_held_by_cordon(node) {
+            taints.push(names::cordon_taint());
+        }
+        // A pod with an assignment counts where it is going.
+        let stays = |pod: &&Arc<Pod>| !(self.in_flight.assignments.has(&pod.key) || is_leaving && self.will_move(pod));
+        let preempting = self.in_flight.nominations.preempting(name).filter_map(|key| self.cluster.pods().get(key));
+        Host {
+            name: name.clone(),
+            labels: node.into(),
+            taints,
+            allocatable: node.allocatable.clone(),
+            attach_limits: self
+                .cluster
+                .supporting()
+                .attach_limits
+                .get(&name.as_str().into())
+                .cloned()
+                .unwrap_or_default(),
+            pods: self.cluster.pods_on(name).filter(stays).chain(preempting).cloned().collect(),
+            closed: is_leaving || self.cluster.unreadable_on(Kind::Pod, name).next().is_some(),
+        }
+    }
+
+    /// The claim's host, without the pods that are assigned to it.
+    pub fn bare_host_of_claim(&self, claim: &NodeClaim) -> Option<Host> {
+        let mut host = match self.cluster.node_of(claim) {
+            Some(node) => self.host_of_node(node),
+            None if claim.is_registered() || claim.metadata.is_deleting() => return None,
+            None => Host { name: claim.metadata.name.clone(), ..Host::default() },
+        };
+        if !claim.is_initialized() {
+            self.complete_starting_host(claim, &mut host);
+        }
+        Some(host)
+    }
+
+    /// Gives the host the room, labels and taints that it is expected to have once it has started.
+    fn complete_starting_host(&self, claim: &NodeClaim, host: &mut Host) {
+        let mut expected = Resources::from(&claim.status.allocatable);
+        if let Some((catalog, id)) = self.offering_of(claim) {
+            expected = self.as_launched(claim, &catalog.instance_type(id).allocatable);
+            if !claim.is_launched() {
+                host.labels.extend(catalog.labels(id));
+            }
+            if host.attach_limits.is_empty() {
+                host.attach_limits.push((EBS_DRIVER.into(), catalog.instance_type(id).attach_limit));
+            }
+        }
+        for (name, amount) in host.allocatable.iter() {
+            expected.set(name, amount);
+        }
+        host.allocatable = expected;
+        host.labels.extend(claim.metadata.labels.clone());
+        host.labels.entry(keys::HOSTNAME.into()).or_insert_with(|| host.name.clone());
+        host.labels.extend([keys::REGISTERED, keys::INITIALIZED].map(|key| (key.into(), "true".into())));
+        if !claim.is_registered() {
+            host.taints.clone_from(&claim.spec.taints);
+        }
+        host.taints.retain(|taint| !is_ephemeral(taint) && !is_startup_taint(claim, taint));
+        host.closed |= self.is_overdue(claim);
+    }
+
+    fn host_of_claim(&self, claim: &NodeClaim) -> Option<Host> {
+        let mut host = self.bare_host_of_claim(claim)?;
+        host.pods.extend(self.assigned_pods(&(&claim.metadata).into()).cloned());
+        Some(host)
+    }
+
+    pub fn claim_of_host(&self, host: &str) -> Option<&'a Arc<NodeClaim>> {
+        match self.cluster.nodes().get(&host.into()) {
+            Some(node) => self.cluster.claim_of(node),
+            None => self.cluster.claims().get(&host.into()),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The claims with which Joiner itself has exceeded a limit or a cap: a replacement whose command was called off, or a
+//! launch of a second leader. `controllers::disruption::overshoot` takes them back.
+//!
+//! Each claim records the limits that it was planned under. It is *excess* if those are still in force, and it does not
+//! fit in them beside the older claims. So a limit that a user lowers, or a price that rises, removes no node.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use joiner_api::{NodeClaim, NodePool};
+use joiner_model::limits::{CLUSTER_PRICE, Footprint};
+use joiner_model::{Resources, limits};
+
+use crate::names;
+use crate::objects::claims::is_draft;
+use crate::options::cluster::Cap;
+use crate::state::in_flight::removals::Removal;
+use crate::view::View;
+
+pub struct ExcessClaim {
+    pub claim: Arc<NodeClaim>,
+    /// The name of the limit that it exceeds.
+    pub limit: String,
+}
+
+impl View<'_> {
+    /// The value of the annotation `joiner.dev/limits` for a new claim of the pool.
+    pub fn limits_in_force(&self, pool: &NodePool) -> Option<String> {
+        let mut terms: Vec<String> = pool.spec.limits.iter().map(|(name, limit)| format!("{name}={limit}")).collect();
+        for &Cap { name, max } in &self.supply.options().caps {
+            terms.push(format!("{name}={}", limits::shown(name, max)));
+            if name == CLUSTER_PRICE {
+                terms.push(format!("the sum of all prices={:.4}", self.sum_of_prices()));
+            }
+        }
+        (!terms.is_empty()).then(|| terms.join(", "))
+    }
+
+    /// This sum changes whenever any price does.
+    fn sum_of_prices(&self) -> f64 {
+        let catalogs = self.cluster.pools().values().filter_map(|pool| {
+            self.supply.overlays.catalog(&pool.metadata.name).or_else(|| self.class_catalog(&pool.class_ref().name))
+        });
+        let mut sums: Vec<f64> =
+            catalogs.map(|catalog| catalog.offerings.iter().map(|each| each.price).sum()).collect();
+        // Pools that share their prices count once, so that adding or deleting one changes nothing.
+        sums.sort_by(f64::total_cmp);
+        sums.dedup();
+        sums.iter().sum()
+    }
+
+    /// The least that the claim can have counted for when a later one was planned.
+    fn min_footprint(&self, claim: &NodeClaim) -> Footprint {
+        if !claim.is_launched() {
+            return Footprint::default();
+        }
+        let mut footprint = self.footprint(claim);
+        let predicted = Resources::from(&claim.status.capacity);
+        for (name, amount) in footprint.capacity.clone().iter() {
+            footprint.capacity.set(name, amount.min(predicted.get(name)));
+        }
+        footprint
+    }
+
+    /// The claims that would be excess if those that `counts` accepts were to stay.
+    pub fn excess_claims(&self, counts: impl Fn(&NodeClaim) -> bool) -> Vec<ExcessClaim> {
+        let in_force: BTreeMap<&str, String> = self
+            .cluster
+            .pools()
+            .iter()
+            .filter_map(|(key, pool)| Some((key.name(), self.limits_in_force(pool)?)))
+            .collect();
+        if in_force.is_empty() {
+            return Vec::new();
+        }
+        let mut pool_headroom: BTreeMap<&str, Vec<(String, i64)>> = BTreeMap::new();
+        for (key, pool) in self.cluster.pools() {
+            let limits = pool.spec.limits.iter().map(|(name, limit)| (name.clone(), Resources::amount(name, *limit)));
+            pool_headroom.insert(key.name(), limits.collect());
+        }
+        let mut caps: Vec<(String, i64)> =
+            self.supply.options().caps.iter().map(|cap| (cap.name.to_owned(), cap.max)).collect();
+        let mut claims: Vec<&Arc<NodeClaim>> = self.cluster.claims().values().filter(|claim| counts(claim)).collect();
+        claims.sort_by_key(|claim| (is_draft(claim), claim.metadata.created()));
+        let mut excess = Vec::new();
+        for claim in claims {
+            let footprint = self.min_footprint(claim);
+            let is_current =
+                in_force.get(claim.pool()).is_some_and(|terms| claim.metadata.annotation(names::LIMITS) == Some(terms));
+            let mut headroom: Vec<&mut (String, i64)> =
+                pool_headroom.entry(claim.pool()).or_default().iter_mut().chain(&mut caps).collect();
+            let exceeded = headroom.iter().find(|(name, left)| footprint.charge(name) > (*left).max(0));
+            if let Some((name, _)) = exceeded.filter(|_| is_current) {
+                excess.push(ExcessClaim { claim: claim.clone(), limit: name.clone() });
+                continue;
+            }
+            for (name, left) in &mut headroom {
+                *left -= footprint.charge(name);
+            }
+        }
+        excess
+    }
+
+    /// Whether one of the removal's replacements would be excess if its claims stayed.
+    pub fn would_overshoot(&self, removal: &Removal) -> bool {
+        let excess =
+            self.excess_claims(|claim| self.is_staying(claim) || removal.claims.contains(&(&claim.metadata).into()));
+        excess.iter().any(|each| removal.replacements.contains(&(&each.claim.metadata).into()))
+    }
+}
