@@ -2,8 +2,6 @@
 //!
 //! Labels are stored by column, so that a requirement compiles quickly to a bitset of offerings. Each pool of a
 //! snapshot has a catalogue, and a plan names offerings by their index in it.
-//!
-//! capacity block => Whether the reservation is a capacity block, which ends at a set time.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -58,7 +56,7 @@ pub struct Zone {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reservation {
     pub id: String,
-    /// A capacity block, which ends at a set time.
+    /// Whether the reservation is a capacity block, which ends at a set time.
     pub is_block: bool,
     pub is_interruptible: bool,
 }

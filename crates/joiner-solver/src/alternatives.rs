@@ -2,8 +2,6 @@
 //!
 //! The search calls [`meets_min_values`] whenever it adds pods to a planned node, because a fuller node has fewer
 //! alternatives. `report` calls [`for_bin`] for the list that goes into the plan.
-//!
-//! fleet request => This limit on instance types keeps a fleet request small, as in Karpenter.
 
 use fixedbitset::FixedBitSet;
 use joiner_api::{Requirement, keys};
@@ -24,7 +22,7 @@ const ON_DEMAND_TOLERANCE: f64 = 1.1;
 const SPOT_TOLERANCE: f64 = 1.5;
 /// With fewer spot types than this, up to twice the price is accepted to make up the number.
 const ENOUGH_SPOT_TYPES: usize = 10;
-/// A fleet request stays small, as in Karpenter.
+/// This limit on instance types keeps a launch request small, as in Karpenter.
 const MAX_TYPES: usize = 60;
 
 /// Whether the bin's pods, and everyone else's, would be as well off if it were launched at the other site.

@@ -37,8 +37,6 @@
 //!
 //! [`solve`] runs those steps. [`consolidate()`] reuses them for the pods of nodes that might go, [`remedy()`] solves
 //! again with small changes to find one that helps a refused pod, and [`lower_bound`] says how cheap a plan could be.
-//!
-//! pod with no place => A pod with no place needs the spare room more than an unsteerable pod does.
 
 mod absorb;
 mod alternatives;
@@ -135,7 +133,7 @@ fn arrange<'a>(problem: &'a Problem<'a>, ranks: &[&[ShapeId]]) -> Solution<'a> {
             absorb::onto_hosts(&mut layout, shapes);
             pack::by_preference_and_weight(&mut layout, shapes, None);
             if !layout.waiting(shapes).is_empty() {
-                // A pod with no place needs the room more than one that may miss its place.
+                // A pod with no place needs the spare room more than an unsteerable pod does.
                 for bin in layout.new_bins() {
                     layout.set_spare(bin, problem.space.zero());
                 }

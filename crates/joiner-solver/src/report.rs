@@ -2,10 +2,6 @@
 //!
 //! It maps shapes back to single pods in the order that `settle` found, and writes each planned node's requirements
 //! from its `alternatives`. Consolidation uses [`node`] for its launches too.
-//!
-//! planned node without => Describes a planned node without its pods, or returns `None` for a host. No alternative
-//! costs more than `markup` times the node's cost. Whatever the largest alternative needs beyond the planned size is
-//! taken from `headroom`.
 
 use std::collections::BTreeSet;
 
@@ -58,8 +54,8 @@ pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
     plan
 }
 
-/// A planned node without its pods; `None` for a host. No alternative costs more than `markup` times its price.
-/// Takes from `headroom` whatever the largest of them needs of the limits beyond the planned size.
+/// Describes a planned node without its pods, or returns `None` for a host. No alternative costs more than `markup`
+/// times the node's price. Whatever the largest alternative needs beyond the planned size is taken from `headroom`.
 pub fn node(layout: &Layout, bin: BinId, headroom: &mut Headroom, markup: f64) -> Option<PlannedNode> {
     let pool_variant = layout.problem.pool_variant(layout.bins[bin].site)?;
     let size = layout.size(bin);

@@ -1,8 +1,6 @@
 //! Builds the sites. A site is an existing host, or the offerings of one pool variant that no rule tells apart.
 //!
 //! Rules are evaluated once for each site, not for each offering. Within a site the search only chooses a [`Size`].
-//!
-//! counter for each => The counters that count the pods which come with the node, with one entry for each such pod.
 
 use std::sync::Arc;
 
@@ -48,7 +46,7 @@ pub struct Site<'a> {
     pub passes: FixedBitSet,
     /// The site's domain for each topology key. The hostname's entry means nothing, as each bin is its own domain.
     pub domains: SmallVec<[Option<u32>; 3]>,
-    /// A counter for each time that a pod which comes with the node is counted.
+    /// The counters that count the pods which come with the node, with one entry for each such pod.
     pub residents: Vec<CounterId>,
     pub daemon_requests: Resources,
     /// The daemon requests as a vector.

@@ -1,7 +1,5 @@
 //! Reads one manifest after another into [`Manifests`], with the checks and defaults that a cluster's admission
 //! applies.
-//!
-//! slip in => This limit makes a typo in `replicas` an error, not an hour of swapping.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,7 +11,7 @@ use serde_json::{Value, json};
 use super::{Manifests, Workload};
 use crate::{Decoder, Key, Kind, Object, Owner, Phase};
 
-/// A slip in `replicas` should be an error, not an hour of swapping.
+/// This limit makes a typo in `replicas` an error, not an hour of swapping.
 const MAX_REPLICAS: u64 = 200_000;
 const WORKLOADS: [&str; 6] = ["Deployment", "StatefulSet", "ReplicaSet", "Job", "CronJob", "Pod"];
 /// Kinds from before Karpenter's v1 API, each with its successor.

@@ -2,11 +2,6 @@
 //!
 //! All trials share one layout, in which every pod starts where it is now. `trial` tries one set and keeps or undoes
 //! it, and `spreads` holds two checks that the layout cannot make.
-//!
-//! lean towards => A bias towards the last search's choice keeps successive searches from changing their minds.
-//!
-//! move of the end state => Tries to start a move of the end state. If it fails, its nodes are free to stay or to join
-//! another set.
 
 mod spreads;
 mod trial;
@@ -130,7 +125,7 @@ impl<'a> Search<'a> {
         let rank = |(index, candidate): (usize, &super::Candidate)| {
             let worth: f64 =
                 layout.bins[candidate.host].items.iter().map(|item| resource_prices.worth(problem, item)).sum();
-            // A lean towards the last search's choice keeps successive searches on one course.
+            // A bias towards the last search's choice keeps successive searches from changing their minds.
             let bias = if candidate.is_wanted { 0.8 } else { 1.0 };
             Ranked { index, efficiency: worth / candidate.price.max(1e-9) * bias }
         };
@@ -162,7 +157,7 @@ impl<'a> Search<'a> {
         matches!(self.states[index], State::Due | State::Removed)
     }
 
-    /// A move of the end state. If it fails the rehearsal, its nodes are free to stay or to join another set.
+    /// Tries to start a move of the end state. If that fails, its nodes are free to stay or to join another set.
     pub fn try_planned(&mut self, set: &[usize]) {
         let is_outdated = self.input.candidates[set[0]].is_outdated;
         let affordable = (1..=set.len()).rev().find(|count| self.is_allowed(&set[..*count])).unwrap_or(0);

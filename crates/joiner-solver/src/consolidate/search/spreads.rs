@@ -1,10 +1,4 @@
 //! Detects two ways in which a move can break a hard spread that the layout does not show. `trial` rejects such moves.
-//!
-//! spread that honours => Whether the layout counts pods that a spread would not: one that honours taints ignores the
-//! pods that stay on a draining node.
-//!
-//! node in a new zone => Whether a launch adds a topology domain. That lowers a spread's minimum to zero, which the
-//! moves that were accepted earlier did not expect.
 
 use joiner_api::keys;
 use joiner_model::{PlannedNode, Pod, Spread};

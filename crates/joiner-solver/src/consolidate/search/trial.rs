@@ -1,11 +1,6 @@
 //! Tries one set of candidates for a [`Search`]: takes their pods off, finds them places, and evaluates the result.
 //!
 //! An accepted move stays in the layout, so that later trials see it. A rejected one is undone.
-//!
-//! move must not cost => Places the displaced pods on other hosts and on new nodes. Without a `max_cost`, no node is
-//! launched.
-//!
-//! A move must not cost a pod a preference that a node could meet, or provisioning's work would be undone.
 
 use std::collections::BTreeMap;
 
