@@ -96,9 +96,15 @@ pub fn canonical(key: &str) -> &str {
     }
 }
 
-/// Whether the label's value comes from the machine or from Joiner, so that a NodePool need not define it.
+/// Whether the label is well known in every cloud.
+pub fn is_core_label(key: &str) -> bool {
+    [POOL, CAPACITY_TYPE, ZONE, REGION, INSTANCE_TYPE, ARCH, OS, WINDOWS_BUILD].contains(&key)
+}
+
+/// Whether on AWS the label's value comes from the machine or from Joiner, so that a NodePool need not define it.
 pub fn is_well_known(key: &str) -> bool {
-    [POOL, CAPACITY_TYPE, ZONE, ZONE_ID, REGION, INSTANCE_TYPE, ARCH, OS, WINDOWS_BUILD].contains(&key)
+    is_core_label(key)
+        || key == ZONE_ID
         || key.strip_prefix("karpenter.k8s.aws/").is_some_and(|name| AWS_LABELS.contains(&name))
 }
 

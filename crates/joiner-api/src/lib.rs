@@ -2,19 +2,25 @@
 //!
 //! The types derive the CRD schemas ([`crd`]), and [`admission`] applies those schemas to manifests where no API
 //! server is at hand. Objects are only ever updated by merge patch, so fields missing here survive Joiner's writes.
+//!
+//! [`provider`] is how a cloud describes itself to the other crates, and [`aws`] is that description for AWS.
 
 pub mod admission;
+pub mod aws;
 mod buffer;
 mod condition;
 pub mod crd;
+pub mod csi;
 mod duration;
 mod hash;
 pub mod keys;
 mod meta;
+pub mod metric;
 mod nodeclaim;
 pub mod nodeclass;
 mod nodepool;
 mod overlay;
+pub mod provider;
 mod quantity;
 mod requirement;
 mod schema;
@@ -31,6 +37,7 @@ pub use nodeclaim::{ClaimResources, ClaimSpec, NodeClaim};
 pub use nodeclass::Ec2NodeClass;
 pub use nodepool::{Budget, ConsolidationPolicy, Disruption, DisruptionReason, NodePool, Template};
 pub use overlay::NodeOverlay;
+pub use provider::{NodeClass, NodeClassStatus, ProviderInfo};
 pub use quantity::{Quantities, Quantity};
 pub use requirement::{Operator, Requirement};
 pub use taint::{Taint, TaintEffect};

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::schema::{self, not_empty, rules};
-use crate::{Conditions, Meta, Quantities, Requirement, Taint, Time, keys, parse_duration};
+use crate::{Conditions, Meta, ProviderInfo, Quantities, Requirement, Taint, Time, keys, parse_duration};
 
 /// A request for one machine, and the record of that machine until it is gone.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -93,8 +93,8 @@ pub struct ClaimStatus {
 
 impl ClassRef {
     /// Objects that refer to any other kind of class belong to another controller.
-    pub fn is_managed(&self) -> bool {
-        self.group == keys::CLASS_GROUP && self.kind == keys::CLASS_KIND
+    pub fn is_managed(&self, provider: &ProviderInfo) -> bool {
+        self.group == provider.class.group() && self.kind == provider.class.kind
     }
 }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::admission::Problem;
 use crate::requirement::label_key_problem;
 use crate::schema::{self, rules};
-use crate::{ClassRef, Conditions, Labels, Meta, Quantities, Requirement, Taint, keys, parse_duration};
+use crate::{ClassRef, Conditions, Labels, Meta, ProviderInfo, Quantities, Requirement, Taint, keys, parse_duration};
 
 /// A kind of node that may be launched for pending pods, and the rules for removing it again.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -234,10 +234,10 @@ impl NodePool {
     }
 
     /// The labels that all of the pool's nodes have.
-    pub fn node_labels(&self) -> Labels {
+    pub fn node_labels(&self, provider: &ProviderInfo) -> Labels {
         let mut labels = self.spec.template.metadata.labels.clone().unwrap_or_default();
         labels.insert(keys::POOL.into(), self.metadata.name.clone());
-        labels.insert(keys::CLASS.into(), self.class_ref().name.clone());
+        labels.insert(provider.class.label.into(), self.class_ref().name.clone());
         labels
     }
 

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use aws_sdk_ec2::config::{Credentials, Region};
-use joiner_api::{Ec2NodeClass, Labels, Time, keys};
+use joiner_api::aws::AWS;
+use joiner_api::{Labels, NodeClass, Time, keys};
 use joiner_ec2::api::Aws;
 use joiner_ec2::{Provider, ProviderSettings};
+use joiner_engine::cloud::Cloud;
 use joiner_engine::cloud::*;
 use joiner_model::{CapacityType, OfferingKey};
 use joiner_testkit::{Process, With, class, moto};
@@ -42,7 +44,7 @@ impl Account {
     }
 
     /// Launches two instances. Returns their class, with its status.
-    async fn launch(&self, provider: &Provider) -> (Arc<Ec2NodeClass>, Resolved) {
+    async fn launch(&self, provider: &Provider) -> (Arc<NodeClass>, Resolved) {
         let subnets = self.sdk.subnets(&[("availability-zone".into(), vec!["us-east-1a".into()])]).await.unwrap();
         let image = self
             .sdk
@@ -61,16 +63,15 @@ impl Account {
             .with("/spec/subnetSelectorTerms", json!([{"id": subnets[0].id}, {"id": "subnet-0"}]))
             .with("/spec/securityGroupSelectorTerms", json!([{"name": "default"}]))
             .with("/spec/tags", json!({"team": "a \"b\" $(c)"}));
-        let mut class: Ec2NodeClass = serde_json::from_value(manifest).unwrap();
-        let CloudReply::Resolved(resolved) = call(provider, CloudCall::Resolve(class.clone().into(), None)).await
-        else {
+        let class = Arc::new((AWS.class.read)(&manifest).unwrap());
+        let CloudReply::Resolved(resolved) = call(provider, CloudCall::Resolve(class.clone(), None)).await else {
             panic!()
         };
         assert!(resolved.checks.iter().all(|(_, not_ready)| not_ready.is_none()), "{:?}", resolved.checks);
-        assert_eq!((resolved.status.subnets.len(), &resolved.status.amis[0].id), (1, &image.id));
-        class.status = resolved.status.clone();
+        assert_eq!((resolved.subnets.len(), &resolved.images[0]), (1, &image.id));
         let needs = LaunchSpec {
-            class: Arc::new(class),
+            class,
+            status: resolved.status.clone(),
             labels: Labels::from([(keys::POOL.into(), "default".into())]),
             taints: Vec::new(),
             machines: vec![OfferingKey {
@@ -80,7 +81,7 @@ impl Account {
                 reservation: None,
             }],
             is_ranked: true,
-            full_subnets: Vec::new(),
+            subnets: vec![resolved.subnets[0].id.clone()],
             devices: Default::default(),
             min_values_relaxed: false,
         };
@@ -162,7 +163,7 @@ async fn messages_stay_on_the_queue_until_they_are_acknowledged() {
         sqs.send_message().queue_url(&url).message_body(body).send().await.unwrap();
     }
     let CloudReply::Messages(messages) = call(&provider, CloudCall::Receive).await else { panic!() };
-    assert_eq!(messages.iter().map(|each| each.notice).collect::<Vec<_>>(), [Some(Notice::SpotInterrupted), None]);
+    assert_eq!(messages.iter().map(|each| each.notice.ok()).collect::<Vec<_>>(), [Some(Notice::SpotInterrupted), None]);
     call(&provider, CloudCall::Acknowledge(vec![messages[0].receipt.clone()])).await;
     let hidden = "ApproximateNumberOfMessagesNotVisible";
     let attributes =

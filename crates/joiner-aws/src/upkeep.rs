@@ -1,19 +1,22 @@
 //! The `doctor` and `sweep` commands, which a person runs against an account. The provider does the work, and this
 //! module prints its results.
 
+use std::sync::Arc;
+
+use joiner_api::aws::AWS;
 use joiner_api::{Ec2NodeClass, Time};
 use joiner_ec2::{Leftovers, Provider};
 use joiner_runtime::doctor::{self, Check, DoctorFlags, Verdict};
 use joiner_runtime::terminal::{confirm, print, printable};
 use joiner_runtime::{Api, Managed};
 
-pub async fn doctor(api: &Api, cloud: &joiner_runtime::Cloud, flags: &DoctorFlags) -> anyhow::Result<()> {
-    let mut findings = doctor::examine(api, flags).await?;
+pub async fn doctor(api: &Api, cloud: &Arc<Provider>, flags: &DoctorFlags) -> anyhow::Result<()> {
+    let mut findings = doctor::examine(api, &AWS, flags).await?;
     let mut check = Check::new("iam");
     let outcome = async {
-        joiner_runtime::read_control_plane(api, cloud).await?;
+        joiner_runtime::read_control_plane(api, cloud.as_ref()).await?;
         let classes: Vec<Ec2NodeClass> =
-            Managed::read(api).await?.classes.iter().map(|class| Ec2NodeClass::clone(class)).collect();
+            Managed::read(api, &AWS).await?.classes.iter().filter_map(|class| class.to_typed().ok()).collect();
         let trials = cloud.try_permissions(&classes, Time::now()).await;
         for (trial, error) in trials.iter().filter_map(|trial| Some((trial, trial.error.as_ref()?))) {
             let (verdict, so) =

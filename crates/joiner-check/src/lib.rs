@@ -12,9 +12,7 @@ mod places;
 use std::collections::BTreeSet;
 
 use joiner_api::{Labels, keys};
-use joiner_model::{
-    EBS_DRIVER, Host, OfferingId, Placement, Plan, PlannedNode, Pool, Reservation, Resources, Snapshot,
-};
+use joiner_model::{Host, OfferingId, Placement, Plan, PlannedNode, Pool, Reservation, Resources, Snapshot};
 
 pub use crate::filters::Filters;
 use crate::limits::{Step, judge_limits, judge_spot_shares};
@@ -28,7 +26,7 @@ fn new_host(snapshot: &Snapshot, pool: &Pool, labels: &Labels, offering: Offerin
         [(keys::HOSTNAME, name), (keys::REGISTERED, "true"), (keys::INITIALIZED, "true")]
             .map(|(key, value)| (key.into(), value.into())),
     );
-    let attach_limits = vec![(EBS_DRIVER.into(), instance_type.attach_limit)];
+    let attach_limits = pool.catalog.attach_limits(offering);
     let host = Host {
         name: name.into(),
         labels: labels.into(),

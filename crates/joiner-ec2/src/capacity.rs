@@ -3,7 +3,7 @@
 
 use joiner_api::nodeclass::{ClassSpec, ClassStatus, Family, Kubelet, NetworkInterface, ReservationStatus};
 use joiner_api::{Labels, Quantity, keys};
-use joiner_model::{CapacityType, Catalog, InstanceType, Reservation, Resources, Zone};
+use joiner_model::{CapacityType, Catalog, InstanceType, LaunchOption, Reservation, Resources, Zone};
 
 use crate::api::PlacementGroup;
 use crate::branches::branch_interfaces;
@@ -176,10 +176,18 @@ pub fn catalog(region: &Region, spec: &ClassSpec, findings: Option<Findings>, ov
     };
     let zones: Vec<(usize, Zone)> =
         region.zones.iter().enumerate().filter_map(|(index, zone)| Some((index, usable(zone)?))).collect();
-    let mut catalog = Catalog::new(zones.iter().map(|(_, zone)| zone.clone()).collect());
-    catalog.options.insert(keys::TENANCY, vec!["default".into(), "dedicated".into()]);
+    let mut catalog = Catalog::new(&joiner_api::aws::AWS, zones.iter().map(|(_, zone)| zone.clone()).collect());
+    catalog.options.insert(
+        keys::TENANCY,
+        LaunchOption {
+            values: vec!["default".into(), "dedicated".into()],
+            usual: Some("default"),
+            surcharged: Some("dedicated"),
+        },
+    );
     if let Some(group) = group.filter(|group| group.strategy == "partition") {
-        catalog.options.insert(keys::PARTITION, (1..=group.partitions).map(|number| number.to_string()).collect());
+        let values = (1..=group.partitions).map(|number| number.to_string()).collect();
+        catalog.options.insert(keys::PARTITION, LaunchOption { values, ..LaunchOption::default() });
     }
     for facts in &region.types {
         let mut labels = labels(facts, spec.family(), &region.region);

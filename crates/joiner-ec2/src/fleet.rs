@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use joiner_api::{Labels, Time, keys};
-use joiner_engine::cloud::{Cause, CloudReply, Instance, LaunchSpec};
+use joiner_engine::cloud::{Cause, CloudReply, Instance};
 use joiner_model::{CapacityType, OfferingKey, Reservation};
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,7 @@ use crate::api::{AwsError, AwsResult, Fleet, Override};
 use crate::errors::{failure, fleet_failures, invalid};
 use crate::instances::{TOKEN_TAG, provider_id};
 use crate::labels::labels;
+use crate::launch_spec::LaunchSpec;
 use crate::templates::{Variation, reservation};
 use crate::{Provider, predict};
 
@@ -95,7 +96,7 @@ impl Provider {
         let region = self.known_region(now).await?;
         let class = &launch_spec.class;
         let mut subnets: Vec<(String, String)> = Vec::new();
-        for subnet in class.status.subnets.iter().filter(|subnet| !launch_spec.full_subnets.contains(&subnet.id)) {
+        for subnet in &class.status.subnets {
             if subnets.iter().all(|(zone, _)| *zone != subnet.zone) {
                 subnets.push((subnet.zone.clone(), subnet.id.clone()));
             }
@@ -187,11 +188,11 @@ impl Provider {
                 machine: offering,
                 image,
                 subnet,
-                security_groups: Vec::new(),
+                attachments: Vec::new(),
                 token,
                 launched: None,
                 is_live: true,
-                partition: None,
+                late_labels: Labels::new(),
             })
         };
         let Some(instances) = reply.instances.iter().map(instance).collect() else {

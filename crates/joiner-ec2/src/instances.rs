@@ -51,10 +51,14 @@ impl Provider {
                 },
                 reservation: facts.reservation,
             },
-            partition: facts.partition,
+            late_labels: facts
+                .partition
+                .map(|number| (keys::PARTITION.into(), number.to_string()))
+                .into_iter()
+                .collect(),
             image: facts.image,
             subnet: facts.subnet,
-            security_groups: facts.security_groups,
+            attachments: facts.security_groups,
             token: facts.tags.remove(TOKEN_TAG),
             launched: facts.launched,
         };

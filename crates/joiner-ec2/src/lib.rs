@@ -5,7 +5,7 @@
 //!
 //! | Call | Modules |
 //! |---|---|
-//! | Resolve a class | `resolve`, which asks `cluster`, `prices`, `images`, `profiles`, `placement` and `validate` |
+//! | Resolve a class | `resolve`, which asks `cluster`, `prices`, `images`, `profiles`, `placement` and `validate`, and makes the rules of `drift` |
 //! | Launch | `fleet`, which gets its launch templates from `templates` and `user_data` |
 //! | List, tag, terminate | `instances` |
 //! | Interruptions, health, zonal shifts | `notices` |
@@ -18,12 +18,14 @@ mod branches;
 mod cache;
 mod capacity;
 mod cluster;
+mod drift;
 mod errors;
 mod family;
 mod fleet;
 mod images;
 mod instances;
 mod labels;
+mod launch_spec;
 mod notices;
 mod permissions;
 mod placement;

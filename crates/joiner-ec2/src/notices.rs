@@ -47,7 +47,12 @@ fn read_message(receipt: String, body: &str) -> Message {
     let ids = entities.filter_map(|entity| entity["entityValue"].as_str()).chain([text("/detail/instance-id")]);
     let instances: Vec<String> = ids.filter(|id| !id.is_empty()).map(Into::into).collect();
     let is_well_formed = event.is_object() && (notice == Notice::Irrelevant || !instances.is_empty());
-    Message { receipt, notice: is_well_formed.then_some(notice), instances, sent: Time::parse(text("/time")) }
+    Message {
+        receipt,
+        notice: if is_well_formed { Ok(notice) } else { Err("it is no EventBridge event") },
+        instances,
+        sent: Time::parse(text("/time")),
+    }
 }
 
 fn health_notices(status: &InstanceStatus, now: Time) -> impl Iterator<Item = (String, Notice)> {
@@ -122,7 +127,7 @@ mod tests {
     fn read(source: &str, kind: &str, detail: Value) -> (Option<Notice>, String) {
         let body = json!({"version": "0", "source": source, "detail-type": kind, "detail": detail});
         let message = read_message(String::new(), &body.to_string());
-        (message.notice, message.instances.join(" "))
+        (message.notice.ok(), message.instances.join(" "))
     }
 
     #[test]
@@ -155,7 +160,7 @@ mod tests {
             assert_eq!(read("aws.ec2", warning, detail).0, None);
         }
         for body in ["", "{", "[1]", "\"x\"", &"[".repeat(100_000)] {
-            assert_eq!(read_message(String::new(), body).notice, None);
+            assert_eq!(read_message(String::new(), body).notice.ok(), None);
         }
     }
 
@@ -165,7 +170,7 @@ mod tests {
         let mut doomed = 0;
         for body in joiner_testkit::mutations(&[&warning.to_string()], 20_000) {
             let message = read_message(String::new(), &body);
-            if message.notice == Some(Notice::SpotInterrupted) {
+            if message.notice == Ok(Notice::SpotInterrupted) {
                 assert!(matches!(&message.instances[..], [id] if body.contains(&format!("\"{id}\""))), "{body}");
                 doomed += 1;
             }

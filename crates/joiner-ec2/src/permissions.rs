@@ -90,7 +90,7 @@ impl Provider {
         let outcome = async {
             let resolved = self.resolve(class, None, now).await?;
             let launch_spec = Self::sample_launch(
-                &Ec2NodeClass { status: resolved.status, ..class.clone() },
+                &Ec2NodeClass { status: self.last_resolved(class, now).await.status, ..class.clone() },
                 &resolved.catalog,
                 None,
             );

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::{Ec2NodeClass, Labels, Time, keys};
-use joiner_engine::cloud::{CloudCall, CloudReply, CloudResult};
+use joiner_api::aws::AWS;
+use joiner_api::{Ec2NodeClass, Labels, ProviderInfo, Time, keys};
+use joiner_engine::cloud::{Cloud, CloudCall, CloudReply, CloudResult};
 
 use crate::Overheads;
 use crate::api::{Aws, AwsResult, Filter, tag_filter};
 use crate::cluster::ClusterCache;
 use crate::errors::{cloud_error, invalid};
 use crate::images::ImageCache;
+use crate::launch_spec::{LaunchSpec, ec2_class};
 use crate::notices::QueueCache;
 use crate::prices::PriceCache;
 use crate::profiles::ProfileCache;
@@ -57,6 +59,21 @@ pub struct Provider {
     pub(crate) queue: QueueCache,
 }
 
+#[async_trait::async_trait]
+impl Cloud for Provider {
+    fn info(&self) -> &'static ProviderInfo {
+        &AWS
+    }
+
+    async fn set_control_plane(&self, version: String, dns: Option<String>) {
+        self.cluster.set_control_plane(version, dns).await;
+    }
+
+    async fn execute(&self, call: CloudCall, now: Time) -> CloudResult {
+        self.answer(call, now).await.map_err(cloud_error)
+    }
+}
+
 impl Provider {
     pub fn new(aws: Arc<dyn Aws>, settings: ProviderSettings) -> Self {
         Self {
@@ -73,14 +90,9 @@ impl Provider {
         }
     }
 
-    /// `version` is `major.minor`, and `dns` the address of the cluster's DNS Service.
-    pub async fn set_control_plane(&self, version: String, dns: Option<String>) {
-        self.cluster.set_control_plane(version, dns).await;
-    }
-
-    pub async fn execute(&self, call: CloudCall, now: Time) -> CloudResult {
+    async fn answer(&self, call: CloudCall, now: Time) -> AwsResult<CloudReply> {
         let done = |()| CloudReply::Done;
-        let result = match call {
+        match call {
             _ if self.settings.is_read_only && !matches!(call, CloudCall::Resolve(..)) => {
                 Err(invalid("shadow mode", "nothing is written"))
             }
@@ -89,22 +101,21 @@ impl Provider {
             CloudCall::Acknowledge(receipts) => self.acknowledge(&receipts, now).await.map(done),
             CloudCall::CheckHealth => self.check_health(now).await,
             CloudCall::Shifts => self.shifts(now).await,
-            CloudCall::Resolve(class, pool) => self
-                .resolve(&class, pool.as_deref(), now)
-                .await
-                .map(|resolved| CloudReply::Resolved(Box::new(resolved))),
-            CloudCall::Release(class) => self.release(&class, now).await.map(done),
-            CloudCall::Prepare(launch_spec) => self
-                .prepare(&launch_spec, now)
-                .await
-                .map(|request| CloudReply::Prepared(serde_json::json!(request).to_string())),
-            CloudCall::Probe(launch_spec) => self.probe(&launch_spec, now).await.map(done),
+            CloudCall::Resolve(class, pool) => {
+                let resolved = self.resolve(&ec2_class(&class)?, pool.as_deref(), now).await?;
+                Ok(CloudReply::Resolved(Box::new(resolved)))
+            }
+            CloudCall::Release(class) => self.release(&ec2_class(&class)?, now).await.map(done),
+            CloudCall::Prepare(spec) => {
+                let request = self.prepare(&LaunchSpec::read(*spec)?, now).await?;
+                Ok(CloudReply::Prepared(serde_json::json!(request).to_string()))
+            }
+            CloudCall::Probe(spec) => self.probe(&LaunchSpec::read(*spec)?, now).await.map(done),
             CloudCall::Launch { token, request, count } => self.launch(token, &request, count).await,
             CloudCall::List { token } => self.list(token.as_deref()).await.map(CloudReply::Instances),
             CloudCall::Inspect(instances) => self.inspect(instances).await.map(CloudReply::InstanceStates),
             CloudCall::Tag { provider_id, node, claim } => self.tag(&provider_id, node, claim).await.map(done),
-        };
-        result.map_err(cloud_error)
+        }
     }
 
     async fn release(&self, class: &Ec2NodeClass, now: Time) -> AwsResult<()> {

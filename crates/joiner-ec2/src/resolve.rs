@@ -7,15 +7,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::{join, join4};
+use joiner_api::aws::USER_DATA_BYTES;
+use joiner_api::nodeclass::ReservationStatus;
 use joiner_api::nodeclass::{ClassSpec, ClassStatus, GroupStatus, SubnetStatus, TagSelector};
 use joiner_api::{Ec2NodeClass, Time};
-use joiner_engine::cloud::{Cause, Resolved};
+use joiner_engine::cloud::{self, Cause, Resolved, SelectedReservation};
 use joiner_model::Catalog;
 
 use crate::api::{AwsError, AwsResult, Filter, PlacementGroup, Subnet, tag_filter};
 use crate::cache::{Cache, digest};
 use crate::capacity::Findings;
+use crate::drift::Ec2DriftRules;
 use crate::errors::cloud_error;
+use crate::launch_spec::status_fields;
 use crate::validate::{NotReady, Validation, check_tags, idle_settings};
 use crate::{Provider, Region, catalog};
 
@@ -210,25 +214,31 @@ impl Provider {
         self.sweep_templates(class, now).await;
         // In an IPv6 cluster only the node itself needs an IPv4 address.
         let is_ipv6 = self.cluster.is_ipv6().await;
-        let room = |subnet: Subnet| {
-            (subnet.id, if is_ipv6 { subnet.free_addresses.saturating_mul(1000) } else { subnet.free_addresses })
+        let room = |subnet: Subnet| cloud::Subnet {
+            free_addresses: if is_ipv6 { subnet.free_addresses.saturating_mul(1000) } else { subnet.free_addresses },
+            id: subnet.id,
+            zone: subnet.zone,
         };
+        let selected =
+            |each: &ReservationStatus| SelectedReservation { id: each.id.clone(), is_expiring: each.is_expiring() };
         let checks = checks.into_iter().map(|(kind, not_ready)| (kind, not_ready.map(|why| (why.reason, why.message))));
         Ok(Resolved {
             checks: checks.collect(),
             hash: spec.drift_hash(&self.settings.ca_bundle),
             catalog,
-            addresses: subnets.into_iter().map(room).collect(),
+            images: status.amis.iter().map(|image| image.id.clone()).collect(),
+            selected_reservations: status.capacity_reservations.iter().map(selected).collect(),
+            subnets: subnets.into_iter().map(room).collect(),
             reservations: status.capacity_reservations.iter().map(|each| each.id.clone()).zip(stocks).collect(),
-            placement_group: group.map(|group| group.id),
             is_stale,
             notes: idle_settings(spec),
             lookup_problem: failures.problem(),
             dry_run_problem: validation.dry_run_problem,
             cluster_record: self.cluster_record(class).await,
             price_problem: priced.problem,
-            user_data_bytes: validation.user_data_bytes,
-            status,
+            gauges: vec![(USER_DATA_BYTES, validation.user_data_bytes as f64)],
+            status: Arc::new(status_fields(&status)),
+            drift_rules: Some(Arc::new(Ec2DriftRules::new(status, group.map(|group| group.id)))),
         })
     }
 

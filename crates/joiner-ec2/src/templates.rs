@@ -6,12 +6,12 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use joiner_api::nodeclass::{BlockDeviceMapping, ClassSpec, NetworkInterface};
 use joiner_api::{Ec2NodeClass, Labels, Quantity, Time, keys};
-use joiner_engine::cloud::LaunchSpec;
 use joiner_model::{CapacityType, Reservation};
 
 use crate::api::{AwsResult, Disk, Interface, LaunchTemplate, tag_filter};
 use crate::cache::{Cache, digest};
 use crate::errors::{ignore_codes, invalid};
+use crate::launch_spec::LaunchSpec;
 use crate::user_data::{self, Bootstrap};
 use crate::{Provider, capacity, family};
 
@@ -110,7 +110,7 @@ impl Provider {
         variation: Variation<'_>,
         now: Time,
     ) -> AwsResult<String> {
-        let Ec2NodeClass { spec, status, .. } = &*launch_spec.class;
+        let Ec2NodeClass { spec, status, .. } = &launch_spec.class;
         let group = self.last_resolved(&launch_spec.class, now).await.placement_group;
         if spec.placement_group_selector.is_some() && group.is_none() {
             return Err(invalid("CreateLaunchTemplate", "the placement group has not been found"));

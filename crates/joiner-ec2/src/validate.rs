@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use joiner_api::nodeclass::{ClassSpec, Family};
 use joiner_api::{Ec2NodeClass, Labels, Time, keys};
-use joiner_engine::cloud::{Cause, Failure, LaunchSpec};
+use joiner_engine::cloud::{Cause, Failure};
 use joiner_model::{CapacityType, Catalog};
 
 use crate::Provider;
 use crate::api::AwsError;
 use crate::cache::{Cache, digest};
 use crate::errors::cloud_error;
+use crate::launch_spec::LaunchSpec;
 use crate::templates::Variation;
 use crate::user_data::{MAX_BYTES, dropped_keys};
 
@@ -129,7 +130,6 @@ impl Provider {
             taints: Vec::new(),
             machines: on_demand.min_by_key(rank).map(|id| catalog.offering_key(id)).into_iter().collect(),
             is_ranked: false,
-            full_subnets: Vec::new(),
             devices: Default::default(),
             min_values_relaxed: false,
         }

@@ -9,7 +9,8 @@ use crate::names;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Blocker {
-    Unmanaged,
+    /// It holds the kind of class that Joiner manages.
+    Unmanaged(joiner_model::Kind),
     NoPool(String),
     StaticPool,
     /// A buffer's unit.
@@ -77,7 +78,7 @@ impl Blocker {
     /// A stable name for programs.
     pub fn code(&self) -> &'static str {
         match self {
-            Self::Unmanaged => "Unmanaged",
+            Self::Unmanaged(_) => "Unmanaged",
             Self::NoPool(_) => "NoPool",
             Self::StaticPool => "StaticPool",
             Self::HoldsBuffer { .. } => "HoldsBuffer",
@@ -130,7 +131,7 @@ impl fmt::Display for Blocker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ending = |until: &Time| if *until == Time::NEVER { String::new() } else { format!(", until {until}") };
         match self {
-            Self::Unmanaged => f.write_str("no NodeClaim of an EC2NodeClass manages it"),
+            Self::Unmanaged(kind) => write!(f, "no NodeClaim of an {kind} manages it"),
             Self::NoPool(name) if name.is_empty() => f.write_str("its NodeClaim belongs to no NodePool"),
             Self::NoPool(name) => write!(f, "its NodePool {name} is missing or being deleted"),
             Self::StaticPool => f.write_str("its NodePool is static"),

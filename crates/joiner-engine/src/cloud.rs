@@ -1,23 +1,49 @@
-//! What the engine asks of a cloud provider.
+//! What the engine asks of a cloud provider, and what it is told in reply.
+//!
+//! A provider implements [`Cloud`]. Its [`ProviderInfo`] holds what is known without asking, and each class that it
+//! resolves comes with the [`DriftRules`] for that class's nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Debug;
 use std::sync::Arc;
-use std::time::Duration;
 
-use joiner_api::nodeclass::ClassStatus;
-use joiner_api::{Ec2NodeClass, Labels, Taint, Time};
+use joiner_api::{Labels, NodeClaim, NodeClass, ProviderInfo, Taint, Time};
 use joiner_model::{CapacityType, Catalog, OfferingKey, Resources};
+use serde_json::{Map, Value};
 
-use crate::time::minutes;
+/// The engine never calls a provider itself. Its driver does, for each `Effect::Cloud`.
+#[async_trait::async_trait]
+pub trait Cloud: Send + Sync {
+    fn info(&self) -> &'static ProviderInfo;
+
+    /// Tells the provider the cluster's version, as `major.minor`, and the address of its DNS Service.
+    async fn set_control_plane(&self, version: String, dns: Option<String>);
+
+    async fn execute(&self, call: CloudCall, now: Time) -> CloudResult;
+}
+
+/// Says whether a node is still what its class would launch, in the ways that the class's hash does not cover. Each
+/// reason is for the condition `Drifted`.
+pub trait DriftRules: Debug + Send + Sync {
+    fn claim_drift(&self, claim: &NodeClaim) -> Option<&'static str>;
+
+    fn instance_drift(&self, instance: &Instance) -> Option<&'static str>;
+
+    /// Whether [`DriftRules::instance_drift`] gives this reason, so that only a listed instance can clear it.
+    fn is_instance_drift(&self, reason: &str) -> bool;
+
+    /// A text that differs whenever two sets of rules could answer differently.
+    fn revision(&self) -> &str;
+}
 
 /// On a class: what its nodes need to know of the cluster, kept for a restart during which the cloud cannot tell.
 pub const CLUSTER_ANNOTATION: &str = "joiner.dev/cluster";
 
 #[derive(Clone, Debug)]
 pub enum CloudCall {
-    /// With the name of a pool that uses the class, if any does. Answered by [`CloudReply::Resolved`].
-    Resolve(Arc<Ec2NodeClass>, Option<String>),
-    /// Removes the cluster's instance profiles other than these, once they have been out of use for a while.
+    /// Looks up a class, with the name of a pool that uses it, if any does. Answered by [`CloudReply::Resolved`].
+    Resolve(Arc<NodeClass>, Option<String>),
+    /// Removes the cluster's node identities other than these, once they have been out of use for a while.
     Tidy(BTreeSet<String>),
     /// Waits a while for [`CloudReply::Messages`].
     Receive,
@@ -28,40 +54,35 @@ pub enum CloudCall {
     /// Answered by [`CloudReply::ShiftedZones`].
     Shifts,
     /// Removes all that was created for a class.
-    Release(Arc<Ec2NodeClass>),
+    Release(Arc<NodeClass>),
     /// Gets everything ready for a launch, and launches nothing. Answered by [`CloudReply::Prepared`].
     Prepare(Box<LaunchSpec>),
-    /// A dry run of launching the first machine.
+    /// Makes a dry run of launching the first machine.
     Probe(Box<LaunchSpec>),
     /// Repeating it with the same arguments launches nothing more. Answered by [`CloudReply::Launched`].
-    Launch {
-        token: String,
-        request: String,
-        count: usize,
-    },
-    /// The cluster's instances in any state; with a token, only those of that launch.
-    List {
-        token: Option<String>,
-    },
+    Launch { token: String, request: String, count: usize },
+    /// Lists the cluster's instances in any state, or with a token only those of that launch.
+    List { token: Option<String> },
     /// Reads instances by provider ID, and terminates those that are marked. Answered by [`CloudReply::InstanceStates`].
     Inspect(Vec<InstanceQuery>),
-    Tag {
-        provider_id: String,
-        node: String,
-        claim: String,
-    },
+    /// Tags an instance with the names of its node and claim.
+    Tag { provider_id: String, node: String, claim: String },
 }
 
 #[derive(Clone, Debug)]
 pub struct LaunchSpec {
-    pub class: Arc<Ec2NodeClass>,
+    /// The class's own status may be behind, so [`LaunchSpec::status`] counts instead.
+    pub class: Arc<NodeClass>,
+    /// The latest [`Resolved::status`].
+    pub status: Arc<Map<String, Value>>,
     pub labels: Labels,
     pub taints: Vec<Taint>,
-    /// All of one capacity type, cheapest first.
+    /// The offerings are all of one capacity type, and the cheapest comes first.
     pub machines: Vec<OfferingKey>,
     /// Whether their order comes from prices that the cloud does not know, and so must be passed on.
     pub is_ranked: bool,
-    pub full_subnets: Vec<String>,
+    /// The IDs of the subnets that may be used. Those with the most free addresses come first.
+    pub subnets: Vec<String>,
     /// Of the claim's requests, those that change how a machine is launched.
     pub devices: Resources,
     pub min_values_relaxed: bool,
@@ -83,9 +104,9 @@ pub enum CloudReply {
     Instances(Vec<Instance>),
     InstanceStates(Vec<(String, InstanceState)>),
     Messages(Vec<Message>),
-    /// With instance IDs.
+    /// Each notice comes with the ID of its instance.
     Notices(Vec<(String, Notice)>),
-    /// Their IDs.
+    /// The IDs of the zones that are closed.
     ShiftedZones(BTreeSet<String>),
     /// The feature is not switched on, so there is no need to ask again.
     Off,
@@ -109,32 +130,56 @@ pub enum Notice {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message {
     pub receipt: String,
-    /// `None` if it cannot be read.
-    pub notice: Option<Notice>,
-    /// Their IDs.
+    /// The error says why the message cannot be read.
+    pub notice: Result<Notice, &'static str>,
+    /// The IDs of the instances that it is about.
     pub instances: Vec<String>,
     pub sent: Option<Time>,
 }
 
+/// How many instances a capacity reservation has room for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Stock {
     pub free: i64,
     pub total: i64,
 }
 
+/// A capacity reservation that a class selects.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SelectedReservation {
+    pub id: String,
+    /// Whether the cloud is about to take its instances back.
+    pub is_expiring: bool,
+}
+
+/// A range of addresses in one zone. The engine only counts the addresses, and passes the ID back to the provider.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Subnet {
+    pub id: String,
+    pub zone: String,
+    /// For how many nodes and pods it has addresses.
+    pub free_addresses: i64,
+}
+
+/// What the provider found for a class.
 #[derive(Clone, Debug, Default)]
 pub struct Resolved {
-    /// Without conditions.
-    pub status: ClassStatus,
+    /// The fields of the class's status, but for its conditions.
+    pub status: Arc<Map<String, Value>>,
     /// Each condition that `Ready` depends on, with the reason and message if it is false.
     pub checks: Vec<(&'static str, Option<(&'static str, String)>)>,
+    /// The nodes that were launched under another hash are drifted.
     pub hash: String,
+    /// With no rules, only the hash drifts nodes.
+    pub drift_rules: Option<Arc<dyn DriftRules>>,
     pub catalog: Arc<Catalog>,
-    /// By subnet: for how many nodes and pods it has addresses.
-    pub addresses: BTreeMap<String, i64>,
-    /// By ID.
+    /// The IDs of the images that new nodes get.
+    pub images: Vec<String>,
+    /// A cloud that does not count addresses lists none.
+    pub subnets: Vec<Subnet>,
+    pub selected_reservations: Vec<SelectedReservation>,
+    /// The room in each reservation that could be counted, by its ID.
     pub reservations: BTreeMap<String, Stock>,
-    pub placement_group: Option<String>,
     /// What works less well than it should, and why.
     pub notes: Vec<String>,
     /// Whether a lookup failed, so that part of the status is from before.
@@ -147,7 +192,8 @@ pub struct Resolved {
     pub cluster_record: Option<String>,
     /// Why prices are not the region's current ones.
     pub price_problem: Option<String>,
-    pub user_data_bytes: usize,
+    /// The provider's own gauges for the class, each with its name.
+    pub gauges: Vec<(&'static str, f64)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -156,13 +202,13 @@ pub struct Instance {
     pub machine: OfferingKey,
     pub image: String,
     pub subnet: String,
-    /// Empty in the reply to a launch.
-    pub security_groups: Vec<String>,
+    /// The IDs of what else is attached to the instance. Only the provider's [`DriftRules`] read them.
+    pub attachments: Vec<String>,
     pub token: Option<String>,
     pub launched: Option<Time>,
     pub is_live: bool,
-    /// Of its placement group. Missing in the reply to a launch.
-    pub partition: Option<i32>,
+    /// The values of the provider's late labels. The reply to a launch may lack them.
+    pub late_labels: Labels,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -207,7 +253,7 @@ pub enum Cause {
     Quota,
     /// It has no free address, or the error names it.
     SubnetUnusable(String),
-    /// A spread placement group has all the instances that it may have in the zone.
+    /// The class has all the instances that it may have in the zone.
     ZoneFull,
     CapacityTypeClosed(CapacityType),
     /// Not authorised, perhaps because of the instance type.
@@ -217,9 +263,6 @@ pub enum Cause {
     /// The error does not say what to avoid.
     Other,
 }
-
-/// How long the cloud may take to list an instance that it launched.
-pub const VISIBILITY_LAG: Duration = minutes(3);
 
 /// One instance to read, and whether to terminate it if it is running.
 #[derive(Clone, Debug)]
@@ -268,17 +311,22 @@ impl Notice {
         }
     }
 
-    pub(crate) fn description(self) -> &'static str {
-        match self {
-            Self::SpotInterrupted => "EC2 takes this spot instance back within two minutes",
+    pub(crate) fn description(self, provider: &ProviderInfo) -> String {
+        let text = match self {
+            Self::SpotInterrupted => {
+                return format!("{} takes this spot instance back within two minutes", provider.compute_service);
+            }
             Self::Rebalance => "this spot instance is at a raised risk of interruption",
             Self::Stopped => "its instance is being stopped",
             Self::Terminated => "its instance is being terminated",
             Self::ReservationInterrupted => "the owner of its capacity reservation is taking that back",
-            Self::ScheduledChange | Self::EventScheduled => "AWS has scheduled maintenance for its instance",
+            Self::ScheduledChange | Self::EventScheduled => {
+                return format!("{} has scheduled maintenance for its instance", provider.title);
+            }
             Self::InstanceImpaired | Self::SystemImpaired => "its instance has failed a status check for two minutes",
             Self::Irrelevant => "",
-        }
+        };
+        text.into()
     }
 
     pub(crate) fn is_fatal(self) -> bool {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use joiner_api::Time;
+use joiner_api::{ProviderInfo, Time};
 
 use crate::actions::catalogs::rebuild_overlays;
 use crate::actions::observe::{observe_change, observe_list, observe_removal, observe_watch};
@@ -76,6 +76,10 @@ impl Engine {
             leases: LeaseCollector::default(),
             runs: BTreeMap::new(),
         }
+    }
+
+    pub fn provider(&self) -> &'static ProviderInfo {
+        self.state.provider()
     }
 
     /// Whether every kind has been listed. Until then the engine does nothing.
@@ -247,7 +251,7 @@ impl Engine {
             }
             CloudPending::Acknowledge { messages } => interruption::on_acknowledged(messages, result, out),
             CloudPending::Poll { topic, asked_at } => {
-                self.polls.on_reply(topic, asked_at, &result, state.now, out);
+                self.polls.on_reply(topic, asked_at, &result, state.view(), out);
                 match result {
                     Ok(CloudReply::Messages(messages)) => self.interruption.on_messages(messages, state, out),
                     Ok(CloudReply::Notices(notices)) => self.interruption.on_status_checks(notices, state, out),

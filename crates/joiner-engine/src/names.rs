@@ -54,7 +54,7 @@ pub(crate) const ON_POOLS: [&str; 13] = [
     RETURN_TO_PREFERRED,
     REPLACE_FOR_DAEMONS,
 ];
-/// On a claim: EC2 has recommended a rebalance.
+/// On a claim: the cloud has recommended a rebalance.
 pub const AT_RISK: &str = "joiner.dev/at-risk";
 /// On the namespace `kube-system`, set by users.
 pub const MAX_NODES: &str = "joiner.dev/max-nodes";

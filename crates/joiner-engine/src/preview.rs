@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use joiner_api::{DisruptionReason, Ec2NodeClass, NodeClaim, NodePool, Status, Time};
-use joiner_model::{
-    Catalog, Key, Node, Object, Phase, Placement, Plan, Pod, PodTemplate, Resources, Snapshot, Workload,
-};
+use joiner_api::{DisruptionReason, NodeClaim, NodeClass, NodePool, Status, Time};
+use joiner_model::{Catalog, Key, Node, Object, Phase, Placement, Plan, Pod, PodTemplate, Resources, Snapshot};
 use joiner_solver::Options;
 
 use crate::actions::assignments::select_pods_to_place;
@@ -41,15 +39,17 @@ impl Preview {
         settings: Settings,
         now: Time,
         objects: impl IntoIterator<Item = (Key, Object)>,
-        catalog_of: impl Fn(&Ec2NodeClass) -> Arc<Catalog>,
+        catalog_of: impl Fn(&NodeClass) -> Option<Arc<Catalog>>,
     ) -> Self {
         let mut out = Outbox::new(&settings, now, 0);
         let mut state = State::new(Settings { is_shadow: true, ..settings }, now);
         for (key, object) in objects {
-            if let Object::Class(class) = &object {
-                state.supply.insert_class(&key, ClassState::assumed(class, catalog_of(class)));
+            if let Object::Class(class) = &object
+                && let Some(catalog) = catalog_of(class)
+            {
+                state.supply.insert_class(&key, ClassState::assumed(class, catalog));
             }
-            state.cluster.load(key, object, state.settings.features);
+            state.cluster.load(key, object, &state.settings);
         }
         refresh_pool_states(&mut state, &mut out);
         read_cluster_options(&mut state, &mut out);
@@ -59,14 +59,16 @@ impl Preview {
     }
 
     /// Gives each buffer its units, with `workloads` for those that refer to one. Returns what keeps any from that.
-    pub fn resolve_buffers(&mut self, workloads: &[Workload]) -> Vec<String> {
+    pub fn resolve_buffers(&mut self, workloads: &[(Key, Arc<PodTemplate>)]) -> Vec<String> {
         let mut problems = Vec::new();
         for (key, buffer) in self.state.cluster.buffers().clone() {
             if let Some(own) = &buffer.spec.scalable_ref {
-                let found = workloads.iter().find(|each| each.template.key == Key::new(key.namespace(), &own.name));
-                let template =
-                    found.map(|found| PodTemplate::of_admitted(found.template.clone(), found.replicas).into());
-                self.state.in_flight.buffers.entry(&key).note_workload(own.clone(), template);
+                let found = workloads.iter().find(|(name, _)| *name == Key::new(key.namespace(), &own.name));
+                self.state
+                    .in_flight
+                    .buffers
+                    .entry(&key)
+                    .note_workload(own.clone(), found.map(|(_, template)| template.clone()));
             }
             if let Some(Err(problem)) = update_units(&key, &buffer.spec, &mut self.state, &mut self.out) {
                 problems.push(format!("CapacityBuffer {key} keeps no room: {}", problem.message));
@@ -180,7 +182,7 @@ impl Preview {
     pub fn price(&self, node: &Node) -> Option<f64> {
         let view = self.state.view();
         view.cluster.claim_of(node).and_then(|claim| view.bill_of(claim, &self.coverage)).or_else(|| {
-            let machine = node.offering_key()?;
+            let machine = node.offering_key(view.provider())?;
             let mut catalogs = view.supply.classes().values().filter_map(ClassState::catalog);
             catalogs.find_map(|catalog| Some(catalog.offerings[catalog.find(&machine)?].price))
         })

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use joiner_api::{Status, Time};
+use joiner_api::{ProviderInfo, Status, Time};
 use joiner_model::Node;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
+    pub provider: &'static ProviderInfo,
     pub batch_idle: Duration,
     pub batch_max: Duration,
     pub solver: joiner_solver::Options,
@@ -29,9 +30,11 @@ pub struct Settings {
     pub lean_metrics: bool,
 }
 
-impl Default for Settings {
-    fn default() -> Self {
+impl Settings {
+    /// The settings with every flag at its default.
+    pub fn new(provider: &'static ProviderInfo) -> Self {
         Self {
+            provider,
             batch_idle: Duration::from_secs(1),
             batch_max: Duration::from_secs(10),
             solver: joiner_solver::Options::default(),

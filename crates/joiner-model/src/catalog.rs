@@ -8,7 +8,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
-use joiner_api::{Labels, Requirement, keys};
+use joiner_api::provider::ReservationLabels;
+use joiner_api::{Labels, ProviderInfo, Requirement, keys};
 use serde::{Deserialize, Serialize};
 
 use crate::Resources;
@@ -41,13 +42,14 @@ pub struct InstanceType {
     pub name: String,
     pub capacity: Resources,
     pub allocatable: Resources,
-    /// How many EBS volumes pods can attach.
+    /// How many volumes of the provider's own driver pods can attach.
     pub attach_limit: i64,
     /// Whether the type is bare metal or accelerated. Such a type is not chosen for a mere tie in price.
     pub exotic: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// A cloud that has no zones gives its catalogue one zone, whose name is empty.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Zone {
     pub name: String,
     pub id: String,
@@ -62,18 +64,28 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    fn label(&self, key: &str) -> &str {
-        match key {
-            keys::RESERVATION => &self.id,
-            keys::RESERVATION_TYPE if self.is_block => "capacity-block",
-            keys::RESERVATION_TYPE => "default",
-            _ if self.is_interruptible => "true",
-            _ => "false",
+    fn label(&self, labels: &ReservationLabels, key: &str) -> &str {
+        if key == labels.id {
+            &self.id
+        } else if key == labels.kind {
+            if self.is_block { "capacity-block" } else { "default" }
+        } else if self.is_interruptible {
+            "true"
+        } else {
+            "false"
         }
     }
 }
 
-pub const RESERVATION_LABELS: [&str; 3] = [keys::RESERVATION, keys::RESERVATION_TYPE, keys::RESERVATION_INTERRUPTIBLE];
+/// A label whose value is asked for at launch, with any offering.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LaunchOption {
+    pub values: Vec<String>,
+    /// The value that a node gets if nobody asks, if that is known before the launch.
+    pub usual: Option<&'static str>,
+    /// The value that costs more than the catalogue's prices say.
+    pub surcharged: Option<&'static str>,
+}
 
 /// An instance type in one zone and capacity type.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -102,14 +114,16 @@ pub struct OfferingKey {
 }
 
 impl OfferingKey {
-    pub fn from_labels(labels: &Labels) -> Option<OfferingKey> {
+    pub fn from_labels(labels: &Labels, provider: &ProviderInfo) -> Option<OfferingKey> {
         let capacity_type = labels.get(keys::CAPACITY_TYPE)?;
         Some(OfferingKey {
             instance_type: labels.get(keys::INSTANCE_TYPE)?.clone(),
-            zone: labels.get(keys::ZONE)?.clone(),
+            zone: labels.get(keys::ZONE).cloned().unwrap_or_default(),
             capacity_type: CapacityType::ALL.into_iter().find(|known| known.label() == capacity_type)?,
-            reservation: labels
-                .get(keys::RESERVATION)
+            reservation: provider
+                .labels
+                .reservation_id()
+                .and_then(|key| labels.get(key))
                 .filter(|_| capacity_type == CapacityType::Reserved.label())
                 .cloned(),
         })
@@ -118,7 +132,8 @@ impl OfferingKey {
 
 impl fmt::Display for OfferingKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} in {}", self.capacity_type.label(), self.instance_type, self.zone)
+        write!(f, "{} {}", self.capacity_type.label(), self.instance_type)?;
+        if self.zone.is_empty() { Ok(()) } else { write!(f, " in {}", self.zone) }
     }
 }
 
@@ -132,13 +147,14 @@ struct Column {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Catalog {
+    pub provider: &'static ProviderInfo,
     pub types: Vec<InstanceType>,
     pub zones: Vec<Zone>,
     /// The offerings are sorted by instance type.
     pub offerings: Vec<Offering>,
     pub reservations: Vec<Reservation>,
-    /// Labels whose value is asked for at launch, with any offering, and the values that each can take.
-    pub options: BTreeMap<&'static str, Vec<String>>,
+    /// The options are listed by the keys of their labels.
+    pub options: BTreeMap<&'static str, LaunchOption>,
     /// The fixed cost of a node that every price includes.
     pub node_cost: f64,
     /// For each instance type, the ID of its first offering.
@@ -149,8 +165,8 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(zones: Vec<Zone>) -> Self {
-        Self { zones, ..Self::default() }
+    pub fn new(provider: &'static ProviderInfo, zones: Vec<Zone>) -> Self {
+        Self { provider, zones, ..Self::default() }
     }
 
     /// Adds an instance type with its labels and offerings. Each offer is a zone's index, a capacity type and a price.
@@ -209,6 +225,12 @@ impl Catalog {
         &self.types[self.offerings[offering].instance_type]
     }
 
+    /// The most volumes that each CSI driver can attach to a node of this offering. Other drivers have no limit.
+    pub fn attach_limits(&self, offering: OfferingId) -> Vec<(String, i64)> {
+        let limit = self.instance_type(offering).attach_limit;
+        self.provider.volume_driver.map(|driver| (driver.to_owned(), limit)).into_iter().collect()
+    }
+
     /// What a node of this offering takes of a limit.
     pub fn charge(&self, offering: OfferingId, limit: &str) -> i64 {
         let Offering { price, capacity_type, .. } = self.offerings[offering];
@@ -240,23 +262,25 @@ impl Catalog {
 
     /// Whether offerings decide this label.
     pub fn defines(&self, key: &str) -> bool {
-        [keys::ZONE, keys::ZONE_ID, keys::CAPACITY_TYPE].contains(&key)
+        [keys::ZONE, keys::CAPACITY_TYPE].contains(&key)
+            || self.provider.labels.zone_id == Some(key)
             || self.columns.contains_key(key)
-            || !self.reservations.is_empty() && RESERVATION_LABELS.contains(&key)
+            || !self.reservations.is_empty() && self.provider.labels.is_of_reservations(key)
     }
 
     /// The value of an option that nobody asks for, if that is known before the launch.
     pub fn usual(&self, key: &str) -> Option<&str> {
-        (key == keys::TENANCY && self.options.contains_key(key)).then_some("default")
+        self.options.get(key)?.usual
     }
 
     pub fn label(&self, id: OfferingId, key: &str) -> Option<&str> {
         let offering = &self.offerings[id];
+        let labels = &self.provider.labels;
         match key {
-            _ if RESERVATION_LABELS.contains(&key) => Some(self.reservation(id)?.label(key)),
-            keys::ZONE => Some(&self.zones[offering.zone].name),
-            keys::ZONE_ID => Some(&self.zones[offering.zone].id),
+            keys::ZONE => Some(self.zones[offering.zone].name.as_str()).filter(|name| !name.is_empty()),
             keys::CAPACITY_TYPE => Some(offering.capacity_type.label()),
+            _ if labels.zone_id == Some(key) => Some(&self.zones[offering.zone].id),
+            _ if labels.is_of_reservations(key) => Some(self.reservation(id)?.label(labels.reservation.as_ref()?, key)),
             _ => {
                 let column = self.columns.get(key)?;
                 Some(&column.values[usize::from((*column.cells.get(offering.instance_type)?)?)])
@@ -265,8 +289,9 @@ impl Catalog {
     }
 
     pub fn labels(&self, offering: OfferingId) -> Labels {
-        let all = self.columns.keys().map(String::as_str).chain([keys::ZONE, keys::ZONE_ID, keys::CAPACITY_TYPE]);
-        let all = all.chain(RESERVATION_LABELS).chain(self.options.keys().copied());
+        let all = self.columns.keys().map(String::as_str).chain([keys::ZONE, keys::CAPACITY_TYPE]);
+        let own = self.provider.labels.of_reservations().chain(self.provider.labels.zone_id);
+        let all = all.chain(own.map(|key| -> &str { key })).chain(self.options.keys().copied());
         all.filter_map(|key| Some((key.to_owned(), self.label(offering, key).or(self.usual(key))?.to_owned())))
             .collect()
     }
@@ -326,6 +351,9 @@ impl Catalog {
     /// Whether a label comes from the offering, if at all, and never from the NodePool.
     pub fn decides(&self, key: &str) -> bool {
         self.defines(key)
-            || keys::is_well_known(key) && key != keys::POOL && key != keys::CLASS && !self.options.contains_key(key)
+            || (self.provider.labels.is_well_known)(key)
+                && key != keys::POOL
+                && key != self.provider.class.label
+                && !self.options.contains_key(key)
     }
 }

@@ -2,7 +2,6 @@
 //!
 //! - [`Decoder`] turns API objects into an [`Object`] of slim structs; whole Pods and Nodes are never kept. Pods of one
 //!   workload share one [`SchedulingSpec`].
-//! - [`Manifests`] reads files as a cluster would admit them, through the same decoder.
 //! - [`SupportingObjects`] stores the kinds that Joiner only reads, among them [`Storage`] and [`Devices`].
 //! - A [`Catalog`] holds what a node class can launch, and [`limits`] what bounds launches.
 //! - A [`Snapshot`] is the question put to the solver. A [`Plan`] is its answer, with a [`Refusal`] for each pod that
@@ -14,7 +13,6 @@ mod decode;
 mod devices;
 pub mod digest;
 pub mod limits;
-mod manifests;
 mod node;
 mod object;
 mod plan;
@@ -28,11 +26,10 @@ mod supporting;
 mod template;
 
 pub use catalog::{
-    CapacityType, Catalog, InstanceType, Offering, OfferingId, OfferingKey, RESERVATION_LABELS, Reservation, Zone,
+    CapacityType, Catalog, InstanceType, LaunchOption, Offering, OfferingId, OfferingKey, Reservation, Zone,
 };
 pub use decode::{Decoder, Unreadable};
 pub use devices::{Allocator, ClaimRef, DeviceClaim, DeviceProblem, Devices, Grant};
-pub use manifests::{Manifests, Reader, Workload};
 pub use node::{Node, is_ephemeral};
 pub use object::{Features, Key, Kind, Object};
 pub use plan::{Placement, Plan, PlannedNode};
@@ -42,6 +39,6 @@ pub use refusal::{Obstacle, Refusal, VolumeProblem};
 pub use resources::Resources;
 pub use rules::{HostPort, NODE_NAME, NodeRule, PodTerm, Selector, Spread, Toleration, tolerates};
 pub use snapshot::{Host, Pool, Snapshot};
-pub use storage::{Attachment, EBS_DRIVER, Storage};
+pub use storage::{Attachment, Storage};
 pub use supporting::{DisruptionBudget, SupportingObjects};
 pub use template::{LimitRange, PodTemplate};

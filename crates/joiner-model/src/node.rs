@@ -1,6 +1,6 @@
 //! The slim [`Node`] that `decode` makes of a Kubernetes Node. The solver does not see it, but a `Host` made from it.
 
-use joiner_api::{Conditions, Meta, Taint, TaintEffect, keys};
+use joiner_api::{Conditions, Meta, ProviderInfo, Taint, TaintEffect, keys};
 
 use crate::{OfferingKey, Resources};
 
@@ -18,16 +18,16 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn is_managed(&self) -> bool {
-        self.metadata.labels.contains_key(keys::CLASS)
+    pub fn is_managed(&self, provider: &ProviderInfo) -> bool {
+        self.metadata.labels.contains_key(provider.class.label)
     }
 
-    /// The offering that the node's labels name. This also works for a node of an EKS managed node group.
-    pub fn offering_key(&self) -> Option<OfferingKey> {
+    /// The offering that the node's labels name. This also works for a node of another autoscaler.
+    pub fn offering_key(&self, provider: &ProviderInfo) -> Option<OfferingKey> {
         let mut labels = self.metadata.labels.clone();
-        let is_spot = self.metadata.label("eks.amazonaws.com/capacityType") == Some("SPOT");
+        let is_spot = provider.labels.foreign_spot.is_some_and(|(key, value)| self.metadata.label(key) == Some(value));
         labels.entry(keys::CAPACITY_TYPE.into()).or_insert(if is_spot { "spot" } else { "on-demand" }.into());
-        OfferingKey::from_labels(&labels)
+        OfferingKey::from_labels(&labels, provider)
     }
 }
 

@@ -4,7 +4,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use joiner_api::{CapacityBuffer, Ec2NodeClass, Meta, NodeClaim, NodeOverlay, NodePool};
+use joiner_api::{CapacityBuffer, Meta, NodeClaim, NodeClass, NodeOverlay, NodePool, ProviderInfo};
 
 use crate::storage::{StorageClass, Volume, VolumeClaim};
 use crate::{Attachment, DeviceClaim, DisruptionBudget, LimitRange, Node, Pod, PodTemplate};
@@ -52,7 +52,8 @@ pub enum Kind {
     Node,
     NodeClaim,
     NodePool,
-    EC2NodeClass,
+    /// The provider names the kind.
+    NodeClass(&'static ProviderInfo),
     DaemonSet,
     Namespace,
     LimitRange,
@@ -90,41 +91,47 @@ impl Features {
     pub const ALL: Self = Self { static_pools: true, overlays: true, buffers: true, devices: true };
 
     /// What a controller watches.
-    pub fn kinds(self) -> impl Iterator<Item = Kind> {
-        Kind::ALL.into_iter().filter(move |kind| match kind {
+    pub fn kinds(self, provider: &'static ProviderInfo) -> impl Iterator<Item = Kind> {
+        Kind::all(provider).into_iter().filter(move |kind| self.needs(*kind))
+    }
+
+    fn needs(self, kind: Kind) -> bool {
+        match kind {
             Kind::NodeOverlay => self.overlays,
             Kind::CapacityBuffer | Kind::PodTemplate => self.buffers,
             Kind::DeviceClass | Kind::ResourceClaim | Kind::ResourceSlice => self.devices,
             Kind::ResourceClaimTemplate => false,
             _ => true,
-        })
+        }
     }
 }
 
 impl Kind {
-    const ALL: [Kind; 21] = [
-        Self::Pod,
-        Self::Node,
-        Self::NodeClaim,
-        Self::NodePool,
-        Self::EC2NodeClass,
-        Self::DaemonSet,
-        Self::Namespace,
-        Self::LimitRange,
-        Self::PodDisruptionBudget,
-        Self::PersistentVolumeClaim,
-        Self::PersistentVolume,
-        Self::StorageClass,
-        Self::CSINode,
-        Self::VolumeAttachment,
-        Self::NodeOverlay,
-        Self::CapacityBuffer,
-        Self::PodTemplate,
-        Self::DeviceClass,
-        Self::ResourceClaim,
-        Self::ResourceClaimTemplate,
-        Self::ResourceSlice,
-    ];
+    fn all(provider: &'static ProviderInfo) -> [Kind; 21] {
+        [
+            Self::Pod,
+            Self::Node,
+            Self::NodeClaim,
+            Self::NodePool,
+            Self::NodeClass(provider),
+            Self::DaemonSet,
+            Self::Namespace,
+            Self::LimitRange,
+            Self::PodDisruptionBudget,
+            Self::PersistentVolumeClaim,
+            Self::PersistentVolume,
+            Self::StorageClass,
+            Self::CSINode,
+            Self::VolumeAttachment,
+            Self::NodeOverlay,
+            Self::CapacityBuffer,
+            Self::PodTemplate,
+            Self::DeviceClass,
+            Self::ResourceClaim,
+            Self::ResourceClaimTemplate,
+            Self::ResourceSlice,
+        ]
+    }
 
     /// Its name in the API, from which URL paths and metric names are made.
     pub fn as_str(self) -> &'static str {
@@ -133,7 +140,7 @@ impl Kind {
             Self::Node => "Node",
             Self::NodeClaim => "NodeClaim",
             Self::NodePool => "NodePool",
-            Self::EC2NodeClass => "EC2NodeClass",
+            Self::NodeClass(provider) => provider.class.kind,
             Self::DaemonSet => "DaemonSet",
             Self::Namespace => "Namespace",
             Self::LimitRange => "LimitRange",
@@ -155,17 +162,17 @@ impl Kind {
 
     /// Whether only an optional feature reads it.
     pub fn is_optional(self) -> bool {
-        Features::default().kinds().all(|kind| kind != self)
+        !Features::default().needs(self)
     }
 
-    pub fn named(name: &str) -> Option<Kind> {
-        Self::ALL.into_iter().find(|kind| kind.as_str() == name)
+    pub fn named(name: &str, provider: &'static ProviderInfo) -> Option<Kind> {
+        Self::all(provider).into_iter().find(|kind| kind.as_str() == name)
     }
 
     pub fn api_version(self) -> &'static str {
         match self {
             Self::NodeClaim | Self::NodePool => joiner_api::keys::API_VERSION,
-            Self::EC2NodeClass => joiner_api::keys::CLASS_API_VERSION,
+            Self::NodeClass(provider) => provider.class.api_version,
             Self::NodeOverlay => joiner_api::keys::OVERLAY_API_VERSION,
             Self::CapacityBuffer => joiner_api::keys::BUFFER_API_VERSION,
             Self::DeviceClass | Self::ResourceClaim | Self::ResourceClaimTemplate | Self::ResourceSlice => {
@@ -206,7 +213,7 @@ pub enum Object {
     Node(Arc<Node>),
     Claim(Arc<NodeClaim>),
     Pool(Arc<NodePool>),
-    Class(Arc<Ec2NodeClass>),
+    Class(Arc<NodeClass>),
     Overlay(Arc<NodeOverlay>),
     Buffer(Arc<CapacityBuffer>),
     DaemonSet(Arc<PodTemplate>),

@@ -124,6 +124,16 @@ pub struct PodMetricsInfo {
 }
 
 impl Pod {
+    /// The kind, in lower case, and the name of what made it. A ReplicaSet is looked through to its Deployment.
+    pub fn workload(&self) -> Option<(&str, &str)> {
+        let mut path = self.metrics_info.owner_path.rsplit('/');
+        let name = path.next()?;
+        let kind = path.next()?.strip_suffix('s')?;
+        let hash = self.labels.get("pod-template-hash").filter(|_| kind == "replicaset");
+        let deployment = hash.and_then(|hash| name.strip_suffix(hash.as_str())?.strip_suffix('-'));
+        Some(deployment.map_or((kind, name), |name| ("deployment", name)))
+    }
+
     pub fn is_daemon(&self) -> bool {
         matches!(self.owner, Owner::DaemonSet(_))
     }

@@ -138,7 +138,7 @@ impl fmt::Display for VolumeProblem {
             Self::ClassMissing => "has no StorageClass that exists",
             Self::NotBound => "is not bound yet, and does not wait for its first pod",
             Self::NoProvisioner => "needs a ready-made volume, which a new node will not have",
-            Self::AutoModeDriver => "uses the driver of EKS Auto Mode, which runs only on its own nodes",
+            Self::AutoModeDriver => joiner_api::csi::AUTO_MODE_PROBLEM,
             Self::InUse => "is ReadWriteOncePod, and another pod has it",
         })
     }

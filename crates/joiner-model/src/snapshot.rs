@@ -122,7 +122,7 @@ impl Pool {
     /// `usage` is the capacity of the pool's nodes, with their number as `nodes`.
     pub fn new(pool: &NodePool, catalog: Arc<Catalog>, usage: &Resources) -> Self {
         let template = &pool.spec.template.spec;
-        let labels = pool.node_labels();
+        let labels = pool.node_labels(catalog.provider);
         let from_labels = labels.iter().map(|(key, value)| Requirement::equals(key, value));
         let requirements: Vec<Requirement> =
             template.requirements.iter().cloned().chain(from_labels).map(Requirement::canonical).collect();

@@ -6,8 +6,6 @@ use std::collections::BTreeMap;
 
 use crate::{Key, NodeRule, Pod, VolumeProblem};
 
-pub const EBS_DRIVER: &str = "ebs.csi.aws.com";
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct VolumeClaim {
     pub(crate) volume: String,
@@ -95,7 +93,7 @@ impl Storage {
             }
             (volume.nodes.as_ref(), volume.driver.as_deref())
         };
-        if driver == Some("ebs.csi.eks.amazonaws.com") {
+        if driver == Some(joiner_api::csi::AUTO_MODE_DRIVER) {
             return Err(VolumeProblem::AutoModeDriver);
         }
         Ok(VolumeNeeds { claim: key.clone(), nodes, driver, single_pod: claim.single_pod })

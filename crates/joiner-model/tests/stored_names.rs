@@ -1,5 +1,6 @@
 //! Digests and names that the first release wrote to clusters. A later release must read them the same way.
 
+use joiner_api::aws::AWS;
 use joiner_model::{Decoder, Features, Kind, Object, digest};
 use serde_json::Value;
 
@@ -23,7 +24,7 @@ fn a_class_keeps_the_basis_of_what_it_has_learned() {
 #[test]
 fn kinds_keep_their_paths() {
     let paths: Vec<String> =
-        Features::ALL.kinds().map(|kind| format!("{}/{}", kind.api_version(), kind.plural())).collect();
+        Features::ALL.kinds(&AWS).map(|kind| format!("{}/{}", kind.api_version(), kind.plural())).collect();
     let expected = [
         "v1/pods",
         "v1/nodes",

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::Time;
-use joiner_ec2::Provider;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::sleep;
 
@@ -15,7 +14,7 @@ use crate::leader::Leader;
 use crate::lease::Lease;
 use crate::{Api, Pacer};
 
-pub type Cloud = Arc<Provider>;
+pub type Cloud = Arc<dyn joiner_engine::cloud::Cloud>;
 
 /// How long a replica that has handed over leaves the lease to its successor.
 const HEAD_START: Duration = Duration::from_secs(5);
@@ -51,7 +50,7 @@ impl Signals {
     }
 }
 
-/// Runs the controller until SIGTERM or Ctrl-C. No failure of the cluster or of AWS ends it.
+/// Runs the controller until SIGTERM or Ctrl-C. No failure of the cluster or of the cloud ends it.
 ///
 /// It is boxed so that it is compiled here, and not in the caller's crate, which may be optimised less.
 #[inline(never)]
@@ -64,12 +63,14 @@ pub fn run(
 }
 
 async fn serve(flags: &Flags, api: Api, cloud: Cloud) -> anyhow::Result<()> {
+    let provider = cloud.info();
+    crate::metrics::define_provider_metrics(provider.metrics);
     let health = Health::default();
     let leader = Leader {
         api: api.paced(Pacer::new(flags.kube_client_burst, flags.kube_client_qps)),
         cloud,
         health: health.clone(),
-        settings: flags.settings(),
+        settings: flags.settings(provider),
     };
     let mut signals = Signals::listen()?;
     health.serve(flags).await?;
@@ -77,7 +78,7 @@ async fn serve(flags: &Flags, api: Api, cloud: Cloud) -> anyhow::Result<()> {
         leader.lead(signals.wait()).await;
         return Ok(());
     }
-    let lease = Lease::new(api, health, flags, random());
+    let lease = Lease::new(api, health, flags, provider, random());
     take_turns(&leader, &lease, &mut signals).await;
     lease.release().await;
     Ok(())

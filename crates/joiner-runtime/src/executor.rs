@@ -81,14 +81,15 @@ impl Executor {
     }
 }
 
-/// Under the names of the methods of Karpenter's cloud provider.
+/// Measures a call under the names of the methods of Karpenter's cloud provider.
 async fn measured(cloud: &Cloud, call: CloudCall, now: Time) -> CloudResult {
+    let batchers = &cloud.info().batchers;
     let (controller, method, batch) = match &call {
-        CloudCall::Launch { count, .. } => ("nodeclaim.lifecycle", "Create", Some(("create_fleet", *count))),
+        CloudCall::Launch { count, .. } => ("nodeclaim.lifecycle", "Create", Some((batchers.launch, *count))),
         CloudCall::Inspect(all) if all.iter().any(|query| query.terminate) => {
-            ("node.termination", "Delete", Some(("terminate_instances", all.len())))
+            ("node.termination", "Delete", Some((batchers.terminate, all.len())))
         }
-        CloudCall::Inspect(all) => ("node.termination", "Get", Some(("describe_instances", all.len()))),
+        CloudCall::Inspect(all) => ("node.termination", "Get", Some((batchers.describe, all.len()))),
         CloudCall::List { .. } => ("instance.garbagecollection", "List", None),
         CloudCall::Resolve(..) => ("nodeclass", "GetInstanceTypes", None),
         _ => return cloud.execute(call, now).await,
@@ -114,8 +115,12 @@ async fn measured(cloud: &Cloud, call: CloudCall, now: Time) -> CloudResult {
         Ok(_) => None,
         Err(_) => Some(""),
     };
-    let labels =
-        [("controller", controller), ("method", method), ("provider", "aws"), ("error", error.unwrap_or_default())];
+    let labels = [
+        ("controller", controller),
+        ("method", method),
+        ("provider", cloud.info().name),
+        ("error", error.unwrap_or_default()),
+    ];
     record(Sample::new(
         Measure::Histogram,
         "karpenter_cloudprovider_duration_seconds",

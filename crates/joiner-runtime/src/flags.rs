@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use clap::{Arg, ArgAction, Args, ValueEnum};
+use joiner_api::ProviderInfo;
 use joiner_api::Status;
 use joiner_engine::{RepairPolicy, Settings};
 use joiner_model::Features;
@@ -53,7 +54,7 @@ pub struct PolicyFlags {
 
 impl PolicyFlags {
     /// A feature whose gate is not named is as in `defaults`.
-    pub fn settings(&self, defaults: Features) -> Settings {
+    pub fn settings(&self, defaults: Features, provider: &'static ProviderInfo) -> Settings {
         let is_on = |gate: &str, default: bool| self.feature_gates.0.get(gate).copied().unwrap_or(default);
         let repair = RepairPolicy {
             tolerations: self.node_repair_tolerations.clone(),
@@ -74,7 +75,7 @@ impl PolicyFlags {
                 devices: defaults.devices,
             },
             repair: is_on("NodeRepair", false).then_some(repair),
-            ..Settings::default()
+            ..Settings::new(provider)
         }
     }
 }
@@ -274,7 +275,7 @@ pub fn arguments() -> impl Iterator<Item = OsString> {
 }
 
 impl Flags {
-    pub(crate) fn settings(&self) -> Settings {
+    pub(crate) fn settings(&self, provider: &'static ProviderInfo) -> Settings {
         for (gate, nearest) in self.policies.feature_gates.unknown() {
             tracing::error!(gate, nearest, "this feature gate is unknown, and has no effect");
         }
@@ -291,7 +292,7 @@ impl Flags {
             collects_node_leases: self.collect_node_leases,
             observes_cluster_state: !self.disable_cluster_state_observability,
             lean_metrics: self.lean_metrics,
-            ..self.policies.settings(Features { devices: !self.ignore_dra_requests, ..Features::default() })
+            ..self.policies.settings(Features { devices: !self.ignore_dra_requests, ..Features::default() }, provider)
         }
     }
 }

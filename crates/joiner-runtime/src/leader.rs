@@ -26,7 +26,7 @@ const CONTROL_PLANE_REFRESH: Duration = Duration::from_secs(300);
 const INBOX_SIZE: usize = 1024;
 
 /// Tells the provider what only the API server knows.
-pub async fn read_control_plane(api: &Api, cloud: &Cloud) -> Result<(), ApiError> {
+pub async fn read_control_plane(api: &Api, cloud: &dyn joiner_engine::cloud::Cloud) -> Result<(), ApiError> {
     let version = api.json("GET", "/version", None).await?;
     let number = |part: &str| version[part].as_str().unwrap_or_default().trim_end_matches('+').to_owned();
     let dns = match api.json("GET", "/api/v1/namespaces/kube-system/services/kube-dns", None).await {
@@ -73,12 +73,14 @@ impl Leader {
     }
 
     async fn prepare(&self) {
-        while let Err(error) = read_control_plane(&self.api, &self.cloud).await {
+        while let Err(error) = read_control_plane(&self.api, self.cloud.as_ref()).await {
             self.health.set_problem("version", Some(format!("cannot use the API server: {error}")));
             sleep(error.retry_after.max(Duration::from_secs(1))).await;
         }
         self.health.set_problem("version", None);
-        for problem in crate::crd_problems(&self.api, self.settings.features).await.unwrap_or_default() {
+        for problem in
+            crate::crd_problems(&self.api, self.settings.features, self.settings.provider).await.unwrap_or_default()
+        {
             tracing::error!(error = format!("{problem}; install the joiner-crd chart"), "found a missing or stale CRD");
         }
     }
@@ -87,7 +89,7 @@ impl Leader {
         let (changes, inbox) = channel(INBOX_SIZE);
         let decoder = SharedDecoder::default();
         let mut watches = JoinSet::new();
-        for kind in self.settings.features.kinds() {
+        for kind in self.settings.features.kinds(self.settings.provider) {
             watches.spawn(follow(self.api.with_own_turn(), decoder.clone(), kind, changes.clone()));
         }
         watches.spawn(refresh_control_plane(self.api.clone(), self.cloud.clone()));
@@ -116,7 +118,7 @@ async fn refresh_control_plane(api: Api, cloud: Cloud) {
     loop {
         sleep(CONTROL_PLANE_REFRESH).await;
         // The watches report an API server that is down.
-        let _ = read_control_plane(&api, &cloud).await;
+        let _ = read_control_plane(&api, cloud.as_ref()).await;
     }
 }
 
@@ -158,7 +160,9 @@ impl Running {
     }
 
     fn report_health(&mut self) {
-        self.health.set_problem("aws", self.engine.cloud_problem().map(|problem| format!("cannot use AWS: {problem}")));
+        let provider = self.engine.provider();
+        let problem = self.engine.cloud_problem().map(|problem| format!("cannot use {}: {problem}", provider.title));
+        self.health.set_problem(provider.name, problem);
         if self.engine.is_synced() {
             self.health.set_problem("loading", None);
         }

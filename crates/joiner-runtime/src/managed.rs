@@ -1,18 +1,18 @@
-//! One reading of all that an autoscaler for EC2NodeClasses looks after.
+//! One reading of all the objects that belong to a provider.
 
 use std::sync::Arc;
 
-use joiner_api::{Ec2NodeClass, NodeClaim, NodePool, Status, keys};
+use joiner_api::{NodeClaim, NodeClass, NodePool, ProviderInfo, Status, keys};
 use joiner_model::{Kind, Node, Object, Unreadable};
 
 use crate::decoding::SharedDecoder;
 use crate::{Api, ApiError};
 
-/// Without the pools and claims of other providers, such as EKS Auto Mode, which share the CRDs.
+/// Other providers share the CRDs of pools and claims, and theirs are left out.
 #[derive(Default)]
 pub struct Managed {
     pub pools: Vec<Arc<NodePool>>,
-    pub classes: Vec<Arc<Ec2NodeClass>>,
+    pub classes: Vec<Arc<NodeClass>>,
     pub claims: Vec<Arc<NodeClaim>>,
     pub nodes: Vec<Arc<Node>>,
     /// Those of these four kinds that do not decode. Whose they are cannot be told, so they may be another provider's.
@@ -21,20 +21,22 @@ pub struct Managed {
 
 impl Managed {
     /// A kind whose CRD is missing has no objects.
-    pub async fn read(api: &Api) -> Result<Self, ApiError> {
+    pub async fn read(api: &Api, provider: &'static ProviderInfo) -> Result<Self, ApiError> {
         let mut managed = Self::default();
         let decoder = SharedDecoder::default();
-        for kind in [Kind::NodePool, Kind::EC2NodeClass, Kind::NodeClaim, Kind::Node] {
+        for kind in [Kind::NodePool, Kind::NodeClass(provider), Kind::NodeClaim, Kind::Node] {
             let objects = match decoder.list(api, kind, "").await {
                 Err(ApiError { code: Some(404), .. }) => continue,
                 listed => listed?.0,
             };
             for (_, object) in objects {
                 match object {
-                    Object::Pool(pool) if pool.class_ref().is_managed() => managed.pools.push(pool),
+                    Object::Pool(pool) if pool.class_ref().is_managed(provider) => managed.pools.push(pool),
                     Object::Class(class) => managed.classes.push(class),
-                    Object::Claim(claim) if claim.spec.node_class_ref.is_managed() => managed.claims.push(claim),
-                    Object::Node(node) if node.is_managed() => managed.nodes.push(node),
+                    Object::Claim(claim) if claim.spec.node_class_ref.is_managed(provider) => {
+                        managed.claims.push(claim)
+                    }
+                    Object::Node(node) if node.is_managed(provider) => managed.nodes.push(node),
                     Object::Unreadable(object) if kind != Kind::Node || object.metadata.label(keys::POOL).is_some() => {
                         managed.unreadable.push(object);
                     }

@@ -1,6 +1,7 @@
 //! Compares the installed CRDs with Joiner's own. It reads the API server's OpenAPI documents, which every account may.
 //! `leader` logs what is found here, and `doctor` reports it.
 
+use joiner_api::ProviderInfo;
 use serde_json::Value;
 
 use crate::{Api, ApiError};
@@ -22,11 +23,17 @@ fn missing_fields(own: &Value, installed: &Value, path: &str, found: &mut Vec<St
 }
 
 /// Says of each CRD that these features need and that is missing or stale what is wrong with it.
-pub async fn crd_problems(api: &Api, features: joiner_model::Features) -> Result<Vec<String>, ApiError> {
+pub async fn crd_problems(
+    api: &Api,
+    features: joiner_model::Features,
+    provider: &'static ProviderInfo,
+) -> Result<Vec<String>, ApiError> {
     let mut problems = Vec::new();
-    for crd in joiner_api::crd::all() {
+    for crd in (provider.crds)() {
         let text = |pointer: &str| crd.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
-        let Some(kind) = features.kinds().find(|kind| kind.to_string() == text("/spec/names/kind")) else { continue };
+        let Some(kind) = features.kinds(provider).find(|kind| kind.to_string() == text("/spec/names/kind")) else {
+            continue;
+        };
         let version = text("/spec/versions/0/name");
         let document = match api.json("GET", &format!("/openapi/v3/apis/{}", kind.api_version()), None).await {
             Err(ApiError { code: Some(404), .. }) => Value::Null,

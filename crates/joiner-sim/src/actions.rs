@@ -1,5 +1,6 @@
 //! Carries out each [`Action`] of a scenario's timeline, mostly by calling the module that models it.
 
+use joiner_api::aws::AWS;
 use joiner_api::{Ec2NodeClass, NodePool, keys};
 use joiner_engine::names;
 use joiner_model::{Key, Kind, Object};
@@ -27,12 +28,13 @@ impl World {
             Action::Cloud(cloud_faults) => self.aws.account().cloud_faults = cloud_faults,
             Action::Nodes(node_faults) => self.node_faults = node_faults,
             Action::NewImage => {
-                for key in self.store.keys(Kind::EC2NodeClass) {
-                    let Some(Object::Class(class)) = self.store.get(Kind::EC2NodeClass, &key) else { continue };
+                for key in self.store.keys(Kind::NodeClass(&AWS)) {
+                    let Some(Object::Class(class)) = self.store.get(Kind::NodeClass(&AWS), &key) else { continue };
+                    let Ok(class) = class.to_typed::<Ec2NodeClass>() else { continue };
                     let ids = ["x86_64", "arm64"]
                         .map(|arch| json!({"id": format!("ami-{arch}-{}", self.elapsed().as_secs())}));
                     let patch = json!({"spec": {"amiFamily": class.spec.family(), "amiSelectorTerms": ids}});
-                    self.store.edit(Kind::EC2NodeClass, &key, &patch);
+                    self.store.edit(Kind::NodeClass(&AWS), &key, &patch);
                 }
             }
             Action::LoseInstance => {
@@ -43,7 +45,7 @@ impl World {
             Action::FailStatusChecks(count) => self.fail_status_checks(count),
             Action::Message(body) => self.send_message(body),
             Action::Reserve(all) => self.aws.account().reserve(all),
-            Action::EditClasses(patch) => self.edit_all(Kind::EC2NodeClass, &patch),
+            Action::EditClasses(patch) => self.edit_all(Kind::NodeClass(&AWS), &patch),
             Action::Edit(kind, key, patch) if key.name().is_empty() => self.edit_all(kind, &patch),
             Action::Edit(kind, key, patch) => self.edit(kind, &key, &patch),
             Action::Put(kind, key, object) => self.store.set(kind, &key, object),
@@ -89,11 +91,11 @@ impl World {
         if let Object::Namespace(meta) = object
             && key.name() == "kube-system"
         {
-            self.options = joiner_engine::ClusterOptions::read(meta, &self.options);
+            self.options = joiner_engine::ClusterOptions::read(meta, &self.options, &AWS);
         }
     }
 
-    fn apply(&mut self, manifests: &joiner_model::Manifests) {
+    fn apply(&mut self, manifests: &joiner_manifests::Manifests) {
         for pool in &manifests.pools {
             self.apply_pool(pool);
         }
@@ -143,8 +145,8 @@ impl World {
     pub fn apply_pool(&mut self, pool: &NodePool) {
         let key = Key::from(&pool.metadata);
         let class = Key::from(pool.class_ref().name.as_str());
-        if self.store.get(Kind::EC2NodeClass, &class).is_none() {
-            self.store.create(Kind::EC2NodeClass, &class, json!(Ec2NodeClass::plain(class.name())));
+        if self.store.get(Kind::NodeClass(&AWS), &class).is_none() {
+            self.store.create(Kind::NodeClass(&AWS), &class, json!(Ec2NodeClass::plain(class.name())));
         }
         let document =
             json!({"metadata": {"name": key.name(), "annotations": pool.metadata.annotations}, "spec": pool.spec});

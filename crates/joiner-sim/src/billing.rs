@@ -2,6 +2,7 @@
 //! declares. `world` adds it up over time with a [`Meter`].
 
 use joiner_api::Time;
+use joiner_api::aws::AWS;
 use joiner_engine::ClusterOptions;
 use joiner_model::CapacityType;
 use joiner_model::limits::charge;
@@ -45,7 +46,7 @@ impl World {
                 .filter(|_| !left.is_empty())
                 .and_then(|key| self.store.node(key));
             let Some(node) = node.filter(|node| {
-                node.offering_key().is_some_and(|offering| offering.capacity_type == CapacityType::OnDemand)
+                node.offering_key(&AWS).is_some_and(|offering| offering.capacity_type == CapacityType::OnDemand)
             }) else {
                 continue;
             };

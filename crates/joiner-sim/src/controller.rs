@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use futures::executor::block_on;
 use joiner_api::Time;
+use joiner_api::aws::AWS;
 use joiner_api::nodeclass::Family;
 use joiner_ec2::{Provider, ProviderSettings};
+use joiner_engine::cloud::Cloud;
 use joiner_engine::{Effect, Engine, Input, Level, Reply};
 
 use crate::Action;
@@ -59,7 +61,7 @@ impl World {
             id,
             Controller { engine, provider, skew, wake: None, frozen_until: Time(0), watches: Watches::default() },
         );
-        for kind in self.scenario.settings.features.kinds() {
+        for kind in self.scenario.settings.features.kinds(&AWS) {
             self.relist(id, kind);
         }
     }

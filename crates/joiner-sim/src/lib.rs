@@ -53,5 +53,6 @@ pub use node_faults::NodeFaults;
 pub use nodes::node_manifest;
 pub use sabotage::Sabotage;
 pub use scenario::{Action, Faults, Figures, Moment, Outcome, Scenario};
+pub use store::Store;
 pub use trace::Trace;
 pub use world::simulate;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::executor::block_on;
 use joiner_api::Time;
 use joiner_ec2::Provider;
+use joiner_engine::cloud::Cloud;
 use joiner_engine::cloud::CloudCall;
 use joiner_engine::{Input, KubeCall, KubeReply, Reply, RequestId};
 

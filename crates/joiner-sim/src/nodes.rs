@@ -4,6 +4,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use joiner_api::Ec2NodeClass;
+use joiner_api::aws::AWS;
 use joiner_api::nodeclass::ClassSpec;
 use joiner_api::{Taint, TaintEffect, keys};
 use joiner_ec2::api::InstanceFacts;
@@ -103,8 +105,10 @@ impl World {
             .facts
             .tags
             .get(keys::CLASS)
-            .and_then(|name| self.store.get(Kind::EC2NodeClass, &name.as_str().into()));
-        let class = if let Some(Object::Class(class)) = class { Some(&class.spec) } else { None };
+            .and_then(|name| self.store.get(Kind::NodeClass(&AWS), &name.as_str().into()));
+        let class: Option<Ec2NodeClass> =
+            if let Some(Object::Class(class)) = class { class.to_typed().ok() } else { None };
+        let class = class.as_ref().map(|class| &class.spec);
         let Some(mut node) =
             node_manifest(&self.scenario.region, &instance.facts, &instance.user_data, class, &node_faults)
         else {

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::NodePool;
+use joiner_api::aws::AWS;
 use joiner_ec2::Region;
 use joiner_engine::{Report, Settings};
-use joiner_model::{Key, Kind, Manifests, Object};
+use joiner_manifests::Manifests;
+use joiner_model::{Key, Kind, Object};
 use serde::Serialize;
 
 use crate::{CloudFaults, NodeFaults, Reserved, Sabotage, Trace, Violation};
@@ -133,7 +135,7 @@ impl Scenario {
         Self {
             manifests,
             region,
-            settings: Settings::default(),
+            settings: Settings::new(&AWS),
             timeline: Vec::new(),
             duration,
             seed: 1,

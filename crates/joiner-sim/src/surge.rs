@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::keys;
-use joiner_model::{Owner, Phase, Pod, Release, Surge, Workload};
+use joiner_manifests::Workload;
+use joiner_model::{Owner, Phase, Pod, Release, Surge};
 use serde_json::{Value, json};
 
 use crate::workloads::Replicas;

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use joiner_model::{EBS_DRIVER, Key, Kind, Pod};
+use joiner_api::csi::EBS_DRIVER;
+use joiner_model::{Key, Kind, Pod};
 use serde_json::json;
 
 use crate::events::Event;

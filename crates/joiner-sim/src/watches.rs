@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use joiner_api::Time;
+use joiner_api::aws::AWS;
 use joiner_engine::Input;
 use joiner_model::Kind;
 
@@ -45,7 +46,7 @@ impl World {
         self.record_delay(SILENCE + RECONNECTION);
         let noticed = self.store.now + SILENCE;
         for id in self.controllers.keys().copied().collect::<Vec<_>>() {
-            for kind in self.scenario.settings.features.kinds() {
+            for kind in self.scenario.settings.features.kinds(&AWS) {
                 self.at(noticed, Event::Deliver(id, Input::Unwatched(kind, true)));
                 self.hold_watch(id, kind, noticed + RECONNECTION);
             }
@@ -55,7 +56,7 @@ impl World {
 
     /// Each watch is sound again once it has delivered all that it missed.
     pub fn reconnect(&mut self, id: ControllerId) {
-        for kind in self.scenario.settings.features.kinds() {
+        for kind in self.scenario.settings.features.kinds(&AWS) {
             self.send_on_watch(id, kind, Input::Unwatched(kind, false));
         }
     }
@@ -102,7 +103,7 @@ impl World {
 
     pub fn notify_controllers(&mut self, change: &Change) {
         let kind = change.kind;
-        if !self.scenario.settings.features.kinds().any(|watched| watched == kind) {
+        if !self.scenario.settings.features.kinds(&AWS).any(|watched| watched == kind) {
             return;
         }
         for id in self.controllers.keys().copied().collect::<Vec<_>>() {

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use joiner_api::Taint;
 use joiner_engine::KubeReply;
-use joiner_model::{DisruptionBudget, Key, Kind, Object, Owner, Phase, Pod, Workload};
+use joiner_manifests::Workload;
+use joiner_model::{DisruptionBudget, Key, Kind, Object, Owner, Phase, Pod};
 use serde_json::Value;
 
 use crate::events::Event;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use joiner_api::aws::AWS;
 use joiner_api::{NodeClaim, Time};
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod};
 use serde_json::{Value, json};
@@ -140,7 +141,7 @@ impl World {
         }
         for class in &manifests.classes {
             let document = json!({"metadata": {"name": class.metadata.name}, "spec": class.spec});
-            world.store.create(Kind::EC2NodeClass, &(&class.metadata).into(), document);
+            world.store.create(Kind::NodeClass(&AWS), &(&class.metadata).into(), document);
         }
         for pool in &manifests.pools {
             world.apply_pool(pool);

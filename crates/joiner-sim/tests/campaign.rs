@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use joiner_api::Time;
+use joiner_api::aws::AWS;
 use joiner_engine::{Effect, Engine, Input, Level, Report, Settings};
 use joiner_sim::{Invariant, Scenario, Trace, Violation, plain_scenario, random_scenario, simulate};
 
@@ -111,8 +112,8 @@ fn a_seed_repeats_exactly() {
 #[test]
 fn a_trace_changes_when_any_two_effects_are_swapped() {
     let effects = || {
-        let mut engine = Engine::new(Settings::default(), Time(0), 1);
-        for kind in Settings::default().features.kinds() {
+        let mut engine = Engine::new(Settings::new(&AWS), Time(0), 1);
+        for kind in Settings::new(&AWS).features.kinds(&AWS) {
             engine.handle(Time(0), Input::Listed(kind, Vec::new()));
         }
         let (mut effects, _) = engine.poll(Time(0));

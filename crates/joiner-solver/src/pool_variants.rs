@@ -32,7 +32,7 @@ impl<'a> PoolVariant<'a> {
         };
         let options = pool.catalog.options.iter().filter(|(key, _)| is_asked_about(key));
         let on_offer: Vec<Requirement> =
-            options.map(|(key, values)| Requirement::new(key, Operator::In, values)).collect();
+            options.map(|(key, option)| Requirement::new(key, Operator::In, &option.values)).collect();
         for test in &on_offer {
             open.entry(&test.key).or_default().insert(0, test);
         }

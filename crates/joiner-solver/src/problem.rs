@@ -60,7 +60,8 @@ impl<'a> Problem<'a> {
         let pools = snapshot.pools.iter().enumerate();
         let pool_variants: Vec<PoolVariant> =
             pools.flat_map(|(index, pool)| PoolVariant::expand(index, pool, &terms, &counters.keys.values)).collect();
-        let by_type = |pool: &Pool| pool.catalog.types.iter().map(|each| space.allocatable(each)).collect();
+        let by_type =
+            |pool: &Pool| pool.catalog.types.iter().map(|each| space.allocatable(&pool.catalog, each)).collect();
         let allocatable: Vec<Vec<Vector>> = snapshot.pools.iter().map(by_type).collect();
 
         let mut builder = SiteBuilder {

@@ -101,8 +101,12 @@ fn requirements(pool_variant: &PoolVariant, alternatives: &[OfferingId]) -> (Vec
         .filter(|(key, _)| !catalog.defines(key))
         .map(|(key, value)| Requirement::equals(key, value));
     let reservation = alternatives.first().and_then(|id| catalog.reservation(*id));
-    let held = reservation.map(|reservation| Requirement::equals(keys::RESERVATION, &reservation.id));
-    let mut all: Vec<Requirement> = listed.into_iter().chain(chosen).chain(held).collect();
+    let held = reservation
+        .zip(catalog.provider.labels.reservation_id())
+        .map(|(reservation, key)| Requirement::equals(key, &reservation.id));
+    // In a cloud without zones, offerings have no such label.
+    let listed = listed.into_iter().filter(|test| test.key != keys::ZONE || !test.values.is_empty());
+    let mut all: Vec<Requirement> = listed.chain(chosen).chain(held).collect();
     let settled = all.len();
     let mut is_relaxed = false;
     for test in &pool.requirements {

@@ -18,7 +18,7 @@ use crate::space::{Space, Vector, add, fits};
 
 pub type SiteId = usize;
 
-/// Bare metal boots slowly, accelerators are scarce and dedicated tenancy has a surcharge, so they must be this much
+/// Bare metal boots slowly, accelerators are scarce and some launch options have a surcharge, so they must be this much
 /// cheaper to be chosen.
 const EXOTIC_HANDICAP: f64 = 1.02;
 const DISCOURAGED_HANDICAP: f64 = 3.0;
@@ -204,10 +204,13 @@ fn sizes(
 ) -> Vec<Size> {
     let pool = pool_variant.pool;
     let catalog = &pool_variant.pool.catalog;
-    let is_dedicated = pool_variant.label(keys::TENANCY) == Some("dedicated");
+    let has_surcharge = catalog
+        .options
+        .iter()
+        .any(|(key, option)| option.surcharged.is_some_and(|value| pool_variant.label(key) == Some(value)));
     let cost = |id: &OfferingId| {
         let offering = &catalog.offerings[*id];
-        let exotic = if is_dedicated || catalog.instance_type(*id).exotic { EXOTIC_HANDICAP } else { 1.0 };
+        let exotic = if has_surcharge || catalog.instance_type(*id).exotic { EXOTIC_HANDICAP } else { 1.0 };
         let objections = pool.discouraged.iter().filter(|set| set.contains(*id)).count();
         offering.price * exotic * DISCOURAGED_HANDICAP.powi(objections as i32)
     };

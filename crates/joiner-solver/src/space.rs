@@ -3,7 +3,7 @@
 //! Processors, memory and pod slots always come first. Any other resource gets a dimension only if a pending pod
 //! requests it.
 
-use joiner_model::{EBS_DRIVER, InstanceType, Resources};
+use joiner_model::{Catalog, InstanceType, Resources};
 use smallvec::SmallVec;
 
 pub type Vector = SmallVec<[i64; 4]>;
@@ -47,8 +47,9 @@ impl<'a> Space<'a> {
         self.dimensions.iter().map(amount).collect()
     }
 
-    pub fn allocatable(&self, instance_type: &InstanceType) -> Vector {
-        let limit = |driver: &str| if driver == EBS_DRIVER { instance_type.attach_limit } else { Resources::MAX };
+    pub fn allocatable(&self, catalog: &Catalog, instance_type: &InstanceType) -> Vector {
+        let is_limited = |driver: &str| catalog.provider.volume_driver == Some(driver);
+        let limit = |driver: &str| if is_limited(driver) { instance_type.attach_limit } else { Resources::MAX };
         self.vector(&instance_type.allocatable, limit)
     }
 }

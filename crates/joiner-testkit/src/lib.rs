@@ -12,7 +12,8 @@ use std::sync::{Arc, LazyLock};
 
 use joiner_api::{Ec2NodeClass, NodePool, keys};
 use joiner_ec2::{Overheads, Region};
-use joiner_model::{Catalog, Host, Manifests, Node, Pool, Resources, Snapshot};
+use joiner_manifests::Manifests;
+use joiner_model::{Catalog, Host, Node, Pool, Resources, Snapshot};
 use serde_json::{Value, json};
 
 pub use crate::cases::{CASE_TYPES, random_case};

@@ -1,5 +1,6 @@
 //! A cluster's objects as `kubectl get -o json` would give them.
 
+use joiner_api::aws::AWS;
 use joiner_api::{NodePool, Template, keys};
 use joiner_solver::{Options, solve};
 use serde_json::{Value, json};
@@ -64,7 +65,7 @@ impl StoredMachine {
         };
         let offering = CATALOG.find(&machine).expect("it is on offer");
         let mut labels = CATALOG.labels(offering);
-        labels.extend(pool.node_labels().into_iter().chain([(keys::HOSTNAME.into(), name.into())]));
+        labels.extend(pool.node_labels(&AWS).into_iter().chain([(keys::HOSTNAME.into(), name.into())]));
         let size = CATALOG.instance_type(offering);
         let id = format!("aws:///{zone}/i-{name}");
         let room = json!({"capacity": size.capacity.quantities(), "allocatable": size.allocatable.quantities()});

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use joiner_api::{Ec2NodeClass, NodeClaim, NodePool, Status, Template, Time, fnv, keys};
-use joiner_model::Manifests;
+use joiner_manifests::Manifests;
 
 /// This annotation holds the digest of a class in a snapshot, which lacks the fields that it is computed from.
 pub const DIGEST: &str = "joiner.dev/digest";

@@ -22,6 +22,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use joiner_api::aws::AWS;
 use joiner_runtime::doctor::{self, DoctorFlags};
 
 /// Explains, plans and simulates what a Kubernetes node autoscaler does with Karpenter's objects.
@@ -77,7 +78,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Snapshot(arguments) => snapshot::run(&arguments),
         Command::Run(arguments) => run::run(*arguments),
         Command::Doctor(flags) => joiner_runtime::block_on(Box::pin(async move {
-            doctor::report(&doctor::examine(&flags.cluster.connect().await?, &flags).await?, &flags)
+            doctor::report(&doctor::examine(&flags.cluster.connect().await?, &AWS, &flags).await?, &flags)
         })),
         Command::Teardown(arguments) => joiner_runtime::block_on(Box::pin(teardown::run(arguments))),
         Command::Crds => output::print_json(

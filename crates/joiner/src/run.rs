@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use clap::Args;
+use joiner_api::aws::AWS;
 use joiner_api::{NodeClaim, Time, keys};
 use joiner_ec2::api::InstanceFacts;
 use joiner_ec2::{Provider, ProviderSettings, Region};
@@ -77,7 +78,7 @@ fn has_simulated_class(claim: &NodeClaim, classes: &[Value]) -> bool {
         return false;
     };
     let subnet = &class["status"]["subnets"][0];
-    class_ref.is_managed() && subnet["zone"].as_str().is_some_and(|zone| subnet["id"] == format!("subnet-{zone}"))
+    class_ref.is_managed(&AWS) && subnet["zone"].as_str().is_some_and(|zone| subnet["id"] == format!("subnet-{zone}"))
 }
 
 /// Refuses a cluster with real machines, which would all look lost to a make-believe cloud. Brings back the machines of
@@ -93,7 +94,7 @@ async fn take_over(api: &Api, aws: &FakeAws) -> anyhow::Result<BTreeMap<String, 
             bail!(refuse("managed node", node["metadata"]["name"].as_str().unwrap_or_default()));
         }
     }
-    let classes = list(api, Kind::EC2NodeClass).await?;
+    let classes = list(api, Kind::NodeClass(&AWS)).await?;
     let mut booted = BTreeMap::new();
     for document in list(api, Kind::NodeClaim).await? {
         let claim: NodeClaim = serde_path_to_error::deserialize(&document)
@@ -104,7 +105,7 @@ async fn take_over(api: &Api, aws: &FakeAws) -> anyhow::Result<BTreeMap<String, 
             bail!(refuse("NodeClaim", &claim.metadata.name));
         }
         let Some(OfferingKey { instance_type, zone, capacity_type, reservation }) =
-            OfferingKey::from_labels(&claim.metadata.labels).filter(|_| claim.is_launched())
+            OfferingKey::from_labels(&claim.metadata.labels, &AWS).filter(|_| claim.is_launched())
         else {
             continue;
         };

@@ -5,10 +5,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use clap::Args;
+use joiner_api::aws::AWS;
 use joiner_api::{Ec2NodeClass, NodeClaim, Time, keys};
 use joiner_ec2::{Findings, Overheads, Region};
 use joiner_engine::{Preview, Settings};
-use joiner_model::{Catalog, Features, Key, Kind, Manifests, Node, Object};
+use joiner_manifests::Manifests;
+use joiner_model::{Catalog, Features, Key, Kind, Node, Object};
 use joiner_runtime::flags::{PolicyFlags, Switch};
 
 use crate::catalogs::{CatalogFlag, Prices};
@@ -33,7 +35,7 @@ impl SceneFlags {
     /// Whoever wrote a feature's objects is taken to have its gate on.
     pub fn settings(&self, has_device_class: bool) -> Settings {
         let devices = self.ignore_dra_requests.map_or(has_device_class, |ignores| !ignores);
-        let settings = self.policies.settings(Features { devices, ..Features::ALL });
+        let settings = self.policies.settings(Features { devices, ..Features::ALL }, &AWS);
         Settings { spot_to_spot: self.spot_to_spot || settings.spot_to_spot, ..settings }
     }
 
@@ -64,14 +66,21 @@ impl SceneFlags {
             crate::drift::mark(&mut claims, before, manifests, now);
         }
         let others = manifests.others.iter().map(|(_, key, object, _)| (key.clone(), object.clone()));
-        let whole = (classes.into_iter().map(|class| Object::Class(class.into())))
+        let classes: Result<Vec<_>, String> =
+            classes.iter().map(|class| (AWS.class.read)(&serde_json::json!(class))).collect();
+        let whole = (classes.map_err(anyhow::Error::msg)?.into_iter().map(|class| Object::Class(class.into())))
             .chain(manifests.pools.iter().map(|pool| Object::Pool(pool.clone().into())))
             .chain(nodes.into_iter().map(Object::Node))
             .chain(claims.into_iter().map(Object::Claim))
             .filter_map(|object| Some((Key::from(object.metadata()?), object)));
         let pods = manifests.reconciled_pods().into_iter().map(|pod| (pod.key.clone(), Object::Pod(pod)));
         let objects = others.chain(whole).chain(pods);
-        Ok((Preview::new(self.settings_for(manifests)?, now, objects, |class| catalog(&region, class)), prices))
+        Ok((
+            Preview::new(self.settings_for(manifests)?, now, objects, |class| {
+                Some(catalog(&region, &class.to_typed().ok()?))
+            }),
+            prices,
+        ))
     }
 }
 
@@ -80,7 +89,13 @@ pub fn fill_buffers(preview: &mut Preview, manifests: &Manifests) -> Vec<String>
     // In a snapshot only its pods show what a workload is like.
     let has_buffers = !preview.cluster().buffers().is_empty();
     let workloads = if has_buffers { manifests.clone().without_nodes().workloads } else { Vec::new() };
-    [preview.problems(), preview.resolve_buffers(&workloads)].concat().into_iter().map(|note| note + ".").collect()
+    let templates: Vec<_> = workloads
+        .into_iter()
+        .map(|each| {
+            (each.template.key.clone(), Arc::new(joiner_model::PodTemplate::of_admitted(each.template, each.replicas)))
+        })
+        .collect();
+    [preview.problems(), preview.resolve_buffers(&templates)].concat().into_iter().map(|note| note + ".").collect()
 }
 
 /// The class's status, where it has one, says which zones and architectures it can launch in.

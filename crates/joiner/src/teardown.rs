@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use clap::Args;
 use joiner_api::Meta;
+use joiner_api::aws::AWS;
 use joiner_model::Kind;
 use joiner_runtime::flags::duration;
 use joiner_runtime::terminal::{ClusterFlags, confirm, print, printable};
@@ -76,7 +77,7 @@ async fn step(api: &Api, left: &Managed) -> Result<Option<String>, ApiError> {
     delete(api, Kind::NodePool, left.pools.iter().map(|pool| &pool.metadata)).await?;
     delete(api, Kind::NodeClaim, left.claims.iter().map(|claim| &claim.metadata)).await?;
     if left.pools.is_empty() && left.claims.is_empty() && left.nodes.is_empty() {
-        delete(api, Kind::EC2NodeClass, left.classes.iter().map(|class| &class.metadata)).await?;
+        delete(api, Kind::NodeClass(&AWS), left.classes.iter().map(|class| &class.metadata)).await?;
         return Ok((!left.classes.is_empty()).then(|| {
             format!("waiting for the clean-up of {} in AWS", counted(left.classes.len(), "EC2NodeClass object"))
         }));
@@ -95,7 +96,8 @@ async fn step(api: &Api, left: &Managed) -> Result<Option<String>, ApiError> {
 
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let api = arguments.cluster.connect().await?;
-    let all = Managed::read(&api).await.with_context(|| format!("cannot read the cluster at {}", api.server()))?;
+    let all =
+        Managed::read(&api, &AWS).await.with_context(|| format!("cannot read the cluster at {}", api.server()))?;
     refuse_unreadable(&all)?;
     if is_empty(&all) {
         return print("There is nothing to remove.");
@@ -110,7 +112,7 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let began = Instant::now();
     let mut last_progress = String::new();
     loop {
-        let outcome = match Managed::read(&api).await {
+        let outcome = match Managed::read(&api, &AWS).await {
             Ok(left) => {
                 refuse_unreadable(&left)?;
                 step(&api, &left).await

@@ -8,7 +8,7 @@ use crate::state::supply::overlays::Overlays;
 pub const INVALID_CLUSTER_SETTING: &str = "a cluster setting is invalid";
 
 pub fn read_cluster_options(state: &mut State, out: &mut Outbox) {
-    if state.supply.read_options(&state.cluster.supporting().system) {
+    if state.supply.read_options(&state.cluster.supporting().system, state.settings.provider) {
         out.unthrottle(INVALID_CLUSTER_SETTING);
         out.enqueue(Task::Options);
         invalidate_catalogs(state, out);
@@ -44,7 +44,9 @@ pub fn refresh_pool_states(state: &mut State, out: &mut Outbox) {
         let class_generation = class.map_or(0, |class| class.metadata.generation);
         let pool_state = state.supply.pool_mut(key.name());
         // The offerings that were stored as interrupted need their timer.
-        if pool_state.refresh(pool, class_generation, state.now) && pool_state.exclusions.next_expiry().is_some() {
+        if pool_state.refresh(pool, class_generation, state.now, state.settings.provider)
+            && pool_state.exclusions.next_expiry().is_some()
+        {
             out.enqueue(Task::Exclusions);
         }
     }

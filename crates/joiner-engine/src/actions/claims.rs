@@ -51,9 +51,14 @@ pub fn record_outcome(claim: &NodeClaim, outcome: Result<(), String>, state: &mu
     }
     let pool = state.supply.pool_mut(claim.pool());
     if outcome.is_ok() {
-        pool.startups.note_success(claim);
+        pool.startups.note_success(claim, state.settings.provider);
     } else {
-        pool.startups.note_failure(state.now, claim, state.cluster.claims_in(claim.pool()).map(Arc::as_ref));
+        pool.startups.note_failure(
+            state.now,
+            claim,
+            state.cluster.claims_in(claim.pool()).map(Arc::as_ref),
+            state.settings.provider,
+        );
     }
     pool.note_outcome(outcome);
     out.update_pool_soon(claim.pool());

@@ -17,8 +17,8 @@ pub fn learn_from_node(claim: &NodeClaim, node: &Node, state: &mut State, out: &
     let Ok(usable) = state.view().usable_class(class) else { return };
     // What an overlay adds, such as huge pages, holds only for its own pools.
     let is_current = meta.annotation(keys::CAPACITY_OVERLAID).is_none()
-        && meta.annotation(keys::CLASS_HASH) == Some(&usable.resolved.hash)
-        && usable.resolved.status.amis.iter().any(|image| image.id == claim.status.image_id);
+        && meta.annotation(state.provider().class.hash_annotation) == Some(&usable.resolved.hash)
+        && usable.resolved.images.contains(&claim.status.image_id);
     let Some(instance_type) = meta.label(keys::INSTANCE_TYPE).filter(|_| is_current) else { return };
     let believed_room =
         |state: &State| Some(state.view().class_catalog(class)?.named(instance_type)?.allocatable.clone());

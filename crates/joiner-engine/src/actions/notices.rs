@@ -1,7 +1,7 @@
 //! Acts on the cloud's notice about an instance. The claim of a doomed instance is deleted at once, outside any budget, so
 //! that its replacement launches while it drains.
 
-use joiner_api::NodeClaim;
+use joiner_api::{NodeClaim, ProviderInfo};
 use joiner_model::{Key, OfferingKey};
 
 use crate::cloud::Notice;
@@ -10,8 +10,8 @@ use crate::outbox::Outbox;
 use crate::report::{Level, Report};
 use crate::state::State;
 
-pub fn instance_id(claim: &NodeClaim) -> &str {
-    claim.status.provider_id.rsplit('/').next().unwrap_or_default()
+pub fn instance_id<'a>(claim: &'a NodeClaim, provider: &ProviderInfo) -> &'a str {
+    (provider.instance_id)(&claim.status.provider_id)
 }
 
 /// Returns whether the claim is now to be deleted or annotated, which its own task does.
@@ -24,14 +24,14 @@ pub fn take_notice(claim: &NodeClaim, notice: Notice, state: &mut State, out: &m
     if view.in_flight.interruptions.notice_of(claim) != Some(notice) {
         let level = if notice.is_fatal() { Level::Error } else { Level::Info };
         let report = Report::new(level, "received an interruption notice").event(notice.event_reason());
-        out.emit(view.about_claim_and_node(claim, report.detail(notice.description())));
+        out.emit(view.about_claim_and_node(claim, report.detail(notice.description(view.provider()))));
     }
     let is_at_risk = notice == Notice::Rebalance && view.pool_options(claim.pool()).replaces_on_rebalance;
     if !notice.is_fatal() && !is_at_risk {
         return false;
     }
     let is_reclaimed = is_at_risk || matches!(notice, Notice::SpotInterrupted | Notice::ReservationInterrupted);
-    if let Some(machine) = OfferingKey::from_labels(&claim.metadata.labels).filter(|_| is_reclaimed) {
+    if let Some(machine) = OfferingKey::from_labels(&claim.metadata.labels, view.provider()).filter(|_| is_reclaimed) {
         avoid_in_all_pools(&machine, state, out);
     }
     let key = Key::from(&claim.metadata);
@@ -46,10 +46,11 @@ pub fn take_notice(claim: &NodeClaim, notice: Notice, state: &mut State, out: &m
 }
 
 fn avoid_in_all_pools(machine: &OfferingKey, state: &mut State, out: &mut Outbox) {
+    let provider = state.provider();
     for (key, pool) in state.cluster.pools() {
         let span = PoolOptions::of(pool).avoids_interrupted_for;
         let pool = state.supply.pool_mut(key.name());
-        pool.exclusions.avoid_interrupted(state.now, machine.clone(), state.now + span.unwrap_or_default());
+        pool.exclusions.avoid_interrupted(state.now, machine.clone(), state.now + span.unwrap_or_default(), provider);
         pool.corrections.note_interruption(state.now, machine, span);
         out.exclusions_changed(key.name());
     }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use joiner_api::{Ec2NodeClass, NodeClaim, NodeOverlay, NodePool, keys};
+use joiner_api::{NodeClaim, NodeClass, NodeOverlay, NodePool, keys};
 use joiner_model::{Key, Kind, Node, Object, Owner, Pod, Unreadable};
 
 use crate::actions::assignments::follow_assigned_pod;
@@ -78,14 +78,16 @@ pub fn store_object(kind: Kind, key: &Key, object: Option<Object>, state: &mut S
         (Kind::Pod, _) => store_pod(key, None, state, out),
         (_, Some(Object::Node(node))) => store_node(key, Some(node), state, out),
         (Kind::Node, _) => store_node(key, None, state, out),
-        (_, Some(Object::Claim(claim))) if claim.spec.node_class_ref.is_managed() => {
+        (_, Some(Object::Claim(claim))) if claim.spec.node_class_ref.is_managed(state.provider()) => {
             store_claim(key, Some(claim), state, out)
         }
         (Kind::NodeClaim, _) => store_claim(key, None, state, out),
-        (_, Some(Object::Pool(pool))) if pool.class_ref().is_managed() => store_pool(key, Some(pool), state, out),
+        (_, Some(Object::Pool(pool))) if pool.class_ref().is_managed(state.provider()) => {
+            store_pool(key, Some(pool), state, out)
+        }
         (Kind::NodePool, _) => store_pool(key, None, state, out),
         (_, Some(Object::Class(class))) => store_class(key, Some(class), state, out),
-        (Kind::EC2NodeClass, _) => store_class(key, None, state, out),
+        (Kind::NodeClass(_), _) => store_class(key, None, state, out),
         (_, Some(Object::Overlay(overlay))) => store_overlay(key, Some(overlay), state, out),
         (Kind::NodeOverlay, _) => store_overlay(key, None, state, out),
         (_, Some(Object::Buffer(buffer))) => _ = state.cluster.set_buffer(key, Some(buffer)),
@@ -159,7 +161,7 @@ fn store_node(key: &Key, node: Option<Arc<Node>>, state: &mut State, out: &mut O
         out.steer_after_node_change(view);
         out.cluster_changed(view);
     }
-    if new.is_none() && view.settings.collects_node_leases && old.is_some_and(|old| old.is_managed()) {
+    if new.is_none() && view.settings.collects_node_leases && old.is_some_and(|old| old.is_managed(view.provider())) {
         out.enqueue_after(minutes(1), Task::Lease(key.clone()));
     }
     let is_deleting = |node: &Node| node.metadata.is_deleting();
@@ -192,7 +194,7 @@ fn store_claim(key: &Key, claim: Option<Arc<NodeClaim>>, state: &mut State, out:
     if new.is_none() {
         out.enqueue(Task::Class(class_name(either).into()));
         // The claim's place in a reservation is free again, so the counts are read again.
-        let had_reservation = either.is_launched() && reservation_of(either).is_some();
+        let had_reservation = either.is_launched() && reservation_of(either, state.provider()).is_some();
         if let Some(class) = state.supply.class_mut(class_name(either)).filter(|_| had_reservation) {
             class.refresh_by(state.now + seconds(2));
         }
@@ -218,7 +220,7 @@ fn store_pool(key: &Key, pool: Option<Arc<NodePool>>, state: &mut State, out: &m
     }
 }
 
-fn store_class(key: &Key, class: Option<Arc<Ec2NodeClass>>, state: &mut State, out: &mut Outbox) {
+fn store_class(key: &Key, class: Option<Arc<NodeClass>>, state: &mut State, out: &mut Outbox) {
     state.cluster.set_class(key, class);
     if state.watches.is_synced() {
         refresh_pool_states(state, out);
@@ -242,14 +244,14 @@ fn mark_unreadable(key: &Key, object: Arc<Unreadable>, state: &mut State, out: &
             | Kind::Node
             | Kind::NodeClaim
             | Kind::NodePool
-            | Kind::EC2NodeClass
+            | Kind::NodeClass(_)
             | Kind::NodeOverlay
             | Kind::CapacityBuffer
     );
     if is_written && !state.cluster.unreadable().contains_key(&(kind, key.clone())) {
         store_object(kind, key, None, state, out);
     }
-    store_unreadable(kind, key, Some(object).filter(|object| !object.is_foreign), state, out);
+    store_unreadable(kind, key, Some(object).filter(|object| !object.is_foreign(state.provider())), state, out);
 }
 
 fn store_unreadable(kind: Kind, key: &Key, object: Option<Arc<Unreadable>>, state: &mut State, out: &mut Outbox) {

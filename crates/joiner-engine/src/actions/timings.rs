@@ -1,6 +1,6 @@
 //! Counts, timings and Events for the changes of objects: how long pods take to start, and conditions to turn.
 
-use joiner_api::{Condition, Meta, Time};
+use joiner_api::{Condition, Meta};
 use joiner_model::{Key, Kind, Object, Phase, Pod};
 
 use crate::outbox::Outbox;
@@ -50,19 +50,19 @@ pub fn report_transitions(kind: Kind, key: &Key, new: Option<&Object>, view: Vie
     let old = view.cluster.whole(kind, key);
     let Some((meta, before)) = old.as_ref().and_then(metadata_and_conditions) else { return };
     let Some((_, after)) = new.and_then(metadata_and_conditions) else {
-        return report_removal(kind, meta, view.now, out);
+        return report_removal(kind, meta, view, out);
     };
     for condition in after.iter() {
         if let Some(was) = before.get(&condition.kind).filter(|was| was.status != condition.status) {
-            report_transition(kind, meta, was, condition, out);
+            report_transition(kind, meta, was, condition, view, out);
         }
     }
 }
 
-fn report_transition(kind: Kind, meta: &Meta, old: &Condition, new: &Condition, out: &mut Outbox) {
+fn report_transition(kind: Kind, meta: &Meta, old: &Condition, new: &Condition, view: View, out: &mut Outbox) {
     let (from, to) = (old.status.as_str(), new.status.as_str());
     let lasted = new.last_transition_time.since(old.last_transition_time);
-    for family in SeriesFamily::all_of(kind, meta) {
+    for family in SeriesFamily::all_of(kind, meta, view.provider()) {
         let labels = family.labels_with(&[("type", &new.kind), ("status", to), ("reason", &new.reason)]);
         out.emit(count(format!("{}status_condition_transitions_total", family.prefix), &labels));
         let labels = family.labels_with(&[("type", &new.kind), ("status", from)]);
@@ -72,13 +72,13 @@ fn report_transition(kind: Kind, meta: &Meta, old: &Condition, new: &Condition, 
     out.emit(Report::debug(Report::TRANSITION).about(kind, meta).event(new.kind.clone()).detail(detail));
 }
 
-fn report_removal(kind: Kind, meta: &Meta, now: Time, out: &mut Outbox) {
+fn report_removal(kind: Kind, meta: &Meta, view: View, out: &mut Outbox) {
     let Some(deleted) = meta.deletion_timestamp else { return };
-    for family in SeriesFamily::all_of(kind, meta) {
+    for family in SeriesFamily::all_of(kind, meta, view.provider()) {
         out.emit(timing(
             format!("{}termination_duration_seconds", family.prefix),
             &family.labels_with(&[]),
-            now.since(deleted),
+            view.now.since(deleted),
         ));
     }
     for finalizer in &meta.finalizers {

@@ -63,7 +63,7 @@ fn report_failed_write(ObjectVersion { kind, key, .. }: &ObjectVersion, message:
     let task = match kind {
         Kind::NodeClaim => Task::Claim(key.clone()),
         Kind::NodePool => Task::Pool(key.clone()),
-        Kind::EC2NodeClass => Task::Class(key.clone()),
+        Kind::NodeClass(_) => Task::Class(key.clone()),
         _ => Task::Node(key.clone()),
     };
     out.emit(count("controller_runtime_reconcile_errors_total", &[("controller", task.controller())]));

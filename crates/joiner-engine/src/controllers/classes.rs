@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use joiner_api::nodeclass::ClassStatus;
-use joiner_api::{Conditions, Ec2NodeClass, Status, Time, keys};
-use joiner_model::{Key, Kind};
+use joiner_api::{Conditions, NodeClass, NodeClassStatus, Status};
+use joiner_model::Key;
 
 use crate::actions::claims::migrate_hash;
 use crate::cloud::{CLUSTER_ANNOTATION, CloudCall, CloudReply, CloudResult, Resolved};
@@ -30,9 +29,9 @@ pub fn reconcile(key: &Key, state: &mut State, out: &mut Outbox) {
         class_changed(key, state, out);
         return finalize(key, &class, state, out);
     }
-    let mut next = Ec2NodeClass::clone(&class);
-    if !class.metadata.has_finalizer(keys::CLASS_FINALIZER) && !state.settings.is_shadow {
-        next.metadata.finalizers.push(keys::CLASS_FINALIZER.into());
+    let mut next = NodeClass::clone(&class);
+    if !class.metadata.has_finalizer(state.provider().class.finalizer) && !state.settings.is_shadow {
+        next.metadata.finalizers.push(state.provider().class.finalizer.into());
         out.save_class(&class, &next);
         return;
     }
@@ -72,7 +71,7 @@ pub fn on_reply(request: &ClassRequest, result: CloudResult, state: &mut State, 
             for note in new_impairments {
                 out.emit(
                     Report::error("class is impaired")
-                        .about(Kind::EC2NodeClass, &class.metadata)
+                        .about(state.view().class_kind(), &class.metadata)
                         .event("Impaired")
                         .detail(note),
                 );
@@ -90,7 +89,8 @@ pub fn on_reply(request: &ClassRequest, result: CloudResult, state: &mut State, 
 fn report_failure(key: &Key, message: &str, state: &mut State, out: &mut Outbox) {
     state.supply.overlays.mark_stale();
     if let Some(class) = state.cluster.classes().get(key) {
-        let report = Report::error("could not reach AWS for a class").about(Kind::EC2NodeClass, &class.metadata);
+        let report =
+            Report::error(state.provider().unreachable_message).about(state.view().class_kind(), &class.metadata);
         out.report_throttled(report.event("CloudError").detail(message));
     }
     for pool in state.view().pools_of_class(key) {
@@ -120,17 +120,24 @@ fn class_changed(key: &Key, state: &mut State, out: &mut Outbox) {
     out.cluster_changed(view);
 }
 
-fn write_status(key: &Key, class: &Ec2NodeClass, view: View, out: &mut Outbox) {
+fn write_status(key: &Key, class: &NodeClass, view: View, out: &mut Outbox) {
     let Some(known) = view.supply.class(key.name()) else { return };
     let mut next = class.clone();
     if let Some(resolved) = known.resolved_for(class.metadata.generation) {
-        next.status =
-            ClassStatus { conditions: conditions(class, known, resolved, view.now), ..resolved.status.clone() };
+        next.status = NodeClassStatus {
+            conditions: conditions(class, known, resolved, view),
+            resolved: resolved.status.as_ref().clone(),
+        };
         if let Some(record) = &resolved.cluster_record {
             next.metadata.annotations.insert(CLUSTER_ANNOTATION.into(), record.clone());
         }
         known.corrections().store(&mut next.metadata);
-        if migrate_hash(&mut next.metadata, &view.claims_of_class(key), DriftHash::of_class(&resolved.hash), out) {
+        if migrate_hash(
+            &mut next.metadata,
+            &view.claims_of_class(key),
+            DriftHash::of_class(view.provider(), &resolved.hash),
+            out,
+        ) {
             return out.enqueue_after(seconds(1), Task::Class(key.clone()));
         }
     } else if let Some(error) = known.error().filter(|_| !class.status.conditions.is_true("Ready")) {
@@ -139,7 +146,8 @@ fn write_status(key: &Key, class: &Ec2NodeClass, view: View, out: &mut Outbox) {
     out.save_class(class, &next);
 }
 
-fn conditions(class: &Ec2NodeClass, known: &ClassState, resolved: &Resolved, now: Time) -> Conditions {
+fn conditions(class: &NodeClass, known: &ClassState, resolved: &Resolved, view: View) -> Conditions {
+    let now = view.now;
     let meta = &class.metadata;
     let mut conditions = class.status.conditions.clone();
     for (kind, failure) in &resolved.checks {
@@ -160,20 +168,20 @@ fn conditions(class: &Ec2NodeClass, known: &ClassState, resolved: &Resolved, now
         }
     }
     let checked: Vec<&str> = resolved.checks.iter().map(|(kind, _)| *kind).collect();
-    if !checked.contains(&"CapacityReservationsReady") {
-        conditions.remove("CapacityReservationsReady");
+    for kind in view.provider().class.optional_conditions.iter().filter(|kind| !checked.contains(kind)) {
+        conditions.remove(kind);
     }
     conditions.derive_ready(meta, now, &checked);
     conditions
 }
 
 /// Once the class has no claims, the cloud removes what was created for it, and then the finalizer goes.
-fn finalize(key: &Key, class: &Arc<Ec2NodeClass>, state: &mut State, out: &mut Outbox) {
-    if !class.metadata.has_finalizer(keys::CLASS_FINALIZER) || state.settings.is_shadow {
+fn finalize(key: &Key, class: &Arc<NodeClass>, state: &mut State, out: &mut Outbox) {
+    if !class.metadata.has_finalizer(state.provider().class.finalizer) || state.settings.is_shadow {
         return;
     }
     let waiting = Report::info("waiting on nodeclaim termination")
-        .about(Kind::EC2NodeClass, &class.metadata)
+        .about(state.view().class_kind(), &class.metadata)
         .event("WaitingOnNodeClaimTermination");
     let claims = state.view().claims_of_class(key);
     if !claims.is_empty() {
@@ -189,8 +197,8 @@ fn finalize(key: &Key, class: &Arc<Ec2NodeClass>, state: &mut State, out: &mut O
     }
     let Some(known) = state.supply.class_mut(key.name()) else { return };
     if known.is_released() {
-        let mut next = Ec2NodeClass::clone(class);
-        next.metadata.finalizers.retain(|each| each != keys::CLASS_FINALIZER);
+        let mut next = NodeClass::clone(class);
+        next.metadata.finalizers.retain(|each| each != state.provider().class.finalizer);
         out.save_class(class, &next);
     } else {
         if known.error().is_none() {

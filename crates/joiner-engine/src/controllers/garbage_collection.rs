@@ -12,7 +12,7 @@ use joiner_model::{Kind, Node, Object};
 
 use crate::actions::claims::{delete_claim, fail_claim};
 use crate::actions::instances::request_termination;
-use crate::cloud::{CloudCall, CloudReply, CloudResult, Instance, VISIBILITY_LAG};
+use crate::cloud::{CloudCall, CloudReply, CloudResult, Instance};
 use crate::objects::launch_record::LaunchRecord;
 use crate::outbox::Outbox;
 use crate::outbox::pending::{CloudPending, KubePending};
@@ -108,8 +108,11 @@ fn lost_claims(dead: &[Instance], asked_at: Time, view: View) -> Vec<Arc<NodeCla
     let dead: BTreeSet<&String> = dead.iter().map(|instance| &instance.provider_id).collect();
     let is_lost = |claim: &&Arc<NodeClaim>| {
         let id = &claim.status.provider_id;
-        let should_show =
-            claim.status.conditions.true_since("Launched").is_some_and(|since| asked_at >= since + 2 * VISIBILITY_LAG);
+        let should_show = claim
+            .status
+            .conditions
+            .true_since("Launched")
+            .is_some_and(|since| asked_at >= since + 2 * view.provider().timings.visibility_lag);
         let is_missing = dead.contains(id) || should_show && view.supply.instances.get(id).is_none();
         is_missing
             && !claim.metadata.is_deleting()
@@ -164,7 +167,7 @@ fn report_too_many(orphans: &[Instance], view: View, out: &mut Outbox) {
     ));
     // An Event needs some object to be about.
     if let Some(class) = view.cluster.classes().values().next() {
-        report = report.about(Kind::EC2NodeClass, &class.metadata).event("CollectionStopped");
+        report = report.about(view.class_kind(), &class.metadata).event("CollectionStopped");
     }
     out.report_throttled(report);
 }
@@ -176,7 +179,7 @@ pub fn on_claims(suspects: &[Instance], reply: &KubeReply, view: View, out: &mut
     for (_, object) in listed {
         match object {
             Object::Claim(claim) => claims.push(claim),
-            Object::Unreadable(claim) if !claim.is_foreign => return,
+            Object::Unreadable(claim) if !claim.is_foreign(view.provider()) => return,
             _ => {}
         }
     }

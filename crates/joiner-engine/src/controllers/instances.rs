@@ -79,7 +79,7 @@ fn report_foreign(provider_id: &str, view: View, out: &mut Outbox) {
 }
 
 fn count_failed_termination(provider_id: &str, view: View, out: &mut Outbox) {
-    let zone = provider_id.rsplit('/').nth(1).unwrap_or_default();
+    let zone = (view.provider().zone_of)(provider_id);
     let labels = [("zone", zone), ("zone_id", view.zone_id(zone))];
     out.emit(count("karpenter_cloudprovider_instance_termination_failures_total", &labels));
 }

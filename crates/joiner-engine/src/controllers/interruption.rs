@@ -3,7 +3,6 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use joiner_api::{NodeClaim, Time};
 use joiner_model::Key;
@@ -16,12 +15,7 @@ use crate::outbox::pending::CloudPending;
 use crate::outbox::queue::Task;
 use crate::report::{Report, count, timing};
 use crate::state::State;
-use crate::state::cluster::Cluster;
-use crate::time::seconds;
 use crate::view::View;
-
-/// After this long the queue offers a message again.
-const VISIBILITY: Duration = seconds(20);
 
 /// Failed status checks force out at most one node in this many at a time, since the checks may be what is wrong.
 const FORCED_ONE_IN: usize = 5;
@@ -41,8 +35,12 @@ struct Unacknowledged {
     visible_from: Time,
 }
 
-fn claim_of_instance(id: &str, cluster: &Cluster) -> Option<Arc<NodeClaim>> {
-    cluster.claims().values().find(|claim| claim.is_launched() && instance_id(claim) == id).cloned()
+fn claim_of_instance(id: &str, view: View) -> Option<Arc<NodeClaim>> {
+    view.cluster
+        .claims()
+        .values()
+        .find(|claim| claim.is_launched() && instance_id(claim, view.provider()) == id)
+        .cloned()
 }
 
 impl InterruptionController {
@@ -52,7 +50,7 @@ impl InterruptionController {
             self.unacknowledged.push(Unacknowledged {
                 receipt: message.receipt,
                 claims,
-                visible_from: state.now + VISIBILITY,
+                visible_from: state.now + state.provider().timings.queue_visibility,
             });
             state.in_flight.interruptions.expire_early(state.now);
             out.enqueue(Task::Acknowledge);
@@ -62,7 +60,7 @@ impl InterruptionController {
     pub fn on_status_checks(&mut self, notices: Vec<(String, Notice)>, state: &mut State, out: &mut Outbox) {
         let before = std::mem::take(&mut self.unhealthy);
         for (id, notice) in notices {
-            let Some(claim) = claim_of_instance(&id, &state.cluster) else { continue };
+            let Some(claim) = claim_of_instance(&id, state.view()) else { continue };
             let key = Key::from(&claim.metadata);
             if !before.contains(&(key.clone(), notice)) {
                 let category = match notice {
@@ -103,10 +101,13 @@ impl InterruptionController {
 
 /// Returns the claims that the message's notice is to be carried out on.
 fn read_message(message: &Message, state: &mut State, out: &mut Outbox) -> Vec<Key> {
-    let Some(notice) = message.notice else {
-        out.emit(count("joiner_interruption_malformed_messages_total", &[]));
-        out.report_throttled(Report::error("dropped a queue message").detail("it is no EventBridge event"));
-        return Vec::new();
+    let notice = match message.notice {
+        Ok(notice) => notice,
+        Err(problem) => {
+            out.emit(count("joiner_interruption_malformed_messages_total", &[]));
+            out.report_throttled(Report::error("dropped a queue message").detail(problem));
+            return Vec::new();
+        }
     };
     out.emit(count("karpenter_interruption_received_messages_total", &[("message_type", notice.metric_name())]));
     if let Some(sent) = message.sent {
@@ -117,7 +118,7 @@ fn read_message(message: &Message, state: &mut State, out: &mut Outbox) -> Vec<K
     }
     let mut claims = Vec::new();
     for id in &message.instances {
-        if let Some(claim) = claim_of_instance(id, &state.cluster) {
+        if let Some(claim) = claim_of_instance(id, state.view()) {
             if take_notice(&claim, notice, state, out) {
                 claims.push(Key::from(&claim.metadata));
             }

@@ -52,5 +52,5 @@ pub fn report_unreadable(view: View, out: &mut Outbox) {
 }
 
 fn has_ready_condition(kind: Kind) -> bool {
-    matches!(kind, Kind::NodeClaim | Kind::NodePool | Kind::EC2NodeClass | Kind::NodeOverlay)
+    matches!(kind, Kind::NodeClaim | Kind::NodePool | Kind::NodeClass(_) | Kind::NodeOverlay)
 }

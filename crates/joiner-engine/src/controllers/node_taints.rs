@@ -13,7 +13,7 @@ pub fn reconcile(key: &Key, state: &mut State, out: &mut Outbox) {
     let Some(node) = state.cluster.nodes().get(key).cloned() else { return };
     let claim = state.cluster.claim_of(&node).cloned();
     if node.metadata.is_deleting()
-        || !node.is_managed()
+        || !node.is_managed(state.provider())
         || claim.as_ref().is_some_and(|claim| claim.metadata.is_deleting())
     {
         return;

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use joiner_api::{Time, keys};
+use joiner_api::{ProviderInfo, Time};
 
 use crate::cloud::{Cause, CloudCall, CloudReply, CloudResult};
 use crate::outbox::Outbox;
@@ -20,16 +20,16 @@ fn period(topic: Topic) -> Duration {
         Topic::Queue => seconds(1),
         Topic::Health => minutes(1),
         Topic::Shifts => seconds(30),
-        Topic::Profiles => minutes(30),
+        Topic::NodeIdentities => minutes(30),
     }
 }
 
-fn failure_message(topic: Topic) -> &'static str {
+fn failure_message(topic: Topic, provider: &ProviderInfo) -> &'static str {
     match topic {
         Topic::Queue => "could not read the interruption queue",
         Topic::Health => "could not read instance status checks",
         Topic::Shifts => "could not read zonal shifts",
-        Topic::Profiles => "could not remove unused instance profiles",
+        Topic::NodeIdentities => provider.node_identity.as_ref().map_or("", |identity| identity.removal_failure),
     }
 }
 
@@ -56,7 +56,7 @@ impl PollController {
             Topic::Queue => Some(CloudCall::Receive),
             Topic::Health => (!view.cluster.claims().is_empty()).then_some(CloudCall::CheckHealth),
             Topic::Shifts => Some(CloudCall::Shifts),
-            Topic::Profiles => profiles_in_use(view).filter(|_| !view.is_paused()).map(CloudCall::Tidy),
+            Topic::NodeIdentities => identities_in_use(view).filter(|_| !view.is_paused()).map(CloudCall::Tidy),
         };
         if let Some(call) = call {
             poll.next = Time::NEVER;
@@ -67,7 +67,8 @@ impl PollController {
         }
     }
 
-    pub fn on_reply(&mut self, topic: Topic, asked_at: Time, result: &CloudResult, now: Time, out: &mut Outbox) {
+    pub fn on_reply(&mut self, topic: Topic, asked_at: Time, result: &CloudResult, view: View, out: &mut Outbox) {
+        let now = view.now;
         let poll = self.polls.entry(topic).or_default();
         let next = asked_at + period(topic);
         match result {
@@ -77,7 +78,7 @@ impl PollController {
             Ok(_) => *poll = Poll { next, ..Poll::default() },
             Err(error) => {
                 let is_forbidden = error.failure.cause == Cause::ActionDenied;
-                let report = Report::error(failure_message(topic)).detail(&error.failure.message);
+                let report = Report::error(failure_message(topic, view.provider())).detail(&error.failure.message);
                 if !is_forbidden {
                     out.report_throttled(report);
                 } else if !poll.is_forbidden {
@@ -92,18 +93,18 @@ impl PollController {
     }
 }
 
-/// It is `None` if some instance's profile is unknown.
-fn profiles_in_use(view: View) -> Option<BTreeSet<String>> {
+/// It is `None` if the provider creates no identities, or if some instance's identity is unknown.
+fn identities_in_use(view: View) -> Option<BTreeSet<String>> {
+    let identity = view.provider().node_identity.as_ref()?;
     // Orphans have no claim to say what they use.
     if view.supply.instances.orphans() > 0 || view.is_collection_in_doubt() {
         return None;
     }
-    let of_classes = view.cluster.classes().values().map(|class| &class.status);
-    let resolved = view.supply.classes().values().filter_map(|state| Some(&state.resolved()?.status));
-    let mut profiles: BTreeSet<String> =
-        of_classes.chain(resolved).map(|status| status.instance_profile.clone()).collect();
+    let stored = view.cluster.classes().values().map(|class| &class.status.resolved);
+    let resolved = view.supply.classes().values().filter_map(|state| Some(state.resolved()?.status.as_ref()));
+    let mut in_use: BTreeSet<String> = stored.chain(resolved).map(|status| identity.named_in(status).into()).collect();
     for claim in view.cluster.claims().values().filter(|claim| claim.is_launched()) {
-        profiles.insert(claim.metadata.annotation(keys::PROFILE)?.into());
+        in_use.insert(claim.metadata.annotation(identity.claim_annotation)?.into());
     }
-    Some(profiles)
+    Some(in_use)
 }

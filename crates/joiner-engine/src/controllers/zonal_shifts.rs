@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use joiner_api::{NodePool, Requirement, Time, keys};
+use joiner_api::{NodePool, Requirement, Time};
 
 use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
@@ -47,7 +47,8 @@ impl ZonalShiftController {
 /// Only a pool that can launch in the zone gets an Event.
 fn report_shift(pool: &NodePool, id: &str, view: View, out: &mut Outbox) {
     let Ok(class) = view.usable_class(&pool.class_ref().name) else { return };
-    let in_zone = Requirement::equals(keys::ZONE_ID, id);
+    let Some(zone_id_label) = view.provider().labels.zone_id else { return };
+    let in_zone = Requirement::equals(zone_id_label, id);
     let usable = class.catalog.meeting(pool.spec.template.spec.requirements.iter().chain([&in_zone]));
     let Some(zone) = usable.minimum().map(|offering| class.catalog.offering_key(offering).zone) else { return };
     let report = if view.supply.closed_zones.contains(id) {

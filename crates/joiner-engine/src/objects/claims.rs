@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use joiner_api::{Labels, NodeClaim, Operator, Requirement, Status, Taint, TaintEffect, Time, keys};
-use joiner_model::{Catalog, Node, is_ephemeral};
+use joiner_api::{Labels, NodeClaim, Operator, ProviderInfo, Requirement, Status, Taint, TaintEffect, Time, keys};
+use joiner_model::{Catalog, LaunchOption, Node, is_ephemeral};
 
 use crate::names;
 use crate::time::minutes;
@@ -47,22 +47,24 @@ pub fn max_price(claim: &NodeClaim) -> Option<f64> {
 }
 
 /// The reservation that the claim's instance is in, or the only one that it can be launched in.
-pub fn reservation_of(claim: &NodeClaim) -> Option<&str> {
+pub fn reservation_of<'a>(claim: &'a NodeClaim, provider: &ProviderInfo) -> Option<&'a str> {
+    let key = provider.labels.reservation_id()?;
     if claim.is_launched() {
-        return claim.metadata.label(keys::RESERVATION);
+        return claim.metadata.label(key);
     }
     let mut tests = claim.spec.requirements.iter();
-    let only =
-        tests.find(|test| test.key == keys::RESERVATION && test.operator == Operator::In && test.values.len() == 1);
+    let only = tests.find(|test| test.key == key && test.operator == Operator::In && test.values.len() == 1);
     Some(&only?.values[0])
 }
 
-/// The tenancy and partition that the claim's requirements ask for.
+/// The values of the catalogue's launch options that the claim's requirements ask for.
 pub fn chosen_options(claim: &NodeClaim, catalog: &Catalog) -> Labels {
-    let chosen = |(key, values): (&&str, &Vec<String>)| {
+    let chosen = |(key, option): (&&str, &LaunchOption)| {
         let tests: Vec<&Requirement> = claim.spec.requirements.iter().filter(|test| test.key == *key).collect();
-        let value =
-            values.iter().find(|value| !tests.is_empty() && tests.iter().all(|test| test.admits(Some(value))))?;
+        let value = option
+            .values
+            .iter()
+            .find(|value| !tests.is_empty() && tests.iter().all(|test| test.admits(Some(value))))?;
         Some((key.to_string(), value.clone()))
     };
     catalog.options.iter().filter_map(chosen).collect()

@@ -1,7 +1,6 @@
 //! A NodePool's hash, and whether a claim is still what the pool would launch.
 
-use joiner_api::nodeclass::ClassSpec;
-use joiner_api::{Meta, NodePool, Template, keys};
+use joiner_api::{Meta, NodePool, ProviderInfo, Template, keys};
 
 use crate::names;
 
@@ -24,8 +23,14 @@ impl<'a> DriftHash<'a> {
         Self { key: keys::POOL_HASH, value, version_key: keys::POOL_HASH_VERSION, version: Template::HASH_VERSION }
     }
 
-    pub fn of_class(value: &'a str) -> Self {
-        Self { key: keys::CLASS_HASH, value, version_key: keys::CLASS_HASH_VERSION, version: ClassSpec::HASH_VERSION }
+    pub fn of_class(provider: &ProviderInfo, value: &'a str) -> Self {
+        let class = &provider.class;
+        Self {
+            key: class.hash_annotation,
+            value,
+            version_key: class.hash_version_annotation,
+            version: class.hash_version,
+        }
     }
 
     /// Hashes of different versions cannot be compared, and so never differ.

@@ -1,7 +1,7 @@
 //! The one reader of the `joiner.dev/` settings on the namespace kube-system.
 
 use joiner_api::admission::nearest;
-use joiner_api::{Meta, Operator, Quantity, Requirement, keys};
+use joiner_api::{Meta, Operator, ProviderInfo, Quantity, Requirement, keys};
 use joiner_model::Resources;
 use joiner_model::limits::{CLUSTER_CPU, CLUSTER_NODES, CLUSTER_PRICE, Commitment, microdollars};
 
@@ -28,7 +28,7 @@ fn quantity(unit: &str, text: &str) -> Option<i64> {
 }
 
 /// Parses words such as `family=m6i cpus=64 discount=37%`.
-fn commitment(entry: &str) -> Option<Commitment> {
+fn commitment(entry: &str, provider: &ProviderInfo) -> Option<Commitment> {
     let (mut covers, mut size, mut discount) = (Vec::new(), None, None);
     for word in entry.split_whitespace() {
         let (name, value) = word.split_once('=')?;
@@ -38,7 +38,7 @@ fn commitment(entry: &str) -> Option<Commitment> {
         };
         match name {
             "type" => covers.push(test(keys::INSTANCE_TYPE)?),
-            "family" => covers.push(test(keys::FAMILY)?),
+            "family" => covers.push(test(provider.labels.family?)?),
             "zone" => covers.push(test(keys::ZONE)?),
             "discount" if discount.is_none() => discount = Some(share(value).filter(|share| *share < 1.0)?),
             "instances" if size.is_none() => size = Some((CLUSTER_NODES, value)),
@@ -48,14 +48,14 @@ fn commitment(entry: &str) -> Option<Commitment> {
         }
     }
     let ((unit, text), discount) = size.zip(discount)?;
-    // A Savings Plan is bought in discounted dollars, and covers more at list.
+    // Such a plan is bought in discounted dollars, and covers more at list.
     let reach = if unit == CLUSTER_PRICE { 1.0 / (1.0 - discount) } else { 1.0 };
     let quantity = ((quantity(unit, text)? as f64 * reach) as i64).min(Resources::MAX);
     Some(Commitment { covers, unit, quantity, discount })
 }
 
-fn commitments(text: &str) -> Option<Vec<Commitment>> {
-    text.split([';', '\n']).filter(|entry| !entry.trim().is_empty()).map(commitment).collect()
+fn commitments(text: &str, provider: &ProviderInfo) -> Option<Vec<Commitment>> {
+    text.split([';', '\n']).filter(|entry| !entry.trim().is_empty()).map(|entry| commitment(entry, provider)).collect()
 }
 
 /// The key of a label or annotation that asks for the pause. One that is mistyped or misplaced counts too.
@@ -95,7 +95,7 @@ fn or_last<T>(found: Result<Option<T>, String>, last: Option<T>, problems: &mut 
 
 impl ClusterOptions {
     /// A setting that is invalid keeps its value in `last`. A cap that has none there allows no launch.
-    pub fn read(meta: &Meta, last: &Self) -> Self {
+    pub fn read(meta: &Meta, last: &Self, provider: &ProviderInfo) -> Self {
         let unknown = unknown_annotations(meta, &ANNOTATIONS);
         let mut problems: Vec<String> = unknown.iter().map(|each| each.message.clone()).collect();
         let mut caps = Vec::new();
@@ -109,7 +109,8 @@ impl ClusterOptions {
         }
         let min_priority = read(meta, names::MIN_PRIORITY, "\"0\"", |text| text.parse().ok());
         let node_cost = read(meta, names::NODE_COST, "\"0.02\"", amount);
-        let committed = read(meta, names::COMMITMENTS, "\"family=m6i cpus=64 discount=37%\"", commitments);
+        let committed =
+            read(meta, names::COMMITMENTS, "\"family=m6i cpus=64 discount=37%\"", |text| commitments(text, provider));
         let pause = pause_key(meta);
         if let Some(key) = pause.filter(|key| *key != names::PAUSED || meta.label(key).is_none()) {
             problems.push(format!("{key} is taken to pause disruption; write it as the label {}", names::PAUSED));

@@ -17,7 +17,7 @@ const DEFAULT_MIN_SAVING: MinSaving = MinSaving { share: 0.05, usd_per_hour: 0.0
 const BALANCED_EVICTION_RATE: f64 = 0.499_999;
 /// Without it, the last few percent of a bill would take as many evictions as all the rest.
 const DEFAULT_EVICTION_RATE: f64 = 0.1;
-/// A volume detaches in seconds once its pod has stopped, and EC2 detaches what is left when the instance goes.
+/// A volume detaches in seconds once its pod has stopped, and the cloud detaches what is left when the instance goes.
 const DEFAULT_VOLUME_WAIT: Duration = minutes(5);
 
 /// What consolidation must save for each node that it removes.

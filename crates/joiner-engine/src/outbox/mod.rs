@@ -15,6 +15,7 @@ pub mod writes;
 
 use std::time::Duration;
 
+use joiner_api::ProviderInfo;
 use joiner_api::Time;
 use joiner_model::Key;
 use rustc_hash::FxHashMap;
@@ -30,6 +31,7 @@ use crate::settings::Settings;
 use crate::time::minutes;
 
 pub struct Outbox {
+    provider: &'static ProviderInfo,
     now: Time,
     effects: Vec<Effect>,
     queue: WorkQueue,
@@ -48,6 +50,7 @@ impl Outbox {
             now,
             effects: Vec::new(),
             queue: WorkQueue::default(),
+            provider: settings.provider,
             schedule: Schedule::new(settings),
             write_locks: WriteLocks::default(),
             pending: FxHashMap::default(),

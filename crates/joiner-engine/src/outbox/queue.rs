@@ -50,11 +50,11 @@ pub enum Topic {
     Queue,
     Health,
     Shifts,
-    Profiles,
+    NodeIdentities,
 }
 
 impl Topic {
-    pub const ALL: [Topic; 4] = [Self::Queue, Self::Health, Self::Shifts, Self::Profiles];
+    pub const ALL: [Topic; 4] = [Self::Queue, Self::Health, Self::Shifts, Self::NodeIdentities];
 }
 
 impl Task {

@@ -32,7 +32,7 @@ impl Outbox {
             }
             Kind::NodeClaim => self.enqueue_for_claim(key, view),
             Kind::NodePool => self.enqueue(Task::Pool(key.clone())),
-            Kind::EC2NodeClass => self.enqueue(Task::Class(key.clone())),
+            Kind::NodeClass(_) => self.enqueue(Task::Class(key.clone())),
             Kind::NodeOverlay => self.enqueue(Task::Overlay(key.clone())),
             Kind::CapacityBuffer => self.enqueue(Task::Buffer(key.clone())),
             Kind::VolumeAttachment => {

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use joiner_api::{Ec2NodeClass, Meta, NodeClaim, NodePool, keys};
+use joiner_api::{Meta, NodeClaim, NodeClass, NodePool, keys};
 use joiner_model::{Key, Kind, Node, Pod};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
@@ -98,8 +98,13 @@ impl Outbox {
         self.save(Kind::NodePool, (&old.metadata, &old.status), (&new.metadata, &new.status), Vec::new())
     }
 
-    pub fn save_class(&mut self, old: &Ec2NodeClass, new: &Ec2NodeClass) -> bool {
-        self.save(Kind::EC2NodeClass, (&old.metadata, &old.status), (&new.metadata, &new.status), Vec::new())
+    pub fn save_class(&mut self, old: &NodeClass, new: &NodeClass) -> bool {
+        self.save(
+            Kind::NodeClass(self.provider),
+            (&old.metadata, &old.status),
+            (&new.metadata, &new.status),
+            Vec::new(),
+        )
     }
 
     pub fn save_node(&mut self, old: &Node, new: &Node, on_success: Vec<Effect>) -> bool {
@@ -137,7 +142,7 @@ impl Outbox {
         if !node.metadata.is_deleting() && !node.metadata.has_finalizer(keys::FINALIZER) {
             next.metadata.finalizers.push(keys::FINALIZER.into());
         }
-        next.metadata.labels.entry(keys::CLASS.into()).or_default();
+        next.metadata.labels.entry(self.provider.class.label.into()).or_default();
         if !self.save_node(node, &next, Vec::new()) {
             self.delete(Kind::Node, &node.metadata, on_success);
         }

@@ -12,7 +12,7 @@ pub mod in_flight;
 pub mod supply;
 pub mod watches;
 
-use joiner_api::Time;
+use joiner_api::{ProviderInfo, Time};
 
 use self::cluster::Cluster;
 use self::in_flight::InFlight;
@@ -40,10 +40,14 @@ impl State {
             started: now,
             is_stopping: false,
             cluster: Cluster::default(),
-            watches: Watches::new(settings.features.kinds()),
+            watches: Watches::new(settings.features.kinds(settings.provider)),
             supply: Supply::default(),
             in_flight: InFlight::default(),
             settings,
         }
+    }
+
+    pub fn provider(&self) -> &'static ProviderInfo {
+        self.settings.provider
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
-use joiner_api::{Ec2NodeClass, NodeClaim, NodePool, keys};
-use joiner_model::{Catalog, Key};
+use joiner_api::{NodeClaim, NodeClass, NodePool, ProviderInfo};
+use joiner_model::{Catalog, Key, Kind};
 
 use crate::cloud::Resolved;
 use crate::objects::claims::class_name;
@@ -13,7 +13,7 @@ use crate::view::View;
 
 /// A class that can launch.
 pub struct UsableClass<'a> {
-    pub class: &'a Arc<Ec2NodeClass>,
+    pub class: &'a Arc<NodeClass>,
     pub resolved: &'a Resolved,
     /// The class's catalogue, with its corrections and without any pool's overlays.
     pub catalog: &'a Arc<Catalog>,
@@ -25,9 +25,12 @@ impl UsableClass<'_> {
         self.state.free_addresses(subnet)
     }
 
-    /// The free addresses of the zone's best subnet.
+    /// The free addresses of the zone's best subnet. A cloud that lists no subnets never runs out.
     pub fn addresses_in(&self, zone: &str) -> i64 {
-        let subnets = self.resolved.status.subnets.iter().filter(|subnet| subnet.zone == zone);
+        if self.resolved.subnets.is_empty() {
+            return i64::MAX;
+        }
+        let subnets = self.resolved.subnets.iter().filter(|subnet| subnet.zone == zone);
         subnets.map(|subnet| self.free_addresses(&subnet.id)).max().unwrap_or(0)
     }
 }
@@ -41,10 +44,18 @@ pub struct UnusableClass {
 }
 
 impl<'a> View<'a> {
+    pub fn provider(&self) -> &'static ProviderInfo {
+        self.settings.provider
+    }
+
+    pub fn class_kind(&self) -> Kind {
+        Kind::NodeClass(self.provider())
+    }
+
     pub fn usable_class(&self, name: &str) -> Result<UsableClass<'a>, UnusableClass> {
         let unusable = |reason, what: &str| UnusableClass {
             reason,
-            message: format!("EC2NodeClass {name} {what}"),
+            message: format!("{} {name} {what}", self.class_kind()),
             is_pending: false,
         };
         let Some(class) = self.cluster.classes().get(&name.into()) else {
@@ -59,7 +70,7 @@ impl<'a> View<'a> {
             Some(UsableClass { class, resolved, catalog: state.catalog()?, state })
         });
         // Nothing is launched before the finalizer protects what the launch depends on.
-        let is_protected = class.metadata.has_finalizer(keys::CLASS_FINALIZER) || self.settings.is_shadow;
+        let is_protected = class.metadata.has_finalizer(self.provider().class.finalizer) || self.settings.is_shadow;
         let Some(usable) = current.filter(|_| is_protected) else {
             let cause = state.and_then(ClassState::error).map_or(String::new(), |error| format!(": {error}"));
             let pending = unusable("NodeClassReadinessUnknown", &format!("is not resolved yet{cause}"));
@@ -128,13 +139,14 @@ impl<'a> View<'a> {
     /// Whether a zonal shift has closed the claim's zone.
     pub fn is_shifted(&self, claim: &NodeClaim) -> bool {
         let closed = &self.supply.closed_zones;
-        !closed.is_empty() && claim.metadata.label(keys::ZONE_ID).is_some_and(|id| closed.contains(id))
+        let zone_id = || claim.metadata.label(self.provider().labels.zone_id?);
+        !closed.is_empty() && zone_id().is_some_and(|id| closed.contains(id))
     }
 
     /// Takes out of `available` what the pool avoids, and the zones that are closed.
     pub fn remove_avoided(&self, pool: &str, class: &UsableClass, catalog: &Catalog, available: &mut FixedBitSet) {
         if let Some(state) = self.supply.pool(pool) {
-            state.exclusions.apply(catalog, &class.resolved.status.subnets, available);
+            state.exclusions.apply(catalog, &class.resolved.subnets, available);
         }
         self.supply.closed_zones.remove_from(catalog, available);
     }

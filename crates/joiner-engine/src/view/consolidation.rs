@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_api::{DisruptionReason, NodePool, keys};
+use crate::objects::claims::reservation_of;
+use joiner_api::{DisruptionReason, NodePool};
 use joiner_model::{Key, Snapshot};
 use joiner_solver::{Allowance, Candidate, ConsolidationInput};
 
@@ -121,7 +122,7 @@ impl View<'_> {
             let cover = coverage.by_claim.get(&key);
             let prepaid = cover.map_or(0.0, |cover| cover.prepaid);
             let price = footprint.price - prepaid;
-            let is_paid_for = prepaid > 0.0 || each.claim.metadata.labels.contains_key(keys::RESERVATION);
+            let is_paid_for = prepaid > 0.0 || reservation_of(&each.claim, self.provider()).is_some();
             let min_saving = (round.options.min_saving.share * price)
                 .max(round.options.min_saving.usd_per_hour)
                 .max(if is_paid_for { min_saving_if_paid_for } else { 0.0 })

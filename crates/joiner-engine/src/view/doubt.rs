@@ -14,7 +14,7 @@ fn is_part_of(object: &Unreadable, claim: &NodeClaim) -> bool {
         Kind::Pod => object.node.as_ref() == Some(&claim.status.node_name),
         Kind::Node | Kind::NodeClaim => object.provider_id.as_ref() == Some(&claim.status.provider_id),
         Kind::NodePool => object.metadata.name == claim.pool(),
-        Kind::EC2NodeClass => object.metadata.name == claim.spec.node_class_ref.name,
+        Kind::NodeClass(_) => object.metadata.name == claim.spec.node_class_ref.name,
         _ => false,
     }
 }
@@ -23,7 +23,7 @@ fn is_part_of(object: &Unreadable, claim: &NodeClaim) -> bool {
 fn bears_on(object: &Unreadable, pod: &Pod) -> bool {
     let is_neighbour = object.metadata.namespace == pod.spec.namespace;
     match object.kind {
-        Kind::Pod | Kind::Node | Kind::NodeClaim | Kind::NodePool | Kind::EC2NodeClass | Kind::VolumeAttachment => {
+        Kind::Pod | Kind::Node | Kind::NodeClaim | Kind::NodePool | Kind::NodeClass(_) | Kind::VolumeAttachment => {
             false
         }
         Kind::PodDisruptionBudget => is_neighbour,
@@ -72,10 +72,10 @@ impl<'a> View<'a> {
             || self.cluster.unreadable().keys().any(|(kind, _)| *kind == Kind::NodeClaim)
     }
 
-    /// Whether the collector could mistake an instance or an instance profile for unused, or miss the pause.
+    /// Whether garbage collection could mistake an instance or a node identity for unused, or miss the pause.
     pub fn is_collection_in_doubt(&self) -> bool {
         let concerns = |object: &Arc<Unreadable>| {
-            matches!(object.kind, Kind::NodeClaim | Kind::EC2NodeClass)
+            matches!(object.kind, Kind::NodeClaim | Kind::NodeClass(_))
                 || object.kind == Kind::Namespace && bears_on_all(object)
         };
         self.watches.first_broken().is_some() || self.cluster.unreadable().values().any(concerns)

@@ -39,7 +39,11 @@ impl View<'_> {
 
     pub fn is_instance_gone(&self, provider_id: &str, claim: Option<&NodeClaim>) -> bool {
         let launched = claim.and_then(|claim| claim.status.conditions.true_since("Launched"));
-        self.in_flight.terminations.is_gone(provider_id, launched.unwrap_or_default())
+        self.in_flight.terminations.is_gone(
+            provider_id,
+            launched.unwrap_or_default(),
+            self.provider().timings.visibility_lag,
+        )
     }
 
     /// Whether a claim that is staying has the same instance. That of a copied claim belongs to the original.

@@ -23,6 +23,8 @@ pub enum Drift {
 
 const NEVER_INITIALIZED: &str = "InitializationTimeout";
 
+const RESERVATION_DRIFT: &str = "CapacityReservationDrift";
+
 impl View<'_> {
     pub fn drift(&self, claim: &NodeClaim) -> Drift {
         let Some(pool) = self.cluster.pool_of(claim) else { return Drift::Undecided };
@@ -40,46 +42,37 @@ impl View<'_> {
 
     fn class_drift(&self, claim: &NodeClaim, class_name: &str, stored: Option<&str>) -> Drift {
         let Ok(class) = self.usable_class(class_name) else { return Drift::Undecided };
-        let (meta, status) = (&claim.metadata, &class.resolved.status);
-        if DriftHash::of_class(&class.resolved.hash).differs_from(meta) {
+        let meta = &claim.metadata;
+        if DriftHash::of_class(self.provider(), &class.resolved.hash).differs_from(meta) {
             return Drift::Drifted("NodeClassDrift");
         }
         if class.resolved.is_stale {
             return Drift::Undecided;
         }
-        if meta.label(keys::PLACEMENT_GROUP).filter(|id| !id.is_empty()) != class.resolved.placement_group.as_deref() {
-            return Drift::Drifted("PlacementGroupDrift");
+        let rules = class.resolved.drift_rules.as_ref();
+        if let Some(reason) = rules.and_then(|rules| rules.claim_drift(claim)) {
+            return Drift::Drifted(reason);
         }
-        if !claim.status.image_id.is_empty()
-            && status.image_for(&meta.labels).is_none_or(|image| image.id != claim.status.image_id)
-        {
-            return Drift::Drifted("AMIDrift");
-        }
-        let is_unknown = OfferingKey::from_labels(&meta.labels)
+        let is_unknown = OfferingKey::from_labels(&meta.labels, self.provider())
             .is_some_and(|machine| class.catalog.named(&machine.instance_type).is_none());
         if is_unknown && self.now > meta.created() + minutes(60) {
             return Drift::Drifted("InstanceTypeNotFound");
         }
         let Some(instance) = self.supply.instances.get(&claim.status.provider_id) else {
             // Only a listed instance can confirm or clear these.
-            let needs_instance =
-                matches!(stored, Some("SecurityGroupDrift" | "SubnetDrift" | "CapacityReservationDrift"));
+            let needs_instance = stored.is_some_and(|reason| {
+                reason == RESERVATION_DRIFT || rules.is_some_and(|rules| rules.is_instance_drift(reason))
+            });
             return if needs_instance { Drift::Undecided } else { Drift::InSync };
         };
-        let is_listed = |id: &String| status.security_groups.iter().any(|group| group.id == *id);
-        let has_other_groups = instance.security_groups.len() != status.security_groups.len()
-            || !instance.security_groups.iter().all(is_listed);
-        if has_other_groups && !instance.security_groups.is_empty() {
-            return Drift::Drifted("SecurityGroupDrift");
+        if let Some(reason) = rules.and_then(|rules| rules.instance_drift(instance)) {
+            return Drift::Drifted(reason);
         }
-        if !instance.subnet.is_empty() && !status.subnets.iter().any(|subnet| subnet.id == instance.subnet) {
-            return Drift::Drifted("SubnetDrift");
-        }
-        let is_selected = |id: &String| status.capacity_reservations.iter().any(|each| each.id == *id);
+        let is_selected = |id: &String| class.resolved.selected_reservations.iter().any(|each| each.id == *id);
         if instance.machine.reservation.as_ref().is_none_or(is_selected) {
             Drift::InSync
         } else if self.supply.class(class_name).is_some_and(|class| self.are_instances_newer_than_reservations(class)) {
-            Drift::Drifted("CapacityReservationDrift")
+            Drift::Drifted(RESERVATION_DRIFT)
         } else {
             Drift::Undecided
         }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use joiner_api::{NodeClaim, Taint, keys};
-use joiner_model::{EBS_DRIVER, Host, Key, Kind, Node, Pod, Resources, is_ephemeral};
+use joiner_model::{Host, Key, Kind, Node, Pod, Resources, is_ephemeral};
 
 use crate::cloud::Notice;
 use crate::names;
@@ -153,7 +153,7 @@ impl<'a> View<'a> {
                 host.labels.extend(catalog.labels(id));
             }
             if host.attach_limits.is_empty() {
-                host.attach_limits.push((EBS_DRIVER.into(), catalog.instance_type(id).attach_limit));
+                host.attach_limits = catalog.attach_limits(id);
             }
         }
         for (name, amount) in host.allocatable.iter() {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use joiner_api::{Ec2NodeClass, NodeClaim, Requirement, Template, keys};
+use joiner_api::{NodeClaim, Requirement, Template, keys};
 use joiner_model::{CapacityType, Catalog, Offering, OfferingId, OfferingKey, Resources, Zone};
 
 use crate::cloud::LaunchSpec;
@@ -95,7 +95,7 @@ impl View<'_> {
         };
         let mut found: Vec<OfferingId> = allowed.ones().filter(suits).collect();
         // A claim that holds a reservation has been counted against it already.
-        if !catalog.reservations.is_empty() && reservation_of(claim).is_none() {
+        if !catalog.reservations.is_empty() && reservation_of(claim, self.provider()).is_none() {
             let free = self.free_reservations();
             found.retain(|id| catalog.reservation(*id).is_none_or(|each| free.get(&each.id) > Some(&0)));
         }
@@ -149,34 +149,38 @@ impl View<'_> {
         let mut labels = meta.labels.clone();
         labels.extend(chosen_options(claim, class.catalog));
         labels.insert(keys::CAPACITY_TYPE.into(), cheapest.capacity_type.label().into());
-        let mut resolved = Ec2NodeClass::clone(class.class);
-        resolved.status = class.resolved.status.clone();
-        resolved.status.subnets.sort_by_key(|subnet| -class.free_addresses(&subnet.id));
+        let full_subnets = exclusions.map(Exclusions::full_subnets).unwrap_or_default();
+        let mut subnets: Vec<String> = class.resolved.subnets.iter().map(|subnet| subnet.id.clone()).collect();
+        subnets.retain(|id| !full_subnets.contains(id));
+        subnets.sort_by_key(|id| -class.free_addresses(id));
         let requests = Resources::from(&claim.spec.resources.requests);
         let mut devices = Resources::default();
-        for name in [keys::EFA, keys::ENCLAVE_SLOTS] {
+        for name in self.provider().launch_resources {
             devices.set(name, requests.get(name).min(1));
         }
         Ok(LaunchSpec {
-            class: resolved.into(),
+            class: class.class.clone(),
+            status: class.resolved.status.clone(),
             labels,
             taints: [&claim.spec.taints[..], &claim.spec.startup_taints].concat(),
             machines,
             is_ranked: self.supply.overlays.marks(claim.pool(), &choices).is_repriced,
-            full_subnets: exclusions.map(Exclusions::full_subnets).unwrap_or_default(),
+            subnets,
             devices,
             min_values_relaxed: meta.annotation(keys::MIN_VALUES_RELAXED) == Some("true"),
         })
     }
 
-    /// What a machine will have for this claim: EFA interfaces are there only if someone asked for them.
+    /// What a machine will have for this claim. An optional resource is there only if someone asked for it.
     pub fn as_launched(&self, claim: &NodeClaim, amounts: &Resources) -> Resources {
-        let (mut amounts, class) =
-            (amounts.clone(), self.cluster.classes().get(&claim.spec.node_class_ref.name.as_str().into()));
-        if !claim.spec.resources.requests.contains_key(keys::EFA)
-            && class.is_none_or(|class| class.spec.interfaces().is_empty())
-        {
-            amounts.set(keys::EFA, 0);
+        let provider = self.provider();
+        let class = self.cluster.classes().get(&class_name(claim).into());
+        let mut amounts = amounts.clone();
+        for name in provider.optional_resources {
+            let is_provided = class.is_some_and(|class| (provider.class_provides)(class, name));
+            if !is_provided && !claim.spec.resources.requests.contains_key(*name) {
+                amounts.set(name, 0);
+            }
         }
         amounts
     }

@@ -26,7 +26,10 @@ impl View<'_> {
             return BTreeMap::new();
         }
         for claim in self.cluster.claims().values() {
-            let Some((read_at, stock)) = reservation_of(claim).and_then(|id| stocks.get_mut(id)) else { continue };
+            let Some((read_at, stock)) = reservation_of(claim, self.provider()).and_then(|id| stocks.get_mut(id))
+            else {
+                continue;
+            };
             // Conditions are stored to the second.
             if claim.status.conditions.true_since("Launched").is_none_or(|launched| launched + seconds(1) >= *read_at) {
                 stock.free -= 1;

@@ -42,7 +42,7 @@ impl<'a> View<'a> {
     pub fn offering_of(&self, claim: &NodeClaim) -> Option<(&'a Arc<Catalog>, OfferingId)> {
         let catalog = self.catalog_of(claim)?;
         let id = if claim.is_launched() {
-            catalog.find(&OfferingKey::from_labels(&claim.metadata.labels)?)?
+            catalog.find(&OfferingKey::from_labels(&claim.metadata.labels, self.provider())?)?
         } else {
             *self.launch_choices(claim, catalog).first()?
         };

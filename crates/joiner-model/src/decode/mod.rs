@@ -12,9 +12,11 @@ mod unreadable;
 use std::hash::Hash;
 use std::sync::Arc;
 
-use joiner_api::{CapacityBuffer, Ec2NodeClass, Labels, NodeClaim, NodeOverlay, NodePool};
+use joiner_api::{CapacityBuffer, Labels, NodeClaim, NodeOverlay, NodePool};
 use rustc_hash::FxHashSet;
+use serde::de::Error;
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 pub(crate) use self::requests::PodResources;
 pub use self::unreadable::Unreadable;
@@ -64,8 +66,8 @@ impl Decoder {
                 let pool = NodePool::deserialize(source)?;
                 ((&pool.metadata).into(), Object::Pool(Arc::new(pool)))
             }
-            Kind::EC2NodeClass => {
-                let class = Ec2NodeClass::deserialize(source)?;
+            Kind::NodeClass(provider) => {
+                let class = (provider.class.read)(&Value::deserialize(source)?).map_err(D::Error::custom)?;
                 ((&class.metadata).into(), Object::Class(Arc::new(class)))
             }
             Kind::Node => others::node(source)?,

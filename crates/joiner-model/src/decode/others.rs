@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::terms::{WireNodeSelector, WireSelector, selector};
 use super::{WireCondition, condition, or_default};
 use crate::storage::{StorageClass, Volume, VolumeClaim};
-use crate::{Attachment, DisruptionBudget, EBS_DRIVER, Key, LimitRange, Node, NodeRule, Object};
+use crate::{Attachment, DisruptionBudget, Key, LimitRange, Node, NodeRule, Object};
 
 #[derive(Deserialize)]
 pub(super) struct Wire<Spec, Status = IgnoredAny> {
@@ -146,21 +146,17 @@ pub(super) fn volume<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> 
     #[serde(rename_all = "camelCase", default)]
     struct Spec {
         node_affinity: Affinity,
-        csi: Option<Csi>,
-        aws_elastic_block_store: Option<IgnoredAny>,
+        #[serde(flatten)]
+        source: joiner_api::csi::VolumeSource,
     }
     #[derive(Default, Deserialize)]
     struct Affinity {
         required: Option<WireNodeSelector>,
     }
-    #[derive(Deserialize)]
-    struct Csi {
-        driver: String,
-    }
     let Wire::<Spec> { metadata, spec, .. } = Wire::deserialize(source)?;
     let volume = Volume {
         nodes: spec.node_affinity.required.map(NodeRule::from),
-        driver: spec.csi.map(|csi| csi.driver).or(spec.aws_elastic_block_store.map(|_| EBS_DRIVER.into())),
+        driver: spec.source.driver(),
         deleting: metadata.is_deleting(),
     };
     Ok(((&metadata).into(), Object::Volume(volume)))
@@ -194,7 +190,7 @@ pub(super) fn storage_class<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::
         .collect();
     let class = StorageClass {
         nodes: (!terms.is_empty()).then_some(NodeRule { terms }),
-        driver: if wire.provisioner == "kubernetes.io/aws-ebs" { EBS_DRIVER.into() } else { wire.provisioner },
+        driver: joiner_api::csi::driver_of_provisioner(wire.provisioner),
         waits_for_pod: wire.volume_binding_mode == "WaitForFirstConsumer",
         is_default: wire.metadata.annotation("storageclass.kubernetes.io/is-default-class") == Some("true"),
     };

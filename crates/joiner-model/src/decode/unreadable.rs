@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use joiner_api::{ClassRef, Conditions, Meta};
+use joiner_api::{ClassRef, Conditions, Meta, ProviderInfo};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -22,10 +22,17 @@ pub struct Unreadable {
     pub node: Option<String>,
     /// The provider ID, if the object is a Node or a NodeClaim.
     pub provider_id: Option<String>,
-    /// Whether it is a NodePool or a NodeClaim of some other controller.
-    pub is_foreign: bool,
+    /// The class that it refers to, if it is a NodePool or a NodeClaim.
+    pub class_ref: Option<ClassRef>,
     /// The field, and what is wrong with it.
     pub error: String,
+}
+
+impl Unreadable {
+    /// Whether it is a NodePool or a NodeClaim of some other controller.
+    pub fn is_foreign(&self, provider: &ProviderInfo) -> bool {
+        self.class_ref.as_ref().is_some_and(|class| !class.is_managed(provider))
+    }
 }
 
 impl fmt::Display for Unreadable {
@@ -60,11 +67,13 @@ impl Decoder {
         let mut track = serde_path_to_error::Track::new();
         let error = match self.decode(kind, serde_path_to_error::Deserializer::new(&document, &mut track)) {
             Ok(decoded) => return Some(decoded),
+            // The provider has named the field already.
+            Err(error) if matches!(kind, Kind::NodeClass(_)) => error.to_string(),
             Err(error) => format!("{}: {error}", track.path()),
         };
         let identity = identity(&document)?;
         let has_finished = matches!(document["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
-        let class: Option<ClassRef> =
+        let class_ref =
             field(&document, "/spec/nodeClassRef").or_else(|| field(&document, "/spec/template/spec/nodeClassRef"));
         let unreadable = Unreadable {
             kind,
@@ -75,7 +84,7 @@ impl Decoder {
             },
             node: field(&document, "/spec/nodeName").filter(|_| !has_finished),
             provider_id: field(&document, "/spec/providerID").or_else(|| field(&document, "/status/providerID")),
-            is_foreign: class.is_some_and(|class| !class.is_managed()),
+            class_ref,
             error: error.chars().take(500).collect(),
         };
         Some((Key::from(&unreadable.metadata), Object::Unreadable(Arc::new(unreadable))))

@@ -6,6 +6,7 @@ mod objects;
 mod rights;
 
 use clap::{Args, ValueEnum};
+use joiner_api::ProviderInfo;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -84,11 +85,11 @@ fn text<'a>(object: &'a Value, pointer: &str) -> &'a str {
     object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
 }
 
-async fn crds(api: &Api, check: &mut Check) -> Result<(), ApiError> {
-    for problem in crd_problems(api, joiner_model::Features::default()).await? {
+async fn crds(api: &Api, provider: &'static ProviderInfo, check: &mut Check) -> Result<(), ApiError> {
+    for problem in crd_problems(api, joiner_model::Features::default(), provider).await? {
         check.add(Verdict::Error, problem, "install or upgrade the chart joiner-crd");
     }
-    for own in joiner_api::crd::all() {
+    for own in (provider.crds)() {
         let name = text(&own, "/metadata/name");
         let crd = match api
             .json("GET", &format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}"), None)
@@ -107,7 +108,7 @@ async fn crds(api: &Api, check: &mut Check) -> Result<(), ApiError> {
     Ok(())
 }
 
-pub async fn examine(api: &Api, flags: &DoctorFlags) -> anyhow::Result<Vec<Finding>> {
+pub async fn examine(api: &Api, provider: &'static ProviderInfo, flags: &DoctorFlags) -> anyhow::Result<Vec<Finding>> {
     if let Err(error) = api.json("GET", "/version", None).await {
         anyhow::bail!("cannot use the cluster at {}: {error}; check --kubeconfig and --context", api.server());
     }
@@ -118,14 +119,14 @@ pub async fn examine(api: &Api, flags: &DoctorFlags) -> anyhow::Result<Vec<Findi
         .transpose()?;
     let mut all = Vec::new();
     macro_rules! run {
-        ($name:literal, $all_well:literal, |$check:ident| $work:expr) => {{
+        ($name:literal, $all_well:expr, |$check:ident| $work:expr) => {{
             let mut $check = Check::new($name);
             let outcome = $work.await;
             all.extend($check.finish(outcome, $all_well));
         }};
     }
     let mut found = Vec::new();
-    run!("crds", "the CRDs are current", |check| crds(api, &mut check));
+    run!("crds", "the CRDs are current", |check| crds(api, provider, &mut check));
     run!("lease", "one controller leads, and no other can act beside it", |check| controllers::leases(
         api, &mut found, &mut check
     ));
@@ -133,11 +134,14 @@ pub async fn examine(api: &Api, flags: &DoctorFlags) -> anyhow::Result<Vec<Findi
         api, &found, &mut check
     ));
     run!("rbac", "the controller has every right that it uses", |check| rights::check(
-        api, account, &found, &mut check
+        api, provider, account, &found, &mut check
     ));
-    run!("objects", "every object can be read", |check| objects::unreadable(api, &mut check));
-    run!("pools", "every NodePool and EC2NodeClass is ready", |check| objects::pools_and_classes(api, &mut check));
-    run!("claims", "no claim is stuck, and no claim or node is orphaned", |check| objects::claims(api, &mut check));
+    run!("objects", "every object can be read", |check| objects::unreadable(api, provider, &mut check));
+    let all_ready = format!("every NodePool and {} is ready", provider.class.kind);
+    run!("pools", &all_ready, |check| objects::pools_and_classes(api, provider, &mut check));
+    run!("claims", "no claim is stuck, and no claim or node is orphaned", |check| objects::claims(
+        api, provider, &mut check
+    ));
     Ok(all)
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use joiner_api::ProviderInfo;
 use joiner_api::{Conditions, Meta, Status, Time, keys};
 use joiner_engine::names;
 use joiner_model::{Features, Kind, Object};
@@ -37,9 +38,9 @@ fn advise(check: &mut Check, kind: Kind, meta: &Meta, conditions: &Conditions) {
     }
 }
 
-pub async fn unreadable(api: &Api, check: &mut Check) -> Result<(), ApiError> {
+pub async fn unreadable(api: &Api, provider: &'static ProviderInfo, check: &mut Check) -> Result<(), ApiError> {
     let decoder = SharedDecoder::default();
-    for kind in Features::ALL.kinds() {
+    for kind in Features::ALL.kinds(provider) {
         let each = |json: &str| {
             if let (_, Object::Unreadable(object)) = decoder.decode(kind, json.as_bytes())? {
                 let fix = "correct that field or upgrade Joiner; until then no node that it could concern is removed";
@@ -60,13 +61,17 @@ pub async fn unreadable(api: &Api, check: &mut Check) -> Result<(), ApiError> {
     Ok(())
 }
 
-pub async fn pools_and_classes(api: &Api, check: &mut Check) -> Result<(), ApiError> {
-    let managed = Managed::read(api).await?;
+pub async fn pools_and_classes(api: &Api, provider: &'static ProviderInfo, check: &mut Check) -> Result<(), ApiError> {
+    let managed = Managed::read(api, provider).await?;
     if managed.pools.is_empty() && !managed.unreadable.iter().any(|object| object.kind == Kind::NodePool) {
-        check.add(Verdict::Warning, "there is no NodePool, so nothing is launched", "apply one, with its EC2NodeClass");
+        check.add(
+            Verdict::Warning,
+            "there is no NodePool, so nothing is launched",
+            format!("apply one, with its {}", provider.class.kind),
+        );
     }
     for class in &managed.classes {
-        advise(check, Kind::EC2NodeClass, &class.metadata, &class.status.conditions);
+        advise(check, Kind::NodeClass(provider), &class.metadata, &class.status.conditions);
     }
     for pool in &managed.pools {
         advise(check, Kind::NodePool, &pool.metadata, &pool.status.conditions);
@@ -74,8 +79,8 @@ pub async fn pools_and_classes(api: &Api, check: &mut Check) -> Result<(), ApiEr
     Ok(())
 }
 
-pub async fn claims(api: &Api, check: &mut Check) -> Result<(), ApiError> {
-    let managed = Managed::read(api).await?;
+pub async fn claims(api: &Api, provider: &'static ProviderInfo, check: &mut Check) -> Result<(), ApiError> {
+    let managed = Managed::read(api, provider).await?;
     let is_long_ago = |since: Time| Time::now() > since + STUCK_AFTER;
     for claim in &managed.claims {
         let name = &claim.metadata.name;

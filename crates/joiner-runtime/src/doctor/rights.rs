@@ -1,5 +1,6 @@
 //! Asks the API server whether the controller's account has each right that it uses.
 
+use joiner_api::ProviderInfo;
 use joiner_model::{Kind, Surge};
 use serde_json::{Value, json};
 
@@ -9,10 +10,9 @@ use crate::flags::LEASE_NAME;
 use crate::{Api, ApiError};
 
 /// The group, resources and verbs; and, for a right that Joiner can do without, what is lost.
-const WRITES: [(&str, &str, &str, &str); 8] = [
+const WRITES: [(&str, &str, &str, &str); 7] = [
     ("karpenter.sh", "nodeclaims", "create patch delete", ""),
     ("karpenter.sh", "nodeclaims/status nodepools nodepools/status", "patch", ""),
-    ("karpenter.k8s.aws", "ec2nodeclasses ec2nodeclasses/status", "patch", ""),
     ("", "nodes", "patch delete", ""),
     ("", "pods", "delete", ""),
     ("", "pods/eviction", "create", ""),
@@ -31,10 +31,14 @@ fn named(mut right: Value, namespace: &str, name: &str) -> Value {
     right
 }
 
-fn rights(controller: &Controller, is_surge_wanted: bool) -> Vec<(Value, &'static str)> {
+fn rights(
+    controller: &Controller,
+    provider: &'static ProviderInfo,
+    is_surge_wanted: bool,
+) -> Vec<(Value, &'static str)> {
     let mut all =
         vec![(named(right("", "services", "get"), "kube-system", "kube-dns"), "nodes guess the cluster's DNS address")];
-    for kind in joiner_model::Features::default().kinds() {
+    for kind in joiner_model::Features::default().kinds(provider) {
         let group = kind.api_version().split_once('/').map_or("", |(group, _)| group);
         let loss = if kind == Kind::LimitRange { "their defaults are learned from DaemonSets' first pods" } else { "" };
         all.extend(["list", "watch"].map(|verb| (right(group, &kind.plural(), verb), loss)));
@@ -43,6 +47,10 @@ fn rights(controller: &Controller, is_surge_wanted: bool) -> Vec<(Value, &'stati
         return all;
     }
     all.extend(["deployments", "replicasets"].map(|resource| (right("apps", resource, "get"), "")));
+    let classes = Kind::NodeClass(provider).plural();
+    for resource in [format!("{classes}/status"), classes] {
+        all.push((right(provider.class.group(), &resource, "patch"), ""));
+    }
     for (group, resources, verbs, loss) in WRITES {
         for resource in resources.split(' ') {
             for verb in verbs.split(' ') {
@@ -63,6 +71,7 @@ fn rights(controller: &Controller, is_surge_wanted: bool) -> Vec<(Value, &'stati
 
 pub async fn check(
     api: &Api,
+    provider: &'static ProviderInfo,
     account: Option<(&str, &str)>,
     found: &[Controller],
     check: &mut Check,
@@ -98,7 +107,7 @@ pub async fn check(
             "system:serviceaccounts".into(),
             format!("system:serviceaccounts:{namespace}"),
         ];
-        for (right, loss) in rights(controller, is_surge_wanted) {
+        for (right, loss) in rights(controller, provider, is_surge_wanted) {
             let spec = json!({"user": format!("system:serviceaccount:{namespace}:{account}"), "groups": groups, "resourceAttributes": right});
             let answer = api
                 .json("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", Some(&json!({"spec": spec})))

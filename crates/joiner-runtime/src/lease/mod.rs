@@ -14,6 +14,7 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
+use joiner_api::ProviderInfo;
 use joiner_model::{Features, Kind};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
@@ -56,6 +57,7 @@ const TIMING: Timing = Timing {
 #[derive(Clone)]
 pub struct Lease {
     api: Api,
+    provider: &'static ProviderInfo,
     health: Health,
     timing: Timing,
     collection: String,
@@ -112,11 +114,12 @@ fn no_annotations() -> Value {
 
 impl Lease {
     /// `api` must not be paced, or a burst of other requests could cost the lease.
-    pub fn new(api: Api, health: Health, flags: &Flags, nonce: u64) -> Self {
+    pub fn new(api: Api, health: Health, flags: &Flags, provider: &'static ProviderInfo, nonce: u64) -> Self {
         let given = [Some(flags.leader_election_namespace.clone()), std::env::var("SYSTEM_NAMESPACE").ok()];
         let namespace = given.into_iter().flatten().find(|name| !name.is_empty()).unwrap_or(api.namespace().into());
         Self {
             api,
+            provider,
             health,
             timing: TIMING,
             collection: format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"),
@@ -211,8 +214,9 @@ impl Lease {
             return;
         }
         vigil.next_probe = Instant::now() + self.timing.probe_pause;
-        let mut kinds: Vec<Kind> = Features::default().kinds().filter(|kind| *kind != Kind::LimitRange).collect();
-        kinds.extend(names.split(',').filter_map(Kind::named));
+        let mut kinds: Vec<Kind> =
+            Features::default().kinds(self.provider).filter(|kind| *kind != Kind::LimitRange).collect();
+        kinds.extend(names.split(',').filter_map(|name| Kind::named(name, self.provider)));
         kinds.sort();
         kinds.dedup();
         let lease = self.clone();

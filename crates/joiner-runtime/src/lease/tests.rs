@@ -5,6 +5,7 @@ const PAUSE: Duration = Duration::from_millis(10);
 
 fn lease(server: &Server) -> Lease {
     Lease {
+        provider: &joiner_api::ProviderInfo::PLAIN,
         api: server.api.clone(),
         health: Health::default(),
         timing: Timing { renew_pause: PAUSE, retry_pause: PAUSE, unwatched: Duration::ZERO, ..TIMING },

@@ -1,29 +1,25 @@
 //! The HELP line of every metric, and the buckets of every histogram. A new metric needs a row here and in
 //! `docs/metrics.md`. Its type and its labels come from the code that reports it.
 
-pub struct Definition {
-    name: &'static str,
-    pub help: &'static str,
-    /// The upper bounds of a histogram's buckets. Queries name them, so they must not change.
-    pub buckets: &'static [f64],
+use std::sync::OnceLock;
+
+use joiner_api::metric::{MetricDefinition, REQUEST_SECONDS, histogram, metric};
+
+/// A process has one provider, as it has one set of recorded metrics.
+static PROVIDER_METRICS: OnceLock<&[MetricDefinition]> = OnceLock::new();
+
+pub fn define_provider_metrics(metrics: &'static [MetricDefinition]) {
+    PROVIDER_METRICS.get_or_init(|| metrics);
 }
 
-pub fn find(name: &str) -> Option<&'static Definition> {
+pub fn find(name: &str) -> Option<&'static MetricDefinition> {
+    let of_provider = PROVIDER_METRICS.get().copied().unwrap_or_default();
     match name.strip_prefix("operator_") {
         Some(rest) => PER_KIND.iter().find(|definition| rest.ends_with(definition.name)),
-        None => METRICS.iter().find(|definition| definition.name == name),
+        None => METRICS.iter().chain(of_provider).find(|definition| definition.name == name),
     }
 }
 
-const fn metric(name: &'static str, help: &'static str) -> Definition {
-    Definition { name, help, buckets: &[] }
-}
-
-const fn histogram(name: &'static str, help: &'static str, buckets: &'static [f64]) -> Definition {
-    Definition { name, help, buckets }
-}
-
-const REQUEST_SECONDS: &[f64] = &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
 const DURATION_SECONDS: &[f64] = &[
     0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.25, 1.5,
     1.75, 2.0, 2.5, 3.0, 3.5, 4.0, 4.5, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0, 15.0, 20.0, 25.0, 30.0, 40.0, 50.0, 60.0, 120.0,
@@ -42,10 +38,9 @@ const BATCH_SIZES: &[f64] = &[
     1.0, 2.0, 4.0, 5.0, 10.0, 15.0, 20.0, 25.0, 30.0, 40.0, 50.0, 60.0, 70.0, 80.0, 90.0, 100.0, 125.0, 150.0, 175.0,
     200.0, 225.0, 250.0, 275.0, 300.0, 350.0, 400.0, 450.0, 500.0, 550.0, 600.0, 700.0, 800.0, 900.0, 1000.0,
 ];
-const RETRIES: &[f64] = &[0.0, 1.0, 2.0, 3.0, 5.0, 10.0];
 
 /// Each of these is served after the prefix `operator_`, and after `operator_<kind>_` for each kind.
-const PER_KIND: &[Definition] = &[
+const PER_KIND: &[MetricDefinition] = &[
     metric("status_condition_count", "Always 1; the labels describe a status condition of an object."),
     metric("status_condition_current_status_seconds", "How long each condition has had its current status."),
     histogram(
@@ -62,20 +57,7 @@ const PER_KIND: &[Definition] = &[
     ),
 ];
 
-const METRICS: &[Definition] = &[
-    histogram(
-        "aws_sdk_go_request_attempt_duration_seconds",
-        "How long each attempt at an AWS request took.",
-        REQUEST_SECONDS,
-    ),
-    metric("aws_sdk_go_request_attempt_total", "Attempts at AWS requests, retries included."),
-    histogram(
-        "aws_sdk_go_request_duration_seconds",
-        "How long each AWS request took, with all its attempts.",
-        REQUEST_SECONDS,
-    ),
-    histogram("aws_sdk_go_request_retry_count", "How often each AWS request was retried.", RETRIES),
-    metric("aws_sdk_go_request_total", "Requests to AWS."),
+const METRICS: &[MetricDefinition] = &[
     histogram("client_go_request_duration_seconds", "How long the API server took to answer.", REQUEST_SECONDS),
     metric("client_go_request_total", "Requests to the API server."),
     metric("controller_runtime_reconcile_errors_total", "Failed requests of the engine's tasks."),
@@ -129,7 +111,6 @@ const METRICS: &[Definition] = &[
     metric("karpenter_cluster_utilization_percent", "The share of the nodes' allocatable resources that pods request."),
     metric("karpenter_consolidation_moves_total", "Consolidation moves that were approved."),
     histogram("karpenter_consolidation_score", "The score of each approved consolidation move.", SCORES),
-    metric("karpenter_ec2nodeclasses_userdata_bytes", "The size of each node class's user data."),
     metric("karpenter_interruption_deleted_messages_total", "Messages that were deleted from the interruption queue."),
     metric("karpenter_interruption_instance_status_unhealthy_total", "Instances that failed a status check."),
     histogram(

@@ -15,6 +15,7 @@ use std::collections::BTreeMap;
 use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
+pub use self::definitions::define_provider_metrics;
 pub use self::recorded::record;
 
 /// A series takes several times more memory in the library's model than as text, so only this many wait to be encoded.

@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use joiner_api::aws::AWS;
 use joiner_api::{Ec2NodeClass, Time};
 use joiner_ec2::{Provider, ProviderSettings};
+use joiner_engine::cloud::Cloud;
 use joiner_engine::{Effect, Engine, Input, KubeCall, KubeReply, Reply, RequestId, Settings, SolverJob};
 use joiner_model::{Decoder, Features, Key, Kind, Object};
 use joiner_sim::{FakeAws, NodeFaults, node_manifest};
@@ -44,7 +46,7 @@ pub struct Rig {
 }
 
 pub fn settings() -> Settings {
-    Settings { observes_cluster_state: true, steering: false, features: Features::ALL, ..Settings::default() }
+    Settings { observes_cluster_state: true, steering: false, features: Features::ALL, ..Settings::new(&AWS) }
 }
 
 impl Rig {
@@ -60,7 +62,7 @@ impl Rig {
         );
         futures::executor::block_on(provider.set_control_plane("1.35".into(), None));
         world.write(
-            Kind::EC2NodeClass,
+            Kind::NodeClass(&AWS),
             &"default".into(),
             &json!({"metadata": {"name": "default"}, "spec": Ec2NodeClass::plain("default").spec}),
         );
@@ -99,7 +101,7 @@ impl Rig {
     }
 
     pub fn relist(&mut self) {
-        for kind in Features::ALL.kinds() {
+        for kind in Features::ALL.kinds(&AWS) {
             self.handle(Input::Listing(kind));
             let objects = self.list(kind, None);
             self.handle(Input::Listed(kind, objects));

@@ -153,7 +153,7 @@ fn volumes(scenario: &mut Scenario, rng: &mut Rng) {
     for name in ["data-db-0", "data-db-1"] {
         let zone = json!({"key": keys::ZONE, "operator": "In", "values": [pick(rng, &["us-east-1b", "us-east-1c"])]});
         let affinity = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [zone]}]}});
-        let csi = json!({"driver": joiner_model::EBS_DRIVER, "volumeHandle": name});
+        let csi = json!({"driver": joiner_api::csi::EBS_DRIVER, "volumeHandle": name});
         let spec = json!({"accessModes": modes, "capacity": size, "csi": csi, "nodeAffinity": affinity});
         documents.push(json!({"kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}));
         let metadata = json!({"name": name, "annotations": {"pv.kubernetes.io/bind-completed": "yes"}});

@@ -9,9 +9,11 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use fastrand::Rng;
+use joiner_api::aws::AWS;
 use joiner_api::keys;
 use joiner_ec2::Region;
-use joiner_model::{Key, Manifests};
+use joiner_manifests::Manifests;
+use joiner_model::Key;
 use serde_json::{Value, json};
 
 use crate::{Action, CloudFaults, Faults, NodeFaults, Reserved, Scenario};
@@ -194,7 +196,8 @@ pub fn plain_scenario(seed: u64) -> Scenario {
         clock_skew,
     };
     // Denied types are avoided for this long, and the cluster can settle only after that.
-    let settings = joiner_engine::Settings { denied_for: until, spot_to_spot: rng.bool(), ..Default::default() };
+    let settings =
+        joiner_engine::Settings { denied_for: until, spot_to_spot: rng.bool(), ..joiner_engine::Settings::new(&AWS) };
     let may_steer = rng.u8(..4) > 0;
     let rests_for = Some(until);
     let mut scenario = Scenario {

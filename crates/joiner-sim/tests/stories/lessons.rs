@@ -1,5 +1,6 @@
 //! What is learned from nodes: never from one alone, never for good, and never past a retry.
 
+use joiner_api::aws::AWS;
 use joiner_api::{Taint, TaintEffect};
 use joiner_model::Kind;
 use joiner_sim::{Action, NodeFaults};
@@ -157,7 +158,7 @@ fn launches_that_the_scheduler_refuses_for_no_known_cause_pause_for_at_most_15_m
 
 #[test]
 fn what_the_first_release_learned_about_a_class_still_holds() {
-    let stored = learned(Kind::EC2NodeClass, include_str!("../fixtures/learned-class-v1.json"));
+    let stored = learned(Kind::NodeClass(&AWS), include_str!("../fixtures/learned-class-v1.json"));
     let timeline = vec![(10, crash(10)), (15, stored), (60, scale("db", 1))];
     let run = settles(&[only(&["m6a.large", "m6a.xlarge"]), database(0)], timeline, 300);
     assert_eq!(run.launched("instance-type"), ["m6a.xlarge"]);

@@ -7,7 +7,7 @@ use std::fmt;
 use anyhow::{Context, anyhow, bail, ensure};
 use joiner_api::Time;
 use joiner_api::admission::Problem;
-use joiner_model::Reader;
+use joiner_manifests::Reader;
 use serde::de::{IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;

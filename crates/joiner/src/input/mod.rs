@@ -18,7 +18,7 @@ use std::path::PathBuf;
 use anyhow::bail;
 use joiner_api::Time;
 use joiner_api::admission::Problem;
-use joiner_model::{Manifests, Reader};
+use joiner_manifests::{Manifests, Reader};
 use joiner_runtime::terminal::ClusterFlags;
 
 use self::documents::Document;

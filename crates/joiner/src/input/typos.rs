@@ -15,7 +15,7 @@ pub fn find(document: &Value) -> Vec<Problem> {
     walk(document, fields::of(kind), "", checks_names, &mut found);
     let meta: joiner_api::Meta = serde_json::from_value(document["metadata"].clone()).unwrap_or_default();
     if kind == "Namespace" && meta.name == "kube-system" {
-        let problems = joiner_engine::ClusterOptions::read(&meta, &Default::default()).problems;
+        let problems = joiner_engine::ClusterOptions::read(&meta, &Default::default(), &joiner_api::aws::AWS).problems;
         found.extend(problems.into_iter().map(|problem| Problem::new("metadata.annotations", problem)));
     }
     found

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use joiner_api::aws::AWS;
 use joiner_api::keys;
 use joiner_model::{Host, OfferingKey, PlannedNode, Pod, Resources, Snapshot};
 
@@ -52,7 +53,8 @@ impl Tile {
     pub fn of_host(host: &Host) -> Self {
         let pool = host.labels.get(keys::POOL).map_or("no pool", String::as_str);
         Self {
-            title: OfferingKey::from_labels(&host.labels).map_or(host.name.clone(), |machine| machine.to_string()),
+            title: OfferingKey::from_labels(&host.labels, &AWS)
+                .map_or(host.name.clone(), |machine| machine.to_string()),
             caption: format!("{pool} · {}", host.name),
             is_leaving: false,
             allocatable: host.allocatable.clone(),

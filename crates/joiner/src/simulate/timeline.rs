@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use joiner_api::admission::{self, Problem};
 use joiner_api::{NodePool, parse_duration};
-use joiner_model::Manifests;
+use joiner_manifests::Manifests;
 use joiner_sim::{Action, CloudFaults, Reserved, merge};
 use serde::Deserialize;
 use serde_json::{Value, json};

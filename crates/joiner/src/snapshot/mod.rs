@@ -9,7 +9,9 @@ use std::path::PathBuf;
 use anyhow::bail;
 use clap::Args;
 use joiner_api::Time;
-use joiner_model::{Kind, Reader};
+use joiner_api::aws::AWS;
+use joiner_manifests::Reader;
+use joiner_model::Kind;
 use joiner_runtime::terminal::ClusterFlags;
 use joiner_runtime::{Api, ApiError};
 use serde_json::Value;
@@ -52,11 +54,11 @@ fn item(kind: &str, object: Value) -> Option<String> {
 
 /// Whether no question can be answered without the kind.
 fn is_essential(kind: Kind) -> bool {
-    matches!(kind, Kind::Pod | Kind::Node | Kind::NodePool | Kind::NodeClaim | Kind::EC2NodeClass)
+    matches!(kind, Kind::Pod | Kind::Node | Kind::NodePool | Kind::NodeClaim | Kind::NodeClass(_))
 }
 
 async fn list(api: &Api) -> anyhow::Result<Vec<String>> {
-    let kinds = joiner_model::Features::ALL.kinds().filter(|kind| *kind != Kind::VolumeAttachment);
+    let kinds = joiner_model::Features::ALL.kinds(&AWS).filter(|kind| *kind != Kind::VolumeAttachment);
     let priorities = ("PriorityClass".into(), "/apis/scheduling.k8s.io/v1/priorityclasses".into(), false);
     let progress = Busy::with("reading the cluster");
     let mut items = Vec::new();
@@ -71,7 +73,7 @@ async fn list(api: &Api) -> anyhow::Result<Vec<String>> {
         };
         match api.list(&path, "", each).await {
             Ok(_) => {}
-            Err(error) if error.code == Some(404) && Kind::named(&kind).is_some_and(Kind::is_optional) => {}
+            Err(error) if error.code == Some(404) && Kind::named(&kind, &AWS).is_some_and(Kind::is_optional) => {}
             Err(error) if error.code == Some(404) && is_needed => {
                 output::note(&format!("the cluster has no CRD for {kind}, so it has none of them"));
             }

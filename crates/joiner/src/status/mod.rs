@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::Args;
+use joiner_api::aws::AWS;
 use joiner_api::{NodeClaim, NodePool, Quantities, keys};
 use joiner_engine::{Preview, names};
 use joiner_model::{Node, OfferingKey, Placement, Plan, Resources, Snapshot};
@@ -168,7 +169,7 @@ impl NodeRow {
         Self {
             name: meta.name.clone(),
             node_pool: meta.label(keys::POOL).unwrap_or_default().into(),
-            machine: node.offering_key(),
+            machine: node.offering_key(&AWS),
             usd_per_hour: preview.price(node).map(rounded),
             pods: pods().filter(|pod| !pod.belongs_to_node()).count(),
             requests: pods().map(|pod| &pod.spec.requests).sum::<Resources>().quantities(),

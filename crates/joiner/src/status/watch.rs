@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use console::{Key as Press, Term};
 use joiner_api::Time;
+use joiner_api::aws::AWS;
 use joiner_engine::{Input, Preview};
 use joiner_model::{Features, Key, Kind, Object};
 use joiner_runtime::Change;
@@ -89,7 +90,7 @@ impl Cache {
     /// Returns `None` until every kind has been listed or refused.
     fn status(&self, arguments: &Arguments) -> anyhow::Result<Option<Status>> {
         if !Features::ALL
-            .kinds()
+            .kinds(&AWS)
             .all(|kind| self.objects.contains_key(&kind) || self.watch_problems.contains_key(&kind))
         {
             return Ok(None);
@@ -99,16 +100,17 @@ impl Cache {
             anyhow::bail!("{problem}");
         }
         let all = || self.objects.values().flatten();
-        let classes =
-            all().filter_map(|(_, object)| if let Object::Class(class) = object { Some(&**class) } else { None });
+        let classes: Vec<joiner_api::Ec2NodeClass> = all()
+            .filter_map(|(_, object)| if let Object::Class(class) = object { class.to_typed().ok() } else { None })
+            .collect();
         let nodes = all().filter_map(|(_, object)| if let Object::Node(node) = object { Some(node) } else { None });
-        let (region, prices) = arguments.scene.catalog.load(classes, nodes)?;
+        let (region, prices) = arguments.scene.catalog.load(classes.iter(), nodes)?;
         let objects = all().map(|(key, object)| (key.clone(), object.clone()));
         let mut preview = Preview::new(
             arguments.scene.settings(self.objects.get(&Kind::DeviceClass).is_some_and(|all| !all.is_empty())),
             Time::now(),
             objects,
-            |class| crate::scene::catalog(&region, class),
+            |class| Some(crate::scene::catalog(&region, &class.to_typed().ok()?)),
         );
         Ok(Some(Status::of(&mut preview, prices, arguments)))
     }
@@ -199,7 +201,7 @@ pub async fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let api = arguments.cluster.connect().await?;
     let (changes, mut inbox) = mpsc::channel(1024);
     let (keys, mut presses) = mpsc::channel(16);
-    for kind in Features::ALL.kinds() {
+    for kind in Features::ALL.kinds(&AWS) {
         tokio::spawn(joiner_runtime::watch(api.clone(), kind, changes.clone()));
     }
     let format = arguments.output.output;

@@ -1,7 +1,7 @@
 //! Damaged input must be read or refused, and never panic. Timelines and queue messages are fuzzed beside their parsers.
 
 use joiner_api::{Quantity, format_duration, parse_duration};
-use joiner_model::Manifests;
+use joiner_manifests::Manifests;
 use joiner_testkit::*;
 use serde_json::{Value, json};
 

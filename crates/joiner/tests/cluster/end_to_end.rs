@@ -130,7 +130,7 @@ async fn the_crds_and_the_offline_check_refuse_the_same_mistakes() {
     ];
     for object in mistakes {
         assert_eq!(plane.try_create(&object).await.map_err(|error| error.code).err(), Some(Some(422)), "{object}");
-        assert!(joiner_model::Manifests::read(std::slice::from_ref(&object), None).is_err(), "{object}");
+        assert!(joiner_manifests::Manifests::read(std::slice::from_ref(&object), None).is_err(), "{object}");
     }
     assert_eq!(plane.create(&pool()).await["spec"]["disruption"]["budgets"], json!([{"nodes": "10%"}]));
 }

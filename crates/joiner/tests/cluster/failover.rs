@@ -41,7 +41,8 @@ fn replica(plane: &ControlPlane, aws: &Arc<FakeAws>) -> Replica {
     let (runtime, cloud, kubeconfig) =
         (Runtime::new().unwrap(), Provider::new(aws.clone(), settings), plane.folder.path().join("kubeconfig"));
     runtime.spawn(async move {
-        joiner_runtime::run(&flags, Api::from_kubeconfig(Some(&kubeconfig), None).await?, cloud.into()).await
+        joiner_runtime::run(&flags, Api::from_kubeconfig(Some(&kubeconfig), None).await?, std::sync::Arc::new(cloud))
+            .await
     });
     Replica(Some(runtime))
 }

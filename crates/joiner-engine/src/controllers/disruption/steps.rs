@@ -110,6 +110,7 @@ mod tests {
     use super::AbortCause::*;
     use super::CommandStep::*;
     use super::*;
+    use crate::time::seconds;
 
     fn at(second: u64) -> Time {
         Time(0) + seconds(second)

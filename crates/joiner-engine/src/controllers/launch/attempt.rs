@@ -12,9 +12,10 @@
 use std::time::Duration;
 
 use joiner_api::Time;
+use joiner_api::provider::Timings;
 use joiner_model::Key;
 
-use crate::cloud::{Cause, CloudError, CloudReply, CloudResult, Failure, Instance, LaunchSpec, VISIBILITY_LAG};
+use crate::cloud::{Cause, CloudError, CloudReply, CloudResult, Failure, Instance, LaunchSpec};
 use crate::objects::launch_record::LaunchRecord;
 use crate::report::Problem;
 use crate::time::{backoff, seconds};
@@ -154,7 +155,7 @@ impl Attempt {
         self.not_before = now;
     }
 
-    pub fn note_reply(&mut self, result: CloudResult, asked_at: Time, now: Time) -> AttemptStatus {
+    pub fn note_reply(&mut self, result: CloudResult, asked_at: Time, now: Time, timings: &Timings) -> AttemptStatus {
         self.awaits_reply = false;
         match result {
             Ok(CloudReply::Prepared(request)) => {
@@ -165,7 +166,7 @@ impl Attempt {
             Ok(CloudReply::Launched { instances, failures }) => {
                 self.note_launch(AttemptOutcome { instances, failures }, now)
             }
-            Ok(CloudReply::Instances(found)) => self.note_search(found, asked_at, now),
+            Ok(CloudReply::Instances(found)) => self.note_search(found, asked_at, now, timings),
             Ok(_) => {
                 self.back_off(now);
                 AttemptStatus::GoesOn
@@ -186,11 +187,11 @@ impl Attempt {
         AttemptStatus::GoesOn
     }
 
-    fn note_search(&mut self, instances: Vec<Instance>, asked_at: Time, now: Time) -> AttemptStatus {
+    fn note_search(&mut self, instances: Vec<Instance>, asked_at: Time, now: Time, timings: &Timings) -> AttemptStatus {
         let is_refused = instances.is_empty()
             && !self.unconfirmed.is_empty()
             && self.unconfirmed.iter().all(|failure| failure.cause != Cause::Transient);
-        let search_time = if is_refused { SEARCH_AFTER_REFUSAL } else { VISIBILITY_LAG };
+        let search_time = if is_refused { SEARCH_AFTER_REFUSAL } else { timings.visibility_lag };
         let deadline = self.outcome_unknown_since.unwrap_or(now) + search_time;
         if instances.len() >= self.record.count || asked_at >= deadline {
             let failures = if instances.is_empty() { std::mem::take(&mut self.unconfirmed) } else { Vec::new() };
@@ -288,7 +289,10 @@ mod tests {
         for (row, (stage, is_unknown, reply, second, expected)) in cases.into_iter().enumerate() {
             let mut attempt = attempt(stage, true, is_unknown);
             let now = Time(0) + seconds(second);
-            let is_over = matches!(attempt.note_reply(reply, now, now), AttemptStatus::Over(_));
+            let is_over = matches!(
+                attempt.note_reply(reply, now, now, &joiner_api::ProviderInfo::PLAIN.timings),
+                AttemptStatus::Over(_)
+            );
             assert_eq!((!is_over).then(|| attempt.next(Sendable)), expected, "row {row}");
         }
     }

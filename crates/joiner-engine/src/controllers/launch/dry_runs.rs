@@ -63,7 +63,7 @@ fn dry_run_spec(pool: &Key, instance_type: Option<&str>, view: View) -> Option<L
 pub fn on_reply(request: &DryRunRequest, result: CloudResult, state: &mut State, out: &mut Outbox) {
     let outcome = result.map(drop).map_err(|error| error.failure.cause);
     let exclusions = &mut state.supply.pool_mut(request.pool.name()).exclusions;
-    exclusions.learn_from_dry_run(state.now, request.kind, &request.machine, outcome, state.settings.denied_for);
+    exclusions.learn_from_dry_run(state.now, request.kind, &request.machine, outcome, &state.settings);
     out.exclusions_changed(request.pool.name());
     out.provision_at_once();
 }

@@ -14,7 +14,6 @@ mod inherited;
 mod results;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use joiner_api::{NodeClaim, Status, Time};
 use joiner_model::Key;
@@ -31,11 +30,7 @@ use crate::outbox::pending::CloudPending;
 use crate::outbox::queue::Task;
 use crate::report::Problem;
 use crate::state::State;
-use crate::time::minutes;
 use crate::view::View;
-
-/// EC2 does not say how long it remembers a token, so an old request is never repeated.
-const REPEATABLE_FOR: Duration = minutes(30);
 
 #[derive(Default)]
 pub struct LaunchController {
@@ -57,7 +52,7 @@ impl LaunchController {
     pub fn on_reply(&mut self, token: &str, asked_at: Time, result: CloudResult, state: &mut State, out: &mut Outbox) {
         let Some(attempt) = self.attempts.get_mut(token) else { return };
         out.enqueue(Task::Launch);
-        match attempt.note_reply(result, asked_at, state.now) {
+        match attempt.note_reply(result, asked_at, state.now, &state.provider().timings) {
             AttemptStatus::GoesOn => {}
             AttemptStatus::Waits(problem) => {
                 for member in &attempt.members {
@@ -152,7 +147,7 @@ fn may_send(request: &LaunchRecord, view: View) -> bool {
             is_wanted |= wants_instance(claim);
         }
     }
-    members == request.count && is_wanted && view.now < request.at + REPEATABLE_FOR
+    members == request.count && is_wanted && view.now < request.at + view.provider().timings.repeatable_for
 }
 
 fn write_records(attempt: &Attempt, view: View, out: &mut Outbox) {

@@ -16,7 +16,7 @@ use crate::view::View;
 pub fn conclude_attempt(attempt: &Attempt, outcome: AttemptOutcome, state: &mut State, out: &mut Outbox) {
     let AttemptOutcome { mut instances, failures } = outcome;
     // Every process that sees the same instances gives each to the same claim.
-    instances.sort_by_key(|instance| instance.provider_id.rsplit('/').next().map(str::to_owned));
+    instances.sort_by_key(|instance| (state.provider().instance_id)(&instance.provider_id).to_owned());
     let has_narrowed = learn_from_attempt(attempt, &instances, &failures, state, out);
     let causes: Vec<&Failure> = failures.iter().filter(|failure| failure.cause != Cause::Untried).collect();
     for failure in &causes {

@@ -2,7 +2,7 @@
 //! capacity reservation. Each function returns whether it has taken over the claim.
 
 use joiner_api::{Labels, NodeClaim, Time, keys, parse_duration};
-use joiner_model::{CapacityType, Kind, Node, RESERVATION_LABELS};
+use joiner_model::{CapacityType, Kind, Node};
 
 use crate::actions::claims::delete_claim;
 use crate::actions::notices::{instance_id, take_notice};
@@ -14,12 +14,13 @@ use crate::state::State;
 use crate::view::View;
 
 pub fn end_if_interrupted(claim: &NodeClaim, state: &mut State, out: &mut Outbox) -> bool {
-    if let Some(notice) = state.in_flight.interruptions.take_early(instance_id(claim)) {
+    if let Some(notice) = state.in_flight.interruptions.take_early(instance_id(claim, state.provider())) {
         take_notice(claim, notice, state, out);
     }
     let Some(notice) = state.in_flight.interruptions.notice_of(claim) else { return false };
-    let report =
-        Report::error("deleting interrupted nodeclaim").event("TerminatingOnInterruption").detail(notice.description());
+    let report = Report::error("deleting interrupted nodeclaim")
+        .event("TerminatingOnInterruption")
+        .detail(notice.description(state.provider()));
     let on_success =
         vec![state.view().about_claim_and_node(claim, report).into(), count_disruption(claim, notice.metric_name())];
     out.delete(Kind::NodeClaim, &claim.metadata, on_success);
@@ -46,11 +47,11 @@ fn expiry(claim: &NodeClaim) -> Option<Time> {
 
 /// Deletes a claim whose capacity block is ending, and relabels one whose instance runs on demand now.
 pub fn follow_reservation(claim: &NodeClaim, view: View, out: &mut Outbox) -> bool {
-    let Some(id) = reservation_of(claim).filter(|_| claim.is_launched()) else { return false };
+    let Some(id) = reservation_of(claim, view.provider()).filter(|_| claim.is_launched()) else { return false };
     if let Some(class) = view.supply.class(class_name(claim)) {
-        let mut listed = class.resolved().into_iter().flat_map(|resolved| &resolved.status.capacity_reservations);
+        let mut listed = class.resolved().into_iter().flat_map(|resolved| &resolved.selected_reservations);
         match listed.find(|each| each.id == id) {
-            Some(reservation) if reservation.is_expiring() => {
+            Some(reservation) if reservation.is_expiring => {
                 let report =
                     Report::info("deleting nodeclaim of an expiring capacity block").event("CapacityBlockExpiring");
                 delete_claim(
@@ -73,7 +74,7 @@ pub fn follow_reservation(claim: &NodeClaim, view: View, out: &mut Outbox) -> bo
 
 fn relabel_as_on_demand(claim: &NodeClaim, reservation: &str, view: View, out: &mut Outbox) -> bool {
     let relabel = |labels: &mut Labels| {
-        labels.retain(|key, _| !RESERVATION_LABELS.contains(&key.as_str()));
+        labels.retain(|key, _| !view.provider().labels.is_of_reservations(key));
         labels.insert(keys::CAPACITY_TYPE.into(), CapacityType::OnDemand.label().into());
     };
     // The node goes first. Once the claim is relabelled, nothing is left to show that the node must be.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use joiner_api::{Labels, NodeClaim, Status, keys};
+use joiner_api::{Labels, NodeClaim, ProviderInfo, Status, keys};
 use joiner_model::{Key, OfferingKey, Resources};
 
 use crate::actions::claims::{delete_claim, fail_claim};
@@ -30,7 +30,8 @@ pub fn await_launch(claim: &mut NodeClaim, state: &mut State, out: &mut Outbox) 
     // A new process gives an old claim half the usual time.
     let deadline = claim.metadata.created().max(view.started - LAUNCH_TIMEOUT / 2) + LAUNCH_TIMEOUT;
     if !out.wait_until(deadline, Task::claim(claim)) {
-        let cause = failure.map_or("its EC2NodeClass could not be resolved", |failure| &failure.message);
+        let unresolved = format!("its {} could not be resolved", view.class_kind());
+        let cause = failure.map_or(&unresolved, |failure| &failure.message);
         let message = format!("it was not launched within 5 minutes: {cause}");
         fail_claim(claim, "launch_timeout", message, state, out);
     } else if let Some(failure) = failure.filter(|failure| failure.cause == Cause::Transient) {
@@ -76,29 +77,29 @@ pub fn record_instance(key: &Key, state: &mut State, out: &mut Outbox) -> bool {
 }
 
 fn launched_claim(claim: &NodeClaim, record: LaunchRecord, instance: &Instance, view: View) -> NodeClaim {
+    let provider = view.provider();
     let mut next = claim.clone();
     if record.problem.is_none() {
         record.into_launched().put_on(&mut next);
     }
     if let Ok(class) = view.usable_class(class_name(claim)) {
-        let hash = DriftHash::of_class(&class.resolved.hash);
-        let annotations = [
-            (hash.key, hash.value),
-            (hash.version_key, hash.version),
-            (keys::PROFILE, &class.resolved.status.instance_profile),
-        ];
+        let hash = DriftHash::of_class(provider, &class.resolved.hash);
+        let mut annotations = vec![(hash.key, hash.value), (hash.version_key, hash.version)];
+        if let Some(identity) = &provider.node_identity {
+            annotations.push((identity.claim_annotation, identity.named_in(&class.resolved.status)));
+        }
         for (key, value) in annotations {
             next.metadata.annotations.entry(key.into()).or_insert_with(|| value.into());
         }
     }
-    let mut labels = offering_labels(&instance.machine);
+    let mut labels = offering_labels(&instance.machine, provider);
     if let Some(catalog) = view.catalog_of(claim)
         && let Some(id) = catalog.find(&instance.machine)
     {
         labels = catalog.labels(id);
-        // An empty partition is filled in once the cloud has said which it chose.
-        if catalog.options.contains_key(keys::PARTITION) {
-            labels.insert(keys::PARTITION.into(), String::new());
+        // An empty label is filled in once the cloud has said which value it chose.
+        for late in provider.labels.late.iter().filter(|late| catalog.options.contains_key(late.key)) {
+            labels.insert(late.key.into(), String::new());
         }
         labels.extend(chosen_options(claim, catalog));
         next.status.capacity = view.as_launched(claim, &catalog.instance_type(id).capacity).quantities();
@@ -116,14 +117,16 @@ fn launched_claim(claim: &NodeClaim, record: LaunchRecord, instance: &Instance, 
 }
 
 /// The labels that are known of an offering even if the catalogue lacks it.
-fn offering_labels(machine: &OfferingKey) -> Labels {
+fn offering_labels(machine: &OfferingKey, provider: &ProviderInfo) -> Labels {
     let mut labels = Labels::from([
         (keys::INSTANCE_TYPE.into(), machine.instance_type.clone()),
-        (keys::ZONE.into(), machine.zone.clone()),
         (keys::CAPACITY_TYPE.into(), machine.capacity_type.label().into()),
     ]);
-    if let Some(id) = &machine.reservation {
-        labels.insert(keys::RESERVATION.into(), id.clone());
+    if !machine.zone.is_empty() {
+        labels.insert(keys::ZONE.into(), machine.zone.clone());
+    }
+    if let (Some(key), Some(id)) = (provider.labels.reservation_id(), &machine.reservation) {
+        labels.insert(key.into(), id.clone());
     }
     labels
 }

@@ -88,10 +88,10 @@ impl LifecycleController {
             initialize(claim, on_success, state, out);
         } else if let Some(node) = state.cluster.node_of(claim).filter(|_| claim.is_initialized()).cloned() {
             let mut next = Node::clone(&node);
-            next.metadata.labels.insert(keys::CLASS.into(), class_name(claim).into());
+            next.metadata.labels.insert(state.provider().class.label.into(), class_name(claim).into());
             out.save_node(&node, &next, Vec::new());
             learn_from_node(claim, &node, state, out);
-            self.tagger.tag(claim, state.now, out);
+            self.tagger.tag(claim, state.view(), out);
         }
     }
 
@@ -106,7 +106,7 @@ fn with_bookkeeping(claim: &NodeClaim, view: View, out: &mut Outbox) -> NodeClai
     if !claim.metadata.has_finalizer(keys::FINALIZER) {
         next.metadata.finalizers.push(keys::FINALIZER.into());
     }
-    next.metadata.labels.insert(keys::CLASS.into(), class_name(claim).into());
+    next.metadata.labels.insert(view.provider().class.label.into(), class_name(claim).into());
     if view.in_flight.interruptions.is_at_risk(&(&claim.metadata).into()) {
         next.metadata.annotations.insert(names::AT_RISK.into(), "true".into());
         out.enqueue(Task::Acknowledge);

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use joiner_api::provider::LateLabel;
 use joiner_api::{NodeClaim, Status, Taint, keys};
 use joiner_model::{Key, Kind, Node, Resources, is_ephemeral};
 
@@ -30,8 +31,8 @@ const NOT_READY_PATIENCE: Duration = minutes(5);
 pub fn register(claim: &mut NodeClaim, on_success: &mut Vec<Effect>, state: &mut State, out: &mut Outbox) {
     let node = state.cluster.node_of(claim).filter(|_| claim.status.conditions.status("Registered") != Status::False);
     let Some(node) = node.cloned() else { return await_node(claim, state, out) };
-    if claim.metadata.label(keys::PARTITION) == Some("") {
-        return await_partition(claim, state, out);
+    if let Some(label) = state.provider().labels.late.iter().find(|late| claim.metadata.label(late.key) == Some("")) {
+        return await_late_label(claim, label, state, out);
     }
     let mut next = registered_node(claim, &node);
     if next != *node {
@@ -63,26 +64,20 @@ fn await_node(claim: &mut NodeClaim, state: &mut State, out: &mut Outbox) {
         );
     }
     if !out.wait_until(claim.metadata.created() + REGISTRATION_TIMEOUT, Task::claim(claim)) {
-        let advice = "check its console output, user data, security groups and the node role's access to the cluster";
+        let advice = state.provider().registration_advice;
         let message = format!("{} did not join within 15 minutes; {advice}", claim.status.provider_id);
         fail_claim(claim, "registration_timeout", message, state, out);
     }
 }
 
-/// Pods that spread over partitions must not see the node before it has that label.
-fn await_partition(claim: &mut NodeClaim, state: &mut State, out: &mut Outbox) {
-    if let Some(partition) =
-        state.supply.instances.get(&claim.status.provider_id).and_then(|instance| instance.partition)
-    {
-        claim.metadata.labels.insert(keys::PARTITION.into(), partition.to_string());
+/// Pods that spread over the label's values must not see the node before it has one.
+fn await_late_label(claim: &mut NodeClaim, label: &LateLabel, state: &mut State, out: &mut Outbox) {
+    let instance = state.supply.instances.get(&claim.status.provider_id);
+    if let Some(value) = instance.and_then(|instance| instance.late_labels.get(label.key)) {
+        claim.metadata.labels.insert(label.key.into(), value.clone());
     } else if state.now >= claim.metadata.created() + REGISTRATION_TIMEOUT {
-        fail_claim(
-            claim,
-            "registration_timeout",
-            "EC2 did not say in which partition its instance is".into(),
-            state,
-            out,
-        );
+        let message = format!("{} did not say {}", state.provider().compute_service, label.question);
+        fail_claim(claim, "registration_timeout", message, state, out);
     } else {
         out.list_instances_soon();
         out.enqueue_after(seconds(5), Task::claim(claim));

@@ -11,8 +11,7 @@ use crate::outbox::Outbox;
 use crate::outbox::pending::CloudPending;
 use crate::outbox::queue::Task;
 use crate::time::minutes;
-
-const TAGGED: [&str; 2] = ["karpenter.k8s.aws/tagged", "compatibility.karpenter.k8s.aws/cluster-name-tagged"];
+use crate::view::View;
 
 const RETRY_PERIOD: Duration = minutes(1);
 
@@ -31,15 +30,17 @@ enum Tagging {
 }
 
 impl Tagger {
-    pub fn tag(&mut self, claim: &NodeClaim, now: Time, out: &mut Outbox) {
+    pub fn tag(&mut self, claim: &NodeClaim, view: View, out: &mut Outbox) {
+        let now = view.now;
+        let annotations = view.provider().tagged_annotations;
         let key = Key::from(&claim.metadata);
-        if TAGGED.iter().all(|name| claim.metadata.annotations.contains_key(*name)) {
+        if annotations.iter().all(|name| claim.metadata.annotations.contains_key(*name)) {
             return self.forget(&key);
         }
         match self.by_claim.get(&key).copied() {
             Some(Tagging::Done) => {
                 let mut next = claim.clone();
-                next.metadata.annotations.extend(TAGGED.map(|name| (name.to_owned(), "true".to_owned())));
+                next.metadata.annotations.extend(annotations.iter().map(|name| (name.to_string(), "true".to_owned())));
                 out.save_claim(claim, &next, Vec::new());
             }
             Some(Tagging::Asked { retry_at }) if now < retry_at => out.enqueue_at(retry_at, Task::Claim(key)),

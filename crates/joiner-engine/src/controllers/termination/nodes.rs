@@ -35,7 +35,10 @@ impl VolumeWait {
 impl TerminationController {
     pub fn reconcile_node(&mut self, key: &Key, state: &mut State, out: &mut Outbox) {
         let Some(node) = state.cluster.nodes().get(key).cloned() else { return self.pod_checks.forget(key) };
-        if !node.metadata.is_deleting() || !node.metadata.has_finalizer(keys::FINALIZER) || !node.is_managed() {
+        if !node.metadata.is_deleting()
+            || !node.metadata.has_finalizer(keys::FINALIZER)
+            || !node.is_managed(state.provider())
+        {
             return;
         }
         let claim = state.cluster.claim_of(&node).cloned();

@@ -6,12 +6,13 @@ mod index;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_api::{CapacityBuffer, Ec2NodeClass, NodeClaim, NodeOverlay, NodePool};
-use joiner_model::{Features, Key, Kind, Node, Object, Phase, Pod, SupportingObjects, Unreadable};
+use joiner_api::{CapacityBuffer, NodeClaim, NodeClass, NodeOverlay, NodePool};
+use joiner_model::{Key, Kind, Node, Object, Phase, Pod, SupportingObjects, Unreadable};
 use rustc_hash::FxHashMap;
 
 use self::index::Index;
 use crate::objects::claims::is_draft;
+use crate::settings::Settings;
 
 #[derive(Default)]
 pub struct Cluster {
@@ -23,7 +24,7 @@ pub struct Cluster {
     /// The claims that have no instance yet.
     unlaunched: BTreeSet<Key>,
     pools: BTreeMap<Key, Arc<NodePool>>,
-    classes: BTreeMap<Key, Arc<Ec2NodeClass>>,
+    classes: BTreeMap<Key, Arc<NodeClass>>,
     overlays: BTreeMap<Key, Arc<NodeOverlay>>,
     buffers: BTreeMap<Key, Arc<CapacityBuffer>>,
     supporting: SupportingObjects,
@@ -87,7 +88,7 @@ impl Cluster {
         store(&mut self.pools, key, pool)
     }
 
-    pub(crate) fn set_class(&mut self, key: &Key, class: Option<Arc<Ec2NodeClass>>) -> Option<Arc<Ec2NodeClass>> {
+    pub(crate) fn set_class(&mut self, key: &Key, class: Option<Arc<NodeClass>>) -> Option<Arc<NodeClass>> {
         store(&mut self.classes, key, class)
     }
 
@@ -112,12 +113,15 @@ impl Cluster {
     }
 
     /// Adds an object as a watch would, if Joiner manages it and its feature is on.
-    pub(crate) fn load(&mut self, key: Key, object: Object, features: Features) {
+    pub(crate) fn load(&mut self, key: Key, object: Object, settings: &Settings) {
+        let Settings { provider, features, .. } = settings;
         match object {
             Object::Pod(pod) => _ = self.set_pod(&key, Some(pod)),
             Object::Node(node) => _ = self.set_node(&key, Some(node)),
-            Object::Claim(claim) if claim.spec.node_class_ref.is_managed() => _ = self.set_claim(&key, Some(claim)),
-            Object::Pool(pool) if pool.class_ref().is_managed() => _ = self.set_pool(&key, Some(pool)),
+            Object::Claim(claim) if claim.spec.node_class_ref.is_managed(provider) => {
+                _ = self.set_claim(&key, Some(claim))
+            }
+            Object::Pool(pool) if pool.class_ref().is_managed(provider) => _ = self.set_pool(&key, Some(pool)),
             Object::Class(class) => _ = self.set_class(&key, Some(class)),
             Object::Overlay(overlay) if features.overlays => _ = self.set_overlay(&key, Some(overlay)),
             Object::Buffer(buffer) if features.buffers => _ = self.set_buffer(&key, Some(buffer)),
@@ -153,7 +157,7 @@ impl Cluster {
         &self.pools
     }
 
-    pub fn classes(&self) -> &BTreeMap<Key, Arc<Ec2NodeClass>> {
+    pub fn classes(&self) -> &BTreeMap<Key, Arc<NodeClass>> {
         &self.classes
     }
 
@@ -214,7 +218,7 @@ impl Cluster {
                 self.claims.iter().filter(|(_, claim)| !is_draft(claim)).map(|(key, _)| key.clone()).collect()
             }
             Kind::NodePool => self.pools.keys().cloned().collect(),
-            Kind::EC2NodeClass => self.classes.keys().cloned().collect(),
+            Kind::NodeClass(_) => self.classes.keys().cloned().collect(),
             Kind::NodeOverlay => self.overlays.keys().cloned().collect(),
             Kind::CapacityBuffer => self.buffers.keys().cloned().collect(),
             _ => self.supporting.keys(kind),
@@ -227,7 +231,7 @@ impl Cluster {
             Kind::Node => self.nodes.get(key).cloned().map(Object::Node),
             Kind::NodeClaim => self.claims.get(key).cloned().map(Object::Claim),
             Kind::NodePool => self.pools.get(key).cloned().map(Object::Pool),
-            Kind::EC2NodeClass => self.classes.get(key).cloned().map(Object::Class),
+            Kind::NodeClass(_) => self.classes.get(key).cloned().map(Object::Class),
             Kind::NodeOverlay => self.overlays.get(key).cloned().map(Object::Overlay),
             Kind::CapacityBuffer => self.buffers.get(key).cloned().map(Object::Buffer),
             _ => None,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use joiner_api::Time;
 
-use crate::cloud::{InstanceQuery, InstanceState, VISIBILITY_LAG};
+use crate::cloud::{InstanceQuery, InstanceState};
 use crate::time::{backoff, minutes, seconds};
 
 /// An instance that nobody has asked about for this long is forgotten.
@@ -32,12 +32,12 @@ struct Followed {
 
 impl Terminations {
     /// The `launched` time tells an instance that is long gone from one that is too young to be listed.
-    pub fn is_gone(&self, provider_id: &str, launched: Time) -> bool {
+    pub fn is_gone(&self, provider_id: &str, launched: Time, visibility_lag: Duration) -> bool {
         self.by_provider_id.get(provider_id).is_some_and(|followed| match followed.state {
             Some(InstanceState::Terminated | InstanceState::Foreign) => true,
             // One read may be wrong.
             Some(InstanceState::Unlisted) => {
-                followed.unlisted_reads >= 2 && followed.read_at >= launched + 2 * VISIBILITY_LAG
+                followed.unlisted_reads >= 2 && followed.read_at >= launched + 2 * visibility_lag
             }
             _ => false,
         })

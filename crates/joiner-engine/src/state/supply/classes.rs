@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::{Ec2NodeClass, NodeClaim, Status, Time};
+use joiner_api::{NodeClaim, NodeClass, Status, Time};
 use joiner_model::{Catalog, Node};
 
 use super::corrections::capacity::ClassCorrections;
@@ -47,13 +47,13 @@ pub struct ClassState {
 }
 
 impl ClassState {
-    pub fn new(class: &Ec2NodeClass) -> Self {
+    pub fn new(class: &NodeClass) -> Self {
         let corrections = ClassCorrections::stored(&class.metadata);
         Self { uid: class.metadata.uid.clone(), corrections, ..Self::default() }
     }
 
     /// Takes the class to be what its status says, without asking the cloud.
-    pub fn assumed(class: &Ec2NodeClass, catalog: Arc<Catalog>) -> Self {
+    pub fn assumed(class: &NodeClass, catalog: Arc<Catalog>) -> Self {
         let conditions = &class.status.conditions;
         let failed =
             conditions.iter().filter(|each| each.status == Status::False && !ADVISORIES.contains(&each.kind.as_str()));
@@ -108,8 +108,8 @@ impl ClassState {
     }
 
     pub fn free_addresses(&self, subnet: &str) -> i64 {
-        let listed = self.resolved().and_then(|resolved| resolved.addresses.get(subnet));
-        listed.unwrap_or(&0) - self.taken_addresses.get(subnet).unwrap_or(&0)
+        let listed = self.resolved().and_then(|resolved| listed_addresses(resolved, subnet));
+        listed.unwrap_or(0) - self.taken_addresses.get(subnet).unwrap_or(&0)
     }
 
     pub fn take_addresses(&mut self, subnet: &str, count: i64) {
@@ -147,8 +147,9 @@ impl ClassState {
     pub fn note_resolved(&mut self, generation: i64, asked_at: Time, now: Time, resolved: Resolved) -> bool {
         let old = self.resolved.as_ref();
         let has_changed = self.resolved_for(generation).is_none_or(|old| !decide_alike(old, &resolved));
-        self.taken_addresses.retain(|id, _| old.is_some_and(|old| old.addresses.get(id) == resolved.addresses.get(id)));
-        if old.is_none_or(|old| old.status.capacity_reservations != resolved.status.capacity_reservations) {
+        self.taken_addresses
+            .retain(|id, _| old.is_some_and(|old| listed_addresses(old, id) == listed_addresses(&resolved, id)));
+        if old.is_none_or(|old| old.selected_reservations != resolved.selected_reservations) {
             self.reservations_changed = now;
         }
         self.corrections.keep_for(&resolved);
@@ -216,15 +217,23 @@ impl ClassState {
     }
 }
 
+fn listed_addresses(resolved: &Resolved, id: &str) -> Option<i64> {
+    resolved.subnets.iter().find(|subnet| subnet.id == id).map(|subnet| subnet.free_addresses)
+}
+
+fn drift_revision(resolved: &Resolved) -> Option<&str> {
+    resolved.drift_rules.as_ref().map(|rules| rules.revision())
+}
+
 /// Counts of free addresses change all the time, so they are left out.
 fn decide_alike(old: &Resolved, new: &Resolved) -> bool {
-    let subnets = |each: &Resolved| each.status.subnets.iter().map(|subnet| subnet.id.clone()).collect::<BTreeSet<_>>();
+    let subnets = |each: &Resolved| each.subnets.iter().map(|subnet| subnet.id.clone()).collect::<BTreeSet<_>>();
     Arc::ptr_eq(&old.catalog, &new.catalog)
         && old.checks == new.checks
-        && old.status.amis == new.status.amis
-        && old.status.security_groups == new.status.security_groups
+        && old.images == new.images
+        && drift_revision(old) == drift_revision(new)
         && subnets(old) == subnets(new)
-        && old.status.capacity_reservations == new.status.capacity_reservations
+        && old.selected_reservations == new.selected_reservations
         && old.reservations == new.reservations
         && old.is_stale == new.is_stale
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use fixedbitset::FixedBitSet;
-use joiner_api::{Requirement, keys};
+use joiner_api::Requirement;
 use joiner_model::Catalog;
 
 #[derive(Default)]
@@ -29,7 +29,9 @@ impl ClosedZones {
 
     pub fn remove_from(&self, catalog: &Catalog, available: &mut FixedBitSet) {
         for id in &self.ids {
-            available.difference_with(&catalog.passing(&Requirement::equals(keys::ZONE_ID, id)));
+            if let Some(key) = catalog.provider.labels.zone_id {
+                available.difference_with(&catalog.passing(&Requirement::equals(key, id)));
+            }
         }
     }
 }

@@ -17,6 +17,7 @@ pub mod startups;
 use std::collections::BTreeMap;
 
 use joiner_api::Meta;
+use joiner_api::ProviderInfo;
 use joiner_model::Key;
 
 use self::classes::ClassState;
@@ -83,8 +84,8 @@ impl Supply {
     }
 
     /// Reads the settings again, and returns whether they have changed.
-    pub fn read_options(&mut self, namespace: &Meta) -> bool {
-        let options = ClusterOptions::read(namespace, &self.options);
+    pub fn read_options(&mut self, namespace: &Meta, provider: &ProviderInfo) -> bool {
+        let options = ClusterOptions::read(namespace, &self.options, provider);
         let has_changed = options != self.options;
         self.options = options;
         has_changed

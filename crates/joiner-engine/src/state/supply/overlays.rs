@@ -109,7 +109,7 @@ fn tests(overlay: &NodeOverlay) -> Vec<Requirement> {
 fn group_pools(pools: &[(&NodePool, &Arc<Catalog>)], overlays: &[&NodeOverlay]) -> Vec<PoolGroup> {
     let mut groups: Vec<PoolGroup> = Vec::new();
     for &(pool, base) in pools {
-        let labels = pool.node_labels();
+        let labels = pool.node_labels(base.provider);
         let suits =
             |overlay: &&NodeOverlay| tests(overlay).iter().all(|test| base.decides(&test.key) || test.matches(&labels));
         let suits: Vec<bool> = overlays.iter().map(suits).collect();

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 
+use joiner_api::ProviderInfo;
 use joiner_api::{NodePool, Status, Time};
 
 use super::corrections::PoolCorrections;
@@ -44,7 +45,7 @@ pub enum Health {
 
 impl PoolState {
     /// Starts afresh if the state is for another version of the pool. Returns whether it did.
-    pub fn refresh(&mut self, pool: &NodePool, class_generation: i64, now: Time) -> bool {
+    pub fn refresh(&mut self, pool: &NodePool, class_generation: i64, now: Time, provider: &ProviderInfo) -> bool {
         let meta = &pool.metadata;
         let retry = meta.annotation(names::RETRY).unwrap_or_default().to_owned();
         let valid_for = PoolVersion { uid: meta.uid.clone(), generation: meta.generation, class_generation, retry };
@@ -57,7 +58,7 @@ impl PoolState {
             self.restore_health(pool);
         }
         for (machine, until) in self.corrections.interrupted(now) {
-            self.exclusions.avoid_interrupted(now, machine.clone(), *until);
+            self.exclusions.avoid_interrupted(now, machine.clone(), *until, provider);
         }
         true
     }

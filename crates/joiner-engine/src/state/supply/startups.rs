@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fixedbitset::FixedBitSet;
-use joiner_api::{NodeClaim, Operator, Requirement, Time, keys};
+use joiner_api::{NodeClaim, Operator, ProviderInfo, Requirement, Time, keys};
 use joiner_model::Catalog;
 
 use crate::time::minutes;
@@ -42,21 +42,31 @@ impl Failure {
         (self.zone.as_deref(), family, self.blames_pool && self.confirms_pool)
     }
 
-    fn clear_by(&mut self, working: &NodeClaim) {
+    fn clear_by(&mut self, working: &NodeClaim, provider: &ProviderInfo) {
         self.zone.take_if(|zone| working.metadata.label(keys::ZONE) == Some(zone));
-        self.family.take_if(|family| working.metadata.label(keys::FAMILY) == Some(family));
+        self.family.take_if(|family| family_of(working, provider) == Some(family));
         self.blames_pool = false;
     }
 }
 
+fn family_of<'a>(claim: &'a NodeClaim, provider: &ProviderInfo) -> Option<&'a str> {
+    claim.metadata.label(provider.labels.family?)
+}
+
 impl Startups {
     /// `others` are the pool's claims. Those that work, and are no older, narrow down the cause.
-    pub fn note_failure<'a>(&mut self, now: Time, claim: &NodeClaim, others: impl Iterator<Item = &'a NodeClaim>) {
+    pub fn note_failure<'a>(
+        &mut self,
+        now: Time,
+        claim: &NodeClaim,
+        others: impl Iterator<Item = &'a NodeClaim>,
+        provider: &ProviderInfo,
+    ) {
         let mut failure = Failure {
             launched: claim.metadata.created(),
             at: now,
             zone: claim.metadata.label(keys::ZONE).map(Into::into),
-            family: claim.metadata.label(keys::FAMILY).map(Into::into),
+            family: family_of(claim, provider).map(Into::into),
             blames_pool: true,
             confirms_family: false,
             confirms_pool: false,
@@ -64,7 +74,7 @@ impl Startups {
         for other in
             others.filter(|other| other.is_initialized() && other.metadata.created() >= claim.metadata.created())
         {
-            failure.clear_by(other);
+            failure.clear_by(other, provider);
         }
         for earlier in &self.failures {
             if failure.is_independent_of(earlier) {
@@ -77,9 +87,9 @@ impl Startups {
         self.failures.push(failure);
     }
 
-    pub fn note_success(&mut self, claim: &NodeClaim) {
+    pub fn note_success(&mut self, claim: &NodeClaim, provider: &ProviderInfo) {
         for failure in &mut self.failures {
-            failure.clear_by(claim);
+            failure.clear_by(claim, provider);
         }
     }
 
@@ -111,7 +121,9 @@ impl Startups {
         }
         let (zones, families) = (self.zones(), self.families());
         let in_zones = catalog.passing(&Requirement::new(keys::ZONE, Operator::In, zones));
-        [in_zones, catalog.passing(&Requirement::new(keys::FAMILY, Operator::In, families))].into()
+        let of_families =
+            catalog.provider.labels.family.map(|key| catalog.passing(&Requirement::new(key, Operator::In, families)));
+        [in_zones].into_iter().chain(of_families).collect()
     }
 
     pub fn describe(&self) -> Option<String> {

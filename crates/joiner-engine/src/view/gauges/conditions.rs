@@ -1,6 +1,6 @@
 //! Gauges for the conditions and deletions of claims, pools, classes and nodes.
 
-use joiner_api::{Conditions, Meta, keys};
+use joiner_api::{Conditions, Meta, ProviderInfo, keys};
 use joiner_model::{Kind, Object};
 
 use super::Gauges;
@@ -14,10 +14,10 @@ pub struct SeriesFamily {
 
 impl SeriesFamily {
     /// Each series comes under a prefix with the object's kind, and in Karpenter's older form without.
-    pub fn all_of(kind: Kind, meta: &Meta) -> Vec<Self> {
+    pub fn all_of(kind: Kind, meta: &Meta, provider: &ProviderInfo) -> Vec<Self> {
         let copied = [
             ("karpenter_sh_nodepool", keys::POOL),
-            ("karpenter_k8s_aws_ec2nodeclass", keys::CLASS),
+            (provider.class.metric_label, provider.class.label),
             ("karpenter_sh_initialized", keys::INITIALIZED),
         ];
         let copied = match kind {
@@ -54,10 +54,10 @@ pub fn metadata_and_conditions(object: &Object) -> Option<(&Meta, &Conditions)> 
 
 impl View<'_> {
     pub(super) fn condition_gauges(&self, gauge: Gauges) {
-        for kind in [Kind::Node, Kind::NodeClaim, Kind::NodePool, Kind::EC2NodeClass, Kind::CapacityBuffer] {
+        for kind in [Kind::Node, Kind::NodeClaim, Kind::NodePool, self.class_kind(), Kind::CapacityBuffer] {
             for object in self.cluster.keys(kind).iter().filter_map(|key| self.cluster.whole(kind, key)) {
                 let Some((meta, conditions)) = metadata_and_conditions(&object) else { continue };
-                for family in SeriesFamily::all_of(kind, meta) {
+                for family in SeriesFamily::all_of(kind, meta, self.provider()) {
                     self.object_gauges(&family, meta, conditions, gauge);
                 }
             }

@@ -105,7 +105,7 @@ impl View<'_> {
     }
 
     fn unreadable_gauges(&self, gauge: Gauges) {
-        for kind in self.settings.features.kinds() {
+        for kind in self.settings.features.kinds(self.provider()) {
             let count = self.cluster.unreadable().keys().filter(|(own, _)| *own == kind).count();
             gauge("joiner_unreadable_objects", &[("kind", kind.as_str())], count as f64);
         }

@@ -1,6 +1,5 @@
 //! Gauges for each node's size and load.
 
-use joiner_api::keys;
 use joiner_model::Resources;
 
 use super::{Gauges, by_resource};
@@ -17,10 +16,12 @@ impl View<'_> {
         let mut all_room = Resources::default();
         for node in self.cluster.nodes().values() {
             let meta = &node.metadata;
-            let well_known = meta.labels.iter().filter(|(key, _)| keys::is_well_known(key));
+            let well_known = meta.labels.iter().filter(|(key, _)| (self.provider().labels.is_well_known)(key));
             let named: Vec<(String, &str)> = well_known.map(|(key, value)| (short_name(key), value.as_str())).collect();
-            let mut labels =
-                vec![("node_name", meta.name.as_str()), ("managed", if node.is_managed() { "true" } else { "false" })];
+            let mut labels = vec![
+                ("node_name", meta.name.as_str()),
+                ("managed", if node.is_managed(self.provider()) { "true" } else { "false" }),
+            ];
             labels.extend(named.iter().map(|(key, value)| (key.as_str(), *value)));
             let pods = || self.cluster.pods_on(&meta.name);
             let daemons = || pods().filter(|pod| pod.is_daemon());

@@ -23,7 +23,9 @@ impl View<'_> {
         for (key, class) in self.supply.classes() {
             let Some(resolved) = class.resolved() else { continue };
             let labels = [("nodeclass", key.name())];
-            gauge("karpenter_ec2nodeclasses_userdata_bytes", &labels, resolved.user_data_bytes as f64);
+            for (name, value) in &resolved.gauges {
+                gauge(name, &labels, *value);
+            }
             gauge("joiner_prices_estimated", &labels, f64::from(resolved.price_problem.is_some()));
         }
         let mut offerings: BTreeMap<(&str, &str, CapacityType), OfferingSeries> = BTreeMap::new();
@@ -41,10 +43,12 @@ impl View<'_> {
                     .or_insert(OfferingSeries { is_available: false, price: offering.price });
                 series.is_available |=
                     available.contains(id) && catalog.reservation(id).is_none_or(|each| free.get(&each.id) > Some(&0));
-                let number = |key: &str| catalog.label(id, key).and_then(|text| text.parse().ok()).unwrap_or(0.0);
+                // The labels have the nominal size, which is more than a node's capacity.
+                let number = |key: Option<&str>| catalog.label(id, key?)?.parse().ok();
+                let capacity = &catalog.instance_type(id).capacity;
                 types.entry(name).or_insert_with(|| TypeSeries {
-                    cpus: number("karpenter.k8s.aws/instance-cpu"),
-                    mebibytes: number("karpenter.k8s.aws/instance-memory"),
+                    cpus: number(catalog.provider.labels.cpus).unwrap_or(capacity.cpu as f64 / 1000.0),
+                    mebibytes: number(catalog.provider.labels.mebibytes).unwrap_or((capacity.memory >> 20) as f64),
                 });
             }
         }

@@ -34,7 +34,7 @@ impl View<'_> {
                 ("instance_type", of_node(keys::INSTANCE_TYPE)),
                 ("phase", &pod.metrics_info.phase),
                 ("ready", truth(is_ready(pod))),
-                ("managed", truth(node.is_some_and(|node| node.is_managed()))),
+                ("managed", truth(node.is_some_and(|node| node.is_managed(self.provider())))),
             ];
             gauge("karpenter_pods_state", &labels, 1.0);
             if let Some(clock) = self.in_flight.pod_clocks.get(&pod.key) {

@@ -1,5 +1,6 @@
 //! What the engine cannot be sure of is not deleted.
 
+use joiner_api::aws::AWS;
 use joiner_engine::Input;
 use joiner_model::{Decoder, Kind};
 use serde_json::json;
@@ -43,10 +44,10 @@ fn a_class_is_not_released_while_a_claim_cannot_be_read() {
     let garbled = json!({"metadata": {"name": "odd", "resourceVersion": "1"}, "spec": 3}).to_string();
     let (key, claim) = Decoder::default().decode_or_mark(Kind::NodeClaim, garbled.as_bytes()).unwrap();
     rig.engine.handle(rig.now, Input::Changed(Kind::NodeClaim, key.clone(), claim));
-    rig.delete(Kind::EC2NodeClass, "default");
+    rig.delete(Kind::NodeClass(&AWS), "default");
     rig.run(60);
-    assert_eq!(rig.all(Kind::EC2NodeClass).count(), 1);
+    assert_eq!(rig.all(Kind::NodeClass(&AWS)).count(), 1);
     rig.engine.handle(rig.now, Input::Removed(Kind::NodeClaim, key, 2));
     rig.run(15);
-    assert_eq!(rig.all(Kind::EC2NodeClass).count(), 0);
+    assert_eq!(rig.all(Kind::NodeClass(&AWS)).count(), 0);
 }

@@ -1,5 +1,6 @@
 //! Fleet replies with errors: each must cost no more than its evidence covers.
 
+use joiner_api::aws::AWS;
 use joiner_api::keys;
 use joiner_engine::{Settings, names};
 use joiner_model::Kind;
@@ -202,7 +203,7 @@ fn a_zone_that_refused_one_type_after_another_is_tried_again_within_two_minutes(
 
 #[test]
 fn a_denied_family_is_used_again_once_the_denial_is_forgotten() {
-    let denied_for = Settings::default().denied_for.as_secs();
+    let denied_for = Settings::new(&AWS).denied_for.as_secs();
     let dry_runs_fail = FailingCall { action: "RunInstances".into(), error: ApiError::new("InternalError", "") };
     let timeline = vec![
         (0, set_cloud_faults(CloudFaults { denied: vec!["c6a.*".into()], ..CloudFaults::default() })),

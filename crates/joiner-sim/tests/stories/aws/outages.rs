@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::executor::block_on;
+use joiner_api::aws::AWS;
 use joiner_api::{Ec2NodeClass, Labels};
+use joiner_engine::cloud::Cloud;
 use joiner_engine::cloud::{CloudCall, CloudReply, LaunchSpec};
 use joiner_model::Kind;
 use joiner_sim::{Action, ApiError, CloudFaults, FailingCall, FakeAws};
@@ -45,11 +47,11 @@ fn a_lookup_that_fails_shows_on_the_class_until_a_minute_after_it_works() {
         rig.aws.set_faults(down(service));
         rig.restart();
         rig.run(200);
-        assert_eq!(rig.condition(Kind::EC2NodeClass, "default", "Ready")["status"], "True");
-        assert!(rig.condition(Kind::EC2NodeClass, "default", "LookupsCurrent").to_string().contains(action));
+        assert_eq!(rig.condition(Kind::NodeClass(&AWS), "default", "Ready")["status"], "True");
+        assert!(rig.condition(Kind::NodeClass(&AWS), "default", "LookupsCurrent").to_string().contains(action));
         rig.aws.set_faults(CloudFaults::default());
         rig.run(62);
-        assert!(rig.condition(Kind::EC2NodeClass, "default", "LookupsCurrent").is_null(), "{service}");
+        assert!(rig.condition(Kind::NodeClass(&AWS), "default", "LookupsCurrent").is_null(), "{service}");
     }
 }
 
@@ -58,10 +60,10 @@ fn a_new_class_says_which_service_it_waits_for_and_is_ready_half_a_minute_after_
     let mut rig = Rig::new();
     rig.aws.set_faults(down("iam"));
     rig.run(600);
-    assert!(rig.condition(Kind::EC2NodeClass, "default", "Ready").to_string().contains("GetInstanceProfile"));
+    assert!(rig.condition(Kind::NodeClass(&AWS), "default", "Ready").to_string().contains("GetInstanceProfile"));
     rig.aws.set_faults(CloudFaults::default());
     rig.run(31);
-    assert_eq!(rig.condition(Kind::EC2NodeClass, "default", "Ready")["status"], "True");
+    assert_eq!(rig.condition(Kind::NodeClass(&AWS), "default", "Ready")["status"], "True");
 }
 
 #[test]
@@ -70,10 +72,10 @@ fn a_failed_dry_run_is_reported_and_shows_on_the_class_until_it_passes() {
     rig.aws.set_faults(failing("RunInstances", "InvalidBlockDeviceMapping", "the volume is too small"));
     rig.run(200);
     assert_eq!(rig.journal.iter().filter(|report| report.detail.contains("the volume is too small")).count(), 1);
-    assert_eq!(rig.condition(Kind::EC2NodeClass, "default", "DryRunSucceeded")["status"], "False");
+    assert_eq!(rig.condition(Kind::NodeClass(&AWS), "default", "DryRunSucceeded")["status"], "False");
     rig.aws.set_faults(CloudFaults::default());
     rig.run(62);
-    assert!(rig.condition(Kind::EC2NodeClass, "default", "DryRunSucceeded").is_null());
+    assert!(rig.condition(Kind::NodeClass(&AWS), "default", "DryRunSucceeded").is_null());
 }
 
 #[test]
@@ -81,16 +83,16 @@ fn a_class_whose_launch_template_is_invalid_is_not_ready() {
     let mut rig = Rig::new();
     rig.aws.set_faults(failing("CreateLaunchTemplate", "InvalidBlockDeviceMapping", "iops is not for gp2"));
     rig.run(5);
-    assert_eq!(rig.condition(Kind::EC2NodeClass, "default", "Ready")["status"], "False");
-    assert!(rig.condition(Kind::EC2NodeClass, "default", "ValidationSucceeded").to_string().contains("iops"));
+    assert_eq!(rig.condition(Kind::NodeClass(&AWS), "default", "Ready")["status"], "False");
+    assert!(rig.condition(Kind::NodeClass(&AWS), "default", "ValidationSucceeded").to_string().contains("iops"));
 }
 
 #[test]
 fn a_launch_does_not_wait_for_a_price_refresh() {
     let aws = Arc::new(FakeAws::new(REGION.clone(), "i-", 0));
     let provider = provider(&aws);
-    let class = Ec2NodeClass::plain("default");
-    let resolve = |now| provider.execute(CloudCall::Resolve(class.clone().into(), None), now);
+    let class = Arc::new((AWS.class.read)(&serde_json::json!(Ec2NodeClass::plain("default"))).unwrap());
+    let resolve = |now| provider.execute(CloudCall::Resolve(class.clone(), None), now);
     let Ok(CloudReply::Resolved(resolved)) = block_on(resolve(START)) else { panic!("the class did not resolve") };
 
     let next_day = START + Duration::from_secs(24 * 3600);
@@ -99,12 +101,13 @@ fn a_launch_does_not_wait_for_a_price_refresh() {
     assert!(refresh.as_mut().now_or_never().is_none());
 
     let needs = LaunchSpec {
-        class: Ec2NodeClass { status: resolved.status, ..class.clone() }.into(),
+        class: class.clone(),
+        status: resolved.status.clone(),
         labels: Labels::new(),
         taints: Vec::new(),
         machines: vec![resolved.catalog.offering_key(0)],
         is_ranked: false,
-        full_subnets: Vec::new(),
+        subnets: resolved.subnets.iter().map(|subnet| subnet.id.clone()).collect(),
         devices: Default::default(),
         min_values_relaxed: false,
     };

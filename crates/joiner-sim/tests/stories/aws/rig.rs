@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::executor::block_on;
+use joiner_api::aws::AWS;
 use joiner_api::{Time, keys};
 use joiner_ec2::{Provider, ProviderSettings};
+use joiner_engine::cloud::Cloud;
 use joiner_engine::{Effect, Engine, Input, KubeCall, KubeReply, Reply, Report, Settings, names};
 use joiner_model::{Decoder, Key, Kind, Object};
 use joiner_sim::{FakeAws, Trace, merge};
@@ -57,13 +59,13 @@ impl Rig {
             aws,
             now: START,
             journal: Vec::new(),
-            engine: Engine::new(Settings::default(), START, 0),
+            engine: Engine::new(Settings::new(&AWS), START, 0),
             documents: BTreeMap::new(),
             version: 0,
             trace: traces::begin(),
         };
         rig.aws.log_requests();
-        rig.create(Kind::EC2NodeClass, class());
+        rig.create(Kind::NodeClass(&AWS), class());
         rig.create(Kind::NodePool, general_pool(&[]));
         rig.restart();
         rig
@@ -73,8 +75,8 @@ impl Rig {
     pub fn restart(&mut self) {
         self.version += 1;
         self.provider = provider(&self.aws);
-        self.engine = Engine::new(Settings::default(), self.now, self.version);
-        for kind in Settings::default().features.kinds() {
+        self.engine = Engine::new(Settings::new(&AWS), self.now, self.version);
+        for kind in Settings::new(&AWS).features.kinds(&AWS) {
             let objects = self.all(kind).map(|document| decode(kind, document)).collect();
             self.engine.handle(self.now, Input::Listed(kind, objects));
         }

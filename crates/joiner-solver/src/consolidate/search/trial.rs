@@ -183,7 +183,7 @@ impl Search<'_> {
             }
         }
         let new_cost: f64 = (first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
-        // Whichever alternatives EC2 picks, the move must still save.
+        // Whichever alternatives the cloud picks, the move must still save.
         let markup = if at_any_price { f64::INFINITY } else { (old_cost - min_saving.max(1e-9)) / new_cost.max(1e-9) };
         let mut waiting: BTreeMap<ShapeId, Vec<usize>> = BTreeMap::new();
         for MovablePod { shape, pod } in set.iter().flat_map(|index| &self.pods[*index]) {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use joiner_api::ProviderInfo;
 use joiner_api::{Meta, NodeClaim, Time, keys};
 use joiner_model::{Catalog, InstanceType, Node, Resources, digest};
 use serde::{Deserialize, Serialize};
@@ -72,9 +73,9 @@ fn estimate(predicted: i64, amounts: &[i64]) -> i64 {
 
 impl Reading {
     /// A resource that the node does not report may only be waiting for its device plugin, so it is left out.
-    fn of(claim: &NodeClaim, node: &Node, predicted: &Resources) -> Self {
+    fn of(claim: &NodeClaim, node: &Node, predicted: &Resources, provider: &ProviderInfo) -> Self {
         let mut room = Room::new();
-        for (name, _) in predicted.iter().filter(|(name, _)| *name != keys::EFA) {
+        for (name, _) in predicted.iter().filter(|(name, _)| !provider.optional_resources.contains(name)) {
             // The kubelet counts a device in `capacity` even while it is unhealthy.
             let amount = if is_device(name) { node.capacity.get(name) } else { node.allocatable.get(name) };
             if amount > 0 {
@@ -120,8 +121,7 @@ impl ClassCorrections {
 
     /// Forgets the readings if the class's images or settings are no longer those that they were taken with.
     pub fn keep_for(&mut self, resolved: &Resolved) {
-        let images: Vec<String> = resolved.status.amis.iter().map(|image| image.id.clone()).collect();
-        let valid_for = digest::of_class(&resolved.hash, &images);
+        let valid_for = digest::of_class(&resolved.hash, &resolved.images);
         if self.valid_for != valid_for {
             *self = Self { valid_for, ..Self::default() };
         }
@@ -161,7 +161,7 @@ impl ClassCorrections {
         else {
             return false;
         };
-        let mut reading = Reading::of(claim, node, &instance_type.allocatable);
+        let mut reading = Reading::of(claim, node, &instance_type.allocatable, predicted.provider);
         reading.drop_lapsed_amounts(now, &instance_type.allocatable);
         let has_changed = self.record(&instance_type.name, reading);
         if has_changed {

@@ -13,6 +13,7 @@ const SUSPICIOUS: usize = 3;
 
 #[derive(Clone, Default)]
 pub struct Denials {
+    size_separator: char,
     /// When the refusal of each type is forgotten.
     denied: BTreeMap<String, Time>,
     /// The type that was refused first, and so the one that is wanted most.
@@ -24,11 +25,16 @@ pub struct Denials {
     pub(super) careful_until: Option<Time>,
 }
 
-fn parts(instance_type: &str) -> (&str, &str) {
-    instance_type.split_once('.').unwrap_or((instance_type, ""))
-}
-
 impl Denials {
+    pub fn new(size_separator: char) -> Self {
+        Self { size_separator, ..Self::default() }
+    }
+
+    /// The family and the size of an instance type.
+    fn parts<'a>(&self, instance_type: &'a str) -> (&'a str, &'a str) {
+        instance_type.split_once(self.size_separator).unwrap_or((instance_type, ""))
+    }
+
     pub fn deny(&mut self, instance_type: &str, until: Time) {
         // A type that launched before is refused now, so the policy is new and the old evidence is void.
         if self.allowed.contains(instance_type) {
@@ -48,22 +54,23 @@ impl Denials {
 
     fn infer(&mut self) {
         let (good_families, good_sizes): (BTreeSet<&str>, BTreeSet<&str>) =
-            self.allowed.iter().map(|name| parts(name)).unzip();
-        let denied = || self.denied.keys().map(|name| parts(name));
+            self.allowed.iter().map(|name| self.parts(name)).unzip();
+        let denied = || self.denied.keys().map(|name| self.parts(name));
         let sizes: BTreeSet<&str> = denied()
             .filter(|(family, size)| good_families.contains(family) && !good_sizes.contains(size))
             .map(|(_, size)| size)
             .collect();
         let is_explained = |size: &str| sizes.contains(size);
-        self.families = denied()
+        let families = denied()
             .filter(|(family, size)| !good_families.contains(family) && !is_explained(size))
             .map(|(family, _)| family.into())
             .collect();
         self.sizes = sizes.into_iter().map(Into::into).collect();
+        self.families = families;
     }
 
     pub fn bars(&self, instance_type: &str) -> bool {
-        let (family, size) = parts(instance_type);
+        let (family, size) = self.parts(instance_type);
         self.families.contains(family) || self.sizes.contains(size) || self.denied.contains_key(instance_type)
     }
 
@@ -78,19 +85,19 @@ impl Denials {
     /// The type whose dry run would best tell a rule on sizes from one on families, among types sorted by price.
     pub fn next_probe<'a>(&self, types: impl Iterator<Item = &'a str> + Clone) -> Option<&'a str> {
         let denials_of =
-            |pick: &dyn Fn((&str, &str)) -> bool| self.denied.keys().filter(|name| pick(parts(name))).count();
-        let good_sizes: BTreeSet<&str> = self.allowed.iter().map(|name| parts(name).1).collect();
+            |pick: &dyn Fn((&str, &str)) -> bool| self.denied.keys().filter(|name| pick(self.parts(name))).count();
+        let good_sizes: BTreeSet<&str> = self.allowed.iter().map(|name| self.parts(name).1).collect();
         self.families.iter().find_map(|family| {
-            let untried = types.clone().filter(|name| parts(name).0 == family && !self.denied.contains_key(*name));
+            let untried = types.clone().filter(|name| self.parts(name).0 == family && !self.denied.contains_key(*name));
             if !good_sizes.is_empty() {
                 let is_confirmed = denials_of(&|(of, size)| of == family && good_sizes.contains(size)) > 0;
-                return untried.filter(|_| !is_confirmed).find(|name| good_sizes.contains(parts(name).1));
+                return untried.filter(|_| !is_confirmed).find(|name| good_sizes.contains(self.parts(name).1));
             }
             let is_suspect =
                 |size: &str| denials_of(&|(_, other)| other == size) >= SUSPICIOUS.min(self.families.len());
             let is_worth_it = denials_of(&|(of, _)| of == family) == 1
                 && denials_of(&|(of, size)| of == family && is_suspect(size)) == 1;
-            untried.filter(|_| is_worth_it).min_by_key(|name| denials_of(&|(_, size)| size == parts(name).1))
+            untried.filter(|_| is_worth_it).min_by_key(|name| denials_of(&|(_, size)| size == self.parts(name).1))
         })
     }
 
@@ -102,7 +109,7 @@ impl Denials {
         self.denied.retain(|_, until| *until > now);
         self.first_denied.take_if(|name| !self.denied.contains_key(name));
         if self.careful_until.is_some_and(|until| until <= now) {
-            *self = Self::default();
+            *self = Self::new(self.size_separator);
         }
         self.infer();
     }
@@ -116,12 +123,12 @@ impl Denials {
         let singles = self
             .denied
             .keys()
-            .filter(|name| !self.families.contains(parts(name).0) && !self.sizes.contains(parts(name).1));
+            .filter(|name| !self.families.contains(self.parts(name).0) && !self.sizes.contains(self.parts(name).1));
         let patterns = self
             .families
             .iter()
-            .map(|family| format!("{family}.*"))
-            .chain(self.sizes.iter().map(|size| format!("*.{size}")));
+            .map(|family| format!("{family}{}*", self.size_separator))
+            .chain(self.sizes.iter().map(|size| format!("*{}{size}", self.size_separator)));
         patterns.chain(singles.cloned()).collect()
     }
 }
@@ -135,11 +142,13 @@ mod tests {
     /// Always asks for the largest size of the cheapest family left, with one probe between launches.
     fn calls_until_launch(allows: impl Fn(&str) -> bool) -> (usize, String) {
         let types: Vec<String> = (0..100).flat_map(|family| SIZES.map(|size| format!("f{family:02}.{size}"))).collect();
-        let mut denials = Denials { careful_until: Some(Time(1)), ..Denials::default() };
+        let mut denials = Denials { careful_until: Some(Time(1)), ..Denials::new('.') };
         for calls in 1.. {
             let open = types.iter().filter(|name| !denials.bars(name));
             let wanted = open
-                .min_by_key(|name| (parts(name).0, 9 - SIZES.iter().position(|size| *size == parts(name).1).unwrap()))
+                .min_by_key(|name| {
+                    (denials.parts(name).0, 9 - SIZES.iter().position(|size| *size == denials.parts(name).1).unwrap())
+                })
                 .unwrap();
             if allows(wanted) {
                 return (calls, wanted.clone());

@@ -10,12 +10,11 @@ use joiner_model::OfferingKey;
 
 use super::Exclusions;
 use crate::cloud::{Cause, LaunchSpec};
+use crate::settings::Settings;
 use crate::time::{backoff, minutes, seconds};
 
 const FIRST_RECHECK: Duration = seconds(10);
 const MAX_RECHECK_PAUSE: Duration = minutes(15);
-/// EC2 allows two dry runs a second.
-const PAUSE: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_FAILURE: Duration = seconds(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,9 +82,10 @@ impl Exclusions {
         kind: DryRunKind,
         machine: &OfferingKey,
         outcome: Result<(), Cause>,
-        denied_for: Duration,
+        settings: &Settings,
     ) {
-        self.dry_runs.not_before = now + PAUSE;
+        let denied_for = settings.denied_for;
+        self.dry_runs.not_before = now + settings.provider.timings.dry_run_pause;
         self.dry_runs.is_running = false;
         match (kind, outcome, self.denials.get_mut(&machine.capacity_type)) {
             (DryRunKind::Recheck, Ok(()), Some(_)) => {

@@ -14,13 +14,13 @@ use std::fmt;
 use std::time::Duration;
 
 use fixedbitset::FixedBitSet;
-use joiner_api::nodeclass::SubnetStatus;
-use joiner_api::{Labels, Time};
+use joiner_api::{Labels, ProviderInfo, Time};
 use joiner_model::{CapacityType, Catalog, OfferingId, OfferingKey};
 
 use self::denials::Denials;
 use self::dry_runs::DryRuns;
 use self::unclassified::UnclassifiedFailures;
+use crate::cloud::Subnet;
 use crate::report::{Problem, some_of};
 use crate::time::{backoff, minutes, seconds};
 
@@ -85,23 +85,6 @@ pub struct Avoided {
     pub until: Time,
 }
 
-/// EC2's vCPU quotas, by the start of a type's name. All other families share the standard quota.
-fn quota_group(instance_type: &str) -> &'static str {
-    let groups = [
-        ("dl", "DL"),
-        ("f", "F"),
-        ("g", "G and VT"),
-        ("vt", "G and VT"),
-        ("hpc", "HPC"),
-        ("inf", "Inf"),
-        ("p", "P"),
-        ("trn", "Trn"),
-        ("u", "high-memory"),
-        ("x", "X"),
-    ];
-    groups.into_iter().find(|(prefix, _)| instance_type.starts_with(prefix)).map_or("standard", |(_, group)| group)
-}
-
 impl Exclusions {
     fn add(&mut self, now: Time, scope: Scope, span: Span, reason: &'static str, message: &str) {
         let fresh = || Exclusion { until: now, is_active: false, strikes: 0, reason, message: String::new() };
@@ -124,9 +107,10 @@ impl Exclusions {
     }
 
     /// Avoids the offering for a few minutes, and in any case `until` then.
-    pub fn avoid_interrupted(&mut self, now: Time, machine: OfferingKey, until: Time) {
+    pub fn avoid_interrupted(&mut self, now: Time, machine: OfferingKey, until: Time, provider: &ProviderInfo) {
+        let message = format!("{} is taking such instances back", provider.compute_service);
         let scope = Scope::Offering(machine);
-        self.add(now, scope.clone(), CAPACITY, "Interrupted", "EC2 is taking such instances back");
+        self.add(now, scope.clone(), CAPACITY, "Interrupted", &message);
         self.scopes.entry(scope).and_modify(|exclusion| exclusion.until = exclusion.until.max(until));
     }
 
@@ -148,7 +132,7 @@ impl Exclusions {
         self.denials.get(&capacity_type)
     }
 
-    pub fn apply(&self, catalog: &Catalog, subnets: &[SubnetStatus], available: &mut FixedBitSet) {
+    pub fn apply(&self, catalog: &Catalog, subnets: &[Subnet], available: &mut FixedBitSet) {
         let full = self.full_subnets();
         let is_full = |zone: &str| {
             !full.is_empty() && subnets.iter().all(|subnet| subnet.zone != zone || full.contains(&subnet.id))
@@ -176,7 +160,7 @@ impl Exclusions {
                 Scope::Quota { capacity_type, group, from_cpu } => {
                     *capacity_type == offering.capacity_type
                         && machine.capacity.cpu >= *from_cpu
-                        && quota_group(&machine.name) == *group
+                        && (catalog.provider.quota_group)(&machine.name) == *group
                 }
                 Scope::Subnet(_) => is_full(&catalog.zones[offering.zone].name),
                 Scope::Zone(zone) => *zone == catalog.zones[offering.zone].name,

@@ -7,7 +7,7 @@ use joiner_api::Time;
 use joiner_model::{Catalog, OfferingKey};
 
 use super::denials::Denials;
-use super::{CAPACITY, Exclusions, Scope, Span, UNEXPLAINED, quota_group};
+use super::{CAPACITY, Exclusions, Scope, Span, UNEXPLAINED};
 use crate::cloud::{Cause, Failure};
 use crate::time::{minutes, seconds};
 
@@ -61,7 +61,7 @@ impl Exclusions {
         self.count_zone_failures(outcome);
         let is_request_sound = outcome.is_request_sound();
         let is_denial_local = outcome.is_denied_in_one_zone();
-        let mut has_narrowed = !is_denial_local && self.learn_of_denials(now, outcome, denied_for);
+        let mut has_narrowed = !is_denial_local && self.learn_of_denials(now, catalog, outcome, denied_for);
         for failure in outcome.failures {
             let blamed = outcome.blamed(failure);
             let offerings = || blamed.iter().cloned().map(Scope::Offering).collect();
@@ -155,7 +155,13 @@ impl Exclusions {
     }
 
     /// Returns whether the reply has a denial that tells something.
-    fn learn_of_denials(&mut self, now: Time, outcome: &LaunchOutcome, denied_for: Duration) -> bool {
+    fn learn_of_denials(
+        &mut self,
+        now: Time,
+        catalog: &Catalog,
+        outcome: &LaunchOutcome,
+        denied_for: Duration,
+    ) -> bool {
         let failures: Vec<&Failure> = outcome.failures.iter().filter(|each| each.cause == Cause::TypeDenied).collect();
         let Some(last) = failures.last() else { return false };
         let Some(capacity_type) = last.machine.as_ref().or(outcome.asked.first()).map(|machine| machine.capacity_type)
@@ -171,9 +177,10 @@ impl Exclusions {
             // Blaming every type of several says only that at least one is denied.
             culprits.clear();
         }
-        let denials = self.denials.entry(capacity_type).or_default();
+        let denials =
+            self.denials.entry(capacity_type).or_insert_with(|| Denials::new(catalog.provider.size_separator));
         if culprits.is_empty() && asked.iter().all(|name| denials.is_known_good(name)) {
-            *denials = Denials::default();
+            *denials = Denials::new(catalog.provider.size_separator);
         }
         denials.careful_until = Some(now + denied_for);
         for name in culprits {
@@ -187,7 +194,11 @@ impl Exclusions {
 
 fn quota_scope(catalog: &Catalog, machine: &OfferingKey) -> Option<Scope> {
     let from_cpu = catalog.instance_type(catalog.find(machine)?).capacity.cpu;
-    Some(Scope::Quota { capacity_type: machine.capacity_type, group: quota_group(&machine.instance_type), from_cpu })
+    Some(Scope::Quota {
+        capacity_type: machine.capacity_type,
+        group: (catalog.provider.quota_group)(&machine.instance_type),
+        from_cpu,
+    })
 }
 
 #[cfg(test)]

@@ -16,13 +16,12 @@ use super::{Exclusions, Scope, UNEXPLAINED, has_labels};
 use crate::cloud::{Cause, Failure};
 use crate::time::{minutes, seconds};
 
-/// Outlasts the ten seconds or so that IAM takes to tell EC2 of a change.
+/// This outlasts the ten seconds or so that a new permission takes to spread through a cloud.
 const PATIENCE: Duration = seconds(15);
-/// Longer than any exclusion that is made here, so that a fault that outlasts one is not waited out again.
+/// This is longer than any exclusion that is made here, so that a fault that outlasts one is not waited out again.
 const MEMORY: Duration = minutes(6);
-/// What a fault may be confined to. The architecture and the GPU's maker stand for the image.
-const TRAITS: [&str; 5] =
-    [keys::INSTANCE_TYPE, keys::ZONE, keys::CAPACITY_TYPE, keys::ARCH, "karpenter.k8s.aws/instance-gpu-manufacturer"];
+/// What a fault may be confined to, besides the GPU's maker. That and the architecture stand for the image.
+const TRAITS: [&str; 4] = [keys::INSTANCE_TYPE, keys::ZONE, keys::CAPACITY_TYPE, keys::ARCH];
 
 #[derive(Default)]
 pub(super) struct UnclassifiedFailures {
@@ -101,7 +100,7 @@ fn covers(scope: &Scope, catalog: &Catalog, machine: &OfferingKey) -> bool {
 fn shared_labels(catalog: &Catalog, machines: &BTreeSet<OfferingKey>) -> Labels {
     let offerings: Vec<_> = machines.iter().filter_map(|machine| catalog.find(machine)).collect();
     let mut shared = Labels::new();
-    for key in TRAITS {
+    for key in TRAITS.into_iter().chain(catalog.provider.labels.gpu_maker) {
         let mut values = offerings.iter().map(|id| catalog.label(*id, key));
         if let Some(Some(first)) = values.next()
             && values.all(|value| value == Some(first))

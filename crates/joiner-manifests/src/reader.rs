@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_api::admission::{self, Problem};
-use joiner_api::{Meta, keys};
+use joiner_api::aws::AWS;
+use joiner_api::{Ec2NodeClass, Meta, keys};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Manifests, Workload};
-use crate::{Decoder, Key, Kind, Object, Owner, Phase};
+use crate::{Manifests, Workload};
+use joiner_model::{Decoder, Key, Kind, Object, Owner, Phase};
 
 /// This limit makes a typo in `replicas` an error, not an hour of swapping.
 const MAX_REPLICAS: u64 = 200_000;
@@ -88,7 +90,7 @@ impl Reader {
 
     /// Whether `add` looks at more of such an object than its kind.
     pub fn reads(kind: &str) -> bool {
-        Self::goes_last(kind) || Kind::named(kind).is_some() || kind == "PriorityClass"
+        Self::goes_last(kind) || Kind::named(kind, &AWS).is_some() || kind == "PriorityClass"
     }
 
     /// Adds one document. An object that a cluster has stored is not checked again, and one that a user wrote replaces
@@ -107,7 +109,7 @@ impl Reader {
             }
             return Ok(());
         }
-        let kind = Kind::named(&name);
+        let kind = Kind::named(&name, &AWS);
         if let Some(current) = kind.map(Kind::api_version).filter(|current| current.starts_with("karpenter."))
             && version.starts_with("karpenter.")
             && version != current
@@ -143,7 +145,7 @@ impl Reader {
                 }
                 self.found.pools.push(pool);
             }
-            Some(Kind::EC2NodeClass) if !is_stored => {
+            Some(Kind::NodeClass(_)) if !is_stored => {
                 let mut class = admission::node_class(&document)?;
                 if let Some(old) = take(&mut self.found.classes, &key, |class| &class.metadata) {
                     // The stored conditions are dropped, because the new spec may mend what they report.
@@ -191,7 +193,7 @@ impl Reader {
     fn forget(&mut self, kind: &str, key: &Key) {
         let found = &mut self.found;
         found.workloads.retain(|each| each.kind != kind || each.template.key != *key);
-        match Kind::named(kind) {
+        match Kind::named(kind, &AWS) {
             Some(Kind::Pod) => found.pods.retain(|pod| pod.key != *key),
             Some(Kind::Node) => {
                 take(&mut found.nodes, key, |node| &node.metadata);
@@ -205,6 +207,10 @@ impl Reader {
     }
 
     fn add_other(&mut self, kind: Kind, document: Value) -> Result<(), Vec<Problem>> {
+        if let Kind::NodeClass(_) = kind {
+            self.found.classes.push(tracked(&document, "", |source| Ec2NodeClass::deserialize(source))?);
+            return Ok(());
+        }
         let (key, mut object) = tracked(&document, "", |source| self.decoder.decode(kind, source))?;
         let has_status = |field: &str| document["status"].get(field).is_some();
         match &mut object {
@@ -214,7 +220,6 @@ impl Reader {
             }
             Object::Claim(claim) => self.found.claims.push(claim.clone()),
             Object::Pool(pool) => self.found.pools.push(Arc::unwrap_or_clone(pool.clone())),
-            Object::Class(class) => self.found.classes.push(Arc::unwrap_or_clone(class.clone())),
             other => {
                 if let Object::Budget(budget) = other
                     && !has_status("disruptionsAllowed")
@@ -331,7 +336,7 @@ impl Reader {
             .any(|key| class.is_none_or(|class| key.name() == class));
         if !is_known {
             let metadata = json!({"name": class.unwrap_or("default"), "annotations": {"storageclass.kubernetes.io/is-default-class": class.is_none().to_string()}});
-            self.add_other(Kind::StorageClass, json!({"metadata": metadata, "provisioner": crate::EBS_DRIVER, "volumeBindingMode": "WaitForFirstConsumer"}))?;
+            self.add_other(Kind::StorageClass, json!({"metadata": metadata, "provisioner": joiner_api::csi::EBS_DRIVER, "volumeBindingMode": "WaitForFirstConsumer"}))?;
         }
         for pod in (0..workload.replicas).map(|ordinal| workload.pod(ordinal).key) {
             let metadata = json!({"name": format!("{}-{}", text(template, "/metadata/name"), pod.name()), "namespace": pod.namespace()});

@@ -14,7 +14,7 @@ use serde_json::Value;
 
 pub use self::reader::Reader;
 pub use self::workloads::Workload;
-use crate::{Key, Kind, Node, Object, Pod, SupportingObjects};
+use joiner_model::{Key, Kind, Node, Object, Pod, SupportingObjects};
 
 #[derive(Clone, Debug, Default)]
 pub struct Manifests {

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::Manifests;
-use crate::{Key, Owner, Phase, Pod, SchedulingSpec};
+use crate::Manifests;
+use joiner_model::{Key, Owner, Phase, Pod, SchedulingSpec};
 
 #[derive(Clone, Debug)]
 pub struct Workload {
@@ -17,10 +17,10 @@ pub struct Workload {
     /// A Deployment's `progressDeadlineSeconds` as it is written, or `Null`.
     pub progress_deadline: serde_json::Value,
     /// The names of a StatefulSet's volume claim templates.
-    pub(super) claim_templates: Vec<String>,
+    pub(crate) claim_templates: Vec<String>,
     /// Whether it leaves its size to something else, such as an autoscaler.
-    pub(super) keeps_its_size: bool,
-    pub(super) is_stored: bool,
+    pub(crate) keeps_its_size: bool,
+    pub(crate) is_stored: bool,
 }
 
 impl Workload {
@@ -56,18 +56,6 @@ impl Workload {
                 && wanted.tolerations.iter().all(|each| actual.tolerations.contains(each))
                 && self.template.labels.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
                 && rules(wanted) == rules(actual)
-    }
-}
-
-impl Pod {
-    /// The kind, in lower case, and the name of what made it. A ReplicaSet is looked through to its Deployment.
-    pub fn workload(&self) -> Option<(&str, &str)> {
-        let mut path = self.metrics_info.owner_path.rsplit('/');
-        let name = path.next()?;
-        let kind = path.next()?.strip_suffix('s')?;
-        let hash = self.labels.get("pod-template-hash").filter(|_| kind == "replicaset");
-        let deployment = hash.and_then(|hash| name.strip_suffix(hash.as_str())?.strip_suffix('-'));
-        Some(deployment.map_or((kind, name), |name| ("deployment", name)))
     }
 }
 
