@@ -113,8 +113,12 @@ pub fn judge_places(world: &World, ledger: &Ledger, node: &Node, bound_by: Time)
     }
     let mut room = Resources::default();
     for (host, _) in hosts.iter().zip(is_used).filter(|(_, is_used)| *is_used) {
-        room += &host.allocatable;
-        needed += &host.pods.iter().map(|pod| &pod.spec.requests).sum();
+        let used: Resources = host.pods.iter().map(|pod| &pod.spec.requests).sum();
+        // A node whose device is sick offers less than its pods use, which takes no room from the other nodes.
+        let mut offered = host.allocatable.clone();
+        offered.raise_to(&used);
+        room += &offered;
+        needed += &used;
     }
     let detail = || format!("the pods of {} do not all fit on the other nodes", node.metadata.name);
     (!needed.fits_in(&room)).then(|| world.violation(Invariant::NoPlace, detail()))

@@ -7,8 +7,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use joiner_api::aws::AWS;
 use joiner_api::{CapacityBuffer, NodeClaim};
-use joiner_model::{Key, Kind, Object, Phase, Pod, Resources};
+use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Resources};
 
 use super::ledger::{ClaimRequest, Ledger, instance_of};
 use super::liveness::{FAILED_BOOT, is_all_healthy};
@@ -76,15 +77,25 @@ impl Inspection<'_> {
         self.found.push(self.world.violation(invariant, detail));
     }
 
-    /// A drain may wait for ever for a protected pod, or for one whose siblings a cap keeps pending.
+    /// A drain may wait for ever for a protected pod, or for one whose siblings a cap or a lasting fault keeps pending.
+    /// The liveness check says whether they are right to be pending.
     fn is_drain_blocked(&self, instance: &str) -> bool {
         let store = &self.world.store;
+        let may_be_pending = self.is_capped || !is_all_healthy(self.ledger.configs.current());
         let may_stay = |pod: &Arc<Pod>| {
             pod.is_protected(store.now)
-                || self.is_capped && store.pods().any(|other| other.node.is_none() && other.spec == pod.spec)
+                || may_be_pending && store.pods().any(|other| other.node.is_none() && other.spec == pod.spec)
         };
         let node = self.world.node_of_instance.get(instance).and_then(|key| store.node(key));
         node.is_some_and(|node| node.metadata.is_deleting() && self.world.pods_on(&node).iter().any(may_stay))
+    }
+
+    /// A node that never initializes is replaced like a drifted one, so `do-not-disrupt` on one of its pods keeps it.
+    fn is_kept_by_protected_pod(&self, claim: &NodeClaim) -> bool {
+        let store = &self.world.store;
+        let node = self.world.node_of_instance.get(instance_of(claim)).and_then(|key| store.node(key));
+        let has_protected_pod = |node: Arc<Node>| self.world.pods_on(&node).iter().any(|pod| pod.is_protected(store.now));
+        claim.status.conditions.is_true("Drifted") && node.is_some_and(has_protected_pod)
     }
 
     fn is_recent_probe(&self, request: &ClaimRequest) -> bool {
@@ -106,7 +117,7 @@ impl Inspection<'_> {
         for claim in world.store.claims() {
             let id = instance_of(claim);
             let is_at_rest =
-                if claim.metadata.is_deleting() { self.is_drain_blocked(id) } else { claim.is_initialized() };
+                if claim.metadata.is_deleting() { self.is_drain_blocked(id) } else { claim.is_initialized() || self.is_kept_by_protected_pod(claim) };
             let is_probe = self
                 .ledger
                 .claim_requests
@@ -187,6 +198,11 @@ impl Inspection<'_> {
     fn check_repair(&mut self) {
         let broken: Vec<_> = self.world.store.nodes().filter(|node| node.conditions.get(BROKEN).is_some()).collect();
         if let ([node], Some(_)) = (&broken[..], &self.world.scenario.settings.repair) {
+            // Only a claim can carry the deadline of a repair, so an orphan's drain waits like any other.
+            let is_orphan = self.world.store.claims().all(|claim| claim.status.provider_id != node.provider_id);
+            if is_orphan && self.is_drain_blocked((AWS.instance_id)(&node.provider_id)) {
+                return;
+            }
             self.report(Invariant::Repair, format!("{} is still there", node.metadata.name));
         }
     }
