@@ -1,4 +1,4 @@
-//! Why a node stays. Events and the command line both render these values.
+//! A [`Blocker`] says why a node stays. The view finds it, and both Events and the command line render it.
 
 use std::fmt;
 
@@ -9,11 +9,11 @@ use crate::names;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Blocker {
-    /// It holds the kind of class that Joiner manages.
+    /// The node has no claim of this kind of class, which is the one that Joiner manages.
     Unmanaged(joiner_model::Kind),
     NoPool(String),
     StaticPool,
-    /// A buffer's unit.
+    /// The node keeps room for a unit of a CapacityBuffer.
     HoldsBuffer {
         unit: Key,
     },
@@ -62,7 +62,7 @@ pub enum Blocker {
     Paused,
     /// The watch of this kind is broken.
     Unwatched(Kind),
-    /// Names the object and the field.
+    /// An object that concerns the node cannot be read. The text names the object and the field.
     Unreadable(String),
     ReplacementFailed {
         until: Time,
@@ -75,7 +75,7 @@ pub enum Blocker {
 }
 
 impl Blocker {
-    /// A stable name for programs.
+    /// Returns a stable name, so that programs need not parse the message.
     pub fn code(&self) -> &'static str {
         match self {
             Self::Unmanaged(_) => "Unmanaged",

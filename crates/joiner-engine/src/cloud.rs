@@ -32,11 +32,12 @@ pub trait DriftRules: Debug + Send + Sync {
     /// Whether [`DriftRules::instance_drift`] gives this reason, so that only a listed instance can clear it.
     fn is_instance_drift(&self, reason: &str) -> bool;
 
-    /// A text that differs whenever two sets of rules could answer differently.
+    /// Returns a text that differs whenever two sets of rules could answer differently.
     fn revision(&self) -> &str;
 }
 
-/// On a class: what its nodes need to know of the cluster, kept for a restart during which the cloud cannot tell.
+/// This annotation on a class keeps what its nodes need to know of the cluster, in case the cloud cannot tell after a
+/// restart.
 pub const CLUSTER_ANNOTATION: &str = "joiner.dev/cluster";
 
 #[derive(Clone, Debug)]
@@ -49,9 +50,9 @@ pub enum CloudCall {
     Receive,
     /// Removes the messages with these receipts from the queue.
     Acknowledge(Vec<String>),
-    /// Answered by [`CloudReply::Notices`], about any instance of the account.
+    /// Reads the status checks of any instance of the account. Answered by [`CloudReply::Notices`].
     CheckHealth,
-    /// Answered by [`CloudReply::ShiftedZones`].
+    /// Reads which zones a zonal shift has closed. Answered by [`CloudReply::ShiftedZones`].
     Shifts,
     /// Removes all that was created for a class.
     Release(Arc<NodeClass>),
@@ -59,11 +60,13 @@ pub enum CloudCall {
     Prepare(Box<LaunchSpec>),
     /// Makes a dry run of launching the first machine.
     Probe(Box<LaunchSpec>),
-    /// Repeating it with the same arguments launches nothing more. Answered by [`CloudReply::Launched`].
+    /// Launches instances. A repeat with the same arguments launches nothing more. Answered by
+    /// [`CloudReply::Launched`].
     Launch { token: String, request: String, count: usize },
     /// Lists the cluster's instances in any state, or with a token only those of that launch.
     List { token: Option<String> },
-    /// Reads instances by provider ID, and terminates those that are marked. Answered by [`CloudReply::InstanceStates`].
+    /// Reads instances by provider ID, and terminates those that are marked. Answered by
+    /// [`CloudReply::InstanceStates`].
     Inspect(Vec<InstanceQuery>),
     /// Tags an instance with the names of its node and claim.
     Tag { provider_id: String, node: String, claim: String },
@@ -73,7 +76,7 @@ pub enum CloudCall {
 pub struct LaunchSpec {
     /// The class's own status may be behind, so [`LaunchSpec::status`] counts instead.
     pub class: Arc<NodeClass>,
-    /// The latest [`Resolved::status`].
+    /// This is the latest [`Resolved::status`] of the class.
     pub status: Arc<Map<String, Value>>,
     pub labels: Labels,
     pub taints: Vec<Taint>,
@@ -83,7 +86,7 @@ pub struct LaunchSpec {
     pub is_ranked: bool,
     /// The IDs of the subnets that may be used. Those with the most free addresses come first.
     pub subnets: Vec<String>,
-    /// Of the claim's requests, those that change how a machine is launched.
+    /// These are the claim's requests that change how an instance is launched.
     pub devices: Resources,
     pub min_values_relaxed: bool,
 }
@@ -94,9 +97,9 @@ pub type CloudResult = Result<CloudReply, CloudError>;
 pub enum CloudReply {
     Done,
     Resolved(Box<Resolved>),
-    /// Everything that the launch request is built from, in a form that the engine only stores.
+    /// The text holds all that the launch request is built from. The engine only stores it.
     Prepared(String),
-    /// Fewer instances than asked for is final.
+    /// The reply is final, even if it has fewer instances than were asked for.
     Launched {
         instances: Vec<Instance>,
         failures: Vec<Failure>,
@@ -112,7 +115,7 @@ pub enum CloudReply {
     Off,
 }
 
-/// News of an instance.
+/// A notice is what the cloud has announced about an instance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Notice {
     SpotInterrupted,
@@ -216,9 +219,9 @@ pub enum InstanceState {
     Running,
     ShuttingDown,
     Terminated,
-    /// Long gone, or too young to be listed.
+    /// The instance is long gone, or too young to be listed.
     Unlisted,
-    /// It lacks this cluster's tags, and was left alone.
+    /// The instance lacks this cluster's tags, and was left alone.
     Foreign,
 }
 
@@ -232,16 +235,16 @@ pub struct CloudError {
 #[derive(Clone, Debug)]
 pub struct Failure {
     pub cause: Cause,
-    /// What the cloud blames, if anything.
+    /// This is the offering that the cloud blames, if it names one.
     pub machine: Option<OfferingKey>,
-    /// One word, for a condition.
+    /// The reason is one word, so that a condition can carry it.
     pub reason: &'static str,
     pub message: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cause {
-    /// Throttling, an outage or lost credentials: nothing about the request is wrong.
+    /// The cause is throttling, an outage or lost credentials, so nothing about the request is wrong.
     Transient,
     /// Something that was prepared is gone; preparing again will do.
     Stale,
@@ -251,14 +254,14 @@ pub enum Cause {
     /// The cloud gave up on this offering because of another error in the same reply.
     Untried,
     Quota,
-    /// It has no free address, or the error names it.
+    /// The subnet with this ID has no free address, or the error names it.
     SubnetUnusable(String),
     /// The class has all the instances that it may have in the zone.
     ZoneFull,
     CapacityTypeClosed(CapacityType),
-    /// Not authorised, perhaps because of the instance type.
+    /// The launch is not authorised, perhaps because of the instance type.
     TypeDenied,
-    /// Not authorised, whatever the instance type.
+    /// The call is not authorised, whatever the instance type.
     ActionDenied,
     /// The error does not say what to avoid.
     Other,
@@ -293,7 +296,7 @@ impl Notice {
         self.names().1
     }
 
-    /// Its name in metrics, and the reason of its Event.
+    /// Returns the notice's name in metrics, and the reason of its Event.
     fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::SpotInterrupted => ("spot_interrupted", "SpotInterrupted"),
@@ -333,7 +336,7 @@ impl Notice {
         !matches!(self, Self::Rebalance | Self::Irrelevant)
     }
 
-    /// The machine may never answer again, so its pods are not waited for.
+    /// Whether the instance may never answer again, so that its pods are not waited for.
     pub(crate) fn forces_drain(self) -> bool {
         matches!(self, Self::InstanceImpaired | Self::SystemImpaired)
     }

@@ -1,5 +1,5 @@
-//! The loop. It owns the state, the outbox and the controllers, and only dispatches: each input and each task goes to the
-//! controller whose job it is.
+//! The [`Engine`] owns the state, the outbox and the controllers, and only dispatches: each input and each task goes to
+//! the controller whose job it is.
 
 use std::collections::BTreeMap;
 

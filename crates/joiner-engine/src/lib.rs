@@ -1,8 +1,8 @@
 //! Every decision that Joiner makes, with no I/O and no clock of its own.
 //!
 //! A driver feeds [`Engine::handle`] with what it observes, calls [`Engine::poll`], carries out the effects and feeds
-//! their replies back. Whatever must outlive the process is stored on the cluster's objects, so a restart is an ordinary
-//! first list.
+//! their replies back. Whatever must outlive the process is stored on the cluster's objects, so a restart is an
+//! ordinary first list.
 //!
 //! The crate has layers, and each uses only those before it. `tests/layering.rs` enforces that, and
 //! `docs/architecture.md` follows a pod and a node through them.

@@ -1,4 +1,4 @@
-//! Joiner's own annotations and taints. `docs/annotations.md` describes them for users.
+//! Names Joiner's own annotations and taints. `docs/annotations.md` describes them for users.
 
 use joiner_api::{Taint, TaintEffect, keys};
 use joiner_model::Node;
@@ -16,8 +16,8 @@ pub const LEARNED: &str = "joiner.dev/learned";
 pub const LIMITS: &str = "joiner.dev/limits";
 /// On a node that Joiner has cordoned: when that ends at the latest.
 pub const HELD_UNTIL: &str = "joiner.dev/held-until";
-/// Set by users. On a pool, a new value clears its holds, exclusions, back-offs and lessons. On a claim, it ends the
-/// waits of the drain.
+/// Users set this. On a pool, a new value clears its holds, exclusions, back-offs and corrections. On a claim, it ends
+/// the waits of the drain.
 pub const RETRY: &str = "joiner.dev/retry";
 /// On a pool whose hash Joiner cannot compute as Karpenter does: Joiner's own hash of the template.
 pub const TEMPLATE_HASH: &str = "joiner.dev/template-hash";
@@ -56,23 +56,24 @@ pub(crate) const ON_POOLS: [&str; 13] = [
 ];
 /// On a claim: the cloud has recommended a rebalance.
 pub const AT_RISK: &str = "joiner.dev/at-risk";
-/// On the namespace `kube-system`, set by users.
+/// Users set this and the next five annotations on the namespace `kube-system`.
 pub const MAX_NODES: &str = "joiner.dev/max-nodes";
 pub const MAX_CPU: &str = "joiner.dev/max-cpu";
 pub const MAX_BILL: &str = "joiner.dev/max-usd-per-hour";
 pub const MIN_PRIORITY: &str = "joiner.dev/min-priority";
 pub const NODE_COST: &str = "joiner.dev/node-usd-per-hour";
 pub const COMMITMENTS: &str = "joiner.dev/commitments";
-/// A label of the namespace `kube-system`, set by users.
+/// Users set this label on the namespace `kube-system`, to stop voluntary disruption and garbage collection.
 pub const PAUSED: &str = "joiner.dev/paused";
 
 pub const DUE_TAINT: &str = "joiner.dev/due-to-go";
-/// A NodePool's condition, present while it avoids something.
+/// A NodePool has this condition while it avoids some offering.
 pub const LAUNCHABLE: &str = "AllOfferingsUsable";
 const HOLD_VALUE: &str = "joiner-hold";
 
-/// Keeps a new node shut until the others of its plan are ready. It borrows the key of a taint that both Joiner and
-/// Karpenter remove from any node they are not disrupting, so whichever runs next opens the node.
+/// Keeps a new node shut until its DaemonSets' pods have their room and its launch group opens. It borrows the key of a
+/// taint that both Joiner and Karpenter remove from any node they are not disrupting, so whichever runs next opens the
+/// node.
 pub fn hold_taint() -> Taint {
     Taint { value: HOLD_VALUE.into(), ..disrupted_taint() }
 }

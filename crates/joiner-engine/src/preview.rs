@@ -1,4 +1,5 @@
-//! The engine's view of a cluster at one moment, for tools that only ask questions.
+//! A [`Preview`] is the engine's view of a cluster at one moment, for tools that only ask questions. It uses the same
+//! `view` and `actions` as the controllers, and sends nothing.
 
 use std::sync::Arc;
 
@@ -26,7 +27,7 @@ use crate::view::verdicts::DisruptionPreview;
 /// Kubernetes supports no more nodes than this.
 const MAX_STATIC_NODES: usize = 5000;
 
-/// It knows what is stored in the cluster, and nothing that a running controller keeps in memory.
+/// A preview knows what is stored in the cluster, and nothing that a running controller keeps in memory.
 pub struct Preview {
     state: State,
     /// Nothing that is put here is ever sent.
@@ -123,7 +124,7 @@ impl Preview {
         self.state.view().cap_usage()
     }
 
-    /// What node repair has in store for the node.
+    /// Says what node repair will do with the node, if it is unhealthy.
     pub fn repair(&self, node: &Node) -> Option<String> {
         let view = self.state.view();
         let policy = view.settings.repair.as_ref()?;
@@ -147,7 +148,8 @@ impl Preview {
         self.state.settings.solver
     }
 
-    /// Its pods are those that need a place: the pending ones, those on nodes that are leaving, and buffers' units.
+    /// The snapshot's pods are those that need a place: the pending ones, those on nodes that are leaving, and buffers'
+    /// units.
     pub fn snapshot(&mut self) -> Snapshot {
         let waiting = self.state.view().waiting_pods();
         let mut pods = select_pods_to_place(waiting, &mut self.state, &mut self.out);

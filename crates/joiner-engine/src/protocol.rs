@@ -1,4 +1,4 @@
-//! What passes between the engine and its driver.
+//! Defines what passes between the engine and its driver. The calls to the cloud are in `cloud`.
 
 use std::sync::Arc;
 
@@ -17,10 +17,10 @@ pub struct RequestId(pub(crate) u64);
 pub enum Input {
     /// A consistent list of this kind is about to be requested.
     Listing(Kind),
-    /// Its result, which replaces all that was known.
+    /// The list has come, and replaces all that was known of the kind.
     Listed(Kind, Vec<(Key, Object)>),
     Changed(Kind, Key, Object),
-    /// With the resource version of the removal.
+    /// An object was removed at this resource version.
     Removed(Kind, Key, u64),
     /// Whether the watch of this kind is broken, so that what is known of the kind may be stale.
     Unwatched(Kind, bool),
@@ -33,7 +33,7 @@ pub enum Effect {
     Kube(RequestId, KubeCall),
     Cloud(RequestId, CloudCall),
     Solve(RequestId, SolverJob),
-    /// Boxed, since a large plan makes effects by the hundred thousand.
+    /// The report is boxed, since a large plan makes effects by the hundred thousand.
     Report(Box<Report>),
     Record(Sample),
 }
@@ -51,7 +51,7 @@ pub enum KubeCall {
         kind: Kind,
         key: Key,
     },
-    /// A consistent read; of pods, only those on `node`.
+    /// Makes a consistent read. With a `node`, only the pods on that node are listed.
     List {
         kind: Kind,
         node: Option<Key>,
@@ -78,16 +78,16 @@ pub enum KubeCall {
         key: Key,
         uid: String,
     },
-    /// Any object by its path, answered with [`KubeReply::Document`].
+    /// Reads any object by its path. Answered by [`KubeReply::Document`].
     Read(String),
-    /// The pod template and the size of a workload of the group `apps`.
+    /// Reads the pod template and the size of a workload of the group `apps`.
     ReadTemplate {
         plural: String,
         key: Key,
     },
     /// Deletes any object by its path.
     Remove(String),
-    /// Done if the role may patch `pods/status`, and rejected with 403 if not.
+    /// Asks whether the role may patch `pods/status`. The reply is `Done` if so, and a 403 if not.
     MaySteer,
 }
 
@@ -99,15 +99,15 @@ impl KubeCall {
 
 #[derive(Debug)]
 pub enum KubeReply {
-    /// With the objects that the server returned.
+    /// The call succeeded, and the server returned these objects.
     Done(Vec<(Key, Object)>),
     Document(Value),
-    /// Nothing happened.
+    /// The server refused the call, so nothing happened.
     Rejected {
         code: u16,
         message: String,
     },
-    /// It may or may not have happened.
+    /// The call may or may not have taken effect.
     Unknown(String),
 }
 

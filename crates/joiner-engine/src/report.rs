@@ -1,4 +1,4 @@
-//! Log lines, Events and measurements. The engine only describes them, and its driver delivers them.
+//! Defines log lines, Events and measurements. The engine only describes them, and its driver delivers them.
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -34,7 +34,7 @@ impl Subject {
 pub struct Report {
     /// An Event made from an error is a warning.
     pub level: Level,
-    /// A fixed phrase to search the log for.
+    /// The message is a fixed phrase, so that the log can be searched for it.
     pub message: &'static str,
     pub subject: Option<Subject>,
     pub detail: String,

@@ -1,4 +1,4 @@
-//! What the controller's flags decide. Settings that users write on objects are in `options`.
+//! Holds what the controller's flags decide. Settings that users write on objects are in `options`.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ pub struct Settings {
     pub denied_for: Duration,
     pub spot_to_spot: bool,
     pub features: joiner_model::Features,
-    /// `None` while node repair is off.
+    /// The policy is `None` while node repair is off.
     pub repair: Option<RepairPolicy>,
     /// Whether to report what would be done, and write nothing.
     pub is_shadow: bool,

@@ -1,4 +1,4 @@
-//! Durations and back-offs.
+//! Makes the durations and back-offs that all layers use.
 
 use std::time::Duration;
 

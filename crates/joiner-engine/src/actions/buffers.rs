@@ -1,4 +1,4 @@
-//! Brings a buffer's units up to date.
+//! Brings a buffer's units up to date. The buffers controller and the preview share this step.
 
 use joiner_api::BufferSpec;
 use joiner_model::Key;

@@ -1,4 +1,5 @@
-//! Keeps the supply in step with the classes, pools, overlays and settings that it is made from.
+//! Keeps the supply in step with the classes, pools, overlays and settings that it is made from. It writes to
+//! `state::supply`, and wakes the tasks that planned with the old one.
 
 use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
@@ -15,7 +16,7 @@ pub fn read_cluster_options(state: &mut State, out: &mut Outbox) {
     }
 }
 
-/// Prices, capacities or caps are no longer what earlier plans took them to be.
+/// Outdates the overlays and all plans, because prices, capacities or caps are no longer what they assumed.
 pub fn invalidate_catalogs(state: &mut State, out: &mut Outbox) {
     state.supply.overlays.mark_stale();
     state.in_flight.passes.outdate_plans();

@@ -1,5 +1,5 @@
-//! Deletes claims outside of any disruption command, notes what a claim's fate says of its pool, and keeps the claims'
-//! drift hashes comparable.
+//! Deletes claims outside of any disruption command, notes for a pool whether its claims got working nodes, and keeps
+//! the claims' drift hashes comparable.
 
 use std::sync::Arc;
 
@@ -42,7 +42,7 @@ pub fn fail_claim(claim: &NodeClaim, reason: &str, message: String, state: &mut 
     delete_claim(claim, reason, report, state.view(), out);
 }
 
-/// Notes whether a claim got a working node. What keeps failing is tried last.
+/// Notes whether a claim got a working node, so that the zones and families that keep failing are tried last.
 pub fn record_outcome(claim: &NodeClaim, outcome: Result<(), String>, state: &mut State, out: &mut Outbox) {
     let is_owner =
         |pool: &Arc<NodePool>| claim.metadata.owner_references.iter().any(|owner| owner.uid == pool.metadata.uid);
@@ -64,8 +64,8 @@ pub fn record_outcome(claim: &NodeClaim, outcome: Result<(), String>, state: &mu
     out.update_pool_soon(claim.pool());
 }
 
-/// Sets a hash on a pool's or a class's metadata. A hash of another version cannot be compared, so the owner's `claims` get
-/// the new one first. Returns whether some have yet to get it, in which case the owner must not be written yet.
+/// Sets a hash on a pool's or a class's metadata. A hash of another version cannot be compared, so the owner's `claims`
+/// get the new one first. Returns whether some have yet to get it, in which case the owner must not be written yet.
 pub fn migrate_hash(owner: &mut Meta, claims: &[Arc<NodeClaim>], hash: DriftHash, out: &mut Outbox) -> bool {
     let is_behind = |claim: &&Arc<NodeClaim>| {
         !is_draft(claim) && claim.metadata.annotation(hash.version_key).is_some_and(|old| old != hash.version)

@@ -1,5 +1,5 @@
-//! Turns a planned node into a *draft*: a claim that counts as capacity at once, though the API server has yet to hear of
-//! it. `controllers::lifecycle` creates it. Joiner chooses its name, so a repeated create is harmless.
+//! Turns a planned node into a *draft*: a claim that counts as capacity at once, though the API server has yet to hear
+//! of it. `controllers::lifecycle` creates it. Joiner chooses its name, so a repeated create is harmless.
 
 use std::sync::Arc;
 

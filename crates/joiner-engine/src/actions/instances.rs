@@ -1,5 +1,5 @@
-//! Has an instance followed until it is gone. `View::is_instance_gone` tells when that is so, and the tasks of its claim and
-//! node run after each read.
+//! Asks for an instance to be followed until it is gone. `controllers::instances` sends the reads and wakes the tasks
+//! of its claim and node, which then ask `View::is_instance_gone`.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ pub fn request_instance_state(provider_id: &str, claim: Option<&NodeClaim>, stat
     read_until_gone(provider_id, claim, state, out);
 }
 
-/// This is the only way in which Joiner terminates an instance.
+/// Has the instance terminated. Joiner terminates instances in no other way.
 pub fn request_termination(provider_id: &str, claim: Option<&NodeClaim>, state: &mut State, out: &mut Outbox) {
     state.in_flight.terminations.follow(provider_id, true, state.now);
     read_until_gone(provider_id, claim, state, out);

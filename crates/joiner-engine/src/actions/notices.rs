@@ -1,5 +1,5 @@
-//! Acts on the cloud's notice about an instance. The claim of a doomed instance is deleted at once, outside any budget, so
-//! that its replacement launches while it drains.
+//! Acts on the cloud's notice about an instance. The claim of a doomed instance is deleted at once, outside any budget,
+//! so that its replacement launches while it drains.
 
 use joiner_api::{NodeClaim, ProviderInfo};
 use joiner_model::{Key, OfferingKey};
@@ -49,9 +49,14 @@ fn avoid_in_all_pools(machine: &OfferingKey, state: &mut State, out: &mut Outbox
     let provider = state.provider();
     for (key, pool) in state.cluster.pools() {
         let span = PoolOptions::of(pool).avoids_interrupted_for;
-        let pool = state.supply.pool_mut(key.name());
-        pool.exclusions.avoid_interrupted(state.now, machine.clone(), state.now + span.unwrap_or_default(), provider);
-        pool.corrections.note_interruption(state.now, machine, span);
+        let pool_state = state.supply.pool_mut(key.name());
+        pool_state.exclusions.avoid_interrupted(
+            state.now,
+            machine.clone(),
+            state.now + span.unwrap_or_default(),
+            provider,
+        );
+        pool_state.corrections.note_interruption(state.now, machine, span);
         out.exclusions_changed(key.name());
     }
 }

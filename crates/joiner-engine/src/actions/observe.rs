@@ -1,7 +1,7 @@
 //! Stores each change of an object, and wakes what that concerns.
 //!
-//! Every change wakes the object's own tasks, by `Outbox::enqueue_for`. The `store_*` functions here add what depends on
-//! how the object has changed.
+//! Every change wakes the object's own tasks, by `Outbox::enqueue_for`. The `store_*` functions here add what depends
+//! on how the object has changed.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Events about a pod's `karpenter.sh/do-not-disrupt`.
+//! Makes the Events about a pod's `karpenter.sh/do-not-disrupt`, which disruption and termination both report.
 
 use joiner_api::Time;
 use joiner_model::Pod;

@@ -1,4 +1,5 @@
-//! Counts, timings and Events for the changes of objects: how long pods take to start, and conditions to turn.
+//! Reports how long pods take to start and conditions take to change. `observe` calls it for each change of an object,
+//! and `view::gauges` has the matching gauges.
 
 use joiner_api::{Condition, Meta};
 use joiner_model::{Key, Kind, Object, Phase, Pod};

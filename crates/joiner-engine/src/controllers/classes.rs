@@ -1,4 +1,5 @@
 //! Has the cloud resolve each node class, writes the class's status, and holds its finalizer until its claims are gone.
+//! The answers are kept in `state::supply::classes`.
 
 use std::sync::Arc;
 
@@ -100,7 +101,7 @@ fn report_failure(key: &Key, message: &str, state: &mut State, out: &mut Outbox)
     out.enqueue(Task::Provision);
 }
 
-/// All that works less well than it should.
+/// Lists all that works less well for the class than it should.
 fn impairments(resolved: &Resolved) -> impl Iterator<Item = &String> {
     let problems = [&resolved.price_problem, &resolved.lookup_problem, &resolved.dry_run_problem];
     resolved.notes.iter().chain(problems.into_iter().flatten())

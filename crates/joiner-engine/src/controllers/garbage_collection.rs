@@ -1,7 +1,7 @@
 //! Collects *orphans*, which are instances that have no claim, and claims that have no instance.
 //!
-//! Nothing goes on the word of one read. Two lists of instances must agree, and before an orphan is terminated, the API
-//! server itself is asked for all claims and then for all nodes.
+//! Nothing is removed because of a single read. Two lists of instances must agree, and before an orphan is terminated,
+//! the API server itself is asked for all claims and then for all nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -25,7 +25,7 @@ use crate::view::View;
 
 const PERIOD: Duration = minutes(2);
 
-/// The least time between the two reads that must agree.
+/// The two reads that must agree are at least this far apart.
 const SECOND_LOOK: Duration = seconds(30);
 
 /// Another controller records its instance only after the launch, so a young instance is given this long.
@@ -103,7 +103,7 @@ fn store_instances(asked_at: Time, live: Vec<Instance>, state: &mut State, out: 
     }
 }
 
-/// The claims whose instance is dead, or should have been listed and was not. A Ready node outweighs the list.
+/// Finds the claims whose instance is dead, or should have been listed and was not. A Ready node outweighs the list.
 fn lost_claims(dead: &[Instance], asked_at: Time, view: View) -> Vec<Arc<NodeClaim>> {
     let dead: BTreeSet<&String> = dead.iter().map(|instance| &instance.provider_id).collect();
     let is_lost = |claim: &&Arc<NodeClaim>| {
@@ -122,7 +122,7 @@ fn lost_claims(dead: &[Instance], asked_at: Time, view: View) -> Vec<Arc<NodeCla
     view.cluster.claims().values().filter(is_lost).cloned().collect()
 }
 
-/// The instances that no claim records, or may be about to.
+/// Finds the instances that no claim records, or may be about to record.
 fn unclaimed<'a>(
     instances: impl Iterator<Item = &'a Instance>,
     claims: impl Iterator<Item = &'a Arc<NodeClaim>>,

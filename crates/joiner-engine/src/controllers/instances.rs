@@ -1,5 +1,5 @@
-//! Reads and terminates the instances that are followed until they are gone, many to a request. Others ask for that through
-//! `actions::instances`.
+//! Reads and terminates the instances that are followed until they are gone, many to a request. Other controllers ask
+//! for that through `actions::instances`.
 
 use joiner_api::Time;
 

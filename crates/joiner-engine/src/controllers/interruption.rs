@@ -1,5 +1,5 @@
-//! Reads the cloud's notices about instances, from the queue and from status checks. `actions::notices` acts on each, and
-//! the claim's own task then deletes it.
+//! Reads the cloud's notices about instances, from the queue and from status checks. `actions::notices` acts on each,
+//! and the claim's own task then deletes it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -1,4 +1,5 @@
-//! Tells users of the cluster settings and the objects that Joiner cannot read. `view::doubt` says what such an object blocks.
+//! Tells users of the cluster settings and the objects that Joiner cannot read. `view::doubt` says what such an object
+//! blocks.
 
 use joiner_api::{Conditions, Status};
 use joiner_model::Kind;
@@ -13,7 +14,7 @@ use crate::view::View;
 
 const ADVICE: &str = "nothing that it could concern is deleted; correct that field, or upgrade Joiner";
 
-/// All that is known of an unreadable object's status. A merge patch leaves the rest of it alone.
+/// Only the conditions of an unreadable object's status are known. A merge patch leaves the rest alone.
 #[derive(PartialEq, Serialize)]
 struct KnownStatus {
     conditions: Conditions,

@@ -1,5 +1,5 @@
-//! Deletes the heartbeat leases of deleted nodes. One that a kubelet renewed after its node was gone has no owner, and would
-//! stay.
+//! Deletes the heartbeat leases of deleted nodes. A lease that a kubelet renewed after its node was gone has no owner,
+//! so Kubernetes would keep it for ever.
 
 use joiner_model::{Key, Kind};
 

@@ -1,5 +1,5 @@
-//! Gives each node that is staying exactly the taints of Joiner's that it should have now. They are derived from what is in
-//! memory, so a new process clears those that an earlier one left.
+//! Gives each node that is staying exactly the taints of Joiner's that it should have now. They are derived from what
+//! is in memory, so a new process clears those that an earlier one left.
 
 use joiner_api::{TaintEffect, keys};
 use joiner_model::{Key, Node};

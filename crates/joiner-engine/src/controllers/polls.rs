@@ -1,5 +1,5 @@
-//! Puts each [`Topic`] to the cloud again and again. A missing permission switches off only the one concerned. The answers
-//! go to the controllers that act on them.
+//! Puts each [`Topic`] to the cloud again and again. A missing permission switches off only the one concerned. The
+//! answers go to the controllers that act on them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -14,7 +14,8 @@ use crate::report::Report;
 use crate::time::{backoff, minutes, seconds};
 use crate::view::View;
 
-/// The time from one question to the next. The queue's answers are slow to come while it is empty.
+/// Returns the time from one question to the next. The queue's period can be short, since an empty queue is slow to
+/// answer.
 fn period(topic: Topic) -> Duration {
     match topic {
         Topic::Queue => seconds(1),
@@ -93,7 +94,8 @@ impl PollController {
     }
 }
 
-/// It is `None` if the provider creates no identities, or if some instance's identity is unknown.
+/// Returns the node identities that must be kept. It is `None` if the provider creates none, or if some instance's
+/// identity is unknown.
 fn identities_in_use(view: View) -> Option<BTreeSet<String>> {
     let identity = view.provider().node_identity.as_ref()?;
     // Orphans have no claim to say what they use.

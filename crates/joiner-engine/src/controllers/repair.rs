@@ -1,4 +1,5 @@
 //! Forces out a node that has been unhealthy for too long, unless so many are that the fault may lie elsewhere.
+//! `view::repair` says what keeps a node, and the termination controller drains it.
 
 use joiner_api::{NodeClaim, keys};
 use joiner_model::{Key, Kind};

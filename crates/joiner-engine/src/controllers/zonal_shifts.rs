@@ -1,4 +1,5 @@
-//! Closes the zones that a zonal shift has moved away from, and opens them again.
+//! Closes the zones that a zonal shift has moved away from, and opens them again. The polls controller asks the cloud
+//! for the shifts, and `state::supply::closed_zones` keeps them.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

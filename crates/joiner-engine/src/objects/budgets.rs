@@ -1,4 +1,4 @@
-//! A NodePool's disruption budgets and their schedules.
+//! Reads a NodePool's disruption budgets and their schedules. `view::budgets` counts the pool's nodes against them.
 
 use std::str::FromStr;
 
@@ -9,7 +9,7 @@ use joiner_api::{Budget, DisruptionReason, NodePool, Time, parse_duration};
 use crate::blocker::Blocker;
 use crate::options::pool::PoolOptions;
 
-/// What Karpenter's metrics show for no limit.
+/// Karpenter's metrics show this number for no limit.
 const UNLIMITED: usize = i32::MAX as usize;
 
 /// The end of the budget's latest window, which may have passed.
@@ -29,7 +29,7 @@ fn covers(budget: &Budget, reason: DisruptionReason) -> bool {
     budget.reasons.as_ref().is_none_or(|reasons| reasons.contains(&reason))
 }
 
-/// The budget of no nodes that is in force now. It lasts until the end of the last such window that follows without a gap.
+/// Finds a budget in force that allows no nodes. The block lasts through all such windows that follow without a gap.
 pub fn blocking_budget(pool: &NodePool, reason: DisruptionReason, now: Time) -> Option<Blocker> {
     /// So many windows in a row are taken to go on for ever.
     const MAX_WINDOWS: usize = 50;
@@ -54,7 +54,7 @@ pub fn blocking_budget(pool: &NodePool, reason: DisruptionReason, now: Time) -> 
     Some(Blocker::PoolBudget { index, reason, until: Time::NEVER })
 }
 
-/// The most nodes, of `size`, that the pool's budgets let go at once for a reason.
+/// Returns how many of a pool's `size` nodes its budgets let go at once for this reason.
 pub fn allowance(pool: &NodePool, reason: DisruptionReason, size: usize, now: Time) -> Result<usize, String> {
     let options = PoolOptions::for_disruption(pool)?;
     let mut allowed = UNLIMITED;

@@ -1,4 +1,4 @@
-//! What a NodeClaim's own fields say.
+//! Reads what a NodeClaim's own fields say. A question that needs other objects belongs in `view`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

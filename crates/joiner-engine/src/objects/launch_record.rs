@@ -1,4 +1,5 @@
-//! The annotation `joiner.dev/launch`, which records a request on each of its claims before the request is sent.
+//! Owns the annotation `joiner.dev/launch`, which records a request on each of its claims before the request is sent.
+//! `controllers::launch` writes it, and garbage collection spares the instances of its token.
 
 use joiner_api::{NodeClaim, Time};
 use serde::{Deserialize, Serialize};
@@ -25,7 +26,7 @@ pub struct LaunchRecord {
     /// The [`fingerprint`] that each of the request's claims had before it got this record. They go with `request`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub members: Vec<String>,
-    /// This claim's own entry in `members`, which is kept.
+    /// This claim's own entry in `members` is kept here, so that it outlasts them.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub prior: String,
     /// Why the annotation cannot be read. No other field then means anything, except a token that could be made out.
@@ -38,16 +39,17 @@ fn first_version() -> u32 {
 }
 
 impl LaunchRecord {
-    /// For a request that is yet to be prepared.
+    /// Makes the record of a request that is yet to be prepared.
     pub fn new(token: String, members: Vec<String>, at: Time) -> Self {
         Self { version: VERSION, token, count: members.len(), members, at, ..Self::default() }
     }
 
-    /// `None` only if the claim has no annotation. One that cannot be read may still stand for an instance.
+    /// Returns `None` only if the claim has no annotation, since one that cannot be read may still stand for an
+    /// instance.
     pub fn of(claim: &NodeClaim) -> Option<LaunchRecord> {
         let text = claim.metadata.annotation(names::LAUNCH)?;
         Some(Self::parse(text).unwrap_or_else(|problem| {
-            // The token keeps the collector away from the instance.
+            // The token keeps garbage collection away from the instance.
             let token = text.split('"').skip_while(|word| *word != "token").nth(2).unwrap_or_default();
             Self { token: token.into(), problem: Some(problem), ..Self::default() }
         }))
@@ -68,12 +70,12 @@ impl LaunchRecord {
         Ok(record)
     }
 
-    /// The stamp of the member with this ordinal.
+    /// Returns the record to write to the member with this ordinal.
     pub fn for_member(&self, ordinal: usize) -> LaunchRecord {
         LaunchRecord { ordinal, prior: self.members.get(ordinal).cloned().unwrap_or_default(), ..self.clone() }
     }
 
-    /// Without the bulk that only an unlaunched claim needs.
+    /// Drops the request and its members, which are large and which only an unlaunched claim needs.
     pub fn into_launched(self) -> LaunchRecord {
         LaunchRecord { request: String::new(), members: Vec::new(), ..self }
     }

@@ -1,5 +1,5 @@
-//! What can be told from one API object alone. These functions know nothing of the engine's state, so every other
-//! module may use them.
+//! Answers the questions that need only one API object. These functions know nothing of the engine's state, so every
+//! other module may use them.
 
 pub mod budgets;
 pub mod claims;

@@ -1,4 +1,4 @@
-//! What a Node's own fields say.
+//! Reads what a Node's own fields say. A question that needs other objects belongs in `view`.
 
 use joiner_api::keys;
 use joiner_model::Node;

@@ -1,4 +1,4 @@
-//! What a Pod's own fields say.
+//! Reads what a Pod's own fields say. A question that needs other objects belongs in `view`.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;

@@ -1,4 +1,5 @@
-//! A NodePool's hash, and whether a claim is still what the pool would launch.
+//! Computes a NodePool's hash, and says whether a claim is still what the pool would launch. `view::drift` adds the
+//! other reasons for drift.
 
 use joiner_api::{Meta, NodePool, ProviderInfo, Template, keys};
 

@@ -1,4 +1,5 @@
-//! The one reader of the `joiner.dev/` settings on the namespace kube-system.
+//! Reads the `joiner.dev/` settings on the namespace kube-system, which no other module parses. `state::supply` keeps
+//! the result.
 
 use joiner_api::admission::nearest;
 use joiner_api::{Meta, Operator, ProviderInfo, Quantity, Requirement, keys};
@@ -48,7 +49,7 @@ fn commitment(entry: &str, provider: &ProviderInfo) -> Option<Commitment> {
         }
     }
     let ((unit, text), discount) = size.zip(discount)?;
-    // Such a plan is bought in discounted dollars, and covers more at list.
+    // A commitment in dollars is bought at the discounted price, so it covers more at the list price.
     let reach = if unit == CLUSTER_PRICE { 1.0 / (1.0 - discount) } else { 1.0 };
     let quantity = ((quantity(unit, text)? as f64 * reach) as i64).min(Resources::MAX);
     Some(Commitment { covers, unit, quantity, discount })

@@ -1,5 +1,5 @@
-//! The opt-in settings that users write as annotations: on a NodePool (`pool`), and for the whole cluster on the namespace
-//! kube-system (`cluster`). This module has the parsers that both use.
+//! Reads the opt-in settings that users write as annotations: on a NodePool (`pool`), and for the whole cluster on the
+//! namespace kube-system (`cluster`). This module has the parsers that both use.
 
 pub mod cluster;
 pub mod pool;

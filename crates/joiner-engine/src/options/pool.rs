@@ -1,4 +1,4 @@
-//! The one reader of a NodePool's `joiner.dev/` annotations.
+//! Reads the settings among a NodePool's `joiner.dev/` annotations, which no other module parses.
 
 use std::time::Duration;
 
@@ -13,9 +13,9 @@ use crate::time::minutes;
 
 /// For a smaller share of a node's price, its pods would be moved again and again for pennies.
 const DEFAULT_MIN_SAVING: MinSaving = MinSaving { share: 0.05, usd_per_hour: 0.0 };
-/// A hair under one half, so that a score of exactly that passes.
+/// This is just under one half, so that a score of exactly one half passes.
 const BALANCED_EVICTION_RATE: f64 = 0.499_999;
-/// Without it, the last few percent of a bill would take as many evictions as all the rest.
+/// Without this rate, the last few percent of a bill would take as many evictions as all the rest.
 const DEFAULT_EVICTION_RATE: f64 = 0.1;
 /// A volume detaches in seconds once its pod has stopped, and the cloud detaches what is left when the instance goes.
 const DEFAULT_VOLUME_WAIT: Duration = minutes(5);
@@ -38,7 +38,7 @@ impl MinSaving {
 
 #[derive(Clone, Debug)]
 pub struct PoolOptions {
-    /// That of the budgets' schedules.
+    /// The budgets' schedules are read in this time zone.
     pub time_zone: TimeZone,
     pub min_saving: MinSaving,
     /// The least share of the pool's cost that a move must save, for each share of its pods that it evicts.
@@ -136,7 +136,7 @@ impl PoolOptions {
         options
     }
 
-    /// The options, or the error that stops the pool's voluntary disruption.
+    /// Returns the options, or the error that stops the pool's voluntary disruption.
     pub fn for_disruption(pool: &NodePool) -> Result<Self, String> {
         let options = Self::of(pool);
         options.errors.first().cloned().map_or(Ok(options), Err)

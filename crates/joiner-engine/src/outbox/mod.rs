@@ -1,4 +1,4 @@
-//! All that the engine wants to happen: requests, reports, and tasks to run now or later.
+//! The outbox collects all that the engine wants to happen: requests, reports, and tasks to run now or later.
 //!
 //! A function that is handed no [`Outbox`] can have no effect outside the engine.
 //!
@@ -15,8 +15,7 @@ pub mod writes;
 
 use std::time::Duration;
 
-use joiner_api::ProviderInfo;
-use joiner_api::Time;
+use joiner_api::{ProviderInfo, Time};
 use joiner_model::Key;
 use rustc_hash::FxHashMap;
 
@@ -60,7 +59,7 @@ impl Outbox {
         }
     }
 
-    /// The only source of random numbers, so that a seed repeats a run.
+    /// This is the engine's only source of random numbers, so that a seed repeats a run.
     pub fn rng(&mut self) -> &mut fastrand::Rng {
         &mut self.rng
     }

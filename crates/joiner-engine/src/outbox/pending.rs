@@ -1,4 +1,5 @@
-//! What each request that awaits its reply was for. `Engine::handle` hands the reply to the controller that asked.
+//! Remembers what each request that awaits its reply was for. `Engine::handle` hands the reply to the controller that
+//! asked.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -23,34 +24,34 @@ pub enum Pending {
 #[derive(Debug)]
 pub enum KubePending {
     Write(ObjectVersion, WritePurpose),
-    /// A read of an object that the watch is slow to bring.
+    /// An object is read because the watch is slow to bring it.
     Refresh(ObjectVersion),
-    /// The pod template of the workload that a buffer refers to.
+    /// The workload that a buffer refers to is read for its pod template.
     BufferWorkload {
         buffer: Key,
         workload: ScalableRef,
     },
     /// Whether the role may nominate pods.
     SteeringAccess,
-    /// A node's pods, before a command deletes its claim.
+    /// A node's pods are read before a command deletes its claim.
     PodsForCommand {
         command: CommandId,
         node: Key,
     },
-    /// A node's pods, before its drain counts as done.
+    /// A node's pods are read before its drain counts as done.
     PodsForDrain {
         node: Key,
         deadline: Option<Time>,
     },
-    /// All nodes, before an instance is terminated without a drain.
+    /// All nodes are read before an instance is terminated without a drain.
     NodesForTermination,
-    /// A Deployment or a ReplicaSet, for a surge.
+    /// A Deployment or a ReplicaSet is read for a surge.
     SurgeOwner {
         path: String,
     },
-    /// All claims, before these instances count as orphans.
+    /// All claims are read before these instances count as orphans.
     ClaimsForOrphans(Vec<Instance>),
-    /// All nodes, before the orphans with these provider IDs are terminated.
+    /// All nodes are read before the orphans with these provider IDs are terminated.
     NodesForOrphans(Vec<String>),
     LeaseDeletion,
 }
@@ -84,7 +85,7 @@ pub enum WritePurpose {
 #[derive(Debug)]
 pub enum CloudPending {
     Class(ClassRequest),
-    /// Any call of one launch attempt.
+    /// The call belongs to the launch attempt with this token.
     Attempt {
         token: String,
         asked_at: Time,

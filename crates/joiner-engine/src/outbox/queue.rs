@@ -1,4 +1,4 @@
-//! The tasks that are due, and the timers of those that are not. `Engine::run` hands each to its controller.
+//! Holds the tasks that are due, and the timers of those that are not. `Engine::run` hands each to its controller.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,7 +21,7 @@ pub enum Task {
     Unreadable,
     Claim(Key),
     Node(Key),
-    /// Holds a pool's corrections against its nodes and the clock.
+    /// Checks a pool's corrections against its nodes and the clock.
     Corrections(Key),
     Pool(Key),
     /// Forgets zonal shifts that could not be read for long.

@@ -1,5 +1,5 @@
-//! When the passes over the whole cluster are next due: provisioning, buffers, disruption and garbage collection. Each is
-//! costly, so a change only brings its time forward, and many changes share one pass.
+//! Keeps track of when the passes over the whole cluster are next due: provisioning, buffers, disruption and garbage
+//! collection. Each is costly, so a change only brings its time forward, and many changes share one pass.
 
 use std::time::Duration;
 
@@ -62,7 +62,7 @@ impl Outbox {
         self.enqueue_at(closes, Task::Provision);
     }
 
-    /// This is for pods that have had their batch already.
+    /// Asks for a pass with no batch, for pods that have waited through one already.
     pub fn provision_at_once(&mut self) {
         self.provision_within(Duration::from_millis(20));
     }

@@ -1,4 +1,5 @@
-//! Which tasks an object concerns, and the short delays with which tasks let changes gather.
+//! Wakes the tasks that an object concerns, some after a short delay that lets changes gather. `actions::observe` calls
+//! it for each change.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,7 +1,8 @@
-//! Writes to the cluster. Each object has at most one in flight, and each names the version that it is based on.
+//! Sends the writes to the cluster. Each object has at most one in flight, and each names the version that it is based
+//! on.
 //!
-//! A write to an object that is busy is dropped. The object's tasks run again after the reply in any case, so they need no
-//! memory of what they wanted. `actions::writes` takes in the replies.
+//! A write to an object that is busy is dropped. The object's tasks run again after the reply in any case, so they need
+//! no memory of what they wanted. `actions::writes` takes in the replies.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -1,11 +1,11 @@
-//! All that the engine knows, as plain data. Nothing here sends a request, sets a timer or makes a report.
+//! Holds all that the engine knows, as plain data. Nothing here sends a request, sets a timer or makes a report.
 //!
 //! - `cluster` holds the objects, and `watches` says how far they can be trusted.
 //! - `supply` holds what can be launched, and what is running in the cloud.
 //! - `in_flight` holds what Joiner has decided and the cluster does not show yet.
 //!
-//! Each part keeps its fields private, and changes only through its own methods. A question that spans several parts
-//! belongs in `view`. What only one controller needs stays in that controller.
+//! The parts are public, but the data within each changes only through its own methods. A question that spans several
+//! parts belongs in `view`. What only one controller needs stays in that controller.
 
 pub mod cluster;
 pub mod in_flight;

@@ -1,5 +1,5 @@
-//! How far each watch can be trusted: whether it has listed its kind, whether it is broken, and which of Joiner's own
-//! writes it has yet to show.
+//! Records how far each watch can be trusted: whether it has listed its kind, whether it is broken, and which of
+//! Joiner's own writes it has yet to show. `actions::observe` and `actions::writes` update it.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,4 +1,5 @@
-//! How many of a pool's nodes may be disrupted now.
+//! Says how many of a pool's nodes may be disrupted now. `objects::budgets` reads the budgets, and this module counts
+//! the nodes against them.
 
 use joiner_api::{DisruptionReason, NodePool};
 
@@ -46,7 +47,7 @@ impl View<'_> {
 
     /// How many more of the pool's nodes may go, for each reason.
     pub fn available_disruptions(&self, pool: &NodePool) -> [(DisruptionReason, usize); 3] {
-        let budget_status = self.budget_status(pool);
-        REASONS.map(|reason| (reason, budget_status.available(reason).min(budget_status.size)))
+        let budget = self.budget_status(pool);
+        REASONS.map(|reason| (reason, budget.available(reason).min(budget.size)))
     }
 }

@@ -1,4 +1,4 @@
-//! The units that each CapacityBuffer should have, and where they are.
+//! Works out the units that each CapacityBuffer should have, and where they are. `controllers::buffers` acts on that.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,10 +10,11 @@ use crate::report::Problem;
 use crate::state::in_flight::buffers::Resolution;
 use crate::view::View;
 
-/// A slip in `replicas` must not exhaust the controller's memory.
+/// A typo in `replicas` must not exhaust the controller's memory.
 pub const MAX_UNITS: usize = 10_000;
 
-/// A buffer has the larger of its two sizes, within its limits. With neither size, it has as many units as the limits allow.
+/// A buffer has the larger of its two sizes, within its limits. With neither size, it has as many units as the limits
+/// allow.
 fn unit_count(spec: &BufferSpec, replicas: usize, requests: &Resources) -> usize {
     let percentage = spec.percentage.filter(|_| spec.scalable_ref.is_some());
     let relative = percentage.map(|percent| replicas.saturating_mul(percent.max(0) as usize).div_ceil(100));

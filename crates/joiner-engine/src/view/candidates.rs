@@ -1,4 +1,5 @@
-//! Which nodes may be disrupted, for what reason, and what protects the others.
+//! Says which nodes may be disrupted, for what reason, and what protects the others. `controllers::disruption` and
+//! `verdicts` both ask it.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -105,7 +106,7 @@ impl View<'_> {
         Ok(Eligible { claim: claim.clone(), node, reason, pods, since: outdated.unwrap_or_default() })
     }
 
-    /// The claim's node, unless that is on its way in or out, or pods are on their way to it.
+    /// Returns the claim's node, unless that is on its way in or out, or pods are on their way to it.
     fn settled_node(&self, claim: &NodeClaim) -> Result<Arc<Node>, Blocker> {
         let has_started = self.is_open(claim) || self.is_given_up(claim);
         let node = self.cluster.node_of(claim).filter(|_| has_started).ok_or(Blocker::Starting)?;
@@ -136,7 +137,7 @@ impl View<'_> {
         has_successor || self.now >= marked + minutes(1) / 2 && !siblings().any(is_starting)
     }
 
-    /// Finds a pod whose workload consolidation has troubled enough.
+    /// Finds a pod whose workload has been moved too often, or whose moves keep costing an extra node.
     fn churn(&self, pods: &[Arc<Pod>], options: &PoolOptions, reason: DisruptionReason) -> Option<Blocker> {
         if reason != DisruptionReason::Underutilized {
             return None;
@@ -153,7 +154,7 @@ impl View<'_> {
         None
     }
 
-    /// A `do-not-disrupt` that keeps the node: of several, the one that lasts longest.
+    /// Finds a `do-not-disrupt` that keeps the node. Of several, it returns the one that lasts longest.
     pub fn protection(
         &self,
         claim: &NodeClaim,

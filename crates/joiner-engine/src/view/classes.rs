@@ -1,4 +1,5 @@
-//! Whether a node class can launch, and which catalogue applies.
+//! Says whether a node class can launch, and which catalogue applies. It joins the class's object with what
+//! `state::supply` knows of it.
 
 use std::sync::Arc;
 

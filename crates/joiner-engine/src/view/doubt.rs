@@ -1,5 +1,5 @@
-//! What the engine cannot see: objects that do not decode, and kinds whose watch is broken. Either stops the deletions
-//! that it could concern, and no launch.
+//! Accounts for what the engine cannot see: objects that do not decode, and kinds whose watch is broken. Either stops
+//! the deletions that it could concern, but stops no launch.
 
 use std::sync::Arc;
 

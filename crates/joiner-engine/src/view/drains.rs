@@ -1,4 +1,4 @@
-//! What the drain of a node still waits for.
+//! Says which pods, volumes and instances `controllers::termination` must still wait for.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -46,7 +46,8 @@ impl View<'_> {
         )
     }
 
-    /// Whether a claim that is staying has the same instance. That of a copied claim belongs to the original.
+    /// Whether a claim that is not being deleted has the same instance. A copied claim's instance belongs to the
+    /// original.
     pub fn is_instance_shared(&self, claim: &NodeClaim) -> bool {
         self.cluster.claims_with(&claim.status.provider_id).any(|other| !other.metadata.is_deleting())
     }

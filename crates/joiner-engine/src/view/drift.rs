@@ -1,4 +1,5 @@
-//! Whether a node is no longer what its pool and class would launch.
+//! Says whether a node is no longer what its pool and class would launch. It asks the provider's `DriftRules` too, and
+//! `controllers::lifecycle` writes the answer to the claim.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

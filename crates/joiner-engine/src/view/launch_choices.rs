@@ -1,4 +1,4 @@
-//! What a claim may be launched as now, or why it cannot be.
+//! Says what a claim may be launched as now, or why it cannot be. `controllers::launch` makes its requests from that.
 
 use std::collections::BTreeSet;
 
@@ -123,7 +123,7 @@ impl View<'_> {
         }
     }
 
-    /// What to ask the cloud for, to launch this claim now.
+    /// Says what to ask the cloud for, to launch this claim now.
     pub fn launch_spec(&self, claim: &NodeClaim) -> Result<LaunchSpec, NoLaunch> {
         let meta = &claim.metadata;
         if meta.is_deleting() || !meta.has_finalizer(keys::FINALIZER) || self.forbidden_by_pool(claim).is_some() {

@@ -1,7 +1,7 @@
-//! Every question about the state. A [`View`] borrows it read-only, so asking can change nothing.
+//! Answers every question about the state. A [`View`] borrows it read-only, so asking can change nothing.
 //!
-//! Controllers, gauges and the preview all ask the same questions, which is why `joiner explain` says what the controller
-//! would do.
+//! Controllers, gauges and the preview all ask the same questions, which is why `joiner explain` says what the
+//! controller would do.
 //!
 //! | Module | Answers |
 //! |---|---|

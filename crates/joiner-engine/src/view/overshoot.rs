@@ -1,5 +1,5 @@
-//! The claims with which Joiner itself has exceeded a limit or a cap: a replacement whose command was called off, or a
-//! launch of a second leader. `controllers::disruption::overshoot` takes them back.
+//! Finds the claims with which Joiner itself has exceeded a limit or a cap: a replacement whose command was called off,
+//! or a launch of a second leader. `controllers::disruption::overshoot` takes them back.
 //!
 //! Each claim records the limits that it was planned under. It is *excess* if those are still in force, and it does not
 //! fit in them beside the older claims. So a limit that a user lowers, or a price that rises, removes no node.

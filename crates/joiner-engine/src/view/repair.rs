@@ -1,4 +1,4 @@
-//! What keeps an unhealthy node from being repaired.
+//! Says what keeps an unhealthy node from being repaired. `controllers::repair` and the preview both ask it.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! How much of each capacity reservation is left.
+//! Works out how much of each capacity reservation is left, for `snapshot` and `launch_choices`.
 
 use std::collections::BTreeMap;
 
@@ -11,8 +11,8 @@ use crate::time::seconds;
 use crate::view::View;
 
 impl View<'_> {
-    /// The cloud's latest count, less the claims that it cannot have included. It is never more than the claims leave of the
-    /// total.
+    /// Returns the cloud's latest count for each reservation, less the claims that it cannot have included. The result
+    /// is never more than the claims leave of the total.
     pub fn free_reservations(&self) -> BTreeMap<String, i64> {
         let mut stocks: BTreeMap<&str, (Time, Stock)> = BTreeMap::new();
         for class in self.supply.classes().values() {
@@ -39,8 +39,8 @@ impl View<'_> {
         stocks.into_iter().map(|(id, (_, stock))| (id.into(), stock.free.min(stock.total).max(0))).collect()
     }
 
-    /// Whether the instances have been listed well after the class's reservations last changed. Only then can an instance
-    /// whose reservation has ended be told from one whose reservation is no longer selected.
+    /// Whether the instances have been listed well after the class's reservations last changed. Only then can an
+    /// instance whose reservation has ended be told from one whose reservation is no longer selected.
     pub fn are_instances_newer_than_reservations(&self, class: &ClassState) -> bool {
         self.supply.instances.asked_at() >= class.reservations_changed() + seconds(30)
     }

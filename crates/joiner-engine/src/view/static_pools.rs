@@ -1,4 +1,5 @@
-//! Which nodes a pool with `replicas` should gain or lose.
+//! Says which nodes a pool with `replicas` should gain or lose. `controllers::static_pools` acts on that, and
+//! disruption plans its replacements here.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};

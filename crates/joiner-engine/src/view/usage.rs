@@ -1,4 +1,4 @@
-//! What the nodes that are staying take of limits, caps and commitments.
+//! Adds up what the nodes take of limits, caps and commitments. `snapshot` passes what is left on to the solver.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -60,7 +60,8 @@ impl<'a> View<'a> {
         Some(self.price_of(claim)? - coverage.by_claim.get(&(&claim.metadata).into()).map_or(0.0, |cover| cover.rebate))
     }
 
-    /// What limits count of a claim. One that is unlaunched counts as the largest and the dearest machine that it allows.
+    /// Returns what the claim counts for against limits. An unlaunched claim counts as the largest and the most
+    /// expensive offering that it allows.
     pub fn footprint(&self, claim: &NodeClaim) -> Footprint {
         if claim.is_launched() {
             let mut capacity = Resources::from(&claim.status.capacity);
@@ -93,7 +94,7 @@ impl<'a> View<'a> {
         self.total_capacity(self.staying_claims(pool).filter(|claim| claim.is_launched()))
     }
 
-    /// The same, with the most that its unlaunched claims may add.
+    /// Returns the pool's usage, with the most that its unlaunched claims may add.
     pub fn worst_case_usage(&self, pool: &str) -> Resources {
         self.total_capacity(self.staying_claims(pool))
     }
@@ -109,7 +110,8 @@ impl<'a> View<'a> {
         total
     }
 
-    /// Each cap of the cluster with what is left of it. A node counts until it is deleted, as a command may be called off.
+    /// Each cap of the cluster with what is left of it. A node counts until it is deleted, as a command may be called
+    /// off.
     pub fn cap_headroom(&self) -> Vec<(String, i64)> {
         let mut headroom: Vec<(String, i64)> =
             self.supply.options().caps.iter().map(|cap| (cap.name.to_owned(), cap.max)).collect();
@@ -145,8 +147,8 @@ impl<'a> View<'a> {
         Some(mix)
     }
 
-    /// The cloud applies a discount to whichever instances match. Here the fullest nodes get it, so that what consolidation
-    /// saves on the others counts in full.
+    /// The cloud applies a discount to whichever instances match. Here the fullest nodes get it, so that what
+    /// consolidation saves on the others counts in full.
     pub fn coverage(&self) -> Coverage {
         let mut found = Coverage { commitments: self.supply.options().commitments.clone(), ..Coverage::default() };
         if found.commitments.is_empty() {

@@ -1,4 +1,4 @@
-//! What disruption would do with each node, given time. It is worked out for people, and none of it is done.
+//! Says what disruption would do with each node, given time. Only the preview asks, so none of it is carried out.
 
 use std::collections::BTreeMap;
 

@@ -1,7 +1,7 @@
 //! CapacityBuffers keep room for pods that do not exist yet.
 //!
-//! Each *unit* of a buffer is a pod that exists only in plans. Units have a pass of their own (`placement`), after that of
-//! the real pods, which never see them. So a real pod takes a unit's room, and the unit is what needs a new node.
+//! Each *unit* of a buffer is a pod that exists only in plans. Units have a pass of their own (`placement`), after that
+//! of the real pods, which never see them. So a real pod takes a unit's room, and the unit is what needs a new node.
 
 mod placement;
 

@@ -1,4 +1,5 @@
-//! The pass that finds room for all buffers' units, and drafts claims for those that have none.
+//! Runs the pass that finds room for all buffers' units, and drafts claims for those that have none. The parent module
+//! writes its verdicts to the buffers' status.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -1,4 +1,5 @@
-//! One request, from its preparation to its definite end. This state machine knows nothing of the rest of the engine.
+//! An [`Attempt`] is one request, from its preparation to its definite end. This state machine knows nothing of the
+//! rest of the engine; the parent module sends its calls.
 //!
 //! ```text
 //! Prepare → Record → Send ─ instances, or a refusal of the first try ──────────────▶ over
@@ -175,7 +176,8 @@ impl Attempt {
         }
     }
 
-    /// The cloud does not promise that a repeated token returns its instances, so a reply without any may prove nothing.
+    /// The cloud does not guarantee that a repeated token returns its instances, so a reply without any may prove
+    /// nothing.
     fn note_launch(&mut self, outcome: AttemptOutcome, now: Time) -> AttemptStatus {
         let is_refusal_of_first_try = !outcome.failures.is_empty() && self.outcome_unknown_since.is_none();
         if !outcome.instances.is_empty() || is_refusal_of_first_try {
@@ -248,7 +250,8 @@ mod tests {
 
     #[test]
     fn a_request_is_sent_only_with_all_records_and_abandoned_only_if_it_was_never_sent() {
-        // The stage, whether it was sent, whether its outcome is unknown, its claims, and the next step.
+        // Each row has the stage, whether the request was sent, whether its outcome is unknown, the status of its
+        // claims, and the next step.
         let cases = [
             (Prepare, false, false, Unrecorded, Prepare),
             (Record, false, false, Unrecorded, Record),
@@ -274,7 +277,8 @@ mod tests {
         let empty = |failures| Ok(CloudReply::Launched { instances: Vec::new(), failures });
         let sold_out = || empty(vec![failure(Cause::InsufficientCapacity)]);
         let none_found = || Ok(CloudReply::Instances(Vec::new()));
-        // The stage, whether its outcome is unknown, the reply and its second, and the step after it, if there is one.
+        // Each row has the stage, whether the outcome is unknown, the reply, the second at which it comes, and the next
+        // step if there is one.
         let cases = [
             (Prepare, false, error(Cause::Transient, true), 0, None),
             (Send, false, sold_out(), 0, None),

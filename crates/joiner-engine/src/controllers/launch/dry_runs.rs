@@ -38,12 +38,12 @@ fn send_dry_run(pool: Key, state: &mut State, out: &mut Outbox) {
     out.ask_cloud(CloudCall::Probe(Box::new(spec)), CloudPending::DryRun(request));
 }
 
-/// The denials for the capacity type of the launch that was last denied.
+/// Returns the denials for the capacity type of the launch that was last denied.
 fn denials_of(exclusions: &Exclusions) -> Option<&Denials> {
     exclusions.denials(exclusions.dry_runs.denied_launch()?.machines.first()?.capacity_type)
 }
 
-/// A dry run of this type, or else of the one that would tell the most.
+/// Describes a dry run of this instance type, or else of the one that would tell the most.
 fn dry_run_spec(pool: &Key, instance_type: Option<&str>, view: View) -> Option<LaunchSpec> {
     let exclusions = &view.supply.pool(pool.name())?.exclusions;
     let denied = exclusions.dry_runs.denied_launch()?;

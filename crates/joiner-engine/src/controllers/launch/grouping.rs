@@ -1,4 +1,5 @@
-//! Decides which claims are ready to launch, and which of them share a request.
+//! Decides which claims are ready to launch, and which of them share a request. Each group becomes an `Attempt`, which
+//! the parent module advances.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,10 +22,10 @@ use crate::time::seconds;
 use crate::view::View;
 use crate::view::launch_choices::NoLaunch;
 
-/// The longest that a claim waits for those of more important pods to be launched.
+/// A claim waits at most this long for those of more important pods to be launched.
 const PRECEDENCE: Duration = seconds(5);
 
-/// The longest that a claim waits for others to be created, which a webhook may hold up.
+/// A claim waits at most this long for others to be created, since a webhook may hold them up.
 const WAIT_FOR_DRAFTS: Duration = seconds(3);
 
 /// Each launch record names all of its request's claims, in 19 bytes each.

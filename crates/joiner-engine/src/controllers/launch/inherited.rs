@@ -3,8 +3,8 @@
 //! A request is sent only when all of its members carry its record. A record is written only over the state that its
 //! `members` name, under that state's resource version. Two things follow, for any process and at any later time:
 //!
-//! - If a member left that state in any other way, it never had the record and never will, so the request is never sent.
-//!   A member that the crash left without a record is launched as usual, which supplies this proof for the rest.
+//! - If a member left that state in any other way, it never had the record and never will, so the request is never
+//!   sent. A member that the crash left without a record is launched as usual, which supplies this proof for the rest.
 //! - If any record names a claim's present state, its writer knew that the claim's present token gave it no instance.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,7 +25,7 @@ use crate::state::cluster::Cluster;
 struct Evidence {
     /// The states that are over, each with the token that was recorded over it, if one was.
     ended: BTreeMap<String, Option<String>>,
-    /// The states that some request was to be recorded over.
+    /// The states that some record names as a member. A claim in such a state got no instance from its present token.
     void: BTreeSet<String>,
 }
 
@@ -48,9 +48,9 @@ impl Evidence {
         evidence
     }
 
-    fn rules_out(&self, request: &LaunchRecord) -> bool {
-        let mut successors = request.members.iter().filter_map(|member| self.ended.get(member));
-        successors.any(|token| token.as_ref() != Some(&request.token))
+    fn rules_out(&self, record: &LaunchRecord) -> bool {
+        let mut successors = record.members.iter().filter_map(|member| self.ended.get(member));
+        successors.any(|token| token.as_ref() != Some(&record.token))
     }
 }
 

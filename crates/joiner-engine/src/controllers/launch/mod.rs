@@ -1,9 +1,10 @@
 //! Gets each claim exactly one instance.
 //!
-//! Identical claims share one request (`grouping`). Before it is sent, each claim gets a *launch record* with the request, its
-//! token and the claim's place in it. Whoever finds a full set of records may repeat the request, which launches nothing
-//! more. A partial set usually proves that the request was never sent (`inherited`). If it does not, the instances are looked
-//! for by their token until they must have shown. Only a definite answer frees a claim for a new token.
+//! Identical claims share one request (`grouping`). Before it is sent, each claim gets a *launch record* with the
+//! request, its token and the claim's place in it. Whoever finds a full set of records may repeat the request, which
+//! launches nothing more. A partial set usually proves that the request was never sent (`inherited`). If it does not,
+//! the instances are looked for by their token until they must have shown. Only a definite answer frees a claim for a
+//! new token.
 //!
 //! `attempt` is the state machine of one request, and `results` draws the conclusions from its end.
 
@@ -64,8 +65,8 @@ impl LaunchController {
         self.publish_imminence(state);
     }
 
-    /// A search for instances that may exist runs at once too. It keeps its deadline, since an earlier end could double a
-    /// launch.
+    /// Lets the pool's attempts take their next step at once. A search keeps its deadline, since an earlier end could
+    /// double a launch.
     pub fn end_backoffs(&mut self, pool: &str, now: Time) {
         for attempt in self.attempts.values_mut().filter(|attempt| attempt.pool == pool) {
             attempt.end_backoff(now);
@@ -136,18 +137,18 @@ fn member_status(attempt: &Attempt, view: View) -> MemberStatus {
 }
 
 /// Whether every instance that the request could launch has a claim, and one of those still wants it.
-fn may_send(request: &LaunchRecord, view: View) -> bool {
+fn may_send(record: &LaunchRecord, view: View) -> bool {
     let mut members = 0;
     let mut is_wanted = false;
     for claim in view.cluster.claims().values() {
         // The text is searched first, since parsing the record of every claim would take long.
-        let has_token = claim.metadata.annotation(names::LAUNCH).is_some_and(|text| text.contains(&request.token));
-        if has_token && LaunchRecord::of(claim).is_some_and(|record| record.problem.is_none()) {
+        let has_token = claim.metadata.annotation(names::LAUNCH).is_some_and(|text| text.contains(&record.token));
+        if has_token && LaunchRecord::of(claim).is_some_and(|own| own.problem.is_none()) {
             members += 1;
             is_wanted |= wants_instance(claim);
         }
     }
-    members == request.count && is_wanted && view.now < request.at + view.provider().timings.repeatable_for
+    members == record.count && is_wanted && view.now < record.at + view.provider().timings.repeatable_for
 }
 
 fn write_records(attempt: &Attempt, view: View, out: &mut Outbox) {

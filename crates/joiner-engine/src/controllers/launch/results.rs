@@ -1,4 +1,5 @@
-//! What follows from the definite end of an attempt: for its claims, and for what their pool avoids.
+//! Acts on the definite end of an attempt. Its claims get their instances or failures in `state::in_flight::launches`,
+//! and their pool learns what to avoid.
 
 use joiner_model::{Key, OfferingKey, Resources};
 

@@ -1,4 +1,5 @@
-//! The conditions of a launched claim that say whether its node is as it should be, and how it stands with disruption.
+//! Keeps the conditions of a launched claim that say whether its node is as it should be, and whether it may be
+//! disrupted. The parent module writes the claim.
 
 use std::time::Duration;
 

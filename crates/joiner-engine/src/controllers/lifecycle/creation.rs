@@ -1,4 +1,4 @@
-//! Has the API server store a draft.
+//! Has the API server store a draft that `actions::drafts` has made. A pool whose drafts are rejected is paused.
 
 use std::sync::Arc;
 

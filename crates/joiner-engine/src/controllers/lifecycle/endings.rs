@@ -1,5 +1,5 @@
-//! The reasons for which a claim is deleted with no regard to budgets: an interruption, its expiry, or the end of its
-//! capacity reservation. Each function returns whether it has taken over the claim.
+//! Deletes a claim with no regard to budgets, for an interruption, its expiry, or the end of its capacity reservation.
+//! Each function returns whether it has taken over the claim.
 
 use joiner_api::{Labels, NodeClaim, Time, keys, parse_duration};
 use joiner_model::{CapacityType, Kind, Node};

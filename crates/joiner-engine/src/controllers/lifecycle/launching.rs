@@ -1,4 +1,5 @@
-//! The claim's side of its launch: the deadline, the reason for a wait, and the instance once there is one.
+//! Follows a launch from the claim's side: it enforces the deadline, shows why the claim waits, and records the
+//! instance. The launch controller gets that instance, and leaves it in `state::in_flight::launches`.
 
 use std::time::Duration;
 

@@ -1,8 +1,8 @@
-//! A claim's life from its draft until it is deleted.
+//! Follows a claim from its draft until it is deleted.
 //!
-//! `creation` creates it, and `launching` waits for its instance and writes that to it. `startup` registers and initializes
-//! its node, and `tags` names the instance. From then on `conditions` keeps what disruption reads, and `endings` deletes the
-//! claim if its time is up. A claim that is being deleted is termination's.
+//! `creation` creates it, and `launching` waits for its instance and writes that to it. `startup` registers and
+//! initializes its node, and `tags` names the instance. From then on `conditions` keeps what disruption reads, and
+//! `endings` deletes the claim if its time is up. The termination controller takes over a claim that is being deleted.
 //!
 //! Each step makes at most one write to the claim. The task runs again after the reply, and takes the next step.
 
@@ -100,7 +100,8 @@ impl LifecycleController {
     }
 }
 
-/// The claim with the finalizer, label and annotation that it should have. One that a user made lacks the first two.
+/// Returns the claim with the finalizer, label and annotation that it should have. A claim that a user made lacks the
+/// first two.
 fn with_bookkeeping(claim: &NodeClaim, view: View, out: &mut Outbox) -> NodeClaim {
     let mut next = claim.clone();
     if !claim.metadata.has_finalizer(keys::FINALIZER) {

@@ -1,4 +1,4 @@
-//! From a launched instance to a working node. *Registration* gives the node its claim's labels and taints, and
+//! Turns a launched instance into a working node. *Registration* gives the node its claim's labels and taints, and
 //! *initialization* confirms that it is ready for the claim's pods. Each has a deadline.
 //!
 //! These functions write to the node themselves. They only change the claim in memory, and the caller writes it.
@@ -84,7 +84,7 @@ fn await_late_label(claim: &mut NodeClaim, label: &LateLabel, state: &mut State,
     }
 }
 
-/// The node with all that its claim says it should have. One that has been registered before is left as it is.
+/// Returns the node with all that its claim says it should have. One that has been registered before is left as it is.
 fn registered_node(claim: &NodeClaim, node: &Node) -> Node {
     let mut next = node.clone();
     let meta = &mut next.metadata;
@@ -144,7 +144,7 @@ pub fn initialize(claim: &mut NodeClaim, on_success: &mut Vec<Effect>, state: &m
     }
 }
 
-/// The claim's node, or what that still lacks.
+/// Returns the claim's node, or what that node still lacks.
 fn usable_node(claim: &NodeClaim, view: View) -> Result<Arc<Node>, Problem> {
     let node = view.cluster.node_of(claim).ok_or(Problem::new("NodeNotFound", "its node is gone"))?;
     if !node.ready {
@@ -183,8 +183,8 @@ fn usable_node(claim: &NodeClaim, view: View) -> Result<Arc<Node>, Problem> {
     Ok(node.clone())
 }
 
-/// After the deadline, a node that works for some pods is replaced like a drifted one, so that they have a place before it
-/// goes. Any other is deleted at once.
+/// After the deadline, a node that works for some pods is replaced like a drifted one, so that they have a place before
+/// it goes. Any other is deleted at once.
 fn await_initialization(claim: &mut NodeClaim, problem: &Problem, state: &mut State, out: &mut Outbox) {
     let meta = &claim.metadata;
     claim.status.conditions.set(meta, meta.created(), "Initialized", Status::Unknown, problem.reason, &problem.message);

@@ -1,4 +1,5 @@
-//! A NodePool's conditions. Karpenter's are always there. Joiner's own are there only while they are false.
+//! Works out a NodePool's conditions, which the parent module writes. Karpenter's are always present, and Joiner's own
+//! only while they are false.
 
 use joiner_api::{Conditions, NodePool, Status};
 

@@ -20,7 +20,7 @@ use crate::state::State;
 use crate::state::supply::pools::PoolState;
 use crate::time::{minutes, seconds};
 
-/// How often a pool's corrections are held against its nodes and the clock.
+/// A pool's corrections are checked against its nodes and the clock this often.
 const REVIEW_PERIOD: Duration = minutes(1);
 
 pub fn reconcile(key: &Key, state: &mut State, out: &mut Outbox) {
@@ -50,8 +50,8 @@ pub fn reconcile(key: &Key, state: &mut State, out: &mut Outbox) {
     out.save_pool(pool, &next);
 }
 
-/// Acts on a new value of `joiner.dev/retry`, which ends every wait of the pool. Its `PoolState` has started afresh by then,
-/// and `Task::RetryPool` reaches the controllers that have waits of their own.
+/// Acts on a new value of `joiner.dev/retry`, which ends every wait of the pool. Its `PoolState` has started afresh by
+/// then, and `Task::RetryPool` reaches the controllers that have waits of their own.
 pub fn retry_if_asked(key: &Key, state: &mut State, out: &mut Outbox) {
     let Some(pool) = state.cluster.pools().get(key).cloned() else { return };
     let corrections = &mut state.supply.pool_mut(key.name()).corrections;

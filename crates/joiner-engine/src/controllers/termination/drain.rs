@@ -1,4 +1,5 @@
-//! Gets the pods off a node that is being deleted: ordinary pods first, then those of DaemonSets, and critical ones last.
+//! Gets the pods off a node that is being deleted: ordinary pods first, then those of DaemonSets, and critical ones
+//! last. `nodes` calls it for the step `Drain`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -26,7 +27,7 @@ fn head_start_of_larger_pods(pod: &Pod) -> Duration {
     Duration::from_millis(125) * (4.0 * halvings) as u32
 }
 
-/// The time is kept in the claim's condition `Drained`, so that it outlives the process.
+/// Returns when the drain began. The time is kept in the claim's condition `Drained`, so that it outlives the process.
 pub fn drain_began(node: &Node, claim: Option<&NodeClaim>, now: Time) -> Time {
     let began = match claim {
         Some(claim) => claim.status.conditions.get("Drained").map(|drained| drained.last_transition_time),
@@ -92,7 +93,7 @@ pub(super) fn drain(
     Some(message)
 }
 
-/// Returns what keeps the pod where it is.
+/// Evicts the pod if it may go, and returns what keeps it where it is.
 fn evict_unless_protected(
     pod: &Arc<Pod>,
     node: &Node,
@@ -153,7 +154,7 @@ fn delete_for_deadline(pod: &Pod, deadline: Time, now: Time, out: &mut Outbox) {
     if pod.deleted.is_some_and(|ends| ends <= deadline.max(now) + seconds(2)) {
         return;
     }
-    // A grace period of 0 would let a StatefulSet start a twin while this pod still runs.
+    // A grace period of 0 would let a StatefulSet start a pod of the same name while this pod still runs.
     let grace = deadline.since(now).as_secs().max(1);
     let report = Report::info("deleted pod for its node's deadline").about_pod(pod).event("Disrupted");
     out.delete_pod(

@@ -1,4 +1,5 @@
-//! Reads that bypass the watch, which may be behind. An instance is terminated only after one of them.
+//! Asks the API server directly for pods and nodes, since the watch may be behind. `nodes` and `claims` terminate an
+//! instance only after such a read.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

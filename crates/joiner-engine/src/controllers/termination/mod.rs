@@ -1,8 +1,8 @@
-//! The finalizers of claims and nodes. Neither is removed while an instance may still be running.
+//! Owns the finalizers of claims and nodes. Neither is removed while an instance may still be running.
 //!
-//! Deleting either of the two deletes the other. `steps` has the state machine of each, and `claims` and `nodes` gather the
-//! facts and carry out the steps. `drain` gets the pods off a node, with `surge` for those that ask for one. Before an
-//! instance is terminated, `live_checks` asks the API server itself, since the watch may be behind.
+//! Deleting either of the two deletes the other. `steps` has the state machine of each, and `claims` and `nodes` gather
+//! the facts and carry out the steps. `drain` gets the pods off a node, with `surge` for those that ask for one. Before
+//! an instance is terminated, `live_checks` asks the API server itself, since the watch may be behind.
 
 mod claims;
 pub mod drain;

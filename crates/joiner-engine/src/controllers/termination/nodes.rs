@@ -1,5 +1,5 @@
-//! Takes the next step for a node that is being deleted, and shows the progress in its claim's conditions. A node with no
-//! claim is drained too, and garbage collection then terminates its instance.
+//! Takes the next step for a node that is being deleted, and shows the progress in its claim's conditions. A node with
+//! no claim is drained too, and garbage collection then terminates its instance.
 
 use joiner_api::{Conditions, NodeClaim, Status, Time, keys};
 use joiner_model::{Key, Kind, Node};
@@ -22,7 +22,7 @@ const VOLUMES_DETACHED: &str = "VolumesDetached";
 /// The VolumeAttachments that a drained node waits for.
 struct VolumeWait {
     attachments: Vec<Key>,
-    /// When the pool's patience ends. A termination deadline can end the wait sooner.
+    /// The pool's volume detach timeout ends at this time. A termination deadline can end the wait sooner.
     until: Time,
 }
 
@@ -125,7 +125,7 @@ fn is_tainted(node: &Node) -> bool {
         && node.metadata.label(keys::EXCLUDE_FROM_BALANCERS) == Some("karpenter")
 }
 
-/// The node with the disruption taint, and out of the load balancers.
+/// Returns the node with the disruption taint, and with the label that takes it out of the load balancers.
 fn tainted(node: &Node) -> Node {
     let mut next = node.clone();
     if !node.taints.contains(&names::disrupted_taint()) {
@@ -136,7 +136,7 @@ fn tainted(node: &Node) -> Node {
     next
 }
 
-/// The claim's conditions once its node has come to this step.
+/// Returns the conditions that the claim has once its node has come to this step.
 fn progress(
     claim: &NodeClaim,
     step: NodeStep,

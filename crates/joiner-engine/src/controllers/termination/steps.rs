@@ -1,12 +1,13 @@
-//! The state machines of a node and of a claim that are being deleted, as pure functions of plain facts.
+//! Defines the state machines of a node and of a claim that are being deleted, as pure functions of plain facts.
+//! `nodes` and `claims` gather the facts and carry out the steps.
 //!
 //! ```text
 //! node:  Taint → Drain → Settle → ConfirmEmpty → AwaitVolumes → Terminate → RemoveFinalizer
 //! claim: AwaitLaunch → ForceDrain or SetDeadline → DrainNodes → ConfirmNoNode → Terminate → RemoveFinalizer
 //! ```
 //!
-//! Neither keeps a stage. The step is derived afresh each time, so a new process goes on where the last one stopped, and a
-//! pod that arrives late takes the node back to `Drain`.
+//! Neither keeps a stage. The step is derived afresh each time, so a new process goes on where the last one stopped,
+//! and a pod that arrives late takes the node back to `Drain`.
 
 use std::time::Duration;
 
@@ -36,7 +37,7 @@ pub struct NodeFacts {
     pub has_instance: bool,
 }
 
-/// The steps are in their order.
+/// The variants are in the order in which the steps are taken, and callers compare them.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum NodeStep {
     Taint,

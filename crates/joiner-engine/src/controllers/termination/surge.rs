@@ -1,4 +1,4 @@
-//! Surge: a Deployment's new pod is Ready before the old one is evicted.
+//! A *surge* gets a Deployment's new pod Ready before `drain` evicts the old one.
 //!
 //! The old pod is *released*: it loses the label by which its ReplicaSet owns it, and gets the Deployment as its owner.
 //! The ReplicaSet makes a successor, while Services go on sending traffic to the old pod. The Deployment is never
@@ -24,7 +24,7 @@ const HASH_LABEL: &str = "pod-template-hash";
 /// Kubernetes' default for `progressDeadlineSeconds`.
 const DEFAULT_PROGRESS_DEADLINE: Duration = minutes(10);
 
-/// Deployments that are to have no progress deadline have one of 68 years.
+/// This caps the wait, since a Deployment that is to have no progress deadline has one of 68 years.
 const MAX_WAIT: Duration = minutes(60);
 
 /// How long pods are evicted as usual, after the API server has refused what a surge needs.
@@ -85,8 +85,8 @@ impl Surges {
         Some(format!("the surge of pod {}, which waits for {awaited} until {until} at the latest", pod.key))
     }
 
-    /// Deletes a released pod whose ReplicaSet wants none any more, as that would have done. A PodDisruptionBudget with no
-    /// other pods would refuse its eviction for ever. Returns whether it is such a pod.
+    /// Deletes a released pod whose ReplicaSet wants none any more, as the ReplicaSet would have done. A
+    /// PodDisruptionBudget with no other pods would refuse its eviction for ever. Returns whether it is such a pod.
     pub fn delete_if_unwanted(&mut self, pod: &Pod, now: Time, out: &mut Outbox) -> bool {
         let Surge::Released(release) = &pod.surge else { return false };
         let set = self.fetch_owner("replicasets", pod, &release.replica_set, now, out);
@@ -219,8 +219,8 @@ fn release_patch(pod: &Pod, replica_set: &str, deployment: &Value, ready_pods: u
     }})
 }
 
-/// Whether another replica serves while this one is gone. Of those on nodes that are leaving, the one with the last name
-/// stays, so that no two rely on each other.
+/// Whether another replica serves while this one is gone. Of those on nodes that are leaving, the one with the last
+/// name stays, so that no two rely on each other.
 fn has_stand_in(pod: &Pod, view: View) -> bool {
     let is_staying = |other: &Pod| view.cluster.node_of_pod(other).is_some_and(|node| !view.is_leaving(node));
     view.cluster.pods().values().any(|other| {

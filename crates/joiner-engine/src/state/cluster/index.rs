@@ -1,4 +1,5 @@
-//! An index from a name to the objects that refer to it, such as from a node's name to its pods.
+//! An [`Index`] leads from a name to the objects that refer to it, such as from a node's name to its pods. `Cluster`
+//! updates its indices whenever it stores an object.
 
 use std::sync::Arc;
 

@@ -1,5 +1,5 @@
-//! The cluster's objects as they were last observed or written, with indices. Only `actions::observe` and the preview
-//! change them.
+//! Holds the cluster's objects as they were last observed or written, with indices. Only `actions::observe` and the
+//! preview change them.
 
 mod index;
 
@@ -57,7 +57,7 @@ fn only<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
 /// Each setter stores an object or removes it, and returns the one that was there before.
 impl Cluster {
     pub(crate) fn set_pod(&mut self, key: &Key, pod: Option<Arc<Pod>>) -> Option<Arc<Pod>> {
-        // Taken out first, so that the map shares the new pod's key and does not keep the old one's.
+        // The old entry is removed first, so that the map shares the new pod's key and does not keep the old one's.
         let old = self.pods.remove(key);
         self.pods.extend(pod.clone().map(|pod| (pod.key.clone(), pod)));
         self.pods_by_node.update(key, old.as_ref(), pod.as_ref(), |pod| pod.node.as_deref().unwrap_or_default());

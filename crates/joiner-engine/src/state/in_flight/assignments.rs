@@ -1,4 +1,4 @@
-//! Which pods are assigned to which starting claims.
+//! Records which pods are assigned to which starting claims.
 //!
 //! A pod keeps its assignment from pass to pass. Solving again from nothing might not find the same tight packing, and
 //! would buy nodes that are not needed. `actions::assignments` makes and ends them.

@@ -1,4 +1,5 @@
-//! The pauses after a command has gone wrong: first for its own nodes, and for their pool only once another confirms it.
+//! Keeps the pauses after a disruption command has gone wrong: first for its own nodes, and for their pool only once a
+//! second command fails. `controllers::disruption` waits them out.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

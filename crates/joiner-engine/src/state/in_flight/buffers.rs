@@ -1,5 +1,5 @@
-//! The units of each CapacityBuffer, and the hosts that keep room for them. A *unit* is a pod that exists only in plans.
-//! `controllers::buffers` places them.
+//! Holds the units of each CapacityBuffer, and the hosts that keep room for them. A *unit* is a pod that exists only in
+//! plans. `controllers::buffers` places them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -1,4 +1,5 @@
-//! The claims that disruption has its eye on, before any command takes them.
+//! Holds the claims that disruption wants to remove, before any command takes them. `controllers::disruption` chooses
+//! them, and those that a command has taken are in `removals`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -14,7 +15,7 @@ const VALIDATION_DELAY: Duration = seconds(15);
 
 #[derive(Default)]
 pub struct Candidates {
-    /// Since when each claim has been wanted gone.
+    /// Since when each claim has been a candidate.
     since: BTreeMap<Key, Time>,
     /// The claims whose nodes carry the soft taint, so that evicted pods do not land where they must leave again.
     marked: BTreeSet<Key>,
@@ -31,7 +32,7 @@ pub struct Candidates {
 #[derive(Default)]
 pub struct ShadowRemoval {
     pub nodes: Vec<String>,
-    /// Dollars an hour.
+    /// The saving is in dollars an hour.
     pub saving: f64,
 }
 

@@ -1,4 +1,4 @@
-//! The new nodes that are kept shut to ordinary pods for a moment. `actions::holds` begins and ends each hold.
+//! Records the new nodes that are kept shut to ordinary pods for a moment. `actions::holds` begins and ends each hold.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,7 +8,8 @@ use joiner_model::Key;
 
 use crate::time::seconds;
 
-/// A hold ends this long after registration, whatever else happens. A node may need some pod that Joiner knows nothing of.
+/// A hold ends this long after registration, whatever else happens. A node may need some pod that Joiner knows nothing
+/// of.
 const MAX_HOLD: Duration = seconds(45);
 /// How long a node that could take other pods waits for those of its DaemonSets.
 const MAX_DAEMON_WAIT: Duration = seconds(10);

@@ -1,4 +1,5 @@
-//! The claims whose instances the cloud is about to take back, or has found to have failed.
+//! Records the claims whose instances the cloud is about to take back, or has found to have failed. `actions::notices`
+//! adds them, and `controllers::lifecycle` deletes or annotates them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

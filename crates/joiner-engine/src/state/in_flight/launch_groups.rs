@@ -1,4 +1,4 @@
-//! The claims of each plan, which open to pods together. `controllers::steering` decides when.
+//! A *launch group* is the claims of one plan, which open to pods together. `controllers::steering` decides when.
 
 use std::collections::BTreeSet;
 

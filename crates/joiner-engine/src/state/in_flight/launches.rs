@@ -1,5 +1,5 @@
-//! How far the launch of each unlaunched claim has come. `controllers::launch` moves it on, `controllers::lifecycle` writes
-//! the result to the claim, and `controllers::termination` waits for it.
+//! Records how far the launch of each unlaunched claim has come. `controllers::launch` moves it on,
+//! `controllers::lifecycle` writes the result to the claim, and `controllers::termination` waits for it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -28,7 +28,7 @@ struct Progress {
     /// The tokens that certainly gave the claim no instance.
     void_tokens: BTreeSet<String>,
     unrecorded: Option<Launched>,
-    /// With [`Cause::Transient`], it is why the claim waits, and shows in the condition `Launched`.
+    /// If its cause is [`Cause::Transient`], the failure is why the claim waits, and shows in the condition `Launched`.
     failure: Option<Failure>,
     /// The highest priority among the pods that the claim was planned for.
     priority: i32,
@@ -43,8 +43,8 @@ pub struct Launched {
 }
 
 impl Launches {
-    /// Whether an instance that the claim does not record may yet be found for it. That of a record that cannot be read
-    /// never is, and garbage collection removes it once the claim is gone.
+    /// Whether an instance that the claim does not record may yet be found for it. The instance of an unreadable record
+    /// is never found, and garbage collection removes it once the claim is gone.
     pub fn is_unsettled(&self, claim: &NodeClaim) -> bool {
         let has_open_record = || self.open_record(claim).is_some_and(|record| record.problem.is_none());
         !claim.is_launched() && (has_open_record() || self.is_under_way(&(&claim.metadata).into()))

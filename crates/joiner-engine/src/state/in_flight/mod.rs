@@ -1,7 +1,7 @@
-//! What Joiner has decided and the cluster does not show yet.
+//! Holds what Joiner has decided and the cluster does not show yet.
 //!
-//! All of it lives in memory. A new process rebuilds what it needs from annotations, and clears the taints and conditions
-//! that showed the rest.
+//! All of it lives in memory. A new process rebuilds what it needs from annotations, and clears the taints and
+//! conditions that showed the rest.
 
 pub mod assignments;
 pub mod backoffs;

@@ -1,4 +1,5 @@
-//! The moves that consolidation has made lately, and the workloads that they left without a node.
+//! Remembers the moves that consolidation has made lately, and the workloads that they left without a node.
+//! `view::candidates` keeps such workloads from being moved again and again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -22,7 +23,7 @@ pub struct Moves {
     strandings: BTreeMap<WorkloadId, Strandings>,
 }
 
-/// Its savings are in dollars an hour.
+/// A move that consolidation has made. Its savings are in dollars an hour.
 #[derive(Clone)]
 pub struct PastMove {
     pub at: Time,
@@ -61,8 +62,8 @@ impl Moves {
         !self.strandings.is_empty() && self.strandings.get(&WorkloadId::of(pod)).is_some_and(|each| each.count >= 2)
     }
 
-    /// Charges the `price` of a node that is launched for these pods to the move that has just evicted them, if one has.
-    /// Returns the move if it has thereby missed its saving.
+    /// Charges the `price` of a node that is launched for these pods to the move that has just evicted them, if one
+    /// has. Returns the move if it has thereby missed its saving.
     pub fn charge_launch<'a>(
         &mut self,
         pods: impl Iterator<Item = &'a Arc<Pod>>,

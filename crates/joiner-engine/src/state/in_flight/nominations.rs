@@ -1,4 +1,5 @@
-//! Whether Joiner may nominate pods to nodes, and what it makes of the nominations that pods have.
+//! Records whether Joiner may nominate pods to nodes, and which nominations by others it believes.
+//! `controllers::steering` makes Joiner's own.
 //!
 //! The scheduler nominates a pod when it preempts others for it, and such a pod needs no new node. But a nomination may
 //! also be one that an earlier Joiner process left behind, so it is believed only for a while.

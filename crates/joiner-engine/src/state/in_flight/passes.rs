@@ -1,4 +1,5 @@
-//! The scheduling pass that is under way, and what the last one found.
+//! Records the scheduling pass that is under way, and what the last one found. `controllers::provisioning` runs the
+//! passes, and `outbox::schedule` times them.
 
 use std::collections::{BTreeMap, BTreeSet};
 

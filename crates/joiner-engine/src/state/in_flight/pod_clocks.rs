@@ -1,4 +1,4 @@
-//! When each pod that is not ready yet was first seen and first placed. Only metrics read this.
+//! Records when each pod that is not ready yet was first seen and first placed. Only metrics read this.
 
 use joiner_api::Time;
 use joiner_model::Key;

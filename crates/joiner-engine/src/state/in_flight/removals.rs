@@ -1,5 +1,5 @@
-//! The claims that disruption commands are removing, and their replacements. From the moment that a removal begins, limits
-//! and snapshots leave its claims out. The commands' own stages are in `controllers::disruption`.
+//! Records the claims that disruption commands are removing, and their replacements. From the moment that a removal
+//! begins, limits and snapshots leave its claims out. The commands' own stages are in `controllers::disruption`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -81,7 +81,8 @@ impl Removals {
         Some(removal)
     }
 
-    /// How often a pod has been bound, or a node has stopped taking pods. Either may take room that a command counts on.
+    /// How often a pod has been bound, or a node has stopped taking pods. Either may take room that a command counts
+    /// on.
     pub fn room_changes(&self) -> u64 {
         self.room_changes
     }

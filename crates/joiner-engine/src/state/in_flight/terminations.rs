@@ -1,4 +1,4 @@
-//! The instances that Joiner follows until they are gone. Termination and garbage collection add them, and
+//! Holds the instances that Joiner follows until they are gone. Termination and garbage collection add them, and
 //! `controllers::instances` asks the cloud about them, many to a request.
 
 use std::collections::BTreeMap;
@@ -25,7 +25,7 @@ struct Followed {
     /// How many reads in a row have not listed the instance.
     unlisted_reads: u32,
     reads: u32,
-    /// It is `None` until someone asks again.
+    /// The time of the next read is `None` until a task asks about the instance again.
     next_read: Option<Time>,
     asked_at: Time,
 }

@@ -1,4 +1,5 @@
-//! Launches whose nodes took none of the pods that they were for. After two in a row, the next one waits.
+//! Counts the launches whose nodes took none of the pods that they were for. After two in a row, the next one waits.
+//! `actions::assignments` counts them for pods, and `controllers::buffers` for units.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! What the cloud last said of a node class, and when to ask again. `controllers::classes` asks.
+//! Holds what the cloud last said of a node class, and when to ask again. `controllers::classes` asks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

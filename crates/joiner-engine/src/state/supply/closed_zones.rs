@@ -1,4 +1,5 @@
-//! The zones that a zonal shift has closed. Nothing is launched in them, and nothing there is terminated.
+//! Holds the zones that a zonal shift has closed, as `controllers::zonal_shifts` last heard of them. Nothing is
+//! launched or terminated in them.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! The cluster's running instances, as garbage collection last listed them. Drift and registration read them too.
+//! Holds the cluster's running instances, as garbage collection last listed them. Drift and registration read them too.
 
 use std::collections::BTreeMap;
 

@@ -1,9 +1,9 @@
-//! What can be launched and at what price, and what is running in the cloud.
+//! Holds what can be launched and at what price, and what is running in the cloud.
 //!
-//! A class's catalogue comes from the cloud (`classes`), and is corrected by what real nodes have shown (`corrections`).
-//! NodeOverlays turn that into each pool's own catalogue (`overlays`). Of its offerings, a pool then avoids those that
-//! have failed to launch (`exclusions`) or are in a closed zone (`closed_zones`), and tries last those whose nodes have
-//! failed to start (`startups`).
+//! A class's catalogue comes from the cloud (`classes`), and is corrected by what real nodes have shown
+//! (`corrections`). NodeOverlays turn that into each pool's own catalogue (`overlays`). Of its offerings, a pool then
+//! avoids those that have failed to launch (`exclusions`) or are in a closed zone (`closed_zones`), and tries last
+//! those whose nodes have failed to start (`startups`).
 
 pub mod classes;
 pub mod closed_zones;
@@ -16,8 +16,7 @@ pub mod startups;
 
 use std::collections::BTreeMap;
 
-use joiner_api::Meta;
-use joiner_api::ProviderInfo;
+use joiner_api::{Meta, ProviderInfo};
 use joiner_model::Key;
 
 use self::classes::ClassState;

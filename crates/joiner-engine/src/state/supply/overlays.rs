@@ -1,4 +1,5 @@
-//! Each pool's own catalogue, which is its class's with NodeOverlays and the fixed cost of a node applied.
+//! Builds each pool's own catalogue, which is its class's with NodeOverlays and the fixed cost of a node applied.
+//! `actions::catalogs` has it built again whenever it is stale.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};

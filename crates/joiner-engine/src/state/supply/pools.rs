@@ -1,10 +1,9 @@
-//! What Joiner has found out about one NodePool. All of it starts afresh when the pool or its class is edited, or the
-//! pool gets a new `joiner.dev/retry`, since any of those may have cured the cause.
+//! Holds what Joiner has found out about one NodePool. All of it starts afresh when the pool or its class is edited, or
+//! the pool gets a new `joiner.dev/retry`, since any of those may have cured the cause.
 
 use std::collections::VecDeque;
 
-use joiner_api::ProviderInfo;
-use joiner_api::{NodePool, Status, Time};
+use joiner_api::{NodePool, ProviderInfo, Status, Time};
 
 use super::corrections::PoolCorrections;
 use super::exclusions::Exclusions;
@@ -106,7 +105,7 @@ impl PoolState {
         }
     }
 
-    /// How the pool's nodes are known to differ from what its objects say. Empty if they do not.
+    /// Says how the pool's nodes are known to differ from what its objects say. The text is empty if they do not.
     pub fn predictions(&self) -> String {
         let mut phrases = self.corrections.describe();
         phrases.extend(self.startups.describe());

@@ -1,4 +1,5 @@
-//! Gauges for the conditions and deletions of claims, pools, classes and nodes.
+//! Makes the gauges for the conditions and deletions of claims, pools, classes, buffers and nodes. `actions::timings`
+//! uses the same series families for its counters.
 
 use joiner_api::{Conditions, Meta, ProviderInfo, keys};
 use joiner_model::{Kind, Object};

@@ -1,4 +1,4 @@
-//! The state as gauges. They are worked out when they are scraped, so they take no memory in between.
+//! Shows the state as gauges. They are worked out when they are scraped, so they take no memory in between.
 
 pub mod conditions;
 mod nodes;

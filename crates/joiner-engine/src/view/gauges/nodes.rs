@@ -1,4 +1,4 @@
-//! Gauges for each node's size and load.
+//! Makes the gauges for each node's size and load.
 
 use joiner_model::Resources;
 

@@ -1,4 +1,4 @@
-//! Gauges for what the classes can launch, and at what price.
+//! Makes the gauges for what the classes can launch, and at what price.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! Gauges for pods' states, for how long they have waited, and for the scheduling pass.
+//! Makes the gauges for pods' states, for how long they have waited, and for the scheduling pass.
 
 use std::collections::{BTreeMap, BTreeSet};
 

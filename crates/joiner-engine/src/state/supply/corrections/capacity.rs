@@ -1,11 +1,11 @@
-//! How much room the nodes of each instance type really have, by the two newest nodes of that type.
+//! Learns how much room the nodes of each instance type really have, from the two newest nodes of that type.
+//! `ClassState` applies that to its class's catalogue.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::ProviderInfo;
-use joiner_api::{Meta, NodeClaim, Time, keys};
+use joiner_api::{Meta, NodeClaim, ProviderInfo, Time, keys};
 use joiner_model::{Catalog, InstanceType, Node, Resources, digest};
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +22,7 @@ const MISSING_DEVICE_LIFETIME: Duration = minutes(60);
 /// A node that only confirms what is known is recorded if the last one is this much older. Each record costs a write.
 const CONFIRMATION_PERIOD: Duration = minutes(6 * 60);
 
-/// Keeps the annotation far below the API server's limit.
+/// This keeps the annotation far below the API server's limit.
 const MAX_TYPES: usize = 200;
 
 /// Amounts by resource, in the units of [`Resources`].
@@ -32,7 +32,7 @@ type Room = BTreeMap<String, i64>;
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Reading {
     node: String,
-    /// The default until the first review, if it comes from an annotation of the first version.
+    /// The time is zero until the first review, if the reading comes from an annotation of the first version.
     launched: Time,
     room: Room,
 }
@@ -227,7 +227,7 @@ impl ClassCorrections {
 }
 
 /// What the two newest nodes of one size both lack. It is assumed for the other types of that size too, or each would
-/// cost futile launches of its own.
+/// cost unused launches of its own.
 fn shared_shortfall(peers: &[(&InstanceType, &Reading)], resource: &str) -> i64 {
     let lack = |(known, reading): &(&InstanceType, &Reading)| {
         reading.room.get(resource).map_or(0, |amount| known.allocatable.get(resource).saturating_sub(*amount))

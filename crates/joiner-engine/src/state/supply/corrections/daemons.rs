@@ -1,5 +1,5 @@
-//! The pods that come with a pool's nodes, where the DaemonSets' templates do not foretell them: a DaemonSet that
-//! selects a label which nodes get only after joining, static pods, and requests that admission has raised.
+//! Learns the pods that come with a pool's nodes, where the DaemonSets' templates do not foretell them: a DaemonSet
+//! that selects a label which nodes get only after joining, static pods, and requests that admission has raised.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::time::minutes;
 
-/// A lesson lasts this long after the last node that showed it has gone.
+/// A correction lasts this long after the last node that showed it has gone.
 const LIFETIME: Duration = minutes(6 * 60);
 
 /// The time of the last sighting is stored no more often than this, since each change costs a write.
@@ -125,15 +125,15 @@ impl Unforeseen {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct DaemonCorrections {
-    /// By DaemonSet: what its template requests, and what admission made of that.
+    /// Each DaemonSet here has what its template requests, and what admission made of that.
     daemons: BTreeMap<String, (Quantities, Quantities)>,
-    /// When a pod last showed those.
+    /// When a pod last showed the raised requests.
     #[serde(skip_serializing_if = "Option::is_none")]
     daemons_seen: Option<Time>,
-    /// By DaemonSet.
+    /// The evidence for the DaemonSets that select a label which nodes get late, by the DaemonSet's key.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     late_daemons: BTreeMap<String, Unforeseen>,
-    /// By namespace.
+    /// The evidence for static pods, by their namespace.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     static_pods: BTreeMap<String, Unforeseen>,
 }
@@ -188,7 +188,7 @@ impl DaemonCorrections {
         self.daemons.insert(declared.key.to_string(), requests);
     }
 
-    /// Holds the corrections against the nodes that the pool has now.
+    /// Checks the corrections against the nodes that the pool has now.
     pub fn review(&mut self, now: Time, witnesses: &[Witness], declared: &[Arc<Pod>], is_admission_current: bool) {
         self.review_late_daemons(now, witnesses, declared);
         self.review_static_pods(now, witnesses);

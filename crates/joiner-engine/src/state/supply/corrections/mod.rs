@@ -1,4 +1,5 @@
-//! Where real nodes differ from the prediction, the prediction is corrected. `actions::corrections` gathers the evidence.
+//! Where real nodes differ from the prediction, the prediction is corrected. `actions::corrections` gathers the
+//! evidence.
 //!
 //! One node is one sample, so nothing that could keep a pod waiting is believed before a second node confirms it. Every
 //! correction lapses. They are kept in the annotation `joiner.dev/learned`, so that they outlive nodes and the process:
@@ -88,10 +89,10 @@ impl PoolCorrections {
         self.interrupted.iter().filter(move |(_, until)| now < *until)
     }
 
-    /// Only a pool that has asked to avoid interrupted offerings `for_span` stores them.
-    pub fn note_interruption(&mut self, now: Time, machine: &OfferingKey, for_span: Option<Duration>) {
+    /// Stores the interrupted offering, if the pool has asked to avoid such offerings for a `span`.
+    pub fn note_interruption(&mut self, now: Time, machine: &OfferingKey, span: Option<Duration>) {
         self.interrupted.retain(|(other, until)| other != machine && now < *until);
-        if let Some(span) = for_span {
+        if let Some(span) = span {
             self.interrupted.push((machine.clone(), now + span));
         }
         self.interrupted.drain(..self.interrupted.len().saturating_sub(MAX_INTERRUPTED));
@@ -102,7 +103,7 @@ impl PoolCorrections {
         write(meta, Some(self).filter(|_| !is_empty || self.since.is_some()));
     }
 
-    /// One phrase for each lesson that is in force.
+    /// Returns one phrase for each correction that is in force.
     pub fn describe(&self) -> Vec<String> {
         [self.taints.describe(), self.daemons.describe()].concat()
     }

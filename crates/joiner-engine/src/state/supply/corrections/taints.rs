@@ -1,4 +1,5 @@
-//! Taints that a pool's nodes keep, though its template does not list them.
+//! Learns the taints that a pool's nodes keep, though its template does not list them. `view::snapshot` adds them to
+//! the pool that the solver sees.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -29,9 +30,9 @@ struct Sightings {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct TaintCorrections {
-    /// Those that are believed, and when each was last seen.
+    /// The taints that are believed, each with when it was last seen.
     taints: Vec<(Taint, Time)>,
-    /// By key.
+    /// The sightings are listed by the taint's key.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     taint_sightings: BTreeMap<String, Sightings>,
 }

@@ -1,4 +1,5 @@
-//! Works out what an authorisation policy forbids from the launches that it refused and allowed.
+//! Works out what an authorisation policy forbids from the launches that it refused and allowed. `replies` and
+//! `dry_runs` supply the evidence.
 //!
 //! Policies name families or sizes. A denial is blamed on the type's family, unless another type of that family has
 //! launched: then on its size. Since a denial says nothing about other families, finding one that an allow-list names
@@ -21,7 +22,7 @@ pub struct Denials {
     allowed: BTreeSet<String>,
     families: BTreeSet<String>,
     sizes: BTreeSet<String>,
-    /// Until then, each request names only types that are known to launch, or else a single one.
+    /// Until this time, each request names only types that are known to launch, or else a single one.
     pub(super) careful_until: Option<Time>,
 }
 

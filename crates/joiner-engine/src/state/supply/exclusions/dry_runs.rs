@@ -1,4 +1,5 @@
-//! When a pool next tries a type in a dry run, and what the answer proves. `controllers::launch::dry_runs` sends them.
+//! Decides when a pool next tries a type in a dry run, and what the answer proves. `controllers::launch::dry_runs`
+//! sends them.
 //!
 //! A *probe* tries a type that has not been denied, to tell a policy on sizes from one on families. A *recheck* tries a
 //! denied type again, since a denial may only be a change of policy that is still spreading.

@@ -1,4 +1,4 @@
-//! The offerings that a pool avoids because launches have failed, each remembered at the scope where it applies. Each
+//! Remembers the offerings that a pool avoids because launches have failed, each at the scope where it applies. Each
 //! pool learns for itself, because a policy or a mistake that stops one may spare another.
 //!
 //! `replies` decides what one reply is evidence of. It passes denials by a policy on to `denials`, which `dry_runs`
@@ -106,7 +106,7 @@ impl Exclusions {
         self.add(now, Scope::Pool, UNEXPLAINED, reason, message);
     }
 
-    /// Avoids the offering for a few minutes, and in any case `until` then.
+    /// Avoids the offering for a few minutes, or up to the time `until` if that is later.
     pub fn avoid_interrupted(&mut self, now: Time, machine: OfferingKey, until: Time, provider: &ProviderInfo) {
         let message = format!("{} is taking such instances back", provider.compute_service);
         let scope = Scope::Offering(machine);
@@ -152,22 +152,22 @@ impl Exclusions {
             return;
         }
         for id in available.clone().ones() {
-            let (offering, machine) = (&catalog.offerings[id], catalog.instance_type(id));
+            let (offering, instance_type) = (&catalog.offerings[id], catalog.instance_type(id));
             let covers = |scope: &&Scope| match scope {
                 Scope::Pool => true,
                 Scope::Labelled(labels) => has_labels(catalog, id, labels),
                 Scope::CapacityType(capacity_type) => *capacity_type == offering.capacity_type,
                 Scope::Quota { capacity_type, group, from_cpu } => {
                     *capacity_type == offering.capacity_type
-                        && machine.capacity.cpu >= *from_cpu
-                        && (catalog.provider.quota_group)(&machine.name) == *group
+                        && instance_type.capacity.cpu >= *from_cpu
+                        && (catalog.provider.quota_group)(&instance_type.name) == *group
                 }
                 Scope::Subnet(_) => is_full(&catalog.zones[offering.zone].name),
                 Scope::Zone(zone) => *zone == catalog.zones[offering.zone].name,
                 Scope::Offering(_) => false,
             };
             if wide.iter().any(covers)
-                || self.denials.get(&offering.capacity_type).is_some_and(|denials| denials.bars(&machine.name))
+                || self.denials.get(&offering.capacity_type).is_some_and(|denials| denials.bars(&instance_type.name))
             {
                 available.remove(id);
             }

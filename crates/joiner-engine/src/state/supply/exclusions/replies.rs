@@ -1,4 +1,5 @@
-//! What one reply to a launch is evidence of.
+//! Decides what one reply to a launch is evidence of, and adds the exclusions that follow. `controllers::launch` hands
+//! it the outcome of each attempt.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,12 +14,12 @@ use crate::time::{minutes, seconds};
 
 /// So many replies in a row must point the same way before an exclusion goes beyond what they blame.
 const CONFIRMATIONS: u32 = 3;
-/// Short, because other types may launch in the zone, and only a launch can show that.
+/// This span is short, because other types may launch in the zone, and only a launch can show that.
 const REFUSING_ZONE: Span = Span { first: seconds(30), max: minutes(2) };
 
 /// One request and its definite outcome.
 pub struct LaunchOutcome<'a> {
-    /// Empty if another process made the request.
+    /// The list is empty if another process made the request.
     pub asked: &'a [OfferingKey],
     pub launched: &'a [OfferingKey],
     pub failures: &'a [Failure],
@@ -34,7 +35,8 @@ impl LaunchOutcome<'_> {
         }
     }
 
-    /// Whether the request launched something, and all that it was denied is in one zone. The policy may be on the zone.
+    /// Whether the request launched something, and all that it was denied is in one zone. The policy may be on the
+    /// zone.
     fn is_denied_in_one_zone(&self) -> bool {
         let denials = self.failures.iter().filter(|failure| failure.cause == Cause::TypeDenied);
         let zones: BTreeSet<Option<&String>> = denials.map(|each| Some(&each.machine.as_ref()?.zone)).collect();

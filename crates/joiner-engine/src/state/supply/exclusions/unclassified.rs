@@ -1,9 +1,9 @@
-//! Requests that launch nothing, with an error that does not say what to avoid.
+//! Handles the requests that launch nothing, with an error that does not say what to avoid. `replies` passes them on.
 //!
-//! Such a fault often passes, and avoiding anything would only buy dearer nodes, so the request is first repeated. If
+//! Such a fault often passes, and avoiding anything would only buy costlier nodes, so the request is first repeated. If
 //! it keeps failing, the offerings that carry the error are avoided. If the error then moves to other offerings, the
 //! exclusion is replaced by one of all that has the labels that they share, and so on up to the whole pool. Replacing
-//! matters: the cheap offerings must come back together with the dear ones.
+//! matters: the cheap offerings must come back together with the expensive ones.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -20,12 +20,13 @@ use crate::time::{minutes, seconds};
 const PATIENCE: Duration = seconds(15);
 /// This is longer than any exclusion that is made here, so that a fault that outlasts one is not waited out again.
 const MEMORY: Duration = minutes(6);
-/// What a fault may be confined to, besides the GPU's maker. That and the architecture stand for the image.
+/// A fault may be confined to one value of these labels, or of the GPU's maker. The maker and the architecture stand
+/// for the image.
 const TRAITS: [&str; 4] = [keys::INSTANCE_TYPE, keys::ZONE, keys::CAPACITY_TYPE, keys::ARCH];
 
 #[derive(Default)]
 pub(super) struct UnclassifiedFailures {
-    /// By the cheapest machine of a request.
+    /// The streaks are listed by the cheapest offering of their request.
     streaks: BTreeMap<OfferingKey, Streak>,
     /// The blamed machines that the present exclusion rests on.
     failed: BTreeSet<OfferingKey>,
@@ -58,7 +59,7 @@ impl Exclusions {
             unclassified.failed.clone_from(&blamed);
             blamed.into_iter().map(Scope::Offering).collect()
         } else if !blamed.is_disjoint(&unclassified.failed) {
-            // It was in flight when the exclusion began, and confirms nothing.
+            // This request was in flight when the exclusion began, so it confirms nothing.
             return true;
         } else {
             unclassified.failed.extend(blamed);
