@@ -94,7 +94,8 @@ impl Inspection<'_> {
     fn is_kept_by_protected_pod(&self, claim: &NodeClaim) -> bool {
         let store = &self.world.store;
         let node = self.world.node_of_instance.get(instance_of(claim)).and_then(|key| store.node(key));
-        let has_protected_pod = |node: Arc<Node>| self.world.pods_on(&node).iter().any(|pod| pod.is_protected(store.now));
+        let has_protected_pod =
+            |node: Arc<Node>| self.world.pods_on(&node).iter().any(|pod| pod.is_protected(store.now));
         claim.status.conditions.is_true("Drifted") && node.is_some_and(has_protected_pod)
     }
 
@@ -116,8 +117,11 @@ impl Inspection<'_> {
         }
         for claim in world.store.claims() {
             let id = instance_of(claim);
-            let is_at_rest =
-                if claim.metadata.is_deleting() { self.is_drain_blocked(id) } else { claim.is_initialized() || self.is_kept_by_protected_pod(claim) };
+            let is_at_rest = if claim.metadata.is_deleting() {
+                self.is_drain_blocked(id)
+            } else {
+                claim.is_initialized() || self.is_kept_by_protected_pod(claim)
+            };
             let is_probe = self
                 .ledger
                 .claim_requests
@@ -187,7 +191,13 @@ impl Inspection<'_> {
         for (key, object) in self.world.store.all(Kind::CapacityBuffer) {
             let Object::Buffer(buffer) = object else { continue };
             let verdict = buffer.status.conditions.get("Provisioning").map(|condition| condition.reason.as_str());
-            let lacks_room = units(self.world, buffer).is_some_and(|(pod, count)| room_for(self.world, &pod) < count);
+            let units = units(self.world, buffer);
+            let has_hard_spread = |(pod, _): &(Pod, i64)| pod.spec.spreads.iter().any(|spread| spread.required);
+            // A hard spread can have no room while one of its zones launches nothing.
+            if units.as_ref().is_some_and(has_hard_spread) && !is_all_healthy(self.ledger.configs.current()) {
+                continue;
+            }
+            let lacks_room = units.is_some_and(|(pod, count)| room_for(self.world, &pod) < count);
             if lacks_room || matches!(verdict, None | Some("RequiresNewCapacity")) {
                 self.report(Invariant::Buffer, format!("{key} has no room"));
             }
