@@ -25,6 +25,7 @@ pub static AWS: ProviderInfo = ProviderInfo {
         optional_conditions: &["CapacityReservationsReady"],
         read: NodeClass::read_as::<Ec2NodeClass>,
     },
+    has_zones: true,
     labels: ProviderLabels {
         is_well_known: keys::is_well_known,
         zone_id: Some(keys::ZONE_ID),

@@ -29,6 +29,8 @@ pub struct ProviderInfo {
     /// What to check when an instance never joins the cluster.
     pub registration_advice: &'static str,
     pub class: ClassKind,
+    /// A cloud without zones gives each catalogue one zone, whose name is empty.
+    pub has_zones: bool,
     pub labels: ProviderLabels,
     pub timings: Timings,
     /// The part of a provider ID by which the cloud's notices name an instance.
@@ -133,7 +135,7 @@ pub struct NodeIdentity {
 }
 
 impl ProviderInfo {
-    /// A cloud with no labels, quotas, reservations, volumes or tags of its own.
+    /// A cloud with no zones, and no labels, quotas, reservations, volumes or tags of its own.
     pub const PLAIN: Self = Self {
         name: "plain",
         title: "the cloud",
@@ -152,6 +154,7 @@ impl ProviderInfo {
             optional_conditions: &[],
             read: NodeClass::read_as::<NodeClass>,
         },
+        has_zones: false,
         labels: ProviderLabels {
             is_well_known: keys::is_core_label,
             zone_id: None,

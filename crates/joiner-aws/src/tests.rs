@@ -43,7 +43,7 @@ impl Account {
         Provider::new(self.sdk.clone(), settings)
     }
 
-    /// Launches two instances. Returns their class, with its status.
+    /// Launches two instances. Returns their class, and what it resolved to.
     async fn launch(&self, provider: &Provider) -> (Arc<NodeClass>, Resolved) {
         let subnets = self.sdk.subnets(&[("availability-zone".into(), vec!["us-east-1a".into()])]).await.unwrap();
         let image = self
@@ -116,7 +116,7 @@ async fn a_class_is_resolved_launched_from_and_released() {
     let (class, resolved) = account.launch(&provider).await;
     assert!(resolved.catalog.types.len() > 500, "the types come in pages of 100");
     assert!(resolved.price_problem.unwrap().contains("on-demand prices are estimated"), "moto has no Pricing API");
-    assert_eq!(sdk.profile(&class.status.instance_profile).await.unwrap().roles, ["nodes"]);
+    assert_eq!(sdk.profile(resolved.status["instanceProfile"].as_str().unwrap()).await.unwrap().roles, ["nodes"]);
 
     let instances = live(&provider, Some("token")).await;
     assert!(instances.len() == 2 && live(&provider, Some("other")).await.is_empty());
@@ -177,7 +177,7 @@ async fn a_sweep_takes_only_what_a_cluster_that_is_gone_has_left() {
     let gone = account.provider("test");
     let neighbour = account.provider("test-2");
     account.launch(&gone).await;
-    let (class, _) = account.launch(&neighbour).await;
+    let (_, resolved) = account.launch(&neighbour).await;
     let network = aws_sdk_eks::types::VpcConfigRequest::builder().build();
     account
         .sdk
@@ -201,5 +201,5 @@ async fn a_sweep_takes_only_what_a_cluster_that_is_gone_has_left() {
         (live(&neighbour, None).await.len(), account.sdk.templates(&[]).await.unwrap().len() * 2),
         (2, templates)
     );
-    assert!(account.sdk.profile(&class.status.instance_profile).await.is_ok());
+    assert!(account.sdk.profile(resolved.status["instanceProfile"].as_str().unwrap()).await.is_ok());
 }

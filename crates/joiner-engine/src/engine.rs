@@ -222,7 +222,9 @@ impl Engine {
                 buffers::on_workload(&buffer, workload, reply, state, out)
             }
             KubePending::SteeringAccess => self.steering.on_access(&reply, state, out),
-            KubePending::PodsForCommand { command, node } => self.disruption.on_pods(command, &node, reply, state, out),
+            KubePending::PodsForCommand { command, node, asked_at } => {
+                self.disruption.on_pods(command, &node, asked_at, reply, state, out)
+            }
             KubePending::PodsForDrain { node, deadline } => {
                 self.termination.on_pods(node, deadline, &reply, state.view(), out)
             }

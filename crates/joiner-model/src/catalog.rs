@@ -118,7 +118,7 @@ impl OfferingKey {
         let capacity_type = labels.get(keys::CAPACITY_TYPE)?;
         Some(OfferingKey {
             instance_type: labels.get(keys::INSTANCE_TYPE)?.clone(),
-            zone: labels.get(keys::ZONE).cloned().unwrap_or_default(),
+            zone: if provider.has_zones { labels.get(keys::ZONE)?.clone() } else { String::new() },
             capacity_type: CapacityType::ALL.into_iter().find(|known| known.label() == capacity_type)?,
             reservation: provider
                 .labels

@@ -27,6 +27,31 @@ fn seeds_that_hit_rare_races_pass() {
     }
 }
 
+/// At a cap, waiting pods take one of two replacements.
+#[test]
+fn seeds_in_which_a_moves_room_is_not_its_own_pass() {
+    for seed in [645, 1566, 1719] {
+        assert_eq!(violations(random_scenario(seed)), [], "seed {seed}");
+    }
+}
+
+/// A hard spread counts on a zone that keeps failing, for pending pods, for a buffer, and for a move.
+#[test]
+fn seeds_with_a_hard_spread_over_a_failing_zone_pass() {
+    for seed in [213, 1778, 3625, 3078, 3282, 3845] {
+        assert_eq!(violations(random_scenario(seed)), [], "seed {seed}");
+    }
+}
+
+/// Two searches find and lose a move in turn. A buffer's nodes come with a taint that is soon lifted. A reservation lies
+/// in a zone whose nodes never become Ready.
+#[test]
+fn seeds_that_would_repeat_one_mistake_for_ever_pass() {
+    for seed in [1415, 2673, 3557] {
+        assert_eq!(violations(random_scenario(seed)), [], "seed {seed}");
+    }
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

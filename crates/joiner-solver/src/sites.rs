@@ -212,7 +212,14 @@ fn sizes(
         let offering = &catalog.offerings[*id];
         let exotic = if has_surcharge || catalog.instance_type(*id).exotic { EXOTIC_HANDICAP } else { 1.0 };
         let objections = pool.discouraged.iter().filter(|set| set.contains(*id)).count();
-        offering.price * exotic * DISCOURAGED_HANDICAP.powi(objections as i32)
+        // A reservation costs next to nothing, so a handicap on its own price would not discourage it.
+        let price = if objections > 0 && offering.reservation.is_some() {
+            let of_type = catalog.offerings_of(offering.instance_type);
+            of_type.map(|other| catalog.offerings[other].price).fold(offering.price, f64::max)
+        } else {
+            offering.price
+        };
+        price * exotic * DISCOURAGED_HANDICAP.powi(objections as i32)
     };
     let size = |id: &OfferingId| {
         let mut room = allocatable[catalog.offerings[*id].instance_type].clone();

@@ -37,6 +37,7 @@ pub enum KubePending {
     PodsForCommand {
         command: CommandId,
         node: Key,
+        asked_at: Time,
     },
     /// A node's pods are read before its drain counts as done.
     PodsForDrain {

@@ -26,6 +26,7 @@ mod daemons;
 mod doubt;
 mod drains;
 pub mod drift;
+mod failing_zones;
 pub mod gauges;
 pub mod hosts;
 pub mod launch_choices;

@@ -90,7 +90,21 @@ pub struct Proposal {
 /// Proposes the moves to start now, and those to follow.
 pub fn consolidate(input: &ConsolidationInput, options: Options) -> Proposal {
     let problem = Problem::compile(&input.snapshot, Options { strict_min_values: true, ..options });
-    let mut end_state = Search::new(&problem, input, None);
+    let proposal = propose(&problem, input);
+    if !proposal.due.is_empty() || !input.candidates.iter().any(|candidate| candidate.is_wanted) {
+        return proposal;
+    }
+    // The bias towards the last search's choice can lead this one astray. Searches would then find and lose the same
+    // move in turn, and it would never start.
+    let mut unbiased = ConsolidationInput { planned_moves: Vec::new(), ..input.clone() };
+    for candidate in &mut unbiased.candidates {
+        candidate.is_wanted = false;
+    }
+    propose(&problem, &unbiased)
+}
+
+fn propose(problem: &Problem, input: &ConsolidationInput) -> Proposal {
+    let mut end_state = Search::new(problem, input, None);
     end_state.explore();
     let mut planned = end_state.moves;
     if planned.is_empty() {
@@ -104,7 +118,7 @@ pub fn consolidate(input: &ConsolidationInput, options: Options) -> Proposal {
     planned.sort_by(|a, b| urgency(b).cmp(&urgency(a)).then(gain(b).total_cmp(&gain(a))));
 
     let due: Vec<usize> = planned.iter().flat_map(|each| each.removes.clone()).collect();
-    let mut first_steps = Search::new(&problem, input, Some(&due));
+    let mut first_steps = Search::new(problem, input, Some(&due));
     for each in &planned {
         first_steps.try_planned(&each.removes);
     }

@@ -51,7 +51,10 @@ fn commit_units(snapshot: &Snapshot, plan: &Plan, state: &mut State, out: &mut O
         }
     }
     note_unused_launches(snapshot, plan, &before, state);
-    let claims: Vec<Option<Key>> = plan.nodes.iter().map(|node| draft_for_units(snapshot, node, state, out)).collect();
+    let mut claims: Vec<Option<Key>> = Vec::new();
+    for (node, waits) in plan.nodes.iter().zip(state.view().waits_on_failing_zone(snapshot, &plan.nodes)) {
+        claims.push(if waits { None } else { draft_for_units(snapshot, node, state, out) });
+    }
     let drafted = claims.iter().flatten().count();
     if drafted > 0 {
         out.emit(

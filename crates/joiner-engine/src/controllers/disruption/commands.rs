@@ -132,19 +132,27 @@ impl DisruptionController {
         let nodes: Vec<Key> = nodes.map(|node| (&node.metadata).into()).collect();
         let stage = match nodes.len() {
             0 => CommandStage::Deleting { since: state.now },
-            replies_due => CommandStage::ReadingPods { replies_due },
+            replies_due => CommandStage::ReadingPods { asked_at: state.now, replies_due },
         };
         self.set_stage(id, stage, state);
         for node in nodes {
             let call = KubeCall::List { kind: Kind::Pod, node: Some(node.clone()) };
-            out.ask_kube(call, KubePending::PodsForCommand { command: id, node });
+            out.ask_kube(call, KubePending::PodsForCommand { command: id, node, asked_at: state.now });
         }
     }
 
-    pub fn on_pods(&mut self, id: CommandId, node: &Key, reply: KubeReply, state: &mut State, out: &mut Outbox) {
+    pub fn on_pods(
+        &mut self,
+        id: CommandId,
+        node: &Key,
+        asked_at: Time,
+        reply: KubeReply,
+        state: &mut State,
+        out: &mut Outbox,
+    ) {
         out.enqueue(Task::Disrupt);
         let (Some(command), Some(removal)) = (self.commands.get(&id), state.in_flight.removals.get(id)) else { return };
-        let CommandStage::ReadingPods { replies_due } = command.stage else { return };
+        let Some(stage) = command.stage.after_read(asked_at) else { return };
         let KubeReply::Done(objects) = reply else {
             return self.set_stage(
                 id,
@@ -155,10 +163,6 @@ impl DisruptionController {
         if let Some(objection) = objection(node, objects, removal.reason, state.view()) {
             return self.abort(id, &objection, Blame::ChangedCluster, state, out);
         }
-        let stage = match replies_due - 1 {
-            0 => CommandStage::CheckingRoom,
-            replies_due => CommandStage::ReadingPods { replies_due },
-        };
         self.set_stage(id, stage, state);
     }
 

@@ -74,7 +74,7 @@ impl DisruptionController {
                 out.cluster_changed(view);
                 continue;
             };
-            if !nodes.iter().all(|each| has_waited(each, view)) {
+            if !nodes.iter().all(|each| has_waited(each, view)) || risks_other_replacements(input, found, view) {
                 continue;
             }
             // A node that is not ready counts against the budget already.
@@ -137,6 +137,11 @@ fn reassess(input: &ConsolidationInput, index: usize, key: &Key, view: View, out
     let is_unchanged =
         (node.reason == DisruptionReason::Drifted) == candidate.is_outdated && node.pods.iter().all(was_planned);
     is_unchanged.then_some(node)
+}
+
+/// Whether one of several replacements is in a failing zone. Its failure would abort the command, and waste the others.
+fn risks_other_replacements(input: &ConsolidationInput, found: &Move, view: View) -> bool {
+    found.launches.len() > 1 && found.launches.iter().any(|node| view.is_in_failing_zone(&input.snapshot, node))
 }
 
 fn is_within_budgets(nodes: &[Eligible], budgets: &BTreeMap<String, BudgetStatus>) -> bool {

@@ -75,11 +75,11 @@ impl DisruptionController {
         let is_used = |key: &Key| {
             view.cluster.claims().get(key).is_some_and(|claim| view.cluster.has_workload_on(&claim.status.node_name))
         };
-        let are_all_used = removal.replacements.iter().all(is_used);
-        if are_all_used && view.would_overshoot(removal) {
+        if removal.replacements.iter().any(is_used) && view.would_overshoot(removal) {
             // Either the old nodes or the new ones must go, and only the first is progress.
             return self.begin_deleting(id, state, out);
         }
+        let are_all_used = removal.replacements.iter().all(is_used);
         let blame = if are_all_used { Blame::ChangedCluster } else { Blame::FailedReplacement };
         self.abort(id, "the room for its pods has been taken", blame, state, out);
     }

@@ -28,6 +28,7 @@ pub enum CommandStage {
     },
     /// The API server is asked for the pods of each old node.
     ReadingPods {
+        asked_at: Time,
         replies_due: usize,
     },
     CheckingRoom,
@@ -70,6 +71,19 @@ pub enum AbortCause {
 }
 
 impl CommandStage {
+    /// The stage that follows a node's pods passing their check. It is `None` if the reply belongs to an earlier read,
+    /// since that says nothing of the pods that the present read has yet to return.
+    pub fn after_read(self, reply_asked_at: Time) -> Option<Self> {
+        match self {
+            Self::ReadingPods { asked_at, .. } if asked_at != reply_asked_at => None,
+            Self::ReadingPods { replies_due: 1, .. } => Some(Self::CheckingRoom),
+            Self::ReadingPods { asked_at, replies_due } => {
+                Some(Self::ReadingPods { asked_at, replies_due: replies_due - 1 })
+            }
+            _ => None,
+        }
+    }
+
     pub fn next(self, began: Time, facts: &CommandFacts, now: Time) -> CommandStep {
         match self {
             Self::AwaitingReplacements { not_before } => next_before_read(began, not_before, facts, now),
@@ -117,6 +131,15 @@ mod tests {
     }
 
     #[test]
+    fn only_the_replies_to_the_present_read_count() {
+        let reading = |replies_due| CommandStage::ReadingPods { asked_at: at(20), replies_due };
+        assert_eq!(reading(2).after_read(at(20)), Some(reading(1)));
+        assert_eq!(reading(1).after_read(at(20)), Some(CommandStage::CheckingRoom));
+        assert_eq!(reading(1).after_read(at(5)), None);
+        assert_eq!(CommandStage::CheckingRoom.after_read(at(20)), None);
+    }
+
+    #[test]
     fn a_command_deletes_only_after_its_checks_and_is_never_aborted_then() {
         let awaiting = CommandStage::AwaitingReplacements { not_before: at(10) };
         let deleting = CommandStage::Deleting { since: at(100) };
@@ -132,7 +155,7 @@ mod tests {
             (awaiting, repelling, 220, Abort(RepelledPod)),
             (awaiting, ready, 9, Wait { until: at(10) }),
             (awaiting, ready, 10, ReadPods),
-            (CommandStage::ReadingPods { replies_due: 1 }, ready, 20, AwaitReply),
+            (CommandStage::ReadingPods { asked_at: at(20), replies_due: 1 }, ready, 20, AwaitReply),
             (CommandStage::CheckingRoom, ready, 20, CheckRoom),
             (deleting, CommandFacts { has_claims_to_delete: true, is_paused: true, ..ready }, 5000, DeleteClaims),
             (deleting, CommandFacts { is_draining: true, ..ready }, 159, Wait { until: at(160) }),

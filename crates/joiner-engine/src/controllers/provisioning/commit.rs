@@ -1,16 +1,14 @@
 //! Checks that a plan still holds, and turns it into drafts, assignments and reports.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{Operator, Requirement, keys};
-use joiner_model::{Key, Obstacle, Placement, Plan, PlannedNode, Pod, Refusal, Snapshot};
+use joiner_model::{Key, Obstacle, Placement, Plan, Pod, Refusal, Snapshot};
 
 use crate::actions::assignments::{assign_pod, group_claims};
 use crate::actions::drafts::{charge_launch_to_move, draft_claim};
 use crate::actions::timings::time_decision;
-use crate::objects::pods::spreads_widely;
 use crate::outbox::Outbox;
 use crate::report::{Report, some_of};
 use crate::state::State;
@@ -53,7 +51,8 @@ pub fn commit_plan(snapshot: &Snapshot, plan: &Plan, took: Duration, state: &mut
     }
     report_plan(snapshot, plan, took, out);
     let mut claims = Vec::new();
-    for node in nodes_to_launch(snapshot, plan, state.view()) {
+    let waits = state.view().waits_on_failing_zone(snapshot, &plan.nodes);
+    for (node, _) in plan.nodes.iter().zip(waits).filter(|(_, waits)| !waits) {
         let Some(claim) = draft_claim(snapshot, node, "provisioned", state, out) else { continue };
         let pods: Vec<&Arc<Pod>> =
             node.pods.iter().map(|pod| &snapshot.pods[*pod]).filter(|pod| still_waits(pod, &state.cluster)).collect();
@@ -77,21 +76,6 @@ fn summarize(plan: &Plan) -> PassSummary {
         }
     }
     summary
-}
-
-/// The scheduler binds the pods of a hard spread only while every zone keeps up. So if the plan counts on a zone that
-/// keeps failing, the nodes that are only for the same workloads in other zones are left to a later pass.
-fn nodes_to_launch<'a>(snapshot: &Snapshot, plan: &'a Plan, view: View) -> Vec<&'a PlannedNode> {
-    let is_in_failing_zone = |node: &PlannedNode| {
-        let pool = &snapshot.pools[node.pool];
-        let zone = &pool.catalog.zones[pool.catalog.offerings[node.offering].zone].name;
-        view.supply.pool(&pool.name).is_some_and(|pool| pool.exclusions.is_zone_failing(zone))
-    };
-    let at_risk = plan.nodes.iter().filter(|node| is_in_failing_zone(node)).flat_map(|node| &node.pods);
-    let spread = at_risk.map(|pod| &snapshot.pods[*pod]).filter(|pod| spreads_widely(pod));
-    let workloads: BTreeSet<_> = spread.map(|pod| Arc::as_ptr(&pod.spec)).collect();
-    let is_held_up = |pod: &usize| workloads.contains(&Arc::as_ptr(&snapshot.pods[*pod].spec));
-    plan.nodes.iter().filter(|node| is_in_failing_zone(node) || !node.pods.iter().all(is_held_up)).collect()
 }
 
 /// A pod is assigned to a host that is still starting. An open node is only kept from disruption until the pod is bound.

@@ -73,10 +73,11 @@ fn begin_pass(state: &mut State, out: &mut Outbox) {
     if pods.is_empty() {
         return state.in_flight.passes.note_idle_pass();
     }
-    let snapshot = state.view().snapshot(pods);
+    let mut snapshot = state.view().snapshot(pods);
     for pool in snapshot.pools.iter().filter(|pool| pool.available.is_clear()) {
         rest_if_all_denied(&pool.name, state, out);
     }
+    state.view().discount_failing_zones(&mut snapshot);
     state.in_flight.passes.begin(snapshot.pods.len(), state.now);
     let options =
         Options { is_steered: state.in_flight.nominations.can_nominate(snapshot.pods.len()), ..state.settings.solver };

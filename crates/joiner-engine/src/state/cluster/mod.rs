@@ -125,6 +125,7 @@ impl Cluster {
             Object::Class(class) => _ = self.set_class(&key, Some(class)),
             Object::Overlay(overlay) if features.overlays => _ = self.set_overlay(&key, Some(overlay)),
             Object::Buffer(buffer) if features.buffers => _ = self.set_buffer(&key, Some(buffer)),
+            Object::Unreadable(object) if object.is_foreign(provider) => {}
             Object::Unreadable(object) => _ = self.set_unreadable(object.kind, &key, Some(object)),
             other => self.supporting.insert(key, other),
         }

@@ -102,6 +102,12 @@ impl Startups {
         self.failures.iter().filter_map(|failure| failure.zone.as_deref()).collect()
     }
 
+    /// The zone in which nodes have failed, if there is only one. Failures in several zones have some other cause.
+    pub fn failing_zone(&self) -> Option<&str> {
+        let zones = self.zones();
+        zones.first().copied().filter(|_| zones.len() == 1)
+    }
+
     fn families(&self) -> BTreeSet<&str> {
         self.failures
             .iter()

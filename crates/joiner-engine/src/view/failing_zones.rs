@@ -1,0 +1,80 @@
+//! Keeps a zone that fails again and again from costing nodes in the other zones.
+//!
+//! The scheduler binds the pods of a hard spread only while every zone keeps up. So a node that is planned for such pods
+//! in a sound zone stays empty if the node that is planned for them in a failing zone never works.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use joiner_api::{NodeClaim, Requirement, keys};
+use joiner_model::{Host, PlannedNode, Pod, Snapshot};
+
+use crate::objects::pods::spreads_widely;
+use crate::view::View;
+
+impl View<'_> {
+    /// Whether the pool's next node in the zone will most likely fail, at its launch or at its start.
+    fn is_zone_failing(&self, pool: &str, zone: &str) -> bool {
+        let pool = self.supply.pool(pool);
+        pool.is_some_and(|pool| pool.exclusions.is_zone_failing(zone) || pool.startups.failing_zone() == Some(zone))
+    }
+
+    pub fn is_in_failing_zone(&self, snapshot: &Snapshot, node: &PlannedNode) -> bool {
+        let pool = &snapshot.pools[node.pool];
+        self.is_zone_failing(&pool.name, &pool.catalog.zones[pool.catalog.offerings[node.offering].zone].name)
+    }
+
+    /// The claims that are starting in a zone where their pool's last nodes failed to.
+    fn doubtful_claims(&self) -> Vec<&Arc<NodeClaim>> {
+        let mut found = Vec::new();
+        for pool in self.cluster.pools().keys() {
+            let Some(zone) = self.supply.pool(pool.name()).and_then(|pool| pool.startups.failing_zone()) else {
+                continue;
+            };
+            let is_starting_there = |claim: &&Arc<NodeClaim>| {
+                !claim.is_initialized() && self.is_staying(claim) && claim.metadata.label(keys::ZONE) == Some(zone)
+            };
+            found.extend(self.cluster.claims_in(pool.name()).filter(is_starting_there));
+        }
+        found
+    }
+
+    /// While a claim tries a failing zone, a plan for hard spreads counts neither on that claim nor on more in the zone.
+    /// The other pods of such a spread then get the nodes that the scheduler will let them use now.
+    pub fn discount_failing_zones(&self, snapshot: &mut Snapshot) {
+        if !snapshot.pods.iter().any(|pod| spreads_widely(pod)) {
+            return;
+        }
+        let mut names: BTreeSet<&str> = BTreeSet::new();
+        let mut zones: BTreeSet<(&str, &str)> = BTreeSet::new();
+        let mut joined = Vec::new();
+        for claim in self.doubtful_claims() {
+            let node = self.cluster.node_of(claim);
+            names.insert(node.map_or(&claim.metadata.name, |node| &node.metadata.name));
+            zones.insert((claim.pool(), claim.metadata.label(keys::ZONE).unwrap_or_default()));
+            // The scheduler counts the zone of any node that exists.
+            joined.extend(node.map(|node| Host { closed: true, ..self.host_of_node(node) }));
+        }
+        snapshot.hosts.retain(|host| !names.contains(host.name.as_str()));
+        snapshot.hosts.extend(joined);
+        for (name, zone) in zones {
+            if let Some(pool) = snapshot.pools.iter_mut().find(|pool| pool.name == name) {
+                pool.available.difference_with(&pool.catalog.passing(&Requirement::equals(keys::ZONE, zone)));
+            }
+        }
+    }
+
+    /// For each planned node, whether it is only for workloads that also need a new node in a failing zone. Such a node
+    /// is left to a later pass, which either avoids that zone or discounts it.
+    pub fn waits_on_failing_zone(&self, snapshot: &Snapshot, nodes: &[PlannedNode]) -> Vec<bool> {
+        let mut at_risk: Vec<&Arc<Pod>> = Vec::new();
+        for node in nodes.iter().filter(|node| self.is_in_failing_zone(snapshot, node)) {
+            at_risk.extend(node.pods.iter().map(|pod| &snapshot.pods[*pod]));
+        }
+        let spread = at_risk.into_iter().filter(|pod| spreads_widely(pod));
+        let workloads: BTreeSet<_> = spread.map(|pod| Arc::as_ptr(&pod.spec)).collect();
+        let is_held_up = |pod: &usize| workloads.contains(&Arc::as_ptr(&snapshot.pods[*pod].spec));
+        let waits = |node: &PlannedNode| !self.is_in_failing_zone(snapshot, node) && node.pods.iter().all(is_held_up);
+        nodes.iter().map(waits).collect()
+    }
+}
