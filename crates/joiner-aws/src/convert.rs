@@ -44,7 +44,8 @@ fn number(value: Option<i32>) -> i64 {
     value.unwrap_or(0).into()
 }
 
-/// The bandwidth of the whole instance, as in Karpenter's label. Several cards often share it, so their sum is too much.
+/// The bandwidth of the whole instance, as in Karpenter's label. Several cards often share it, so their sum is too
+/// much.
 fn baseline_mbps(name: &str, network: &types::NetworkInfo) -> i64 {
     let cards = network.network_cards();
     let stated = network.network_performance().and_then(|text| text.strip_suffix(" Gigabit")?.parse::<f64>().ok());

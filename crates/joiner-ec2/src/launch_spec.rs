@@ -1,4 +1,5 @@
-//! Converts between the engine's node classes, which it cannot read, and EC2NodeClasses. `provider` does so for each call.
+//! Converts between the engine's node classes, which it cannot read, and EC2NodeClasses. `provider` does so for each
+//! call.
 
 use joiner_api::nodeclass::ClassStatus;
 use joiner_api::{Ec2NodeClass, Labels, NodeClass, NodeClassStatus, Taint};

@@ -22,8 +22,8 @@ impl Leftovers {
 }
 
 impl Provider {
-    /// Only what carries the tags of the cluster and of a class, or lies under the cluster's IAM path. It fails unless EKS
-    /// says that there is no such cluster.
+    /// Only what carries the tags of the cluster and of a class, or lies under the cluster's IAM path. It fails unless
+    /// EKS says that there is no such cluster.
     pub async fn leftovers(&self) -> AwsResult<Leftovers> {
         let name = &self.settings.cluster_name;
         match self.aws.cluster(name).await {

@@ -140,7 +140,7 @@ impl Engine {
         }
         self.out.queue().fire_timers(self.state.now);
         while let Some(task) = self.out.queue().pop() {
-            let controller = task.controller();
+            let controller = task.karpenter_controller();
             let first_effect = self.out.effect_count();
             *self.runs.entry(controller).or_default() += 1;
             if self.state.supply.overlays.is_stale() {

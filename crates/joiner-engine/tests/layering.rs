@@ -87,6 +87,9 @@ fn breaches(source: &Source) -> Vec<String> {
     if path[0] != "engine" && !source.matches(r"\b(impl Engine)\b").is_empty() {
         found.push("has an impl Engine".into());
     }
+    if path[0] != "engine" && path[0] != "outbox" && !source.matches(r"(\.queue\(\))").is_empty() {
+        found.push("takes tasks from the queue".into());
+    }
     if path[0] == "view" && !source.matches(r"(&mut State|&mut Supply|&mut InFlight|&mut Cluster)").is_empty() {
         found.push("can change the state".into());
     }
@@ -121,6 +124,7 @@ fn each_kind_of_breach_is_found() {
         ("controllers/repair", "use super::launch;"),
         ("controllers/steering/mod", "use super::launch;"),
         ("preview", "impl Engine {}"),
+        ("controllers/repair", "out.queue().pop();"),
         ("newcomer", ""),
     ];
     for (path, text) in cases {

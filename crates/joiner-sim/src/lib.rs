@@ -2,8 +2,8 @@
 //!
 //! The cluster model has an API server (versions, finalizers, eviction), kube-scheduler's filters, nominations and
 //! default scores, ReplicaSets, StatefulSets, DaemonSets, PodDisruptionBudgets, volume attachments, kubelets and device
-//! plugins. It leaves out preemption by any pod but a DaemonSet's, the binding of volumes, admission, and the scores for
-//! preferred pod affinity and for images.
+//! plugins. It leaves out preemption by any pod but a DaemonSet's, the binding of volumes, admission, and the scores
+//! for preferred pod affinity and for images.
 //!
 //! `world` runs the loop over the queue in `events`, and hands each event to the module that models it:
 //!

@@ -84,7 +84,8 @@ impl World {
     pub fn relist(&mut self, id: ControllerId, kind: Kind) {
         let objects = self.store.all(kind).map(|(key, object)| (key.clone(), object.clone())).collect();
         if self.scenario.sabotage == Some(Sabotage::WriteOverlay) && kind == Kind::NodeClaim {
-            // The list is old when it arrives, yet claims to have begun just then; the watch takes a while to correct it.
+            // The list is old when it arrives, yet claims to have begun just then; the watch takes a while to correct
+            // it.
             self.stall_watch(id, kind);
             self.send_on_watch(id, kind, Input::Listing(kind));
             self.send_on_watch(id, kind, Input::Listed(kind, objects));

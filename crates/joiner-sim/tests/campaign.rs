@@ -43,8 +43,8 @@ fn seeds_with_a_hard_spread_over_a_failing_zone_pass() {
     }
 }
 
-/// Two searches find and lose a move in turn. A buffer's nodes come with a taint that is soon lifted. A reservation lies
-/// in a zone whose nodes never become Ready.
+/// Two searches find and lose a move in turn. A buffer's nodes come with a taint that is soon lifted. A reservation
+/// lies in a zone whose nodes never become Ready.
 #[test]
 fn seeds_that_would_repeat_one_mistake_for_ever_pass() {
     for seed in [1415, 2673, 3557] {

@@ -71,7 +71,8 @@ async fn list(api: &Api, kind: Kind) -> anyhow::Result<Vec<Value>> {
     })
 }
 
-/// Whether a make-believe cloud resolved the claim's class. That cloud names each subnet after its zone, as EC2 never does.
+/// Whether a make-believe cloud resolved the claim's class. That cloud names each subnet after its zone, as EC2 never
+/// does.
 fn has_simulated_class(claim: &NodeClaim, classes: &[Value]) -> bool {
     let class_ref = &claim.spec.node_class_ref;
     let Some(class) = classes.iter().find(|class| class["metadata"]["name"] == class_ref.name.as_str()) else {

@@ -66,7 +66,7 @@ fn report_failed_write(ObjectVersion { kind, key, .. }: &ObjectVersion, message:
         Kind::NodeClass(_) => Task::Class(key.clone()),
         _ => Task::Node(key.clone()),
     };
-    out.emit(count("controller_runtime_reconcile_errors_total", &[("controller", task.controller())]));
+    out.emit(count("controller_runtime_reconcile_errors_total", &[("controller", task.karpenter_controller())]));
     out.report_throttled(Report::error("a write to the cluster failed").detail(format!("{kind} {key}: {message}")));
 }
 

@@ -144,6 +144,7 @@ impl Outbox {
         self.now = now;
     }
 
+    /// Only `engine` may take tasks from the queue.
     pub fn queue(&mut self) -> &mut WorkQueue {
         &mut self.queue
     }

@@ -67,7 +67,7 @@ impl Task {
     }
 
     /// The name of Karpenter's controller for the same work, for logs and metrics.
-    pub fn controller(&self) -> &'static str {
+    pub fn karpenter_controller(&self) -> &'static str {
         match self {
             Self::RetryPool(_) | Self::RetryWrite(..) => "retry",
             Self::Class(_) => "nodeclass",

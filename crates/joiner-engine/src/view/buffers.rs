@@ -97,8 +97,8 @@ impl<'a> View<'a> {
         snapshot
     }
 
-    /// An agent may yet lift a new node's undeclared taint. Until that is unlikely, the node keeps its units, or it would
-    /// be removed as empty and launched again.
+    /// An agent may yet lift a new node's undeclared taint. Until that is unlikely, the node keeps its units, or it
+    /// would be removed as empty and launched again.
     fn overlook_new_taints(&self, snapshot: &mut Snapshot) {
         for host in &mut snapshot.hosts {
             let Some(node) = self.cluster.node_named(&host.name) else { continue };

@@ -112,7 +112,7 @@ impl View<'_> {
         let node = self.cluster.node_of(claim).filter(|_| has_started).ok_or(Blocker::Starting)?;
         let key = Key::from(&claim.metadata);
         let is_awaited = self.in_flight.assignments.has_pods_for(&key)
-            || self.in_flight.passes.is_node_nominated(&(&node.metadata).into(), self.now)
+            || self.in_flight.passes.expects_pod(&(&node.metadata).into(), self.now)
             || self.in_flight.removals.is_replacement(&key);
         if self.is_leaving(node) {
             Err(Blocker::Leaving)

@@ -1,13 +1,13 @@
-//! The cluster and its eligible nodes, as the consolidation search gets to see them.
+//! Builds the input of the consolidation search from the cluster and its eligible nodes, for `controllers::disruption`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::objects::claims::reservation_of;
 use joiner_api::{DisruptionReason, NodePool};
 use joiner_model::{Key, Snapshot};
 use joiner_solver::{Allowance, Candidate, ConsolidationInput};
 
+use crate::objects::claims::reservation_of;
 use crate::objects::pods::disruption_cost;
 use crate::options::pool::PoolOptions;
 use crate::view::View;
@@ -31,7 +31,7 @@ pub struct Search {
     /// The claim of each of the input's candidates.
     pub claims: Vec<Key>,
     /// What each pool costs an hour, for each unit of its disruption cost.
-    pub costs_per_pod: BTreeMap<String, f64>,
+    pub usd_per_disruption_cost: BTreeMap<String, f64>,
 }
 
 impl Search {
@@ -57,7 +57,7 @@ impl View<'_> {
             spot_to_spot: self.settings.spot_to_spot,
             ..ConsolidationInput::default()
         };
-        let mut search = Search { input, claims: Vec::new(), costs_per_pod: BTreeMap::new() };
+        let mut search = Search { input, claims: Vec::new(), usd_per_disruption_cost: BTreeMap::new() };
         let coverage = self.coverage();
         let min_saving_if_paid_for = self.min_saving_if_paid_for(rounds, &coverage);
         for round in rounds {
@@ -114,7 +114,7 @@ impl View<'_> {
         let has_better_pool =
             input.snapshot.pools.iter().any(|other| other.weight > weight && !other.available.is_clear());
         let cost_per_pod = self.cost_per_pod(&round.pool);
-        search.costs_per_pod.insert(name.clone(), cost_per_pod);
+        search.usd_per_disruption_cost.insert(name.clone(), cost_per_pod);
         for each in &round.eligible {
             let Some(&host) = hosts.get(&each.node.metadata.name) else { continue };
             let key = each.key();

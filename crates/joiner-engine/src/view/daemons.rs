@@ -1,4 +1,4 @@
-//! The pods that new nodes are expected to come with.
+//! Says which pods new nodes are expected to come with, for the snapshots.
 
 use std::sync::Arc;
 

@@ -20,7 +20,7 @@ impl View<'_> {
     }
 
     /// When a drain stops waiting for a pod that is being deleted.
-    pub fn is_stuck_from(&self, pod: &Pod) -> Option<Time> {
+    pub fn stuck_from(&self, pod: &Pod) -> Option<Time> {
         pod.deleted.map(|deleted| deleted + STUCK_AFTER + seconds(1))
     }
 

@@ -1,7 +1,7 @@
 //! Keeps a zone that fails again and again from costing nodes in the other zones.
 //!
-//! The scheduler binds the pods of a hard spread only while every zone keeps up. So a node that is planned for such pods
-//! in a sound zone stays empty if the node that is planned for them in a failing zone never works.
+//! The scheduler binds the pods of a hard spread only while every zone keeps up. So a node that is planned for such
+//! pods in a sound zone stays empty if the node that is planned for them in a failing zone never works.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -39,8 +39,8 @@ impl View<'_> {
         found
     }
 
-    /// While a claim tries a failing zone, a plan for hard spreads counts neither on that claim nor on more in the zone.
-    /// The other pods of such a spread then get the nodes that the scheduler will let them use now.
+    /// While a claim tries a failing zone, a plan for hard spreads counts neither on that claim nor on more in the
+    /// zone. The other pods of such a spread then get the nodes that the scheduler will let them use now.
     pub fn discount_failing_zones(&self, snapshot: &mut Snapshot) {
         if !snapshot.pods.iter().any(|pod| spreads_widely(pod)) {
             return;

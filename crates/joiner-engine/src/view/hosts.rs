@@ -1,5 +1,5 @@
-//! Where each node, claim and pod stands, and how the solver sees them. A *host* is a node or a claim as it will be once
-//! it has started. It is named after its node, or after its claim until there is a node.
+//! Says where each node, claim and pod stands, and how the solver sees them. A *host* is a node or a claim as it will
+//! be once it has started. It is named after its node, or after its claim until there is a node.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The question that is put to the solver, and what must still hold when its answer comes.
+//! Builds the question that is put to the solver, and says what must still hold when its answer comes.
 
 use std::sync::Arc;
 

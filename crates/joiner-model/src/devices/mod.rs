@@ -142,7 +142,8 @@ struct ValidRange {
 }
 
 impl Capacity {
-    /// What a request takes, in thousandths, once the policy has rounded it up. `None` if the policy has no such amount.
+    /// What a request takes, in thousandths, once the policy has rounded it up. `None` if the policy has no such
+    /// amount.
     pub(crate) fn taken_by(&self, wanted: Option<Quantity>) -> Option<i64> {
         let policy = &self.request_policy;
         let Some(wanted) = wanted else { return Some(policy.default.unwrap_or(self.value).milli()) };

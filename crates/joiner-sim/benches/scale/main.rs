@@ -110,7 +110,8 @@ fn ceiling(services: usize, pools: usize) {
     println!("  peak resident memory              {} MiB, with the stand-ins'", peak_resident_mib());
 }
 
-/// A tenth of the pods go, and while the search for what to remove runs on another thread, a pod comes that fits nowhere.
+/// A tenth of the pods go, and while the search for what to remove runs on another thread, a pod comes that fits
+/// nowhere.
 fn claim_during_search(rig: &mut Rig) -> (f64, f64) {
     for key in rig.world.keys(Kind::Pod, None).iter().step_by(10) {
         rig.world.remove_pod(key);

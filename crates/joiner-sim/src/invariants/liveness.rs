@@ -1,7 +1,8 @@
 //! Whenever a healthy offering could run a pending pod, the pod runs within a stated time.
 //!
 //! That time is `MAX_WAIT` and two boots, counted while one controller runs normally. A node that never becomes usable
-//! takes a timeout to find out, so each of the first two adds that. No outage of a service other than EC2 adds anything.
+//! takes a timeout to find out, so each of the first two adds that. No outage of a service other than EC2 adds
+//! anything.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

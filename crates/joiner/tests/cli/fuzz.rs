@@ -1,4 +1,5 @@
-//! Damaged input must be read or refused, and never panic. Timelines and queue messages are fuzzed beside their parsers.
+//! Damaged input must be read or refused, and never panic. Timelines and queue messages are fuzzed beside their
+//! parsers.
 
 use joiner_api::{Quantity, format_duration, parse_duration};
 use joiner_manifests::Manifests;

@@ -71,7 +71,7 @@ impl DisruptionController {
         };
         report_command(id, &removal, nodes, saving, out);
         if removal.reason == DisruptionReason::Underutilized {
-            report_score(nodes, saving, &self.costs_per_pod, state.view(), out);
+            report_score(nodes, saving, &self.usd_per_disruption_cost, state.view(), out);
         }
         for claim in &removal.claims {
             out.enqueue_for_claim(claim, state.view());

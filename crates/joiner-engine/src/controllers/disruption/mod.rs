@@ -1,11 +1,12 @@
-//! Voluntary disruption: removing nodes that are empty, outdated or wasteful, within the budgets.
+//! Removes, by choice, the nodes that are empty, outdated or wasteful, within the budgets.
 //!
-//! Each *round* (`rounds`) asks the view which nodes are eligible, removes empty nodes itself, and leaves the rest to the
-//! solver (`proposals`). A node must have been a candidate for 15 seconds, and still be one, before a *command* may take it.
-//! `commands` carries out each command by the state machine in `steps`, and `room` makes its last check. `overshoot` takes back
-//! claims that have ended up over a limit.
+//! Each *round* (`rounds`) asks the view which nodes are eligible, removes empty nodes itself, and leaves the rest to
+//! the solver (`proposals`). Unless it is outdated, a node must have been a candidate for 15 seconds, and still be one,
+//! before a *command* may take it. `commands` carries out each command by the state machine in `steps`, and `room`
+//! makes its last check. `overshoot` takes back claims that have ended up over a limit.
 //!
-//! Commands live only in memory. The taints and conditions that show them are derived from that, so a new process clears them.
+//! Commands live only in memory. The taints and conditions that show them are derived from that, so a new process
+//! clears them.
 
 mod commands;
 mod overshoot;
@@ -39,7 +40,7 @@ pub struct DisruptionController {
     /// The sets of claims that the last search meant to remove together.
     planned_moves: Vec<Vec<Key>>,
     /// What each pool cost for each unit of its disruption cost, as of the last search.
-    costs_per_pod: BTreeMap<String, f64>,
+    usd_per_disruption_cost: BTreeMap<String, f64>,
     overshoot: Overshoot,
 }
 

@@ -1,4 +1,5 @@
-//! Takes back the claims with which Joiner itself has exceeded a limit or a cap. `view::overshoot` says which those are.
+//! Takes back the claims with which Joiner itself has exceeded a limit or a cap. `view::overshoot` says which those
+//! are.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

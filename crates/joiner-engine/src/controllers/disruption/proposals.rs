@@ -88,7 +88,8 @@ impl DisruptionController {
         }
     }
 
-    /// Two equally good end states may take turns. A node keeps its time as a candidate meanwhile, or neither would start.
+    /// Two equally good end states may take turns. A node keeps its time as a candidate meanwhile, or neither would
+    /// start.
     fn renew_candidates(&self, request: SearchRequest, proposal: &Proposal, state: &mut State, out: &mut Outbox) {
         let mut kept: Vec<(Key, Time)> = Vec::new();
         if !proposal.due.is_empty() {
@@ -147,7 +148,7 @@ fn risks_other_replacements(input: &ConsolidationInput, found: &Move, view: View
 fn is_within_budgets(nodes: &[Eligible], budgets: &BTreeMap<String, BudgetStatus>) -> bool {
     nodes.iter().all(|each| {
         let of_pool = nodes.iter().filter(|other| other.claim.pool() == each.claim.pool()).count();
-        budgets.get(each.claim.pool()).is_some_and(|budget_status| of_pool <= budget_status.available(each.reason))
+        budgets.get(each.claim.pool()).is_some_and(|budget| of_pool <= budget.available(each.reason))
     })
 }
 

@@ -1,4 +1,4 @@
-//! The log lines, Events and metrics of commands, under Karpenter's names.
+//! Makes the log lines, Events and metrics of commands, under Karpenter's names.
 
 use std::collections::BTreeMap;
 
@@ -56,13 +56,14 @@ pub fn report_command(id: CommandId, removal: &Removal, nodes: &[Eligible], savi
 pub fn report_score(
     nodes: &[Eligible],
     saving: f64,
-    costs_per_pod: &BTreeMap<String, f64>,
+    usd_per_disruption_cost: &BTreeMap<String, f64>,
     view: View,
     out: &mut Outbox,
 ) {
     let Some(pool) = view.cluster.pool_of(&nodes[0].claim) else { return };
     let disruption: f64 = nodes.iter().map(|each| disruption_cost(each.pods.iter())).sum();
-    let score = saving / disruption / costs_per_pod.get(&pool.metadata.name).map_or(1.0, |cost| cost.max(1e-9));
+    let score =
+        saving / disruption / usd_per_disruption_cost.get(&pool.metadata.name).map_or(1.0, |cost| cost.max(1e-9));
     let policy = pool.spec.disruption.consolidation_policy;
     let labels = [("decision", "approved"), ("nodepool", &pool.metadata.name), ("policy", policy.as_str())];
     out.emit(count("karpenter_consolidation_moves_total", &labels));

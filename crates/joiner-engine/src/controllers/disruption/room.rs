@@ -1,4 +1,5 @@
-//! The last check before a command deletes its nodes, since other pods may have taken the room after it was planned.
+//! Makes the last check before a command deletes its nodes, since other pods may have taken the room after it was
+//! planned.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

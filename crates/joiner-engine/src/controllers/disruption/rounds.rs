@@ -1,4 +1,5 @@
-//! One look at the whole cluster. It removes the nodes that need no search, and sends the rest to the solver.
+//! A round is one look at the whole cluster. It removes the nodes that need no search, and sends the rest to the
+//! solver.
 
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
@@ -104,8 +105,8 @@ impl DisruptionController {
             return self.set_candidates(empty, still_due, state, out);
         }
         let view = state.view();
-        let Search { input, claims, costs_per_pod } = view.search(rounds, &self.planned_moves);
-        self.costs_per_pod = costs_per_pod;
+        let Search { input, claims, usd_per_disruption_cost } = view.search(rounds, &self.planned_moves);
+        self.usd_per_disruption_cost = usd_per_disruption_cost;
         self.is_searching = true;
         let request = SearchRequest { epoch: view.plan_epoch(), began: view.now, claims, empty, digest };
         out.ask_solver(
@@ -124,8 +125,8 @@ impl DisruptionController {
         );
     }
 
-    /// Makes the `empty` claims and those that are `due` the candidates. While some are due, all get the soft taint, since
-    /// the pods that are evicted must not land on empty nodes either.
+    /// Makes the `empty` claims and those that are `due` the candidates. While some are due, all get the soft taint,
+    /// since the pods that are evicted must not land on empty nodes either.
     pub(super) fn set_candidates(&self, empty: BTreeSet<Key>, due: BTreeSet<Key>, state: &mut State, out: &mut Outbox) {
         let candidates = &mut state.in_flight.candidates;
         candidates.replace(empty.iter().chain(&due), state.now);

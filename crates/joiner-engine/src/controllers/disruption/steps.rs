@@ -1,12 +1,12 @@
-//! The state machine of one command, as a pure function of plain facts.
+//! Holds the state machine of one command, as pure functions of the facts that `commands` gathers.
 //!
 //! ```text
 //! AwaitingReplacements → ReadingPods → CheckingRoom → Deleting → finished
 //!          └──────────────────┴─────────────┴──▶ aborted
 //! ```
 //!
-//! The replies to the read and to the room check move a command on from those two stages. Once it is deleting, it is never
-//! aborted.
+//! The replies to the read and to the room check move a command on from those two stages. Once it is deleting, it is
+//! never aborted.
 
 use std::time::Duration;
 

@@ -8,6 +8,9 @@
 //!      an empty one   Search ─ all instances found, or they must have shown by now ─▶ over
 //! ```
 //!
+//! `Search` leads back to `Send` only if this process has yet to send the request. Before its first send, an attempt
+//! also ends if the preparation fails, or with `Abandon` if its claims no longer want it.
+//!
 //! An attempt that another process began starts at `Search`, with its outcome unknown.
 
 use std::time::Duration;

@@ -78,7 +78,8 @@ fn summarize(plan: &Plan) -> PassSummary {
     summary
 }
 
-/// A pod is assigned to a host that is still starting. An open node is only kept from disruption until the pod is bound.
+/// A pod is assigned to a host that is still starting. An open node is only kept from disruption until the pod is
+/// bound.
 fn expect_on_host(pod: &Pod, host: &str, state: &mut State, out: &mut Outbox) {
     let view = state.view();
     if let Some(claim) = view.claim_of_host(host).filter(|claim| !view.is_open(claim)) {
@@ -86,7 +87,7 @@ fn expect_on_host(pod: &Pod, host: &str, state: &mut State, out: &mut Outbox) {
         state.in_flight.passes.outdate_plans();
         return assign_pod(pod, &claim, state, out);
     }
-    state.in_flight.passes.nominate_node(host, state.now + (2 * state.settings.batch_max).max(seconds(20)));
+    state.in_flight.passes.expect_pod_on(host, state.now + (2 * state.settings.batch_max).max(seconds(20)));
     if pod.node.is_some() {
         state.in_flight.passes.note_room_for(&pod.key);
     } else {

@@ -1,5 +1,5 @@
-//! Pending pods become claims. When the batch closes, a *pass* sends a snapshot to the solver, and `commit` turns the plan
-//! into drafts and assignments. In shadow mode, `shadow` only reports the plan.
+//! Pending pods become claims. When the batch closes, a *pass* sends a snapshot to the solver, and `commit` turns the
+//! plan into drafts and assignments. In shadow mode, `shadow` only reports the plan.
 
 mod commit;
 mod shadow;

@@ -1,6 +1,7 @@
 //! Makes a plan come true. Left alone, kube-scheduler scatters pods over whichever nodes open first. So the nodes of a
 //! launch group are held shut, each pod is nominated to its node (`nominations`), and then all open together. Once the
-//! scheduler has had its chance, the pods that are left are planned again. `steps` has the rules for each of these moments.
+//! scheduler has had its chance, the pods that are left are planned again. `steps` has the rules for each of these
+//! moments.
 
 pub mod nominations;
 mod steps;
@@ -52,6 +53,7 @@ impl SteeringController {
 
     pub fn on_access(&mut self, reply: &KubeReply, state: &mut State, out: &mut Outbox) {
         match reply {
+            // Only the loss of the right is reported, so it does not matter here whether this is a change.
             KubeReply::Done(_) => _ = state.in_flight.nominations.set_allowed(true),
             _ if reply.is_forbidden() => stop_nominating(state, out),
             _ => self.next_access_check = state.now + seconds(5),

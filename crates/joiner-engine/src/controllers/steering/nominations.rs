@@ -20,9 +20,9 @@ struct Nominee {
     node: String,
 }
 
-/// Nominates the group's pods to the nodes that have joined, and returns whether some first nomination is still on its way.
-/// Repeats are not waited for: they mean that the scheduler is going through its queue, which it had better do with the
-/// nodes open.
+/// Nominates the group's pods to the nodes that have joined, and returns whether some first nomination is still on its
+/// way. Repeats are not waited for: they mean that the scheduler is going through its queue, which it had better do
+/// with the nodes open.
 pub fn nominate_group(index: usize, members: &[Arc<NodeClaim>], state: &mut State, out: &mut Outbox) -> bool {
     let nominees = nominees(members, state.view());
     let group = state.in_flight.launch_groups.get_mut(index);

@@ -1,4 +1,4 @@
-//! The life of a launch group, as pure functions of plain facts.
+//! Holds the state machine of a launch group, as pure functions of the facts that the parent module gathers.
 //!
 //! ```text
 //! AwaitFirstNode → AwaitOtherNodes → AwaitNominations → Open → (the scheduler binds) → release

@@ -81,7 +81,7 @@ pub(super) fn drain(
         {
             blockers.extend(evict_unless_protected(pod, node, claim, surges, view, out));
         }
-        if let Some(stuck) = view.is_stuck_from(pod) {
+        if let Some(stuck) = view.stuck_from(pod) {
             out.enqueue_at(stuck, Task::node(node));
         }
     }

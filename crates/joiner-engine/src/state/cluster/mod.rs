@@ -1,5 +1,5 @@
-//! Holds the cluster's objects as they were last observed or written, with indices. Only `actions::observe` and the
-//! preview change them.
+//! Holds the cluster's objects as they were last observed or written, with indices. Drafts are among the claims, so
+//! that they count from the moment of the decision. Only `actions::observe` and the preview change them.
 
 mod index;
 

@@ -14,7 +14,7 @@ pub struct Passes {
     /// The pods on nodes that are leaving for which the last pass found room on an open node.
     with_room: BTreeSet<Key>,
     /// The nodes that a pod is expected to land on, and until when that keeps each from disruption.
-    nominated_until: BTreeMap<Key, Time>,
+    expecting_until: BTreeMap<Key, Time>,
 }
 
 #[derive(Clone, Copy)]
@@ -67,15 +67,15 @@ impl Passes {
     pub fn note_plan(&mut self, summary: PassSummary, now: Time) {
         self.last = summary;
         self.with_room.clear();
-        self.nominated_until.retain(|_, until| *until > now);
+        self.expecting_until.retain(|_, until| *until > now);
     }
 
-    pub fn nominate_node(&mut self, node: &str, until: Time) {
-        self.nominated_until.insert(node.into(), until);
+    pub fn expect_pod_on(&mut self, node: &str, until: Time) {
+        self.expecting_until.insert(node.into(), until);
     }
 
-    pub fn is_node_nominated(&self, node: &Key, now: Time) -> bool {
-        self.nominated_until.get(node).is_some_and(|until| now < *until)
+    pub fn expects_pod(&self, node: &Key, now: Time) -> bool {
+        self.expecting_until.get(node).is_some_and(|until| now < *until)
     }
 
     pub fn note_room_for(&mut self, pod: &Key) {

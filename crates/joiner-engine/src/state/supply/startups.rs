@@ -1,5 +1,5 @@
-//! The nodes of a pool that failed to start, and what is therefore tried last. Nothing is barred for it, so a pod that
-//! has no other choice still gets its launch.
+//! Remembers the nodes of a pool that failed to start, and says what is therefore tried last. Nothing is barred for it,
+//! so a pod that has no other choice still gets its launch.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -3,7 +3,8 @@
 //!
 //! One node is one sample, so nothing that could keep a pod waiting is believed before a second node confirms it. Every
 //! correction lapses. They are kept in the annotation `joiner.dev/learned`, so that they outlive nodes and the process:
-//! those about `capacity` on the class, and those about `taints` and `daemons` on the pool.
+//! those about `capacity` on the class, and those about `taints` and `daemons` on the pool. The pool's annotation also
+//! keeps the offerings that were lately interrupted.
 
 pub mod capacity;
 pub mod daemons;
