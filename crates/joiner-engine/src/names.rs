@@ -39,7 +39,7 @@ pub const AVOID_INTERRUPTED: &str = "joiner.dev/avoid-interrupted-for";
 pub const REPLACE_ON_REBALANCE: &str = "joiner.dev/replace-on-rebalance";
 pub const RETURN_TO_PREFERRED: &str = "joiner.dev/return-to-preferred";
 pub const REPLACE_FOR_DAEMONS: &str = "joiner.dev/replace-for-daemon-sets";
-pub(crate) const ON_POOLS: [&str; 13] = [
+pub const ON_POOLS: [&str; 13] = [
     LEARNED,
     RETRY,
     TEMPLATE_HASH,

@@ -34,7 +34,8 @@ impl Eligible {
     }
 }
 
-/// Whether a node's `consolidateAfter` must have passed.
+/// Whether a node's `consolidateAfter` must have passed. The preview asks both ways, to tell a node that only waits from
+/// one that is held.
 #[derive(Clone, Copy, PartialEq)]
 pub enum QuietPeriod {
     Required,
@@ -57,6 +58,8 @@ fn has_deadline(claim: &NodeClaim, reason: DisruptionReason) -> bool {
 
 impl View<'_> {
     /// When the claim's pods will have been still for its pool's `consolidateAfter`. It is `None` for never.
+    ///
+    /// Until then the node is not consolidated and not `Consolidatable`, and it also takes no pods from a consolidation.
     pub fn quiet_from(&self, claim: &NodeClaim) -> Option<Time> {
         let pool = self.cluster.pool_of(claim).filter(|pool| pool.spec.replicas.is_none())?;
         let initialized = claim.status.conditions.true_since("Initialized")?;

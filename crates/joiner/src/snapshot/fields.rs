@@ -89,3 +89,16 @@ pub fn trimmed(kind: &str, mut object: Value) -> Value {
     object["kind"] = json!(kind);
     object
 }
+
+#[cfg(test)]
+mod tests {
+    use joiner_engine::names;
+
+    #[test]
+    fn a_snapshot_keeps_every_setting_of_a_pool() {
+        let bookkeeping = [names::LEARNED, names::RETRY, names::TEMPLATE_HASH];
+        for key in names::ON_POOLS.into_iter().filter(|key| !bookkeeping.contains(key)) {
+            assert_eq!(super::of("NodePool")["metadata"]["annotations"][key], "keep", "{key}");
+        }
+    }
+}

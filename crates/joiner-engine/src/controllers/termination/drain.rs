@@ -65,8 +65,7 @@ pub(super) fn drain(
     let mut pods: Vec<&Arc<Pod>> =
         view.cluster.pods_on(&node.metadata.name).filter(|pod| view.is_waited_for(pod)).collect();
     pods.sort_by_key(|pod| head_start_of_larger_pods(pod));
-    let tier = |pod: &Pod| (pod.spec.critical, pod.is_daemon());
-    let first_tier = pods.iter().map(|pod| tier(pod)).min();
+    let first_tier = pods.iter().map(|pod| drain_tier(pod)).min();
     let command_began = claim.and_then(|claim| view.in_flight.removals.of(&claim.metadata.name)?.draining_since);
     for pod in pods {
         let grace = seconds(pod.spec.grace_seconds.max(0).unsigned_abs());
@@ -75,7 +74,7 @@ pub(super) fn drain(
         {
             delete_for_deadline(pod, deadline, view.now, out);
         } else if pod.deleted.is_none()
-            && Some(tier(pod)) == first_tier
+            && Some(drain_tier(pod)) == first_tier
             && !command_began
                 .is_some_and(|began| out.wait_until(began + head_start_of_larger_pods(pod), Task::node(node)))
         {
@@ -91,6 +90,16 @@ pub(super) fn drain(
     let message = format!("blocked by {}", some_of(blockers));
     out.report_throttled(Report::error("drain is blocked").about_node(node).event("FailedDraining").detail(&message));
     Some(message)
+}
+
+/// The pods of a tier are evicted only once those of all lower tiers are gone, since those may need them.
+fn drain_tier(pod: &Pod) -> u8 {
+    match (pod.spec.critical, pod.is_daemon()) {
+        (false, false) => 0,
+        (false, true) => 1,
+        (true, false) => 2,
+        (true, true) => 3,
+    }
 }
 
 /// Evicts the pod if it may go, and returns what keeps it where it is.

@@ -31,7 +31,10 @@ struct Span {
     max: Duration,
 }
 
-const CAPACITY: Span = Span { first: minutes(3), max: minutes(15) };
+const USUAL_SPAN: Span = Span { first: minutes(3), max: minutes(15) };
+
+/// For this long after an exclusion has ended, a repeat doubles it.
+const STRIKE_MEMORY: Duration = minutes(30);
 
 const UNEXPLAINED: Span = Span { first: seconds(10), max: minutes(5) };
 
@@ -110,7 +113,7 @@ impl Exclusions {
     pub fn avoid_interrupted(&mut self, now: Time, machine: OfferingKey, until: Time, provider: &ProviderInfo) {
         let message = format!("{} is taking such instances back", provider.compute_service);
         let scope = Scope::Offering(machine);
-        self.add(now, scope.clone(), CAPACITY, "Interrupted", &message);
+        self.add(now, scope.clone(), USUAL_SPAN, "Interrupted", &message);
         self.scopes.entry(scope).and_modify(|exclusion| exclusion.until = exclusion.until.max(until));
     }
 
@@ -181,7 +184,7 @@ impl Exclusions {
             exclusion.is_active &= exclusion.until > now;
         }
         // An exclusion that has ended is kept for a while, so that a repeat doubles it.
-        self.scopes.retain(|_, exclusion| exclusion.until + minutes(30) > now);
+        self.scopes.retain(|_, exclusion| exclusion.until + STRIKE_MEMORY > now);
         if self.scopes.is_empty() {
             self.zone_refusals.clear();
             self.zone_failures.clear();

@@ -8,7 +8,7 @@ use joiner_api::Time;
 use joiner_model::{Catalog, OfferingKey};
 
 use super::denials::Denials;
-use super::{CAPACITY, Exclusions, Scope, Span, UNEXPLAINED};
+use super::{Exclusions, Scope, Span, UNEXPLAINED, USUAL_SPAN};
 use crate::cloud::{Cause, Failure};
 use crate::time::{minutes, seconds};
 
@@ -68,12 +68,16 @@ impl Exclusions {
             let blamed = outcome.blamed(failure);
             let offerings = || blamed.iter().cloned().map(Scope::Offering).collect();
             let (scopes, span): (Vec<Scope>, Span) = match &failure.cause {
-                Cause::InsufficientCapacity | Cause::NotOffered => (offerings(), CAPACITY),
-                Cause::TypeDenied if is_denial_local => (offerings(), CAPACITY),
-                Cause::Quota => (blamed.iter().filter_map(|machine| quota_scope(catalog, machine)).collect(), CAPACITY),
-                Cause::SubnetUnusable(subnet) => (vec![Scope::Subnet(subnet.clone())], CAPACITY),
-                Cause::ZoneFull => (blamed.iter().map(|machine| Scope::Zone(machine.zone.clone())).collect(), CAPACITY),
-                Cause::CapacityTypeClosed(capacity_type) => (vec![Scope::CapacityType(*capacity_type)], CAPACITY),
+                Cause::InsufficientCapacity | Cause::NotOffered => (offerings(), USUAL_SPAN),
+                Cause::TypeDenied if is_denial_local => (offerings(), USUAL_SPAN),
+                Cause::Quota => {
+                    (blamed.iter().filter_map(|machine| quota_scope(catalog, machine)).collect(), USUAL_SPAN)
+                }
+                Cause::SubnetUnusable(subnet) => (vec![Scope::Subnet(subnet.clone())], USUAL_SPAN),
+                Cause::ZoneFull => {
+                    (blamed.iter().map(|machine| Scope::Zone(machine.zone.clone())).collect(), USUAL_SPAN)
+                }
+                Cause::CapacityTypeClosed(capacity_type) => (vec![Scope::CapacityType(*capacity_type)], USUAL_SPAN),
                 Cause::Other | Cause::ActionDenied if is_request_sound && failure.machine.is_some() => {
                     (offerings(), UNEXPLAINED)
                 }
@@ -151,7 +155,7 @@ impl Exclusions {
         self.sold_out_replies += 1;
         if self.sold_out_replies >= CONFIRMATIONS {
             for machine in untried.iter().filter_map(|failure| failure.machine.clone()) {
-                self.add(now, Scope::Offering(machine), CAPACITY, cause.reason, &cause.message);
+                self.add(now, Scope::Offering(machine), USUAL_SPAN, cause.reason, &cause.message);
             }
         }
     }
