@@ -94,6 +94,11 @@ fn missing<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a Key>) -> 
     anyhow!("there is no {kind} {name}{}", near.map_or(String::new(), |near| format!("; did you mean {near}?")))
 }
 
+/// A problem may end in a question of its own, such as "did you mean …?".
+fn sentence(text: String) -> String {
+    if text.ends_with('?') { text } else { text + "." }
+}
+
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let inputs = crate::input::gather(&arguments.files, &arguments.cluster, arguments.live, None)?;
     let busy = Busy::with("thinking");

@@ -7,6 +7,7 @@ use joiner_engine::{Blocker, NodeVerdict, Preview, names};
 use joiner_model::Node;
 
 use super::Explanation;
+use super::sentence;
 use crate::output::{HOURS_PER_MONTH, Line, Tone, counted, some_of};
 use crate::plan::Move;
 use crate::status::{NodeRow, awaited};
@@ -75,7 +76,7 @@ pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
         preview.cluster().pools().get(&row.node_pool.as_str().into()).is_some_and(|pool| pool.spec.replicas.is_some());
     let (code, blocker) = match &disruption_preview.verdicts[name] {
         NodeVerdict::Stays(blocker) => {
-            lines.push(Line::new(Tone::Bad, format!("Held: {blocker}.")));
+            lines.push(Line::new(Tone::Bad, sentence(format!("Held: {blocker}"))));
             (blocker.code(), Some(blocker))
         }
         NodeVerdict::Goes { reason, step, delay } => {

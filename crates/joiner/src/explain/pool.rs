@@ -7,6 +7,7 @@ use joiner_engine::Preview;
 use joiner_model::{Placement, Pool, Refusal, Snapshot};
 
 use super::Explanation;
+use super::sentence;
 use crate::output::{Line, Tone, counted};
 use crate::status::{NodeRow, against_limits, exclusions};
 
@@ -108,7 +109,7 @@ pub fn explain(preview: &mut Preview, pool: &NodePool) -> Explanation {
             let counts: Vec<String> = all.iter().map(|(reason, nodes)| format!("{nodes} {reason}")).collect();
             Line::plain(format!("Its budgets let these go now: {}.", counts.join(", ")))
         }
-        Err(problem) => Line::new(Tone::Bad, format!("Held: it disrupts nothing, because {problem}.")),
+        Err(problem) => Line::new(Tone::Bad, sentence(format!("Held: it disrupts nothing, because {problem}"))),
     });
     let drifted = nodes.iter().filter(|row| row.drift.is_some()).count();
     if drifted > 0 {
