@@ -81,17 +81,22 @@ fn print_run(scenario: Scenario) {
     }
 }
 
-/// By invariant and seed: the first violation.
-fn run_on_all_cores(seeds: Range<u64>) -> BTreeMap<Invariant, BTreeMap<u64, Violation>> {
+/// Returns the first violation by invariant and seed, and the seeds that panicked.
+fn run_on_all_cores(seeds: Range<u64>) -> (BTreeMap<Invariant, BTreeMap<u64, Violation>>, Vec<u64>) {
     let next = AtomicU64::new(seeds.start);
     let failures: Mutex<BTreeMap<Invariant, BTreeMap<u64, Violation>>> = Mutex::default();
+    let panicked: Mutex<Vec<u64>> = Mutex::default();
     let work = || {
         loop {
             let seed = next.fetch_add(1, Ordering::Relaxed);
             if seed >= seeds.end {
                 break;
             }
-            let outcome = simulate(Scenario { trace: traces::begin(), ..random_scenario(seed) }, &mut |_| {});
+            let run = || simulate(Scenario { trace: traces::begin(), ..random_scenario(seed) }, &mut |_| {});
+            let Ok(outcome) = std::panic::catch_unwind(run) else {
+                panicked.lock().unwrap().push(seed);
+                continue;
+            };
             traces::save(&format!("seed-{seed}"), outcome.trace.as_ref());
             for violation in outcome.violations {
                 failures.lock().unwrap().entry(violation.invariant).or_default().entry(seed).or_insert(violation);
@@ -103,7 +108,7 @@ fn run_on_all_cores(seeds: Range<u64>) -> BTreeMap<Invariant, BTreeMap<u64, Viol
             scope.spawn(work);
         }
     });
-    failures.into_inner().unwrap()
+    (failures.into_inner().unwrap(), panicked.into_inner().unwrap())
 }
 
 #[test]
@@ -114,13 +119,14 @@ fn no_seed_breaks_an_invariant() {
     if seeds.end == seeds.start + 1 {
         print_run(random_scenario(seeds.start));
     }
-    let failures = run_on_all_cores(seeds);
+    let (failures, panicked) = run_on_all_cores(seeds);
     for (invariant, by_seed) in &failures {
         println!("{invariant}: {} seeds: {:?}", by_seed.len(), by_seed.keys());
         for (seed, violation) in by_seed.iter().take(10) {
             println!("    seed {seed} {violation}");
         }
     }
+    assert!(panicked.is_empty(), "these seeds panicked: {panicked:?}");
     assert!(failures.is_empty(), "these invariants were broken: {:?}", failures.keys());
 }
 

@@ -53,6 +53,10 @@ fn improve_pools(layout: &mut Layout, weight: i32) {
             ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
             layout.steps += pods / 4;
         }
+        // The last repacking may have moved every pod into the gaps of other nodes.
+        if ranked.is_empty() {
+            return;
+        }
         // Squaring the draw favours the most wasteful nodes, which come first.
         let mut chosen: Vec<BinId> =
             (0..rng.usize(2..=5)).map(|_| ranked[(rng.f64().powi(2) * ranked.len() as f64) as usize].1).collect();
