@@ -188,5 +188,6 @@ fn launches_that_are_of_no_use_to_a_buffer_pause_for_at_most_15_minutes() {
     let run = with_gates(&[general_pool(&[]), pod_template("spare", "2"), spare], vec![(0, tainted)], 7200);
     let launches = run.times_of("launched nodeclaim");
     let longest = launches.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap();
-    assert!(launches.len() < 14 && (900..1020).contains(&longest), "{launches:?}");
+    // The pause begins once the node has booted and its taint has had three minutes to be lifted.
+    assert!(launches.len() < 14 && (1080..1200).contains(&longest), "{launches:?}");
 }
