@@ -125,7 +125,7 @@ impl Provider {
             (0..catalog.offerings.len()).filter(|id| catalog.offerings[*id].capacity_type == CapacityType::OnDemand);
         let rank = |id: &usize| (catalog.instance_type(*id).exotic, catalog.offerings[*id].price.to_bits());
         LaunchSpec {
-            class: class.clone().into(),
+            class: class.clone(),
             labels: Labels::from([(keys::POOL.into(), pool.unwrap_or(&class.metadata.name).into())]),
             taints: Vec::new(),
             machines: on_demand.min_by_key(rank).map(|id| catalog.offering_key(id)).into_iter().collect(),

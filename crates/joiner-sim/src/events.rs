@@ -13,7 +13,7 @@ use crate::controller::ControllerId;
 use crate::network::Request;
 
 pub enum Event {
-    Act(Action),
+    Act(Box<Action>),
     Start,
     Stop(ControllerId),
     Wake(ControllerId),

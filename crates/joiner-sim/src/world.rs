@@ -147,7 +147,7 @@ impl World {
             world.apply_pool(pool);
         }
         for (offset, action) in world.scenario.timeline.clone() {
-            world.after(offset, Event::Act(action));
+            world.after(offset, Event::Act(action.into()));
         }
         for index in 1..=MOMENTS {
             world.after(world.scenario.duration * index / MOMENTS, Event::Measure);
@@ -234,7 +234,7 @@ impl World {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Act(action) => {
-                self.act(action);
+                self.act(*action);
                 self.check(Checker::see_config);
             }
             Event::Start if self.controllers.is_empty() => self.start_controller(),

@@ -276,22 +276,22 @@ mod tests {
 
     #[test]
     fn only_a_definite_answer_ends_an_attempt() {
-        let error = |cause, is_doubtful| Err(CloudError { is_doubtful, failure: failure(cause) });
-        let empty = |failures| Ok(CloudReply::Launched { instances: Vec::new(), failures });
+        let error = |cause, is_doubtful| CloudError { is_doubtful, failure: failure(cause) };
+        let empty = |failures| CloudReply::Launched { instances: Vec::new(), failures };
         let sold_out = || empty(vec![failure(Cause::InsufficientCapacity)]);
-        let none_found = || Ok(CloudReply::Instances(Vec::new()));
+        let none_found = || CloudReply::Instances(Vec::new());
         // Each row has the stage, whether the outcome is unknown, the reply, the second at which it comes, and the next
         // step if there is one.
         let cases = [
-            (Prepare, false, error(Cause::Transient, true), 0, None),
-            (Send, false, sold_out(), 0, None),
-            (Send, true, sold_out(), 0, Some(Search)),
-            (Send, false, empty(Vec::new()), 0, Some(Search)),
-            (Send, false, error(Cause::TypeDenied, false), 0, None),
-            (Send, true, error(Cause::TypeDenied, false), 0, Some(Search)),
-            (Send, false, error(Cause::Transient, true), 0, Some(Send)),
-            (Search, true, none_found(), 179, Some(Search)),
-            (Search, true, none_found(), 180, None),
+            (Prepare, false, Err(error(Cause::Transient, true)), 0, None),
+            (Send, false, Ok(sold_out()), 0, None),
+            (Send, true, Ok(sold_out()), 0, Some(Search)),
+            (Send, false, Ok(empty(Vec::new())), 0, Some(Search)),
+            (Send, false, Err(error(Cause::TypeDenied, false)), 0, None),
+            (Send, true, Err(error(Cause::TypeDenied, false)), 0, Some(Search)),
+            (Send, false, Err(error(Cause::Transient, true)), 0, Some(Send)),
+            (Search, true, Ok(none_found()), 179, Some(Search)),
+            (Search, true, Ok(none_found()), 180, None),
         ];
         for (row, (stage, is_unknown, reply, second, expected)) in cases.into_iter().enumerate() {
             let mut attempt = attempt(stage, true, is_unknown);
