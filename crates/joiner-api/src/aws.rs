@@ -30,6 +30,7 @@ pub static AWS: ProviderInfo = ProviderInfo {
         is_well_known: keys::is_well_known,
         zone_id: Some(keys::ZONE_ID),
         family: Some(keys::FAMILY),
+        local_disk_gb: Some("karpenter.k8s.aws/instance-local-nvme"),
         cpus: Some("karpenter.k8s.aws/instance-cpu"),
         mebibytes: Some("karpenter.k8s.aws/instance-memory"),
         gpu_maker: Some("karpenter.k8s.aws/instance-gpu-manufacturer"),

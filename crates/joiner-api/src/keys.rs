@@ -23,6 +23,8 @@ pub const PLACEMENT_GROUP: &str = "karpenter.k8s.aws/placement-group-id";
 pub const PARTITION: &str = "karpenter.k8s.aws/placement-group-partition";
 pub const ARCH: &str = "kubernetes.io/arch";
 pub const OS: &str = "kubernetes.io/os";
+/// The value of [`OS`] on a Windows node.
+pub const WINDOWS: &str = "windows";
 pub const WINDOWS_BUILD: &str = "node.kubernetes.io/windows-build";
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
 pub const REGISTERED: &str = "karpenter.sh/registered";

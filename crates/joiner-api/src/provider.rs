@@ -84,6 +84,8 @@ pub struct ProviderLabels {
     pub family: Option<&'static str>,
     pub cpus: Option<&'static str>,
     pub mebibytes: Option<&'static str>,
+    /// The size of the instance's own disks, in gigabytes.
+    pub local_disk_gb: Option<&'static str>,
     /// The maker of the GPU, which helps to decide which image a node gets.
     pub gpu_maker: Option<&'static str>,
     pub reservation: Option<ReservationLabels>,
@@ -159,6 +161,7 @@ impl ProviderInfo {
             is_well_known: keys::is_core_label,
             zone_id: None,
             family: None,
+            local_disk_gb: None,
             cpus: None,
             mebibytes: None,
             gpu_maker: None,

@@ -6,6 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::{Host, Pod, PodTerm, Snapshot, Spread};
 
+use crate::volumes::VolumeFilter;
+
 /// A topology key and its value.
 type Domain<'a> = (&'a str, &'a str);
 
@@ -17,7 +19,7 @@ pub struct Filters<'a> {
     affinity_domains: BTreeSet<Domain<'a>>,
     /// Matching pods by domain, for each required spread.
     spreads: Vec<(&'a Spread, BTreeMap<&'a str, i32>)>,
-    volume_is_taken: bool,
+    volumes: VolumeFilter<'a>,
 }
 
 fn required(terms: &[PodTerm]) -> impl Iterator<Item = &PodTerm> {
@@ -39,7 +41,7 @@ impl<'a> Filters<'a> {
             anti_affinity_domains: BTreeSet::new(),
             affinity_domains: BTreeSet::new(),
             spreads,
-            volume_is_taken: false,
+            volumes: VolumeFilter::new(snapshot, pod),
         };
         for host in hosts {
             filters.count(host);
@@ -54,7 +56,7 @@ impl<'a> Filters<'a> {
     fn count(&mut self, host: &'a Host) {
         let pod = self.pod;
         let spec = &self.pod.spec;
-        let exclusive: Vec<_> = self.snapshot.storage.needs(pod).flatten().filter(|needs| needs.single_pod).collect();
+        self.volumes.count(host);
         for other in &host.pods {
             let repels = required(&spec.anti_affinity).filter(|term| self.selects(term, other));
             let terms: Vec<&PodTerm> =
@@ -63,9 +65,6 @@ impl<'a> Filters<'a> {
             if required(&spec.affinity).all(|term| self.selects(term, other)) {
                 self.affinity_domains.extend(required(&spec.affinity).filter_map(|term| domain(host, &term.key)));
             }
-            let uses =
-                |name: &str| other.spec.namespace == spec.namespace && other.volumes.iter().any(|used| used == name);
-            self.volume_is_taken |= exclusive.iter().any(|needs| uses(needs.claim.name()));
         }
         let has_every_key = self.spreads.iter().all(|(spread, _)| host.labels.contains_key(&spread.key));
         for (spread, counts) in self.spreads.iter_mut().filter(|_| has_every_key) {
@@ -92,13 +91,15 @@ impl<'a> Filters<'a> {
         };
         let clashes = |port| host.pods.iter().flat_map(|other| &other.spec.ports).any(|taken| taken.clashes_with(port));
         let is_in_domain = |(key, value): &Domain| host.labels.get(*key).is_some_and(|own| own == value);
-        let filters: [(&'static str, &dyn Fn() -> bool); 8] = [
+        let filters: [(&'static str, &dyn Fn() -> bool); 9] = [
             ("NodeUnschedulable", &|| !host.closed),
             ("TaintToleration", &|| spec.repelled_by(&host.taints).is_none()),
             ("NodeAffinity", &|| spec.nodes.matches(&host.name, &host.labels)),
+            // The kubelet applies this one, once the pod is bound.
+            ("PodOS", &|| spec.os_requirement().is_none_or(|test| test.matches(&host.labels))),
             ("NodeResourcesFit", &|| spec.requests.iter().all(is_free)),
             ("NodePorts", &|| !spec.ports.iter().any(clashes)),
-            ("Volumes", &|| self.volumes_suit(host)),
+            ("Volumes", &|| self.volumes.suits(host)),
             ("PodTopologySpread", &|| {
                 self.spreads.iter().all(|(spread, counts)| self.meets_spread(host, spread, counts))
             }),
@@ -121,23 +122,5 @@ impl<'a> Filters<'a> {
         terms().all(|term| {
             domain(host, &term.key).is_some_and(|domain| is_first || self.affinity_domains.contains(&domain))
         })
-    }
-
-    fn volumes_suit(&self, host: &Host) -> bool {
-        let storage = &self.snapshot.storage;
-        let Ok(own) = storage.needs(self.pod).collect::<Result<Vec<_>, _>>() else { return false };
-        let within_limit = |(driver, limit): &(String, i64)| {
-            let there = host.pods.iter().flat_map(|pod| storage.needs(pod)).flatten();
-            let claims: BTreeSet<_> = there
-                .chain(own.iter().cloned())
-                .filter(|needs| needs.driver == Some(driver))
-                .map(|needs| needs.claim)
-                .collect();
-            claims.len() as i64 <= *limit
-        };
-        let is_used = |(driver, _): &&(String, i64)| own.iter().any(|needs| needs.driver == Some(driver));
-        !self.volume_is_taken
-            && own.iter().all(|needs| needs.nodes.is_none_or(|rule| rule.matches(&host.name, &host.labels)))
-            && host.attach_limits.iter().filter(is_used).all(within_limit)
     }
 }

@@ -8,6 +8,7 @@ mod filters;
 mod limits;
 mod moves;
 mod places;
+mod volumes;
 
 use std::collections::BTreeSet;
 
@@ -33,6 +34,7 @@ fn new_host(snapshot: &Snapshot, pool: &Pool, labels: &Labels, offering: Offerin
         taints: pool.taints.clone(),
         allocatable: instance_type.allocatable.clone(),
         attach_limits,
+        is_new: true,
         ..Host::default()
     };
     with_daemons(snapshot, host)
@@ -166,8 +168,10 @@ fn judge_claim(snapshot: &Snapshot, node: &PlannedNode) -> Result<(), String> {
         let host = new_host(snapshot, pool, &node.labels, offering, "alternative");
         let pods = || node.pods.iter().map(|pod| &snapshot.pods[*pod]);
         let requests: Resources = host.pods.iter().chain(pods()).map(|pod| &pod.spec.requests).sum();
-        let suits =
-            pods().all(|pod| pod.spec.nodes.matches(&host.name, &host.labels)) && requests.fits_in(&host.allocatable);
+        // As in kube-scheduler, a resource that is short stops only the pods that request it.
+        let has_room = |(name, _): (&str, i64)| requests.get(name) <= host.allocatable.get(name);
+        let suits = pods()
+            .all(|pod| pod.spec.nodes.matches(&host.name, &host.labels) && pod.spec.requests.iter().all(has_room));
         if !suits || !pool.requirements.iter().all(|test| test.matches(&host.labels)) {
             return Err(format!("{} would not do", pool.catalog.offering_key(offering)));
         }

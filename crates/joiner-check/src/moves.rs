@@ -68,6 +68,7 @@ pub fn judge_moves(cluster: &Cluster, moves: &[Move]) -> Result<(), String> {
         }
         if !cluster.is_for_drift(each) {
             judge_saving(cluster, each)?;
+            judge_bystanders(cluster, each)?;
             judge_spot_gate(cluster, each)?;
         }
         judge_places(cluster, std::slice::from_ref(each))?;
@@ -135,8 +136,22 @@ fn judge_saving(cluster: &Cluster, each: &Move) -> Result<(), String> {
     Ok(())
 }
 
+/// A node whose pods all go to new nodes of their own must save something by that, whatever the rest of the move saves.
+fn judge_bystanders(cluster: &Cluster, each: &Move) -> Result<(), String> {
+    for old in cluster.removed(each).filter(|old| !old.pods.is_empty()) {
+        let is_only_for_it = |new: &&PlannedNode| new.pods.iter().all(|pod| old.pods.contains(pod));
+        let own: Vec<&PlannedNode> = each.launches.iter().filter(is_only_for_it).collect();
+        let holds_all = own.iter().map(|new| new.pods.len()).sum::<usize>() == old.pods.len();
+        if holds_all && own.iter().map(|new| new.price).sum::<f64>() > old.footprint.price - ROUNDING {
+            return Err(format!("{} is replaced for no saving", cluster.snapshot.hosts[old.host].name));
+        }
+    }
+    Ok(())
+}
+
 fn judge_spot_gate(cluster: &Cluster, each: &Move) -> Result<(), String> {
-    if !cluster.removed(each).all(|node| node.footprint.is_spot) {
+    let spot_nodes = cluster.removed(each).filter(|node| node.footprint.is_spot).count();
+    if spot_nodes == 0 {
         return Ok(());
     }
     for node in &each.launches {
@@ -146,7 +161,7 @@ fn judge_spot_gate(cluster: &Cluster, each: &Move) -> Result<(), String> {
         if !types.is_empty() && !cluster.spot_to_spot {
             return Err("spot replaces spot, and that gate is off".into());
         }
-        if each.removes.len() == 1 && (1..MIN_SPOT_TYPES).contains(&types.len()) {
+        if spot_nodes == 1 && (1..MIN_SPOT_TYPES).contains(&types.len()) {
             return Err(format!("one spot node is replaced by only {} types", types.len()));
         }
     }

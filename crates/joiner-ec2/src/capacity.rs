@@ -125,8 +125,16 @@ pub fn predict(facts: &TypeFacts, spec: &ClassSpec, overheads: Overheads) -> Ins
             + eviction.unwrap_or(threshold);
         allocatable.set(name, (capacity.get(name) - taken).max(0));
     }
-    let exotic = facts.name.contains("metal") || !facts.gpus.is_empty() || !facts.accelerators.is_empty();
-    InstanceType { name: facts.name.clone(), capacity, allocatable, attach_limit: attach_limit(facts, spec), exotic }
+    let is_accelerated = !facts.gpus.is_empty() || !facts.accelerators.is_empty();
+    let exotic = facts.name.contains("metal") || is_accelerated;
+    InstanceType {
+        name: facts.name.clone(),
+        capacity,
+        allocatable,
+        attach_limit: attach_limit(facts, spec),
+        exotic,
+        is_accelerated,
+    }
 }
 
 /// What a class's selectors have found.

@@ -51,6 +51,10 @@ pub enum Blocker {
         name: Key,
         is_for_good: bool,
     },
+    LocalVolume {
+        pod: Key,
+        claim: Key,
+    },
     PoolBudget {
         index: usize,
         reason: DisruptionReason,
@@ -96,6 +100,7 @@ impl Blocker {
             Self::PodProtected { .. } => "PodProtected",
             Self::TwoDisruptionBudgets { .. } => "TwoDisruptionBudgets",
             Self::DisruptionBudget { .. } => "DisruptionBudget",
+            Self::LocalVolume { .. } => "LocalVolume",
             Self::PoolBudget { .. } => "PoolBudget",
             Self::BudgetInUse { .. } => "BudgetInUse",
             Self::Paused => "Paused",
@@ -164,6 +169,10 @@ impl fmt::Display for Blocker {
                 let when = if *is_for_good { ", and never will" } else { " now" };
                 write!(f, "PodDisruptionBudget {name} allows no eviction of pod {pod}{when}")
             }
+            Self::LocalVolume { pod, claim } => write!(
+                f,
+                "pod {pod} has a local volume through PersistentVolumeClaim {claim}, whose data would be lost with the node"
+            ),
             Self::PoolBudget { index, reason, until } => write!(
                 f,
                 "the NodePool's spec.disruption.budgets[{index}] allows no disruption for the reason {reason}{}",

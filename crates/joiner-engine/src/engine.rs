@@ -9,7 +9,7 @@ use crate::actions::catalogs::rebuild_overlays;
 use crate::actions::observe::{observe_change, observe_list, observe_removal, observe_watch};
 use crate::actions::writes::{conclude_refresh, conclude_write, emit_if_done};
 use crate::cloud::{CloudReply, CloudResult};
-use crate::controllers::disruption::DisruptionController;
+use crate::controllers::disruption::{DisruptionController, surge_checks};
 use crate::controllers::garbage_collection::GarbageCollector;
 use crate::controllers::instances::InstanceController;
 use crate::controllers::interruption::InterruptionController;
@@ -230,6 +230,10 @@ impl Engine {
             }
             KubePending::NodesForTermination => self.termination.on_nodes(&reply, state.view(), out),
             KubePending::SurgeOwner { path } => self.termination.on_surge_owner(&path, reply, state.now, out),
+            KubePending::SurgeCheckDeployment { replica_set, pod } => {
+                surge_checks::on_deployment(replica_set, &pod, &reply, state, out)
+            }
+            KubePending::SurgeCheckPatch { replica_set } => surge_checks::on_patch(&replica_set, &reply, state, out),
             KubePending::ClaimsForOrphans(orphans) => {
                 garbage_collection::on_claims(&orphans, &reply, state.view(), out)
             }

@@ -35,6 +35,7 @@ mod view;
 pub use blocker::Blocker;
 pub use engine::Engine;
 pub use objects::pools::pool_drift;
+pub use objects::schedule::parse_schedule;
 pub use options::cluster::ClusterOptions;
 pub use preview::Preview;
 pub use protocol::{Effect, Input, KubeCall, KubeReply, Reply, RequestId, SolverJob, SolverResult};

@@ -1,7 +1,10 @@
 //! Holds the objects read from files, whether users wrote them or a cluster stored them.
 //!
-//! `reader` admits the documents one by one, and `workloads` works out which pods they amount to.
+//! `reader` takes the documents one by one, and has `admission` complete their pods. `workloads` works out which pods
+//! they amount to, and `controllers` makes and binds the claims of those.
 
+mod admission;
+mod controllers;
 mod reader;
 mod workloads;
 
@@ -12,6 +15,7 @@ use joiner_api::admission::Problem;
 use joiner_api::{Ec2NodeClass, NodeClaim, NodePool};
 use serde_json::Value;
 
+pub use self::controllers::provisioned_volume;
 pub use self::reader::Reader;
 pub use self::workloads::Workload;
 use joiner_model::{Key, Kind, Node, Object, Pod, SupportingObjects};
@@ -40,12 +44,12 @@ impl Manifests {
         let mut reader = Reader::new(replicas);
         let mut problems = Vec::new();
         let mut order: Vec<usize> = (0..documents.len()).collect();
-        order.sort_by_key(|index| Reader::goes_last(documents[*index]["kind"].as_str().unwrap_or_default()));
+        order.sort_by_key(|index| Reader::turn(documents[*index]["kind"].as_str().unwrap_or_default()));
         for index in order {
             if let Err(found) = reader.add(documents[index].clone(), false) {
                 problems.extend(found.into_iter().map(|problem| (index, problem)));
             }
         }
-        if problems.is_empty() { Ok(reader.found) } else { Err(problems) }
+        if problems.is_empty() { Ok(reader.finish()) } else { Err(problems) }
     }
 }

@@ -10,8 +10,9 @@ use joiner_api::{Ec2NodeClass, Meta, keys};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::admission::{Admission, KINDS as ADMISSION_KINDS};
 use crate::{Manifests, Workload};
-use joiner_model::{Decoder, Key, Kind, Object, Owner, Phase};
+use joiner_model::{Decoder, Key, Kind, Object, Owner, Phase, VolumeClaim};
 
 /// This limit makes a typo in `replicas` an error, not an hour of swapping.
 const MAX_REPLICAS: u64 = 200_000;
@@ -63,11 +64,13 @@ fn take<T>(list: &mut Vec<T>, key: &Key, meta: fn(&T) -> &Meta) -> Option<T> {
 
 #[derive(Default)]
 pub struct Reader {
-    pub found: Manifests,
+    found: Manifests,
     replicas: Option<usize>,
     pending: usize,
     decoder: Decoder,
-    priorities: BTreeMap<String, Value>,
+    admission: Admission,
+    /// The PersistentVolumeClaims that no cluster has acted on yet.
+    new_claims: Vec<Key>,
     /// For each object read so far, by kind and key, whether it was a stored one.
     seen: BTreeMap<(String, Key), bool>,
 }
@@ -75,22 +78,34 @@ pub struct Reader {
 impl Reader {
     /// `replicas` overrides that of every workload.
     pub fn new(replicas: Option<usize>) -> Self {
-        let built_in = [("system-cluster-critical", 2_000_000_000), ("system-node-critical", 2_000_001_000)];
-        Self {
-            replicas,
-            priorities: built_in.map(|(name, value)| (name.into(), json!(value))).into(),
-            ..Self::default()
-        }
+        Self { replicas, admission: Admission::new(), ..Self::default() }
     }
 
-    /// Admission gives pods defaults from other objects, so those must be added first.
-    pub fn goes_last(kind: &str) -> bool {
+    pub fn is_workload(kind: &str) -> bool {
         WORKLOADS.contains(&kind)
+    }
+
+    /// Admission completes pods from other objects, so documents must be added in the order of this number.
+    pub fn turn(kind: &str) -> u8 {
+        if ADMISSION_KINDS.contains(&kind) { 0 } else { 1 + u8::from(Self::is_workload(kind)) }
+    }
+
+    /// Returns the objects so far, as they are once Kubernetes' own controllers have acted on them.
+    pub fn manifests(&self) -> Manifests {
+        let mut found = self.found.clone();
+        found.run_controllers(self.new_claims.clone());
+        found
+    }
+
+    /// The same as [`Self::manifests`], without a copy.
+    pub fn finish(mut self) -> Manifests {
+        self.found.run_controllers(self.new_claims);
+        self.found
     }
 
     /// Whether `add` looks at more of such an object than its kind.
     pub fn reads(kind: &str) -> bool {
-        Self::goes_last(kind) || Kind::named(kind, &AWS).is_some() || kind == "PriorityClass"
+        Self::is_workload(kind) || Kind::named(kind, &AWS).is_some() || ADMISSION_KINDS.contains(&kind)
     }
 
     /// Adds one document. An object that a cluster has stored is not checked again, and one that a user wrote replaces
@@ -102,11 +117,8 @@ impl Reader {
         if !Self::reads(&name) {
             return self.ignore(name, version);
         }
-        if name == "PriorityClass" {
-            self.priorities.insert(text(&document, "/metadata/name").to_owned(), document["value"].clone());
-            if document["globalDefault"] == true {
-                self.priorities.insert(String::new(), document["value"].clone());
-            }
+        if ADMISSION_KINDS.contains(&name.as_str()) {
+            self.admission.add_class(document);
             return Ok(());
         }
         let kind = Kind::named(&name, &AWS);
@@ -161,6 +173,16 @@ impl Reader {
             Some(Kind::CapacityBuffer) if !is_stored => {
                 admission::capacity_buffer(&document)?;
                 self.add_other(Kind::CapacityBuffer, document)?;
+            }
+            Some(Kind::DaemonSet) => {
+                if let Some(spec) = document.pointer_mut("/spec/template/spec") {
+                    self.admission.admit(spec);
+                }
+                self.add_other(Kind::DaemonSet, document)?;
+            }
+            Some(Kind::PersistentVolumeClaim) if !is_stored && document["status"].get("phase").is_none() => {
+                self.add_other(Kind::PersistentVolumeClaim, document)?;
+                self.new_claims.push(key);
             }
             Some(Kind::Pod) | None => self.add_workload(name, &key, document, is_stored)?,
             Some(kind) => self.add_other(kind, document)?,
@@ -221,11 +243,6 @@ impl Reader {
             Object::Claim(claim) => self.found.claims.push(claim.clone()),
             Object::Pool(pool) => self.found.pools.push(Arc::unwrap_or_clone(pool.clone())),
             other => {
-                if let Object::Budget(budget) = other
-                    && !has_status("disruptionsAllowed")
-                {
-                    budget.allowed = i32::from(!budget.never_allows);
-                }
                 let is_kept = kind == Kind::PodDisruptionBudget || other.metadata().is_some();
                 let manifest = if is_kept { document } else { Value::Null };
                 self.found.supporting.insert(key.clone(), object.clone());
@@ -263,22 +280,20 @@ impl Reader {
         }
         template["metadata"]["name"] = json!(key.name());
         template["metadata"]["namespace"] = json!(key.namespace());
-        if template["spec"]["priority"].is_null()
-            && let Some(priority) =
-                self.priorities.get(text(&template, "/spec/priorityClassName")).filter(|value| value.is_i64())
-        {
-            template["spec"]["priority"] = priority.clone();
+        self.admission.set_priority(&mut template["spec"]);
+        let is_admitted = is_stored && kind == "Pod";
+        if !is_admitted {
+            self.admission.admit(&mut template["spec"]);
         }
         if !self.found.supporting.namespaces.contains_key(&key.namespace().into()) {
             self.add_other(Kind::Namespace, json!({"metadata": {"name": key.namespace()}}))?;
         }
-        let is_admitted = is_stored && kind == "Pod";
         let ranges = self.found.supporting.limit_ranges_in(key.namespace()).filter(|_| !is_admitted);
         let mut pod = tracked(&template, &prefix, |source| self.decoder.pod(source, ranges))?;
         if pod.phase == Phase::Finished || is_admitted || pod.node.is_some() && kind == "Pod" {
-            // With no status, it is yet to be tried by the scheduler.
-            if pod.node.is_none() && pod.metrics_info.phase.is_empty() {
-                pod.phase = Phase::Unschedulable;
+            // With no status, it runs on its node or is yet to be tried by the scheduler.
+            if pod.metrics_info.phase.is_empty() {
+                pod.phase = if pod.node.is_some() { Phase::Running } else { Phase::Unschedulable };
             }
             if pod.phase != Phase::Finished {
                 self.found.pods.push(Arc::new(pod));
@@ -304,8 +319,7 @@ impl Reader {
         if kind == "StatefulSet" {
             pod.owner = Owner::StatefulSet;
         }
-        let claims = document["spec"]["volumeClaimTemplates"].as_array().map_or(&[][..], Vec::as_slice);
-        let claim_templates = claims.iter().map(|claim| text(claim, "/metadata/name").to_owned()).collect();
+        let claim_templates = self.claim_templates(&document)?;
         let workload = Workload {
             kind,
             replicas: count,
@@ -316,40 +330,23 @@ impl Reader {
             keeps_its_size,
             is_stored,
         };
-        for claim in claims {
-            self.add_volume_claims(&workload, claim)?;
-        }
         if !workload.template.belongs_to_node() {
             self.found.workloads.push(workload);
         }
         Ok(())
     }
 
-    /// A StorageClass that the manifests do not include is taken to be EBS, bound where its first pod lands.
-    fn add_volume_claims(&mut self, workload: &Workload, template: &Value) -> Result<(), Vec<Problem>> {
-        let class = Some(text(template, "/spec/storageClassName")).filter(|name| !name.is_empty());
-        let is_known = self
-            .found
-            .supporting
-            .keys(Kind::StorageClass)
-            .iter()
-            .any(|key| class.is_none_or(|class| key.name() == class));
-        if !is_known {
-            let metadata = json!({"name": class.unwrap_or("default"), "annotations": {"storageclass.kubernetes.io/is-default-class": class.is_none().to_string()}});
-            self.add_other(Kind::StorageClass, json!({"metadata": metadata, "provisioner": joiner_api::csi::EBS_DRIVER, "volumeBindingMode": "WaitForFirstConsumer"}))?;
-        }
-        for pod in (0..workload.replicas).map(|ordinal| workload.pod(ordinal).key) {
-            let metadata = json!({"name": format!("{}-{}", text(template, "/metadata/name"), pod.name()), "namespace": pod.namespace()});
-            if !self
-                .seen
-                .contains_key(&("PersistentVolumeClaim".into(), Key::new(pod.namespace(), text(&metadata, "/name"))))
-            {
-                self.add_other(
-                    Kind::PersistentVolumeClaim,
-                    json!({"metadata": metadata, "spec": template.get("spec").unwrap_or(&json!({}))}),
-                )?;
+    /// Reads a StatefulSet's templates of claims, each with its name.
+    fn claim_templates(&mut self, workload: &Value) -> Result<Vec<(String, VolumeClaim)>, Vec<Problem>> {
+        let mut found = Vec::new();
+        for (index, template) in workload["spec"]["volumeClaimTemplates"].as_array().into_iter().flatten().enumerate() {
+            let prefix = format!("spec.volumeClaimTemplates[{index}].");
+            let decoded =
+                tracked(template, &prefix, |source| self.decoder.decode(Kind::PersistentVolumeClaim, source))?;
+            if let (key, Object::VolumeClaim(claim)) = decoded {
+                found.push((key.name().to_owned(), *claim));
             }
         }
-        Ok(())
+        Ok(found)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::Manifests;
-use joiner_model::{Key, Owner, Phase, Pod, SchedulingSpec};
+use joiner_model::{Key, Owner, Phase, Pod, SchedulingSpec, VolumeClaim};
 
 #[derive(Clone, Debug)]
 pub struct Workload {
@@ -16,8 +16,8 @@ pub struct Workload {
     pub strategy: serde_json::Value,
     /// A Deployment's `progressDeadlineSeconds` as it is written, or `Null`.
     pub progress_deadline: serde_json::Value,
-    /// The names of a StatefulSet's volume claim templates.
-    pub(crate) claim_templates: Vec<String>,
+    /// A StatefulSet's templates of claims, each with its name.
+    pub(crate) claim_templates: Vec<(String, VolumeClaim)>,
     /// Whether it leaves its size to something else, such as an autoscaler.
     pub(crate) keeps_its_size: bool,
     pub(crate) is_stored: bool,
@@ -30,8 +30,23 @@ impl Workload {
         if self.kind != "Pod" {
             pod.key = Key::new(key.namespace(), &format!("{}-{ordinal}", key.name()));
         }
-        pod.volumes.extend(self.claim_templates.iter().map(|name| format!("{name}-{}", pod.key.name())));
+        for volume in &self.template.ephemeral_volumes {
+            pod.volumes.retain(|name| *name != self.template.claim_name(volume));
+        }
+        let claims = self.claims_of(&pod);
+        pod.volumes.extend(claims.iter().map(|(key, _)| key.name().to_owned()));
         pod
+    }
+
+    pub fn makes_claims(&self) -> bool {
+        !self.claim_templates.is_empty() || !self.template.ephemeral_volumes.is_empty()
+    }
+
+    /// The claims that Kubernetes makes for one of the workload's pods.
+    pub fn claims_of(&self, pod: &Pod) -> Vec<(Key, VolumeClaim)> {
+        let lasting = self.claim_templates.iter().map(|(name, claim)| (format!("{name}-{}", pod.key.name()), claim));
+        let ephemeral = pod.ephemeral_volumes.iter().map(|volume| (pod.claim_name(volume), &volume.template));
+        lasting.chain(ephemeral).map(|(name, claim)| (Key::new(&pod.spec.namespace, &name), claim.clone())).collect()
     }
 
     fn identity(&self) -> (String, Key) {

@@ -46,6 +46,8 @@ pub struct InstanceType {
     pub attach_limit: i64,
     /// Whether the type is bare metal or accelerated. Such a type is not chosen for a mere tie in price.
     pub exotic: bool,
+    /// Whether the type has GPUs or other accelerators.
+    pub is_accelerated: bool,
 }
 
 /// A cloud that has no zones gives its catalogue one zone, whose name is empty.

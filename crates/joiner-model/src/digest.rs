@@ -80,7 +80,7 @@ impl Digest {
     }
 
     fn spread(&mut self, spread: &Spread) {
-        self.text(&spread.key);
+        self.text(spread.alias.as_ref().unwrap_or(&spread.key));
         self.selector(&spread.selector);
         self.int32(spread.max_skew);
         self.int32(spread.min_domains);
@@ -90,7 +90,7 @@ impl Digest {
     }
 
     fn pod_term(&mut self, term: &PodTerm) {
-        self.text(&term.key);
+        self.text(term.alias.as_ref().unwrap_or(&term.key));
         self.selector(&term.selector);
         self.texts(&term.namespaces);
         self.selector(&term.namespace_selector);

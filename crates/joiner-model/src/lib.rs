@@ -8,6 +8,7 @@
 //!   gets no node.
 //! - [`digest`] computes the hashes that are stored in annotations.
 
+mod budget;
 mod catalog;
 mod decode;
 mod devices;
@@ -25,6 +26,7 @@ mod storage;
 mod supporting;
 mod template;
 
+pub use budget::{BudgetCounts, DisruptionBudget, EvictionVerdict, PodCount};
 pub use catalog::{
     CapacityType, Catalog, InstanceType, LaunchOption, Offering, OfferingId, OfferingKey, Reservation, Zone,
 };
@@ -38,7 +40,10 @@ pub use pod::{Owner, Phase, Pod, Release, SchedulingSpec, Surge};
 pub use refusal::{Obstacle, Refusal, VolumeProblem};
 pub use resources::Resources;
 pub use rules::{HostPort, NODE_NAME, NodeRule, PodTerm, Selector, Spread, Toleration, tolerates};
-pub use snapshot::{Host, Pool, Snapshot};
-pub use storage::{Attachment, Storage};
-pub use supporting::{DisruptionBudget, SupportingObjects};
+pub use snapshot::{Host, NodeChoice, Pool, Snapshot};
+pub use storage::{
+    Attachment, EphemeralVolume, NO_PROVISIONER, Storage, StorageCapacity, StorageClass, Unbound, Volume, VolumeClaim,
+    VolumeNeeds, VolumeRequest, VolumeSource,
+};
+pub use supporting::SupportingObjects;
 pub use template::{LimitRange, PodTemplate};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use joiner_api::{CapacityBuffer, Meta, NodeClaim, NodeClass, NodeOverlay, NodePool, ProviderInfo};
 
-use crate::storage::{StorageClass, Volume, VolumeClaim};
+use crate::storage::{StorageCapacity, StorageClass, Volume, VolumeClaim};
 use crate::{Attachment, DeviceClaim, DisruptionBudget, LimitRange, Node, Pod, PodTemplate};
 
 /// `namespace/name`, or the name alone for an object of the whole cluster.
@@ -61,6 +61,8 @@ pub enum Kind {
     PersistentVolumeClaim,
     PersistentVolume,
     StorageClass,
+    CSIDriver,
+    CSIStorageCapacity,
     CSINode,
     VolumeAttachment,
     NodeOverlay,
@@ -107,7 +109,7 @@ impl Features {
 }
 
 impl Kind {
-    fn all(provider: &'static ProviderInfo) -> [Kind; 21] {
+    fn all(provider: &'static ProviderInfo) -> [Kind; 23] {
         [
             Self::Pod,
             Self::Node,
@@ -121,6 +123,8 @@ impl Kind {
             Self::PersistentVolumeClaim,
             Self::PersistentVolume,
             Self::StorageClass,
+            Self::CSIDriver,
+            Self::CSIStorageCapacity,
             Self::CSINode,
             Self::VolumeAttachment,
             Self::NodeOverlay,
@@ -148,6 +152,8 @@ impl Kind {
             Self::PersistentVolumeClaim => "PersistentVolumeClaim",
             Self::PersistentVolume => "PersistentVolume",
             Self::StorageClass => "StorageClass",
+            Self::CSIDriver => "CSIDriver",
+            Self::CSIStorageCapacity => "CSIStorageCapacity",
             Self::CSINode => "CSINode",
             Self::VolumeAttachment => "VolumeAttachment",
             Self::NodeOverlay => "NodeOverlay",
@@ -165,6 +171,15 @@ impl Kind {
         !Features::default().needs(self)
     }
 
+    /// What Joiner does if it may not read the kind, for the kinds that Karpenter's role does not cover.
+    pub fn loss_if_forbidden(self) -> Option<&'static str> {
+        match self {
+            Self::LimitRange => Some("their defaults are learned from DaemonSets' first pods"),
+            Self::CSIDriver | Self::CSIStorageCapacity => Some("storage that has run out is not noticed"),
+            _ => None,
+        }
+    }
+
     pub fn named(name: &str, provider: &'static ProviderInfo) -> Option<Kind> {
         Self::all(provider).into_iter().find(|kind| kind.as_str() == name)
     }
@@ -180,14 +195,22 @@ impl Kind {
             }
             Self::DaemonSet => "apps/v1",
             Self::PodDisruptionBudget => "policy/v1",
-            Self::StorageClass | Self::CSINode | Self::VolumeAttachment => "storage.k8s.io/v1",
+            Self::StorageClass
+            | Self::CSIDriver
+            | Self::CSIStorageCapacity
+            | Self::CSINode
+            | Self::VolumeAttachment => "storage.k8s.io/v1",
             _ => "v1",
         }
     }
 
     pub fn plural(self) -> String {
         let singular = self.as_str().to_lowercase();
-        if singular.ends_with('s') { singular + "es" } else { singular + "s" }
+        match singular.strip_suffix('y') {
+            Some(stem) if self == Self::CSIStorageCapacity => format!("{stem}ies"),
+            _ if singular.ends_with('s') => singular + "es",
+            _ => singular + "s",
+        }
     }
 
     pub fn is_namespaced(self) -> bool {
@@ -198,6 +221,7 @@ impl Kind {
                 | Self::LimitRange
                 | Self::PodDisruptionBudget
                 | Self::PersistentVolumeClaim
+                | Self::CSIStorageCapacity
                 | Self::CapacityBuffer
                 | Self::PodTemplate
                 | Self::ResourceClaim
@@ -220,10 +244,15 @@ pub enum Object {
     Template(Arc<PodTemplate>),
     Namespace(Arc<Meta>),
     LimitRange(Arc<LimitRange>),
-    Budget(DisruptionBudget),
-    VolumeClaim(VolumeClaim),
-    Volume(Volume),
+    Budget(Box<DisruptionBudget>),
+    VolumeClaim(Box<VolumeClaim>),
+    Volume(Box<Volume>),
     StorageClass(StorageClass),
+    /// A CSIDriver.
+    StorageDriver {
+        publishes_capacity: bool,
+    },
+    StorageCapacity(StorageCapacity),
     /// A CSINode: the most volumes that each driver can attach.
     AttachLimits(Vec<(String, i64)>),
     Attachment(Attachment),

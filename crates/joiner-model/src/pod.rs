@@ -4,9 +4,9 @@
 
 use std::sync::Arc;
 
-use joiner_api::{Labels, Requirement, Taint, TaintEffect, Time, parse_duration};
+use joiner_api::{Labels, Operator, Requirement, Taint, TaintEffect, Time, keys, parse_duration};
 
-use crate::{ClaimRef, HostPort, Key, NodeRule, PodTerm, Resources, Spread, Toleration, tolerates};
+use crate::{ClaimRef, EphemeralVolume, HostPort, Key, NodeRule, PodTerm, Resources, Spread, Toleration, tolerates};
 
 /// What the scheduler reads of a pod, apart from its labels and volumes. Replicas share one copy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -27,9 +27,17 @@ pub struct SchedulingSpec {
     /// Whether its priority class is one of the two system-critical ones.
     pub critical: bool,
     pub grace_seconds: i64,
+    /// The value of `spec.os.name`. The scheduler ignores it, but a kubelet of another system refuses the pod.
+    pub os: Option<String>,
 }
 
 impl SchedulingSpec {
+    /// What `spec.os` asks of a node. One that does not name its system is taken to run Linux.
+    pub fn os_requirement(&self) -> Option<Requirement> {
+        let operator = if self.os.as_deref()? == keys::WINDOWS { Operator::In } else { Operator::NotIn };
+        Some(Requirement::new(keys::OS, operator, [keys::WINDOWS]))
+    }
+
     /// The first of these taints that keeps the pod off a node.
     pub fn repelled_by<'a>(&self, taints: &'a [Taint]) -> Option<&'a Taint> {
         taints
@@ -95,14 +103,15 @@ pub struct Pod {
     pub created: Time,
     pub spec: Arc<SchedulingSpec>,
     pub labels: Arc<Labels>,
-    /// Names of PersistentVolumeClaims.
+    /// Names of PersistentVolumeClaims, including those of its ephemeral volumes.
     pub volumes: Vec<String>,
+    pub ephemeral_volumes: Box<[EphemeralVolume]>,
     pub device_claims: Box<[ClaimRef]>,
     pub owner: Owner,
     pub node: Option<Arc<str>>,
     pub nominated: Option<Arc<str>>,
     pub phase: Phase,
-    /// Whether its Ready condition is False.
+    /// Whether it has a Ready condition that is not True.
     pub unready: bool,
     pub started: Option<Time>,
     /// Its deletion timestamp: when its grace period ends.
@@ -132,6 +141,11 @@ impl Pod {
         let hash = self.labels.get("pod-template-hash").filter(|_| kind == "replicaset");
         let deployment = hash.and_then(|hash| name.strip_suffix(hash.as_str())?.strip_suffix('-'));
         Some(deployment.map_or((kind, name), |name| ("deployment", name)))
+    }
+
+    /// The name of the claim that Kubernetes makes for one of the pod's ephemeral volumes.
+    pub fn claim_name(&self, volume: &EphemeralVolume) -> String {
+        format!("{}-{}", self.key.name(), volume.name)
     }
 
     pub fn is_daemon(&self) -> bool {

@@ -45,6 +45,8 @@ pub enum Obstacle {
         requested: i64,
         most: i64,
     },
+    /// The pods of these DaemonSets fill every type that would suit.
+    DaemonSets(Vec<Key>),
     /// Each request fits some type, but no type fits them all.
     NoTypeFitsAll,
     Unavailable,
@@ -73,7 +75,7 @@ impl Obstacle {
             Self::NoInstanceType => 0,
             Self::Taint(_) => 1,
             Self::Selector(_) | Self::VolumeTopology => 2,
-            Self::TooLarge { .. } | Self::NoTypeFitsAll => 3,
+            Self::TooLarge { .. } | Self::DaemonSets(_) | Self::NoTypeFitsAll => 3,
             Self::HostPort | Self::Spread { .. } | Self::Affinity { .. } | Self::AntiAffinity { .. } => 4,
             Self::Unavailable | Self::Limit { .. } | Self::MinValues { .. } => 5,
         }
@@ -94,7 +96,7 @@ impl Refusal {
                 Some(Obstacle::Taint(_)) => "Taint",
                 Some(Obstacle::Selector(_)) => "Selector",
                 Some(Obstacle::VolumeTopology) => "VolumeTopology",
-                Some(Obstacle::TooLarge { .. } | Obstacle::NoTypeFitsAll) => "TooLarge",
+                Some(Obstacle::TooLarge { .. } | Obstacle::DaemonSets(_) | Obstacle::NoTypeFitsAll) => "TooLarge",
                 Some(Obstacle::Unavailable) => "Unavailable",
                 Some(Obstacle::HostPort) => "HostPort",
                 Some(Obstacle::Spread { .. }) => "Spread",
@@ -137,7 +139,7 @@ impl fmt::Display for VolumeProblem {
             Self::VolumeMissing => "names a PersistentVolume that is missing or being deleted",
             Self::ClassMissing => "has no StorageClass that exists",
             Self::NotBound => "is not bound yet, and does not wait for its first pod",
-            Self::NoProvisioner => "needs a ready-made volume, which a new node will not have",
+            Self::NoProvisioner => "needs a ready-made volume, and none that suits it is free",
             Self::AutoModeDriver => joiner_api::csi::AUTO_MODE_PROBLEM,
             Self::InUse => "is ReadWriteOncePod, and another pod has it",
         })
@@ -161,6 +163,14 @@ impl fmt::Display for Obstacle {
                 Resources::quantity(resource, *requested),
                 Resources::quantity(resource, *most)
             ),
+            Self::DaemonSets(names) => {
+                let names: Vec<String> = names.iter().map(Key::to_string).collect();
+                write!(
+                    f,
+                    "no instance type that it allows has room for the pods of the DaemonSets {}",
+                    names.join(", ")
+                )
+            }
             Self::NoTypeFitsAll => f.write_str("no instance type fits all of the pod's requests at once"),
             Self::Unavailable => f.write_str("every offering that suits the pod failed recently and is being avoided"),
             Self::HostPort => f.write_str("a DaemonSet's pod takes the pod's host port"),

@@ -2,8 +2,10 @@
 //!
 //! Rules that count pods across nodes are only described here. The solver and `joiner-check` each evaluate them.
 
-use joiner_api::{Labels, Requirement, Taint};
+use joiner_api::{Labels, Requirement, Taint, keys};
 use serde::Deserialize;
+
+use crate::CapacityType;
 
 /// The key under which a `matchFields` test of the node's name is kept among the label tests.
 pub const NODE_NAME: &str = "metadata.name ";
@@ -23,6 +25,21 @@ impl Default for NodeRule {
 impl NodeRule {
     pub fn only(node_name: &str) -> Self {
         Self { terms: vec![vec![Requirement::equals(NODE_NAME, node_name)]] }
+    }
+
+    pub fn of(test: &Requirement) -> Self {
+        Self { terms: vec![vec![test.clone()]] }
+    }
+
+    /// The rule's first terms, up to each point at which the capacity type changes. Whoever lists "on demand, else spot"
+    /// means that order, and Karpenter follows it.
+    pub fn by_capacity_type(&self) -> Vec<NodeRule> {
+        let capacity_types = |at: usize| {
+            let tests = || self.terms[at].iter().filter(|test| test.key == keys::CAPACITY_TYPE);
+            CapacityType::ALL.map(|kind| tests().all(|test| test.admits(Some(kind.label()))))
+        };
+        let changes = (1..self.terms.len()).filter(|at| capacity_types(at - 1) != capacity_types(*at));
+        changes.map(|at| NodeRule { terms: self.terms[..at].to_vec() }).collect()
     }
 
     pub fn matches(&self, node_name: &str, labels: &Labels) -> bool {
@@ -91,6 +108,8 @@ impl HostPort {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Spread {
     pub key: String,
+    /// The key as the pod spells it, if that is an alias.
+    pub alias: Option<String>,
     pub selector: Selector,
     pub max_skew: i32,
     pub min_domains: i32,
@@ -103,6 +122,8 @@ pub struct Spread {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PodTerm {
     pub key: String,
+    /// The key as the pod spells it, if that is an alias.
+    pub alias: Option<String>,
     pub selector: Selector,
     pub namespaces: Vec<String>,
     pub namespace_selector: Selector,

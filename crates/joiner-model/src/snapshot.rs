@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
-use joiner_api::{Labels, NodePool, Requirement, Taint};
+use joiner_api::{Labels, NodePool, Requirement, Taint, keys};
 
 use crate::limits::{Commitment, Mix};
 use crate::{Catalog, Devices, Key, Node, Pod, Resources, Storage};
@@ -26,10 +26,20 @@ pub struct Snapshot {
     pub commitments: Vec<Commitment>,
     /// No node is launched for a pending pod of a lower priority.
     pub min_priority: Option<i32>,
+    pub choice: NodeChoice,
     /// The devices and their claims, or `None` while dynamic resource allocation is off.
     pub devices: Option<Arc<Devices>>,
     pub storage: Arc<Storage>,
     pub namespaces: Arc<BTreeMap<Key, Labels>>,
+}
+
+/// Ways to choose nodes that cost less than Karpenter's, and that a user must ask for.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct NodeChoice {
+    /// Whether a pod's required terms are equal even if they differ in capacity type.
+    pub has_equal_terms: bool,
+    /// Whether an accelerated type is launched for a pod that needs none, when it is the cheapest.
+    pub allows_spare_accelerators: bool,
 }
 
 /// A node that exists or is on its way.
@@ -46,6 +56,8 @@ pub struct Host {
     pub pods: Vec<Arc<Pod>>,
     /// Whether the node takes no more pods. It still counts in the topology.
     pub closed: bool,
+    /// Whether the node is so new that its local volumes and its storage capacity may not be published yet.
+    pub is_new: bool,
 }
 
 /// A node's labels until they are changed, and only then a copy. Copies would be most of a snapshot's cost.
@@ -106,6 +118,10 @@ pub struct Pool {
 }
 
 impl Host {
+    pub fn is_windows(&self) -> bool {
+        self.labels.get(keys::OS).is_some_and(|os| os == keys::WINDOWS)
+    }
+
     /// Whether a DaemonSet's pod will come to this node and is not there yet.
     pub fn awaits(&self, daemon: &Pod) -> bool {
         let is_here = |pod: &Arc<Pod>| pod.owner == daemon.owner && pod.spec.namespace == daemon.spec.namespace;
@@ -145,6 +161,19 @@ impl Pool {
 }
 
 impl Snapshot {
+    /// How many local volumes of a class a new node is expected to bring: as many as the nodes so far, and at least
+    /// enough for any one pod.
+    pub fn volumes_of_new_node(&self, class: &str) -> usize {
+        if !self.storage.comes_with_nodes(class) {
+            return 0;
+        }
+        let claims_of = |pod: &Arc<Pod>| {
+            let ready_made = self.storage.needs(pod).flatten().filter_map(|needs| needs.ready_made());
+            ready_made.filter(|claim| claim.class == class).count()
+        };
+        self.pods.iter().map(claims_of).chain(self.storage.fewest_on_a_node(class)).max().unwrap_or(0)
+    }
+
     pub fn namespace_labels(&self, namespace: &str) -> &Labels {
         static NONE: Labels = Labels::new();
         self.namespaces.get(&namespace.into()).unwrap_or(&NONE)

@@ -9,19 +9,11 @@ use std::sync::Arc;
 use joiner_api::{Labels, Meta};
 
 use crate::{
-    Attachment, Devices, Key, Kind, LimitRange, Object, Owner, Pod, PodTemplate, Resources, Selector, Storage,
+    Attachment, Devices, DisruptionBudget, EvictionVerdict, Key, Kind, LimitRange, Object, Owner, Pod, PodTemplate,
+    Resources, Storage,
 };
 
 const SYSTEM: &str = "kube-system";
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct DisruptionBudget {
-    pub selector: Selector,
-    pub allowed: i32,
-    /// Whether its spec rules out every eviction, however healthy the pods are.
-    pub never_allows: bool,
-    pub evicts_unready: bool,
-}
 
 /// The objects that bear on pods and nodes but that Joiner only reads.
 #[derive(Clone, Debug, Default)]
@@ -76,16 +68,22 @@ impl SupportingObjects {
                 self.limit_ranges.insert(key, range);
             }
             Object::Budget(budget) => {
-                self.budgets.insert(key, budget);
+                self.budgets.insert(key, *budget);
             }
             Object::VolumeClaim(claim) => {
-                Arc::make_mut(&mut self.storage).claims.insert(key, claim);
+                Arc::make_mut(&mut self.storage).claims.insert(key, *claim);
             }
             Object::Volume(volume) => {
-                Arc::make_mut(&mut self.storage).volumes.insert(key, volume);
+                Arc::make_mut(&mut self.storage).volumes.insert(key, *volume);
             }
             Object::StorageClass(class) => {
                 Arc::make_mut(&mut self.storage).classes.insert(key, class);
+            }
+            Object::StorageDriver { publishes_capacity } => {
+                Arc::make_mut(&mut self.storage).drivers.insert(key, publishes_capacity);
+            }
+            Object::StorageCapacity(capacity) => {
+                Arc::make_mut(&mut self.storage).capacities.insert(key, capacity);
             }
             Object::AttachLimits(limits) => {
                 self.attach_limits.insert(key, limits);
@@ -149,6 +147,12 @@ impl SupportingObjects {
             Kind::StorageClass => {
                 Arc::make_mut(&mut self.storage).classes.remove(key);
             }
+            Kind::CSIDriver => {
+                Arc::make_mut(&mut self.storage).drivers.remove(key);
+            }
+            Kind::CSIStorageCapacity => {
+                Arc::make_mut(&mut self.storage).capacities.remove(key);
+            }
             Kind::CSINode => {
                 self.attach_limits.remove(key);
             }
@@ -183,6 +187,8 @@ impl SupportingObjects {
             Kind::PersistentVolumeClaim => of(&self.storage.claims),
             Kind::PersistentVolume => of(&self.storage.volumes),
             Kind::StorageClass => of(&self.storage.classes),
+            Kind::CSIDriver => of(&self.storage.drivers),
+            Kind::CSIStorageCapacity => of(&self.storage.capacities),
             Kind::CSINode => of(&self.attach_limits),
             Kind::VolumeAttachment => of(&self.attachments),
             Kind::PodTemplate => of(&self.templates),
@@ -197,7 +203,7 @@ impl SupportingObjects {
     pub fn has(&self, key: &Key, object: &Object) -> bool {
         match object {
             Object::DaemonSet(set) => self.daemon_sets.get(key) == Some(set),
-            Object::Budget(budget) => self.budgets.get(key) == Some(budget),
+            Object::Budget(budget) => self.budgets.get(key) == Some(budget.as_ref()),
             _ => false,
         }
     }
@@ -228,6 +234,10 @@ impl SupportingObjects {
     /// The PodDisruptionBudgets that cover a pod.
     pub fn budgets_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = (&'a Key, &'a DisruptionBudget)> {
         in_namespace(&self.budgets, &pod.spec.namespace).filter(|(_, budget)| budget.selector.matches(&pod.labels))
+    }
+
+    pub fn eviction_verdict<'a>(&'a self, pod: &'a Pod) -> EvictionVerdict<'a> {
+        EvictionVerdict::of(pod, self.budgets_of(pod))
     }
 }
 

@@ -38,6 +38,8 @@ fn kinds_keep_their_paths() {
         "v1/persistentvolumeclaims",
         "v1/persistentvolumes",
         "storage.k8s.io/v1/storageclasses",
+        "storage.k8s.io/v1/csidrivers",
+        "storage.k8s.io/v1/csistoragecapacities",
         "storage.k8s.io/v1/csinodes",
         "storage.k8s.io/v1/volumeattachments",
         "karpenter.sh/v1alpha1/nodeoverlays",

@@ -29,6 +29,10 @@ pub enum Event {
     /// An agent's merge patch.
     EditNode(Key, Value),
     LiftTaint(Key, Taint),
+    PublishDisks {
+        node: Key,
+        bytes: i64,
+    },
     Detach {
         volume: String,
         node: String,

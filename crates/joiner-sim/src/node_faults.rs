@@ -36,6 +36,8 @@ pub struct NodeFaults {
     pub never_ready: bool,
     /// They never advertise their devices.
     pub lacks_devices: bool,
+    /// They never publish their disks as local volumes.
+    pub publish_no_disks: bool,
     /// A label that arrives five seconds after the node joins.
     pub late_label: Option<(String, String)>,
     /// The millicores of a static pod that each has from the moment it joins.

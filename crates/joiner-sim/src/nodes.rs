@@ -127,6 +127,12 @@ impl World {
         self.node_of_instance.insert(id.into(), key.clone());
         self.store.create(Kind::Node, &key, node);
         self.start_agents(&key, &node_faults);
+        let publishes = self.has_local_classes() && !node_faults.publish_no_disks;
+        let mut with_disks = self.scenario.region.types.iter().filter(|facts| facts.nvme > 0 && publishes);
+        if let Some(facts) = with_disks.find(|facts| facts.name == instance.facts.instance_type) {
+            let bytes = facts.disk_gb * 1_000_000_000;
+            self.after(crate::volumes::PUBLISH_TIME, Event::PublishDisks { node: key.clone(), bytes });
+        }
         if !node_faults.never_ready {
             self.after(Duration::from_secs(1), Event::BecomeReady(key));
         }

@@ -38,6 +38,7 @@ pub enum Sabotage {
     DeleteForEviction,
     RefuseClaimCreation,
     RefuseClaimDeletion,
+    RefuseClassStatus,
     RefuseFinalizerRemoval,
     RefuseUntainting,
 }
@@ -100,6 +101,7 @@ impl Sabotage {
                 let meta = store.get(Kind::NodeClaim, key).and_then(Object::metadata);
                 body["metadata"].get("finalizers").is_some() && meta.is_some_and(|meta| meta.is_deleting())
             }
+            (Self::RefuseClassStatus, KubeCall::Patch { kind: Kind::NodeClass(_), status, .. }) => *status,
             (Self::RefuseUntainting, KubeCall::Patch { kind: Kind::Node, key, body, .. }) => {
                 let is_tainted = store.node(key).is_some_and(|node| node.taints.contains(&names::disrupted_taint()));
                 is_tainted && body["spec"].get("taints").is_some()

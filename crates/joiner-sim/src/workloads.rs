@@ -8,8 +8,7 @@ use std::time::Duration;
 use joiner_api::Taint;
 use joiner_engine::KubeReply;
 use joiner_manifests::Workload;
-use joiner_model::{DisruptionBudget, Key, Kind, Object, Owner, Phase, Pod};
-use serde_json::Value;
+use joiner_model::{BudgetCounts, DisruptionBudget, EvictionVerdict, Key, Kind, Object, Owner, Phase, Pod, Surge};
 
 use crate::events::Event;
 use crate::surge::{is_released, with_replica_set};
@@ -50,12 +49,6 @@ impl Losses {
 /// Whether the pod counts towards its workload's size.
 pub fn is_replica(pod: &Pod) -> bool {
     pod.deleted.is_none() && !is_released(pod)
-}
-
-/// A count, or a percentage of `total` rounded up.
-fn scaled(value: &Value, total: usize) -> Option<usize> {
-    let percent = || value.as_str()?.strip_suffix('%')?.parse::<usize>().ok();
-    value.as_u64().map(|count| count as usize).or_else(|| Some((total * percent()?.min(100)).div_ceil(100)))
 }
 
 impl World {
@@ -101,6 +94,7 @@ impl World {
             if self.store.pod(&pod.key).is_none() {
                 let unready = replicas.unready_to_come > 0;
                 replicas.unready_to_come -= usize::from(unready);
+                self.make_volume_claims(self.replicas[index].workload.claims_of(&pod));
                 let pod = self.with_claims(Pod { phase: Phase::Pending, unready, ..pod });
                 self.replicas[index].pods.insert(self.store.put_pod(pod).key.clone());
             }
@@ -137,48 +131,48 @@ impl World {
         }
     }
 
-    /// How many more pods are Ready than the budget asks for, which is negative if too few are.
-    fn spare_pods(&self, key: &Key, budget: &DisruptionBudget, spec: &Value) -> i32 {
+    /// What the disruption controller counts. A pod that a surge has released is Ready, but belongs to no scale.
+    fn count_for(&self, key: &Key, budget: &DisruptionBudget) -> BudgetCounts {
         let is_covered = |pod: &Pod| pod.spec.namespace == key.namespace() && budget.selector.matches(&pod.labels);
         let covered = || self.replicas.iter().filter(|each| is_covered(&each.workload.template));
         let expected: usize = covered().map(|each| each.workload.replicas).sum();
-        let healthy = covered()
-            .flat_map(|each| &each.pods)
-            .filter_map(|key| self.store.pod(key))
-            .filter(|pod| pod.phase == Phase::Running && !pod.unready && pod.deleted.is_none());
-        let wanted = scaled(&spec["minAvailable"], expected)
-            .or_else(|| Some(expected.saturating_sub(scaled(&spec["maxUnavailable"], expected)?)));
-        healthy.count() as i32 - wanted.unwrap_or(0) as i32
+        let mut pods: Vec<&Arc<Pod>> =
+            covered().flat_map(|each| &each.pods).filter_map(|key| self.store.pod(key)).collect();
+        if covered().any(|each| each.workload.template.surge == Surge::Wanted) {
+            pods.extend(self.store.pods().filter(|pod| is_released(pod) && is_covered(pod)));
+        }
+        let healthy = pods.iter().filter(|pod| pod.phase == Phase::Running && !pod.unready && pod.deleted.is_none());
+        budget.count(expected as i32, healthy.count() as i32)
     }
 
-    /// Each PodDisruptionBudget, with its spare pods.
-    fn budgets(&self) -> Vec<(Key, DisruptionBudget, i32)> {
+    /// Each PodDisruptionBudget, with its present counts.
+    fn budgets(&self) -> Vec<(Key, DisruptionBudget)> {
         let mut budgets = Vec::new();
-        for (_, key, object, document) in &self.scenario.manifests.others {
+        for (_, key, object, _) in &self.scenario.manifests.others {
             if let Object::Budget(budget) = object {
-                let spare = self.spare_pods(key, budget, &document["spec"]);
-                budgets.push((key.clone(), DisruptionBudget { allowed: spare.max(0), ..budget.clone() }, spare));
+                let counts = self.count_for(key, budget);
+                budgets.push((key.clone(), DisruptionBudget { counts, is_stale: false, ..*budget.clone() }));
             }
         }
         budgets
     }
 
     fn update_budgets(&mut self) {
-        for (key, budget, _) in self.budgets() {
-            if !matches!(self.store.get(Kind::PodDisruptionBudget, &key), Some(Object::Budget(stored)) if *stored == budget)
+        for (key, budget) in self.budgets() {
+            if !matches!(self.store.get(Kind::PodDisruptionBudget, &key), Some(Object::Budget(stored)) if **stored == budget)
             {
-                self.store.set(Kind::PodDisruptionBudget, &key, Some(Object::Budget(budget)));
+                self.store.set(Kind::PodDisruptionBudget, &key, Some(Object::Budget(budget.into())));
             }
         }
     }
 
-    /// Whether a PodDisruptionBudget refuses the pod's eviction. An unready pod may go while enough others are Ready.
+    /// Whether a PodDisruptionBudget refuses the pod's eviction.
     pub fn is_held_by_budget(&self, pod: &Pod) -> bool {
-        let refuses = |(key, budget, spare): &(Key, DisruptionBudget, i32)| {
-            let is_covered = key.namespace() == pod.spec.namespace && budget.selector.matches(&pod.labels);
-            is_covered && if pod.unready { *spare < 0 && !budget.evicts_unready } else { *spare < 1 }
-        };
-        pod.phase == Phase::Running && self.budgets().iter().any(refuses)
+        let budgets = self.budgets();
+        let covering = budgets
+            .iter()
+            .filter(|(key, budget)| key.namespace() == pod.spec.namespace && budget.selector.matches(&pod.labels));
+        EvictionVerdict::of(pod, covering.map(|(key, budget)| (key, budget))) != EvictionVerdict::Allowed
     }
 
     pub fn evict(&mut self, pod: &Arc<Pod>) -> KubeReply {

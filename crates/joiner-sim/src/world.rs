@@ -250,6 +250,7 @@ impl World {
             Event::Vanish(id) => self.vanish(&id),
             Event::EditNode(node, patch) => drop(self.store.edit(Kind::Node, &node, &patch)),
             Event::LiftTaint(node, taint) => self.lift_taint(&node, &taint),
+            Event::PublishDisks { node, bytes } => self.publish_disks(&node, bytes),
             Event::Detach { volume, node } => self.detach(&volume, &node),
             Event::PodStarts(key, uid) => self.start_pod(&key, &uid),
             Event::PodStops(key, uid) => {

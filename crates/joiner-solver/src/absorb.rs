@@ -2,6 +2,8 @@
 //!
 //! Opening nodes is the job of `pack`. Only [`one_by_one`] opens any, for the pods that packing has left over.
 
+use std::cmp::Reverse;
+
 use crate::alternatives;
 use crate::layout::{Arrival, BinId, Growth, Item, Layout, REQUIRED_ONLY, ShapeLevel};
 use crate::shapes::ShapeId;
@@ -20,7 +22,7 @@ pub fn onto_hosts(layout: &mut Layout, shapes: &[ShapeId]) -> bool {
     placed_any
 }
 
-/// Uses free room on the planned nodes of pools of at min_need this weight. Returns what each bin got.
+/// Uses free room on the planned nodes of pools of at least this weight. Returns what each bin got.
 pub fn into_gaps(layout: &mut Layout, levels: &[ShapeLevel], weight: i32) -> Vec<Arrival> {
     let mut bins = layout.new_bins();
     bins.retain(|bin| layout.problem.weight(layout.bins[*bin].site) >= weight);
@@ -105,14 +107,16 @@ pub fn one_by_one(layout: &mut Layout, shapes: &[ShapeId]) -> bool {
     placed_any
 }
 
-/// Opens a node for one pod, in the pool of the highest weight and then at the lowest cost.
+/// Opens a node for one pod, in the pool of the highest weight, without accelerators if it can, and then at the
+/// lowest cost.
 fn open_for(layout: &mut Layout, shape: ShapeId) -> bool {
     let problem = layout.problem;
     let sites = problem.new_sites(problem.shapes[shape].required().sites);
     let mut options: Vec<(usize, usize)> =
         sites.filter_map(|site| Some((site, layout.first_size(site, shape)?))).collect();
     let cost = |(site, size): &(usize, usize)| problem.sites[*site].sizes[*size].cost;
-    options.sort_by(|a, b| problem.weight(b.0).cmp(&problem.weight(a.0)).then(cost(a).total_cmp(&cost(b))));
+    let rank = |site: usize| (Reverse(problem.weight(site)), problem.sites[site].is_accelerated);
+    options.sort_by(|a, b| rank(a.0).cmp(&rank(b.0)).then(cost(a).total_cmp(&cost(b))));
     for (site, size) in options {
         let bin = layout.open(site, size);
         if layout.place_up_to(bin, shape, REQUIRED_ONLY, 1) == 1 && alternatives::meets_min_values(layout, bin) {

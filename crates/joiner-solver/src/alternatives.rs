@@ -8,7 +8,7 @@ use joiner_api::{Requirement, keys};
 use joiner_model::{CapacityType, OfferingId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::counters::HOST_KEY;
+use crate::counters::{Check, HOST_KEY};
 use crate::headroom::Stock;
 use crate::layout::{BinId, Item, Layout};
 use crate::pool_variants::PoolVariant;
@@ -25,29 +25,49 @@ const ENOUGH_SPOT_TYPES: usize = 10;
 /// This limit on instance types keeps a launch request small, as in Karpenter.
 const MAX_TYPES: usize = 60;
 
+/// Which of the types that suit a node are listed beside its own.
+#[derive(Clone, Copy)]
+pub enum Breadth {
+    /// Those that cost little more.
+    NearInPrice,
+    /// So many of the cheapest, its own among them, whatever they cost.
+    Cheapest(usize),
+}
+
 /// Whether the bin's pods, and everyone else's, would be as well off if it were launched at the other site.
-fn is_interchangeable(layout: &Layout, bin: BinId, other: SiteId) -> bool {
+///
+/// A pool with `minValues` on a topology key launches no node that is tied to one domain. So there the node is tied
+/// only by its own pods' rules, or one pod's rule would refuse all the others.
+fn is_interchangeable(layout: &Layout, bin: BinId, pool_variant: &PoolVariant, other: SiteId) -> bool {
     let problem = layout.problem;
     let at = layout.bin_at(bin);
+    let elsewhere = BinAt { bin, site: other };
     let here = &problem.sites[at.site];
     let there = &problem.sites[other];
-    let same_domain = |counter: &usize| {
-        layout.tally.domain(*counter, at) == layout.tally.domain(*counter, BinAt { bin, site: other })
-    };
+    let must_vary =
+        |key: usize| minimums(pool_variant).any(|(test, wanted)| wanted > 1 && test.key == problem.counters.keys[key]);
+    let same_domain = |counter: &usize| layout.tally.domain(*counter, at) == layout.tally.domain(*counter, elsewhere);
+    let counts_the_same = |counter: &usize| same_domain(counter) || must_vary(problem.counters.key_of(*counter));
     let is_as_well_off = |item: &Item| {
         let shape = &problem.shapes[item.shape];
         let relaxation = shape.relaxation(item.level);
-        let checked = relaxation.checks.iter().flat_map(|check| check.counters());
-        problem.admits(relaxation, other) && checked.chain(&shape.counted_by).all(same_domain)
+        let still_passes = |check: &Check| {
+            let row = &problem.counters.rows[check.counters()[0]];
+            check.counters().iter().all(same_domain)
+                || row.is_repelling && must_vary(row.key) && layout.tally.passes(check, shape, elsewhere)
+        };
+        problem.admits(relaxation, other)
+            && relaxation.checks.iter().all(still_passes)
+            && shape.counted_by.iter().all(counts_the_same)
     };
     // A spread may have counted on this node to make its domain exist, or on its absence.
     let keeps_domain = |(key, sites): (&usize, &FixedBitSet)| {
         let domain = |site: SiteId| problem.sites[site].domains[*key].filter(|_| sites.contains(site));
-        *key == HOST_KEY || domain(at.site) == domain(other)
+        *key == HOST_KEY || domain(at.site) == domain(other) || must_vary(*key)
     };
     here.pool_variant == there.pool_variant
         && here.residents == there.residents
-        && here.residents.iter().all(same_domain)
+        && here.residents.iter().all(counts_the_same)
         && layout.bins[bin].items.iter().all(is_as_well_off)
         && problem.counters.scope_keys.iter().zip(&problem.scope_sites).all(keeps_domain)
 }
@@ -57,7 +77,9 @@ fn suitable(layout: &Layout, bin: BinId, pool_variant: &PoolVariant) -> Vec<Offe
     let problem = layout.problem;
     let catalog = &pool_variant.pool.catalog;
     let mut found = Vec::new();
-    for site in (problem.host_count()..problem.sites.len()).filter(|site| is_interchangeable(layout, bin, *site)) {
+    for site in
+        (problem.host_count()..problem.sites.len()).filter(|site| is_interchangeable(layout, bin, pool_variant, *site))
+    {
         let site = &problem.sites[site];
         found.extend(site.offerings.iter().filter(|id| {
             let instance_type = catalog.offerings[**id].instance_type;
@@ -92,7 +114,7 @@ pub fn missed_min_values(layout: &Layout, bin: BinId) -> Option<(String, usize)>
     if minimums(pool_variant).next().is_none() || layout.size(bin).stock.is_some() {
         return None;
     }
-    let found = for_bin(layout, bin, pool_variant, None);
+    let found = for_bin(layout, bin, pool_variant, None, Breadth::NearInPrice);
     let missed =
         minimums(pool_variant).find(|(test, wanted)| distinct_values(pool_variant, &found, &test.key) < *wanted);
     missed.map(|(test, wanted)| (test.key.clone(), wanted))
@@ -138,7 +160,13 @@ pub fn thin_out(layout: &mut Layout, bin: BinId) -> bool {
 ///
 /// A claim can only list types, zones and capacity types, so every combination of those returned must suit. Larger
 /// types must fit in `headroom`, which defaults to what the layout leaves of the pool's limits.
-pub fn for_bin(layout: &Layout, bin: BinId, pool_variant: &PoolVariant, headroom: Option<&Vector>) -> Vec<OfferingId> {
+pub fn for_bin(
+    layout: &Layout,
+    bin: BinId,
+    pool_variant: &PoolVariant,
+    headroom: Option<&Vector>,
+    breadth: Breadth,
+) -> Vec<OfferingId> {
     let pool = pool_variant.pool;
     let catalog = &pool_variant.pool.catalog;
     let own_id = layout.size(bin).offering;
@@ -182,7 +210,7 @@ pub fn for_bin(layout: &Layout, bin: BinId, pool_variant: &PoolVariant, headroom
             && *verdicts.entry(offering.instance_type).or_insert_with(type_suits)
     });
     found.sort_by(|a, b| catalog.offerings[*a].price.total_cmp(&catalog.offerings[*b].price));
-    within_tolerance(pool_variant, own_id, found)
+    shortlist(pool_variant, own_id, found, breadth)
 }
 
 /// One `minValues` requirement, and the values that the offerings kept so far give it.
@@ -192,8 +220,13 @@ struct MinValuesProgress<'a> {
     values: FxHashSet<&'a str>,
 }
 
-/// Keeps the offerings that cost little more than the node's own, and any others that `minValues` needs.
-fn within_tolerance(pool_variant: &PoolVariant, own_id: OfferingId, others: Vec<OfferingId>) -> Vec<OfferingId> {
+/// Keeps the offerings that `breadth` asks for, and any others that `minValues` needs.
+fn shortlist(
+    pool_variant: &PoolVariant,
+    own_id: OfferingId,
+    others: Vec<OfferingId>,
+    breadth: Breadth,
+) -> Vec<OfferingId> {
     let catalog = &pool_variant.pool.catalog;
     let own = catalog.offerings[own_id];
     let value = |id: OfferingId, key: &str| catalog.label(id, key).unwrap_or_default();
@@ -213,11 +246,16 @@ fn within_tolerance(pool_variant: &PoolVariant, own_id: OfferingId, others: Vec<
             CapacityType::Spot if types.len() < ENOUGH_SPOT_TYPES => 2.0,
             CapacityType::Spot => SPOT_TOLERANCE,
         };
-        let is_plain = !catalog.instance_type(id).exotic || catalog.instance_type(own_id).exotic;
-        let has_room = types.len() < MAX_TYPES || types.contains(&offering.instance_type);
+        let (max_types, max_price) = match breadth {
+            Breadth::NearInPrice => (MAX_TYPES, own.price * tolerance),
+            Breadth::Cheapest(count) => (count, f64::INFINITY),
+        };
+        let (its_type, own_type) = (catalog.instance_type(id), catalog.instance_type(own_id));
+        let is_plain = (!its_type.exotic || own_type.exotic) && (!its_type.is_accelerated || own_type.is_accelerated);
+        let has_room = types.len() < max_types || types.contains(&offering.instance_type);
         let is_needed =
             seen.iter().any(|each| each.values.len() < each.wanted && !each.values.contains(value(id, each.key)));
-        if is_needed || is_plain && has_room && offering.price <= own.price * tolerance {
+        if is_needed || is_plain && has_room && offering.price <= max_price {
             for MinValuesProgress { key, values, .. } in &mut seen {
                 values.insert(value(id, key));
             }

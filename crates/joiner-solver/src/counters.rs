@@ -248,6 +248,7 @@ impl<'a> Counters<'a> {
             key: counter.key,
             scope: if let Subject::Spread { scope, .. } = counter.subject { Some(scope) } else { None },
             is_port: matches!(counter.subject, Subject::Port(_)),
+            is_repelling: matches!(counter.subject, Subject::Repelling(_)),
         };
         CounterTable {
             keys: self.keys.values,
@@ -261,6 +262,8 @@ pub struct CounterRow {
     pub key: usize,
     pub scope: Option<usize>,
     pub is_port: bool,
+    /// Whether it counts the pods that have an anti-affinity, so that a check on it is not the checked pod's own rule.
+    pub is_repelling: bool,
 }
 
 /// What the search still needs to know once every pod has been matched against the counters.

@@ -12,7 +12,7 @@ use crate::counters::Check;
 use crate::layout::{Item, Layout, REQUIRED_ONLY};
 use crate::problem::Problem;
 use crate::shapes::{Shape, ShapeId};
-use crate::sites::SiteId;
+use crate::sites::{Site, SiteId};
 use crate::space::{Dimension, fits_beside};
 
 pub fn refusal(layout: &mut Layout, shape: ShapeId) -> Refusal {
@@ -52,6 +52,9 @@ fn in_pool(layout: &mut Layout, id: ShapeId, pool: usize) -> Obstacle {
 fn unmatched(problem: &Problem, shape: &Shape, pool: usize) -> Obstacle {
     let mut furthest: Option<(usize, &Requirement)> = None;
     for pool_variant in problem.pool_variants.iter().filter(|pool_variant| pool_variant.pool_index == pool) {
+        if let Some(test) = shape.os.as_ref().filter(|test| pool_variant.passing(test).is_clear()) {
+            return Obstacle::Selector(Some(test.clone()));
+        }
         for term in &shape.sample.spec.nodes.terms {
             let mut left = pool_variant.pool.catalog.meeting(&pool_variant.pool.requirements);
             let failed = term.iter().enumerate().find(|(_, test)| {
@@ -123,12 +126,21 @@ fn too_large(problem: &Problem, shape: &Shape, sites: &[SiteId], pool: usize) ->
     if sizes().next().is_none() && problem.snapshot.pools[pool].available.is_clear() {
         return Obstacle::Unavailable;
     }
+    let catalog = &problem.snapshot.pools[pool].catalog;
+    let is_filled = |site: &Site| {
+        !site.offerings.iter().any(|id| site.daemon_requests.fits_in(&catalog.instance_type(*id).allocatable))
+    };
+    if sites.iter().all(|site| is_filled(&problem.sites[*site])) {
+        let daemons = problem.sites[sites[0]].daemons.iter();
+        return Obstacle::DaemonSets(daemons.map(|index| problem.snapshot.daemons[*index].key.clone()).collect());
+    }
     let lacking = problem.space.dimensions.iter().enumerate().find_map(|(index, dimension)| {
         let requested = shape.need[index];
         let most = sizes().map(|size| size.room[index]).max().unwrap_or(0);
         let resource = match dimension {
             Dimension::Resource(name) => name.to_string(),
-            Dimension::Volumes(driver) => format!("{driver} attachments"),
+            Dimension::Attachments(driver) => format!("{driver} attachments"),
+            Dimension::LocalVolumes { claim, .. } => format!("{} volumes", claim.class),
         };
         (requested > most).then_some(Obstacle::TooLarge { resource, requested, most })
     });

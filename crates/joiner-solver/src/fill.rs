@@ -5,7 +5,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::layout::{BinId, Layout, ShapeLevel};
-use crate::shapes::{ShapeId, Tier};
+use crate::shapes::{Shape, ShapeId, Tier};
 use crate::space::{CPU, MEMORY, Weights, add, extended_mask, fits_beside, times_beside};
 
 /// How many pods of a queue may be turned away from one bin. This keeps a fill from scanning every waiting pod.
@@ -13,6 +13,19 @@ const MAX_MISSES: usize = 48;
 /// The room to spare beside unsteerable pods, as a share of their requests. With less, a second round of launches is
 /// usual. Without steering that round comes anyway, and half as much gives the lowest bill.
 const SPARE_SHARE: f64 = 0.12;
+
+/// Which pods a fill may add.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Admission {
+    All,
+    NeedsAccelerator,
+}
+
+impl Admission {
+    fn admits(self, shape: &Shape) -> bool {
+        self == Self::All || shape.needs_accelerator
+    }
+}
 
 /// Shapes of similar proportions and size, largest first. Only the head of each queue competes for the next place.
 struct Queue {
@@ -51,7 +64,7 @@ impl Queues {
             let cpu = shape.need[CPU].max(1) as f64;
             let sites = shape.relaxation(level).sites;
             let ratio = shape.need[MEMORY] as f64 / cpu;
-            let others = extended_mask(&shape.need);
+            let others = (extended_mask(&shape.need), shape.needs_accelerator);
             let key = (shape.tier, sites, others, (ratio.max(1.0).log2() * 1.5) as i32, (cpu.log2() / 2.0) as i32);
             let at = *index.entry(key).or_insert_with(|| {
                 queues.push(Queue { tier: shape.tier, sites, shapes: Vec::new(), min_ratio: ratio });
@@ -72,7 +85,7 @@ impl Queues {
     }
 
     /// Adds pods of these tiers in turn. `demand` is all that waits for this site.
-    pub fn fill(&self, layout: &mut Layout, bin: BinId, tiers: &[Tier], demand: &[i64]) {
+    pub fn fill(&self, layout: &mut Layout, bin: BinId, tiers: &[Tier], demand: &[i64], admission: Admission) {
         let room = &layout.size(bin).room;
         let pressure = |index: usize| demand[index] as f64 / room[index].max(1) as f64;
         let tightest = pressure(CPU).max(pressure(MEMORY));
@@ -84,19 +97,19 @@ impl Queues {
             (0..room.len()).map(|index| if matters(index) { 1.0 / room[index] as f64 } else { 0.0 }).collect();
         for &tier in tiers {
             match tier {
-                Tier::Unsteerable => self.fill_with_sample(layout, bin),
+                Tier::Unsteerable => self.fill_with_sample(layout, bin, admission),
                 // An anchor may have been waiting for another to arrive.
                 Tier::Anchor => {
-                    self.fill_from(layout, bin, tier, &scale);
-                    self.fill_from(layout, bin, tier, &scale);
+                    self.fill_from(layout, bin, tier, &scale, admission);
+                    self.fill_from(layout, bin, tier, &scale, admission);
                 }
-                Tier::Filler => self.fill_from(layout, bin, tier, &scale),
+                Tier::Filler => self.fill_from(layout, bin, tier, &scale, admission),
             }
         }
     }
 
     /// Takes the same share of every unsteerable shape, since a fair sample is what the scheduler will send.
-    fn fill_with_sample(&self, layout: &mut Layout, bin: BinId) {
+    fn fill_with_sample(&self, layout: &mut Layout, bin: BinId, admission: Admission) {
         const ROUNDS: usize = 32;
         let problem = layout.problem;
         let room = &layout.size(bin).room;
@@ -109,7 +122,7 @@ impl Queues {
             let before = taken.get(&shape).copied().unwrap_or(0);
             // The offset staggers the turns of shapes with fewer pods than there are rounds.
             let due = (((layout.unplaced[shape] + before) * round + position % ROUNDS) / ROUNDS).saturating_sub(before);
-            if due == 0 {
+            if due == 0 || !admission.admits(&problem.shapes[shape]) {
                 continue;
             }
             let need = &problem.shapes[shape].need;
@@ -133,12 +146,15 @@ impl Queues {
         }
     }
 
-    fn fill_from(&self, layout: &mut Layout, bin: BinId, tier: Tier, scale: &[f64]) {
+    fn fill_from(&self, layout: &mut Layout, bin: BinId, tier: Tier, scale: &[f64], admission: Admission) {
         let problem = layout.problem;
         let site = layout.bins[bin].site;
         let room = &layout.size(bin).room;
-        let admitted =
-            self.queues.iter().filter(|queue| queue.tier == tier && problem.site_sets[queue.sites].contains(site));
+        let admitted = self.queues.iter().filter(|queue| {
+            queue.tier == tier
+                && problem.site_sets[queue.sites].contains(site)
+                && admission.admits(&problem.shapes[queue.shapes[0]])
+        });
         let mut cursors: Vec<Cursor> = admitted.map(|queue| Cursor { queue, position: 0, misses: 0 }).collect();
         loop {
             cursors.retain_mut(|cursor| cursor.advance(layout, bin));

@@ -3,10 +3,13 @@
 //! Every step of the search changes a [`Layout`] through its methods, which keep the [`Tally`] and the [`Headroom`] up
 //! to date. Every change has an exact inverse, so the search can try things in place.
 
+use joiner_model::CapacityType;
+use rustc_hash::FxHashMap;
+
 use crate::counters::{Check, HOST_KEY};
 use crate::headroom::Headroom;
 use crate::problem::Problem;
-use crate::shapes::ShapeId;
+use crate::shapes::{Shape, ShapeId, SharedVolume};
 use crate::sites::{SiteId, Size};
 use crate::space::{Vector, add, fits, fits_beside, times_beside};
 use crate::tally::{BinAt, Domains, Tally};
@@ -45,7 +48,7 @@ pub struct Bin {
     pub site: SiteId,
     /// An index into the site's sizes.
     pub size: usize,
-    /// The requests of the bin's items, plus `spare`.
+    /// The requests of the bin's items and the attachments of their shared volumes, plus `spare`.
     pub used: Vector,
     /// Room kept free for unsteerable pods that land on the wrong node.
     pub spare: Vector,
@@ -72,6 +75,8 @@ pub struct Layout<'a> {
     pub unplaced: Vec<usize>,
     pub headroom: Headroom,
     pub tally: Tally<'a>,
+    /// How many of a bin's items use each shared volume, by the bin and the volume's ID.
+    volume_users: FxHashMap<(BinId, usize), i32>,
     /// Steps taken so far. The search is bounded in these, not in time, so that it repeats exactly.
     pub steps: usize,
 }
@@ -84,6 +89,7 @@ impl<'a> Layout<'a> {
             unplaced: problem.shapes.iter().map(|shape| shape.pods.len()).collect(),
             headroom: problem.headroom.clone(),
             tally: Tally::new(problem),
+            volume_users: FxHashMap::default(),
             steps: 0,
         };
         for host in 0..problem.host_count() {
@@ -98,6 +104,13 @@ impl<'a> Layout<'a> {
 
     pub fn size(&self, bin: BinId) -> &'a Size {
         &self.problem.sites[self.bins[bin].site].sizes[self.bins[bin].size]
+    }
+
+    /// Whether the bin is a planned spot node.
+    pub fn is_spot(&self, bin: BinId) -> bool {
+        self.problem.pool_variant(self.bins[bin].site).is_some_and(|pool_variant| {
+            pool_variant.pool.catalog.offerings[self.size(bin).offering].capacity_type == CapacityType::Spot
+        })
     }
 
     pub fn new_bins(&self) -> Vec<BinId> {
@@ -205,7 +218,7 @@ impl<'a> Layout<'a> {
         self.problem.sites[site].sizes.iter().position(|size| fits(need, &size.room) && self.can_afford(site, size))
     }
 
-    /// Whether a pod passes its rules in a bin, room aside.
+    /// Whether a pod passes its rules in a bin, and its shared volumes can be attached. Its requests are not checked.
     pub fn suits(&self, shape: ShapeId, level: usize, bin: BinId) -> bool {
         let shape = &self.problem.shapes[shape];
         let at = self.bin_at(bin);
@@ -213,6 +226,21 @@ impl<'a> Layout<'a> {
         !self.bins[bin].is_cordoned
             && self.problem.admits(relaxation, at.site)
             && relaxation.checks.iter().all(|check| self.tally.passes(check, shape, at))
+            && self.can_attach_shared(shape, bin)
+    }
+
+    fn is_attached(&self, volume: &SharedVolume, bin: BinId) -> bool {
+        self.volume_users.get(&(bin, volume.id)).is_some_and(|users| *users > 0)
+            || self.problem.sites[self.bins[bin].site].shared_volumes.contains(&volume.id)
+    }
+
+    /// Whether the bin has attachments for the pod's shared volumes, beside those for its own.
+    fn can_attach_shared(&self, shape: &Shape, bin: BinId) -> bool {
+        let missing = || shape.shared_volumes.iter().filter(|volume| !self.is_attached(volume, bin));
+        missing().all(|&SharedVolume { dimension, .. }| {
+            let more = missing().filter(|volume| volume.dimension == dimension).count() as i64;
+            self.bins[bin].used[dimension] + shape.need[dimension] + more <= self.size(bin).room[dimension]
+        })
     }
 
     /// The first of these checks that a pod would fail on a new node of the site.
@@ -246,9 +274,15 @@ impl<'a> Layout<'a> {
             &self.bins[bin].used,
             &self.size(bin).room,
         ));
-        let count = if details.relaxation(level).checks.is_empty() { max_count } else { 1 };
+        let is_simple = details.relaxation(level).checks.is_empty() && details.shared_volumes.is_empty();
+        let count = if is_simple { max_count } else { 1 };
+        // The first pod's shared volumes can take attachments that `max_count` counted on.
+        let has_room = |layout: &Self| fits_beside(&details.need, &layout.bins[bin].used, &layout.size(bin).room);
         let mut placed = 0;
-        while placed < max_count && self.suits(shape, level, bin) {
+        while placed < max_count
+            && (details.shared_volumes.is_empty() || has_room(self))
+            && self.suits(shape, level, bin)
+        {
             self.place(bin, Item { shape, level, count });
             placed += count;
         }
@@ -279,6 +313,11 @@ impl<'a> Layout<'a> {
         let shape = &self.problem.shapes[item.shape];
         let change = sign * item.count as i32;
         add(&mut self.bins[bin].used, &shape.need, i64::from(change));
+        for volume in &shape.shared_volumes {
+            let was_attached = self.is_attached(volume, bin);
+            *self.volume_users.entry((bin, volume.id)).or_default() += change;
+            self.bins[bin].used[volume.dimension] += i64::from(self.is_attached(volume, bin)) - i64::from(was_attached);
+        }
         self.tally.add_pods(shape, self.bin_at(bin), change);
         self.unplaced[item.shape] = self.unplaced[item.shape].saturating_add_signed(-change as isize);
         self.steps += 1;

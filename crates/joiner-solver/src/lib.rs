@@ -18,7 +18,8 @@
 //! A snapshot is first compiled to a `Problem`, which the search only reads:
 //!
 //! - `problem` runs the compilation and holds its result.
-//! - `shapes` groups the pods, after `devices` has turned their resource claims into rules on nodes.
+//! - `shapes` groups the pods, after `volumes` and `devices` have turned their claims into rules on nodes.
+//! - `relaxations` lists where each shape may go, from its first choice to its last.
 //! - `pool_variants` and `sites` group the hosts and offerings.
 //! - `counters` compiles spreads, pod affinity and host ports.
 //! - `space` turns resources into short vectors.
@@ -44,6 +45,7 @@ mod bound;
 mod consolidate;
 mod counters;
 mod devices;
+mod disks;
 mod explain;
 mod fill;
 mod headroom;
@@ -54,6 +56,7 @@ mod pack;
 mod pool_variants;
 mod prices;
 mod problem;
+mod relaxations;
 mod remedy;
 mod report;
 mod settle;
@@ -61,6 +64,7 @@ mod shapes;
 mod sites;
 mod space;
 mod tally;
+mod volumes;
 
 use joiner_model::{Plan, Snapshot};
 

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 
 use fastrand::Rng;
 
-use crate::fill::Queues;
+use crate::fill::{Admission, Queues};
 use crate::layout::{Item, Layout, ShapeLevel};
 use crate::prices::{ClassDemand, PriceClass, ResourcePrices, demand_by_class};
 use crate::shapes::{ShapeId, Tier};
@@ -163,6 +163,10 @@ impl Packer<'_, '_> {
         if sites.is_empty() {
             return false;
         }
+        // Accelerators have a small quota, which a pod that can do without them must not use up.
+        if sites.iter().any(|site| !problem.sites[*site].is_accelerated) {
+            sites.retain(|site| !problem.sites[*site].is_accelerated);
+        }
         // Equal sites take turns, which spreads nodes over zones.
         let turn = self.layout.bins.len() % sites.len();
         sites.rotate_left(turn);
@@ -273,7 +277,12 @@ impl Packer<'_, '_> {
         let problem = self.layout.problem;
         let bin = self.layout.open(site_demand.site, size);
         self.layout.place(bin, Item { shape: seed, level, count: 1 });
-        self.queues.fill(self.layout, bin, tiers, &site_demand.demand);
+        // The pods that need accelerators decide the size of such a node, and others only fill its gaps.
+        if problem.sites[site_demand.site].is_accelerated && problem.shapes[seed].needs_accelerator {
+            self.queues.fill(self.layout, bin, tiers, &site_demand.demand, Admission::NeedsAccelerator);
+            self.layout.shrink(bin);
+        }
+        self.queues.fill(self.layout, bin, tiers, &site_demand.demand, Admission::All);
         let meets_min_values = alternatives::thin_out(self.layout, bin);
         self.layout.shrink(bin);
         let size = self.layout.bins[bin].size;

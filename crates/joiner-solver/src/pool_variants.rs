@@ -12,6 +12,15 @@ use joiner_model::{NODE_NAME, NodeRule, Pool};
 /// This limit bounds the combinations of open labels that are also topology keys.
 const MAX_PER_TERM: usize = 64;
 
+/// Only so many terms each start a combination of their own. The rest can still join one.
+const MAX_COMBINATIONS: usize = 32;
+
+/// The name that rules see for a node that does not exist yet. No user's rule can have it.
+pub const NEW_NODE: &str = "(new node)";
+
+/// The tests of a pool on each label that it leaves open.
+type OpenLabels<'a> = BTreeMap<&'a str, Vec<&'a Requirement>>;
+
 pub struct PoolVariant<'a> {
     pub pool_index: usize,
     pub pool: &'a Pool,
@@ -21,7 +30,7 @@ pub struct PoolVariant<'a> {
 impl<'a> PoolVariant<'a> {
     /// Lists the variants that the pods' `terms` and `topology_keys` make worth having.
     pub fn expand(pool_index: usize, pool: &'a Pool, terms: &[&[Requirement]], topology_keys: &[&str]) -> Vec<Self> {
-        let mut open: BTreeMap<&str, Vec<&Requirement>> = BTreeMap::new();
+        let mut open = OpenLabels::new();
         for test in pool.requirements.iter().filter(|test| !pool.catalog.decides(&test.key)) {
             open.entry(&test.key).or_default().push(test);
         }
@@ -40,6 +49,7 @@ impl<'a> PoolVariant<'a> {
         let is_open =
             |test: &&Requirement| open.contains_key(test.key.as_str()) && !pool.labels.contains_key(&test.key);
         distinct.extend(terms.iter().map(|term| term.iter().filter(is_open).collect()));
+        distinct.extend(combinations(&distinct, &open));
         let mut found: BTreeSet<Labels> = BTreeSet::new();
         for term in distinct {
             let mut choices = vec![Labels::new()];
@@ -63,8 +73,7 @@ impl<'a> PoolVariant<'a> {
     /// The value on every node of the variant, for a label that the offering does not decide.
     pub fn label(&self, key: &str) -> Option<&str> {
         match key {
-            // No rule can name a node that does not exist yet.
-            keys::HOSTNAME | NODE_NAME => Some("(new node)"),
+            keys::HOSTNAME | NODE_NAME => Some(NEW_NODE),
             keys::REGISTERED | keys::INITIALIZED => Some("true"),
             _ => self.labels.get(key).map(String::as_str).or(self.pool.catalog.usual(key)),
         }
@@ -91,6 +100,29 @@ impl<'a> PoolVariant<'a> {
         }
         found
     }
+}
+
+/// Joins each term with as many others as one node could satisfy too, so that their pods can share that node.
+fn combinations<'a>(terms: &BTreeSet<Vec<&'a Requirement>>, open: &OpenLabels<'a>) -> Vec<Vec<&'a Requirement>> {
+    let can_join = |joined: &[&Requirement], term: &[&Requirement]| {
+        term.iter().all(|added| {
+            let asked = joined.iter().chain(term).filter(|test| test.key == added.key);
+            let tests: Vec<&Requirement> = open[added.key.as_str()].iter().chain(asked).copied().collect();
+            !candidates(&tests).is_empty()
+        })
+    };
+    let possible = || terms.iter().filter(|term| !term.is_empty() && can_join(&[], term));
+    let mut combinations = Vec::new();
+    for first in possible().take(MAX_COMBINATIONS) {
+        let mut joined = first.clone();
+        for term in possible() {
+            if can_join(&joined, term) {
+                joined.extend(term);
+            }
+        }
+        combinations.push(joined);
+    }
+    combinations
 }
 
 /// Values that pass all the tests, the most natural first; `None` leaves the label off.

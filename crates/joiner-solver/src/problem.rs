@@ -1,22 +1,24 @@
 //! Compiles a snapshot into the [`Problem`] that the search reads. Nothing in it changes while the search runs.
 //!
-//! `shapes`, `counters`, `pool_variants` and `sites` each compile one part. This module joins them: it works out which
-//! sites each shape may use, at each level of relaxation.
+//! `shapes`, `volumes`, `counters`, `pool_variants`, `sites` and `relaxations` each compile one part, and this module
+//! runs them in turn.
 
 use std::cmp::Reverse;
 
 use fixedbitset::FixedBitSet;
-use joiner_api::{Requirement, TaintEffect};
-use joiner_model::{NodeRule, Pool, Refusal, Snapshot, Toleration, tolerates};
-use rustc_hash::{FxHashMap, FxHashSet};
+use joiner_api::{Requirement, keys};
+use joiner_model::{Host, NodeRule, Pool, Refusal, Snapshot};
+use rustc_hash::FxHashMap;
 
 use crate::Options;
-use crate::counters::{Check, CounterId, CounterTable, Counters, HOST_KEY, Interner, SpreadScope};
+use crate::counters::{Check, CounterTable, Counters, Interner, SpreadScope};
 use crate::headroom::Headroom;
 use crate::pool_variants::PoolVariant;
-use crate::shapes::{self, Constraints, Group, Relaxation, Shape, Tier};
+use crate::relaxations::{ShapeCompiler, is_tolerated, not_windows, sites_where};
+use crate::shapes::{self, Group, Relaxation, Shape, Tier};
 use crate::sites::{Site, SiteBuilder, SiteId};
-use crate::space::{CPU, Dimension, MEMORY, Space, Vector, fits};
+use crate::space::{CPU, Dimension, MEMORY, Space, Vector};
+use crate::volumes::VolumeCompiler;
 
 /// With fewer unsteerable pods than this, they are packed like any others.
 const MIN_UNSTEERABLE_PODS: usize = 50;
@@ -49,12 +51,12 @@ impl<'a> Problem<'a> {
     pub fn compile(snapshot: &'a Snapshot, options: Options) -> Self {
         let mut counters = Counters::new();
         let mut rules = Interner::default();
-        let grouping = shapes::group(snapshot, options.respect_preferences, &mut counters, &mut rules);
-        let space = Space::new(grouping.groups.iter().flat_map(|group| {
-            let resources =
-                snapshot.pods[group.pods[0]].spec.requests.iter().map(|(name, _)| Dimension::Resource(name));
-            resources.chain(group.volumes.drivers.iter().map(|driver| Dimension::Volumes(driver)))
-        }));
+        let mut volumes = VolumeCompiler::new(snapshot);
+        let grouping = shapes::group(snapshot, options.respect_preferences, &mut counters, &mut volumes, &mut rules);
+        if has_windows(snapshot) {
+            rules.id(NodeRule::of(&not_windows()));
+        }
+        let space = Space::new(grouping.groups.iter().flat_map(|group| dimensions_of(group, snapshot)));
         let terms: Vec<&[Requirement]> =
             rules.values.iter().flat_map(|rule: &NodeRule| &rule.terms).map(Vec::as_slice).collect();
         let pools = snapshot.pools.iter().enumerate();
@@ -68,6 +70,7 @@ impl<'a> Problem<'a> {
             snapshot,
             space: &space,
             counters: &counters,
+            volumes: &volumes,
             rules: &rules.values,
             daemons_counted_by: snapshot
                 .daemons
@@ -89,6 +92,7 @@ impl<'a> Problem<'a> {
             snapshot,
             space: &space,
             counters: &counters,
+            rules: &rules,
             sites: &sites,
             affinity_counters: checks
                 .filter(|check| matches!(check, Check::Affinity(_)))
@@ -168,18 +172,6 @@ impl<'a> Problem<'a> {
     }
 }
 
-fn sites_where(sites: &[Site], test: impl Fn(&Site) -> bool) -> FixedBitSet {
-    let mut found = FixedBitSet::with_capacity(sites.len());
-    found.extend((0..sites.len()).filter(|site| test(&sites[*site])));
-    found
-}
-
-fn is_tolerated(site: &Site, tolerations: &[Toleration], soft_taints_bind: bool) -> bool {
-    let mut binding =
-        site.taints.iter().filter(|taint| soft_taints_bind || taint.effect != TaintEffect::PreferNoSchedule);
-    binding.all(|taint| tolerates(tolerations, taint))
-}
-
 fn scope_sites(scope: &SpreadScope, sites: &[Site], rules: &Interner<NodeRule>) -> FixedBitSet {
     let rule = scope.rule.and_then(|rule| rules.find(rule));
     sites_where(sites, |site| {
@@ -189,105 +181,20 @@ fn scope_sites(scope: &SpreadScope, sites: &[Site], rules: &Interner<NodeRule>) 
     })
 }
 
-struct ShapeCompiler<'a, 'b> {
-    snapshot: &'a Snapshot,
-    space: &'b Space<'a>,
-    counters: &'b Counters<'a>,
-    sites: &'b [Site<'a>],
-    /// Counters that some pod's affinity depends on.
-    affinity_counters: FxHashSet<CounterId>,
-    sets: Interner<FixedBitSet>,
-    known: FxHashMap<(Vec<usize>, &'a [Toleration], bool), usize>,
+fn has_windows(snapshot: &Snapshot) -> bool {
+    let windows = Requirement::equals(keys::OS, keys::WINDOWS);
+    snapshot.hosts.iter().any(Host::is_windows)
+        || snapshot.pools.iter().any(|pool| !pool.catalog.passing(&windows).is_clear())
 }
 
-impl<'a> ShapeCompiler<'a, '_> {
-    fn site_set(&mut self, rules: Vec<usize>, tolerations: &'a [Toleration], soft_taints_bind: bool) -> usize {
-        *self.known.entry((rules, tolerations, soft_taints_bind)).or_insert_with_key(|(rules, ..)| {
-            let admits = |site: &Site| {
-                rules.iter().all(|rule| site.passes.contains(*rule))
-                    && is_tolerated(site, tolerations, soft_taints_bind)
-            };
-            self.sets.id(sites_where(self.sites, admits))
-        })
-    }
-
-    fn can_launch(&self, set: usize, need: &[i64]) -> bool {
-        let mut new = self.sets.values[set].ones().rev().take_while(|site| *site >= self.snapshot.hosts.len());
-        new.any(|site| self.sites[site].sizes.iter().rev().any(|size| fits(need, &size.room)))
-    }
-
-    fn shape(&mut self, constraints: &Constraints, group: Group<'a>) -> Shape<'a> {
-        let sample = self.snapshot.pods[group.pods[0]].as_ref();
-        let need = self.space.vector(&sample.spec.requests, |driver| {
-            group.volumes.drivers.iter().filter(|each| **each == driver).count() as i64
-        });
-        let relaxations = self.relaxations(constraints, &group, &sample.spec.tolerations, &need);
-        let counted_by = group.appearance.counted_by;
-        let is_affinity_target = counted_by.iter().any(|counter| self.affinity_counters.contains(counter));
-        let strictest = &relaxations[0].checks;
-        let spread_counters =
-            strictest.iter().filter(|check| matches!(check, Check::Spread(_))).flat_map(Check::counters);
-        let own_spreads = spread_counters.copied().filter(|counter| counted_by.contains(counter)).collect();
-        let is_wide_spread = |check: &Check| match check {
-            Check::Spread(spread) => self.counters.all.values[spread.counter].key != HOST_KEY,
-            _ => false,
-        };
-        let tier =
-            if !is_affinity_target && strictest.iter().all(is_wide_spread) { Tier::Filler } else { Tier::Anchor };
-        let launchable = relaxations.iter().any(|relaxation| self.can_launch(relaxation.sites, &need));
-        Shape {
-            sample,
-            pods: group.pods,
-            need,
-            counted_by,
-            own_spreads,
-            relaxations,
-            tier,
-            launchable,
-            is_affinity_target,
-            volume_rules: group.volumes.rules,
-        }
-    }
-
-    /// Lists a shape's relaxations, giving up one preference at a time. A node preference that no new node could meet
-    /// is left out, so that no other is given up on its account.
-    fn relaxations(
-        &mut self,
-        constraints: &Constraints,
-        group: &Group,
-        tolerations: &'a [Toleration],
-        need: &[i64],
-    ) -> Vec<Relaxation> {
-        let rules = |preferred: Option<&usize>| {
-            [constraints.rule].iter().chain(&group.volumes.rules).chain(preferred).copied().collect()
-        };
-        let required = self.site_set(rules(None), tolerations, false);
-        let untainted = self.site_set(rules(None), tolerations, true);
-        let soft_taints_bind = untainted != required && self.can_launch(untainted, need);
-        let mut sets: Vec<usize> = constraints
-            .preferred_rules
-            .iter()
-            .map(|rule| self.site_set(rules(Some(rule)), tolerations, soft_taints_bind))
-            .collect();
-        sets.retain(|set| self.can_launch(*set, need));
-        sets.push(if soft_taints_bind { untainted } else { required });
-
-        let avoided = group.appearance.avoided_by.iter().map(|counter| Check::Avoid(*counter));
-        let hard: Vec<Check> = constraints.required.iter().cloned().chain(avoided).collect();
-        let relaxation = |sites: usize, pods: &[Check], spreads: &[Check]| Relaxation {
-            sites,
-            checks: [&hard, pods, spreads].concat(),
-        };
-        let pods = &constraints.preferred_pods;
-        let spreads = &constraints.preferred_spreads;
-        let mut relaxations: Vec<Relaxation> =
-            (0..pods.len()).map(|dropped| relaxation(sets[0], &pods[dropped..], spreads)).collect();
-        relaxations.extend(sets.iter().map(|set| relaxation(*set, &[], spreads)));
-        relaxations
-            .extend((1..=spreads.len()).map(|dropped| relaxation(sets[sets.len() - 1], &[], &spreads[dropped..])));
-        if soft_taints_bind {
-            relaxations.push(relaxation(required, &[], &[]));
-        }
-        relaxations
-    }
+/// The amounts that the group's pods need, beside the three that every pod does.
+fn dimensions_of<'a>(group: &Group<'a>, snapshot: &'a Snapshot) -> Vec<Dimension<'a>> {
+    let volumes = &group.volumes;
+    let resources = snapshot.pods[group.pods[0]].spec.requests.iter().map(|(name, _)| Dimension::Resource(name));
+    let drivers = volumes.drivers.iter().copied().chain(volumes.shared.iter().map(|(_, driver)| *driver));
+    let local = volumes
+        .local_claims
+        .iter()
+        .map(|&claim| Dimension::LocalVolumes { claim, expected: snapshot.volumes_of_new_node(claim.class) });
+    resources.chain(drivers.map(Dimension::Attachments)).chain(local).collect()
 }

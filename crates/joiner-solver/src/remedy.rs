@@ -276,7 +276,9 @@ impl Case<'_> {
             written().filter(|test| test.key == key).cloned().map(Change::DropRequirement).collect::<Vec<_>>()
         };
         let (first, last) = match obstacle.clone() {
-            Obstacle::NoInstanceType | Obstacle::VolumeTopology | Obstacle::Unavailable => (wider().collect(), None),
+            Obstacle::NoInstanceType | Obstacle::VolumeTopology | Obstacle::DaemonSets(_) | Obstacle::Unavailable => {
+                (wider().collect(), None)
+            }
             Obstacle::Taint(taint) => (Vec::new(), Some(Change::Tolerate(taint))),
             Obstacle::Selector(Some(test)) if !pool.catalog.decides(&test.key) => {
                 let value = test

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use joiner_api::{Operator, Requirement, keys};
 use joiner_model::{OfferingId, Placement, Plan, PlannedNode};
 
+use crate::alternatives::Breadth;
 use crate::headroom::Headroom;
 use crate::layout::{BinId, Layout};
 use crate::pool_variants::PoolVariant;
@@ -38,7 +39,7 @@ pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
     let mut headroom = layout.headroom.clone();
     for bin in layout.new_bins() {
         places[bin] = Placement::New(plan.nodes.len());
-        plan.nodes.extend(node(&layout, bin, &mut headroom, f64::INFINITY));
+        plan.nodes.extend(node(&layout, bin, &mut headroom, f64::INFINITY, Breadth::NearInPrice));
     }
     for binding in bindings {
         for &pod in &problem.shapes[binding.shape].pods[next[binding.shape]..][..binding.count] {
@@ -56,11 +57,17 @@ pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
 
 /// Describes a planned node without its pods, or returns `None` for a host. No alternative costs more than `markup`
 /// times the node's price. Whatever the largest alternative needs beyond the planned size is taken from `headroom`.
-pub fn node(layout: &Layout, bin: BinId, headroom: &mut Headroom, markup: f64) -> Option<PlannedNode> {
+pub fn node(
+    layout: &Layout,
+    bin: BinId,
+    headroom: &mut Headroom,
+    markup: f64,
+    breadth: Breadth,
+) -> Option<PlannedNode> {
     let pool_variant = layout.problem.pool_variant(layout.bins[bin].site)?;
     let size = layout.size(bin);
     let mut alternatives =
-        alternatives::for_bin(layout, bin, pool_variant, Some(&headroom.by_pool[pool_variant.pool_index]));
+        alternatives::for_bin(layout, bin, pool_variant, Some(&headroom.by_pool[pool_variant.pool_index]), breadth);
     alternatives
         .retain(|id| *id == size.offering || pool_variant.pool.catalog.offerings[*id].price <= size.cost * markup);
     let charges = alternatives.iter().map(|id| charge(pool_variant, *id));

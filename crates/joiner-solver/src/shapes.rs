@@ -6,11 +6,13 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use joiner_model::{Key, NodeRule, Pod, PodTerm, Refusal, SchedulingSpec, Snapshot, VolumeProblem};
+use joiner_api::{Requirement, keys};
+use joiner_model::{NodeRule, Pod, PodTerm, Refusal, SchedulingSpec, Snapshot};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::counters::{Appearance, Check, Counted, Counters, Interner};
 use crate::space::Vector;
+use crate::volumes::{VolumeCompiler, Volumes};
 
 pub type ShapeId = usize;
 
@@ -33,7 +35,16 @@ pub struct Relaxation {
     pub checks: Vec<Check>,
 }
 
+/// A volume that several pods use.
+#[derive(Clone, Copy)]
+pub struct SharedVolume {
+    pub id: usize,
+    /// The dimension that counts its driver's attachments.
+    pub dimension: usize,
+}
+
 /// Pods that can take each other's place.
+#[derive(Clone)]
 pub struct Shape<'a> {
     pub sample: &'a Pod,
     /// Indices into the snapshot's pods, oldest first.
@@ -50,7 +61,13 @@ pub struct Shape<'a> {
     pub launchable: bool,
     /// Whether some pod's affinity may depend on these pods.
     pub is_affinity_target: bool,
+    /// Whether every node that could be launched for the pods has accelerators.
+    pub needs_accelerator: bool,
+    /// What the pods ask of a node's operating system, beyond their selectors.
+    pub os: Option<Requirement>,
     pub volume_rules: Vec<usize>,
+    /// The attachments of these are not part of `need`.
+    pub shared_volumes: Vec<SharedVolume>,
 }
 
 impl Shape<'_> {
@@ -70,6 +87,8 @@ impl Shape<'_> {
 /// The compiled rules and preferences of one pod spec. Node rules are given by their interned IDs.
 pub struct Constraints {
     pub rule: usize,
+    /// Parts of the rule that are tried before the whole, in this order.
+    pub first_choices: Vec<usize>,
     pub required: Vec<Check>,
     /// Node preferences, heaviest first.
     pub preferred_rules: Vec<usize>,
@@ -90,6 +109,7 @@ impl Constraints {
         let required = counters.required_checks(spec);
         let mut constraints = Self {
             rule,
+            first_choices: Vec::new(),
             required,
             preferred_rules: Vec::new(),
             preferred_pods: Vec::new(),
@@ -116,18 +136,19 @@ impl Constraints {
     }
 }
 
-/// Where a pod's volumes and devices can be used, and the volumes' drivers.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Volumes<'a> {
-    pub rules: Vec<usize>,
-    pub drivers: Vec<&'a str>,
+/// The system that a pod must stay with: the one that it names, or Windows if it runs there now.
+fn os_of(pod: &Pod, windows_hosts: &FxHashSet<&str>) -> Option<Requirement> {
+    let runs_on_windows = pod.node.as_deref().is_some_and(|node| windows_hosts.contains(node));
+    pod.spec.os_requirement().or_else(|| runs_on_windows.then(|| Requirement::equals(keys::OS, keys::WINDOWS)))
 }
 
 /// Pods with the same spec, volumes and appearance.
 pub struct Group<'a> {
     pub pods: Vec<usize>,
     pub constraints: usize,
+    /// The rules of the pods' devices are among those of their volumes.
     pub volumes: Volumes<'a>,
+    pub os: Option<Requirement>,
     pub appearance: Appearance,
 }
 
@@ -143,25 +164,25 @@ pub fn group<'a>(
     snapshot: &'a Snapshot,
     preferences: bool,
     counters: &mut Counters<'a>,
+    volumes: &mut VolumeCompiler<'a>,
     rules: &mut Interner<NodeRule>,
 ) -> Grouping<'a> {
     let mut found = Grouping { groups: Vec::new(), constraints: Vec::new(), refused: Vec::new() };
     let mut order: Vec<usize> = (0..snapshot.pods.len()).collect();
     order.sort_by_key(|index| (Reverse(snapshot.pods[*index].spec.priority), snapshot.pods[*index].created));
     let residents = snapshot.hosts.iter().flat_map(|host| &host.pods).chain(&snapshot.daemons);
-    let mut taken: FxHashSet<Key> = FxHashSet::default();
     for pod in residents {
         counters.add_anti_affinity(&pod.spec);
-        taken.extend(snapshot.storage.needs(pod).flatten().filter(|needs| needs.single_pod).map(|needs| needs.claim));
     }
+    let windows_hosts: FxHashSet<&str> =
+        snapshot.hosts.iter().filter(|host| host.is_windows()).map(|host| host.name.as_str()).collect();
     let mut specs: FxHashMap<*const SchedulingSpec, usize> = FxHashMap::default();
     let mut accepted = Vec::new();
     let mut device_rules = crate::devices::device_rules(snapshot, &order);
     for index in order {
         let pod = &snapshot.pods[index];
         let needs = device_rules.remove(&index).unwrap_or(Ok(Vec::new())).and_then(|from_devices| {
-            let mut found = volumes(snapshot, pod, rules, &mut taken)
-                .map_err(|(claim, problem)| Refusal::Volume(claim, problem))?;
+            let mut found = volumes.compile(pod, rules).map_err(|(claim, problem)| Refusal::Volume(claim, problem))?;
             found.rules.extend(from_devices.into_iter().map(|rule| rules.id(rule)));
             Ok(found)
         });
@@ -169,7 +190,12 @@ pub fn group<'a>(
             Err(refusal) => found.refused.push((index, refusal)),
             Ok(volumes) => {
                 let constraints = *specs.entry(Arc::as_ptr(&pod.spec)).or_insert_with(|| {
-                    found.constraints.push(Constraints::new(&pod.spec, preferences, counters, rules));
+                    let mut constraints = Constraints::new(&pod.spec, preferences, counters, rules);
+                    if !snapshot.choice.has_equal_terms {
+                        let parts = pod.spec.nodes.by_capacity_type();
+                        constraints.first_choices = parts.into_iter().map(|part| rules.id(part)).collect();
+                    }
+                    found.constraints.push(constraints);
                     found.constraints.len() - 1
                 });
                 accepted.push((index, constraints, volumes));
@@ -184,30 +210,17 @@ pub fn group<'a>(
         let appearance_id = *seen
             .entry((constraints, Arc::as_ptr(&pod.labels)))
             .or_insert_with(|| appearances.id(counters.appearance(snapshot, pod)));
-        let group = *groups.entry((constraints, appearance_id, volumes)).or_insert_with_key(|(_, _, volumes)| {
+        let key = (constraints, appearance_id, volumes, os_of(pod, &windows_hosts));
+        let group = *groups.entry(key).or_insert_with_key(|(_, _, volumes, os)| {
+            if let Some(test) = os {
+                rules.id(NodeRule::of(test));
+            }
             let appearance = appearances.values[appearance_id].clone();
-            found.groups.push(Group { pods: Vec::new(), constraints, volumes: volumes.clone(), appearance });
+            let (volumes, os) = (volumes.clone(), os.clone());
+            found.groups.push(Group { pods: Vec::new(), constraints, volumes, os, appearance });
             found.groups.len() - 1
         });
         found.groups[group].pods.push(index);
     }
     found
-}
-
-fn volumes<'a>(
-    snapshot: &'a Snapshot,
-    pod: &'a Pod,
-    rules: &mut Interner<NodeRule>,
-    taken: &mut FxHashSet<Key>,
-) -> Result<Volumes<'a>, (Key, VolumeProblem)> {
-    let mut found = Volumes::default();
-    for needs in snapshot.storage.needs(pod) {
-        let needs = needs?;
-        if needs.single_pod && !taken.insert(needs.claim.clone()) {
-            return Err((needs.claim, VolumeProblem::InUse));
-        }
-        found.rules.extend(needs.nodes.map(|rule| rules.id(rule.clone())));
-        found.drivers.extend(needs.driver);
-    }
-    Ok(found)
 }

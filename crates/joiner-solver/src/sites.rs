@@ -2,19 +2,21 @@
 //!
 //! Rules are evaluated once for each site, not for each offering. Within a site the search only chooses a [`Size`].
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
 use joiner_api::{Labels, Requirement, Taint, keys};
 use joiner_model::limits::Commitment;
-use joiner_model::{Host, NodeRule, OfferingId, Pod, Resources, SchedulingSpec, Snapshot};
-use rustc_hash::{FxHashMap, FxHashSet};
+use joiner_model::{Catalog, Host, NodeRule, OfferingId, Pod, Resources, SchedulingSpec, Snapshot};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::counters::{Counted, CounterId, Counters, HOST_KEY, Interner};
 use crate::headroom::Stock;
 use crate::pool_variants::PoolVariant;
-use crate::space::{Space, Vector, add, fits};
+use crate::space::{Dimension, Space, Vector, add, fits};
+use crate::volumes::VolumeCompiler;
 
 pub type SiteId = usize;
 
@@ -48,6 +50,12 @@ pub struct Site<'a> {
     pub domains: SmallVec<[Option<u32>; 3]>,
     /// The counters that count the pods which come with the node, with one entry for each such pod.
     pub residents: Vec<CounterId>,
+    /// The IDs of the shared volumes that those pods have attached.
+    pub shared_volumes: Vec<usize>,
+    /// Whether its offerings have accelerators, and so are kept for the pods that need them.
+    pub is_accelerated: bool,
+    /// The DaemonSets that come to a new node, as indices into the snapshot's.
+    pub daemons: Vec<usize>,
     pub daemon_requests: Resources,
     /// The daemon requests as a vector.
     pub overhead: Vector,
@@ -62,6 +70,7 @@ pub struct SiteBuilder<'a, 'b> {
     pub snapshot: &'a Snapshot,
     pub space: &'b Space<'a>,
     pub counters: &'b Counters<'a>,
+    pub volumes: &'b VolumeCompiler<'a>,
     pub rules: &'b [NodeRule],
     pub daemons_counted_by: Vec<Counted>,
     /// Caches the counters of the hosts' pods, by their shared spec and labels and by whether they are terminating.
@@ -98,11 +107,15 @@ impl<'a> SiteBuilder<'a, '_> {
                 residents.extend(counted_by);
             }
         }
-        let limit = |driver: &str| {
-            host.attach_limits.iter().find(|(name, _)| name == driver).map_or(Resources::MAX, |found| found.1)
-        };
-        let mut room = self.space.vector(&host.allocatable, limit);
-        add(&mut room, &self.space.vector(&used, |driver| self.attached(host, driver)), -1);
+        let mut room = self.space.vector(&host.allocatable, |dimension| match *dimension {
+            Dimension::Attachments(driver) => {
+                let limit = host.attach_limits.iter().find(|(name, _)| name == driver);
+                limit.map_or(Resources::MAX, |(_, limit)| limit - self.volumes.attached(host, driver))
+            }
+            Dimension::LocalVolumes { claim, expected } => self.volumes.local_room(host, claim, expected),
+            Dimension::Resource(_) => 0,
+        });
+        add(&mut room, &self.space.vector(&used, |_| 0), -1);
         // As in kube-scheduler, an overdrawn resource stops only the pods that request it.
         for amount in &mut room {
             *amount = if host.closed { 0 } else { (*amount).max(0) };
@@ -113,17 +126,14 @@ impl<'a> SiteBuilder<'a, '_> {
             passes: (0..self.rules.len()).filter(|rule| self.rules[*rule].matches(&host.name, &host.labels)).collect(),
             domains: self.domains(|key| host.labels.get(key).map(String::as_str)),
             residents,
+            shared_volumes: if host.closed { Vec::new() } else { self.volumes.shared_on(host) },
+            is_accelerated: false,
+            daemons: Vec::new(),
             daemon_requests: Resources::default(),
             overhead: self.space.zero(),
             offerings: Vec::new(),
             sizes: vec![Size { offering: 0, cost: 0.0, room, charge: Vector::new(), stock: None, price: 0.0 }],
         }
-    }
-
-    fn attached(&self, host: &Host, driver: &str) -> i64 {
-        let needs = host.pods.iter().flat_map(|pod| self.snapshot.storage.needs(pod)).flatten();
-        needs.filter(|needs| needs.driver == Some(driver)).map(|needs| needs.claim).collect::<FxHashSet<_>>().len()
-            as i64
     }
 
     /// Splits a pool variant's offerings into sites. `allocatable` is indexed by instance type.
@@ -144,13 +154,19 @@ impl<'a> SiteBuilder<'a, '_> {
         let daemons: Vec<FixedBitSet> = self.snapshot.daemons.iter().map(|daemon| runs_on(daemon)).collect();
         let mut parts = vec![catalog.meeting(&pool.requirements)];
         parts.retain(|part| !part.is_clear());
-        for divider in matching.iter().chain(&daemons) {
+        let accelerated =
+            if self.snapshot.choice.allows_spare_accelerators { nowhere.clone() } else { accelerated(catalog) };
+        // A DaemonSet's device is set aside only on the types that have it.
+        let devices: BTreeSet<&String> =
+            self.snapshot.daemons.iter().flat_map(|daemon| daemon.spec.requests.extended().keys()).collect();
+        let equipped: Vec<FixedBitSet> = devices.iter().map(|device| having(catalog, device)).collect();
+        for divider in matching.iter().chain(&daemons).chain(&equipped).chain([&accelerated]) {
             split(&mut parts, divider);
         }
         // Where spot is limited, each type needs a size in both capacity types.
         let capacity_type = pool.mix.map(|_| &keys::CAPACITY_TYPE);
         for key in self.counters.keys.values.iter().chain(capacity_type).filter(|key| catalog.defines(key)) {
-            let values: std::collections::BTreeSet<&str> =
+            let values: BTreeSet<&str> =
                 parts.iter().flat_map(FixedBitSet::ones).filter_map(|id| catalog.label(id, key)).collect();
             for value in &values {
                 split(&mut parts, &catalog.passing(&Requirement::equals(key, value)));
@@ -160,8 +176,8 @@ impl<'a> SiteBuilder<'a, '_> {
             let offerings: Vec<OfferingId> = part.ones().collect();
             let sample = offerings[0];
             let running: Vec<usize> = (0..daemons.len()).filter(|daemon| daemons[*daemon].contains(sample)).collect();
-            let daemon_requests: Resources =
-                running.iter().map(|daemon| &self.snapshot.daemons[*daemon].spec.requests).sum();
+            let requests = running.iter().map(|daemon| &self.snapshot.daemons[*daemon].spec.requests).sum();
+            let daemon_requests = without_unknown_devices(requests, catalog, &offerings);
             let overhead = self.space.vector(&daemon_requests, |_| 0);
             Site {
                 pool_variant: Some(index),
@@ -170,6 +186,9 @@ impl<'a> SiteBuilder<'a, '_> {
                 domains: self.domains(|key| catalog.label(sample, key).or(pool_variant.label(key))),
                 residents: running.iter().flat_map(|daemon| self.daemons_counted_by[*daemon].iter().copied()).collect(),
                 sizes: sizes(self.snapshot, pool_variant, &offerings, allocatable, &overhead, &daemon_requests),
+                shared_volumes: Vec::new(),
+                is_accelerated: accelerated.contains(sample),
+                daemons: running,
                 daemon_requests,
                 overhead,
                 offerings,
@@ -177,6 +196,32 @@ impl<'a> SiteBuilder<'a, '_> {
         };
         parts.into_iter().map(&mut site).collect()
     }
+}
+
+/// The offerings that use up a quota of accelerators. A reserved one is paid for in any case.
+fn accelerated(catalog: &Catalog) -> FixedBitSet {
+    let mut found = FixedBitSet::with_capacity(catalog.offerings.len());
+    for instance_type in (0..catalog.types.len()).filter(|index| catalog.types[*index].is_accelerated) {
+        found.extend(catalog.offerings_of(instance_type).filter(|id| catalog.reservation(*id).is_none()));
+    }
+    found
+}
+
+fn having(catalog: &Catalog, resource: &str) -> FixedBitSet {
+    let mut found = FixedBitSet::with_capacity(catalog.offerings.len());
+    found.extend((0..catalog.offerings.len()).filter(|id| catalog.instance_type(*id).allocatable.get(resource) > 0));
+    found
+}
+
+/// Drops what none of the offerings has. A device plugin may offer it later, and a DaemonSet's pod that stays pending
+/// keeps no other pod off the node.
+fn without_unknown_devices(mut requests: Resources, catalog: &Catalog, offerings: &[OfferingId]) -> Resources {
+    let is_unknown = |name: &&String| offerings.iter().all(|id| catalog.instance_type(*id).allocatable.get(name) == 0);
+    let unknown: Vec<String> = requests.extended().keys().filter(is_unknown).cloned().collect();
+    for name in unknown {
+        requests.set(&name, 0);
+    }
+    requests
 }
 
 fn split(parts: &mut Vec<FixedBitSet>, divider: &FixedBitSet) {

@@ -3,7 +3,7 @@
 //! Processors, memory and pod slots always come first. Any other resource gets a dimension only if a pending pod
 //! requests it.
 
-use joiner_model::{Catalog, InstanceType, Resources};
+use joiner_model::{Catalog, InstanceType, Resources, Unbound};
 use smallvec::SmallVec;
 
 pub type Vector = SmallVec<[i64; 4]>;
@@ -17,7 +17,12 @@ pub const PODS: usize = 2;
 pub enum Dimension<'a> {
     Resource(&'a str),
     /// Volumes of one CSI driver.
-    Volumes(&'a str),
+    Attachments(&'a str),
+    /// Free local volumes that suit this claim. A new node brings the `expected` number.
+    LocalVolumes {
+        claim: Unbound<'a>,
+        expected: usize,
+    },
 }
 
 pub struct Space<'a> {
@@ -39,18 +44,27 @@ impl<'a> Space<'a> {
         Vector::from_elem(0, self.dimensions.len())
     }
 
-    pub fn vector(&self, resources: &Resources, volumes: impl Fn(&str) -> i64) -> Vector {
-        let amount = |dimension: &Dimension| match dimension {
+    pub fn index_of(&self, dimension: Dimension) -> Option<usize> {
+        self.dimensions.iter().position(|known| *known == dimension)
+    }
+
+    /// `volumes` gives the amount of each dimension that is no resource.
+    pub fn vector(&self, resources: &Resources, volumes: impl Fn(&Dimension<'a>) -> i64) -> Vector {
+        let amount = |dimension: &Dimension<'a>| match dimension {
             Dimension::Resource(name) => resources.get(name),
-            Dimension::Volumes(driver) => volumes(driver),
+            other => volumes(other),
         };
         self.dimensions.iter().map(amount).collect()
     }
 
     pub fn allocatable(&self, catalog: &Catalog, instance_type: &InstanceType) -> Vector {
-        let is_limited = |driver: &str| catalog.provider.volume_driver == Some(driver);
-        let limit = |driver: &str| if is_limited(driver) { instance_type.attach_limit } else { Resources::MAX };
-        self.vector(&instance_type.allocatable, limit)
+        self.vector(&instance_type.allocatable, |dimension| match *dimension {
+            Dimension::Attachments(driver) if catalog.provider.volume_driver == Some(driver) => {
+                instance_type.attach_limit
+            }
+            Dimension::LocalVolumes { expected, .. } => expected as i64,
+            _ => Resources::MAX,
+        })
     }
 }
 

@@ -103,6 +103,11 @@ impl<'a> Tally<'a> {
         }
     }
 
+    /// How many of the counter's pods are in the bin's domain.
+    pub fn pods_near(&self, counter: CounterId, at: BinAt) -> i32 {
+        self.domain(counter, at).map_or(0, |domain| self.count(counter, domain).all)
+    }
+
     fn count(&self, counter: CounterId, domain: u32) -> Count {
         self.counts[counter].get(&domain).copied().unwrap_or_default()
     }

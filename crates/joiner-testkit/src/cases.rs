@@ -4,6 +4,7 @@ use fastrand::Rng;
 use joiner_api::keys::{ARCH, CAPACITY_TYPE, HOSTNAME, INSTANCE_TYPE, ZONE};
 use serde_json::{Value, json};
 
+use crate::storage::*;
 use crate::{With, daemon_set, deployment, pool, selector, test};
 
 /// The catalogue that the cases are meant for.
@@ -11,6 +12,10 @@ pub const CASE_TYPES: [&str; 6] = ["c6a.large", "c6a.2xlarge", "m6g.large", "m6g
 const ZONES: [&str; 3] = ["us-east-1a", "us-east-1b", "us-east-1c"];
 const APPS: [&str; 4] = ["a", "b", "c", "agent0"];
 const RACK: &str = "example.com/rack";
+const TIER: &str = "example.com/tier";
+const OLD_ZONE: &str = "failure-domain.beta.kubernetes.io/zone";
+/// The driver that publishes its capacity.
+pub const CASE_DRIVER: &str = "lvm";
 
 struct Dice(Rng);
 
@@ -33,16 +38,18 @@ impl Dice {
     }
 
     fn topology_key(&mut self) -> &'static str {
-        self.pick(&[ZONE, ZONE, ZONE, HOSTNAME, HOSTNAME, HOSTNAME, RACK, CAPACITY_TYPE])
+        self.pick(&[ZONE, ZONE, OLD_ZONE, HOSTNAME, HOSTNAME, HOSTNAME, RACK, CAPACITY_TYPE])
     }
 
     fn node_test(&mut self) -> Value {
-        match self.0.u8(..8) {
-            0..3 => test(ZONE, self.pick(&["In", "NotIn"]), &self.some_of(&ZONES)),
+        match self.0.u8(..11) {
+            0..3 => test(self.pick(&[ZONE, ZONE, OLD_ZONE]), self.pick(&["In", "NotIn"]), &self.some_of(&ZONES)),
             3 => test(ARCH, "In", &[self.pick(&["amd64", "arm64"])]),
             4 => test(RACK, self.pick(&["In", "NotIn"]), &self.some_of(&["1", "2"])),
             5 => test(RACK, self.pick(&["Exists", "DoesNotExist"]), &[]),
             6 => test("karpenter.k8s.aws/instance-cpu", self.pick(&["Gt", "Lt"]), &["3"]),
+            7 | 8 => test(TIER, self.pick(&["In", "In", "NotIn"]), &self.some_of(&["web", "db"])),
+            9 => test(CAPACITY_TYPE, "In", &[self.pick(&["on-demand", "spot"])]),
             _ => test(INSTANCE_TYPE, "In", &self.some_of(&CASE_TYPES)),
         }
     }
@@ -141,8 +148,11 @@ impl Dice {
                 self.pick(&[test(RACK, "In", &["1", "2"]), test(RACK, "In", &["2"]), test(RACK, "Exists", &[])])
             });
         }
-        if self.one_in(8) {
-            requirements.push(test(INSTANCE_TYPE, "Exists", &[]).with("/minValues", 2));
+        if self.one_in(2) {
+            requirements.push(self.pick(&[test(TIER, "In", &["web", "db", "batch"]), test(TIER, "Exists", &[])]));
+        }
+        if self.one_in(5) {
+            requirements.push(test(self.pick(&[INSTANCE_TYPE, ZONE]), "Exists", &[]).with("/minValues", 2));
         }
         let mut pool = pool(name, &requirements);
         let extras = [
@@ -167,17 +177,74 @@ impl Dice {
     }
 
     /// A bound volume that only some nodes can reach, and its claim.
-    fn volume(&mut self, name: &str) -> [Value; 2] {
+    fn bound_volume(&mut self, name: &str) -> [Value; 2] {
         let modes = json!([self.pick(&["ReadWriteOnce", "ReadWriteOnce", "ReadWriteOncePod"])]);
-        let size = json!({"storage": "1Gi"});
         let zones = self.up_to(2, |rng| json!({"matchExpressions": [test(ZONE, "In", &[rng.pick(&ZONES)])]}));
-        let spec = json!({"accessModes": modes, "capacity": size, "csi": {"driver": "ebs.csi.aws.com", "volumeHandle": name}, "nodeAffinity": {"required": {"nodeSelectorTerms": zones}}});
-        let metadata =
-            json!({"name": name, "namespace": "default", "annotations": {"pv.kubernetes.io/bind-completed": "yes"}});
-        [
-            json!({"kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}),
-            json!({"kind": "PersistentVolumeClaim", "metadata": metadata, "spec": {"accessModes": modes, "resources": {"requests": size}, "volumeName": name}}),
-        ]
+        let volume = ebs_volume(name, "").with("/spec/nodeAffinity/required/nodeSelectorTerms", zones);
+        [volume, bound_claim(name, name)].map(|each| each.with("/spec/accessModes", modes.clone()))
+    }
+
+    /// A class with the app's name, and the volumes or the capacity that it has so far.
+    fn storage(&mut self, app: &str, nodes: &[String]) -> Vec<Value> {
+        let size = |rng: &mut Self| rng.pick(&["5Gi", "50Gi", "50Gi"]);
+        let mut all = Vec::new();
+        match self.0.u8(..5) {
+            0 => {
+                let zones = json!([{"matchLabelExpressions": [{"key": ZONE, "values": self.some_of(&ZONES)}]}]);
+                all.push(storage_class(app, joiner_api::csi::EBS_DRIVER).with("/allowedTopologies", zones));
+            }
+            1 => {
+                all.push(ready_made_class(app));
+                for node in nodes {
+                    for disk in 0..self.0.usize(..3) {
+                        all.push(volume(&format!("{app}-{node}-{disk}"), app, size(self), HOSTNAME, node));
+                    }
+                }
+            }
+            2 => {
+                all.push(ready_made_class(app));
+                let zone = self.pick(&ZONES);
+                for index in 0..self.0.usize(1..4) {
+                    all.push(volume(&format!("{app}-share-{index}"), app, size(self), ZONE, zone));
+                }
+            }
+            3 => {
+                all.push(storage_class(app, CASE_DRIVER));
+                all.extend(nodes.iter().map(|node| storage_capacity(app, size(self), HOSTNAME, node)));
+            }
+            _ => {
+                all.push(storage_class(app, CASE_DRIVER));
+                all.extend(self.some_of(&ZONES).into_iter().map(|zone| storage_capacity(app, size(self), ZONE, zone)));
+            }
+        }
+        all
+    }
+
+    /// Gives the app's pods volumes of one kind, and returns the objects behind those.
+    fn add_volumes(&mut self, app: &str, pods: &mut [Value], nodes: &[String]) -> Vec<Value> {
+        let kind = self.0.u8(..6);
+        let mut all = match kind {
+            0 => Vec::new(),
+            1 => self.bound_volume(app).to_vec(),
+            _ => self.storage(app, nodes),
+        };
+        for (index, pod) in pods.iter_mut().enumerate() {
+            let name = format!("{app}-{index}");
+            pod["metadata"]["namespace"] = json!("default");
+            pod["spec"]["volumes"] = match kind {
+                0 => {
+                    all.extend(self.bound_volume(&name));
+                    mount(&name)
+                }
+                1 => mount(app),
+                2 => scratch(app, "10Gi"),
+                _ => {
+                    all.push(volume_claim(&name, app, "10Gi"));
+                    mount(&name)
+                }
+            };
+        }
+        all
     }
 }
 
@@ -192,7 +259,7 @@ fn pod_of(workload: &Value, name: &str, namespace: &str) -> Value {
 /// NodePools, DaemonSets, Nodes with Pods on them, volumes, and bare Pods that are pending.
 pub fn random_case(seed: u64) -> Vec<Value> {
     let rng = &mut Dice(Rng::with_seed(seed));
-    let mut all: Vec<Value> = (0..rng.0.usize(1..=2)).map(|index| rng.pool(&format!("pool{index}"))).collect();
+    let mut all: Vec<Value> = (0..rng.0.usize(1..=3)).map(|index| rng.pool(&format!("pool{index}"))).collect();
     for index in 0..rng.0.usize(..3) {
         let daemon = daemon_set(&format!("agent{index}"), rng.pick(&["50m", "400m"]), "64Mi");
         all.push(match rng.0.u8(..5) {
@@ -202,8 +269,10 @@ pub fn random_case(seed: u64) -> Vec<Value> {
             _ => daemon,
         });
     }
-    for node in (0..rng.0.usize(..3)).map(|index| format!("old-{index}")) {
-        all.push(rng.node(&node));
+    all.push(driver_with_capacity(CASE_DRIVER));
+    let nodes: Vec<String> = (0..rng.0.usize(..3)).map(|index| format!("old-{index}")).collect();
+    for node in &nodes {
+        all.push(rng.node(node));
         all.push(json!({"kind": "CSINode", "metadata": {"name": node}, "spec": {"drivers": [{"name": "ebs.csi.aws.com", "nodeID": node, "allocatable": {"count": 1}}]}}));
         for index in 0..rng.0.usize(..3) {
             let app = rng.pick(&APPS);
@@ -215,19 +284,13 @@ pub fn random_case(seed: u64) -> Vec<Value> {
     }
     for app in &APPS[..rng.0.usize(1..=3)] {
         let workload = rng.workload(app);
-        let has_volumes = rng.one_in(6);
         let namespace = if rng.one_in(8) { "other" } else { "default" };
-        for name in (0..rng.0.usize(1..=5)).map(|index| format!("{app}-{index}")) {
-            let pod = pod_of(&workload, &name, if has_volumes { "default" } else { namespace });
-            if has_volumes {
-                all.extend(rng.volume(&name));
-            }
-            all.push(if has_volumes {
-                pod.with("/spec/volumes", json!([{"name": "data", "persistentVolumeClaim": {"claimName": name}}]))
-            } else {
-                pod
-            });
+        let mut pods: Vec<Value> =
+            (0..rng.0.usize(1..=5)).map(|index| pod_of(&workload, &format!("{app}-{index}"), namespace)).collect();
+        if rng.one_in(3) {
+            all.extend(rng.add_volumes(app, &mut pods, &nodes));
         }
+        all.extend(pods);
     }
     all
 }

@@ -5,6 +5,7 @@ mod controls;
 mod features;
 mod mutations;
 mod programs;
+mod storage;
 mod stored;
 pub mod workloads;
 
@@ -16,11 +17,12 @@ use joiner_manifests::Manifests;
 use joiner_model::{Catalog, Host, Node, Pool, Resources, Snapshot};
 use serde_json::{Value, json};
 
-pub use crate::cases::{CASE_TYPES, random_case};
+pub use crate::cases::{CASE_DRIVER, CASE_TYPES, random_case};
 pub use crate::controls::add_random_controls;
 pub use crate::features::*;
 pub use crate::mutations::mutations;
 pub use crate::programs::{Process, free_port, installed, moto};
+pub use crate::storage::*;
 pub use crate::stored::{CREATED, Stored, StoredMachine, condition, stored_pod};
 
 /// The built-in catalogue, with estimated spot prices.
@@ -56,6 +58,7 @@ pub fn snapshot_of(all: &Manifests, catalog_for: impl Fn(&NodePool) -> Arc<Catal
         attach_limits: all.supporting.attach_limits.get(&(&node.metadata).into()).cloned().unwrap_or_default(),
         pods: all.pods.iter().filter(|pod| pod.node.as_deref() == Some(&node.metadata.name)).cloned().collect(),
         closed: node.cordoned || node.metadata.is_deleting(),
+        is_new: false,
     };
     let pool = |pool: &NodePool| {
         let is_own = |node: &&Arc<Node>| node.metadata.label(joiner_api::keys::POOL) == Some(&pool.metadata.name);

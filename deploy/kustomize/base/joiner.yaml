@@ -41,6 +41,7 @@ rules:
     resources: [pods, nodes, namespaces, limitranges, persistentvolumes, persistentvolumeclaims]
     verbs: [get, list, watch]
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes, volumeattachments], verbs: [get, list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [csidrivers, csistoragecapacities], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [deployments, replicasets], verbs: [get]}

@@ -8,6 +8,7 @@ use joiner_api::{NodeClaim, Time};
 use joiner_model::{Key, Pod, Resources};
 
 use crate::actions::corrections::learn_from_refusal;
+use crate::names;
 use crate::objects::claims::planned_pods;
 use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
@@ -123,9 +124,13 @@ pub fn select_pods_to_place(mut pods: Vec<Arc<Pod>>, state: &mut State, out: &mu
     let mut selected = Vec::new();
     for pod in pods.into_iter().filter(|pod| !state.in_flight.assignments.has(&pod.key)) {
         let streak = state.in_flight.unused_launches.of(&pod);
-        match streak.and_then(|streak| Some((streak, streak.paused_until(state.now)?))) {
-            Some((streak, until)) => report_pause(&pod, streak, until, out),
-            None => selected.push(pod),
+        if let Some(class) = state.view().class_that_brings_no_volumes(&pod) {
+            report_missing_volumes(&pod, class, out);
+        } else if let Some((streak, until)) = streak.and_then(|streak| Some((streak, streak.paused_until(state.now)?)))
+        {
+            report_pause(&pod, streak, until, out);
+        } else {
+            selected.push(pod);
         }
     }
     selected
@@ -137,6 +142,19 @@ fn report_pause(pod: &Pod, streak: &UnusedStreak, until: Time, out: &mut Outbox)
         "the scheduler refused the last {} nodes launched for it, so no more are before {until}: {cause}",
         streak.launches()
     );
+    report_futile_launches(pod, detail, out);
+}
+
+fn report_missing_volumes(pod: &Pod, class: &str, out: &mut Outbox) {
+    let detail = format!(
+        "no volume of StorageClass {class} appeared on two nodes launched for it, so no more are for a day: mend the \
+         provisioner, then delete those nodes or put {} on their NodePool",
+        names::RETRY
+    );
+    report_futile_launches(pod, detail, out);
+}
+
+fn report_futile_launches(pod: &Pod, detail: String, out: &mut Outbox) {
     let report = Report::error("could not schedule pod").about_pod(pod).event("FailedScheduling");
     out.report_throttled(report.field("reason", "FutileLaunches").detail(detail));
 }

@@ -1,6 +1,8 @@
 //! Keeps the supply in step with the classes, pools, overlays and settings that it is made from. It writes to
 //! `state::supply`, and wakes the tasks that planned with the old one.
 
+use joiner_model::Key;
+
 use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
 use crate::state::State;
@@ -51,4 +53,19 @@ pub fn refresh_pool_states(state: &mut State, out: &mut Outbox) {
             out.enqueue(Task::Exclusions);
         }
     }
+}
+
+/// Wakes all that depends on whether the class can launch, and on what.
+pub fn class_changed(key: &Key, state: &mut State, out: &mut Outbox) {
+    state.supply.overlays.mark_stale();
+    let view = state.view();
+    for pool in view.pools_of_class(key) {
+        out.enqueue(Task::Pool(pool));
+    }
+    for claim in view.claims_of_class(key) {
+        out.enqueue_for_claim(&(&claim.metadata).into(), view);
+    }
+    out.enqueue(Task::Provision);
+    out.provision_soon();
+    out.cluster_changed(view);
 }

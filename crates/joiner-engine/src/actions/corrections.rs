@@ -71,7 +71,8 @@ pub fn learn_from_refusal(
     let before = state.supply.pool_mut(claim.pool()).predictions();
     review_daemons(claim.pool(), state);
     let daemon_cause = learn_from_daemons(claim, node, pod, state);
-    let cause = learn_from_taints(claim, node, pod, state).or_else(|| shortfall(claim, node, pod)).or(daemon_cause)?;
+    let cause = learn_from_taints(claim, node, pod, state).or_else(|| shortfall(claim, node, pod)).or(daemon_cause);
+    let Some(cause) = cause else { return missing_volume(pod, state) };
     if state.supply.pool_mut(claim.pool()).predictions() != before {
         prediction_changed(state, out);
     }
@@ -106,6 +107,13 @@ fn learn_from_taints(claim: &NodeClaim, node: &Node, pod: &Pod, state: &mut Stat
     let taint = pod.spec.repelled_by(&taints)?;
     state.supply.pool_mut(claim.pool()).corrections.taints.record(state.now, taint, claim.metadata.created());
     Some(format!("it has the taint {taint}, which its NodePool does not list under taints or startupTaints"))
+}
+
+/// Names a claim of the pod that waits for a volume to be published. That may still happen, so nothing is learned.
+fn missing_volume(pod: &Pod, state: &State) -> Option<String> {
+    let mut volumes = state.cluster.supporting().storage.needs(pod).flatten();
+    let (class, claim) = volumes.find_map(|needs| Some((needs.ready_made()?.class, needs.claim)))?;
+    Some(format!("no volume of StorageClass {class} appeared on them for PersistentVolumeClaim {claim}"))
 }
 
 /// Says which of the pod's resources the node has less of than was predicted.

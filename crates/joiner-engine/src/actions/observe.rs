@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 
-use joiner_api::{NodeClaim, NodeClass, NodeOverlay, NodePool, keys};
+use joiner_api::{NodeClaim, NodeClass, NodeOverlay, NodePool, Status, keys};
 use joiner_model::{Key, Kind, Node, Object, Owner, Pod, Unreadable};
 
 use crate::actions::assignments::follow_assigned_pod;
-use crate::actions::catalogs::{invalidate_catalogs, read_cluster_options, refresh_pool_states};
+use crate::actions::catalogs::{class_changed, invalidate_catalogs, read_cluster_options, refresh_pool_states};
 use crate::actions::timings::{report_transitions, time_pod};
 use crate::objects::claims::{class_name, reservation_of};
 use crate::outbox::Outbox;
@@ -132,6 +132,11 @@ fn note_pod_event(old: Option<&Pod>, new: Option<&Pod>, state: &mut State, out: 
     if after.is_some() {
         state.in_flight.removals.note_room_change();
     }
+    if let (Some(node), Some(pod)) = (&before, old)
+        && let Some(claim) = state.cluster.supporting().storage.local_claim(pod)
+    {
+        state.in_flight.candidates.note_left_local_volume(node, claim, Arc::new(pod.clone()), state.now);
+    }
     for name in [before, after].into_iter().flatten() {
         if let Some(claim) = state.cluster.node_named(&name).and_then(|node| state.cluster.claim_of(node)) {
             state.in_flight.candidates.note_pod_event(&name, state.now);
@@ -221,7 +226,13 @@ fn store_pool(key: &Key, pool: Option<Arc<NodePool>>, state: &mut State, out: &m
 }
 
 fn store_class(key: &Key, class: Option<Arc<NodeClass>>, state: &mut State, out: &mut Outbox) {
+    let is_unready = |class: &NodeClass| class.status.conditions.status("Ready") == Status::False;
+    let was_unready = state.cluster.classes().get(key).is_some_and(|old| is_unready(old));
+    let has_changed = class.as_deref().is_some_and(is_unready) != was_unready;
     state.cluster.set_class(key, class);
+    if has_changed {
+        class_changed(key, state, out);
+    }
     if state.watches.is_synced() {
         refresh_pool_states(state, out);
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use joiner_api::{Conditions, NodeClass, NodeClassStatus, Status};
 use joiner_model::Key;
 
+use crate::actions::catalogs::class_changed;
 use crate::actions::claims::migrate_hash;
 use crate::cloud::{CLUSTER_ANNOTATION, CloudCall, CloudReply, CloudResult, Resolved};
 use crate::objects::pools::DriftHash;
@@ -105,20 +106,6 @@ fn report_failure(key: &Key, message: &str, state: &mut State, out: &mut Outbox)
 fn impairments(resolved: &Resolved) -> impl Iterator<Item = &String> {
     let problems = [&resolved.price_problem, &resolved.lookup_problem, &resolved.dry_run_problem];
     resolved.notes.iter().chain(problems.into_iter().flatten())
-}
-
-fn class_changed(key: &Key, state: &mut State, out: &mut Outbox) {
-    state.supply.overlays.mark_stale();
-    let view = state.view();
-    for pool in view.pools_of_class(key) {
-        out.enqueue(Task::Pool(pool));
-    }
-    for claim in view.claims_of_class(key) {
-        out.enqueue_for_claim(&(&claim.metadata).into(), view);
-    }
-    out.enqueue(Task::Provision);
-    out.provision_soon();
-    out.cluster_changed(view);
 }
 
 fn write_status(key: &Key, class: &NodeClass, view: View, out: &mut Outbox) {

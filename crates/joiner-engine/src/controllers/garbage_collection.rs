@@ -101,6 +101,10 @@ fn store_instances(asked_at: Time, live: Vec<Instance>, state: &mut State, out: 
             out.enqueue_claims(state.cluster.claims_with(&instance.provider_id));
         }
     }
+    let view = state.view();
+    out.enqueue_claims(
+        view.cluster.claims().values().filter(|claim| !claim.is_registered() && view.is_unlisted(claim)),
+    );
 }
 
 /// Finds the claims whose instance is dead, or should have been listed and was not. A Ready node outweighs the list.
@@ -108,11 +112,7 @@ fn lost_claims(dead: &[Instance], asked_at: Time, view: View) -> Vec<Arc<NodeCla
     let dead: BTreeSet<&String> = dead.iter().map(|instance| &instance.provider_id).collect();
     let is_lost = |claim: &&Arc<NodeClaim>| {
         let id = &claim.status.provider_id;
-        let should_show = claim
-            .status
-            .conditions
-            .true_since("Launched")
-            .is_some_and(|since| asked_at >= since + 2 * view.provider().timings.visibility_lag);
+        let should_show = claim.is_launched() && asked_at >= view.listed_by(claim);
         let is_missing = dead.contains(id) || should_show && view.supply.instances.get(id).is_none();
         is_missing
             && !claim.metadata.is_deleting()

@@ -63,6 +63,11 @@ impl InstanceController {
                 count_failed_termination(provider_id, state.view(), out);
             }
             state.in_flight.terminations.count_read(provider_id);
+            if state.in_flight.terminations.is_pursued(provider_id)
+                && let Some(next) = state.in_flight.terminations.plan_read(provider_id, state.now)
+            {
+                out.enqueue_at(next, Task::ReadInstances);
+            }
             out.enqueue_claims(state.cluster.claims_with(provider_id));
             for node in state.cluster.nodes_with(provider_id) {
                 out.enqueue(Task::node(node));

@@ -1,8 +1,5 @@
 //! Reads a NodePool's disruption budgets and their schedules. `view::budgets` counts the pool's nodes against them.
 
-use std::str::FromStr;
-
-use croner::Cron;
 use jiff::tz::TimeZone;
 use joiner_api::{Budget, DisruptionReason, NodePool, Time, parse_duration};
 
@@ -16,8 +13,8 @@ const UNLIMITED: usize = i32::MAX as usize;
 fn window_end(budget: &Budget, zone: &TimeZone, now: Time) -> Result<Time, String> {
     let Some(schedule) = &budget.schedule else { return Ok(Time::NEVER) };
     let duration = budget.duration.as_deref().and_then(parse_duration).ok_or("has a schedule but no duration")?;
-    let cron = Cron::from_str(if schedule == "@midnight" { "@daily" } else { schedule });
-    let cron = cron.map_err(|error| format!("has the schedule {schedule:?}, which is no cron expression ({error})"))?;
+    let cron = super::schedule::parse_schedule(schedule)
+        .map_err(|error| format!("has the schedule {schedule:?}, which is no cron expression ({error})"))?;
     let moment = jiff::ZonedDateTime::new(Time(now.0 - now.0 % 1000).timestamp(), zone.clone());
     let fired = cron
         .find_previous_occurrence(&moment, true)
@@ -115,6 +112,29 @@ mod tests {
         assert!(is_shut("UTC", "2026-01-05T09:00:00Z") && is_shut("UTC", "2026-01-05T16:59:59Z"));
         assert!(!is_shut("UTC", "2026-01-05T17:00:00Z") && !is_shut("UTC", "2026-01-04T10:00:00Z"));
         assert!(is_shut("Asia/Tokyo", "2026-01-05T00:30:00Z") && !is_shut("Asia/Tokyo", "2026-01-05T09:00:00Z"));
+    }
+
+    #[test]
+    fn schedules_mean_what_they_do_to_karpenter() {
+        // 5 January 2026 is a Monday.
+        let cases = [
+            ("0 0/6 * * *", "01-05T18:00", "01-05T19:00"),
+            ("5/20 * * * *", "01-05T03:45", "01-05T03:40"),
+            ("0 9 ? * MON/2", "01-07T09:00", "01-11T09:00"),
+            ("0 9 1/10 Jan/6 ?", "07-21T09:00", "02-21T09:00"),
+            ("00 09,,12 * * *", "01-05T12:00", "01-05T10:00"),
+            ("0 */30 * * *", "01-05T00:00", "01-05T06:00"),
+            ("0 9 */2 * mon", "01-12T09:00", "01-06T09:00"),
+            ("0 9 */1 * mon", "01-12T09:00", "01-07T09:00"),
+            ("0 9 1-31 * mon", "01-07T09:00", "01-07T10:00"),
+            ("0  9\t* * 7", "01-11T09:00", "01-12T09:00"),
+            ("@midnight", "01-05T00:00", "01-05T12:00"),
+        ];
+        for (schedule, inside, outside) in cases {
+            let budgets = json!([{"nodes": "0", "schedule": schedule, "duration": "1m"}]);
+            let at = |time| allowed(budgets.clone(), "UTC", 10, &format!("2026-{time}:30Z"));
+            assert_eq!((at(inside), at(outside)), (Ok(0), Ok(UNLIMITED)), "{schedule}");
+        }
     }
 
     #[test]

@@ -7,3 +7,5 @@ pub mod launch_record;
 pub mod nodes;
 pub mod pods;
 pub mod pools;
+pub mod schedule;
+pub mod surges;

@@ -3,8 +3,8 @@
 
 use joiner_api::admission::nearest;
 use joiner_api::{Meta, Operator, ProviderInfo, Quantity, Requirement, keys};
-use joiner_model::Resources;
 use joiner_model::limits::{CLUSTER_CPU, CLUSTER_NODES, CLUSTER_PRICE, Commitment, microdollars};
+use joiner_model::{NodeChoice, Resources};
 
 use crate::names;
 use crate::options::{amount, own_name, read, share, unknown_annotations};
@@ -16,8 +16,16 @@ const CAPS: [(&str, &str, &str); 3] = [
     (names::MAX_BILL, CLUSTER_PRICE, "\"150.5\""),
 ];
 
-const ANNOTATIONS: [&str; 6] =
-    [names::MAX_NODES, names::MAX_CPU, names::MAX_BILL, names::MIN_PRIORITY, names::NODE_COST, names::COMMITMENTS];
+const ANNOTATIONS: [&str; 8] = [
+    names::MAX_NODES,
+    names::MAX_CPU,
+    names::MAX_BILL,
+    names::MIN_PRIORITY,
+    names::NODE_COST,
+    names::COMMITMENTS,
+    names::EQUAL_TERMS,
+    names::SPARE_ACCELERATORS,
+];
 
 /// Parses an amount in the unit of a cap.
 fn quantity(unit: &str, text: &str) -> Option<i64> {
@@ -78,6 +86,7 @@ pub(crate) struct Cap {
 pub struct ClusterOptions {
     pub(crate) caps: Vec<Cap>,
     pub(crate) min_priority: Option<i32>,
+    pub(crate) choice: NodeChoice,
     /// Whether voluntary disruption and garbage collection are stopped.
     pub(crate) is_paused: bool,
     /// What each node costs an hour beside its instance.
@@ -112,12 +121,20 @@ impl ClusterOptions {
         let node_cost = read(meta, names::NODE_COST, "\"0.02\"", amount);
         let committed =
             read(meta, names::COMMITMENTS, "\"family=m6i cpus=64 discount=37%\"", |text| commitments(text, provider));
+        let mut switch = |key: &str, last: bool| {
+            or_last(read(meta, key, "\"true\"", |text| text.parse().ok()), Some(last), &mut problems).unwrap_or(false)
+        };
+        let choice = NodeChoice {
+            has_equal_terms: switch(names::EQUAL_TERMS, last.choice.has_equal_terms),
+            allows_spare_accelerators: switch(names::SPARE_ACCELERATORS, last.choice.allows_spare_accelerators),
+        };
         let pause = pause_key(meta);
         if let Some(key) = pause.filter(|key| *key != names::PAUSED || meta.label(key).is_none()) {
             problems.push(format!("{key} is taken to pause disruption; write it as the label {}", names::PAUSED));
         }
         Self {
             caps,
+            choice,
             is_paused: pause.is_some(),
             min_priority: or_last(min_priority, last.min_priority, &mut problems),
             node_cost: or_last(node_cost, Some(last.node_cost), &mut problems).unwrap_or(0.0),

@@ -50,6 +50,15 @@ pub enum KubePending {
     SurgeOwner {
         path: String,
     },
+    /// A Deployment is read to see whether this pod of it could surge.
+    SurgeCheckDeployment {
+        replica_set: Key,
+        pod: Arc<Pod>,
+    },
+    /// A pod is patched with no change, to see whether the role would allow its surge.
+    SurgeCheckPatch {
+        replica_set: Key,
+    },
     /// All claims are read before these instances count as orphans.
     ClaimsForOrphans(Vec<Instance>),
     /// All nodes are read before the orphans with these provider IDs are terminated.

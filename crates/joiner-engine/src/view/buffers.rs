@@ -73,6 +73,7 @@ impl<'a> View<'a> {
             phase: Phase::Unschedulable,
             node: None,
             volumes: Vec::new(),
+            ephemeral_volumes: Box::default(),
             do_not_disrupt: None,
             ..admitted
         };

@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use joiner_api::{ConsolidationPolicy, DisruptionReason, NodeClaim, NodePool, Time, parse_duration};
-use joiner_model::{Key, Node, Pod};
+use joiner_model::{EvictionVerdict, Key, Node, Pod};
 use joiner_solver::Candidate;
 use rustc_hash::FxBuildHasher;
 
@@ -101,7 +101,8 @@ impl View<'_> {
             .or(backoff.map(|until| Blocker::ReplacementFailed { until }))
             .or_else(|| self.churn(&pods, options, reason))
             .or_else(|| self.protection(claim, &node, &all, reason))
-            .or_else(|| self.exhausted_budget(claim, &all, reason));
+            .or_else(|| self.exhausted_budget(claim, &all, reason))
+            .or_else(|| self.local_volume(&node, &pods));
         if let Some(blocker) = blocker {
             return Err(blocker);
         }
@@ -178,18 +179,16 @@ impl View<'_> {
     pub fn exhausted_budget(&self, claim: &NodeClaim, pods: &[Arc<Pod>], reason: DisruptionReason) -> Option<Blocker> {
         let mut evicted =
             pods.iter().filter(|pod| pod.is_active() && is_evicted_by_drain(pod) && !has_deadline(claim, reason));
-        evicted.find_map(|pod| {
-            let mut budgets = self.cluster.supporting().budgets_of(pod);
-            let ((name, budget), key) = (budgets.next()?, pod.key.clone());
-            match budgets.next() {
-                Some((other, _)) => {
-                    Some(Blocker::TwoDisruptionBudgets { pod: key, names: [name.clone(), other.clone()] })
-                }
-                None if budget.allowed > 0 || budget.evicts_unready && pod.unready => None,
-                None => {
-                    Some(Blocker::DisruptionBudget { pod: key, name: name.clone(), is_for_good: budget.never_allows })
-                }
+        evicted.find_map(|pod| match self.eviction_verdict(pod) {
+            EvictionVerdict::Allowed => None,
+            EvictionVerdict::TwoBudgets(names) => {
+                Some(Blocker::TwoDisruptionBudgets { pod: pod.key.clone(), names: names.map(Key::clone) })
             }
+            EvictionVerdict::Refused(name, budget) => Some(Blocker::DisruptionBudget {
+                pod: pod.key.clone(),
+                name: name.clone(),
+                is_for_good: budget.wants_all(),
+            }),
         })
     }
 

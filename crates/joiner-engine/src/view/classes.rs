@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
-use joiner_api::{NodeClaim, NodeClass, NodePool, ProviderInfo};
+use joiner_api::{NodeClaim, NodeClass, NodePool, ProviderInfo, Status};
 use joiner_model::{Catalog, Key, Kind};
 
 use crate::cloud::Resolved;
@@ -77,8 +77,11 @@ impl<'a> View<'a> {
             let pending = unusable("NodeClassReadinessUnknown", &format!("is not resolved yet{cause}"));
             return Err(UnusableClass { is_pending: true, ..pending });
         };
-        match usable.resolved.checks.iter().find_map(|(_, failure)| failure.as_ref()) {
-            Some((_, message)) => Err(unusable("UnhealthyDependents", &format!("is not ready: {message}"))),
+        // Other tools go by the stored status, so a class that has recovered launches only once that says so.
+        let stored = class.status.conditions.get("Ready").filter(|ready| ready.status == Status::False);
+        let failure = usable.resolved.checks.iter().find_map(|(_, failure)| failure.as_ref());
+        match failure.map(|(_, message)| message).or(stored.map(|ready| &ready.message)) {
+            Some(message) => Err(unusable("UnhealthyDependents", &format!("is not ready: {message}"))),
             None => Ok(usable),
         }
     }

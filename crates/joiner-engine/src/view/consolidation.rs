@@ -83,6 +83,8 @@ impl View<'_> {
                 let is_replacement = self.in_flight.removals.is_replacement(&(&claim.metadata).into());
                 !self.is_open(claim) || is_replacement || claim.status.conditions.is_true("Drifted")
             });
+            // A move counts on no volume that an existing node has yet to publish.
+            host.is_new &= host.closed;
             match claim.filter(|claim| claim.is_registered()) {
                 Some(claim) => host.pods.extend(self.units_on(claim).cloned()),
                 None => host.pods.extend_from_slice(self.in_flight.buffers.on(&host.name)),

@@ -29,7 +29,9 @@ fn bears_on(object: &Unreadable, pod: &Pod) -> bool {
         Kind::PodDisruptionBudget => is_neighbour,
         Kind::Namespace => object.metadata.name == pod.spec.namespace,
         Kind::PersistentVolumeClaim => is_neighbour && pod.volumes.contains(&object.metadata.name),
-        Kind::PersistentVolume | Kind::StorageClass | Kind::CSINode => !pod.volumes.is_empty(),
+        Kind::PersistentVolume | Kind::StorageClass | Kind::CSIDriver | Kind::CSIStorageCapacity | Kind::CSINode => {
+            !pod.volumes.is_empty()
+        }
         Kind::DeviceClass | Kind::ResourceClaim | Kind::ResourceClaimTemplate | Kind::ResourceSlice => {
             !pod.device_claims.is_empty()
         }

@@ -13,6 +13,13 @@ use crate::view::View;
 /// A pod this long past its grace period has a dead kubelet, and is not waited for.
 const STUCK_AFTER: Duration = minutes(1);
 
+/// A claim that is being deleted waits this long after its launch for an instance that has no Ready node to be listed.
+const UNLISTED_PATIENCE: Duration = minutes(1);
+
+fn launch_time(claim: &NodeClaim) -> Time {
+    claim.status.conditions.true_since("Launched").unwrap_or_default()
+}
+
 impl View<'_> {
     /// Whether a drain must see the pod go.
     pub fn is_waited_for(&self, pod: &Pod) -> bool {
@@ -37,13 +44,28 @@ impl View<'_> {
             .collect()
     }
 
+    /// When the cloud must have listed the claim's instance, if that exists.
+    pub fn listed_by(&self, claim: &NodeClaim) -> Time {
+        launch_time(claim) + 2 * self.provider().timings.visibility_lag
+    }
+
+    /// Whether a list that was asked for well after the claim's launch lacks its instance.
+    pub fn is_unlisted(&self, claim: &NodeClaim) -> bool {
+        let instances = &self.supply.instances;
+        claim.is_launched()
+            && instances.asked_at() >= launch_time(claim) + UNLISTED_PATIENCE / 2
+            && instances.get(&claim.status.provider_id).is_none()
+    }
+
+    /// A Ready node shows that an unlisted instance exists. Without one, its claim is not kept for the whole time that
+    /// the cloud may take: the instance is terminated all the same if it shows later.
     pub fn is_instance_gone(&self, provider_id: &str, claim: Option<&NodeClaim>) -> bool {
-        let launched = claim.and_then(|claim| claim.status.conditions.true_since("Launched"));
-        self.in_flight.terminations.is_gone(
-            provider_id,
-            launched.unwrap_or_default(),
-            self.provider().timings.visibility_lag,
-        )
+        let missing_until = match claim {
+            Some(claim) if self.cluster.nodes_with(provider_id).any(|node| node.ready) => self.listed_by(claim),
+            Some(claim) => self.listed_by(claim).min(launch_time(claim) + UNLISTED_PATIENCE),
+            None => Time::default(),
+        };
+        self.in_flight.terminations.is_gone(provider_id, missing_until)
     }
 
     /// Whether a claim that is not being deleted has the same instance. A copied claim's instance belongs to the

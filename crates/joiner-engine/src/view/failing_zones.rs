@@ -20,8 +20,20 @@ impl View<'_> {
     }
 
     pub fn is_in_failing_zone(&self, snapshot: &Snapshot, node: &PlannedNode) -> bool {
-        let pool = &snapshot.pools[node.pool];
-        self.is_zone_failing(&pool.name, &pool.catalog.zones[pool.catalog.offerings[node.offering].zone].name)
+        self.is_zone_failing(&snapshot.pools[node.pool].name, zone_of(snapshot, node))
+    }
+
+    /// The planned pods that are to wait for the node. If it tries a zone whose last nodes failed to start, only one pod
+    /// with a hard spread does. The next pass finds out whether the others can run elsewhere.
+    pub fn pods_to_assign<'s>(&self, snapshot: &'s Snapshot, node: &PlannedNode) -> Vec<&'s Arc<Pod>> {
+        let mut pods: Vec<&Arc<Pod>> = node.pods.iter().map(|pod| &snapshot.pods[*pod]).collect();
+        let failing = self.supply.pool(&snapshot.pools[node.pool].name).and_then(|pool| pool.startups.failing_zone());
+        if failing == Some(zone_of(snapshot, node))
+            && let Some(first) = pods.iter().copied().find(|pod| spreads_widely(pod))
+        {
+            pods.retain(|pod| pod.key == first.key || !spreads_widely(pod));
+        }
+        pods
     }
 
     /// The claims that are starting in a zone where their pool's last nodes failed to.
@@ -77,4 +89,9 @@ impl View<'_> {
         let waits = |node: &PlannedNode| !self.is_in_failing_zone(snapshot, node) && node.pods.iter().all(is_held_up);
         nodes.iter().map(waits).collect()
     }
+}
+
+fn zone_of<'a>(snapshot: &'a Snapshot, node: &PlannedNode) -> &'a str {
+    let catalog = &snapshot.pools[node.pool].catalog;
+    &catalog.zones[catalog.offerings[node.offering].zone].name
 }

@@ -2,17 +2,23 @@
 //! be once it has started. It is named after its node, or after its claim until there is a node.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use joiner_api::{NodeClaim, Taint, keys};
+use joiner_api::{NodeClaim, Taint, Time, keys};
 use joiner_model::{Host, Key, Kind, Node, Pod, Resources, is_ephemeral};
 
 use crate::cloud::Notice;
 use crate::names;
 use crate::objects::claims::{INITIALIZATION_TIMEOUT, is_startup_taint, termination_deadline, undeclared_taints};
+use crate::time::minutes;
 use crate::view::View;
 
-/// A pod that an undeclared taint keeps off the node that it is assigned to.
+/// A node gets this long after its initialization to publish its local volumes and its storage capacity.
+pub const VOLUMES_APPEAR_WITHIN: Duration = minutes(3);
+
+/// A pod that an undeclared taint, or the lack of a volume, keeps off the node that it is assigned to.
 pub struct RepelledPod {
+    pub since: Time,
     pub claim: Arc<NodeClaim>,
     pub node: Arc<Node>,
     pub pod: Arc<Pod>,
@@ -45,11 +51,8 @@ impl<'a> View<'a> {
 
     /// Whether a pod on a node that is going away will need room elsewhere any time soon.
     pub fn will_move(&self, pod: &Pod) -> bool {
-        // The API server evicts no pod that is under two budgets.
-        let mut budgets = self.cluster.supporting().budgets_of(pod).enumerate();
-        let is_pinned =
-            pod.is_protected(self.now) || budgets.any(|(index, (_, budget))| index > 0 || budget.never_allows);
-        pod.is_reschedulable() && (pod.deleted.is_some() || !is_pinned || self.is_on_doomed_node(pod))
+        let is_pinned = || pod.is_protected(self.now) || self.is_pinned_by_budget(pod);
+        pod.is_reschedulable() && (pod.deleted.is_some() || !is_pinned() || self.is_on_doomed_node(pod))
     }
 
     /// Whether the pod's node is about to go whatever protects the pod.
@@ -77,7 +80,7 @@ impl<'a> View<'a> {
             return None;
         }
         let pod = self.assigned_pods(&(&claim.metadata).into()).find(|pod| pod.spec.repelled_by(&taints).is_some())?;
-        Some(RepelledPod { claim: claim.clone(), node: node.clone(), pod: pod.clone() })
+        Some(RepelledPod { since: node.metadata.created(), claim: claim.clone(), node: node.clone(), pod: pod.clone() })
     }
 
     /// Whether the claim's node has turned out too small for its assigned pods, or other pods have taken their room.
@@ -128,6 +131,7 @@ impl<'a> View<'a> {
                 .unwrap_or_default(),
             pods: self.cluster.pods_on(name).filter(stays).chain(preempting).cloned().collect(),
             closed: is_leaving || self.cluster.unreadable_on(Kind::Pod, name).next().is_some(),
+            is_new: false,
         }
     }
 
@@ -141,6 +145,8 @@ impl<'a> View<'a> {
         if !claim.is_initialized() {
             self.complete_starting_host(claim, &mut host);
         }
+        let initialized = claim.status.conditions.true_since("Initialized");
+        host.is_new = initialized.is_none_or(|since| self.now < since + VOLUMES_APPEAR_WITHIN);
         Some(host)
     }
 

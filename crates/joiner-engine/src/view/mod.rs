@@ -13,6 +13,8 @@
 //! | `doubt` | Is too little known to delete this? |
 //! | `drift`, `repair` | Is this node outdated, or broken? |
 //! | `budgets`, `candidates`, `consolidation` | Which nodes may be disrupted? |
+//! | `evictions` | Would the eviction API let this pod go? |
+//! | `volumes` | Has this node brought its local volumes, and do they keep it? |
 //! | `verdicts` | What would become of each node, given time? |
 //! | `drains` | What does this node's drain still wait for? |
 //! | `gauges` | What do the metrics show? |
@@ -26,6 +28,7 @@ mod daemons;
 mod doubt;
 mod drains;
 pub mod drift;
+mod evictions;
 mod failing_zones;
 pub mod gauges;
 pub mod hosts;
@@ -37,6 +40,7 @@ pub mod snapshot;
 pub mod static_pools;
 pub mod usage;
 pub mod verdicts;
+mod volumes;
 
 use std::sync::Arc;
 

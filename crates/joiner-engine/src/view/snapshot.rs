@@ -65,6 +65,7 @@ impl<'a> View<'a> {
             reservations: self.free_reservations(),
             commitments: self.coverage().commitments,
             min_priority: self.supply.options().min_priority,
+            choice: self.supply.options().choice,
             devices: self.settings.features.devices.then(|| supporting.devices.clone()),
             storage: supporting.storage.clone(),
             namespaces: supporting.namespaces.clone(),

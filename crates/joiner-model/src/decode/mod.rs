@@ -6,6 +6,7 @@ mod devices;
 mod others;
 mod pod;
 mod requests;
+mod storage;
 mod terms;
 mod unreadable;
 
@@ -74,11 +75,13 @@ impl Decoder {
             Kind::Namespace => others::namespace(source)?,
             Kind::LimitRange => others::limit_range(source)?,
             Kind::PodDisruptionBudget => others::budget(source)?,
-            Kind::PersistentVolumeClaim => others::volume_claim(source)?,
-            Kind::PersistentVolume => others::volume(source)?,
-            Kind::StorageClass => others::storage_class(source)?,
-            Kind::CSINode => others::attach_limits(source)?,
-            Kind::VolumeAttachment => others::attachment(source)?,
+            Kind::PersistentVolumeClaim => storage::claim(source)?,
+            Kind::PersistentVolume => storage::volume(source)?,
+            Kind::StorageClass => storage::class(source)?,
+            Kind::CSIDriver => storage::driver(source)?,
+            Kind::CSIStorageCapacity => storage::capacity(source)?,
+            Kind::CSINode => storage::attach_limits(source)?,
+            Kind::VolumeAttachment => storage::attachment(source)?,
         })
     }
 

@@ -1,16 +1,14 @@
-//! Decodes nodes, namespaces, storage and policy objects, with one function for each kind that `Decoder` dispatches.
+//! Decodes nodes, namespaces and policy objects, with one function for each kind that `Decoder` dispatches.
 
 use std::sync::Arc;
 
-use joiner_api::{Meta, Operator, Quantities, Requirement, Taint};
+use joiner_api::{Meta, Quantities, Taint};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
 
-use super::terms::{WireNodeSelector, WireSelector, selector};
+use super::terms::{WireSelector, selector};
 use super::{WireCondition, condition, or_default};
-use crate::storage::{StorageClass, Volume, VolumeClaim};
-use crate::{Attachment, DisruptionBudget, Key, LimitRange, Node, NodeRule, Object};
+use crate::{BudgetCounts, DisruptionBudget, Key, LimitRange, Node, Object, PodCount};
 
 #[derive(Deserialize)]
 pub(super) struct Wire<Spec, Status = IgnoredAny> {
@@ -95,143 +93,27 @@ pub(super) fn budget<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> 
     #[serde(rename_all = "camelCase", default)]
     struct Spec {
         selector: Option<WireSelector>,
-        max_unavailable: Value,
-        min_available: Value,
+        max_unavailable: Option<PodCount>,
+        min_available: Option<PodCount>,
         unhealthy_pod_eviction_policy: String,
     }
     #[derive(Default, Deserialize)]
     #[serde(rename_all = "camelCase", default)]
     struct Status {
-        disruptions_allowed: i32,
+        /// The API server leaves this out until the controller has counted once.
+        #[serde(default)]
+        observed_generation: i64,
+        #[serde(flatten)]
+        counts: BudgetCounts,
     }
     let Wire::<Spec, Status> { metadata, spec, status } = Wire::deserialize(source)?;
     let budget = DisruptionBudget {
-        never_allows: spec.max_unavailable == 0 || spec.max_unavailable == "0%" || spec.min_available == "100%",
         selector: selector(spec.selector),
-        allowed: status.disruptions_allowed,
+        min_available: spec.min_available,
+        max_unavailable: spec.max_unavailable,
         evicts_unready: spec.unhealthy_pod_eviction_policy == "AlwaysAllow",
+        counts: status.counts,
+        is_stale: status.observed_generation < metadata.generation,
     };
-    Ok(((&metadata).into(), Object::Budget(budget)))
-}
-
-pub(super) fn volume_claim<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
-    #[derive(Default, Deserialize)]
-    #[serde(rename_all = "camelCase", default)]
-    struct Spec {
-        volume_name: String,
-        storage_class_name: Option<String>,
-        access_modes: Vec<String>,
-    }
-    #[derive(Default, Deserialize)]
-    #[serde(default)]
-    struct Status {
-        phase: String,
-    }
-    let Wire::<Spec, Status> { metadata, spec, status } = Wire::deserialize(source)?;
-    let claim = VolumeClaim {
-        volume: spec.volume_name,
-        class: metadata
-            .annotation("volume.beta.kubernetes.io/storage-class")
-            .map(Into::into)
-            .or(spec.storage_class_name),
-        bound: metadata.annotation("pv.kubernetes.io/bind-completed").is_some(),
-        unusable: metadata.is_deleting() || status.phase == "Lost",
-        single_pod: spec.access_modes.iter().any(|mode| mode == "ReadWriteOncePod"),
-    };
-    Ok(((&metadata).into(), Object::VolumeClaim(claim)))
-}
-
-pub(super) fn volume<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
-    #[derive(Default, Deserialize)]
-    #[serde(rename_all = "camelCase", default)]
-    struct Spec {
-        node_affinity: Affinity,
-        #[serde(flatten)]
-        source: joiner_api::csi::VolumeSource,
-    }
-    #[derive(Default, Deserialize)]
-    struct Affinity {
-        required: Option<WireNodeSelector>,
-    }
-    let Wire::<Spec> { metadata, spec, .. } = Wire::deserialize(source)?;
-    let volume = Volume {
-        nodes: spec.node_affinity.required.map(NodeRule::from),
-        driver: spec.source.driver(),
-        deleting: metadata.is_deleting(),
-    };
-    Ok(((&metadata).into(), Object::Volume(volume)))
-}
-
-pub(super) fn storage_class<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
-    #[derive(Default, Deserialize)]
-    #[serde(rename_all = "camelCase", default)]
-    struct Class {
-        metadata: Meta,
-        provisioner: String,
-        volume_binding_mode: String,
-        allowed_topologies: Vec<Term>,
-    }
-    #[derive(Default, Deserialize)]
-    #[serde(rename_all = "camelCase", default)]
-    struct Term {
-        match_label_expressions: Vec<Expression>,
-    }
-    #[derive(Deserialize)]
-    struct Expression {
-        key: String,
-        values: Vec<String>,
-    }
-    let wire = Class::deserialize(source)?;
-    let test = |each: Expression| Requirement::new(&each.key, Operator::In, each.values).canonical();
-    let terms: Vec<Vec<Requirement>> = wire
-        .allowed_topologies
-        .into_iter()
-        .map(|term| term.match_label_expressions.into_iter().map(test).collect())
-        .collect();
-    let class = StorageClass {
-        nodes: (!terms.is_empty()).then_some(NodeRule { terms }),
-        driver: joiner_api::csi::driver_of_provisioner(wire.provisioner),
-        waits_for_pod: wire.volume_binding_mode == "WaitForFirstConsumer",
-        is_default: wire.metadata.annotation("storageclass.kubernetes.io/is-default-class") == Some("true"),
-    };
-    Ok(((&wire.metadata).into(), Object::StorageClass(class)))
-}
-
-pub(super) fn attach_limits<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
-    #[derive(Default, Deserialize)]
-    struct Spec {
-        #[serde(default, deserialize_with = "or_default")]
-        drivers: Vec<Driver>,
-    }
-    #[derive(Deserialize)]
-    struct Driver {
-        name: String,
-        allocatable: Option<Allocatable>,
-    }
-    #[derive(Deserialize)]
-    struct Allocatable {
-        count: Option<i64>,
-    }
-    let wire = Wire::<Spec>::deserialize(source)?;
-    let limits = wire.spec.drivers.into_iter().filter_map(|driver| Some((driver.name, driver.allocatable?.count?)));
-    Ok(((&wire.metadata).into(), Object::AttachLimits(limits.collect())))
-}
-
-pub(super) fn attachment<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
-    #[derive(Default, Deserialize)]
-    #[serde(rename_all = "camelCase", default)]
-    struct Spec {
-        node_name: String,
-        source: Source,
-    }
-    #[derive(Default, Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Source {
-        persistent_volume_name: Option<String>,
-    }
-    let Wire::<Spec> { metadata, spec, .. } = Wire::deserialize(source)?;
-    Ok((
-        (&metadata).into(),
-        Object::Attachment(Attachment { node: spec.node_name, volume: spec.source.persistent_volume_name }),
-    ))
+    Ok(((&metadata).into(), Object::Budget(Box::new(budget))))
 }

@@ -2,14 +2,14 @@
 
 use joiner_api::{Labels, Meta, Quantities, Time, keys};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use super::requests::{PodResources, Requirements, Role};
+use super::storage::WireClaim;
 use super::terms::{WireNodeAffinity, WirePodAffinity, WireSpread};
 use super::{Decoder, WireCondition, condition};
 use crate::{
-    ClaimRef, HostPort, Key, LimitRange, Owner, Phase, Pod, PodMetricsInfo, PodTemplate, Release, Resources,
-    SchedulingSpec, Surge, Toleration,
+    ClaimRef, EphemeralVolume, HostPort, Key, LimitRange, Owner, Phase, Pod, PodMetricsInfo, PodTemplate, Release,
+    Resources, SchedulingSpec, Surge, Toleration,
 };
 
 #[derive(Default, Deserialize)]
@@ -38,6 +38,12 @@ struct WireSpec {
     resource_claims: Vec<WireDeviceClaim>,
     host_network: bool,
     termination_grace_period_seconds: Option<i64>,
+    os: Option<WireOs>,
+}
+
+#[derive(Deserialize)]
+struct WireOs {
+    name: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -72,7 +78,14 @@ struct WirePort {
 struct WireVolume {
     name: String,
     persistent_volume_claim: Option<WireClaimSource>,
-    ephemeral: Option<IgnoredAny>,
+    ephemeral: Option<WireEphemeral>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct WireEphemeral {
+    /// Older snapshots leave it out.
+    volume_claim_template: Option<WireClaim>,
 }
 
 #[derive(Deserialize)]
@@ -220,12 +233,18 @@ impl WirePod {
             anti_affinity: spec.affinity.pod_anti_affinity.into_model(&meta.namespace, &meta.labels),
             critical: ["system-cluster-critical", "system-node-critical"].contains(&spec.priority_class_name.as_str()),
             grace_seconds: spec.termination_grace_period_seconds.unwrap_or(30),
+            os: spec.os.map(|os| os.name),
         };
-        let claim_name = |volume: WireVolume| match volume.persistent_volume_claim {
-            Some(source) => Some(source.claim_name),
-            None => volume.ephemeral.map(|_| format!("{}-{}", meta.name, volume.name)),
-        };
-        let mut volumes: Vec<String> = spec.volumes.into_iter().filter_map(claim_name).collect();
+        let mut volumes: Vec<String> = Vec::new();
+        let mut ephemeral_volumes = Vec::new();
+        for WireVolume { name, persistent_volume_claim, ephemeral } in spec.volumes {
+            volumes.extend(persistent_volume_claim.map(|source| source.claim_name));
+            if let Some(WireEphemeral { volume_claim_template }) = ephemeral {
+                volumes.push(format!("{}-{name}", meta.name));
+                ephemeral_volumes
+                    .extend(volume_claim_template.map(|wire| EphemeralVolume { name, template: wire.into() }));
+            }
+        }
         volumes.sort();
         volumes.dedup();
         let named = |name: String| (!name.is_empty()).then(|| name.into());
@@ -235,10 +254,11 @@ impl WirePod {
             owner: owner(&meta),
             spec: decoder.specs.share(shared),
             volumes,
+            ephemeral_volumes: ephemeral_volumes.into(),
             device_claims: spec.resource_claims.into_iter().filter_map(|wanted| status.device_claim(wanted)).collect(),
             node: named(spec.node_name),
             phase: status.phase(),
-            unready: condition(&status.conditions, "Ready").is_some_and(|ready| ready.status == "False"),
+            unready: condition(&status.conditions, "Ready").is_some_and(|ready| ready.status != "True"),
             nominated: named(status.nominated_node_name),
             started: status.start_time,
             deleted: meta.deletion_timestamp,

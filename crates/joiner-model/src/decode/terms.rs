@@ -1,6 +1,6 @@
 //! Decodes a pod's selectors, affinity terms and spread constraints into the types of the `rules` module.
 
-use joiner_api::{Labels, Operator, Requirement};
+use joiner_api::{Labels, Operator, Requirement, keys};
 use serde::Deserialize;
 
 use crate::{NODE_NAME, NodeRule, PodTerm, Selector, Spread};
@@ -18,6 +18,13 @@ pub(super) fn selector(wire: Option<WireSelector>) -> Selector {
 
 fn equalities(labels: &Labels) -> impl Iterator<Item = Requirement> {
     labels.iter().map(|(key, value)| Requirement::equals(key, value))
+}
+
+/// Returns the label's current name, and the key itself if that is an alias.
+fn topology_key(key: String) -> (String, Option<String>) {
+    let canonical = keys::canonical(&key).to_owned();
+    let alias = (key != canonical).then_some(key);
+    (canonical, alias)
 }
 
 /// Adds a test of each key against the pod's own value. The API server may have done so already.
@@ -124,7 +131,8 @@ impl WirePodAffinity {
             narrow(&mut pods, &wire.match_label_keys, Operator::In, own);
             narrow(&mut pods, &wire.mismatch_label_keys, Operator::NotIn, own);
             let namespace_selector = selector(wire.namespace_selector);
-            PodTerm { key: wire.topology_key, selector: pods, namespaces: wire.namespaces, namespace_selector, weight }
+            let (key, alias) = topology_key(wire.topology_key);
+            PodTerm { key, alias, selector: pods, namespaces: wire.namespaces, namespace_selector, weight }
         })
         .collect()
     }
@@ -160,8 +168,10 @@ impl WireSpread {
     pub fn into_model(self, own: &Labels) -> Spread {
         let mut pods = selector(self.label_selector);
         narrow(&mut pods, &self.match_label_keys, Operator::In, own);
+        let (key, alias) = topology_key(self.topology_key);
         Spread {
-            key: self.topology_key,
+            key,
+            alias,
             selector: pods,
             max_skew: self.max_skew.clamp(1, 1 << 24),
             min_domains: self.min_domains.unwrap_or(1),

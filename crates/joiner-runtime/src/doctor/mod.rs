@@ -1,7 +1,8 @@
 //! `joiner doctor`: checks an installation from outside, and changes nothing. This module runs the checks of
-//! `controllers`, `rights` and `objects`, and prints their findings. A provider may add findings of its own.
+//! `controllers`, `rights`, `objects` and `differences`, and prints their findings. A provider may add findings of its own.
 
 mod controllers;
+mod differences;
 mod objects;
 mod rights;
 
@@ -142,6 +143,12 @@ pub async fn examine(api: &Api, provider: &'static ProviderInfo, flags: &DoctorF
     run!("claims", "no claim is stuck, and no claim or node is orphaned", |check| objects::claims(
         api, provider, &mut check
     ));
+    // Once Joiner runs alone, the switch is over.
+    if found.iter().any(|each| !each.is_joiner) || !found.iter().any(|each| !each.is_shadow) {
+        run!("switch", "no workload is treated otherwise than by Karpenter", |check| differences::check(
+            api, &mut check
+        ));
+    }
     Ok(all)
 }
 

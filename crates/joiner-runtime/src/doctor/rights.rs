@@ -40,7 +40,7 @@ fn rights(
         vec![(named(right("", "services", "get"), "kube-system", "kube-dns"), "nodes guess the cluster's DNS address")];
     for kind in joiner_model::Features::default().kinds(provider) {
         let group = kind.api_version().split_once('/').map_or("", |(group, _)| group);
-        let loss = if kind == Kind::LimitRange { "their defaults are learned from DaemonSets' first pods" } else { "" };
+        let loss = kind.loss_if_forbidden().unwrap_or_default();
         all.extend(["list", "watch"].map(|verb| (right(group, &kind.plural(), verb), loss)));
     }
     if controller.is_shadow {

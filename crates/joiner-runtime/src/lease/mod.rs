@@ -215,7 +215,7 @@ impl Lease {
         }
         vigil.next_probe = Instant::now() + self.timing.probe_pause;
         let mut kinds: Vec<Kind> =
-            Features::default().kinds(self.provider).filter(|kind| *kind != Kind::LimitRange).collect();
+            Features::default().kinds(self.provider).filter(|kind| kind.loss_if_forbidden().is_none()).collect();
         kinds.extend(names.split(',').filter_map(|name| Kind::named(name, self.provider)));
         kinds.sort();
         kinds.dedup();

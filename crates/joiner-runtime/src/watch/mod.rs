@@ -38,8 +38,8 @@ use crate::{Api, ApiError};
 
 /// The pause after a failure grows to 32 times the first.
 const MAX_DOUBLINGS: u32 = 5;
-/// How often Joiner asks again for LimitRanges, which Karpenter's role does not cover.
-const LIMIT_RANGE_RETRY: Duration = Duration::from_secs(600);
+/// How often Joiner asks again for a kind that Karpenter's role does not cover.
+const FORBIDDEN_KIND_RETRY: Duration = Duration::from_secs(600);
 /// How often Joiner asks again for an optional feature's kind that it cannot read.
 const OPTIONAL_KIND_RETRY: Duration = Duration::from_secs(15);
 
@@ -242,13 +242,16 @@ impl Watcher {
         let kind = self.kind;
         let is_forbidden = error.code == Some(403);
         let is_missing = error.code == Some(404);
-        if kind == Kind::LimitRange && is_forbidden {
+        if let Some(loss) = kind.loss_if_forbidden().filter(|_| is_forbidden) {
             if !self.is_done_without {
-                let detail = "the role may not list them, so their defaults are learned from DaemonSets' pods";
-                tracing::info!(detail, "not reading limit ranges");
+                let detail = format!("the role may not list them, so {loss}");
+                match kind {
+                    Kind::LimitRange => tracing::info!(detail, "not reading limit ranges"),
+                    _ => tracing::info!(%kind, detail, "not reading storage capacity"),
+                }
             }
             self.do_without().await;
-            return LIMIT_RANGE_RETRY;
+            return FORBIDDEN_KIND_RETRY;
         }
         // A feature that cannot work must not stop the rest.
         if kind.is_optional() && (is_missing || is_forbidden && !self.has_listed) {

@@ -4,13 +4,11 @@
 //! pool stood when the latest of the nodes that are going was marked.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::str::FromStr;
 use std::time::Duration;
 
-use croner::Cron;
 use jiff::tz::TimeZone;
 use joiner_api::{Budget, DisruptionReason, NodeClaim, NodePool, Time, keys, parse_duration};
-use joiner_engine::names;
+use joiner_engine::{names, parse_schedule};
 use joiner_model::{Node, Object};
 
 use super::ledger::Ledger;
@@ -32,7 +30,7 @@ fn is_active(pool: &NodePool, budget: &Budget, now: Time) -> Option<bool> {
     let Some(schedule) = &budget.schedule else { return Some(true) };
     let zone = TimeZone::get(pool.metadata.annotation(names::TIME_ZONE).unwrap_or("UTC")).ok()?;
     let moment = jiff::ZonedDateTime::new(Time(now.0 - now.0 % 1000).timestamp(), zone);
-    let cron = Cron::from_str(&schedule.replace("@midnight", "@daily")).ok()?;
+    let cron = parse_schedule(schedule).ok()?;
     let opened = Time(cron.find_previous_occurrence(&moment, true).ok()?.timestamp().as_millisecond());
     Some(now < opened + parse_duration(budget.duration.as_deref()?)?)
 }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use joiner_api::keys::{CAPACITY_TYPE, FAMILY};
-use joiner_sim::{Action, CloudFaults, NodeFaults};
+use joiner_model::{Key, Kind};
+use joiner_sim::{Action, CloudFaults, NodeFaults, Sabotage, Scenario};
 use joiner_testkit::*;
 use serde_json::json;
 
@@ -193,4 +194,45 @@ fn a_spread_that_waits_for_a_failing_zone_buys_no_node_elsewhere_with_each_try()
         let launches = run.times_of("launched nodeclaim");
         assert!(!launches.iter().any(|at| (1500..7200).contains(at)), "{launches:?}");
     }
+}
+
+fn unlisted_for(seconds: u64) -> Vec<(u64, Action)> {
+    vec![
+        (0, Action::Cloud(CloudFaults { invisible_for: Duration::from_secs(seconds), ..CloudFaults::default() })),
+        (0, Action::Nodes(NodeFaults { never_join: true, ..NodeFaults::default() })),
+    ]
+}
+
+#[test]
+fn a_claim_says_that_its_instance_is_not_listed() {
+    let run = play(scenario(&[general_pool(&[]), deployment("web", 1, "1", "1Gi")], unlisted_for(170), 160));
+    assert_eq!(run.condition_of(Kind::NodeClaim, "Registered").unwrap().reason, "InstanceNotListed");
+}
+
+#[test]
+fn a_deleted_claim_goes_within_a_minute_and_its_unlisted_instance_is_still_terminated() {
+    let deletion = json!({"metadata": {"deletionTimestamp": "2026-01-05T00:00:20Z"}});
+    let story = |seconds| {
+        let more = vec![(10, scale("web", 0)), (20, Action::Edit(Kind::NodeClaim, Key::default(), deletion.clone()))];
+        play(scenario(
+            &[general_pool(&[]), deployment("web", 1, "1", "1Gi")],
+            [unlisted_for(170), more].concat(),
+            seconds,
+        ))
+    };
+    assert_eq!(story(40).condition_of(Kind::NodeClaim, "InstanceTerminating").unwrap().reason, "InstanceNotListed");
+    let run = story(240);
+    assert!(run.times_of("deleted nodeclaim")[0] < 80 && run.at(190).nodes == 0);
+}
+
+#[test]
+fn nothing_is_launched_while_a_class_is_stored_as_not_ready() {
+    let unready = json!({"status": {"conditions": [condition("Ready", "False", "Broken", "it is broken")]}});
+    let class = Kind::NodeClass(&joiner_api::aws::AWS);
+    let timeline = vec![(60, Action::Edit(class, Key::default(), unready)), (60, scale("web", 1))];
+    let documents = [general_pool(&[]), deployment("web", 0, "1", "1Gi")];
+    let unable_to_write =
+        Scenario { sabotage: Some(Sabotage::RefuseClassStatus), ..scenario(&documents, timeline.clone(), 200) };
+    assert_eq!(play(unable_to_write).0.figures.launches, 0);
+    assert_eq!(settles(&documents, timeline, 300).0.figures.launches, 1);
 }

@@ -1,9 +1,9 @@
 //! What is learned from nodes: never from one alone, never for good, and never past a retry.
 
 use joiner_api::aws::AWS;
-use joiner_api::{Taint, TaintEffect};
+use joiner_api::{Taint, TaintEffect, keys};
 use joiner_model::Kind;
-use joiner_sim::{Action, NodeFaults};
+use joiner_sim::{Action, CloudFaults, NodeFaults};
 use joiner_testkit::*;
 use serde_json::json;
 
@@ -196,4 +196,17 @@ fn an_older_node_does_not_outweigh_what_the_two_newest_have_shown() {
         let run = settles(&[pool, agent.clone(), deployment("web", 1, "1500m", "1Gi")], timeline, 2400);
         assert_eq!(run.launched("instance-type"), ["m5.large", "m5.large", "m5.large", "m5.xlarge"]);
     }
+}
+
+#[test]
+fn a_sold_out_zone_is_tried_before_the_others_get_nodes_for_a_hard_spread() {
+    let zones = test(keys::ZONE, "In", &["us-east-1a", "us-east-1b", "us-east-1c"]);
+    let web =
+        deployment("web", 3, "1500m", "1Gi").pod("topologySpreadConstraints", json!([spread("web", keys::ZONE, 1)]));
+    let sold_out = Action::Cloud(CloudFaults { sold_out: vec!["*/us-east-1c/*".into()], ..CloudFaults::default() });
+    let timeline = vec![(100, sold_out), (120, scale("web", 9)), (3000, Action::Cloud(CloudFaults::default()))];
+    let run = settles(&[pool("default", &[types(&["m5.large"]), zones]), web], timeline, 4200);
+    let while_sold_out: Vec<u64> =
+        run.times_of("launched nodeclaim").into_iter().filter(|at| (150..3000).contains(at)).collect();
+    assert_eq!((while_sold_out, run.end().nodes), (Vec::new(), 9));
 }

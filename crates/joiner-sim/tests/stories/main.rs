@@ -2,6 +2,7 @@
 
 mod aws;
 mod disruption;
+mod evictions;
 mod faults;
 mod features;
 mod holds;
@@ -11,6 +12,7 @@ mod startup;
 #[path = "../traces/mod.rs"]
 mod traces;
 mod unreadable;
+mod volumes;
 mod waits;
 
 use std::time::Duration;

@@ -5,13 +5,16 @@
 //! of kube-scheduler's own choices.
 //!
 //! `search` runs both passes, with the same placement steps that provisioning uses. `rehearsal` plays the scheduler.
+//! Before either, `unmet` frees each pod of the preferences that its present node does not meet.
 
 mod rehearsal;
 mod search;
+mod unmet;
 
 use joiner_model::{PlannedNode, Snapshot, limits::Footprint};
 
 use self::search::Search;
+use self::unmet::give_up_unmet_preferences;
 use crate::Options;
 use crate::problem::Problem;
 
@@ -89,7 +92,8 @@ pub struct Proposal {
 
 /// Proposes the moves to start now, and those to follow.
 pub fn consolidate(input: &ConsolidationInput, options: Options) -> Proposal {
-    let problem = Problem::compile(&input.snapshot, Options { strict_min_values: true, ..options });
+    let mut problem = Problem::compile(&input.snapshot, Options { strict_min_values: true, ..options });
+    give_up_unmet_preferences(&mut problem, input);
     let proposal = propose(&problem, input);
     if !proposal.due.is_empty() || !input.candidates.iter().any(|candidate| candidate.is_wanted) {
         return proposal;

@@ -98,7 +98,9 @@ fn advice(refusal: &Refusal) -> &'static str {
         Refusal::Volume(_, VolumeProblem::NotBound) => {
             "see why it is not bound, or use a class with WaitForFirstConsumer"
         }
-        Refusal::Volume(_, VolumeProblem::NoProvisioner) => "use a StorageClass with a provisioner",
+        Refusal::Volume(_, VolumeProblem::NoProvisioner) => {
+            "add a PersistentVolume that suits the claim, or use a StorageClass with a provisioner"
+        }
         Refusal::Volume(_, VolumeProblem::AutoModeDriver) => "use a StorageClass of the driver ebs.csi.aws.com",
         Refusal::Volume(_, VolumeProblem::InUse) => "remove the other pod, or give this one its own claim",
         Refusal::Pools(pools) if pools.iter().any(|(_, obstacle)| *obstacle == Obstacle::VolumeTopology) => {

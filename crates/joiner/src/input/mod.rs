@@ -72,7 +72,7 @@ pub fn gather(
             document.locate(problem)
         ));
     }
-    let before = (!stored.is_empty() && !changes.is_empty()).then(|| reader.found.clone());
+    let before = (!stored.is_empty() && !changes.is_empty()).then(|| reader.manifests());
     let problems = add_all(&mut reader, &changes, false)?;
     if !problems.is_empty() {
         const SHOWN: usize = 20;
@@ -83,18 +83,13 @@ pub fn gather(
         }
         bail!("{}", lines.join("\n"));
     }
-    if reader.found.pools.is_empty() && taken_at.is_none() {
+    let manifests = reader.finish();
+    if manifests.pools.is_empty() && taken_at.is_none() {
         bail!(
             "the manifests have no NodePool; add a file with one, or --live for the cluster's. `joiner examples` has some"
         );
     }
-    Ok(Inputs {
-        manifests: reader.found,
-        before,
-        is_whole: taken_at.is_some(),
-        now: taken_at.unwrap_or_else(Time::now),
-        namespace,
-    })
+    Ok(Inputs { manifests, before, is_whole: taken_at.is_some(), now: taken_at.unwrap_or_else(Time::now), namespace })
 }
 
 /// Returns the problems, in the order of the documents.
@@ -104,7 +99,7 @@ fn add_all<'a>(
     are_stored: bool,
 ) -> anyhow::Result<Vec<(&'a Document<'a>, Problem)>> {
     let mut order: Vec<usize> = (0..documents.len()).collect();
-    order.sort_by_key(|index| Reader::goes_last(&documents[*index].kind));
+    order.sort_by_key(|index| Reader::turn(&documents[*index].kind));
     let _spinner = output::Busy::with("reading objects");
     let mut problems = Vec::new();
     for index in order {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use joiner_api::Quantities;
+use joiner_api::{Quantities, keys};
 use joiner_engine::{DisruptionPreview, NodeVerdict, Preview};
 use joiner_model::{OfferingKey, Placement, PlannedNode, Snapshot};
 use serde::Serialize;
@@ -170,6 +170,12 @@ impl Forecast {
             NodeRow::all(&preview).into_iter().map(|row| (row.name.clone(), row)).collect();
         let fixed = || statics.iter().flat_map(|each| each.nodes.iter().map(|node| (&each.snapshot, node)));
         let launches = || fixed().chain(plan.nodes.iter().map(|node| (&snapshot, node)));
+        let is_windows = |(snapshot, node): (&Snapshot, &PlannedNode)| {
+            snapshot.pools[node.pool].catalog.label(node.offering, keys::OS) == Some(keys::WINDOWS)
+        };
+        if launches().any(is_windows) {
+            notes.push("Windows nodes are shown at the Linux price. Their licence comes on top.".into());
+        }
         let fixed_price = fixed().fold(0.0, |sum, (_, node)| sum + node.price);
         let mut tiles: Vec<Tile> = launches().map(|(snapshot, node)| Tile::of_planned(snapshot, node)).collect();
         let shrinking = surplus.iter().filter_map(|name| existing.get(name)).map(|row| Move {

@@ -44,6 +44,8 @@ parts:
       controller.kubernetes.io/pod-deletion-cost: keep
       pv.kubernetes.io/bind-completed: keep
       storageclass.kubernetes.io/is-default-class: keep
+      storageclass.beta.kubernetes.io/is-default-class: keep
+      volume.kubernetes.io/selected-node: name
       volume.beta.kubernetes.io/storage-class: name
       joiner.dev/budget-time-zone: keep
       joiner.dev/expire-ahead: keep
@@ -66,6 +68,16 @@ parts:
     expireAfter: keep
     terminationGracePeriod: keep
     resources: {requests: amounts}
+  - &volumeClaim
+    metadata: *metadata
+    spec:
+      volumeName: name
+      storageClassName: name
+      accessModes: keep
+      volumeMode: keep
+      selector: *selector
+      resources: {requests: {storage: keep}}
+    status: {phase: keep}
   - &pod
     metadata: *metadata
     spec:
@@ -93,9 +105,11 @@ parts:
         minDomains: keep
         nodeAffinityPolicy: keep
         nodeTaintsPolicy: keep
-      volumes: {name: name, persistentVolumeClaim: {claimName: name}, ephemeral: {}}
+      volumes: {name: name, persistentVolumeClaim: {claimName: name}, ephemeral: {volumeClaimTemplate: *volumeClaim}}
       resourceClaims: {name: name, resourceClaimName: name, resourceClaimTemplateName: name}
       hostNetwork: keep
+      os: {name: keep}
+      runtimeClassName: name
       terminationGracePeriodSeconds: keep
     status:
       phase: keep
@@ -115,7 +129,7 @@ parts:
       constraints: {requests: name, matchAttribute: key}
   - &workload
     metadata: *metadata
-    spec: {replicas: keep, parallelism: keep, completions: keep, template: *pod, volumeClaimTemplates: {}}
+    spec: {replicas: keep, parallelism: keep, completions: keep, template: *pod, volumeClaimTemplates: *volumeClaim}
 
 Pod: *pod
 DaemonSet: {metadata: *metadata, spec: {template: *pod}}
@@ -167,7 +181,9 @@ Namespace:
     name: namespace
     labels: labels
     annotations:
+      joiner.dev/accelerators-for-any-pod: keep
       joiner.dev/commitments: keep
+      joiner.dev/equal-affinity-terms: keep
       joiner.dev/max-cpu: keep
       joiner.dev/max-nodes: keep
       joiner.dev/max-usd-per-hour: keep
@@ -217,21 +233,37 @@ LimitRange:
 PodDisruptionBudget:
   metadata: *metadata
   spec: {selector: *selector, maxUnavailable: keep, minAvailable: keep, unhealthyPodEvictionPolicy: keep}
-  status: {disruptionsAllowed: keep}
-PersistentVolumeClaim:
-  metadata: *metadata
-  spec: {volumeName: name, storageClassName: name, accessModes: keep}
-  status: {phase: keep}
+  status: {disruptionsAllowed: keep, currentHealthy: keep, desiredHealthy: keep, expectedPods: keep}
+PersistentVolumeClaim: *volumeClaim
 PersistentVolume:
   metadata: *metadata
-  spec: {nodeAffinity: {required: {nodeSelectorTerms: *nodeTerm}}, csi: {driver: key}, awsElasticBlockStore: {}}
+  spec:
+    nodeAffinity: {required: {nodeSelectorTerms: *nodeTerm}}
+    storageClassName: name
+    capacity: {storage: keep}
+    accessModes: keep
+    volumeMode: keep
+    claimRef: {namespace: namespace, name: name}
+    csi: {driver: key}
+    awsElasticBlockStore: {}
 StorageClass:
   metadata: *metadata
   provisioner: key
   volumeBindingMode: keep
   allowedTopologies: {matchLabelExpressions: *test}
+CSIDriver: {metadata: {name: key}, spec: {storageCapacity: keep}}
+CSIStorageCapacity:
+  metadata: {name: name, namespace: namespace}
+  storageClassName: name
+  nodeTopology: *selector
+  capacity: keep
+  maximumVolumeSize: keep
 CSINode: {metadata: {name: name}, spec: {drivers: {name: key, allocatable: keep}}}
 PriorityClass: {metadata: {name: name}, value: keep, globalDefault: keep}
+RuntimeClass:
+  metadata: {name: name}
+  overhead: {podFixed: amounts}
+  scheduling: {nodeSelector: labels, tolerations: {key: key, operator: keep, value: value, effect: keep}}
 
 # These are only checked: in a snapshot, their pods speak for them.
 Deployment: *workload

@@ -60,10 +60,11 @@ fn is_essential(kind: Kind) -> bool {
 async fn list(api: &Api) -> anyhow::Result<Vec<String>> {
     let kinds = joiner_model::Features::ALL.kinds(&AWS).filter(|kind| *kind != Kind::VolumeAttachment);
     let priorities = ("PriorityClass".into(), "/apis/scheduling.k8s.io/v1/priorityclasses".into(), false);
+    let runtimes = ("RuntimeClass".into(), "/apis/node.k8s.io/v1/runtimeclasses".into(), false);
     let progress = Busy::with("reading the cluster");
     let mut items = Vec::new();
     for (kind, path, is_needed) in
-        kinds.map(|kind| (kind.to_string(), Api::path(kind, None), is_essential(kind))).chain([priorities])
+        kinds.map(|kind| (kind.to_string(), Api::path(kind, None), is_essential(kind))).chain([priorities, runtimes])
     {
         let each = |json: &str| {
             let object = serde_json::from_str(json).map_err(|error| ApiError::unanswered(&error))?;
@@ -106,7 +107,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let mut workloads = 0;
     for document in documents.iter().filter(|each| fields::of(&each.kind).is_object()) {
         match document.kind.as_str() {
-            kind if kind != "Pod" && Reader::goes_last(kind) => workloads += 1,
+            kind if kind != "Pod" && Reader::is_workload(kind) => workloads += 1,
             kind => items.extend(item(kind, document.value()?)),
         }
     }

@@ -4,12 +4,15 @@ mod explain;
 mod features;
 mod files;
 mod fuzz;
+mod moves;
 mod plan;
 mod report;
+mod rules;
 mod shell;
 mod simulate;
 mod snapshot;
 mod status;
+mod volumes;
 
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
@@ -57,6 +60,57 @@ fn joiner(line: &str, input: impl AsRef<[u8]>) -> Result<String, String> {
 
 fn json(line: &str, input: impl AsRef<[u8]>) -> Value {
     serde_json::from_str(&joiner(&format!("{line} -o json"), input).unwrap()).unwrap()
+}
+
+/// The plan for these documents, as JSON.
+struct Planned(Value);
+
+impl Planned {
+    fn of(documents: &[Value]) -> Self {
+        Self::with_flags("plan -", documents)
+    }
+
+    fn with_flags(line: &str, documents: &[Value]) -> Self {
+        Self(json(line, documents.iter().map(Value::to_string).collect::<Vec<_>>().join("\n")))
+    }
+
+    /// One field of each item of a list, sorted.
+    fn column(list: &Value, field: &str) -> Vec<String> {
+        let items = list.as_array().into_iter().flatten();
+        let mut values: Vec<String> = items.map(|item| item[field].as_str().unwrap().to_owned()).collect();
+        values.sort();
+        values
+    }
+
+    fn launches(&self, field: &str) -> Vec<String> {
+        Self::column(&self.0["nodes"], field)
+    }
+
+    fn refusals(&self) -> Vec<String> {
+        Self::column(&self.0["unplaced"], "code")
+    }
+
+    fn kept(&self) -> Vec<String> {
+        Self::column(&self.0["consolidation"]["kept"], "code")
+    }
+
+    fn moves(&self) -> &[Value] {
+        self.0["consolidation"]["moves"].as_array().unwrap()
+    }
+}
+
+/// A node of the pool in zone a, with pods of a Deployment on it, as a user would write them.
+fn written_node(
+    name: &str,
+    pool: &Value,
+    instance_type: &str,
+    pods: &[(&Value, std::ops::Range<usize>)],
+) -> Vec<Value> {
+    let mut machine = StoredMachine::new(name, pool, instance_type, "us-east-1a");
+    for (deployment, ordinals) in pods {
+        machine = machine.running(deployment, ordinals.clone());
+    }
+    [vec![machine.node], machine.pods].concat()
 }
 
 /// What `joiner snapshot` makes of a cluster, at a fixed time.

@@ -4,6 +4,7 @@ mod answers;
 mod controller;
 mod differential;
 mod end_to_end;
+mod evictions;
 mod failover;
 mod faults;
 mod features;

@@ -102,6 +102,7 @@ impl ControlPlane {
             (object["apiVersion"].as_str().unwrap_or("v1"), object["kind"].as_str().unwrap().to_lowercase());
         let namespace =
             object["metadata"]["namespace"].as_str().map_or(String::new(), |name| format!("/namespaces/{name}"));
+        let kind = if kind == "csistoragecapacity" { "csistoragecapacitie" } else { &kind };
         format!(
             "/{}/{version}{namespace}/{kind}{}",
             if version == "v1" { "api" } else { "apis" },

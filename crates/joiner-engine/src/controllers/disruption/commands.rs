@@ -205,7 +205,7 @@ impl DisruptionController {
             AbortCause::RepelledPod => {
                 let repelled =
                     state.in_flight.removals.get(id).and_then(|removal| first_repelled_pod(removal, state.view()));
-                let Some(RepelledPod { claim, node, pod }) = repelled else { return };
+                let Some(RepelledPod { claim, node, pod, .. }) = repelled else { return };
                 let cause = learn_from_refusal(&claim, &node, &pod, state, out).unwrap_or_default();
                 (format!("its replacement cannot take pod {}: {cause}", pod.key), Blame::FailedReplacement)
             }
@@ -262,7 +262,7 @@ fn gather_facts(stage: CommandStage, removal: &Removal, view: View) -> CommandFa
             CommandFacts {
                 has_lost_replacement: replacements().count() < removal.replacements.len(),
                 is_paused: view.is_paused(),
-                repelling_since: first_repelled_pod(removal, view).map(|repelled| repelled.node.metadata.created()),
+                repelling_since: first_repelled_pod(removal, view).map(|repelled| repelled.since),
                 is_ready: are_tainted && replacements().all(|claim| view.is_open(claim)),
                 is_watch_broken: view.watches.first_broken().is_some(),
                 ..CommandFacts::default()
@@ -278,7 +278,8 @@ fn gather_facts(stage: CommandStage, removal: &Removal, view: View) -> CommandFa
 }
 
 fn first_repelled_pod(removal: &Removal, view: View) -> Option<RepelledPod> {
-    existing(&removal.replacements, view.cluster).find_map(|claim| view.repelled_pod(claim))
+    existing(&removal.replacements, view.cluster)
+        .find_map(|claim| view.repelled_pod(claim).or_else(|| view.pod_without_volume(claim)))
 }
 
 /// Why the node must stay after all, given the pods that the API server has just listed for it.
@@ -299,7 +300,10 @@ fn objection(node: &Key, listed: Vec<(Key, Object)>, reason: DisruptionReason, v
     }
     let node = view.cluster.nodes().get(node)?;
     let claim = view.cluster.claim_of(node)?;
-    let blocker = view.protection(claim, node, &pods, reason).or_else(|| view.doubt_about(claim))?;
+    let blocker = view
+        .protection(claim, node, &pods, reason)
+        .or_else(|| view.doubt_about(claim))
+        .or_else(|| view.local_volume(node, &pods))?;
     Some(blocker.to_string())
 }
 

@@ -15,6 +15,7 @@ mod reports;
 mod room;
 mod rounds;
 mod steps;
+pub mod surge_checks;
 
 use std::collections::BTreeMap;
 

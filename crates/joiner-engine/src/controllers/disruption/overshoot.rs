@@ -72,4 +72,5 @@ fn may_evict(claim: &NodeClaim, view: View) -> bool {
         && !view.in_flight.removals.is_busy_with(claim.pool())
         && view.protection(claim, node, &pods, DisruptionReason::Underutilized).is_none()
         && view.exhausted_budget(claim, &pods, DisruptionReason::Underutilized).is_none()
+        && view.local_volume(node, &pods).is_none()
 }

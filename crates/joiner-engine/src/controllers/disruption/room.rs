@@ -97,11 +97,12 @@ fn pods_for_existing_nodes(removal: &Removal, view: View) -> Vec<Arc<Pod>> {
     pods.filter(|pod| view.will_move(pod) && !view.in_flight.assignments.has(&pod.key)).cloned().collect()
 }
 
-/// It has no pools, so the pods can go only to nodes that take pods now.
+/// It has no pools, so the pods can go only to nodes that take pods now, with the volumes that those have now.
 fn snapshot_of_open_nodes(pods: Vec<Arc<Pod>>, view: View) -> Snapshot {
     let mut snapshot = Snapshot { pods, hosts: view.hosts(), ..view.empty_snapshot() };
     for host in &mut snapshot.hosts {
         host.closed |= view.claim_of_host(&host.name).is_some_and(|claim| !view.is_open(claim));
+        host.is_new = false;
     }
     snapshot
 }

@@ -38,6 +38,7 @@ impl DisruptionController {
         out.next_round_by(state.in_flight.backoffs.next_end(state.now).unwrap_or(Time::NEVER));
         if !state.settings.is_shadow {
             self.overshoot.remove_excess(state.view(), out);
+            super::surge_checks::begin(state, out);
         }
         choose_excess_spot(state, out);
         let mut rounds = pool_rounds(state.view(), out);

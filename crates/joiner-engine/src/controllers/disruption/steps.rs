@@ -42,7 +42,7 @@ pub enum CommandStage {
 pub struct CommandFacts {
     pub has_lost_replacement: bool,
     pub is_paused: bool,
-    /// When a replacement joined whose undeclared taint keeps out one of its pods.
+    /// Since when a replacement has kept out one of its pods, by an undeclared taint or for lack of a volume.
     pub repelling_since: Option<Time>,
     /// Whether the replacements are open to pods, and the old nodes are tainted.
     pub is_ready: bool,

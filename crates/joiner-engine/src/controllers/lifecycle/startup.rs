@@ -62,11 +62,36 @@ fn await_node(claim: &mut NodeClaim, state: &mut State, out: &mut Outbox) {
             "MultipleNodesFound",
             message,
         );
+    } else if claim.status.conditions.status("Registered") == Status::Unknown {
+        explain_absence(claim, state.view());
     }
     if !out.wait_until(claim.metadata.created() + REGISTRATION_TIMEOUT, Task::claim(claim)) {
         let advice = state.provider().registration_advice;
         let message = format!("{} did not join within 15 minutes; {advice}", claim.status.provider_id);
         fail_claim(claim, "registration_timeout", message, state, out);
+    }
+}
+
+/// Says so while the cloud's last list lacks the claim's instance.
+fn explain_absence(claim: &mut NodeClaim, view: View) {
+    const REASON: &str = "InstanceNotListed";
+    if view.is_unlisted(claim) {
+        let message = format!(
+            "{} does not list {}; unless it shows by {}, the claim is deleted",
+            view.provider().compute_service,
+            claim.status.provider_id,
+            view.listed_by(claim)
+        );
+        claim.status.conditions.set(
+            &claim.metadata,
+            claim.metadata.created(),
+            "Registered",
+            Status::Unknown,
+            REASON,
+            &message,
+        );
+    } else if claim.status.conditions.get("Registered").is_some_and(|found| found.reason == REASON) {
+        claim.status.conditions.remove("Registered");
     }
 }
 

@@ -66,7 +66,7 @@ pub fn retry_if_asked(key: &Key, state: &mut State, out: &mut Outbox) {
         capacity_corrected(class_name, state, out);
         out.enqueue(Task::Class(class_name.into()));
     }
-    state.in_flight.unused_launches.clear();
+    state.in_flight.unused_launches.clear(state.now);
     state.in_flight.buffers.forget_unused_launches();
     state.in_flight.backoffs.clear_pool(key.name());
     for claim in state.cluster.claims_in(key.name()).cloned().collect::<Vec<_>>() {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{NodeClaim, Time};
-use joiner_model::{Kind, Node, Pod};
+use joiner_model::{EvictionVerdict, Kind, Node, Pod};
 
 use super::surge::Surges;
 use crate::actions::protections::{report_invalid_protection, report_timed_protection};
@@ -133,9 +133,12 @@ fn evict_unless_protected(
     let reason = reason.map_or("Forceful Termination", |found| &found.reason).to_owned();
     let call = KubeCall::Evict { key: pod.key.clone(), uid: pod.uid.to_string() };
     out.write(ObjectVersion::of_pod(pod), call, WritePurpose::Evict { pod: pod.clone(), reason });
-    let budgets: Vec<_> = view.cluster.supporting().budgets_of(pod).collect();
-    let is_refused = budgets.len() > 1 || budgets.iter().any(|(_, budget)| budget.allowed <= 0);
-    is_refused.then(|| format!("PodDisruptionBudget {}", some_of(budgets.iter().map(|(key, _)| key))))
+    let budgets = match view.cluster.supporting().eviction_verdict(pod) {
+        EvictionVerdict::Allowed => return None,
+        EvictionVerdict::Refused(name, _) => name.to_string(),
+        EvictionVerdict::TwoBudgets(names) => some_of(names),
+    };
+    Some(format!("PodDisruptionBudget {budgets}"))
 }
 
 pub fn on_eviction(pod: &Pod, reason: &str, reply: &KubeReply, out: &mut Outbox) {

@@ -11,7 +11,7 @@ mod nodes;
 mod steps;
 mod surge;
 
-use joiner_api::{NodeClaim, Time};
+use joiner_api::{NodeClaim, Status, Time};
 use joiner_model::Key;
 
 use self::live_checks::{LiveNodeCheck, LivePodChecks};
@@ -62,5 +62,18 @@ fn terminate_instance(claim: &NodeClaim, next: &mut NodeClaim, state: &mut State
     }
     if state.in_flight.terminations.is_shutting_down(provider_id) {
         next.status.conditions.set_true(&claim.metadata, state.now, "InstanceTerminating");
+    } else if state.in_flight.terminations.is_unlisted(provider_id)
+        && !claim.status.conditions.is_true("InstanceTerminating")
+    {
+        let message =
+            format!("{} does not list {provider_id}, which may be too young to show", state.provider().compute_service);
+        next.status.conditions.set(
+            &claim.metadata,
+            state.now,
+            "InstanceTerminating",
+            Status::Unknown,
+            "InstanceNotListed",
+            &message,
+        );
     }
 }

@@ -8,18 +8,19 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use joiner_api::{Time, keys};
-use joiner_model::{Key, Kind, Owner, Phase, Pod, Release, Selector, Surge};
+use joiner_api::Time;
+use joiner_model::{Key, Kind, Owner, Pod, Release, Surge};
 use serde_json::{Value, json};
 
+use crate::objects::surges::{
+    HASH_LABEL, allows_surge, can_release, deployment_of, is_serving, owner_path, replica_set_to_leave,
+};
 use crate::outbox::Outbox;
 use crate::outbox::pending::{KubePending, ObjectVersion, WritePurpose};
 use crate::protocol::{KubeCall, KubeReply};
 use crate::report::Report;
 use crate::time::{minutes, seconds};
 use crate::view::View;
-
-const HASH_LABEL: &str = "pod-template-hash";
 
 /// Kubernetes' default for `progressDeadlineSeconds`.
 const DEFAULT_PROGRESS_DEADLINE: Duration = minutes(10);
@@ -56,12 +57,10 @@ impl Surges {
 
     /// Takes the next step of the pod's surge, and returns why the pod must not be evicted yet.
     pub fn advance(&mut self, pod: &Pod, drain_began: Time, view: View, out: &mut Outbox) -> Option<String> {
-        let replica_set = match (&pod.surge, &pod.owner) {
-            (Surge::Released(release), _) => release.replica_set.as_str(),
-            (Surge::Wanted, _) if view.now < self.refused_until => return None,
-            // Two pods cannot share a volume with one writer, and a pod that serves nobody is no loss.
-            (Surge::Wanted, Owner::ReplicaSet(set)) if pod.volumes.is_empty() && is_serving(pod) => set,
-            _ => return None,
+        let replica_set = match &pod.surge {
+            Surge::Released(release) => release.replica_set.as_str(),
+            _ if view.now < self.refused_until => return None,
+            _ => replica_set_to_leave(pod)?,
         };
         let deployment = self.fetch_owner("deployments", pod, deployment_of(replica_set)?, view.now, out);
         let began = match &pod.surge {
@@ -108,10 +107,7 @@ impl Surges {
 
     /// Reads an object in the pod's namespace if that is due, and returns the last answer.
     fn fetch_owner(&mut self, plural: &str, pod: &Pod, name: &str, now: Time, out: &mut Outbox) -> Option<Value> {
-        if !keys::is_object_name(name) {
-            return Some(Value::Null);
-        }
-        let path = format!("/apis/apps/v1/namespaces/{}/{plural}/{name}", pod.spec.namespace);
+        let Some(path) = owner_path(plural, pod, name) else { return Some(Value::Null) };
         self.owners.retain(|_, read| now < read.asked_at + minutes(1));
         let known = self.owners.get(&path).and_then(|read| read.answer.clone());
         if self.owners.get(&path).is_none_or(|read| now >= read.asked_at + OWNER_REFRESH) {
@@ -152,11 +148,11 @@ fn release_if_allowed(
     view: View,
     out: &mut Outbox,
 ) -> Option<&'static str> {
-    if !allows_surge(deployment) || !pod.labels.contains_key(HASH_LABEL) {
+    if !allows_surge(pod, deployment) {
         return None;
     }
     // The other replicas serve meanwhile. With its new node there, this one is gone only for as long as it starts.
-    if would_displace_successor(pod) && deployment["spec"]["replicas"] != 1 {
+    if !can_release(pod, deployment) {
         if !has_stand_in(pod, view) {
             return Some("another replica to be Ready");
         }
@@ -173,34 +169,6 @@ fn release_if_allowed(
 fn progress_deadline(deployment: Option<&Value>) -> Duration {
     let own = deployment.and_then(|found| found["spec"]["progressDeadlineSeconds"].as_u64()).map(seconds);
     own.unwrap_or(DEFAULT_PROGRESS_DEADLINE).min(MAX_WAIT)
-}
-
-fn is_serving(pod: &Pod) -> bool {
-    pod.phase == Phase::Running && !pod.unready && pod.deleted.is_none()
-}
-
-/// A Deployment names its ReplicaSets after itself and a hash.
-fn deployment_of(replica_set: &str) -> Option<&str> {
-    replica_set.rsplit_once('-').map(|(deployment, _)| deployment)
-}
-
-fn allows_surge(deployment: &Value) -> bool {
-    let strategy = &deployment["spec"]["strategy"];
-    let max_surge = &strategy["rollingUpdate"]["maxSurge"];
-    strategy["type"] == "RollingUpdate" && *max_surge != 0 && *max_surge != "0%"
-}
-
-/// Whether the scheduler would count the released pod against its own successor, and so send that to the wrong domain.
-fn would_displace_successor(pod: &Pod) -> bool {
-    let mut labels = (*pod.labels).clone();
-    labels.remove(HASH_LABEL);
-    let counts_it = |selector: &Selector| selector.matches(&labels);
-    pod.spec.spreads.iter().any(|spread| spread.required && counts_it(&spread.selector))
-        || pod
-            .spec
-            .anti_affinity
-            .iter()
-            .any(|term| term.weight.is_none() && term.key != keys::HOSTNAME && counts_it(&term.selector))
 }
 
 /// GitOps tools prune what carries their label and has no owner, so the pod is never left without one.

@@ -2,10 +2,11 @@
 //! them, and those that a command has taken are in `removals`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{DisruptionReason, NodeClaim, Time};
-use joiner_model::Key;
+use joiner_model::{Key, Pod};
 
 use crate::state::cluster::Cluster;
 use crate::time::seconds;
@@ -23,6 +24,8 @@ pub struct Candidates {
     excess_spot: BTreeSet<Key>,
     /// When each node last gained or lost a pod. That is stored on its claim only every few seconds.
     pod_events: BTreeMap<Key, Time>,
+    /// For each node, the last pod to leave each of its local volumes, and when. The inner key is that of the claim.
+    left_local_volumes: BTreeMap<Key, BTreeMap<Key, (Arc<Pod>, Time)>>,
     /// How many nodes the last round could have disrupted, for each reason.
     eligible: [usize; 3],
     shadow: ShadowRemoval,
@@ -94,7 +97,16 @@ impl Candidates {
         self.pod_events.insert(node.into(), now);
     }
 
+    pub fn left_local_volume(&self, node: &str) -> impl Iterator<Item = &(Arc<Pod>, Time)> + use<'_> {
+        self.left_local_volumes.get(&node.into()).into_iter().flat_map(BTreeMap::values)
+    }
+
+    pub fn note_left_local_volume(&mut self, node: &str, claim: Key, pod: Arc<Pod>, now: Time) {
+        self.left_local_volumes.entry(node.into()).or_default().insert(claim, (pod, now));
+    }
+
     pub fn forget_missing_nodes(&mut self, cluster: &Cluster) {
+        self.left_local_volumes.retain(|node, _| cluster.nodes().contains_key(node));
         self.pod_events.retain(|node, _| cluster.nodes().contains_key(node));
     }
 

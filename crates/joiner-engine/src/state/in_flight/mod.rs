@@ -16,6 +16,7 @@ pub mod nominations;
 pub mod passes;
 pub mod pod_clocks;
 pub mod removals;
+pub mod surge_checks;
 pub mod terminations;
 pub mod unused_launches;
 
@@ -34,6 +35,7 @@ use self::nominations::Nominations;
 use self::passes::Passes;
 use self::pod_clocks::PodClocks;
 use self::removals::Removals;
+use self::surge_checks::SurgeChecks;
 use self::terminations::Terminations;
 use self::unused_launches::UnusedLaunches;
 
@@ -51,6 +53,7 @@ pub struct InFlight {
     pub pod_clocks: PodClocks,
     // These follow a node on its way out.
     pub candidates: Candidates,
+    pub surge_checks: SurgeChecks,
     pub removals: Removals,
     pub backoffs: Backoffs,
     pub moves: Moves,

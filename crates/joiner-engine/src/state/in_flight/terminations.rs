@@ -28,19 +28,35 @@ struct Followed {
     /// The time of the next read is `None` until a task asks about the instance again.
     next_read: Option<Time>,
     asked_at: Time,
+    pursued_until: Time,
 }
 
 impl Terminations {
-    /// The `launched` time tells an instance that is long gone from one that is too young to be listed.
-    pub fn is_gone(&self, provider_id: &str, launched: Time, visibility_lag: Duration) -> bool {
+    /// An instance that is not listed counts as gone only if it was still missing at `missing_until`, since it may have
+    /// been too young to be listed.
+    pub fn is_gone(&self, provider_id: &str, missing_until: Time) -> bool {
         self.by_provider_id.get(provider_id).is_some_and(|followed| match followed.state {
             Some(InstanceState::Terminated | InstanceState::Foreign) => true,
             // One read may be wrong.
-            Some(InstanceState::Unlisted) => {
-                followed.unlisted_reads >= 2 && followed.read_at >= launched + 2 * visibility_lag
-            }
+            Some(InstanceState::Unlisted) => followed.unlisted_reads >= 2 && followed.read_at >= missing_until,
             _ => false,
         })
+    }
+
+    pub fn is_unlisted(&self, provider_id: &str) -> bool {
+        self.by_provider_id.get(provider_id).is_some_and(|followed| followed.state == Some(InstanceState::Unlisted))
+    }
+
+    /// Keeps asking for an unlisted instance to be terminated until then, even if no claim or node waits for it.
+    pub fn pursue(&mut self, provider_id: &str, until: Time) {
+        if let Some(followed) = self.by_provider_id.get_mut(provider_id) {
+            followed.pursued_until = until;
+        }
+    }
+
+    pub fn is_pursued(&self, provider_id: &str) -> bool {
+        let followed = self.by_provider_id.get(provider_id);
+        followed.is_some_and(|followed| followed.read_at < followed.pursued_until) && self.is_unlisted(provider_id)
     }
 
     pub fn is_shutting_down(&self, provider_id: &str) -> bool {
@@ -62,6 +78,7 @@ impl Terminations {
             reads: 0,
             next_read: Some(now),
             asked_at: now,
+            pursued_until: Time::default(),
         });
         if must_terminate && !followed.must_terminate {
             followed.must_terminate = true;

@@ -56,6 +56,8 @@ impl UnusedStreak {
 #[derive(Default)]
 pub struct UnusedLaunches {
     by_fingerprint: BTreeMap<u32, UnusedStreak>,
+    /// When a user last asked for a retry.
+    cleared_at: Time,
 }
 
 impl UnusedLaunches {
@@ -86,7 +88,11 @@ impl UnusedLaunches {
         self.by_fingerprint.retain(|_, streak| streak.cause.is_none());
     }
 
-    pub fn clear(&mut self) {
-        self.by_fingerprint.clear();
+    pub fn clear(&mut self, now: Time) {
+        *self = Self { cleared_at: now, ..Self::default() };
+    }
+
+    pub fn cleared_at(&self) -> Time {
+        self.cleared_at
     }
 }

@@ -157,7 +157,7 @@ impl<'a> Search<'a> {
         matches!(self.states[index], State::Due | State::Removed)
     }
 
-    /// Tries to start a move of the end state. If that fails, its nodes are free to stay or to join another set.
+    /// Tries to start a move of the end state. The nodes that this leaves are free to stay or to join another set.
     pub fn try_planned(&mut self, set: &[usize]) {
         let is_outdated = self.input.candidates[set[0]].is_outdated;
         let affordable = (1..=set.len()).rev().find(|count| self.is_allowed(&set[..*count])).unwrap_or(0);
@@ -167,12 +167,16 @@ impl<'a> Search<'a> {
         } else {
             None
         };
-        let mut replacements = [Replacement::Cheaper].into_iter().chain(preferred);
-        if affordable > 0
-            && self.is_allowed(set)
-            && !replacements.any(|replacement| self.try_removing(set, replacement))
-        {
-            for &index in set {
+        if affordable == 0 || !self.is_allowed(set) {
+            return;
+        }
+        for replacement in [Replacement::Cheaper].into_iter().chain(preferred) {
+            if self.try_removing(set, replacement) {
+                break;
+            }
+        }
+        for &index in set {
+            if self.states[index] != State::Removed {
                 self.states[index] = State::Undecided;
                 self.layout.bins[self.input.candidates[index].host].is_cordoned = is_outdated;
             }

@@ -8,6 +8,7 @@ use joiner_model::limits::Mix;
 use joiner_model::{CapacityType, PlannedNode};
 
 use super::{MovablePod, Replacement, Search, State};
+use crate::alternatives::Breadth;
 use crate::consolidate::rehearsal;
 use crate::consolidate::{Candidate, Move};
 use crate::headroom::Stock;
@@ -17,8 +18,8 @@ use crate::space::{MEMORY, Vector};
 use crate::tally::Domains;
 use crate::{absorb, pack, report};
 
-/// One spot node is replaced only if this many cheaper types suit. With fewer, it would be replaced again and again
-/// down the price list.
+/// One spot node is replaced only if this many cheaper types suit, and by one of the cheapest so many. Otherwise it
+/// would be replaced again and again down the price list.
 const SPOT_TO_SPOT_TYPES: usize = 15;
 
 /// The state of a candidate's host before a trial, which is restored if the trial fails.
@@ -26,6 +27,15 @@ struct EmptiedHost {
     host: BinId,
     was_cordoned: bool,
     items: Vec<Item>,
+}
+
+/// A set of candidates whose pods have been taken off and given new places, as far as there were any.
+struct Trial {
+    emptied: Vec<EmptiedHost>,
+    shapes: Vec<ShapeId>,
+    /// The bins from this one on are the trial's new nodes.
+    first_new: BinId,
+    arrivals: Vec<Arrival>,
 }
 
 impl Search<'_> {
@@ -60,7 +70,8 @@ impl Search<'_> {
         mixes
     }
 
-    /// Returns whether the move was accepted. Hosts whose pods changed lately take pods only from outdated nodes.
+    /// Returns whether a move of the set, or of a part of it, was accepted. Hosts whose pods changed lately take pods
+    /// only from outdated nodes.
     pub(super) fn try_removing(&mut self, set: &[usize], replacement: Replacement) -> bool {
         let barred = if self.input.candidates[set[0]].is_outdated { &[][..] } else { &self.input.recently_changed };
         let newly_cordoned: Vec<BinId> =
@@ -68,14 +79,58 @@ impl Search<'_> {
         for host in &newly_cordoned {
             self.layout.bins[*host].is_cordoned = true;
         }
-        let is_removed = self.try_moving(set, replacement);
+        let needs_review = set.len() > 1 && !self.input.candidates[set[0]].is_outdated;
+        let set = if needs_review { self.without_bystanders(set) } else { Some(set.to_vec()) };
+        let is_removed = set.is_some_and(|set| self.try_moving(&set, replacement));
         for host in &newly_cordoned {
             self.layout.bins[*host].is_cordoned = false;
         }
         is_removed
     }
 
+    /// Leaves out each node that adds less to the set's saving than its own disruption is worth. Returns `None` if the
+    /// whole set saves too little.
+    fn without_bystanders(&mut self, set: &[usize]) -> Option<Vec<usize>> {
+        let candidates = &self.input.candidates;
+        let min_saving: f64 = set.iter().map(|index| candidates[*index].min_saving).sum();
+        let mut saving = self.estimate_saving(set).filter(|saving| *saving >= min_saving)?;
+        let mut kept = set.to_vec();
+        // Sets list their best used nodes last.
+        for index in set.iter().rev() {
+            let rest: Vec<usize> = kept.iter().copied().filter(|other| other != index).collect();
+            if !rest.is_empty()
+                && let Some(saving_without) = self.estimate_saving(&rest)
+                && saving - saving_without < candidates[*index].min_saving.max(1e-9)
+            {
+                kept = rest;
+                saving = saving_without;
+            }
+        }
+        Some(kept)
+    }
+
+    /// What removing the set would save if no gate stood in the way, or `None` if its pods would not all get a place.
+    fn estimate_saving(&mut self, set: &[usize]) -> Option<f64> {
+        let trial = self.begin_trial(set, Replacement::Cheaper);
+        let layout = &self.layout;
+        let old_cost: f64 = set.iter().map(|index| self.input.candidates[*index].price).sum();
+        let new_cost: f64 = (trial.first_new..layout.bins.len()).map(|bin| layout.size(bin).cost).sum();
+        let is_complete = trial.shapes.iter().all(|shape| layout.unplaced[*shape] == 0);
+        self.undo_trial(set, trial);
+        is_complete.then_some(old_cost - new_cost)
+    }
+
     fn try_moving(&mut self, set: &[usize], replacement: Replacement) -> bool {
+        let mut trial = self.begin_trial(set, replacement);
+        let Some(found) = self.evaluate(set, replacement, &trial.shapes, trial.first_new, &mut trial.arrivals) else {
+            self.undo_trial(set, trial);
+            return false;
+        };
+        self.accept(found, trial.first_new, &trial.arrivals);
+        true
+    }
+
+    fn begin_trial(&mut self, set: &[usize], replacement: Replacement) -> Trial {
         // The nodes stay in the topology, as they do for the scheduler while they drain.
         let mut before: Vec<EmptiedHost> = Vec::new();
         for index in set {
@@ -101,27 +156,25 @@ impl Search<'_> {
                 crate::mix::limit_spot(headroom, mix.spot_room());
             }
         }
-        let mut arrivals = self.reschedule(&shapes, max_cost);
-        let found = self.evaluate(set, replacement, &shapes, first_new, &mut arrivals);
-        if let Some(found) = found {
-            self.accept(found, first_new, &arrivals);
-            return true;
-        }
-        rehearsal::take_back(&mut self.layout, &mut arrivals);
-        while self.layout.bins.len() > first_new {
+        let arrivals = self.reschedule(&shapes, max_cost);
+        Trial { emptied: before, shapes, first_new, arrivals }
+    }
+
+    fn undo_trial(&mut self, set: &[usize], mut trial: Trial) {
+        rehearsal::take_back(&mut self.layout, &mut trial.arrivals);
+        while self.layout.bins.len() > trial.first_new {
             self.layout.undo_open();
         }
         self.refund(set, -1);
-        for EmptiedHost { host, was_cordoned, items } in before {
+        for EmptiedHost { host, was_cordoned, items } in trial.emptied {
             self.layout.bins[host].is_cordoned = was_cordoned;
             for item in items {
                 self.layout.place(host, item);
             }
         }
-        false
     }
 
-    /// A move must not cost a pod a preference that a node could meet, or provisioning's work would be undone.
+    /// A move must not cost a pod a preference that it has now, or provisioning's work would be undone.
     /// Without a `max_cost`, no node is launched.
     fn reschedule(&mut self, shapes: &[ShapeId], max_cost: Option<f64>) -> Vec<Arrival> {
         let first_new = self.layout.bins.len();
@@ -190,6 +243,7 @@ impl Search<'_> {
             waiting.entry(*shape).or_default().push(*pod);
         }
         let mut headroom = layout.headroom.clone();
+        let spot_nodes = if at_any_price { 0 } else { removed().filter(|each| each.footprint.is_spot).count() };
         let mut launches = Vec::new();
         for bin in first_new..layout.bins.len() {
             // A smaller type might hold the planned pods, but it was not rehearsed.
@@ -197,7 +251,12 @@ impl Search<'_> {
             let kept_free: Vector =
                 free.map(|(index, (room, used))| if index <= MEMORY { (room - used) * 3 / 4 } else { 0 }).collect();
             layout.set_spare(bin, kept_free);
-            let roomy = report::node(layout, bin, &mut headroom, markup);
+            let breadth = if spot_nodes == 1 && layout.is_spot(bin) {
+                Breadth::Cheapest(SPOT_TO_SPOT_TYPES)
+            } else {
+                Breadth::NearInPrice
+            };
+            let roomy = report::node(layout, bin, &mut headroom, markup, breadth);
             layout.set_spare(bin, layout.problem.space.zero());
             let mut node = roomy.filter(|node| !node.min_values_relaxed)?;
             for item in &layout.bins[bin].items {
@@ -209,8 +268,7 @@ impl Search<'_> {
             }
             launches.push(node);
         }
-        let swaps_spot = !at_any_price && removed().all(|each| each.footprint.is_spot);
-        if swaps_spot && !launches.iter().all(|node| self.may_replace_spot(node, set.len())) {
+        if spot_nodes > 0 && !launches.iter().all(|node| self.may_replace_spot(node, spot_nodes)) {
             return None;
         }
         if self.miscounts_a_spread(set) || self.adds_a_domain_for_others(&launches) {

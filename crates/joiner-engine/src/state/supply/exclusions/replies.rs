@@ -108,7 +108,8 @@ impl Exclusions {
         has_narrowed
     }
 
-    /// Whether reply after reply has blamed the zone, so that the next launch there will most likely fail too.
+    /// Whether the next launch in the zone may well fail too. That only puts it first, so one request that came to
+    /// nothing is enough. Errors that came beside instances must be repeated.
     pub fn is_zone_failing(&self, zone: &str) -> bool {
         self.zone_failures.get(zone).is_some_and(|replies| *replies >= CONFIRMATIONS)
     }
@@ -116,8 +117,9 @@ impl Exclusions {
     fn count_zone_failures(&mut self, outcome: &LaunchOutcome) {
         let blamed = outcome.failures.iter().filter_map(|failure| failure.machine.as_ref());
         let zones: BTreeSet<&String> = blamed.map(|machine| &machine.zone).collect();
+        let weight = if outcome.launched.is_empty() { CONFIRMATIONS } else { 1 };
         for zone in zones {
-            *self.zone_failures.entry(zone.clone()).or_default() += 1;
+            *self.zone_failures.entry(zone.clone()).or_default() += weight;
         }
         for machine in outcome.launched {
             self.zone_failures.remove(&machine.zone);
