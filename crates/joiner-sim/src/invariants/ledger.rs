@@ -75,8 +75,7 @@ pub struct Ledger {
     pub bindings: BTreeMap<Box<str>, Time>,
     /// Nodes as they were just before they lately went, shrank or got a taint.
     pub former_hosts: VecDeque<(Time, Host)>,
-    /// When a pod was last evicted, or a sound node launched.
-    pub last_activity: Time,
+    pub last_eviction: Time,
     catalog: OnceLock<Arc<Catalog>>,
 }
 
@@ -142,9 +141,6 @@ impl Ledger {
                 && world.node_faults.hit(&offering_key.instance_type, &offering_key.zone),
             last_reserved: instance.facts.reservation.map(|_| world.store.now),
         };
-        if !launch.is_spoiled {
-            self.last_activity = world.store.now;
-        }
         self.launches.insert(id.into(), launch);
         if let Some(request) = self.claim_requests.get_mut(&claim.metadata.name) {
             request.instance = Some(id.into());

@@ -180,7 +180,7 @@ impl Checker {
     }
 
     pub fn see_eviction(&mut self, world: &World, pod: &Pod) {
-        self.ledger.last_activity = world.store.now;
+        self.ledger.last_eviction = world.store.now;
         self.violations.extend(disruption::judge_eviction(world, pod));
     }
 

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::aws::AWS;
-use joiner_api::{CapacityBuffer, NodeClaim};
+use joiner_api::{CapacityBuffer, NodeClaim, Time};
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Resources};
 
-use super::ledger::{ClaimRequest, Ledger, instance_of};
+use super::ledger::{ClaimRequest, Launch, Ledger, instance_of};
 use super::liveness::{FAILED_BOOT, is_all_healthy};
 use super::{Invariant, Violation};
 use crate::notices::BROKEN;
@@ -36,10 +36,19 @@ pub fn judge(world: &World, ledger: &Ledger, rest: Duration) -> Vec<Violation> {
     inspection.check_static_pools();
     inspection.check_buffers();
     inspection.check_repair();
-    if world.store.now < ledger.last_activity + rest {
+    if world.store.now < last_activity(ledger) + rest {
         inspection.report(Invariant::Restless, "nodes are still being launched or drained".into());
     }
     inspection.found
+}
+
+/// When a pod was last evicted, or a sound node launched. A move that needs a node in a faulty zone must be tried again
+/// now and then, so a launch within a second of a spoiled one is part of that probe.
+fn last_activity(ledger: &Ledger) -> Time {
+    let (spoiled, sound): (Vec<&Launch>, Vec<&Launch>) = ledger.launches.values().partition(|launch| launch.is_spoiled);
+    let second = Duration::from_secs(1);
+    let is_probe = |at: &Time| spoiled.iter().any(|other| *at < other.at + second && other.at < *at + second);
+    sound.iter().map(|launch| launch.at).filter(|at| !is_probe(at)).fold(ledger.last_eviction, Ord::max)
 }
 
 /// The pod that a buffer keeps room for, and at least how many. `None` if its limits may make that fewer.
