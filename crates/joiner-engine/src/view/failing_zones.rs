@@ -16,7 +16,9 @@ impl View<'_> {
     /// Whether the pool's next node in the zone will most likely fail, at its launch or at its start.
     fn is_zone_failing(&self, pool: &str, zone: &str) -> bool {
         let pool = self.supply.pool(pool);
-        pool.is_some_and(|pool| pool.exclusions.is_zone_failing(zone) || pool.startups.failing_zone() == Some(zone))
+        pool.is_some_and(|pool| {
+            pool.exclusions.is_zone_failing(zone, self.now) || pool.startups.failing_zone() == Some(zone)
+        })
     }
 
     pub fn is_in_failing_zone(&self, snapshot: &Snapshot, node: &PlannedNode) -> bool {
@@ -76,17 +78,22 @@ impl View<'_> {
         }
     }
 
-    /// For each planned node, whether it is only for workloads that also need a new node in a failing zone. Such a node
-    /// is left to a later pass, which either avoids that zone or discounts it.
+    /// For each planned node, whether it is only for workloads that also need a new node in a zone that may fail.
+    /// Such a node is left to a later pass, which knows how that launch went.
     pub fn waits_on_failing_zone(&self, snapshot: &Snapshot, nodes: &[PlannedNode]) -> Vec<bool> {
+        let may_fail = |node: &PlannedNode| {
+            let pool = self.supply.pool(&snapshot.pools[node.pool].name);
+            pool.is_some_and(|pool| pool.exclusions.is_zone_doubtful(zone_of(snapshot, node), self.now))
+                || self.is_in_failing_zone(snapshot, node)
+        };
         let mut at_risk: Vec<&Arc<Pod>> = Vec::new();
-        for node in nodes.iter().filter(|node| self.is_in_failing_zone(snapshot, node)) {
+        for node in nodes.iter().filter(|node| may_fail(node)) {
             at_risk.extend(node.pods.iter().map(|pod| &snapshot.pods[*pod]));
         }
         let spread = at_risk.into_iter().filter(|pod| spreads_widely(pod));
         let workloads: BTreeSet<_> = spread.map(|pod| Arc::as_ptr(&pod.spec)).collect();
         let is_held_up = |pod: &usize| workloads.contains(&Arc::as_ptr(&snapshot.pods[*pod].spec));
-        let waits = |node: &PlannedNode| !self.is_in_failing_zone(snapshot, node) && node.pods.iter().all(is_held_up);
+        let waits = |node: &PlannedNode| !may_fail(node) && node.pods.iter().all(is_held_up);
         nodes.iter().map(waits).collect()
     }
 }

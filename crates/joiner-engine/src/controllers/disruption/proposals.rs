@@ -74,7 +74,15 @@ impl DisruptionController {
                 out.cluster_changed(view);
                 continue;
             };
-            if !nodes.iter().all(|each| has_waited(each, view)) || risks_other_replacements(input, found, view) {
+            if !nodes.iter().all(|each| has_waited(each, view)) {
+                continue;
+            }
+            if risks_other_replacements(input, found, view) {
+                let report = Report::debug("node stays").event("DisruptionBlocked");
+                let report = report.detail("one of its replacements is in a zone where launches have lately failed");
+                for each in &nodes {
+                    out.report_throttled(view.about_claim_and_node(&each.claim, report.clone()));
+                }
                 continue;
             }
             // A node that is not ready counts against the budget already.

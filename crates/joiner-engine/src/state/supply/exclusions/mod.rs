@@ -74,8 +74,7 @@ pub struct Exclusions {
     unclassified: UnclassifiedFailures,
     /// How many replies have refused an offering in each zone, since the zone last launched one.
     zone_refusals: BTreeMap<String, u32>,
-    /// How many replies have blamed each zone for any cause, since the zone last launched.
-    zone_failures: BTreeMap<String, u32>,
+    zone_failures: BTreeMap<String, replies::ZoneFailures>,
     /// How many replies have found only sold-out offerings, since the last launch.
     sold_out_replies: u32,
     pub dry_runs: DryRuns,
@@ -187,7 +186,6 @@ impl Exclusions {
         self.scopes.retain(|_, exclusion| exclusion.until + STRIKE_MEMORY > now);
         if self.scopes.is_empty() {
             self.zone_refusals.clear();
-            self.zone_failures.clear();
             self.sold_out_replies = 0;
         }
         for denials in self.denials.values_mut() {

@@ -8,7 +8,7 @@ use joiner_api::Time;
 use joiner_model::{Catalog, OfferingKey};
 
 use super::denials::Denials;
-use super::{Exclusions, Scope, Span, UNEXPLAINED, USUAL_SPAN};
+use super::{Exclusions, STRIKE_MEMORY, Scope, Span, UNEXPLAINED, USUAL_SPAN};
 use crate::cloud::{Cause, Failure};
 use crate::time::{minutes, seconds};
 
@@ -16,6 +16,15 @@ use crate::time::{minutes, seconds};
 const CONFIRMATIONS: u32 = 3;
 /// This span is short, because other types may launch in the zone, and only a launch can show that.
 const REFUSING_ZONE: Span = Span { first: seconds(30), max: minutes(2) };
+
+/// The replies that have blamed a zone since it last launched.
+#[derive(Default)]
+pub struct ZoneFailures {
+    replies: u32,
+    /// Whether one of them brought no instance in any other zone either.
+    has_failed_request: bool,
+    last: Time,
+}
 
 /// One request and its definite outcome.
 pub struct LaunchOutcome<'a> {
@@ -60,7 +69,7 @@ impl Exclusions {
     pub fn learn(&mut self, now: Time, catalog: &Catalog, outcome: &LaunchOutcome, denied_for: Duration) -> bool {
         // This comes first, since it must see which of the refusals are new.
         self.learn_of_zones(now, outcome);
-        self.count_zone_failures(outcome);
+        self.count_zone_failures(now, outcome);
         let is_request_sound = outcome.is_request_sound();
         let is_denial_local = outcome.is_denied_in_one_zone();
         let mut has_narrowed = !is_denial_local && self.learn_of_denials(now, catalog, outcome, denied_for);
@@ -108,18 +117,29 @@ impl Exclusions {
         has_narrowed
     }
 
-    /// Whether the next launch in the zone may well fail too. That only puts it first, so one request that came to
-    /// nothing is enough. Errors that came beside instances must be repeated.
-    pub fn is_zone_failing(&self, zone: &str) -> bool {
-        self.zone_failures.get(zone).is_some_and(|replies| *replies >= CONFIRMATIONS)
+    /// Whether reply after reply has blamed the zone, so that the next launch there will most likely fail too.
+    pub fn is_zone_failing(&self, zone: &str, now: Time) -> bool {
+        self.recent_failures(zone, now).is_some_and(|failures| failures.replies >= CONFIRMATIONS)
     }
 
-    fn count_zone_failures(&mut self, outcome: &LaunchOutcome) {
-        let blamed = outcome.failures.iter().filter_map(|failure| failure.machine.as_ref());
-        let zones: BTreeSet<&String> = blamed.map(|machine| &machine.zone).collect();
-        let weight = if outcome.launched.is_empty() { CONFIRMATIONS } else { 1 };
+    /// Whether a request for the zone has come to nothing. That is reason enough to try the zone before others.
+    pub fn is_zone_doubtful(&self, zone: &str, now: Time) -> bool {
+        self.recent_failures(zone, now).is_some_and(|failures| failures.has_failed_request)
+    }
+
+    fn recent_failures(&self, zone: &str, now: Time) -> Option<&ZoneFailures> {
+        self.zone_failures.get(zone).filter(|failures| now < failures.last + STRIKE_MEMORY)
+    }
+
+    fn count_zone_failures(&mut self, now: Time, outcome: &LaunchOutcome) {
+        // A quota holds for the whole region, whichever zone the reply names.
+        let local = outcome.failures.iter().filter(|failure| failure.cause != Cause::Quota);
+        let zones: BTreeSet<&String> = local.filter_map(|failure| Some(&failure.machine.as_ref()?.zone)).collect();
         for zone in zones {
-            *self.zone_failures.entry(zone.clone()).or_default() += weight;
+            let failures = self.zone_failures.entry(zone.clone()).or_default();
+            failures.replies += 1;
+            failures.has_failed_request |= outcome.launched.is_empty();
+            failures.last = now;
         }
         for machine in outcome.launched {
             self.zone_failures.remove(&machine.zone);
@@ -215,14 +235,17 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_denial_in_one_zone_beside_an_instance_bars_no_type() {
-        let machine = |name: &str, zone: &str| OfferingKey {
+    fn machine(name: &str, zone: &str) -> OfferingKey {
+        OfferingKey {
             instance_type: name.into(),
             zone: zone.into(),
             capacity_type: CapacityType::Spot,
             reservation: None,
-        };
+        }
+    }
+
+    #[test]
+    fn a_denial_in_one_zone_beside_an_instance_bars_no_type() {
         let asked = [machine("m5.large", "a"), machine("m5.large", "b"), machine("c5.large", "b")];
         let denial = Failure {
             cause: Cause::TypeDenied,
@@ -235,5 +258,21 @@ mod tests {
         exclusions.learn(Time(0), &Catalog::default(), &outcome, minutes(60));
         let avoided: Vec<String> = exclusions.entries().into_iter().map(|avoided| avoided.scope).collect();
         assert_eq!(avoided, ["spot m5.large in a"]);
+    }
+
+    #[test]
+    fn a_zone_counts_as_failing_for_half_an_hour_and_never_for_a_quota() {
+        let after_three_replies = |cause: Cause| {
+            let asked = [machine("m5.large", "a")];
+            let failure = Failure { cause, machine: Some(asked[0].clone()), reason: "Refused", message: String::new() };
+            let outcome = LaunchOutcome { asked: &asked, launched: &[], failures: &[failure] };
+            let mut exclusions = Exclusions::default();
+            for _ in 0..3 {
+                exclusions.learn(Time(0), &Catalog::default(), &outcome, minutes(60));
+            }
+            [29, 30].map(|later| exclusions.is_zone_failing("a", Time(0) + minutes(later)))
+        };
+        assert_eq!(after_three_replies(Cause::InsufficientCapacity), [true, false]);
+        assert_eq!(after_three_replies(Cause::Quota), [false, false]);
     }
 }
