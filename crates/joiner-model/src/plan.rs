@@ -2,7 +2,7 @@
 
 use joiner_api::{Labels, Requirement};
 
-use crate::{OfferingId, Refusal, Resources};
+use crate::{OfferingId, Refusal, Resources, Snapshot};
 
 /// Where each pod of a [`crate::Snapshot`] goes. Indices refer to that snapshot.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -44,6 +44,14 @@ pub struct PlannedNode {
     /// The requests of its pods and DaemonSet pods.
     pub requests: Resources,
     pub pods: Vec<usize>,
+}
+
+impl PlannedNode {
+    /// The zone of the offering that it was sized for.
+    pub fn zone<'a>(&self, snapshot: &'a Snapshot) -> &'a str {
+        let catalog = &snapshot.pools[self.pool].catalog;
+        &catalog.zones[catalog.offerings[self.offering].zone].name
+    }
 }
 
 impl Plan {

@@ -54,6 +54,7 @@ impl View<'_> {
         let input = ConsolidationInput {
             snapshot,
             recently_changed,
+            unproven_zones: self.unproven_zones(),
             spot_to_spot: self.settings.spot_to_spot,
             ..ConsolidationInput::default()
         };

@@ -22,7 +22,14 @@ impl View<'_> {
     }
 
     pub fn is_in_failing_zone(&self, snapshot: &Snapshot, node: &PlannedNode) -> bool {
-        self.is_zone_failing(&snapshot.pools[node.pool].name, zone_of(snapshot, node))
+        self.is_zone_failing(&snapshot.pools[node.pool].name, node.zone(snapshot))
+    }
+
+    /// The zones that have failed some pool, however long ago, and have not launched for it since.
+    pub fn unproven_zones(&self) -> Vec<String> {
+        let pools = self.cluster.pools().keys().filter_map(|pool| self.supply.pool(pool.name()));
+        let zones = pools.flat_map(|pool| pool.exclusions.unproven_zones().chain(pool.startups.failing_zone()));
+        zones.map(String::from).collect()
     }
 
     /// The planned pods that are to wait for the node. If it tries a zone whose last nodes failed to start, only one pod
@@ -30,7 +37,7 @@ impl View<'_> {
     pub fn pods_to_assign<'s>(&self, snapshot: &'s Snapshot, node: &PlannedNode) -> Vec<&'s Arc<Pod>> {
         let mut pods: Vec<&Arc<Pod>> = node.pods.iter().map(|pod| &snapshot.pods[*pod]).collect();
         let failing = self.supply.pool(&snapshot.pools[node.pool].name).and_then(|pool| pool.startups.failing_zone());
-        if failing == Some(zone_of(snapshot, node))
+        if failing == Some(node.zone(snapshot))
             && let Some(first) = pods.iter().copied().find(|pod| spreads_widely(pod))
         {
             pods.retain(|pod| pod.key == first.key || !spreads_widely(pod));
@@ -83,7 +90,7 @@ impl View<'_> {
     pub fn waits_on_failing_zone(&self, snapshot: &Snapshot, nodes: &[PlannedNode]) -> Vec<bool> {
         let may_fail = |node: &PlannedNode| {
             let pool = self.supply.pool(&snapshot.pools[node.pool].name);
-            pool.is_some_and(|pool| pool.exclusions.is_zone_doubtful(zone_of(snapshot, node), self.now))
+            pool.is_some_and(|pool| pool.exclusions.is_zone_doubtful(node.zone(snapshot), self.now))
                 || self.is_in_failing_zone(snapshot, node)
         };
         let mut at_risk: Vec<&Arc<Pod>> = Vec::new();
@@ -96,9 +103,4 @@ impl View<'_> {
         let waits = |node: &PlannedNode| !may_fail(node) && node.pods.iter().all(is_held_up);
         nodes.iter().map(waits).collect()
     }
-}
-
-fn zone_of<'a>(snapshot: &'a Snapshot, node: &PlannedNode) -> &'a str {
-    let catalog = &snapshot.pools[node.pool].catalog;
-    &catalog.zones[catalog.offerings[node.offering].zone].name
 }

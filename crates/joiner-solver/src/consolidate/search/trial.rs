@@ -271,6 +271,9 @@ impl Search<'_> {
         if spot_nodes > 0 && !launches.iter().all(|node| self.may_replace_spot(node, spot_nodes)) {
             return None;
         }
+        if is_outdated && set.len() > 1 && launches.len() > 1 && launches.iter().any(|node| self.is_unproven(node)) {
+            return None;
+        }
         if self.miscounts_a_spread(set) || self.adds_a_domain_for_others(&launches) {
             return None;
         }
@@ -292,6 +295,10 @@ impl Search<'_> {
         }
         layout.headroom = headroom;
         Some(Move { removes: set.to_vec(), launches, saving })
+    }
+
+    fn is_unproven(&self, node: &PlannedNode) -> bool {
+        self.input.unproven_zones.iter().any(|zone| zone == node.zone(&self.input.snapshot))
     }
 
     fn may_replace_spot(&self, node: &PlannedNode, replaced: usize) -> bool {

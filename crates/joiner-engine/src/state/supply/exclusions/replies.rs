@@ -127,6 +127,10 @@ impl Exclusions {
         self.recent_failures(zone, now).is_some_and(|failures| failures.has_failed_request)
     }
 
+    pub fn unproven_zones(&self) -> impl Iterator<Item = &str> {
+        self.zone_failures.iter().filter(|(_, failures)| failures.has_failed_request).map(|(zone, _)| zone.as_str())
+    }
+
     fn recent_failures(&self, zone: &str, now: Time) -> Option<&ZoneFailures> {
         self.zone_failures.get(zone).filter(|failures| now < failures.last + STRIKE_MEMORY)
     }
