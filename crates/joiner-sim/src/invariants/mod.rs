@@ -47,7 +47,7 @@ pub struct Checker {
     spot_shares: SpotShares,
     budgets: Budgets,
     liveness: Liveness,
-    /// The nodes whose claims have had a termination deadline.
+    /// The provider IDs of the claims that have had a termination deadline.
     deadlines: BTreeSet<String>,
     pub violations: Vec<Violation>,
 }
@@ -96,7 +96,7 @@ impl Checker {
         if let Some(Object::Claim(claim)) = &change.new
             && claim.metadata.annotation(keys::TERMINATION_DEADLINE).is_some()
         {
-            self.deadlines.insert(claim.status.node_name.clone());
+            self.deadlines.insert(claim.status.provider_id.clone());
         }
     }
 
@@ -185,7 +185,8 @@ impl Checker {
     }
 
     pub fn see_pod_deletion(&mut self, world: &World, pod: &Pod) {
-        let had_deadline = pod.node.as_deref().is_some_and(|node| self.deadlines.contains(node));
+        let node = pod.node.as_deref().and_then(|name| world.store.node(&name.into()));
+        let had_deadline = node.is_some_and(|node| self.deadlines.contains(&node.provider_id));
         self.violations.extend(disruption::judge_pod_deletion(world, pod, had_deadline));
     }
 
