@@ -77,6 +77,8 @@ pub enum KubeCall {
     Evict {
         key: Key,
         uid: String,
+        /// If this is given, a pod that has changed since is not evicted.
+        resource_version: Option<String>,
     },
     /// Reads any object by its path. Answered by [`KubeReply::Document`].
     Read(String),

@@ -69,6 +69,11 @@ impl World {
             {
                 rejected(409)
             }
+            (KubeCall::Evict { resource_version: Some(version), .. }, Object::Pod(pod))
+                if *version != *pod.resource_version =>
+            {
+                rejected(409)
+            }
             (KubeCall::Evict { .. }, Object::Pod(pod)) => self.evict(pod),
             (KubeCall::Patch { .. }, Object::Pod(_)) if !self.scenario.may_steer => rejected(403),
             (KubeCall::Patch { body, status: false, .. }, Object::Pod(pod)) => {

@@ -87,7 +87,7 @@ impl Sabotage {
     /// The request as it reaches the API server, or `None` if it is refused on the way.
     pub(crate) fn tamper(self, store: &Store, call: KubeCall) -> Option<KubeCall> {
         let is_refused = match (self, &call) {
-            (Self::DeleteForEviction, KubeCall::Evict { key, uid }) => {
+            (Self::DeleteForEviction, KubeCall::Evict { key, uid, .. }) => {
                 return Some(KubeCall::Delete {
                     kind: Kind::Pod,
                     key: key.clone(),

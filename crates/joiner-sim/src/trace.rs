@@ -79,7 +79,7 @@ fn request_line(call: &KubeCall) -> String {
         KubeCall::Delete { kind, key, uid, grace_seconds } => {
             format!("DELETE {kind} {key} {uid} {}", serde_json::json!(grace_seconds))
         }
-        KubeCall::Evict { key, uid } => format!("POST Pod {key}/eviction {uid}"),
+        KubeCall::Evict { key, uid, resource_version } => format!("POST Pod {key}/eviction {uid} {resource_version:?}"),
         KubeCall::Read(path) => format!("GET {path}"),
         KubeCall::ReadTemplate { plural, key } => format!("GET {plural} {key}"),
         KubeCall::Remove(path) => format!("DELETE {path}"),

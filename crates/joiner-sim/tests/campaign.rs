@@ -52,6 +52,14 @@ fn seeds_that_would_repeat_one_mistake_for_ever_pass() {
     }
 }
 
+/// A pod that wants a surge becomes Ready while its watch lags.
+#[test]
+fn seeds_in_which_a_pod_starts_to_serve_just_before_its_eviction_pass() {
+    for seed in [1468, 1665, 2618] {
+        assert_eq!(violations(random_scenario(seed)), [], "seed {seed}");
+    }
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

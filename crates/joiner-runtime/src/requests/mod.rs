@@ -95,12 +95,12 @@ impl Requests {
                 }
                 self.reply_with(kind, &answer)
             }
-            KubeCall::Evict { key, uid } => {
+            KubeCall::Evict { key, uid, resource_version } => {
                 let eviction = json!({
                     "apiVersion": "policy/v1",
                     "kind": "Eviction",
                     "metadata": {"name": key.name(), "namespace": key.namespace()},
-                    "deleteOptions": {"preconditions": {"uid": uid}},
+                    "deleteOptions": {"preconditions": {"uid": uid, "resourceVersion": resource_version}},
                 });
                 api.send(Method::POST, &(path(Kind::Pod, &key) + "/eviction"), Some(&eviction)).await?;
                 Ok(KubeReply::Done(Vec::new()))

@@ -47,7 +47,7 @@ impl Rig {
 }
 
 fn evict(key: &str) -> KubeCall {
-    KubeCall::Evict { key: key.into(), uid: "1".into() }
+    KubeCall::Evict { key: key.into(), uid: "1".into(), resource_version: None }
 }
 
 fn patch(kind: Kind, key: &str, status: bool) -> KubeCall {

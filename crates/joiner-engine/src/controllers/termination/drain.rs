@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{NodeClaim, Time};
-use joiner_model::{EvictionVerdict, Kind, Node, Pod};
+use joiner_model::{EvictionVerdict, Kind, Node, Pod, Surge};
 
 use super::surge::Surges;
 use crate::actions::protections::{report_invalid_protection, report_timed_protection};
 use crate::objects::claims::{skips_waits, termination_deadline};
+use crate::objects::surges::is_serving;
 use crate::outbox::Outbox;
 use crate::outbox::pending::{ObjectVersion, WritePurpose};
 use crate::outbox::queue::Task;
@@ -131,7 +132,10 @@ fn evict_unless_protected(
     }
     let reason = claim.and_then(|claim| claim.status.conditions.get("DisruptionReason"));
     let reason = reason.map_or("Forceful Termination", |found| &found.reason).to_owned();
-    let call = KubeCall::Evict { key: pod.key.clone(), uid: pod.uid.to_string() };
+    // Such a pod gets no surge only because it serves nobody, which may have changed a moment ago.
+    let is_version_bound = pod.surge == Surge::Wanted && !is_serving(pod);
+    let resource_version = is_version_bound.then(|| pod.resource_version.to_string());
+    let call = KubeCall::Evict { key: pod.key.clone(), uid: pod.uid.to_string(), resource_version };
     out.write(ObjectVersion::of_pod(pod), call, WritePurpose::Evict { pod: pod.clone(), reason });
     let budgets = match view.cluster.supporting().eviction_verdict(pod) {
         EvictionVerdict::Allowed => return None,
