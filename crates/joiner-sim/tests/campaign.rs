@@ -27,10 +27,10 @@ fn seeds_that_hit_rare_races_pass() {
     }
 }
 
-/// At a cap, waiting pods take one of two replacements.
+/// At a cap, waiting pods take one of two replacements. A pod arrives on a replacement and repels the one that it is for.
 #[test]
 fn seeds_in_which_a_moves_room_is_not_its_own_pass() {
-    for seed in [645, 1566, 1719] {
+    for seed in [645, 1566, 1719, 1369, 5854] {
         assert_eq!(violations(random_scenario(seed)), [], "seed {seed}");
     }
 }

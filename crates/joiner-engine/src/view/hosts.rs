@@ -89,6 +89,14 @@ impl<'a> View<'a> {
         !host.pods.iter().map(|pod| &pod.spec.requests).sum::<Resources>().fits_in(&host.allocatable)
     }
 
+    /// Whether a pod that has arrived on the claim's node may keep its assigned pods away, whatever room is left.
+    pub fn has_rival_pods(&self, claim: &Key) -> bool {
+        let Some(node) = self.cluster.claims().get(claim).map(|claim| &claim.status.node_name) else { return false };
+        let is_exclusive = |pod: &Arc<Pod>| !pod.spec.anti_affinity.is_empty() || !pod.spec.ports.is_empty();
+        let arrived = self.cluster.pods_on(node).filter(|pod| pod.is_reschedulable());
+        self.cluster.has_workload_on(node) && arrived.chain(self.assigned_pods(claim)).any(is_exclusive)
+    }
+
     /// The hosts that are still starting come last.
     pub fn hosts(&self) -> Vec<Host> {
         let cluster = &self.cluster;

@@ -29,7 +29,7 @@ impl DisruptionController {
             };
             let mut is_in_doubt = command.room_changes != state.in_flight.removals.room_changes();
             for replacement in &removal.replacements {
-                if state.view().is_overbooked(replacement) {
+                if state.view().is_overbooked(replacement) || state.view().has_rival_pods(replacement) {
                     release_assignments(replacement, state, out);
                     is_in_doubt = true;
                 }
