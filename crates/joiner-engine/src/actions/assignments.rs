@@ -10,6 +10,7 @@ use joiner_model::{Key, Pod, Resources};
 use crate::actions::corrections::learn_from_refusal;
 use crate::names;
 use crate::objects::claims::planned_pods;
+use crate::objects::pods::spreads_widely;
 use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
 use crate::report::Report;
@@ -72,13 +73,12 @@ pub fn withdraw_void_assignments(state: &mut State) {
     let needs_place = |pod: &Pod| view.cluster.node_of_pod(pod).is_none_or(|node| view.is_leaving(node));
     let mut void: Vec<Key> = Vec::new();
     for key in view.in_flight.assignments.claims() {
-        let is_sound = view
-            .cluster
-            .claims()
-            .get(key)
-            .is_some_and(|claim| !claim.metadata.is_deleting() && !view.is_overdue(claim));
+        let claim = view.cluster.claims().get(key);
+        let is_sound = claim.is_some_and(|claim| !claim.metadata.is_deleting() && !view.is_overdue(claim));
+        let is_lost_probe = claim.is_some_and(|claim| view.is_lost_probe(claim));
+        let should_wait = |pod: &Pod| needs_place(pod) && !(is_lost_probe && pod.node.is_none() && spreads_widely(pod));
         for pod in view.in_flight.assignments.pods_of(key) {
-            if !is_sound || !view.cluster.pods().get(pod).is_some_and(|pod| needs_place(pod)) {
+            if !is_sound || !view.cluster.pods().get(pod).is_some_and(|pod| should_wait(pod)) {
                 void.push(pod.clone());
             }
         }

@@ -5,12 +5,16 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use joiner_api::{NodeClaim, Requirement, keys};
 use joiner_model::{Host, PlannedNode, Pod, Snapshot};
 
 use crate::objects::pods::spreads_widely;
+use crate::time::minutes;
 use crate::view::View;
+
+const PROBE_JOINS_WITHIN: Duration = minutes(4);
 
 impl View<'_> {
     /// Whether the pool's next node in the zone will most likely fail, at its launch or at its start.
@@ -25,24 +29,20 @@ impl View<'_> {
         self.is_zone_failing(&snapshot.pools[node.pool].name, node.zone(snapshot))
     }
 
-    /// The zones that have failed some pool, however long ago, and have not launched for it since.
+    /// The zones that have failed some pool in the last hours, and have not launched for it since.
     pub fn unproven_zones(&self) -> Vec<String> {
         let pools = self.cluster.pools().keys().filter_map(|pool| self.supply.pool(pool.name()));
-        let zones = pools.flat_map(|pool| pool.exclusions.unproven_zones().chain(pool.startups.failing_zone()));
+        let zones = pools.flat_map(|pool| pool.exclusions.unproven_zones(self.now).chain(pool.startups.failing_zone()));
         zones.map(String::from).collect()
     }
 
-    /// The planned pods that are to wait for the node. If it tries a zone whose last nodes failed to start, only one pod
-    /// with a hard spread does. The next pass finds out whether the others can run elsewhere.
-    pub fn pods_to_assign<'s>(&self, snapshot: &'s Snapshot, node: &PlannedNode) -> Vec<&'s Arc<Pod>> {
-        let mut pods: Vec<&Arc<Pod>> = node.pods.iter().map(|pod| &snapshot.pods[*pod]).collect();
-        let failing = self.supply.pool(&snapshot.pools[node.pool].name).and_then(|pool| pool.startups.failing_zone());
-        if failing == Some(node.zone(snapshot))
-            && let Some(first) = pods.iter().copied().find(|pod| spreads_widely(pod))
-        {
-            pods.retain(|pod| pod.key == first.key || !spreads_widely(pod));
-        }
-        pods
+    /// Whether the claim tries a zone whose last nodes failed to start, and has had time to bring a node but has not.
+    /// The scheduler may know nothing of that zone, so the pods of a hard spread may well be able to run without it.
+    pub fn is_lost_probe(&self, claim: &NodeClaim) -> bool {
+        let failing = self.supply.pool(claim.pool()).and_then(|pool| pool.startups.failing_zone());
+        failing.is_some_and(|zone| claim.metadata.label(keys::ZONE) == Some(zone))
+            && self.cluster.node_of(claim).is_none()
+            && self.now >= claim.metadata.created() + PROBE_JOINS_WITHIN
     }
 
     /// The claims that are starting in a zone where their pool's last nodes failed to.

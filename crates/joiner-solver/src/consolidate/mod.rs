@@ -65,7 +65,8 @@ pub struct ConsolidationInput {
     pub spot_to_spot: bool,
     /// Hosts whose pods have changed lately. They take no pods that move only to save money.
     pub recently_changed: Vec<usize>,
-    /// Zones in which a launch may well fail. Outdated nodes that need one go singly, so that a failure wastes little.
+    /// Zones in which a launch may well fail. A move that needs one has no other replacement, unless it is that of a
+    /// single outdated node.
     pub unproven_zones: Vec<String>,
     /// The moves that remain of the last proposal's `planned_moves`. They are tried first, so that a search need not
     /// find them again.

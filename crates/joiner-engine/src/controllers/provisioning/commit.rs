@@ -54,8 +54,8 @@ pub fn commit_plan(snapshot: &Snapshot, plan: &Plan, took: Duration, state: &mut
     let waits = state.view().waits_on_failing_zone(snapshot, &plan.nodes);
     for (node, _) in plan.nodes.iter().zip(waits).filter(|(_, waits)| !waits) {
         let Some(claim) = draft_claim(snapshot, node, "provisioned", state, out) else { continue };
-        let mut pods = state.view().pods_to_assign(snapshot, node);
-        pods.retain(|pod| still_waits(pod, &state.cluster));
+        let pods: Vec<&Arc<Pod>> =
+            node.pods.iter().map(|pod| &snapshot.pods[*pod]).filter(|pod| still_waits(pod, &state.cluster)).collect();
         charge_launch_to_move(pods.iter().copied(), node.price, state, out);
         for pod in pods {
             assign_pod(pod, &claim, state, out);

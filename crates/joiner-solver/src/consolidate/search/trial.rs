@@ -271,7 +271,8 @@ impl Search<'_> {
         if spot_nodes > 0 && !launches.iter().all(|node| self.may_replace_spot(node, spot_nodes)) {
             return None;
         }
-        if is_outdated && set.len() > 1 && launches.len() > 1 && launches.iter().any(|node| self.is_unproven(node)) {
+        let has_no_choice = is_outdated && set.len() == 1;
+        if !has_no_choice && launches.len() > 1 && launches.iter().any(|node| self.is_unproven(node)) {
             return None;
         }
         if self.miscounts_a_spread(set) || self.adds_a_domain_for_others(&launches) {

@@ -14,6 +14,8 @@ use crate::time::{minutes, seconds};
 
 /// So many replies in a row must point the same way before an exclusion goes beyond what they blame.
 const CONFIRMATIONS: u32 = 3;
+/// This is long, because each test of a zone by a move with several replacements wastes the others.
+const UNPROVEN_FOR: Duration = minutes(6 * 60);
 /// This span is short, because other types may launch in the zone, and only a launch can show that.
 const REFUSING_ZONE: Span = Span { first: seconds(30), max: minutes(2) };
 
@@ -127,8 +129,10 @@ impl Exclusions {
         self.recent_failures(zone, now).is_some_and(|failures| failures.has_failed_request)
     }
 
-    pub fn unproven_zones(&self) -> impl Iterator<Item = &str> {
-        self.zone_failures.iter().filter(|(_, failures)| failures.has_failed_request).map(|(zone, _)| zone.as_str())
+    pub fn unproven_zones(&self, now: Time) -> impl Iterator<Item = &str> {
+        let is_unproven =
+            move |failures: &ZoneFailures| failures.has_failed_request && now < failures.last + UNPROVEN_FOR;
+        self.zone_failures.iter().filter(move |(_, failures)| is_unproven(failures)).map(|(zone, _)| zone.as_str())
     }
 
     fn recent_failures(&self, zone: &str, now: Time) -> Option<&ZoneFailures> {
@@ -274,9 +278,10 @@ mod tests {
             for _ in 0..3 {
                 exclusions.learn(Time(0), &Catalog::default(), &outcome, minutes(60));
             }
-            [29, 30].map(|later| exclusions.is_zone_failing("a", Time(0) + minutes(later)))
+            let failing = [29, 30].map(|later| exclusions.is_zone_failing("a", Time(0) + minutes(later)));
+            (failing, [359, 360].map(|later| exclusions.unproven_zones(Time(0) + minutes(later)).count()))
         };
-        assert_eq!(after_three_replies(Cause::InsufficientCapacity), [true, false]);
-        assert_eq!(after_three_replies(Cause::Quota), [false, false]);
+        assert_eq!(after_three_replies(Cause::InsufficientCapacity), ([true, false], [1, 0]));
+        assert_eq!(after_three_replies(Cause::Quota), ([false, false], [0, 0]));
     }
 }
