@@ -36,19 +36,10 @@ pub fn judge(world: &World, ledger: &Ledger, rest: Duration) -> Vec<Violation> {
     inspection.check_static_pools();
     inspection.check_buffers();
     inspection.check_repair();
-    if world.store.now < last_activity(ledger) + rest {
+    if world.store.now < inspection.last_activity() + rest {
         inspection.report(Invariant::Restless, "nodes are still being launched or drained".into());
     }
     inspection.found
-}
-
-/// When a pod was last evicted, or a sound node launched. A move that needs a node in a faulty zone must be tried again
-/// now and then, so a launch within a second of a spoiled one is part of that probe.
-fn last_activity(ledger: &Ledger) -> Time {
-    let (spoiled, sound): (Vec<&Launch>, Vec<&Launch>) = ledger.launches.values().partition(|launch| launch.is_spoiled);
-    let second = Duration::from_secs(1);
-    let is_probe = |at: &Time| spoiled.iter().any(|other| *at < other.at + second && other.at < *at + second);
-    sound.iter().map(|launch| launch.at).filter(|at| !is_probe(at)).fold(ledger.last_eviction, Ord::max)
 }
 
 /// The pod that a buffer keeps room for, and at least how many. `None` if its limits may make that fewer.
@@ -108,11 +99,28 @@ impl Inspection<'_> {
         claim.status.conditions.is_true("Drifted") && node.is_some_and(has_protected_pod)
     }
 
-    fn is_recent_probe(&self, request: &ClaimRequest) -> bool {
+    /// When a pod was last evicted, or a sound node launched. A drifted node that needs a replacement in a faulty zone
+    /// must be tried again now and then, so the replacements that are asked for with that one are part of the probe.
+    fn last_activity(&self) -> Time {
+        let requests = &self.ledger.claim_requests;
+        let has_drifted = self.world.store.claims().any(|claim| claim.status.conditions.is_true("Drifted"));
+        let probes: Vec<Time> = requests.values().filter(|each| self.is_probe(each)).map(|each| each.horizon).collect();
+        let second = Duration::from_secs(1);
+        let is_beside_probe = |launch: &Launch| {
+            let Some(own) = requests.get(&launch.claim) else { return false };
+            has_drifted && probes.iter().any(|probe| own.horizon < *probe + second && *probe < own.horizon + second)
+        };
+        let sound = self.ledger.launches.values().filter(|launch| !launch.is_spoiled && !is_beside_probe(launch));
+        sound.map(|launch| launch.at).fold(self.ledger.last_eviction, Ord::max)
+    }
+
+    fn is_probe(&self, request: &ClaimRequest) -> bool {
         let launch = request.instance.as_ref().and_then(|id| self.ledger.launches.get(id));
-        !is_all_healthy(self.ledger.configs.current())
-            && launch.is_none_or(|launch| launch.is_spoiled)
-            && self.world.store.now < request.horizon + self.world.scenario.boot.1 + FAILED_BOOT
+        !is_all_healthy(self.ledger.configs.current()) && launch.is_none_or(|launch| launch.is_spoiled)
+    }
+
+    fn is_recent_probe(&self, request: &ClaimRequest) -> bool {
+        self.is_probe(request) && self.world.store.now < request.horizon + self.world.scenario.boot.1 + FAILED_BOOT
     }
 
     fn check_instances(&mut self) {
