@@ -38,7 +38,7 @@ fn seeds_in_which_a_moves_room_is_not_its_own_pass() {
 /// A hard spread counts on a zone that keeps failing, for pending pods, for a buffer, and for a move.
 #[test]
 fn seeds_with_a_hard_spread_over_a_failing_zone_pass() {
-    for seed in [213, 1778, 3625, 3078, 3282, 3845, 4199, 4975, 428, 739, 2411, 4764] {
+    for seed in [213, 1778, 3625, 3078, 3282, 3845, 4199, 4975, 428, 739, 2411, 4764, 3528] {
         assert_eq!(violations(random_scenario(seed)), [], "seed {seed}");
     }
 }

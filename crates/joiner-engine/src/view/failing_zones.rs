@@ -73,8 +73,12 @@ impl View<'_> {
             let node = self.cluster.node_of(claim);
             names.insert(node.map_or(&claim.metadata.name, |node| &node.metadata.name));
             zones.insert((claim.pool(), claim.metadata.label(keys::ZONE).unwrap_or_default()));
-            // The scheduler counts the zone of any node that exists.
-            joined.extend(node.map(|node| Host { closed: true, ..self.host_of_node(node) }));
+            // The scheduler counts the zone of any node that exists, and this one may be about to.
+            let host = match node {
+                Some(node) => Some(self.host_of_node(node)),
+                None => self.bare_host_of_claim(claim).filter(|_| !self.is_lost_probe(claim)),
+            };
+            joined.extend(host.map(|host| Host { closed: true, ..host }));
         }
         snapshot.hosts.retain(|host| !names.contains(host.name.as_str()));
         snapshot.hosts.extend(joined);
