@@ -73,11 +73,12 @@ fn a_broken_write_overlay_and_a_broken_precondition_each_double_a_launch() {
     let is_doubled = |scenario: Scenario| {
         simulate(scenario, &mut |_| {}).violations.iter().any(|each| each.invariant == Invariant::Doubled)
     };
-    let faults = Faults { until: Duration::from_secs(60), restart_watch: 0.3, delay: 0.05, ..Faults::default() };
+    let faults = Faults { until: Duration::from_secs(60), restart_watch: 0.3, delay: 0.3, ..Faults::default() };
     let growth = (1..8).map(|step| (step as u64 * 7, scale(step))).collect();
     let relisting = Scenario { faults, ..scenario(&[small_pool().with("/spec/limits/nodes", 5), web(0)], growth, 200) };
     let stale = |seed| Scenario { seed, sabotage: Some(Sabotage::WriteOverlay), ..relisting.clone() };
-    assert!((0..300).map(stale).any(is_doubled));
+    let seed = (0..300).find(|seed| is_doubled(stale(*seed))).expect("a seed with the race");
+    assert!(!is_doubled(Scenario { seed, ..relisting.clone() }), "without the sabotage");
     let blind = |seed| Scenario { sabotage: Some(Sabotage::VersionPrecondition), ..plain_scenario(seed) };
     assert!((0..300).map(blind).any(is_doubled));
 }
