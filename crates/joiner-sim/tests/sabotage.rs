@@ -7,7 +7,7 @@ use joiner_api::Status;
 use joiner_api::keys::CAPACITY_TYPE;
 use joiner_engine::RepairPolicy;
 use joiner_model::{Features, Key, Kind};
-use joiner_sim::{Action, CloudFaults, Faults, Invariant, NodeFaults, Sabotage, Scenario, plain_scenario, simulate};
+use joiner_sim::{Action, CloudFaults, Faults, Invariant, NodeFaults, Sabotage, Scenario, simulate};
 use joiner_testkit::*;
 use serde_json::{Value, json};
 
@@ -67,20 +67,32 @@ fn a_second_instance_for_a_claim_is_caught() {
     assert_caught(lossy, Sabotage::LaunchToken, Invariant::Doubled, "second instance");
 }
 
-/// These two need a race, which only some seeds bring about.
-#[test]
-fn a_broken_write_overlay_and_a_broken_precondition_each_double_a_launch() {
-    let is_doubled = |scenario: Scenario| {
-        simulate(scenario, &mut |_| {}).violations.iter().any(|each| each.invariant == Invariant::Doubled)
+/// For a sabotage that needs a race, which only some seeds bring about.
+#[track_caller]
+fn assert_doubled_in_some_seed(scenario: Scenario, sabotage: Sabotage) {
+    let is_doubled = |seed, sabotage| {
+        let found = simulate(Scenario { seed, sabotage, ..scenario.clone() }, &mut |_| {}).violations;
+        found.iter().any(|each| each.invariant == Invariant::Doubled)
     };
+    let seed = (0..300).find(|seed| is_doubled(*seed, Some(sabotage))).expect("a seed with the race");
+    assert!(!is_doubled(seed, None), "without the sabotage");
+}
+
+#[test]
+fn a_broken_write_overlay_doubles_a_launch() {
     let faults = Faults { until: Duration::from_secs(60), restart_watch: 0.3, delay: 0.3, ..Faults::default() };
     let growth = (1..8).map(|step| (step as u64 * 7, scale(step))).collect();
     let relisting = Scenario { faults, ..scenario(&[small_pool().with("/spec/limits/nodes", 5), web(0)], growth, 200) };
-    let stale = |seed| Scenario { seed, sabotage: Some(Sabotage::WriteOverlay), ..relisting.clone() };
-    let seed = (0..300).find(|seed| is_doubled(stale(*seed))).expect("a seed with the race");
-    assert!(!is_doubled(Scenario { seed, ..relisting.clone() }), "without the sabotage");
-    let blind = |seed| Scenario { sabotage: Some(Sabotage::VersionPrecondition), ..plain_scenario(seed) };
-    assert!((0..300).map(blind).any(is_doubled));
+    assert_doubled_in_some_seed(relisting, Sabotage::WriteOverlay);
+}
+
+#[test]
+fn a_broken_precondition_doubles_a_launch() {
+    let faults = Faults { until: Duration::from_secs(60), delay: 0.3, ..Faults::default() };
+    let mut timeline: Vec<_> = (1..8).map(|step| (step as u64 * 7, scale(step))).collect();
+    timeline.push((5, Action::Overlap { lasts: Duration::from_secs(50) }));
+    let two_leaders = Scenario { faults, ..scenario(&[small_pool(), web(0)], timeline, 200) };
+    assert_doubled_in_some_seed(two_leaders, Sabotage::VersionPrecondition);
 }
 
 #[test]
