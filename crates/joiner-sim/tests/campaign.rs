@@ -60,6 +60,11 @@ fn seeds_in_which_a_pod_starts_to_serve_just_before_its_eviction_pass() {
     }
 }
 
+#[test]
+fn an_unlisted_instance_that_joins_after_its_claim_has_gone_is_drained() {
+    assert_eq!(violations(random_scenario(1377)), []);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

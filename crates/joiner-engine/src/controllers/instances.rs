@@ -21,6 +21,7 @@ impl InstanceController {
         if self.is_asking {
             return;
         }
+        state.in_flight.terminations.end_pursuit_of_orphans(&state.cluster);
         let queries = state.in_flight.terminations.take_due_reads(state.now);
         if let Some(when) = state.in_flight.terminations.next_read() {
             out.enqueue_at(when, Task::ReadInstances);

@@ -7,6 +7,7 @@ use std::time::Duration;
 use joiner_api::Time;
 
 use crate::cloud::{InstanceQuery, InstanceState};
+use crate::state::cluster::Cluster;
 use crate::time::{backoff, minutes, seconds};
 
 /// An instance that nobody has asked about for this long is forgotten.
@@ -57,6 +58,14 @@ impl Terminations {
     pub fn is_pursued(&self, provider_id: &str) -> bool {
         let followed = self.by_provider_id.get(provider_id);
         followed.is_some_and(|followed| followed.read_at < followed.pursued_until) && self.is_unlisted(provider_id)
+    }
+
+    /// An instance that joins after its claim has gone may get pods, so it is left to garbage collection, which drains it.
+    pub fn end_pursuit_of_orphans(&mut self, cluster: &Cluster) {
+        self.by_provider_id.retain(|id, followed| {
+            let is_orphan = || cluster.claims_with(id).next().is_none() && cluster.nodes_with(id).next().is_some();
+            followed.read_at >= followed.pursued_until || !is_orphan()
+        });
     }
 
     pub fn is_shutting_down(&self, provider_id: &str) -> bool {
