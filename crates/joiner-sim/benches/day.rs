@@ -14,7 +14,7 @@ fn day(bencher: divan::Bencher) {
     let hour = Duration::from_secs(3600);
     let rng = &mut fastrand::Rng::with_seed(1);
     let mut scenario = Scenario::new(
-        manifests(&[workloads::services(1000), vec![general_pool(&[up_to(8)])]].concat()),
+        manifests(&[workloads::services(1100), vec![general_pool(&[up_to(8)])]].concat()),
         REGION.clone(),
         24 * hour,
     );
