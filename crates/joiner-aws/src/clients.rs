@@ -21,6 +21,8 @@ const PRICING_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Sdk {
     pub region: String,
+    /// The path or URL of the Spot Instance Advisor's feed.
+    pub spot_advisor: Option<String>,
     pub ec2: aws_sdk_ec2::Client,
     /// For requests whose outcome must be known try by try.
     pub ec2_once: aws_sdk_ec2::Client,
@@ -108,6 +110,7 @@ impl Sdk {
             with_time_limit(&config, PRICING_TIMEOUT).to_builder().region(Region::new(pricing_region)).build();
         Ok(Self {
             region,
+            spot_advisor: None,
             ec2: client!(aws_sdk_ec2, &config),
             ec2_once: client!(aws_sdk_ec2, &config.to_builder().retry_config(RetryConfig::disabled()).build()),
             ec2_lookups: client!(aws_sdk_ec2, &with_time_limit(&config, EC2_LOOKUP_TIMEOUT)),

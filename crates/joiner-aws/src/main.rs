@@ -88,6 +88,9 @@ struct AwsFlags {
     /// The name of the SQS queue that gets EC2's warnings
     #[arg(long, env)]
     interruption_queue: Option<String>,
+    /// The Spot Instance Advisor's feed, so that spot types are weighed by how often they are interrupted
+    #[arg(long, env, value_name = "FILE|URL", hide_env_values = true)]
+    spot_advisor: Option<String>,
     /// Stay out of zones that an ARC zonal shift has closed
     #[arg(long, env, switch = false)]
     enable_zonal_shift: bool,
@@ -145,23 +148,24 @@ impl AwsFlags {
     }
 }
 
-async fn provider(settings: ProviderSettings) -> anyhow::Result<Arc<Provider>> {
-    let sdk = Sdk::load(aws_config::ConfigLoader::default()).await?;
+async fn provider(settings: ProviderSettings, spot_advisor: Option<String>) -> anyhow::Result<Arc<Provider>> {
+    let sdk = Sdk { spot_advisor, ..Sdk::load(aws_config::ConfigLoader::default()).await? };
     let region = sdk.region.clone();
     Ok(Arc::new(Provider::new(Arc::new(sdk), ProviderSettings { region, ..settings })))
 }
 
 async fn run(Arguments { command, aws, common }: Arguments) -> anyhow::Result<()> {
+    let spot_advisor = aws.spot_advisor.clone().filter(|location| !location.is_empty());
     match command {
         Some(Command::Catalog { no_spot, prices_dated }) => print_catalog(no_spot, prices_dated).await,
         Some(Command::Doctor(flags)) => {
             let settings = ProviderSettings { is_read_only: true, ..aws.settings(&common)? };
             let api = flags.cluster.connect().await?;
-            upkeep::doctor(&api, &provider(settings).await?, &flags).await
+            upkeep::doctor(&api, &provider(settings, spot_advisor).await?, &flags).await
         }
         Some(Command::Sweep { yes, dry_run }) => {
             let settings = aws.settings(&common)?;
-            upkeep::sweep(&*provider(settings.clone()).await?, &settings.cluster_name, yes, dry_run).await
+            upkeep::sweep(&*provider(settings.clone(), None).await?, &settings.cluster_name, yes, dry_run).await
         }
         None => {
             let mut settings = aws.settings(&common)?;
@@ -171,7 +175,7 @@ async fn run(Arguments { command, aws, common }: Arguments) -> anyhow::Result<()
             if settings.ca_bundle.is_empty() {
                 settings.ca_bundle = api.ca_bundle().context("the cluster's CA is unknown; set --cluster-ca-bundle")?;
             }
-            joiner_runtime::run(&common, api, provider(settings).await?).await
+            joiner_runtime::run(&common, api, provider(settings, spot_advisor).await?).await
         }
     }
 }

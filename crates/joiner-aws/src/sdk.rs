@@ -96,6 +96,14 @@ impl Aws for Sdk {
         all_pages!("DescribeSpotPriceHistory", request, |page| page.spot_price_history().iter().filter_map(row))
     }
 
+    async fn spot_advice(&self) -> Result<joiner_ec2::RegionAdvice, String> {
+        let Some(location) = self.spot_advisor.clone() else { return Ok(joiner_ec2::RegionAdvice::new()) };
+        let read = tokio::task::spawn_blocking(move || joiner_runtime::feed::read(&location)).await;
+        let text = read.map_err(|error| error.to_string())?.map_err(|error| format!("{error:#}"));
+        let advice = text.and_then(|text| joiner_ec2::parse_spot_advisor(&text, &self.region));
+        advice.map_err(|problem| format!("--spot-advisor: {problem}"))
+    }
+
     async fn subnets(&self, tests: &[Filter]) -> AwsResult<Vec<Subnet>> {
         let subnet = |subnet: &ec2::Subnet| Subnet {
             id: text(subnet.subnet_id()),

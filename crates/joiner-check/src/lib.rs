@@ -95,6 +95,8 @@ fn is_within_limits(snapshot: &Snapshot, plan: &Plan, pool: usize, offering: Off
         labels: Labels::new(),
         requirements: Vec::new(),
         min_values_relaxed: false,
+        has_first_choice: false,
+        expected_pods: 0,
         requests: Resources::default(),
         pods: Vec::new(),
     };

@@ -26,6 +26,8 @@ fn verdict_on(snapshot: Snapshot) -> Result<(), String> {
         labels,
         requirements,
         min_values_relaxed: false,
+        has_first_choice: false,
+        expected_pods: 0,
         requests: Default::default(),
         pods: pods.clone(),
     };

@@ -60,6 +60,8 @@ fn replacement(cluster: &Cluster, node: usize, name: &str, capacity_type: Capaci
             Requirement::equals(CAPACITY_TYPE, capacity_type.label()),
         ],
         min_values_relaxed: false,
+        has_first_choice: false,
+        expected_pods: 0,
         requests: Default::default(),
         pods: vec![node],
     };

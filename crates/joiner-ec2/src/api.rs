@@ -211,6 +211,8 @@ pub trait Aws: Send + Sync {
     async fn products(&self, attributes: &[(&str, &str)]) -> AwsResult<Vec<String>>;
     /// An offering may be listed more than once.
     async fn spot_prices(&self) -> AwsResult<Vec<SpotPrice>>;
+    /// What the Spot Instance Advisor says of the region. It is empty unless the user has named the feed.
+    async fn spot_advice(&self) -> Result<crate::RegionAdvice, String>;
 
     async fn subnets(&self, filters: &[Filter]) -> AwsResult<Vec<Subnet>>;
     /// Returns pairs of ID and name.

@@ -134,6 +134,7 @@ pub fn predict(facts: &TypeFacts, spec: &ClassSpec, overheads: Overheads) -> Ins
         attach_limit: attach_limit(facts, spec),
         exotic,
         is_accelerated,
+        interruption_rate: facts.spot_advice.map_or(0.0, |advice| advice.interruption_rate),
     }
 }
 

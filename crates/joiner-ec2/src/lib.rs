@@ -10,8 +10,8 @@
 //! | List, tag, terminate | `instances` |
 //! | Interruptions, health, zonal shifts | `notices` |
 //!
-//! `permissions` and `sweep` serve the `doctor` and `sweep` commands. `region`, `capacity`, `labels`, `family` and
-//! `branches` describe instance types and images, and `errors` classifies AWS's errors.
+//! `permissions` and `sweep` serve the `doctor` and `sweep` commands. `region`, `capacity`, `labels`, `family`,
+//! `branches` and `spot_advisor` describe instance types and images, and `errors` classifies AWS's errors.
 
 pub mod api;
 mod branches;
@@ -34,6 +34,7 @@ mod profiles;
 mod provider;
 mod region;
 mod resolve;
+mod spot_advisor;
 mod sweep;
 mod templates;
 mod user_data;
@@ -42,5 +43,6 @@ mod validate;
 pub use capacity::{Findings, Overheads, catalog, predict};
 pub use provider::{Provider, ProviderSettings};
 pub use region::{Accelerator, Region, TypeFacts};
+pub use spot_advisor::{RegionAdvice, SpotAdvice, parse_spot_advisor};
 pub use sweep::Leftovers;
 pub use validate::idle_settings;

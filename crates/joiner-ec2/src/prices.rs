@@ -89,6 +89,14 @@ impl Provider {
         let has_list_prices = region.types.iter().any(|facts| facts.price.is_some());
         let has_spot_prices = region.has_spot_prices();
         let mut problems: Vec<String> = Vec::new();
+        let advice = aws.spot_advice().await;
+        match &advice {
+            Ok(advice) => region.apply_advice(advice),
+            Err(problem) => {
+                region.apply_advice(&known.map(|known| known.region.advice()).unwrap_or_default());
+                problems.push(format!("spot interruption rates are out of date or missing: {problem}"));
+            }
+        }
         if !has_list_prices {
             let built_in = Region::built_in();
             region.inherit_prices(&built_in, Some(price_level(&settings.region)), false);
@@ -111,7 +119,7 @@ impl Provider {
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
             has_list_prices,
             has_spot_prices,
-            refresh_at: now + if errors.is_empty() { REFRESH } else { RETRY },
+            refresh_at: now + if errors.is_empty() && advice.is_ok() { REFRESH } else { RETRY },
         })
     }
 }

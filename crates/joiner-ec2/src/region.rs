@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::api::{Aws, AwsResult, SpotPrice};
+use crate::{RegionAdvice, SpotAdvice};
 
 /// Stands in for spot prices where there are none, as a share of the list price.
 const SPOT_ESTIMATE: f64 = 0.4;
@@ -89,6 +90,9 @@ pub struct TypeFacts {
     pub price: Option<f64>,
     #[serde(skip_serializing_if = "is_default")]
     pub spot: BTreeMap<usize, f64>,
+    /// This comes from a feed that the user names, and is no part of a catalogue file.
+    #[serde(skip)]
+    pub spot_advice: Option<SpotAdvice>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -157,8 +161,26 @@ impl Region {
 
     pub fn estimate_spot_prices(&mut self) {
         for facts in self.types.iter_mut().filter(|facts| !facts.no_spot) {
-            facts.spot = facts.zones.iter().filter_map(|zone| Some((*zone, facts.price? * SPOT_ESTIMATE))).collect();
+            let savings = facts.spot_advice.and_then(|advice| advice.savings);
+            let share = savings.map_or(SPOT_ESTIMATE, |savings| 1.0 - savings);
+            facts.spot = facts.zones.iter().filter_map(|zone| Some((*zone, facts.price? * share))).collect();
         }
+    }
+
+    /// A type that the advice lacks gets the region's mean rate, since an unknown risk is not a low one.
+    pub fn apply_advice(&mut self, advice: &RegionAdvice) {
+        if advice.is_empty() {
+            return;
+        }
+        let mean_rate = advice.values().map(|each| each.interruption_rate).sum::<f64>() / advice.len() as f64;
+        for facts in &mut self.types {
+            let assumed = SpotAdvice { savings: None, interruption_rate: mean_rate };
+            facts.spot_advice = Some(advice.get(&facts.name).copied().unwrap_or(assumed));
+        }
+    }
+
+    pub fn advice(&self) -> RegionAdvice {
+        self.types.iter().filter_map(|facts| Some((facts.name.clone(), facts.spot_advice?))).collect()
     }
 
     /// Finds the types and zones, without prices. Zone IDs are known only from subnets, and are left empty.

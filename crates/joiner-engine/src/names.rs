@@ -10,6 +10,10 @@ pub const LAUNCH: &str = "joiner.dev/launch";
 pub const PODS: &str = "joiner.dev/pods";
 /// On a claim: the most that it may cost an hour.
 pub const MAX_PRICE: &str = "joiner.dev/max-price";
+/// On a claim: the instance type and zone to try first, as `type/zone`.
+pub const FIRST_CHOICE: &str = "joiner.dev/first-choice";
+/// On a claim: how many pods that had yet to arrive it was made larger for.
+pub const EXPECTED_PODS: &str = "joiner.dev/expected-pods";
 /// On a pool or class: what its nodes turned out to be like.
 pub const LEARNED: &str = "joiner.dev/learned";
 /// On a claim: the limits and caps that were in force when it was planned.
@@ -56,12 +60,14 @@ pub const ON_POOLS: [&str; 13] = [
 ];
 /// On a claim: the cloud has recommended a rebalance.
 pub const AT_RISK: &str = "joiner.dev/at-risk";
-/// Users set this and the next five annotations on the namespace `kube-system`.
+/// Users set this and the annotations that follow on the namespace `kube-system`.
 pub const MAX_NODES: &str = "joiner.dev/max-nodes";
 pub const MAX_CPU: &str = "joiner.dev/max-cpu";
 pub const MAX_BILL: &str = "joiner.dev/max-usd-per-hour";
 pub const EQUAL_TERMS: &str = "joiner.dev/equal-affinity-terms";
 pub const SPARE_ACCELERATORS: &str = "joiner.dev/accelerators-for-any-pod";
+pub const PACK_REPLICAS: &str = "joiner.dev/pack-replicas";
+pub const IGNORE_ARRIVALS: &str = "joiner.dev/ignore-arrivals";
 pub const MIN_PRIORITY: &str = "joiner.dev/min-priority";
 pub const NODE_COST: &str = "joiner.dev/node-usd-per-hour";
 pub const COMMITMENTS: &str = "joiner.dev/commitments";

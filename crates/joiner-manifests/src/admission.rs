@@ -13,7 +13,7 @@ pub const KINDS: [&str; 2] = ["PriorityClass", "RuntimeClass"];
 
 #[derive(Default)]
 pub struct Admission {
-    /// The value of each PriorityClass. That of the default class is also under the empty name.
+    /// Each PriorityClass by its name. The default class is also under the empty name.
     priorities: BTreeMap<String, Value>,
     runtimes: BTreeMap<String, Value>,
 }
@@ -21,7 +21,10 @@ pub struct Admission {
 impl Admission {
     pub fn new() -> Self {
         let built_in = [("system-cluster-critical", 2_000_000_000), ("system-node-critical", 2_000_001_000)];
-        Self { priorities: built_in.map(|(name, value)| (name.into(), json!(value))).into(), ..Self::default() }
+        Self {
+            priorities: built_in.map(|(name, value)| (name.into(), json!({"value": value}))).into(),
+            ..Self::default()
+        }
     }
 
     /// Takes a document of one of the [`KINDS`].
@@ -31,16 +34,17 @@ impl Admission {
             self.runtimes.insert(name, document);
             return;
         }
-        self.priorities.insert(name, document["value"].clone());
         if document["globalDefault"] == true {
-            self.priorities.insert(String::new(), document["value"].clone());
+            self.priorities.insert(String::new(), document.clone());
         }
+        self.priorities.insert(name, document);
     }
 
     pub fn set_priority(&self, spec: &mut Value) {
         let class = spec["priorityClassName"].as_str().unwrap_or_default();
-        if let Some(priority) = self.priorities.get(class).filter(|value| value.is_i64()) {
-            set_if_missing(spec, "priority", priority);
+        if let Some(class) = self.priorities.get(class).filter(|class| class["value"].is_i64()) {
+            set_if_missing(spec, "priority", &class["value"]);
+            set_if_missing(spec, "preemptionPolicy", &class["preemptionPolicy"]);
         }
     }
 

@@ -319,6 +319,9 @@ impl Reader {
         if kind == "StatefulSet" {
             pod.owner = Owner::StatefulSet;
         }
+        if kind != "Pod" {
+            pod.set_workload(if kind.ends_with("Job") { "batch/v1" } else { "apps/v1" }, &kind, key.name());
+        }
         let claim_templates = self.claim_templates(&document)?;
         let workload = Workload {
             kind,

@@ -16,6 +16,9 @@ use crate::Resources;
 
 pub type OfferingId = usize;
 
+/// A spot type counts as this many percent dearer for each percent of its instances that is taken back in a month.
+const RISK_WEIGHT: f64 = 1.0;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum CapacityType {
@@ -48,6 +51,8 @@ pub struct InstanceType {
     pub exotic: bool,
     /// Whether the type has GPUs or other accelerators.
     pub is_accelerated: bool,
+    /// The share of its spot instances that the cloud takes back in a month, or zero if that is not known.
+    pub interruption_rate: f64,
 }
 
 /// A cloud that has no zones gives its catalogue one zone, whose name is empty.
@@ -231,6 +236,12 @@ impl Catalog {
     pub fn attach_limits(&self, offering: OfferingId) -> Vec<(String, i64)> {
         let limit = self.instance_type(offering).attach_limit;
         self.provider.volume_driver.map(|driver| (driver.to_owned(), limit)).into_iter().collect()
+    }
+
+    /// The factor on an offering's price by which choices weigh the risk of an interruption.
+    pub fn risk_factor(&self, offering: OfferingId) -> f64 {
+        let is_spot = self.offerings[offering].capacity_type == CapacityType::Spot;
+        if is_spot { 1.0 + RISK_WEIGHT * self.instance_type(offering).interruption_rate } else { 1.0 }
     }
 
     /// What a node of this offering takes of a limit.

@@ -13,6 +13,7 @@ mod catalog;
 mod decode;
 mod devices;
 pub mod digest;
+mod exposure;
 pub mod limits;
 mod node;
 mod object;
@@ -32,15 +33,16 @@ pub use catalog::{
 };
 pub use decode::{Decoder, Unreadable};
 pub use devices::{Allocator, ClaimRef, DeviceClaim, DeviceProblem, Devices, Grant};
+pub use exposure::{Exposure, Replica};
 pub use node::{Node, is_ephemeral};
 pub use object::{Features, Key, Kind, Object};
 pub use plan::{Placement, Plan, PlannedNode};
 use pod::PodMetricsInfo;
-pub use pod::{Owner, Phase, Pod, Release, SchedulingSpec, Surge};
+pub use pod::{Owner, Phase, Pod, Release, ReplicatedWorkload, SchedulingSpec, Surge};
 pub use refusal::{Obstacle, Refusal, VolumeProblem};
 pub use resources::Resources;
 pub use rules::{HostPort, NODE_NAME, NodeRule, PodTerm, Selector, Spread, Toleration, tolerates};
-pub use snapshot::{Host, NodeChoice, Pool, Snapshot};
+pub use snapshot::{ExpectedPods, Host, NodeChoice, Pool, Snapshot};
 pub use storage::{
     Attachment, EphemeralVolume, NO_PROVISIONER, Storage, StorageCapacity, StorageClass, Unbound, Volume, VolumeClaim,
     VolumeNeeds, VolumeRequest, VolumeSource,

@@ -44,6 +44,11 @@ pub struct PlannedNode {
     /// The requests of its pods and DaemonSet pods.
     pub requests: Resources,
     pub pods: Vec<usize>,
+    /// Whether `offering` was chosen for more than its price, so that a launch should try its zone first, and nothing
+    /// cheaper.
+    pub has_first_choice: bool,
+    /// How many pods that are expected to arrive it was made larger for.
+    pub expected_pods: usize,
 }
 
 impl PlannedNode {

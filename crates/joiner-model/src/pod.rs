@@ -15,6 +15,8 @@ pub struct SchedulingSpec {
     /// The effective requests, including the pod's own slot in `pods`.
     pub requests: Resources,
     pub priority: i32,
+    /// Whether its `preemptionPolicy` is `Never`.
+    pub never_preempts: bool,
     /// The node selector and the required node affinity together.
     pub nodes: NodeRule,
     /// Preferred node affinity, by weight.
@@ -36,6 +38,11 @@ impl SchedulingSpec {
     pub fn os_requirement(&self) -> Option<Requirement> {
         let operator = if self.os.as_deref()? == keys::WINDOWS { Operator::In } else { Operator::NotIn };
         Some(Requirement::new(keys::OS, operator, [keys::WINDOWS]))
+    }
+
+    /// Whether the two have the same selectors and tolerations, and so can use the same nodes.
+    pub fn uses_same_nodes(&self, other: &Self) -> bool {
+        self.nodes == other.nodes && self.tolerations == other.tolerations && self.os == other.os
     }
 
     /// The first of these taints that keeps the pod off a node.
@@ -132,6 +139,19 @@ pub struct PodMetricsInfo {
     pub phase: String,
 }
 
+pub(crate) fn owner_path(api_version: &str, namespace: &str, kind: &str, name: &str) -> String {
+    format!("/apis/{api_version}/namespaces/{namespace}/{}s/{name}", kind.to_lowercase())
+}
+
+/// A Deployment, StatefulSet, ReplicaSet or ReplicationController.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ReplicatedWorkload<'a> {
+    pub namespace: &'a str,
+    pub name: &'a str,
+    /// The kind is in lower case.
+    pub kind: &'a str,
+}
+
 impl Pod {
     /// The kind, in lower case, and the name of what made it. A ReplicaSet is looked through to its Deployment.
     pub fn workload(&self) -> Option<(&str, &str)> {
@@ -141,6 +161,18 @@ impl Pod {
         let hash = self.labels.get("pod-template-hash").filter(|_| kind == "replicaset");
         let deployment = hash.and_then(|hash| name.strip_suffix(hash.as_str())?.strip_suffix('-'));
         Some(deployment.map_or((kind, name), |name| ("deployment", name)))
+    }
+
+    /// The workload that the pod is a replica of. A Job's pods are no replicas, since none stands in for another.
+    pub fn replica_of(&self) -> Option<ReplicatedWorkload<'_>> {
+        const KINDS: [&str; 4] = ["deployment", "replicaset", "statefulset", "replicationcontroller"];
+        let (kind, name) = self.workload().filter(|(kind, _)| KINDS.contains(kind) && !self.is_buffer_unit())?;
+        Some(ReplicatedWorkload { namespace: &self.spec.namespace, name, kind })
+    }
+
+    /// Records what made the pod, as its first owner reference would.
+    pub fn set_workload(&mut self, api_version: &str, kind: &str, name: &str) {
+        Arc::make_mut(&mut self.metrics_info).owner_path = owner_path(api_version, &self.spec.namespace, kind, name);
     }
 
     /// The name of the claim that Kubernetes makes for one of the pod's ephemeral volumes.

@@ -71,6 +71,11 @@ impl Resources {
         self.iter().all(|(name, amount)| amount <= room.get(name))
     }
 
+    /// CPU and memory as one figure, in millicores. A gibibyte costs about as much as an eighth of a CPU.
+    pub fn size(&self) -> f64 {
+        self.cpu as f64 + 125.0 * self.memory as f64 / f64::from(1 << 30)
+    }
+
     /// A quantity in the unit that this type uses for the resource.
     pub fn amount(name: &str, quantity: Quantity) -> i64 {
         if name == "cpu" { quantity.milli() } else { quantity.units() }.clamp(0, Self::MAX)

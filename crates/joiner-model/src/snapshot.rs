@@ -17,6 +17,8 @@ use crate::{Catalog, Devices, Key, Node, Pod, Resources, Storage};
 pub struct Snapshot {
     /// The pods to place.
     pub pods: Vec<Arc<Pod>>,
+    /// Pods that do not exist yet. They make planned nodes larger, and never cause a launch.
+    pub expected: Vec<ExpectedPods>,
     pub hosts: Vec<Host>,
     pub pools: Vec<Pool>,
     /// One pod for each DaemonSet.
@@ -27,19 +29,31 @@ pub struct Snapshot {
     /// No node is launched for a pending pod of a lower priority.
     pub min_priority: Option<i32>,
     pub choice: NodeChoice,
+    /// Zones in which a launch may well fail.
+    pub unproven_zones: Vec<String>,
     /// The devices and their claims, or `None` while dynamic resource allocation is off.
     pub devices: Option<Arc<Devices>>,
     pub storage: Arc<Storage>,
     pub namespaces: Arc<BTreeMap<Key, Labels>>,
 }
 
-/// Ways to choose nodes that cost less than Karpenter's, and that a user must ask for.
+/// So many pods like this one are likely to arrive while a node boots.
+#[derive(Clone, Debug)]
+pub struct ExpectedPods {
+    /// It has the mean requests of the latest arrivals, their selectors and tolerations, and no other rule.
+    pub pod: Arc<Pod>,
+    pub count: usize,
+}
+
+/// The user's settings for how nodes are chosen. All are off by default.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct NodeChoice {
     /// Whether a pod's required terms are equal even if they differ in capacity type.
     pub has_equal_terms: bool,
     /// Whether an accelerated type is launched for a pod that needs none, when it is the cheapest.
     pub allows_spare_accelerators: bool,
+    /// Whether a workload's replicas are packed with no regard to the nodes and zones that they share.
+    pub packs_replicas: bool,
 }
 
 /// A node that exists or is on its way.

@@ -13,6 +13,7 @@ mod driver;
 mod error;
 mod events;
 mod executor;
+pub mod feed;
 pub mod flags;
 mod health;
 mod leader;

@@ -20,6 +20,8 @@ impl World {
                     each.workload.replicas = replicas;
                 }
             }
+            Action::Rollout(workload) => self.begin_rollout(&workload),
+            Action::StartJob { template, pods, runs_for } => self.start_job(&template, pods, runs_for),
             Action::ApplyPool(pool) => self.apply_pool(&pool),
             Action::DeletePool(name) => drop(self.store.delete(Kind::NodePool, &name.as_str().into())),
             Action::Apply(manifests) => self.apply(&manifests),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joiner_api::TaintEffect;
-use joiner_model::{Host, Key, Kind, NodeRule, Owner, Phase, Pod, tolerates};
+use joiner_model::{Host, Key, Kind, NodeRule, Phase, Pod, tolerates};
 
 use crate::world::World;
 
@@ -72,30 +72,6 @@ impl World {
         if self.scheduler.fits(pod, host) {
             return self.bind(pod, node.into());
         }
-        let victims = self.victims(pod, host);
-        let nominated: Option<Arc<str>> = victims.is_some().then(|| node.into());
-        for victim in victims.iter().flatten().filter(|victim| victim.deleted.is_none()) {
-            self.stop_pod(victim, None);
-        }
-        if pod.phase != Phase::Unschedulable || pod.nominated != nominated {
-            self.store.put_pod(Pod { nominated, phase: Phase::Unschedulable, ..pod.clone() });
-        }
-    }
-
-    /// The pods that must go: first those that are terminating anyway, then the least important and the youngest.
-    fn victims(&self, pod: &Pod, host: &Host) -> Option<Vec<Arc<Pod>>> {
-        let is_lower = |other: &&Arc<Pod>| other.spec.priority < pod.spec.priority && other.owner != Owner::Node;
-        let mut lower: Vec<&Arc<Pod>> = host.pods.iter().filter(is_lower).collect();
-        lower.sort_by_key(|other| (other.deleted.is_none(), other.spec.priority, std::cmp::Reverse(other.created)));
-        let mut emptier = host.clone();
-        let mut victims = Vec::new();
-        for victim in lower {
-            emptier.pods.retain(|other| other.key != victim.key);
-            victims.push(victim.clone());
-            if self.scheduler.fits(pod, &emptier) {
-                return Some(victims);
-            }
-        }
-        None
+        self.preempt(pod, self.scheduler.preemption_on(pod, host));
     }
 }

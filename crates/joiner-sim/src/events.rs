@@ -41,7 +41,10 @@ pub enum Event {
     Vanish(String),
     /// EC2 takes an instance back.
     Reclaim(String),
+    DrawSpotReclaims,
     PodStarts(Key, Box<str>),
+    /// A Job's pod has done its work.
+    PodFinishes(Key, Box<str>),
     PodStops(Key, Box<str>),
     /// The built-in controllers and the scheduler take a turn.
     Reconcile,

@@ -1,9 +1,8 @@
 //! The real engine and AWS provider against a seeded cluster and cloud in virtual time.
 //!
-//! The cluster model has an API server (versions, finalizers, eviction), kube-scheduler's filters, nominations and
-//! default scores, ReplicaSets, StatefulSets, DaemonSets, PodDisruptionBudgets, volume attachments, kubelets and device
-//! plugins. It leaves out preemption by any pod but a DaemonSet's, the binding of volumes, admission, and the scores
-//! for preferred pod affinity and for images.
+//! The cluster model has an API server (versions, finalizers, eviction), kube-scheduler's filters, nominations,
+//! preemption and default scores, Deployments, StatefulSets, Jobs, DaemonSets, PodDisruptionBudgets, volumes, kubelets
+//! and device plugins. It leaves out admission, and the scores for preferred pod affinity and for images.
 //!
 //! `world` runs the loop over the queue in `events`, and hands each event to the module that models it:
 //!
@@ -11,14 +10,15 @@
 //! |---|---|
 //! | Joiner, and its connections | `controller`, `network`, `watches` |
 //! | The API server | `api_server`, `store` |
-//! | Kubernetes' controllers | `scheduler`, `workloads`, `daemons`, `surge`, `volumes`, `devices` |
+//! | Kubernetes' controllers | `scheduler`, `preemption`, `workloads`, `rollouts`, `jobs`, `daemons`, `surge`, `volumes`, `devices` |
 //! | Nodes | `nodes`, `boot`, `node_faults`, `device_plugins` |
-//! | AWS | `aws`, `notices`, `billing` |
+//! | AWS | `aws`, `notices`, `spot_market`, `billing` |
 //! | What a run does | `scenario`, `actions`, `campaign` |
-//! | How a run is judged | `invariants`, `delays`, `sabotage`, `trace` |
+//! | How a run is judged | `availability`, `invariants`, `delays`, `sabotage`, `trace` |
 
 mod actions;
 mod api_server;
+mod availability;
 mod aws;
 mod billing;
 mod boot;
@@ -30,13 +30,17 @@ mod device_plugins;
 mod devices;
 mod events;
 mod invariants;
+mod jobs;
 mod network;
 mod node_faults;
 mod nodes;
 mod notices;
+mod preemption;
+mod rollouts;
 mod sabotage;
 mod scenario;
 mod scheduler;
+mod spot_market;
 mod store;
 mod surge;
 mod trace;

@@ -78,8 +78,7 @@ impl World {
         };
         self.check(|checker, world| checker.see_launches(world, &launched));
         for id in launched {
-            let (shortest, longest) = self.scenario.boot;
-            let boot = shortest + (longest - shortest).mul_f64(self.rng.f64());
+            let boot = self.draw_boot_time();
             self.outcome.figures.launches += 1;
             self.sabotage_tags(&id);
             self.after(boot, Event::Join(id));
@@ -88,6 +87,13 @@ impl World {
             self.check(|checker, world| checker.see_termination(world, &id));
             self.after(Duration::from_secs(4), Event::Vanish(id));
         }
+    }
+
+    fn draw_boot_time(&mut self) -> Duration {
+        let is_straggler = self.scenario.stragglers > 0.0 && self.rng.f64() < self.scenario.stragglers;
+        let (shortest, longest) =
+            if is_straggler { (self.scenario.boot.1, self.scenario.longest_boot()) } else { self.scenario.boot };
+        shortest + (longest - shortest).mul_f64(self.rng.f64())
     }
 
     pub fn join(&mut self, id: &str) {

@@ -60,10 +60,14 @@ impl World {
 
     pub fn warn_spot_instances(&mut self, count: usize) {
         for id in self.some_instances(count, true) {
-            self.announce("EC2 Spot Instance Interruption Warning", &id);
-            self.mark_interrupted(&id);
-            self.after(WARNING, Event::Reclaim(id));
+            self.warn_instance(id);
         }
+    }
+
+    pub fn warn_instance(&mut self, id: String) {
+        self.announce("EC2 Spot Instance Interruption Warning", &id);
+        self.mark_interrupted(&id);
+        self.after(WARNING, Event::Reclaim(id));
     }
 
     pub fn fail_status_checks(&mut self, count: usize) {

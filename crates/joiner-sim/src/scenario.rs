@@ -20,6 +20,14 @@ pub enum Action {
         workload: Key,
         replicas: usize,
     },
+    /// The workload's pods are replaced by its strategy, as after `kubectl rollout restart`.
+    Rollout(Key),
+    /// Starts a Job with the pod template of this workload. Each pod finishes once it has run for so long.
+    StartJob {
+        template: Key,
+        pods: usize,
+        runs_for: Duration,
+    },
     /// Creates the pool, or replaces its spec and annotations.
     ApplyPool(Box<NodePool>),
     DeletePool(String),
@@ -118,6 +126,10 @@ pub struct Scenario {
     pub seed: u64,
     /// The shortest and the longest time from launch to joining.
     pub boot: (Duration, Duration),
+    /// The share of the nodes that take longer than that, by up to twice as long again.
+    pub stragglers: f64,
+    /// The time from a pod's binding until it is Ready.
+    pub pod_start: Duration,
     /// Whether the role covers pods/status.
     pub may_steer: bool,
     /// The name of a DaemonSet. A node shows its extended resources only once that pod runs there.
@@ -140,6 +152,8 @@ impl Scenario {
             duration,
             seed: 1,
             boot: (Duration::from_secs(30), Duration::from_secs(42)),
+            stragglers: 0.0,
+            pod_start: Duration::from_secs(1),
             may_steer: true,
             device_plugin: None,
             faults: Faults::default(),
@@ -147,6 +161,10 @@ impl Scenario {
             rests_for: None,
             trace: None,
         }
+    }
+
+    pub fn longest_boot(&self) -> Duration {
+        if self.stragglers > 0.0 { 3 * self.boot.1 } else { self.boot.1 }
     }
 }
 
@@ -169,6 +187,15 @@ pub struct Figures {
     /// A wait runs from a pod's creation to its binding.
     pub median_wait_seconds: f64,
     pub longest_wait_seconds: f64,
+    /// The time that pods existed and were not running, added up over all pods but those of DaemonSets.
+    pub pod_seconds_pending: f64,
+    /// The time that workloads which had been running had no running replica, added up over all of them.
+    pub outage_seconds: f64,
+    /// Of the workloads with two or more replicas, the mean share that one node held whole.
+    pub on_one_node: f64,
+    pub in_one_zone: f64,
+    /// How many instances EC2 took back at the Spot Instance Advisor's rates.
+    pub spot_interruptions: usize,
     /// Samples taken at even intervals, of which the last is at the end.
     pub moments: Vec<Moment>,
     /// Invariants that were broken. Each is a bug in Joiner.

@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use joiner_api::{Taint, TaintEffect, keys};
 use joiner_check::Filters;
@@ -126,13 +125,11 @@ impl Scheduler {
         scores.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, host)| host.name.as_str().into())
     }
 
-    /// The default spread over hosts and zones, for a pod that has no constraints of its own.
+    /// The default spread over hosts and zones, for a replica that has no constraints of its own.
     fn crowding(&self, pod: &Pod, feasible: &[&Host]) -> Vec<f64> {
+        let is_spread = pod.spec.spreads.is_empty() && pod.replica_of().is_some();
         let siblings = |host: &Host| {
-            host.pods
-                .iter()
-                .filter(|other| pod.spec.spreads.is_empty() && Arc::ptr_eq(&other.labels, &pod.labels))
-                .count() as f64
+            host.pods.iter().filter(|other| is_spread && Arc::ptr_eq(&other.labels, &pod.labels)).count() as f64
         };
         let mut by_zone: BTreeMap<Option<&String>, f64> = BTreeMap::new();
         for host in self.hosts.values() {
@@ -180,7 +177,7 @@ impl World {
         self.allocate_devices(pod, &node);
         self.attach_volumes(pod, &node);
         self.store.put_pod(Pod { node: Some(node), nominated: None, phase: Phase::Pending, ..pod.clone() });
-        self.after(Duration::from_secs(1), Event::PodStarts(pod.key.clone(), pod.uid.clone()));
+        self.after(self.scenario.pod_start, Event::PodStarts(pod.key.clone(), pod.uid.clone()));
     }
 
     /// Tries every waiting pod once.
@@ -215,10 +212,11 @@ impl World {
                 self.bind(&pod, node);
                 unschedulable.clear();
             } else {
-                if pod.phase != Phase::Unschedulable || pod.nominated.is_some() {
-                    self.store.put_pod(Pod { nominated: None, phase: Phase::Unschedulable, ..Pod::clone(&pod) });
+                let preemption = self.scheduler.preemption_for(&pod);
+                if preemption.is_none() {
+                    unschedulable.push(pod.clone());
                 }
-                unschedulable.push(pod);
+                self.preempt(&pod, preemption);
             }
             self.publish();
         }

@@ -12,7 +12,7 @@ use crate::workloads::Replicas;
 use crate::world::{EPOCH, World};
 use crate::{Action, Invariant};
 
-const HASH_LABEL: &str = "pod-template-hash";
+pub const HASH_LABEL: &str = "pod-template-hash";
 const HASH: &str = "1";
 
 pub fn is_released(pod: &Pod) -> bool {

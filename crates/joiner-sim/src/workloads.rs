@@ -1,7 +1,7 @@
 //! Kubernetes' built-in controllers: replicas, disruption budgets, and pods starting and stopping. They take a turn
 //! shortly after the store changes, just before `scheduler` does.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +17,11 @@ use crate::world::World;
 pub struct Replicas {
     pub workload: Workload,
     pub pods: BTreeSet<Key>,
+    /// Those of the pods that a rollout has yet to replace.
+    pub outdated: BTreeSet<Key>,
+    pub revision: usize,
+    /// For a Job that finishes, how long each of its pods must run.
+    pub runs_for: Option<Duration>,
     next_ordinal: usize,
     /// How many of its next pods will never become Ready.
     unready_to_come: usize,
@@ -24,7 +29,26 @@ pub struct Replicas {
 
 impl Replicas {
     pub fn new(workload: Workload) -> Self {
-        Self { workload: with_replica_set(workload), pods: BTreeSet::new(), next_ordinal: 0, unready_to_come: 0 }
+        Self {
+            workload: with_replica_set(workload),
+            pods: BTreeSet::new(),
+            outdated: BTreeSet::new(),
+            revision: 1,
+            runs_for: None,
+            next_ordinal: 0,
+            unready_to_come: 0,
+        }
+    }
+
+    /// Whether each pod has a name that its successor takes over.
+    pub fn is_stateful(&self) -> bool {
+        self.workload.template.owner == Owner::StatefulSet || self.workload.kind == "Pod"
+    }
+
+    fn lacks_pods(&self) -> bool {
+        let wanted = self.workload.replicas;
+        self.pods.len() - self.outdated.len() < wanted
+            && (self.outdated.is_empty() || self.pods.len() < wanted + self.rollout_limits().max_surge)
     }
 }
 
@@ -70,6 +94,7 @@ impl World {
             if !self.store.pod(key).is_some_and(|pod| is_replica(pod)) {
                 for each in &mut self.replicas {
                     each.pods.remove(key);
+                    each.outdated.remove(key);
                 }
             }
         }
@@ -82,11 +107,10 @@ impl World {
     }
 
     fn keep_replicas(&mut self, index: usize) {
-        let workload = &self.replicas[index].workload;
-        let is_stateful = workload.template.owner == Owner::StatefulSet || workload.kind == "Pod";
-        for ordinal in 0..workload.replicas {
+        let is_stateful = self.replicas[index].is_stateful();
+        for ordinal in 0..self.replicas[index].workload.replicas {
             let replicas = &mut self.replicas[index];
-            if replicas.pods.len() >= replicas.workload.replicas {
+            if !replicas.lacks_pods() {
                 break;
             }
             replicas.next_ordinal += 1;
@@ -99,22 +123,8 @@ impl World {
                 self.replicas[index].pods.insert(self.store.put_pod(pod).key.clone());
             }
         }
-        let store = &self.store;
-        let replicas = &self.replicas[index];
-        // As a ReplicaSet does: unscheduled pods go first, then those with the most siblings on their node.
-        let mut surplus: Vec<Arc<Pod>> = Vec::new();
-        if replicas.pods.len() > replicas.workload.replicas {
-            surplus.extend(replicas.pods.iter().filter_map(|key| store.pod(key)).cloned());
-            let mut siblings: BTreeMap<Option<Arc<str>>, usize> = BTreeMap::new();
-            for pod in &surplus {
-                *siblings.entry(pod.node.clone()).or_default() += 1;
-            }
-            self.rng.shuffle(&mut surplus);
-            surplus.sort_by_key(|pod| (pod.node.is_some(), std::cmp::Reverse(siblings[&pod.node])));
-            surplus.truncate(replicas.pods.len() - replicas.workload.replicas);
-        }
-        for pod in &surplus {
-            self.stop_pod(pod, None);
+        for pod in self.replicas[index].pods_to_delete(&self.store, &mut self.rng) {
+            self.stop_pod(&pod, None);
         }
     }
 
@@ -206,6 +216,7 @@ impl World {
         if let Some(pod) = self.live_pod(key, uid) {
             self.store.put_pod(Pod { phase: Phase::Running, started: Some(self.store.now), ..Pod::clone(&pod) });
             self.advertise_devices(&pod);
+            self.time_job(&pod);
         }
     }
 

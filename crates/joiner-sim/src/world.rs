@@ -10,6 +10,7 @@ use joiner_api::{NodeClaim, Time};
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod};
 use serde_json::{Value, json};
 
+use crate::availability::Availability;
 use crate::billing::Meter;
 use crate::controller::{Controller, ControllerId};
 use crate::delays::ControllerDelays;
@@ -35,6 +36,7 @@ pub struct World {
     pub controllers: BTreeMap<ControllerId, Controller>,
     pub network: Network,
     pub replicas: Vec<Replicas>,
+    pub jobs_started: usize,
     pub losses: Losses,
     pub daemons: Vec<Arc<Pod>>,
     pub node_of_instance: BTreeMap<String, Key>,
@@ -56,6 +58,7 @@ pub struct World {
     events: EventQueue,
     is_reconcile_due: bool,
     meter: Meter,
+    availability: Availability,
 }
 
 /// Runs a scenario, and tells `progress` now and then how much of it has passed.
@@ -87,6 +90,7 @@ pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outco
     drop(account);
     world.waits.sort();
     let figures = &mut world.outcome.figures;
+    world.availability.finish(end, figures);
     let waits = &world.waits;
     figures.evictions = world.outcome.evicted_at.len();
     figures.median_wait_seconds = waits.get(waits.len() / 2).map_or(0.0, Duration::as_secs_f64);
@@ -106,6 +110,7 @@ impl World {
             controllers: BTreeMap::new(),
             network: Network::default(),
             replicas: manifests.workloads.into_iter().map(Replicas::new).collect(),
+            jobs_started: 0,
             losses: Losses::default(),
             daemons: manifests.supporting.daemons(),
             node_of_instance: BTreeMap::new(),
@@ -122,6 +127,7 @@ impl World {
             events: EventQueue::default(),
             is_reconcile_due: false,
             meter: Meter::new(EPOCH),
+            availability: Availability::default(),
         };
         world.store.now = EPOCH;
         world.outcome.trace = world.scenario.trace.take();
@@ -154,6 +160,7 @@ impl World {
         }
         world.check(Checker::see_config);
         world.after(AUDIT_PERIOD, Event::Audit);
+        world.after(crate::spot_market::DRAW_PERIOD, Event::DrawSpotReclaims);
         world.after(Duration::ZERO, Event::Start);
         world.after(Duration::ZERO, Event::Reconcile);
         world.publish();
@@ -200,6 +207,7 @@ impl World {
                     if !new.as_deref().is_some_and(is_replica) {
                         self.losses.note_pod(change.key.clone());
                     }
+                    self.availability.see_pod(old.as_deref(), new.as_deref(), self.store.now);
                     self.scheduler.see_pod(old.as_ref(), new.as_ref());
                     if let (Some(gone), None) = (old, new) {
                         self.release_devices(&gone);
@@ -247,12 +255,14 @@ impl World {
             Event::Join(id) => self.join(&id),
             Event::BecomeReady(node) => self.become_ready(&node),
             Event::Reclaim(id) => self.reclaim(&id),
+            Event::DrawSpotReclaims => self.draw_spot_reclaims(),
             Event::Vanish(id) => self.vanish(&id),
             Event::EditNode(node, patch) => drop(self.store.edit(Kind::Node, &node, &patch)),
             Event::LiftTaint(node, taint) => self.lift_taint(&node, &taint),
             Event::PublishDisks { node, bytes } => self.publish_disks(&node, bytes),
             Event::Detach { volume, node } => self.detach(&volume, &node),
             Event::PodStarts(key, uid) => self.start_pod(&key, &uid),
+            Event::PodFinishes(key, uid) => self.finish_pod(&key, &uid),
             Event::PodStops(key, uid) => {
                 if self.live_pod(&key, &uid).is_some() {
                     self.store.set(Kind::Pod, &key, None);
@@ -279,6 +289,7 @@ impl World {
 
     fn measure(&mut self) {
         self.run_meter();
+        self.availability.sample_exposure(self.scheduler.hosts.values());
         let pods = || self.store.pods().filter(|pod| pod.is_active() && !pod.belongs_to_node());
         let running_pods = pods().filter(|pod| pod.phase == Phase::Running).count();
         let nodes = self.aws.account().live().filter(|each| each.price > 0.0).count();

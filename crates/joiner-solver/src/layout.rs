@@ -50,8 +50,9 @@ pub struct Bin {
     pub size: usize,
     /// The requests of the bin's items and the attachments of their shared volumes, plus `spare`.
     pub used: Vector,
-    /// Room kept free for unsteerable pods that land on the wrong node.
+    /// Room kept free for unsteerable pods that land on the wrong node, and for expected pods.
     pub spare: Vector,
+    pub expected_pods: usize,
     pub items: Vec<Item>,
     /// Whether the node is part of the solution. A bin that is dropped stays in the list, so that IDs stay valid.
     pub is_open: bool,
@@ -133,6 +134,7 @@ impl<'a> Layout<'a> {
             size,
             used: self.problem.space.zero(),
             spare: self.problem.space.zero(),
+            expected_pods: 0,
             items: Vec::new(),
             is_open: false,
             is_cordoned: false,
@@ -299,6 +301,18 @@ impl<'a> Layout<'a> {
             }
             count -= taken;
         }
+    }
+
+    /// Moves one pod between two bins without checking its room or its rules.
+    pub fn move_pod(&mut self, ShapeLevel { shape, level }: ShapeLevel, from: BinId, to: BinId) {
+        let items = &mut self.bins[from].items;
+        let Some(at) = items.iter().position(|item| (item.shape, item.level) == (shape, level)) else { return };
+        items[at].count -= 1;
+        if items[at].count == 0 {
+            items.remove(at);
+        }
+        self.account(from, Item { shape, level, count: 1 }, -1);
+        self.place(to, Item { shape, level, count: 1 });
     }
 
     pub fn empty(&mut self, bin: BinId) -> Vec<Item> {

@@ -33,8 +33,14 @@
 //! - `settle` replays the layout under kube-scheduler's exact rules, and drops whatever fails.
 //! - `mix` repeats the whole search until each pool keeps its share of on-demand capacity.
 //!
-//! Then `report` writes the [`Plan`]. It asks `alternatives` what else each node may be launched as, and `explain` why
-//! a pod got no node.
+//! The cheapest layout is then adjusted for what comes after the launch:
+//!
+//! - `expected` makes planned nodes larger for pods that are about to arrive.
+//! - `replicas` exchanges pods between planned nodes, so that no node holds a whole workload.
+//! - `report` writes the [`Plan`]. It asks `alternatives` what else each node may be launched as, and `explain` why a
+//!   pod got no node.
+//! - `first_choice` picks among those alternatives, so that no zone holds a whole workload, and no spot offering much
+//!   of a pool.
 //!
 //! [`solve`] runs those steps. [`consolidate()`] reuses them for the pods of nodes that might go, [`remedy()`] solves
 //! again with small changes to find one that helps a refused pod, and [`lower_bound`] says how cheap a plan could be.
@@ -46,8 +52,10 @@ mod consolidate;
 mod counters;
 mod devices;
 mod disks;
+mod expected;
 mod explain;
 mod fill;
+mod first_choice;
 mod headroom;
 mod improve;
 mod layout;
@@ -58,6 +66,7 @@ mod prices;
 mod problem;
 mod relaxations;
 mod remedy;
+mod replicas;
 mod report;
 mod settle;
 mod shapes;
@@ -113,7 +122,14 @@ fn by_priority(problem: &Problem) -> Plan {
         let ranks: Vec<&[ShapeId]> = all.chunk_by(|a, b| priority(a) == priority(b)).collect();
         solution = arrange(problem, &ranks);
     }
-    report::plan(solution.layout, &solution.bindings)
+    let Solution { mut layout, bindings } = solution;
+    let mut placed = settle::name_pods(problem, &bindings);
+    expected::enlarge_nodes(&mut layout);
+    replicas::spread_over_nodes(&mut layout, &mut placed);
+    let mut plan = report::plan(layout, &placed);
+    let on_hosts = placed.iter().filter(|each| each.bin < problem.host_count()).map(|each| (each.pod, each.bin));
+    first_choice::choose(problem.snapshot, on_hosts, &[], &mut plan.nodes);
+    plan
 }
 
 /// The least that new nodes can cost, in dollars an hour, for the pods that `plan` puts on new nodes.

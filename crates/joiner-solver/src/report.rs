@@ -1,7 +1,7 @@
 //! Turns a settled layout into a [`Plan`].
 //!
-//! It maps shapes back to single pods in the order that `settle` found, and writes each planned node's requirements
-//! from its `alternatives`. Consolidation uses [`node`] for its launches too.
+//! It lists the pods in the order that `settle` found, and writes each planned node's requirements from its
+//! `alternatives`. Consolidation uses [`node`] for its launches too.
 
 use std::collections::BTreeSet;
 
@@ -12,16 +12,15 @@ use crate::alternatives::Breadth;
 use crate::headroom::Headroom;
 use crate::layout::{BinId, Layout};
 use crate::pool_variants::PoolVariant;
-use crate::settle::Binding;
+use crate::settle::PlacedPod;
 use crate::sites::charge;
 use crate::space::Vector;
 use crate::{alternatives, explain};
 
-pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
+pub fn plan(mut layout: Layout, placed: &[PlacedPod]) -> Plan {
     let problem = layout.problem;
     let pods = &layout.problem.snapshot.pods;
     let mut plan = Plan { placements: vec![Placement::Refused(0); pods.len()], ..Plan::default() };
-    let mut next = vec![0; problem.shapes.len()];
     for (id, shape) in problem.shapes.iter().enumerate() {
         if layout.unplaced[id] > 0 {
             let refused = &shape.pods[shape.pods.len() - layout.unplaced[id]..];
@@ -41,16 +40,13 @@ pub fn plan(mut layout: Layout, bindings: &[Binding]) -> Plan {
         places[bin] = Placement::New(plan.nodes.len());
         plan.nodes.extend(node(&layout, bin, &mut headroom, f64::INFINITY, Breadth::NearInPrice));
     }
-    for binding in bindings {
-        for &pod in &problem.shapes[binding.shape].pods[next[binding.shape]..][..binding.count] {
-            plan.placements[pod] = places[binding.bin];
-            plan.order.push(pod);
-            if let Placement::New(node) = places[binding.bin] {
-                plan.nodes[node].pods.push(pod);
-                plan.nodes[node].requests += &pods[pod].spec.requests;
-            }
+    for &PlacedPod { pod, bin, .. } in placed {
+        plan.placements[pod] = places[bin];
+        plan.order.push(pod);
+        if let Placement::New(node) = places[bin] {
+            plan.nodes[node].pods.push(pod);
+            plan.nodes[node].requests += &pods[pod].spec.requests;
         }
-        next[binding.shape] += binding.count;
     }
     plan
 }
@@ -87,6 +83,8 @@ pub fn node(
         min_values_relaxed: min_values_relaxed && size.stock.is_none(),
         requests: layout.problem.sites[layout.bins[bin].site].daemon_requests.clone(),
         pods: Vec::new(),
+        has_first_choice: false,
+        expected_pods: layout.bins[bin].expected_pods,
     })
 }
 

@@ -6,13 +6,30 @@
 use std::collections::BTreeMap;
 
 use crate::layout::{Arrival, BinId, Item, Layout, REQUIRED_ONLY};
+use crate::problem::Problem;
 use crate::shapes::ShapeId;
 
 /// Pods of one shape that are bound to one bin in a row.
-pub struct Binding {
+pub type Binding = Arrival;
+
+/// One pod, and the bin that it goes to.
+#[derive(Clone, Copy)]
+pub struct PlacedPod {
+    /// An index into the snapshot's pods.
+    pub pod: usize,
     pub shape: ShapeId,
+    pub level: usize,
     pub bin: BinId,
-    pub count: usize,
+}
+
+/// Gives each binding its pods, the oldest of each shape first, and keeps the order.
+pub fn name_pods(problem: &Problem, bindings: &[Binding]) -> Vec<PlacedPod> {
+    let mut waiting: Vec<_> = problem.shapes.iter().map(|shape| shape.pods.iter()).collect();
+    let mut placed = Vec::new();
+    for &Arrival { bin, item: Item { shape, level, count } } in bindings {
+        placed.extend(waiting[shape].by_ref().take(count).map(|&pod| PlacedPod { pod, shape, level, bin }));
+    }
+    placed
 }
 
 /// Returns an order in which everything that stays can be bound.
@@ -72,7 +89,7 @@ fn bind_some(layout: &mut Layout, places: &mut Vec<Arrival>, bindings: &mut Vec<
         while item.count > 0 && layout.suits(item.shape, REQUIRED_ONLY, *bin) {
             layout.place(*bin, Item { count, ..*item });
             item.count -= count;
-            bindings.push(Binding { shape: item.shape, bin: *bin, count });
+            bindings.push(Binding { bin: *bin, item: Item { count, ..*item } });
         }
     }
     places.retain(|arrival| arrival.item.count > 0);

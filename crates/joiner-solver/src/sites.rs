@@ -264,7 +264,7 @@ fn sizes(
         } else {
             offering.price
         };
-        price * exotic * DISCOURAGED_HANDICAP.powi(objections as i32)
+        price * exotic * catalog.risk_factor(*id) * DISCOURAGED_HANDICAP.powi(objections as i32)
     };
     let size = |id: &OfferingId| {
         let mut room = allocatable[catalog.offerings[*id].instance_type].clone();

@@ -18,6 +18,9 @@ pub struct CatalogFlag {
     /// Instance types and prices from `joiner-aws catalog`, in place of the built-in us-east-1
     #[arg(long, value_name = "FILE")]
     catalog: Option<PathBuf>,
+    /// The Spot Instance Advisor's feed, for each spot type's savings and how often it is interrupted
+    #[arg(long, value_name = "FILE|URL")]
+    spot_advisor: Option<String>,
 }
 
 #[derive(Clone, Serialize)]
@@ -27,6 +30,8 @@ pub struct Prices {
     dated: String,
     pub spot_is_estimate: bool,
     is_for_other_zones: bool,
+    #[serde(skip)]
+    has_spot_advice: bool,
 }
 
 impl CatalogFlag {
@@ -58,10 +63,16 @@ impl CatalogFlag {
             is_for_other_zones: is_elsewhere && self.catalog.is_none(),
             region: region.region.clone(),
             dated: region.prices_dated.clone(),
+            has_spot_advice: self.spot_advisor.is_some(),
             spot_is_estimate: !region.has_spot_prices(),
         };
         if prices.is_for_other_zones {
             region.move_to(seen.into_iter().map(|(name, id)| Zone { name: name.into(), id: id.into() }).collect());
+        }
+        if let Some(location) = &self.spot_advisor {
+            let text = joiner_runtime::feed::read(location).map_err(|error| anyhow!("{location}: {error:#}"))?;
+            let advice = joiner_ec2::parse_spot_advisor(&text, &region.region);
+            region.apply_advice(&advice.map_err(|problem| anyhow!("{location}: {problem}"))?);
         }
         if prices.spot_is_estimate {
             region.estimate_spot_prices();
@@ -72,10 +83,12 @@ impl CatalogFlag {
 
 impl Prices {
     pub fn note(&self, uses_spot: bool) -> String {
-        let caveat = if uses_spot && self.spot_is_estimate {
-            " Spot is an estimate, 40% of list; --catalog takes real prices."
-        } else {
+        let caveat = if !uses_spot || !self.spot_is_estimate {
             ""
+        } else if self.has_spot_advice {
+            " Spot is an estimate, from the Spot Instance Advisor's savings; --catalog takes real prices."
+        } else {
+            " Spot is an estimate, 40% of list; --catalog takes real prices."
         };
         let moved = if self.is_for_other_zones { ", standing in for the cluster's own zones" } else { "" };
         format!("Prices: {} on {}{moved}.{caveat}", self.region, self.dated)

@@ -7,6 +7,7 @@ mod catalogs;
 mod drift;
 mod examples;
 mod explain;
+mod exposure;
 mod input;
 mod output;
 mod plan;

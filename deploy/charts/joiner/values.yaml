@@ -5,6 +5,8 @@ settings:
   clusterName: ""
   # The SQS queue that gets EC2's warnings.
   interruptionQueue: ""
+  # The URL of the Spot Instance Advisor's feed, or its path in the pod. Spot types are then weighed by their risk.
+  spotAdvisor: ""
   clusterEndpoint: ""
   # Part of every class's hash: a change replaces all nodes.
   clusterCABundle: ""

@@ -33,16 +33,17 @@ pub fn assign_pod(pod: &Pod, claim: &Key, state: &mut State, out: &mut Outbox) {
     }
 }
 
-/// Makes the claims of one plan a launch group. Their nodes wait for each other if it matters which pod lands where.
+/// Makes the claims of one plan a launch group. They are steered if it matters which pod lands where.
 pub fn group_claims(claims: Vec<Key>, state: &mut State) {
     let view = state.view();
     let pods: Vec<&Arc<Pod>> =
         claims.iter().flat_map(|claim| view.assigned_pods(claim)).filter(|pod| pod.node.is_none()).collect();
-    // Pods that are all alike fill the nodes the same way in any order.
-    let order_matters = pods.iter().any(|pod| !Arc::ptr_eq(&pod.spec, &pods[0].spec) || !pod.spec.spreads.is_empty());
-    let is_holding = view.settings.steering && claims.len() > 1 && order_matters;
+    // Pods that are all alike, and of one workload, fill the nodes the same way in any order.
+    let is_like_first = |pod: &Pod| Arc::ptr_eq(&pod.spec, &pods[0].spec) && pod.replica_of() == pods[0].replica_of();
+    let order_matters = pods.iter().any(|pod| !is_like_first(pod) || !pod.spec.spreads.is_empty());
+    let is_steered = view.settings.steering && claims.len() > 1 && order_matters;
     let pod_count = pods.len();
-    state.in_flight.launch_groups.add(claims, pod_count, is_holding);
+    state.in_flight.launch_groups.add(claims, pod_count, is_steered);
 }
 
 /// Ends a pod's assignment when the pod is bound or goes.
@@ -117,7 +118,7 @@ pub fn release_assignments(key: &Key, state: &mut State, out: &mut Outbox) -> Ve
 pub fn select_pods_to_place(mut pods: Vec<Arc<Pod>>, state: &mut State, out: &mut Outbox) -> Vec<Arc<Pod>> {
     pods.retain(|pod| !state.in_flight.assignments.has(&pod.key));
     for pod in &pods {
-        review_foreign_nomination(pod, state, out);
+        review_foreign_nomination(pod, state);
     }
     pods.retain(|pod| !state.in_flight.nominations.is_preempting(&pod.key));
     adopt_assignments(&pods, state, out);
@@ -159,22 +160,14 @@ fn report_futile_launches(pod: &Pod, detail: String, out: &mut Outbox) {
     out.report_throttled(report.field("reason", "FutileLaunches").detail(detail));
 }
 
-/// Follows the nomination of a pod that has no assignment. If it turns out to be one of Joiner's from before a restart,
-/// steering takes it back.
-fn review_foreign_nomination(pod: &Pod, state: &mut State, out: &mut Outbox) {
-    let is_stale = state.in_flight.nominations.stale().contains(&pod.key);
+/// Follows the nomination of a pod that has no assignment.
+fn review_foreign_nomination(pod: &Pod, state: &mut State) {
+    let is_stale = state.in_flight.nominations.stale().contains_key(&pod.key);
     let Some(node) = pod.nominated.as_ref().filter(|_| pod.node.is_none() && !is_stale) else {
         return state.in_flight.nominations.forget_foreign(&pod.key);
     };
     let has_victims = state.view().has_victims(pod);
-    let claim = state.cluster.node_named(node).and_then(|node| state.cluster.claim_of(node));
-    let was_planned_there = claim.is_some_and(|claim| planned_pods(claim).contains_key(&pod.fingerprint()));
-    let nominations = &mut state.in_flight.nominations;
-    nominations.note_foreign(&pod.key, node, has_victims, state.now);
-    if was_planned_there && !nominations.is_preempting(&pod.key) {
-        nominations.mark_stale(&pod.key);
-        out.enqueue(Task::Steer);
-    }
+    state.in_flight.nominations.note_foreign(&pod.key, node, has_victims, state.now);
 }
 
 /// After a restart, gives pods the places that the claims of an earlier process recorded for pods like them.

@@ -90,6 +90,13 @@ fn annotations(snapshot: &Snapshot, node: &PlannedNode, pool: &NodePool, view: V
         (names::MAX_PRICE.into(), format!("{:.6}", max_price + 1e-6)),
         (names::PODS.into(), format_planned_pods(&pods)),
     ]);
+    if node.has_first_choice {
+        let offering = usable.catalog.offering_key(node.offering);
+        annotations.insert(names::FIRST_CHOICE.into(), format!("{}/{}", offering.instance_type, offering.zone));
+    }
+    if node.expected_pods > 0 {
+        annotations.insert(names::EXPECTED_PODS.into(), node.expected_pods.to_string());
+    }
     // A static node is for no pods in particular, and may cost anything unless its type or a limit says otherwise.
     if pool.spec.replicas.is_some() {
         annotations.remove(keys::MIN_VALUES_RELAXED);

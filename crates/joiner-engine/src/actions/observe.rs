@@ -11,6 +11,7 @@ use joiner_model::{Key, Kind, Node, Object, Owner, Pod, Unreadable};
 use crate::actions::assignments::follow_assigned_pod;
 use crate::actions::catalogs::{class_changed, invalidate_catalogs, read_cluster_options, refresh_pool_states};
 use crate::actions::timings::{report_transitions, time_pod};
+use crate::names;
 use crate::objects::claims::{class_name, reservation_of};
 use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
@@ -120,6 +121,25 @@ fn store_pod(key: &Key, pod: Option<Arc<Pod>>, state: &mut State, out: &mut Outb
         out.cluster_changed(state.view());
     }
     note_pod_event(old, new, state, out);
+    note_arrival_or_departure(old, new, state);
+}
+
+/// The pods of the first list have not just arrived.
+fn note_arrival_or_departure(old: Option<&Pod>, new: Option<&Pod>, state: &mut State) {
+    let (old, new) = (old.filter(|pod| pod.is_active()), new.filter(|pod| pod.is_active()));
+    match (old, new) {
+        _ if !state.watches.is_synced() => {}
+        (None, Some(pod)) => state.in_flight.arrivals.note_arrival(pod, state.now),
+        (Some(pod), None) => {
+            state.in_flight.arrivals.note_departure(pod, state.now);
+            let view = state.view();
+            let node = view.cluster.node_of_pod(pod).filter(|node| !pod.belongs_to_node() && !view.is_leaving(node));
+            if let Some(pool) = node.and_then(|node| node.metadata.label(keys::POOL)).map(str::to_owned) {
+                state.in_flight.arrivals.note_ending(&pool, state.now);
+            }
+        }
+        _ => {}
+    }
 }
 
 /// A pod that comes to a node or leaves it starts the node's `consolidateAfter` again.
@@ -210,6 +230,10 @@ fn store_pool(key: &Key, pool: Option<Arc<NodePool>>, state: &mut State, out: &m
     let old = state.cluster.set_pool(key, pool.clone());
     let settings =
         |pool: &NodePool| (pool.metadata.generation, pool.metadata.is_deleting(), pool.metadata.annotations.clone());
+    let [old_retry, new_retry] = [&old, &pool].map(|pool| pool.as_ref()?.metadata.annotation(names::RETRY));
+    if old_retry != new_retry {
+        state.in_flight.arrivals.clear();
+    }
     if old.as_deref().map(settings) != pool.as_deref().map(settings) {
         state.supply.overlays.mark_stale();
         let view = state.view();

@@ -23,7 +23,7 @@ pub fn reconcile(key: &Key, state: &mut State, out: &mut Outbox) {
     }
     let claim = claim.map(|claim| Key::from(&claim.metadata)).unwrap_or_default();
     let is_removing = state.in_flight.removals.is_removing(claim.name());
-    let is_marked = state.in_flight.candidates.marked().contains(&claim);
+    let is_marked = state.in_flight.candidates.is_marked(&claim);
     let mut next = Node::clone(&node);
     if state.in_flight.holds.get(&claim).is_none() {
         lift_hold(&mut next);

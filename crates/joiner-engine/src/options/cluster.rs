@@ -16,7 +16,7 @@ const CAPS: [(&str, &str, &str); 3] = [
     (names::MAX_BILL, CLUSTER_PRICE, "\"150.5\""),
 ];
 
-const ANNOTATIONS: [&str; 8] = [
+const ANNOTATIONS: [&str; 10] = [
     names::MAX_NODES,
     names::MAX_CPU,
     names::MAX_BILL,
@@ -25,6 +25,8 @@ const ANNOTATIONS: [&str; 8] = [
     names::COMMITMENTS,
     names::EQUAL_TERMS,
     names::SPARE_ACCELERATORS,
+    names::PACK_REPLICAS,
+    names::IGNORE_ARRIVALS,
 ];
 
 /// Parses an amount in the unit of a cap.
@@ -87,6 +89,8 @@ pub struct ClusterOptions {
     pub(crate) caps: Vec<Cap>,
     pub(crate) min_priority: Option<i32>,
     pub(crate) choice: NodeChoice,
+    /// Whether nodes are chosen for the pods that exist alone, whatever keeps arriving.
+    pub(crate) ignores_arrivals: bool,
     /// Whether voluntary disruption and garbage collection are stopped.
     pub(crate) is_paused: bool,
     /// What each node costs an hour beside its instance.
@@ -127,7 +131,9 @@ impl ClusterOptions {
         let choice = NodeChoice {
             has_equal_terms: switch(names::EQUAL_TERMS, last.choice.has_equal_terms),
             allows_spare_accelerators: switch(names::SPARE_ACCELERATORS, last.choice.allows_spare_accelerators),
+            packs_replicas: switch(names::PACK_REPLICAS, last.choice.packs_replicas),
         };
+        let ignores_arrivals = switch(names::IGNORE_ARRIVALS, last.ignores_arrivals);
         let pause = pause_key(meta);
         if let Some(key) = pause.filter(|key| *key != names::PAUSED || meta.label(key).is_none()) {
             problems.push(format!("{key} is taken to pause disruption; write it as the label {}", names::PAUSED));
@@ -135,6 +141,7 @@ impl ClusterOptions {
         Self {
             caps,
             choice,
+            ignores_arrivals,
             is_paused: pause.is_some(),
             min_priority: or_last(min_priority, last.min_priority, &mut problems),
             node_cost: or_last(node_cost, Some(last.node_cost), &mut problems).unwrap_or(0.0),

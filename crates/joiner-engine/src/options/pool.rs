@@ -142,6 +142,10 @@ impl PoolOptions {
         options.errors.first().cloned().map_or(Ok(options), Err)
     }
 
+    pub fn has_default_eviction_rate(&self) -> bool {
+        self.eviction_rate == DEFAULT_EVICTION_RATE
+    }
+
     pub fn problems(self) -> Vec<String> {
         [self.errors, self.warnings].concat()
     }

@@ -10,6 +10,7 @@ use joiner_solver::{Allowance, Candidate, ConsolidationInput};
 use crate::objects::claims::reservation_of;
 use crate::objects::pods::disruption_cost;
 use crate::options::pool::PoolOptions;
+use crate::state::in_flight::arrivals::Purpose;
 use crate::view::View;
 use crate::view::budgets::BudgetStatus;
 use crate::view::candidates::Eligible;
@@ -23,6 +24,8 @@ pub struct PoolRound {
     pub pool: Arc<NodePool>,
     pub options: PoolOptions,
     pub budget: BudgetStatus,
+    /// The rate of the options, raised while the pool's demand moves.
+    pub eviction_rate: f64,
     pub eligible: Vec<Eligible>,
 }
 
@@ -54,7 +57,6 @@ impl View<'_> {
         let input = ConsolidationInput {
             snapshot,
             recently_changed,
-            unproven_zones: self.unproven_zones(),
             spot_to_spot: self.settings.spot_to_spot,
             ..ConsolidationInput::default()
         };
@@ -70,7 +72,8 @@ impl View<'_> {
         search
     }
 
-    /// Its pods are those that need a place in any case. Hosts that are not settled take none of a move's pods.
+    /// Its pods are those that need a place in any case, or are about to. Hosts that are not settled take none of a
+    /// move's pods.
     fn consolidation_snapshot(&self) -> Snapshot {
         let leaving = self.cluster.nodes().values().filter(|node| self.is_leaving(node));
         let moving =
@@ -78,6 +81,9 @@ impl View<'_> {
         let unassigned =
             self.cluster.pending_pods().chain(moving).filter(|pod| !self.in_flight.assignments.has(&pod.key));
         let mut snapshot = self.snapshot(unassigned.cloned().collect());
+        for expected in self.expected_pods(Purpose::Consolidation) {
+            snapshot.pods.extend(std::iter::repeat_n(expected.pod, expected.count));
+        }
         for host in &mut snapshot.hosts {
             let claim = self.claim_of_host(&host.name);
             host.closed |= claim.is_some_and(|claim| {
@@ -126,10 +132,11 @@ impl View<'_> {
             let prepaid = cover.map_or(0.0, |cover| cover.prepaid);
             let price = footprint.price - prepaid;
             let is_paid_for = prepaid > 0.0 || reservation_of(&each.claim, self.provider()).is_some();
+            let eviction_cost = cost_per_pod * disruption_cost(each.pods.iter());
             let min_saving = (round.options.min_saving.share * price)
                 .max(round.options.min_saving.usd_per_hour)
                 .max(if is_paid_for { min_saving_if_paid_for } else { 0.0 })
-                .max(round.options.eviction_rate * cost_per_pod * disruption_cost(each.pods.iter()));
+                .max(round.eviction_rate * eviction_cost);
             input.snapshot.hosts[host].pods.retain(|pod| !pod.is_buffer_unit() && !self.will_move(pod));
             let first_pod = input.snapshot.pods.len();
             input.snapshot.pods.extend(each.pods.iter().cloned());
@@ -143,6 +150,7 @@ impl View<'_> {
                 allowance: input.allowances.len(),
                 price,
                 min_saving,
+                eviction_cost,
                 is_outdated: each.reason == DisruptionReason::Drifted,
                 is_wanted: self.in_flight.candidates.since().contains_key(&key),
             });

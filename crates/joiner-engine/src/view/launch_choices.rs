@@ -6,6 +6,7 @@ use joiner_api::{NodeClaim, Requirement, Template, keys};
 use joiner_model::{CapacityType, Catalog, Offering, OfferingId, OfferingKey, Resources, Zone};
 
 use crate::cloud::LaunchSpec;
+use crate::names;
 use crate::objects::claims::{chosen_options, class_name, max_price, reservation_of};
 use crate::objects::pools::pool_hash;
 use crate::state::supply::exclusions::Exclusions;
@@ -45,6 +46,29 @@ fn prefer_as_karpenter(offerings: &mut Vec<OfferingId>, catalog: &Catalog) {
     prefer(offerings, |id| !is_overpriced(catalog.offerings[*id]));
 }
 
+/// The cloud launches what is cheapest, so while the claim's first choice is to be had, it is the cheapest that is
+/// asked for. Dearer types in its zone stay as fallbacks. It gives way to a `minValues` that those would miss.
+fn prefer_first_choice(offerings: &mut Vec<OfferingId>, claim: &NodeClaim, catalog: &Catalog) {
+    let Some((instance_type, zone)) =
+        claim.metadata.annotation(names::FIRST_CHOICE).and_then(|text| text.split_once('/'))
+    else {
+        return;
+    };
+    let is_first = |id: &&OfferingId| {
+        catalog.instance_type(**id).name == instance_type && catalog.zones[catalog.offerings[**id].zone].name == zone
+    };
+    let Some(first) = offerings.iter().find(is_first).map(|id| catalog.offerings[*id]) else { return };
+    let mut kept = offerings.clone();
+    kept.retain(|id| catalog.offerings[*id].zone == first.zone && catalog.offerings[*id].price >= first.price);
+    let keeps_min_values = claim.spec.requirements.iter().all(|test| {
+        let values: BTreeSet<_> = kept.iter().map(|id| catalog.label(*id, &test.key)).collect();
+        test.min_values.is_none_or(|wanted| values.len() >= wanted)
+    });
+    if keeps_min_values {
+        *offerings = kept;
+    }
+}
+
 impl View<'_> {
     /// The offerings to ask for, cheapest first.
     pub fn launch_choices(&self, claim: &NodeClaim, catalog: &Catalog) -> Vec<OfferingId> {
@@ -69,6 +93,7 @@ impl View<'_> {
             }
         }
         prefer(&mut found, |id| catalog.offerings[*id].capacity_type == CapacityType::Spot);
+        prefer_first_choice(&mut found, claim, catalog);
         let mut types = BTreeSet::new();
         found.retain(|id| {
             let instance_type = catalog.offerings[*id].instance_type;

@@ -54,7 +54,7 @@ impl<'a> View<'a> {
         let caps = self.cap_headroom();
         let dynamic = self.cluster.pools().values().filter(|pool| pool.spec.replicas.is_none());
         let pools = dynamic.filter_map(|pool| self.solver_pool(pool, &caps)).collect();
-        Snapshot { pods, pools, hosts: self.hosts(), ..self.empty_snapshot() }
+        Snapshot { pods, pools, hosts: self.hosts(), unproven_zones: self.unproven_zones(), ..self.empty_snapshot() }
     }
 
     /// A snapshot with no pods, hosts or pools.

@@ -38,7 +38,16 @@ impl View<'_> {
         for (key, pool) in self.cluster.pools() {
             if let Ok(options) = PoolOptions::for_disruption(pool) {
                 let budget = self.budget_status(pool);
-                rounds.insert(key.name(), PoolRound { pool: pool.clone(), options, budget, eligible: Vec::new() });
+                rounds.insert(
+                    key.name(),
+                    PoolRound {
+                        pool: pool.clone(),
+                        eviction_rate: options.eviction_rate,
+                        options,
+                        budget,
+                        eligible: Vec::new(),
+                    },
+                );
             }
         }
         let mut verdicts = BTreeMap::new();

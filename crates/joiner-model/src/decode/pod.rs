@@ -30,6 +30,7 @@ struct WireSpec {
     overhead: Quantities,
     priority: i32,
     priority_class_name: String,
+    preemption_policy: Option<String>,
     node_selector: Labels,
     affinity: WireAffinity,
     tolerations: Vec<Toleration>,
@@ -203,15 +204,9 @@ impl WirePod {
         for each in self.spec.containers.iter().chain(sidecars) {
             limits += &Resources::from(&each.resources.limits);
         }
-        let owner_path = meta.owner_references.first().map(|owner| {
-            format!(
-                "/apis/{}/namespaces/{}/{}s/{}",
-                owner.api_version,
-                meta.namespace,
-                owner.kind.to_lowercase(),
-                owner.name
-            )
-        });
+        let owner = meta.owner_references.first();
+        let owner_path =
+            owner.map(|owner| crate::pod::owner_path(&owner.api_version, &meta.namespace, &owner.kind, &owner.name));
         PodMetricsInfo { limits, owner_path: owner_path.unwrap_or_default(), phase: self.status.phase.clone() }
     }
 
@@ -224,6 +219,7 @@ impl WirePod {
             namespace: meta.namespace.clone(),
             requests: resources.with_defaults(ranges).total(),
             priority: spec.priority,
+            never_preempts: spec.preemption_policy.as_deref() == Some("Never"),
             nodes,
             preferred_nodes,
             tolerations: spec.tolerations,

@@ -44,8 +44,13 @@ fn fleet_parameters(fleet: &Fleet) -> serde_json::Value {
 #[async_trait]
 impl Aws for FakeAws {
     async fn instance_types(&self) -> AwsResult<Vec<TypeFacts>> {
-        let bare =
-            |facts: &TypeFacts| TypeFacts { zones: Vec::new(), price: None, spot: BTreeMap::new(), ..facts.clone() };
+        let bare = |facts: &TypeFacts| TypeFacts {
+            zones: Vec::new(),
+            price: None,
+            spot: BTreeMap::new(),
+            spot_advice: None,
+            ..facts.clone()
+        };
         self.call("DescribeInstanceTypes", |_| Ok(self.region.types.iter().map(bare).collect()))
     }
 
@@ -89,6 +94,14 @@ impl Aws for FakeAws {
                 Some(SpotPrice { instance_type, zone, price: *price, since: Time(0) })
             })
             .collect())
+    }
+
+    async fn spot_advice(&self) -> Result<joiner_ec2::RegionAdvice, String> {
+        let cloud_faults = &self.account().cloud_faults;
+        if cloud_faults.down_services.iter().any(|service| service == "spot-advisor") {
+            return Err("the feed does not answer".into());
+        }
+        Ok(if cloud_faults.lacks_spot_advice { joiner_ec2::RegionAdvice::new() } else { self.region.advice() })
     }
 
     async fn subnets(&self, _: &[Filter]) -> AwsResult<Vec<Subnet>> {

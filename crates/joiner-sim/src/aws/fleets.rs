@@ -87,7 +87,7 @@ impl FakeAws {
                 break;
             }
             let is_sold_out = |zone: &str, choice: &Override| {
-                cloud_faults.sold_out.iter().any(|pattern| {
+                cloud_faults.sold_out.iter().chain(&account.reclaimed).any(|pattern| {
                     matches(pattern, &format!("{}/{zone}/{}", choice.instance_type, fleet.capacity_type.label()))
                 })
             };

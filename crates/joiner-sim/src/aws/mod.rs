@@ -31,6 +31,8 @@ pub struct CloudFaults {
     /// How long a new instance is missing from lists.
     pub invisible_for: Duration,
     pub is_down: bool,
+    /// The controller has not been given the Spot Instance Advisor's feed. Instances are still taken back at its rates.
+    pub lacks_spot_advice: bool,
     /// The names of the zones that a zonal shift has closed.
     pub shifted: Vec<String>,
     /// Patterns of the actions that the controller's role lacks.
@@ -41,7 +43,8 @@ pub struct CloudFaults {
     pub refusing_zones: Vec<String>,
     /// No fleet launches anything. One override has this code and message, and the rest have `UnfulfillableCapacity`.
     pub fleet_error: Option<ApiError>,
-    /// The services that answer every call with 503: any of `iam`, `ssm`, `pricing`, `eks`, `sqs` and `arc`.
+    /// The services that answer every call with 503: any of `iam`, `ssm`, `pricing`, `eks`, `sqs`, `arc` and
+    /// `spot-advisor`.
     pub down_services: Vec<String>,
     /// A repeated token returns no instances and no errors, whatever the first request launched.
     pub repeats_are_empty: bool,
@@ -136,6 +139,8 @@ pub(crate) struct Account {
     /// The virtual time. Without one, the account follows the real clock.
     pub now: Option<Time>,
     pub cloud_faults: CloudFaults,
+    /// The offerings that the spot market has just taken back, as `type/zone/spot`.
+    pub reclaimed: std::collections::BTreeSet<String>,
     pub instances: BTreeMap<String, FakeInstance>,
     /// IDs launched and terminated since these were last taken.
     pub launched: Vec<String>,

@@ -4,6 +4,7 @@
 
 mod fault_scenarios;
 mod feature_scenarios;
+mod living_scenarios;
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -98,6 +99,9 @@ fn cloud_faults(rng: &mut Rng) -> CloudFaults {
 pub fn random_scenario(seed: u64) -> Scenario {
     let mut scenario = plain_scenario(seed);
     fault_scenarios::add_to(&mut scenario, &mut Rng::with_seed(seed).fork());
+    if seed % 4 == 1 {
+        living_scenarios::add_to(&mut scenario, &mut Rng::with_seed(!seed));
+    }
     scenario
 }
 

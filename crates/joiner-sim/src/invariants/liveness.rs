@@ -170,7 +170,7 @@ pub struct Liveness {
 
 fn deadline(world: &World, ledger: &Ledger, runnable_since: Time) -> Time {
     let start = runnable_since.max(world.delays.steady_since());
-    let boot = world.scenario.boot.1;
+    let boot = world.scenario.longest_boot();
     let failures = ledger.failed_boots.iter().filter(|booted| **booted + FAILED_BOOT > start).count();
     start + MAX_WAIT + 2 * boot + (FAILED_BOOT + boot) * failures.min(MAX_FAILED_BOOTS) as u32
 }

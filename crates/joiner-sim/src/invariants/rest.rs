@@ -120,7 +120,8 @@ impl Inspection<'_> {
     }
 
     fn is_recent_probe(&self, request: &ClaimRequest) -> bool {
-        self.is_probe(request) && self.world.store.now < request.horizon + self.world.scenario.boot.1 + FAILED_BOOT
+        self.is_probe(request)
+            && self.world.store.now < request.horizon + self.world.scenario.longest_boot() + FAILED_BOOT
     }
 
     fn check_instances(&mut self) {

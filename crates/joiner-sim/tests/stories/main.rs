@@ -8,12 +8,15 @@ mod features;
 mod holds;
 mod lessons;
 mod limits;
+mod living;
 mod startup;
+mod steering;
 #[path = "../traces/mod.rs"]
 mod traces;
 mod unreadable;
 mod volumes;
 mod waits;
+mod workloads;
 
 use std::time::Duration;
 
@@ -48,6 +51,10 @@ fn settles(documents: &[Value], timeline: Vec<(u64, Action)>, seconds: u64) -> R
 
 fn scale(app: &str, replicas: usize) -> Action {
     Action::Scale { workload: Key::new("default", app), replicas }
+}
+
+fn job(template: &str, seconds: u64) -> Action {
+    Action::StartJob { template: Key::new("default", template), pods: 1, runs_for: Duration::from_secs(seconds) }
 }
 
 fn apply(pool: &Value) -> Action {

@@ -15,8 +15,8 @@ use joiner_model::{PlannedNode, Snapshot, limits::Footprint};
 
 use self::search::Search;
 use self::unmet::give_up_unmet_preferences;
-use crate::Options;
 use crate::problem::Problem;
+use crate::{Options, first_choice};
 
 /// A node that may go.
 #[derive(Clone, Debug, Default)]
@@ -36,6 +36,8 @@ pub struct Candidate {
     pub price: f64,
     /// The least saving that is worth disrupting it for.
     pub min_saving: f64,
+    /// What its evictions weigh: its share of its pool's pods, times the pool's bill in dollars an hour.
+    pub eviction_cost: f64,
     /// If set, the node's pods may move at any price to a pool of more than this weight.
     pub returns_above: Option<i32>,
     /// Whether the node must go at any price. Such candidates are taken in the order given.
@@ -65,9 +67,6 @@ pub struct ConsolidationInput {
     pub spot_to_spot: bool,
     /// Hosts whose pods have changed lately. They take no pods that move only to save money.
     pub recently_changed: Vec<usize>,
-    /// Zones in which a launch may well fail. A move that needs one has no other replacement, unless it is that of a
-    /// single outdated node.
-    pub unproven_zones: Vec<String>,
     /// The moves that remain of the last proposal's `planned_moves`. They are tried first, so that a search need not
     /// find them again.
     pub planned_moves: Vec<Vec<usize>>,
@@ -134,5 +133,24 @@ fn propose(problem: &Problem, input: &ConsolidationInput) -> Proposal {
     let is_started = |index: &usize| first_steps.moves.iter().any(|each| each.removes.contains(index));
     let later = planned.iter().filter(|each| each.removes.iter().all(|at| first_steps.is_due(*at) && !is_started(at)));
     let planned_moves = first_steps.moves.iter().chain(later).map(|each| each.removes.clone()).collect();
-    Proposal { moves: first_steps.moves, due, planned_moves }
+    let mut moves = first_steps.moves;
+    choose_offerings(input, &mut moves);
+    Proposal { moves, due, planned_moves }
+}
+
+/// Picks the first choice of every replacement. Any of a replacement's alternatives keeps its move worth making.
+fn choose_offerings(input: &ConsolidationInput, moves: &mut [Move]) {
+    let removed = moves.iter().flat_map(|each| &each.removes);
+    let leaving: Vec<usize> = removed.map(|index| input.candidates[*index].host).collect();
+    let staying = input.candidates.iter().filter(|each| !leaving.contains(&each.host));
+    let on_hosts = staying.flat_map(|each| each.pods.iter().map(|pod| (*pod, each.host)));
+    let mut nodes: Vec<PlannedNode> = moves.iter().flat_map(|each| each.launches.clone()).collect();
+    first_choice::choose(&input.snapshot, on_hosts, &leaving, &mut nodes);
+    let mut chosen = nodes.into_iter();
+    for each in moves {
+        for (node, choice) in each.launches.iter_mut().zip(chosen.by_ref()) {
+            each.saving -= choice.price - node.price;
+            *node = choice;
+        }
+    }
 }

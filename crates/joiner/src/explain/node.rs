@@ -56,6 +56,22 @@ fn planned_moves(step: &Move, node: &str) -> [String; 2] {
     ]
 }
 
+/// What the controller has decided from pods' coming and going, which a preview cannot work out again.
+fn history(preview: &Preview, node: &Node) -> Vec<String> {
+    let mut found = Vec::new();
+    let annotation = preview.cluster().claim_of(node).and_then(|claim| claim.metadata.annotation(names::EXPECTED_PODS));
+    if let Some(count) = annotation.and_then(|text| text.parse().ok()) {
+        found.push(format!(
+            "It was launched with room for {}, because pods like its own kept arriving.",
+            counted(count, "more pod")
+        ));
+    }
+    if node.taints.iter().any(|taint| taint.key == names::DUE_TAINT) {
+        found.push("Its pool can do without it, so new pods go to other nodes if they can.".into());
+    }
+    found
+}
+
 pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
     let name = &node.metadata.name;
     let row = NodeRow::new(preview, node);
@@ -68,6 +84,7 @@ pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
     if let Some(repair) = preview.repair(node) {
         lines.push(Line::plain(format!("Repair: {repair}.")));
     }
+    lines.extend(history(preview, node).into_iter().map(Line::plain));
     // Pending pods take their room first.
     let snapshot = preview.snapshot();
     preview.carry_out(&snapshot, &joiner_solver::solve(&snapshot, preview.options()));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use joiner_api::{Quantities, keys};
 use joiner_engine::{DisruptionPreview, NodeVerdict, Preview};
-use joiner_model::{OfferingKey, Placement, PlannedNode, Snapshot};
+use joiner_model::{Exposure, OfferingKey, Placement, PlannedNode, Snapshot};
 use serde::Serialize;
 
 use crate::catalogs::Prices;
@@ -26,6 +26,7 @@ pub struct Forecast {
     pub lower_bound_usd_per_hour: f64,
     pub pods_on_existing_nodes: usize,
     pub unplaced: Vec<Unplaced>,
+    pub exposure: Exposure,
     /// This is present if there are existing nodes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub consolidation: Option<Consolidation>,
@@ -220,6 +221,7 @@ impl Forecast {
             usd_per_hour: rounded(existing.values().filter_map(|row| row.usd_per_hour).sum()),
         };
         let moves = consolidation.iter().flat_map(|each| &each.moves);
+        let removed = moves.clone().flat_map(|each| &each.removes).map(String::as_str).collect();
         Ok(Self {
             nodes: launches().map(|(snapshot, node)| Node::new(snapshot, node)).collect(),
             usd_per_hour: rounded(fixed_price + plan.price()),
@@ -232,6 +234,7 @@ impl Forecast {
                 .filter(|(pod, place)| !pod.is_buffer_unit() && matches!(place, Placement::Host(_)))
                 .count(),
             unplaced: unplaced(&snapshot, &plan),
+            exposure: crate::exposure::after(&snapshot, &plan, &removed),
             drifted: existing.values().filter_map(|row| Some((row.name.clone(), row.drift.clone()?))).collect(),
             after: moves.fold(before.with(launches().count(), 0, fixed_price + plan.price()), Bill::after),
             before,

@@ -16,6 +16,7 @@ pub fn of(forecast: &Forecast) -> Page {
         points.push(point(format!("move {number}"), bill));
     }
     let mut summary: Vec<String> = text::comparison(forecast).into_iter().map(|line| line.text).collect();
+    summary.extend(crate::exposure::lines(&forecast.exposure).into_iter().map(|line| line.text));
     for refusal in text::refusals(forecast) {
         let lines: Vec<String> = refusal.into_iter().map(|line| line.text).collect();
         summary.push(lines.join("\n"));

@@ -202,6 +202,7 @@ pub fn render(report: &Forecast, is_wide: bool) -> Vec<Line> {
         let pods = counted(report.pods_on_existing_nodes, "pod");
         parts.push(vec![Line::plain(format!("{which} nodes have room for {pods}."))]);
     }
+    parts.push(crate::exposure::lines(&report.exposure));
     parts.extend(refusals(report));
     parts.push(footnotes(report).into_iter().map(Line::plain).collect());
     paragraphs(parts)

@@ -23,6 +23,8 @@ use crate::output::{self, OutputFlag};
 use crate::scene::SceneFlags;
 
 const MAX_DURATION: Duration = Duration::from_secs(366 * 86_400);
+const DEFAULT_BOOT: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(70));
+const DEFAULT_STRAGGLERS: f64 = 0.02;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -46,9 +48,12 @@ pub struct Arguments {
     /// The same seed gives the same run
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// The mean time from a launch until the node joins
-    #[arg(long, default_value = "36s", value_parser = duration)]
-    boot_time: Duration,
+    /// The time from a launch until the node joins: a range, or a mean [default: 30s..70s, with stragglers]
+    #[arg(long, value_parser = boot_range)]
+    boot_time: Option<(Duration, Duration)>,
+    /// The time from a pod's binding until it is Ready
+    #[arg(long, default_value = "1s", value_parser = duration)]
+    pod_start_time: Duration,
     /// Give every workload this many replicas at the start
     #[arg(long)]
     replicas: Option<u16>,
@@ -62,6 +67,18 @@ pub struct Arguments {
     report: Option<PathBuf>,
     #[command(flatten)]
     output: OutputFlag,
+}
+
+fn boot_range(text: &str) -> Result<(Duration, Duration), String> {
+    let Some((shortest, longest)) = text.split_once("..") else {
+        let mean = duration(text)?.min(2 * MAX_DURATION);
+        return Ok((mean.mul_f64(0.85), mean.mul_f64(1.15)));
+    };
+    let (shortest, longest) = (duration(shortest)?, duration(longest)?);
+    if shortest > longest {
+        return Err("write the shorter time first, as in 30s..70s".into());
+    }
+    Ok((shortest, longest))
 }
 
 fn entry((at, report): &(Duration, Report)) -> Value {
@@ -103,14 +120,17 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let duration = arguments.duration.unwrap_or(
         (steps.last().map(|step| step.at).unwrap_or_default() + Duration::from_secs(1800)).min(MAX_DURATION),
     );
-    if duration < Duration::from_secs(1) || duration.max(arguments.boot_time) > MAX_DURATION {
-        bail!("--duration must be from a second to a year, and --boot-time no more than that");
+    let boot = arguments.boot_time.unwrap_or(DEFAULT_BOOT);
+    if duration < Duration::from_secs(1) || duration.max(boot.1).max(arguments.pod_start_time) > MAX_DURATION {
+        bail!("--duration must be from a second to a year, and --boot-time and --pod-start-time no more than that");
     }
     steps.retain(|step| step.at <= duration);
     let scenario = Scenario {
         timeline: steps.iter().map(|step| (step.at, step.action.clone())).collect(),
         seed: arguments.seed,
-        boot: (arguments.boot_time.mul_f64(0.85), arguments.boot_time.mul_f64(1.15)),
+        boot,
+        stragglers: if arguments.boot_time.is_none() { DEFAULT_STRAGGLERS } else { 0.0 },
+        pod_start: arguments.pod_start_time,
         may_steer: !arguments.stock_role,
         settings: arguments.scene.settings_for(&manifests)?,
         ..Scenario::new(manifests, Arc::new(region), duration)

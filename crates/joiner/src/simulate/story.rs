@@ -125,7 +125,7 @@ fn bill_over_time(figures: &Figures) -> Vec<Line> {
     table(&["TIME", "NODES", "RUNNING", "PENDING", "$/HOUR", ""], rows)
 }
 
-fn summary(figures: &Figures, duration: Duration) -> [String; 3] {
+fn summary(figures: &Figures, duration: Duration) -> [String; 4] {
     let rate = figures.usd_total / duration.as_secs_f64() * 3600.0;
     [
         format!(
@@ -134,18 +134,26 @@ fn summary(figures: &Figures, duration: Duration) -> [String; 3] {
             rate * HOURS_PER_MONTH
         ),
         format!(
-            "Pods waited {:.0} s for a node at the median, and {:.0} s at most.",
-            figures.median_wait_seconds, figures.longest_wait_seconds
+            "Pods waited {:.0} s for a node at the median, and {:.0} s at most. They were pending for {:.0} s in all.",
+            figures.median_wait_seconds, figures.longest_wait_seconds, figures.pod_seconds_pending
         ),
         format!("{} launched, {} evicted.", counted(figures.launches, "instance"), counted(figures.evictions, "pod")),
+        format!(
+            "Of the workloads with several replicas, {:.0}% were on one node and {:.0}% in one zone. Workloads were down for {:.0} s in all.",
+            100.0 * figures.on_one_node,
+            100.0 * figures.in_one_zone,
+            figures.outage_seconds
+        ),
     ]
 }
 
 pub fn render(outcome: &Outcome, steps: &[Step], duration: Duration, note: &str) -> Vec<Line> {
     let events =
         events(outcome, steps).into_iter().map(|event| Line::plain(format!("{}  {}", clock(event.at), event.text)));
-    let [bill, waits, counts] = summary(&outcome.figures, duration);
-    let summary = vec![Line::new(Tone::Heading, bill), Line::plain(waits), Line::plain(counts), Line::plain(note)];
+    let [bill, rest @ ..] = summary(&outcome.figures, duration);
+    let mut summary = vec![Line::new(Tone::Heading, bill)];
+    summary.extend(rest.map(Line::plain));
+    summary.push(Line::plain(note));
     paragraphs([events.collect(), bill_over_time(&outcome.figures), summary])
 }
 

@@ -9,11 +9,13 @@ use anyhow::{anyhow, bail};
 use joiner_api::admission::{self, Problem};
 use joiner_api::{NodePool, parse_duration};
 use joiner_manifests::Manifests;
+use joiner_model::Key;
 use joiner_sim::{Action, CloudFaults, Reserved, merge};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::input::Source;
+use crate::output::counted;
 
 /// Each field but `at` is one thing that happens.
 #[derive(Deserialize)]
@@ -23,6 +25,11 @@ struct Entry {
     /// Replicas, by `name` or `namespace/name`.
     #[serde(default)]
     scale: BTreeMap<String, u16>,
+    /// The workloads whose pods are replaced.
+    #[serde(default)]
+    rollout: Vec<String>,
+    #[serde(default)]
+    start_jobs: Vec<Job>,
     /// Merge patches, by the pool's name.
     #[serde(default)]
     edit_pool: BTreeMap<String, Value>,
@@ -60,6 +67,15 @@ struct Reservation {
     count: u16,
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Job {
+    /// The workload whose pod template the Job has.
+    from: String,
+    pods: Option<u16>,
+    runs_for: String,
+}
+
 pub struct Step {
     pub at: Duration,
     pub action: Action,
@@ -89,20 +105,37 @@ impl State<'_> {
             .ok_or(Problem::new(field, format!("there is no NodePool {name}; name one of {}", known.join(", "))))
     }
 
-    fn scale(&self, name: &str, replicas: u16) -> Result<(Action, String), Problem> {
+    fn workload(&self, field: String, name: &str) -> Result<&Key, Problem> {
         let keys = || self.manifests.workloads.iter().map(|workload| &workload.template.key);
         let hint = match keys().filter(|key| key.name() == name || key.to_string() == name).collect::<Vec<_>>()[..] {
-            [key] => {
-                return Ok((
-                    Action::Scale { workload: key.clone(), replicas: replicas.into() },
-                    format!("{key} is scaled to {replicas}"),
-                ));
-            }
+            [key] => return Ok(key),
             [] => admission::nearest(name, keys().map(|key| key.name()))
                 .map_or("name a Deployment, StatefulSet or Job".into(), |near| format!("did you mean {near}?")),
             _ => "write it as namespace/name".into(),
         };
-        Err(Problem::new(format!("scale.{name}"), format!("no single workload has this name; {hint}")))
+        Err(Problem::new(field, format!("no single workload has this name; {hint}")))
+    }
+
+    /// What the entry does to workloads.
+    fn workload_steps(&self, entry: &Entry) -> Result<Vec<(Action, String)>, Problem> {
+        let mut found = Vec::new();
+        for (name, replicas) in &entry.scale {
+            let key = self.workload(format!("scale.{name}"), name)?;
+            let action = Action::Scale { workload: key.clone(), replicas: (*replicas).into() };
+            found.push((action, format!("{key} is scaled to {replicas}")));
+        }
+        for (index, name) in entry.rollout.iter().enumerate() {
+            let key = self.workload(format!("rollout[{index}]"), name)?;
+            found.push((Action::Rollout(key.clone()), format!("{key} is rolled out")));
+        }
+        for (index, job) in entry.start_jobs.iter().enumerate() {
+            let key = self.workload(format!("startJobs[{index}].from"), &job.from)?;
+            let runs_for = span(&format!("startJobs[{index}].runsFor"), &job.runs_for)?;
+            let pods = job.pods.unwrap_or(1).into();
+            let description = format!("a Job starts {} like {key}, for {}", counted(pods, "pod"), job.runs_for);
+            found.push((Action::StartJob { template: key.clone(), pods, runs_for }, description));
+        }
+        Ok(found)
     }
 
     fn edit(&mut self, name: &str, patch: &Value) -> Result<(Action, String), Problem> {
@@ -142,8 +175,7 @@ impl State<'_> {
         if at < std::mem::replace(&mut self.last, at) {
             return Err(Problem::new("at", "this is earlier than the entry before it; put the entries in order"));
         }
-        let mut found: Vec<(Action, String)> =
-            entry.scale.iter().map(|(name, replicas)| self.scale(name, *replicas)).collect::<Result<_, _>>()?;
+        let mut found = self.workload_steps(&entry)?;
         for (name, patch) in &entry.edit_pool {
             found.push(self.edit(name, patch)?);
         }
@@ -258,6 +290,7 @@ mod tests {
         let known = manifests(&[pool("batch", &[]), deployment("web", 1, "1", "1Gi")]);
         let samples = [
             "- {at: 1m, scale: {web: 3}, spotQuota: 5}\n- {at: 1h, crash: 30s, soldOut: ['*/spot']}",
+            "- {at: 1m, rollout: [web], startJobs: [{from: web, pods: 2, runsFor: 5m}]}",
             "- at: 90s\n  editPool: {batch: {spec: {limits: {cpu: 64}}}}\n- at: 2m\n  deletePool: batch",
         ];
         let mut accepted = 0;

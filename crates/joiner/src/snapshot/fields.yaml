@@ -53,6 +53,8 @@ parts:
       joiner.dev/min-saving: keep
       joiner.dev/volume-detach-timeout: keep
       joiner.dev/at-risk: keep
+      joiner.dev/expected-pods: keep
+      joiner.dev/first-choice: keep
       joiner.dev/avoid-interrupted-for: keep
       joiner.dev/min-on-demand: keep
       joiner.dev/replace-for-daemon-sets: keep
@@ -87,6 +89,7 @@ parts:
       resources: *resources
       overhead: amounts
       priority: keep
+      preemptionPolicy: keep
       priorityClassName: name
       nodeSelector: labels
       affinity:
@@ -184,11 +187,13 @@ Namespace:
       joiner.dev/accelerators-for-any-pod: keep
       joiner.dev/commitments: keep
       joiner.dev/equal-affinity-terms: keep
+      joiner.dev/ignore-arrivals: keep
       joiner.dev/max-cpu: keep
       joiner.dev/max-nodes: keep
       joiner.dev/max-usd-per-hour: keep
       joiner.dev/min-priority: keep
       joiner.dev/node-usd-per-hour: keep
+      joiner.dev/pack-replicas: keep
 NodeOverlay:
   metadata: {name: name}
   spec: {requirements: *test, price: keep, priceAdjustment: keep, capacity: amounts, weight: keep}

@@ -11,7 +11,7 @@ use clap::Args;
 use joiner_api::aws::AWS;
 use joiner_api::{NodeClaim, NodePool, Quantities, keys};
 use joiner_engine::{Preview, names};
-use joiner_model::{Node, OfferingKey, Placement, Plan, Resources, Snapshot};
+use joiner_model::{Exposure, Node, OfferingKey, Placement, Plan, Replica, Resources, Snapshot};
 use joiner_runtime::terminal::ClusterFlags;
 use serde::Serialize;
 
@@ -32,7 +32,7 @@ pub struct Arguments {
     /// Keep the view current, until q is pressed
     #[arg(short, long, conflicts_with = "files")]
     watch: bool,
-    /// Show only this namespace's pending pods
+    /// Show only this namespace's pending pods and exposed workloads
     #[arg(short, long)]
     namespace: Option<String>,
     /// Show only the nodes with these labels
@@ -59,6 +59,7 @@ struct Status {
     /// Claims that have no node yet, each with what it waits for.
     starting: BTreeMap<String, String>,
     pending: Vec<Unplaced>,
+    exposure: Exposure,
     usd_per_hour: f64,
     prices: Prices,
 }
@@ -251,6 +252,15 @@ pub fn unplaced(snapshot: &Snapshot, plan: &Plan) -> Vec<Unplaced> {
     grouped(snapshot, plan, |placement| refusal(plan, placement))
 }
 
+fn exposure(preview: &Preview, namespace: Option<&str>) -> Exposure {
+    let cluster = preview.cluster();
+    let pods = cluster.pods().values().filter(|pod| namespace.is_none_or(|wanted| pod.spec.namespace == wanted));
+    Exposure::of(pods.filter_map(|pod| {
+        let meta = &cluster.node_of_pod(pod)?.metadata;
+        Some(Replica { pod, node: &meta.name, zone: meta.label(keys::ZONE) })
+    }))
+}
+
 impl Status {
     fn of(preview: &mut Preview, prices: Prices, arguments: &Arguments) -> Self {
         let snapshot = preview.snapshot();
@@ -283,6 +293,7 @@ impl Status {
             nodes,
             starting: nodeless.filter_map(|claim| Some((claim.metadata.name.clone(), awaited(claim)?))).collect(),
             pending,
+            exposure: exposure(preview, arguments.namespace.as_deref()),
             prices,
         }
     }

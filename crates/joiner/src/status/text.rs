@@ -100,7 +100,8 @@ pub fn overview(status: &Status) -> Vec<Line> {
         pending.push(Line::plain(format!("{} pending ({}):", counted(group.pods.len(), "pod"), some_of(&group.pods))));
         pending.push(Line::plain(format!("  {}", group.reason)));
     }
-    paragraphs([vec![Line::new(Tone::Heading, bill), Line::plain(load)], pools, notes, pending])
+    let exposure = crate::exposure::lines(&status.exposure);
+    paragraphs([vec![Line::new(Tone::Heading, bill), Line::plain(load)], pools, notes, exposure, pending])
 }
 
 pub fn nodes(rows: &[NodeRow], is_wide: bool) -> Vec<Line> {

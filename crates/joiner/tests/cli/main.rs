@@ -7,6 +7,7 @@ mod fuzz;
 mod moves;
 mod plan;
 mod report;
+mod resilience;
 mod rules;
 mod shell;
 mod simulate;
@@ -40,7 +41,8 @@ fn command(line: &str) -> Command {
     command
         .args(line.split(' '))
         .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))
-        .env("KUBECONFIG", "no-such-file");
+        .env("KUBECONFIG", "no-such-file")
+        .env("NO_PROXY", "127.0.0.1");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

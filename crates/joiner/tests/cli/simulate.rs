@@ -31,3 +31,15 @@ fn a_snapshots_pods_are_simulated_under_their_deployments_name() {
     let line = format!("simulate - --duration 6m --timeline {}", timeline.display());
     insta::assert_snapshot!(joiner(&line, taken(&settled())).unwrap());
 }
+
+#[test]
+fn a_timeline_starts_jobs_and_rollouts_and_the_flags_set_their_times() {
+    let timeline = "- {at: 5m, rollout: [checkout], startJobs: [{from: checkout, pods: 2, runsFor: 10m}]}";
+    let run = |flags: &str| json(&format!("simulate examples/shop --timeline - --duration 20m {flags}"), timeline);
+    let (quick, slow) = (run("--boot-time 10s..12s"), run("--boot-time 100s..120s --pod-start-time 30s"));
+    let running = |minute: usize| quick["moments"][minute * 12]["runningPods"].as_u64().unwrap();
+    assert_eq!([running(10), running(19)], [running(4) + 2, running(4)]);
+    assert!(slow["podSecondsPending"].as_f64().unwrap() > 5.0 * quick["podSecondsPending"].as_f64().unwrap());
+    let error = joiner("simulate examples/shop --boot-time 70s..30s", "").unwrap_err();
+    assert!(error.contains("write the shorter time first"), "{error}");
+}

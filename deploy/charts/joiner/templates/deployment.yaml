@@ -50,6 +50,7 @@
   "PREFERENCE_POLICY" $settings.preferencePolicy
   "RESERVED_ENIS" $settings.reservedENIs
   "SHADOW" $settings.shadow
+  "SPOT_ADVISOR" $settings.spotAdvisor
   "STEERING" $settings.steering
   "SUBNET_REFRESH_INTERVAL" $settings.subnetRefreshInterval
   "VM_MEMORY_OVERHEAD_PERCENT" $settings.vmMemoryOverheadPercent

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::{DisruptionReason, Time};
+use joiner_api::{DisruptionReason, NodePool, Time};
 use joiner_model::{Key, PlannedNode, Pod, Snapshot};
 use joiner_solver::{ConsolidationInput, Move, Proposal};
 
@@ -182,10 +182,18 @@ fn draft_replacements(
 }
 
 fn report_staying_nodes(input: &ConsolidationInput, claims: &[Key], view: View, out: &mut Outbox) {
+    let is_unsteady = |pool: &&Arc<NodePool>| view.is_demand_moving(pool);
+    let unsteady: Vec<&str> =
+        view.cluster.pools().values().filter(is_unsteady).map(|pool| &*pool.metadata.name).collect();
     for (key, candidate) in claims.iter().zip(&input.candidates) {
         let Some(claim) = view.cluster.claims().get(key) else { continue };
         let event = if candidate.is_outdated { "DisruptionBlocked" } else { "Unconsolidatable" };
-        let report = Report::debug("node stays").event(event).detail(view.why_no_move(candidate));
+        let mut detail = view.why_no_move(candidate).to_string();
+        if !candidate.is_outdated && unsteady.contains(&claim.pool()) {
+            detail +=
+                "; its pool's demand has kept changing within the last 30 minutes, so a move must save more than usual";
+        }
+        let report = Report::debug("node stays").event(event).detail(detail);
         out.report_throttled(view.about_claim_and_node(claim, report));
     }
 }

@@ -20,6 +20,7 @@ use crate::outbox::pending::{SearchRequest, SolverPending};
 use crate::protocol::Question;
 use crate::report::Report;
 use crate::state::State;
+use crate::state::in_flight::arrivals::Purpose;
 use crate::time::minutes;
 use crate::view::View;
 use crate::view::budgets::REASONS;
@@ -34,11 +35,13 @@ impl DisruptionController {
         out.note_round();
         state.in_flight.backoffs.expire(state.now);
         state.in_flight.moves.expire(state.now);
+        state.in_flight.arrivals.expire(state.now);
         state.in_flight.candidates.forget_missing_nodes(&state.cluster);
         out.next_round_by(state.in_flight.backoffs.next_end(state.now).unwrap_or(Time::NEVER));
         if !state.settings.is_shadow {
             self.overshoot.remove_excess(state.view(), out);
             super::surge_checks::begin(state, out);
+            mark_surplus(state, out);
         }
         choose_excess_spot(state, out);
         let mut rounds = pool_rounds(state.view(), out);
@@ -95,7 +98,7 @@ impl DisruptionController {
     }
 
     fn search_if_useful(&mut self, rounds: &[PoolRound], empty: BTreeSet<Key>, state: &mut State, out: &mut Outbox) {
-        let digest = digest_of(rounds, out.cluster_revision());
+        let digest = digest_of(rounds, out.cluster_revision(), state.view());
         if rounds.iter().all(|round| round.eligible.is_empty()) || self.last_empty_search == Some(digest) {
             return self.set_candidates(empty, BTreeSet::new(), state, out);
         }
@@ -158,6 +161,13 @@ pub fn assess_and_report(
     verdict.ok()
 }
 
+fn mark_surplus(state: &mut State, out: &mut Outbox) {
+    let surplus = state.view().surplus_nodes();
+    for claim in state.in_flight.candidates.set_surplus(surplus) {
+        out.enqueue_for_claim(&claim, state.view());
+    }
+}
+
 /// The claims' own tasks then mark them as drifted.
 fn choose_excess_spot(state: &mut State, out: &mut Outbox) {
     let chosen = state.view().excess_spot();
@@ -206,7 +216,8 @@ fn pool_round(pool: &Arc<NodePool>, view: View, out: &mut Outbox) -> Option<Pool
         budget.allowance(each.reason) > 0 && !is_backing_off
     });
     eligible.sort_by_key(|each| each.since);
-    Some(PoolRound { pool: pool.clone(), options, budget, eligible })
+    let eviction_rate = view.eviction_rate(pool, &options);
+    Some(PoolRound { pool: pool.clone(), options, budget, eviction_rate, eligible })
 }
 
 fn is_empty_and_quiet(node: &Eligible, view: View) -> bool {
@@ -219,9 +230,11 @@ fn is_empty_and_quiet(node: &Eligible, view: View) -> bool {
 }
 
 /// Two searches with the same digest would be given the same.
-fn digest_of(rounds: &[PoolRound], cluster_revision: u64) -> u64 {
+fn digest_of(rounds: &[PoolRound], cluster_revision: u64, view: View) -> u64 {
     let claims =
         |round: &PoolRound| round.eligible.iter().map(|each| each.claim.metadata.uid.clone()).collect::<Vec<_>>();
-    let pools: Vec<_> = rounds.iter().map(|round| (round.budget, claims(round))).collect();
-    FxBuildHasher.hash_one((cluster_revision, pools))
+    let pools: Vec<_> =
+        rounds.iter().map(|round| (round.budget, round.eviction_rate.to_bits(), claims(round))).collect();
+    let expected: usize = view.expected_pods(Purpose::Consolidation).iter().map(|each| each.count).sum();
+    FxBuildHasher.hash_one((cluster_revision, pools, expected))
 }

@@ -123,7 +123,10 @@ fn registered_node(claim: &NodeClaim, node: &Node) -> Node {
     meta.owner_references.push(claim.metadata.as_owner("NodeClaim"));
     meta.labels.insert(keys::REGISTERED.into(), "true".into());
     meta.labels.extend(claim.metadata.labels.clone());
-    let is_bookkeeping = |key: &str| [names::LAUNCH, names::PODS, names::MAX_PRICE, names::LIMITS].contains(&key);
+    let is_bookkeeping = |key: &str| {
+        [names::LAUNCH, names::PODS, names::MAX_PRICE, names::LIMITS, names::FIRST_CHOICE, names::EXPECTED_PODS]
+            .contains(&key)
+    };
     meta.annotations.extend(claim.metadata.annotations.clone().into_iter().filter(|(key, _)| !is_bookkeeping(key)));
     if meta.label(keys::DO_NOT_SYNC_TAINTS) != Some("true") {
         let wanted = claim.spec.taints.iter().chain(&claim.spec.startup_taints);

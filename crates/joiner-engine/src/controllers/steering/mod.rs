@@ -1,27 +1,27 @@
-//! Makes a plan come true. Left alone, kube-scheduler scatters pods over whichever nodes open first. So the nodes of a
-//! launch group are held shut, each pod is nominated to its node (`nominations`), and then all open together. Once the
-//! scheduler has had its chance, the pods that are left are planned again. `steps` has the rules for each of these
+//! Makes a plan come true. Left alone, kube-scheduler scatters pods over whichever nodes open first. So each node of a
+//! launch group is held shut until its own pods are nominated to it (`nominations`), and then opened (`opening`). Once
+//! the scheduler has had its chance, the pods that are left are planned again. `steps` has the rules for each of these
 //! moments.
 
 pub mod nominations;
+mod opening;
 mod steps;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::{NodeClaim, Time};
+use joiner_api::Time;
 use joiner_model::Key;
 
-use self::nominations::{nominate_group, stop_nominating, take_back_stale_nominations};
-use self::steps::{BindingFacts, GroupFacts, GroupStep};
+use self::nominations::{is_own_nomination, stop_nominating, take_back_stale_nominations};
+use self::opening::advance_group;
+use self::steps::BindingFacts;
 use crate::actions::assignments::release_assignments;
 use crate::objects::claims::undeclared_taints;
 use crate::outbox::Outbox;
 use crate::outbox::pending::KubePending;
 use crate::outbox::queue::Task;
 use crate::protocol::{KubeCall, KubeReply};
-use crate::report::Report;
 use crate::state::State;
 use crate::time::{minutes, seconds};
 
@@ -42,7 +42,7 @@ impl SteeringController {
         }
         state.in_flight.launch_groups.drop_deleted_claims(&state.cluster);
         for index in 0..state.in_flight.launch_groups.count() {
-            if state.in_flight.launch_groups.get(index).is_holding() {
+            if state.in_flight.launch_groups.get(index).is_steered() {
                 advance_group(index, state, out);
             }
         }
@@ -86,42 +86,11 @@ impl SteeringController {
     }
 }
 
-fn advance_group(index: usize, state: &mut State, out: &mut Outbox) {
-    let group = state.in_flight.launch_groups.get_mut(index);
-    let members: Vec<Arc<NodeClaim>> =
-        group.claims().iter().filter_map(|key| state.cluster.claims().get(key)).cloned().collect();
-    let ready = members.iter().filter(|claim| claim.is_initialized()).count();
-    if ready > 0 {
-        group.note_ready_node(state.now);
-    }
-    let mut facts =
-        GroupFacts { members: members.len(), ready, first_ready: group.first_ready(), awaits_nominations: false };
-    if ready > 0 && state.in_flight.nominations.can_nominate(group.pods()) {
-        facts.awaits_nominations = nominate_group(index, &members, state, out);
-    }
-    if let Some(deadline) = facts.deadline() {
-        out.wait_until(deadline, Task::Steer);
-    }
-    if facts.next(state.now) == GroupStep::Open {
-        let group = state.in_flight.launch_groups.get_mut(index);
-        group.open();
-        out.emit(
-            Report::info("opened nodes")
-                .field("ready", ready)
-                .field("planned", members.len())
-                .field("nominated-pods", group.nominees()),
-        );
-        for claim in &members {
-            out.enqueue_for_claim(&(&claim.metadata).into(), state.view());
-        }
-    }
-}
-
-/// The pods that are still pending lose their assignment and their nomination, and are planned again.
+/// The pods that are still pending lose their assignment and Joiner's nomination, and are planned again.
 fn release_claim(claim: &Key, state: &mut State, out: &mut Outbox) {
     for pod in release_assignments(claim, state, out) {
-        if pod.nominated.is_some() && !state.view().has_victims(&pod) {
-            state.in_flight.nominations.mark_stale(&pod.key);
+        if let Some(node) = pod.nominated.clone().filter(|_| is_own_nomination(&pod, claim, state.view())) {
+            state.in_flight.nominations.mark_stale(&pod.key, node);
         }
     }
     out.provision_at_once();

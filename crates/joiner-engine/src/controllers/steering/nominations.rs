@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use joiner_api::{NodeClaim, keys};
-use joiner_model::{Kind, Pod};
+use joiner_model::{Key, Kind, Pod, SchedulingSpec};
 use serde_json::json;
 
 use crate::objects::pods::spreads_widely;
@@ -15,52 +15,79 @@ use crate::report::Report;
 use crate::state::State;
 use crate::view::View;
 
-struct Nominee {
-    pod: Arc<Pod>,
-    node: String,
+/// With fewer pods than this that cannot be nominated, a plan's nodes need not wait for each other.
+const MANY_PODS: usize = 50;
+
+/// The pending pods of a launch group that are left to the scheduler. Nominees count against each other's skew, so
+/// these are the pods of each spread that has several in one zone.
+pub struct Unsteerable {
+    specs: BTreeSet<*const SchedulingSpec>,
+    /// The claims that are planned for such pods, if there are many.
+    pub claims: BTreeSet<Key>,
 }
 
-/// Nominates the group's pods to the nodes that have joined, and returns whether some first nomination is still on its
-/// way. Repeats are not waited for: they mean that the scheduler is going through its queue, which it had better do
-/// with the nodes open.
-pub fn nominate_group(index: usize, members: &[Arc<NodeClaim>], state: &mut State, out: &mut Outbox) -> bool {
-    let nominees = nominees(members, state.view());
-    let group = state.in_flight.launch_groups.get_mut(index);
-    let mut is_unfinished = false;
-    for Nominee { pod, node } in nominees {
-        group.add_nominee(&pod.key);
-        if pod.nominated.is_some() {
-            continue;
-        }
-        if !out.is_writing(Kind::Pod, &pod.key) && group.may_nominate(&pod.key) {
-            group.note_nomination(&pod.key);
-            nominate(&pod, Some(&node), out);
-        }
-        is_unfinished |= group.nominations_of(&pod.key) == 1;
-    }
-    is_unfinished
+fn pending_pods<'a>(claim: &Key, view: View<'a>) -> impl Iterator<Item = &'a Arc<Pod>> + use<'a> {
+    view.assigned_pods(claim).filter(|pod| pod.node.is_none())
 }
 
-/// Nominees count against each other's skew, so a spread with several pods in one zone is left to the scheduler.
-fn nominees(members: &[Arc<NodeClaim>], view: View) -> Vec<Nominee> {
-    let pending_pods =
-        |claim: &NodeClaim| view.assigned_pods(&(&claim.metadata).into()).filter(|pod| pod.node.is_none());
-    let mut places = BTreeSet::new();
-    let mut crowded = BTreeSet::new();
-    for claim in members {
-        for pod in pending_pods(claim).filter(|pod| spreads_widely(pod)) {
-            if !places.insert((Arc::as_ptr(&pod.spec), claim.metadata.label(keys::ZONE))) {
-                crowded.insert(Arc::as_ptr(&pod.spec));
+impl Unsteerable {
+    pub fn among(claims: &BTreeSet<Key>, view: View) -> Self {
+        let mut spread: Vec<(&Key, *const SchedulingSpec)> = Vec::new();
+        let mut places = BTreeSet::new();
+        let mut specs = BTreeSet::new();
+        for key in claims {
+            let zone = view.cluster.claims().get(key).and_then(|claim| claim.metadata.label(keys::ZONE));
+            for spec in pending_pods(key, view).filter(|pod| spreads_widely(pod)).map(|pod| Arc::as_ptr(&pod.spec)) {
+                spread.push((key, spec));
+                if !places.insert((spec, zone)) {
+                    specs.insert(spec);
+                }
             }
         }
+        spread.retain(|(_, spec)| specs.contains(spec));
+        let are_many = spread.len() >= MANY_PODS;
+        Self { specs, claims: spread.into_iter().filter(|_| are_many).map(|(key, _)| key.clone()).collect() }
     }
-    let mut nominees = Vec::new();
-    for claim in members.iter().filter(|claim| claim.is_registered()) {
-        for pod in pending_pods(claim).filter(|pod| !crowded.contains(&Arc::as_ptr(&pod.spec))) {
-            nominees.push(Nominee { pod: pod.clone(), node: claim.status.node_name.clone() });
+}
+
+/// Nominates the claim's pods to its node. For each nomination that is still on its way, returns which try that is.
+/// The scheduler clears a nomination whenever it tries the pod too early.
+pub fn nominate_pods(
+    group: usize,
+    claim: &NodeClaim,
+    unsteerable: &Unsteerable,
+    state: &mut State,
+    out: &mut Outbox,
+) -> Vec<u8> {
+    let pods = pending_pods(&(&claim.metadata).into(), state.view());
+    let wanting = pods.filter(|pod| pod.nominated.is_none() && !unsteerable.specs.contains(&Arc::as_ptr(&pod.spec)));
+    let wanting: Vec<Arc<Pod>> = wanting.cloned().collect();
+    let group = state.in_flight.launch_groups.get_mut(group);
+    let mut under_way = Vec::new();
+    for pod in wanting {
+        if !out.is_writing(Kind::Pod, &pod.key) && group.may_nominate(&pod.key) {
+            group.note_nomination(&pod.key);
+            nominate(&pod, Some(&claim.status.node_name), out);
+        }
+        if out.is_writing(Kind::Pod, &pod.key) {
+            under_way.push(group.nominations_of(&pod.key));
         }
     }
-    nominees
+    under_way
+}
+
+/// Whether the pod's nomination to the claim's node is certainly Joiner's own.
+///
+/// Besides preempting, the scheduler nominates a pod while it binds its volumes or devices, from Kubernetes 1.35 on.
+/// It writes nothing if the node is the one that Joiner named, so such a pod's nomination may be in use whoever made it.
+pub fn is_own_nomination(pod: &Pod, claim: &Key, view: View) -> bool {
+    let node = view.cluster.claims().get(claim).map(|claim| claim.status.node_name.as_str());
+    pod.nominated.is_some()
+        && pod.nominated.as_deref() == node
+        && view.in_flight.launch_groups.has_nominated(&pod.key)
+        && pod.volumes.is_empty()
+        && pod.device_claims.is_empty()
+        && !view.has_victims(pod)
 }
 
 /// The resource version keeps this from overwriting a nomination that preemption has just made.
@@ -89,9 +116,9 @@ pub fn take_back_stale_nominations(state: &mut State, out: &mut Outbox) {
     if !state.in_flight.nominations.is_allowed() {
         return;
     }
-    for key in state.in_flight.nominations.stale().clone() {
+    for key in state.in_flight.nominations.stale().clone().into_keys() {
         let Some(pod) = state.cluster.pods().get(&key) else { continue };
-        // The scheduler has since begun to preempt for the pod, so the nomination is its own.
+        // The scheduler has since begun to preempt for the pod, so the nomination is its own now.
         if state.view().has_victims(pod) {
             state.in_flight.nominations.unmark_stale(&key);
         } else {

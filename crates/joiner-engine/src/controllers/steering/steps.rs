@@ -1,8 +1,8 @@
-//! Holds the state machine of a launch group, as pure functions of the facts that the parent module gathers.
+//! Holds the state machine of a node that is held for steering, as pure functions of the facts that the parent module
+//! gathers. It begins when the node is initialized.
 //!
 //! ```text
-//! AwaitFirstNode → AwaitOtherNodes → AwaitNominations → Open → (the scheduler binds) → release
-//!                        └────────── after 15 s ─────────┘
+//! AwaitOtherNodes → Nominate → Open → (the scheduler binds) → release
 //! ```
 
 use std::time::Duration;
@@ -13,43 +13,69 @@ use crate::actions::assignments::BINDINGS_OVER_AFTER;
 use crate::objects::claims::TAINT_PATIENCE;
 use crate::time::seconds;
 
-/// The longest that a ready node waits for the rest of its plan.
-const HOLD_LIMIT: Duration = seconds(15);
+/// Each time that a node opens, the scheduler tries every waiting pod. So a node waits this long for each pod of its
+/// plan, in case others are about to be ready too.
+const WAIT_PER_POD: Duration = Duration::from_millis(20);
+const MAX_WAIT_FOR_COMPANY: Duration = seconds(5);
+/// Other pods take the room of those that are not nominated, until all have their own nodes.
+const MAX_WAIT_FOR_GROUP: Duration = seconds(40);
+/// Where no pod can be nominated, a second round of launches is usual anyway, and a long wait would not save it.
+const MAX_WAIT_WITHOUT_NOMINATIONS: Duration = seconds(15);
+/// Thousands of nominations take this long at the default rate of requests.
+const MAX_WAIT_FOR_NOMINATIONS: Duration = seconds(15);
 
 /// The scheduler may be in its longest back-off when a node opens.
 const FIRST_BINDING: Duration = seconds(12);
 
+/// How far nominations can keep a node's room for its own pods.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Coverage {
+    Full,
+    /// This node is for some of many pods that cannot be nominated, or a spread of the plan still lacks a zone.
+    Partial,
+    None,
+}
+
 #[derive(Clone, Copy)]
-pub struct GroupFacts {
-    pub members: usize,
-    /// How many of the members are initialized.
-    pub ready: usize,
-    pub first_ready: Option<Time>,
-    /// Whether some pod's first nomination is still on its way.
+pub struct NodeFacts {
+    pub coverage: Coverage,
+    /// How many pods the plan has.
+    pub pods: usize,
+    /// Since when the node has been ready, or another with the same coverage that is still held.
+    pub ready_since: Time,
+    /// Whether every node of the group is ready.
+    pub is_group_ready: bool,
+    pub nominating_since: Option<Time>,
+    /// Whether a nomination to this node, or to one that opens with it, is still on its way.
     pub awaits_nominations: bool,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum GroupStep {
-    AwaitFirstNode,
-    AwaitOtherNodes,
-    AwaitNominations,
+pub enum NodeStep {
+    AwaitOtherNodes { until: Time },
+    Nominate { until: Time },
     Open,
 }
 
-impl GroupFacts {
-    /// When the group opens, whatever it still lacks.
-    pub fn deadline(&self) -> Option<Time> {
-        self.first_ready.map(|since| since + HOLD_LIMIT)
+impl NodeFacts {
+    fn wait_for_others(&self) -> Duration {
+        match self.coverage {
+            _ if self.is_group_ready => Duration::ZERO,
+            Coverage::Full => WAIT_PER_POD.mul_f64(self.pods as f64).min(MAX_WAIT_FOR_COMPANY),
+            Coverage::Partial => MAX_WAIT_FOR_GROUP,
+            Coverage::None => MAX_WAIT_WITHOUT_NOMINATIONS,
+        }
     }
 
-    pub fn next(&self, now: Time) -> GroupStep {
-        match self.deadline() {
-            Some(deadline) if now >= deadline => GroupStep::Open,
-            None if self.members > 0 => GroupStep::AwaitFirstNode,
-            _ if self.ready < self.members => GroupStep::AwaitOtherNodes,
-            _ if self.awaits_nominations => GroupStep::AwaitNominations,
-            _ => GroupStep::Open,
+    pub fn next(&self, now: Time) -> NodeStep {
+        let until = self.ready_since + self.wait_for_others();
+        match self.nominating_since {
+            None if now < until => NodeStep::AwaitOtherNodes { until },
+            None => NodeStep::Nominate { until: now + MAX_WAIT_FOR_NOMINATIONS },
+            Some(since) if self.awaits_nominations && now < since + MAX_WAIT_FOR_NOMINATIONS => {
+                NodeStep::Nominate { until: since + MAX_WAIT_FOR_NOMINATIONS }
+            }
+            Some(_) => NodeStep::Open,
         }
     }
 }
@@ -84,16 +110,27 @@ mod tests {
     }
 
     #[test]
-    fn a_group_opens_when_it_is_whole_or_has_waited_long_enough() {
-        let whole = GroupFacts { members: 3, ready: 3, first_ready: Some(at(100)), awaits_nominations: false };
+    fn a_node_opens_once_its_own_pods_are_nominated() {
+        let alone = NodeFacts {
+            coverage: Coverage::Full,
+            pods: 100,
+            ready_since: at(100),
+            is_group_ready: false,
+            nominating_since: None,
+            awaits_nominations: false,
+        };
+        let partial = NodeFacts { coverage: Coverage::Partial, ..alone };
+        let nominating = NodeFacts { nominating_since: Some(at(102)), awaits_nominations: true, ..alone };
         let cases = [
-            (GroupFacts { ready: 0, first_ready: None, ..whole }, 1000, GroupStep::AwaitFirstNode),
-            (GroupFacts { ready: 2, ..whole }, 114, GroupStep::AwaitOtherNodes),
-            (GroupFacts { ready: 2, ..whole }, 115, GroupStep::Open),
-            (GroupFacts { awaits_nominations: true, ..whole }, 114, GroupStep::AwaitNominations),
-            (GroupFacts { awaits_nominations: true, ..whole }, 115, GroupStep::Open),
-            (whole, 100, GroupStep::Open),
-            (GroupFacts { members: 0, ready: 0, first_ready: None, ..whole }, 0, GroupStep::Open),
+            (alone, 100, NodeStep::AwaitOtherNodes { until: at(102) }),
+            (NodeFacts { pods: 4000, ..alone }, 100, NodeStep::AwaitOtherNodes { until: at(105) }),
+            (alone, 102, NodeStep::Nominate { until: at(117) }),
+            (partial, 102, NodeStep::AwaitOtherNodes { until: at(140) }),
+            (NodeFacts { is_group_ready: true, ..partial }, 102, NodeStep::Nominate { until: at(117) }),
+            (NodeFacts { coverage: Coverage::None, ..alone }, 102, NodeStep::AwaitOtherNodes { until: at(115) }),
+            (nominating, 116, NodeStep::Nominate { until: at(117) }),
+            (nominating, 117, NodeStep::Open),
+            (NodeFacts { awaits_nominations: false, ..nominating }, 103, NodeStep::Open),
         ];
         for (row, (facts, now, expected)) in cases.into_iter().enumerate() {
             assert_eq!(facts.next(at(now)), expected, "row {row}");

@@ -20,6 +20,9 @@ pub struct Candidates {
     since: BTreeMap<Key, Time>,
     /// The claims whose nodes carry the soft taint, so that evicted pods do not land where they must leave again.
     marked: BTreeSet<Key>,
+    /// The claims whose nodes carry that taint because their pool could do without them, so that they empty by
+    /// themselves.
+    surplus: BTreeSet<Key>,
     /// The spot claims that are to be replaced, because their pool has too small a share on demand.
     excess_spot: BTreeSet<Key>,
     /// When each node last gained or lost a pod. That is stored on its claim only every few seconds.
@@ -65,6 +68,7 @@ impl Candidates {
     pub fn forget(&mut self, claim: &Key) {
         self.since.remove(claim);
         self.marked.remove(claim);
+        self.surplus.remove(claim);
     }
 
     pub fn marked(&self) -> &BTreeSet<Key> {
@@ -75,6 +79,18 @@ impl Candidates {
     pub fn set_marked(&mut self, claims: BTreeSet<Key>) -> BTreeSet<Key> {
         let changed = &self.marked ^ &claims;
         self.marked = claims;
+        changed
+    }
+
+    /// Whether the claim's node should have the soft taint, for either reason.
+    pub fn is_marked(&self, claim: &Key) -> bool {
+        self.marked.contains(claim) || self.surplus.contains(claim)
+    }
+
+    /// Returns the claims for which that is a change.
+    pub fn set_surplus(&mut self, claims: BTreeSet<Key>) -> BTreeSet<Key> {
+        let changed = &self.surplus ^ &claims;
+        self.surplus = claims;
         changed
     }
 

@@ -1,6 +1,7 @@
-//! A *launch group* is the claims of one plan, which open to pods together. `controllers::steering` decides when.
+//! A *launch group* is the claims of one plan, whose nodes stay shut until their pods are nominated.
+//! `controllers::steering` decides when each opens.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_api::Time;
 use joiner_model::Key;
@@ -15,23 +16,29 @@ const MAX_NOMINATIONS: u8 = 3;
 #[derive(Default)]
 pub struct LaunchGroups(Vec<LaunchGroup>);
 
+#[derive(Default)]
 pub struct LaunchGroup {
     claims: BTreeSet<Key>,
     /// How many pending pods were assigned to the claims.
     pods: usize,
-    /// Whether the group's nodes are kept shut to pods.
-    is_holding: bool,
-    first_ready: Option<Time>,
+    /// The claims whose nodes are kept shut to pods.
+    held: BTreeSet<Key>,
+    /// Whether the pods are nominated.
+    is_steered: bool,
+    /// When each held claim was first seen to be initialized.
+    ready_since: BTreeMap<Key, Time>,
+    /// When the nominations for each claim began.
+    nominating_since: BTreeMap<Key, Time>,
     last_binding: Option<Time>,
     /// How often each pod has been nominated.
     nominations: FxHashMap<Key, u8>,
 }
 
 impl LaunchGroups {
-    pub fn add(&mut self, claims: Vec<Key>, pods: usize, is_holding: bool) {
-        let claims = claims.into_iter().collect();
-        let nominations = FxHashMap::default();
-        self.0.push(LaunchGroup { claims, pods, is_holding, first_ready: None, last_binding: None, nominations });
+    pub fn add(&mut self, claims: Vec<Key>, pods: usize, is_steered: bool) {
+        let claims: BTreeSet<Key> = claims.into_iter().collect();
+        let held = if is_steered { claims.clone() } else { BTreeSet::new() };
+        self.0.push(LaunchGroup { claims, pods, held, is_steered, ..LaunchGroup::default() });
     }
 
     pub fn count(&self) -> usize {
@@ -46,9 +53,14 @@ impl LaunchGroups {
         &mut self.0[index]
     }
 
-    /// Whether the claim's node must wait for the rest of its group.
+    /// Whether the claim's node must stay shut.
     pub fn is_holding(&self, claim: &Key) -> bool {
-        self.0.iter().any(|group| group.is_holding && group.claims.contains(claim))
+        self.0.iter().any(|group| group.held.contains(claim))
+    }
+
+    /// Whether this process has nominated the pod.
+    pub fn has_nominated(&self, pod: &Key) -> bool {
+        self.0.iter().any(|group| group.nominations_of(pod) > 0)
     }
 
     /// When a pod of the claim's group was last bound.
@@ -65,12 +77,14 @@ impl LaunchGroups {
     pub fn drop_deleted_claims(&mut self, cluster: &Cluster) {
         for group in &mut self.0 {
             group.claims.retain(|key| cluster.claims().get(key).is_some_and(|claim| !claim.metadata.is_deleting()));
+            group.held.retain(|key| group.claims.contains(key));
         }
     }
 
     /// A group is over once it holds no node, and no pod is assigned to it any more.
     pub fn drop_finished(&mut self, assignments: &Assignments) {
-        self.0.retain(|group| group.claims.iter().any(|claim| group.is_holding || assignments.has_pods_for(claim)));
+        self.0
+            .retain(|group| !group.held.is_empty() || group.claims.iter().any(|claim| assignments.has_pods_for(claim)));
     }
 }
 
@@ -83,30 +97,34 @@ impl LaunchGroup {
         self.pods
     }
 
-    pub fn is_holding(&self) -> bool {
-        self.is_holding
+    pub fn is_steered(&self) -> bool {
+        self.is_steered
     }
 
-    pub fn open(&mut self) {
-        self.is_holding = false;
+    pub fn held(&self) -> &BTreeSet<Key> {
+        &self.held
     }
 
-    /// When the group's first node was initialized.
-    pub fn first_ready(&self) -> Option<Time> {
-        self.first_ready
+    pub fn open(&mut self, claim: &Key) {
+        self.held.remove(claim);
     }
 
-    pub fn note_ready_node(&mut self, now: Time) {
-        self.first_ready.get_or_insert(now);
+    /// Returns since when the claim has been ready.
+    pub fn note_ready(&mut self, claim: &Key, now: Time) -> Time {
+        *self.ready_since.entry(claim.clone()).or_insert(now)
     }
 
-    /// How many pods have been up for a nomination.
+    pub fn nominating_since(&self, claim: &Key) -> Option<Time> {
+        self.nominating_since.get(claim).copied()
+    }
+
+    pub fn begin_nominating(&mut self, claim: &Key, now: Time) {
+        self.nominating_since.entry(claim.clone()).or_insert(now);
+    }
+
+    /// How many pods have been nominated so far.
     pub fn nominees(&self) -> usize {
         self.nominations.len()
-    }
-
-    pub fn add_nominee(&mut self, pod: &Key) {
-        self.nominations.entry(pod.clone()).or_default();
     }
 
     pub fn nominations_of(&self, pod: &Key) -> u8 {

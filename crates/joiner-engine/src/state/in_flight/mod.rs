@@ -3,6 +3,7 @@
 //! All of it lives in memory. A new process rebuilds what it needs from annotations, and clears the taints and
 //! conditions that showed the rest.
 
+pub mod arrivals;
 pub mod assignments;
 pub mod backoffs;
 pub mod buffers;
@@ -22,6 +23,7 @@ pub mod unused_launches;
 
 use joiner_model::Key;
 
+use self::arrivals::Arrivals;
 use self::assignments::Assignments;
 use self::backoffs::Backoffs;
 use self::buffers::Buffers;
@@ -42,6 +44,7 @@ use self::unused_launches::UnusedLaunches;
 #[derive(Default)]
 pub struct InFlight {
     // These follow a pod from its plan to its binding.
+    pub arrivals: Arrivals,
     pub passes: Passes,
     pub assignments: Assignments,
     pub launches: Launches,

@@ -4,7 +4,7 @@
 //! The scheduler nominates a pod when it preempts others for it, and such a pod needs no new node. But a nomination may
 //! also be one that an earlier Joiner process left behind, so it is believed only for a while.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,8 +26,8 @@ pub struct Nominations {
     is_allowed: Option<bool>,
     /// The nominations that this process did not make, by pod.
     foreign: BTreeMap<Key, ForeignNomination>,
-    /// The pods whose nomination is to be taken back.
-    stale: BTreeSet<Key>,
+    /// Joiner's nominations that are to be taken back: the node, by pod.
+    stale: BTreeMap<Key, Arc<str>>,
 }
 
 struct ForeignNomination {
@@ -73,23 +73,23 @@ impl Nominations {
         self.foreign.remove(pod);
     }
 
-    pub fn stale(&self) -> &BTreeSet<Key> {
+    pub fn stale(&self) -> &BTreeMap<Key, Arc<str>> {
         &self.stale
     }
 
-    pub fn mark_stale(&mut self, pod: &Key) {
-        self.stale.insert(pod.clone());
+    pub fn mark_stale(&mut self, pod: &Key, node: Arc<str>) {
+        self.stale.insert(pod.clone(), node);
     }
 
     pub fn unmark_stale(&mut self, pod: &Key) {
         self.stale.remove(pod);
     }
 
-    /// Forgets the pods that are no longer pending, and the stale nominations that are gone.
+    /// Forgets the pods that are no longer pending, and the stale nominations that are gone or name another node.
     pub fn forget_settled(&mut self, cluster: &Cluster) {
         self.foreign.retain(|pod, _| cluster.is_pending(pod));
-        self.stale.retain(|pod| {
-            cluster.is_pending(pod) && cluster.pods().get(pod).is_some_and(|pod| pod.nominated.is_some())
+        self.stale.retain(|pod, node| {
+            cluster.is_pending(pod) && cluster.pods().get(pod).is_some_and(|pod| pod.nominated.as_ref() == Some(node))
         });
     }
 }

@@ -1,8 +1,9 @@
 //! Chooses which sets of candidates to try, and in what order.
 //!
 //! All trials share one layout, in which every pod starts where it is now. `trial` tries one set and keeps or undoes
-//! it, and `spreads` holds two checks that the layout cannot make.
+//! it, `keepers` says which nodes to try last, and `spreads` holds two checks that the layout cannot make.
 
+mod keepers;
 mod spreads;
 mod trial;
 
@@ -67,7 +68,7 @@ pub struct Search<'a> {
     layout: Layout<'a>,
     resource_prices: ResourcePrices,
     states: Vec<State>,
-    /// The candidates, least efficient first.
+    /// The candidates that are not worth keeping come first, and then the others, each from the least efficient.
     ranking: Vec<Ranked>,
     /// Hosts in the order in which they are filled: those likeliest to stay first.
     destinations: Vec<BinId>,
@@ -130,7 +131,9 @@ impl<'a> Search<'a> {
             Ranked { index, efficiency: worth / candidate.price.max(1e-9) * bias }
         };
         let mut ranking: Vec<Ranked> = input.candidates.iter().enumerate().map(rank).collect();
-        ranking.sort_by(|a, b| a.efficiency.total_cmp(&b.efficiency));
+        let kept = keepers::shares_to_keep(&layout, &input.candidates);
+        let is_kept = |each: &Ranked| kept[each.index] > 0.5;
+        ranking.sort_by(|a, b| is_kept(a).cmp(&is_kept(b)).then(a.efficiency.total_cmp(&b.efficiency)));
         let candidate_at: BTreeMap<BinId, usize> =
             input.candidates.iter().enumerate().map(|(index, each)| (each.host, index)).collect();
         let fixed = (0..problem.host_count()).filter(|host| !candidate_at.contains_key(host));

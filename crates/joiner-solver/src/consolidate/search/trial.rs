@@ -271,6 +271,7 @@ impl Search<'_> {
         if spot_nodes > 0 && !launches.iter().all(|node| self.may_replace_spot(node, spot_nodes)) {
             return None;
         }
+        // One failed launch would waste the others.
         let has_no_choice = is_outdated && set.len() == 1;
         if !has_no_choice && launches.len() > 1 && launches.iter().any(|node| self.is_unproven(node)) {
             return None;
@@ -299,7 +300,7 @@ impl Search<'_> {
     }
 
     fn is_unproven(&self, node: &PlannedNode) -> bool {
-        self.input.unproven_zones.iter().any(|zone| zone == node.zone(&self.input.snapshot))
+        self.input.snapshot.unproven_zones.iter().any(|zone| zone == node.zone(&self.input.snapshot))
     }
 
     fn may_replace_spot(&self, node: &PlannedNode, replaced: usize) -> bool {
