@@ -12,6 +12,8 @@ use crate::{Provider, Region};
 
 const REFRESH: Duration = Duration::from_hours(12);
 const RETRY: Duration = Duration::from_mins(10);
+/// A retry loads all prices again, which interruption rates are not urgent enough to ask for more often.
+const RETRY_FOR_ADVICE: Duration = Duration::from_hours(1);
 
 #[derive(Default)]
 pub struct PriceCache {
@@ -25,6 +27,8 @@ pub struct PricedRegion {
     pub region: Arc<Region>,
     /// Which prices are estimates, and which lookups failed.
     pub problem: Option<String>,
+    /// Why the Spot Instance Advisor's feed could not be used.
+    pub advice_problem: Option<String>,
     has_list_prices: bool,
     has_spot_prices: bool,
     refresh_at: Time,
@@ -89,14 +93,15 @@ impl Provider {
         let has_list_prices = region.types.iter().any(|facts| facts.price.is_some());
         let has_spot_prices = region.has_spot_prices();
         let mut problems: Vec<String> = Vec::new();
-        let advice = aws.spot_advice().await;
-        match &advice {
-            Ok(advice) => region.apply_advice(advice),
-            Err(problem) => {
-                region.apply_advice(&known.map(|known| known.region.advice()).unwrap_or_default());
-                problems.push(format!("spot interruption rates are out of date or missing: {problem}"));
-            }
-        }
+        let (advice, advice_problem) = match aws.spot_advice().await {
+            Ok(advice) => (advice, None),
+            Err(problem) => (
+                known.map(|known| known.region.advice()).unwrap_or_default(),
+                Some(format!("spot interruption rates are out of date or missing: {problem}")),
+            ),
+        };
+        region.apply_advice(&advice);
+        let unless_failed = if advice_problem.is_some() { RETRY_FOR_ADVICE } else { REFRESH };
         if !has_list_prices {
             let built_in = Region::built_in();
             region.inherit_prices(&built_in, Some(price_level(&settings.region)), false);
@@ -117,9 +122,10 @@ impl Provider {
                 .filter(|known| **known == region)
                 .unwrap_or_else(|| Arc::new(region)),
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
+            advice_problem,
             has_list_prices,
             has_spot_prices,
-            refresh_at: now + if errors.is_empty() && advice.is_ok() { REFRESH } else { RETRY },
+            refresh_at: now + if errors.is_empty() { unless_failed } else { RETRY },
         })
     }
 }

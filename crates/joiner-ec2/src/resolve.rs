@@ -232,7 +232,7 @@ impl Provider {
             reservations: status.capacity_reservations.iter().map(|each| each.id.clone()).zip(stocks).collect(),
             is_stale,
             notes: idle_settings(spec),
-            lookup_problem: failures.problem(),
+            lookup_problem: failures.problem().or(priced.advice_problem),
             dry_run_problem: validation.dry_run_problem,
             cluster_record: self.cluster_record(class).await,
             price_problem: priced.problem,

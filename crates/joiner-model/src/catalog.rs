@@ -238,10 +238,21 @@ impl Catalog {
         self.provider.volume_driver.map(|driver| (driver.to_owned(), limit)).into_iter().collect()
     }
 
+    pub fn is_spot(&self, offering: OfferingId) -> bool {
+        self.offerings[offering].capacity_type == CapacityType::Spot
+    }
+
+    pub fn zone_name(&self, offering: OfferingId) -> &str {
+        &self.zones[self.offerings[offering].zone].name
+    }
+
     /// The factor on an offering's price by which choices weigh the risk of an interruption.
     pub fn risk_factor(&self, offering: OfferingId) -> f64 {
-        let is_spot = self.offerings[offering].capacity_type == CapacityType::Spot;
-        if is_spot { 1.0 + RISK_WEIGHT * self.instance_type(offering).interruption_rate } else { 1.0 }
+        if self.is_spot(offering) { 1.0 + RISK_WEIGHT * self.instance_type(offering).interruption_rate } else { 1.0 }
+    }
+
+    pub fn weighed_price(&self, offering: OfferingId) -> f64 {
+        self.offerings[offering].price * self.risk_factor(offering)
     }
 
     /// What a node of this offering takes of a limit.

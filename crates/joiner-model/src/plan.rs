@@ -54,8 +54,7 @@ pub struct PlannedNode {
 impl PlannedNode {
     /// The zone of the offering that it was sized for.
     pub fn zone<'a>(&self, snapshot: &'a Snapshot) -> &'a str {
-        let catalog = &snapshot.pools[self.pool].catalog;
-        &catalog.zones[catalog.offerings[self.offering].zone].name
+        snapshot.pools[self.pool].catalog.zone_name(self.offering)
     }
 }
 

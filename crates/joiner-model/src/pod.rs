@@ -40,6 +40,11 @@ impl SchedulingSpec {
         Some(Requirement::new(keys::OS, operator, [keys::WINDOWS]))
     }
 
+    /// Whether a host port or an anti-affinity lets a node take only one such pod.
+    pub fn is_one_per_node(&self) -> bool {
+        !self.ports.is_empty() || self.anti_affinity.iter().any(|term| term.weight.is_none())
+    }
+
     /// Whether the two have the same selectors and tolerations, and so can use the same nodes.
     pub fn uses_same_nodes(&self, other: &Self) -> bool {
         self.nodes == other.nodes && self.tolerations == other.tolerations && self.os == other.os

@@ -129,6 +129,8 @@ pub struct Pool {
     pub headroom: Vec<(String, i64)>,
     /// The pool's on-demand share, if it has one. The last entry of `headroom` is then the limit on spot processors.
     pub mix: Option<Mix>,
+    /// Whether its nodes may be made larger for the snapshot's expected pods.
+    pub takes_expected_pods: bool,
 }
 
 impl Host {
@@ -165,6 +167,7 @@ impl Pool {
             available: catalog.meeting(&requirements),
             discouraged: Vec::new(),
             mix: None,
+            takes_expected_pods: false,
             headroom: limits
                 .map(|(name, limit)| (name.clone(), Resources::amount(name, *limit) - usage.get(name)))
                 .collect(),

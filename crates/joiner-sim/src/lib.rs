@@ -50,7 +50,7 @@ mod workloads;
 mod world;
 
 pub use aws::{ApiError, CloudFaults, FailingCall, FakeAws, Reserved};
-pub use campaign::{plain_scenario, random_scenario};
+pub use campaign::{campaign_scenario, plain_scenario, random_scenario};
 pub use invariants::{Invariant, Violation};
 pub use json_patch::merge;
 pub use node_faults::NodeFaults;

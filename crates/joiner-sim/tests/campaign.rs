@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use joiner_api::Time;
 use joiner_api::aws::AWS;
 use joiner_engine::{Effect, Engine, Input, Level, Report, Settings};
-use joiner_sim::{Invariant, Scenario, Trace, Violation, plain_scenario, random_scenario, simulate};
+use joiner_sim::{Invariant, Scenario, Trace, Violation, campaign_scenario, plain_scenario, random_scenario, simulate};
 
 fn violations(scenario: Scenario) -> Vec<Violation> {
     let outcome = simulate(Scenario { trace: traces::begin(), ..scenario }, &mut |_| {});
@@ -105,7 +105,7 @@ fn run_on_all_cores(seeds: Range<u64>) -> (BTreeMap<Invariant, BTreeMap<u64, Vio
             if seed >= seeds.end {
                 break;
             }
-            let run = || simulate(Scenario { trace: traces::begin(), ..random_scenario(seed) }, &mut |_| {});
+            let run = || simulate(Scenario { trace: traces::begin(), ..campaign_scenario(seed) }, &mut |_| {});
             let Ok(outcome) = std::panic::catch_unwind(run) else {
                 panicked.lock().unwrap().push(seed);
                 continue;
@@ -130,7 +130,7 @@ fn no_seed_breaks_an_invariant() {
     let (from, to) = range.split_once("..").expect("JOINER_SEEDS is a range, such as 0..200");
     let seeds: Range<u64> = from.parse().unwrap()..to.parse().unwrap();
     if seeds.end == seeds.start + 1 {
-        print_run(random_scenario(seeds.start));
+        print_run(campaign_scenario(seeds.start));
     }
     let (failures, panicked) = run_on_all_cores(seeds);
     for (invariant, by_seed) in &failures {

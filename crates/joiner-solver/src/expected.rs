@@ -41,7 +41,9 @@ pub fn enlarge_nodes(layout: &mut Layout) {
 fn suits(layout: &Layout, bin: BinId, expected: &ExpectedPods) -> bool {
     let problem = layout.problem;
     let mut pods = layout.bins[bin].items.iter().map(|item| problem.shapes[item.shape].sample);
-    !problem.sites[layout.bins[bin].site].is_accelerated
+    let site = layout.bins[bin].site;
+    problem.pool_variant(site).is_some_and(|pool_variant| pool_variant.pool.takes_expected_pods)
+        && !problem.sites[site].is_accelerated
         && layout.size(bin).stock.is_none()
         && pods.any(|pod| pod.spec.uses_same_nodes(&expected.pod.spec))
 }

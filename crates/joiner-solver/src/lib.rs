@@ -40,7 +40,7 @@
 //! - `report` writes the [`Plan`]. It asks `alternatives` what else each node may be launched as, and `explain` why a
 //!   pod got no node.
 //! - `first_choice` picks among those alternatives, so that no zone holds a whole workload, and no spot offering much
-//!   of a pool.
+//!   of a pool, as `spot_shares` counts it.
 //!
 //! [`solve`] runs those steps. [`consolidate()`] reuses them for the pods of nodes that might go, [`remedy()`] solves
 //! again with small changes to find one that helps a refused pod, and [`lower_bound`] says how cheap a plan could be.
@@ -72,6 +72,7 @@ mod settle;
 mod shapes;
 mod sites;
 mod space;
+mod spot_shares;
 mod tally;
 mod volumes;
 
@@ -128,7 +129,7 @@ fn by_priority(problem: &Problem) -> Plan {
     replicas::spread_over_nodes(&mut layout, &mut placed);
     let mut plan = report::plan(layout, &placed);
     let on_hosts = placed.iter().filter(|each| each.bin < problem.host_count()).map(|each| (each.pod, each.bin));
-    first_choice::choose(problem.snapshot, on_hosts, &[], &mut plan.nodes);
+    first_choice::choose(problem.snapshot, on_hosts, &[], 0.0, &mut plan.nodes);
     plan
 }
 

@@ -111,8 +111,15 @@ fn a_spot_type_that_is_often_interrupted_must_be_cheaper_by_as_much() {
 
 fn expecting(count: usize, documents: &[Value]) -> Snapshot {
     let mut snapshot = snapshot(documents);
-    snapshot.expected = vec![ExpectedPods { pod: snapshot.pods[0].clone(), count }];
+    expect(count, &mut snapshot);
     snapshot
+}
+
+fn expect(count: usize, snapshot: &mut Snapshot) {
+    snapshot.expected.extend(snapshot.pods.first().map(|pod| ExpectedPods { pod: pod.clone(), count }));
+    for pool in &mut snapshot.pools {
+        pool.takes_expected_pods = true;
+    }
 }
 
 #[test]
@@ -139,7 +146,7 @@ fn random_plans_with_expected_pods_place_the_same_pods_on_as_many_nodes() {
     for seed in 0..300 {
         let mut snapshot = snapshot_of(&manifests(&random_case(seed)), |_| catalog.clone());
         let plain = judged(&snapshot);
-        snapshot.expected.extend(snapshot.pods.first().map(|pod| ExpectedPods { pod: pod.clone(), count: 10 }));
+        expect(10, &mut snapshot);
         let plan = judged(&snapshot);
         assert_eq!((plan.order.len(), plan.nodes.len()), (plain.order.len(), plain.nodes.len()), "seed {seed}");
         enlarged += plan.nodes.iter().filter(|node| node.expected_pods > 0).count();

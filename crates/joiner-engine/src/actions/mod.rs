@@ -15,6 +15,7 @@
 //! | `instances` | Follows or terminates an instance |
 //! | `protections`, `timings` | Reports on pods' protections, and on how long things took |
 
+pub mod arrivals;
 pub mod assignments;
 pub mod buffers;
 pub mod catalogs;

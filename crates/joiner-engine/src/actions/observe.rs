@@ -8,6 +8,7 @@ use std::sync::Arc;
 use joiner_api::{NodeClaim, NodeClass, NodeOverlay, NodePool, Status, keys};
 use joiner_model::{Key, Kind, Node, Object, Owner, Pod, Unreadable};
 
+use crate::actions::arrivals::note_arrival_or_departure;
 use crate::actions::assignments::follow_assigned_pod;
 use crate::actions::catalogs::{class_changed, invalidate_catalogs, read_cluster_options, refresh_pool_states};
 use crate::actions::timings::{report_transitions, time_pod};
@@ -122,24 +123,6 @@ fn store_pod(key: &Key, pod: Option<Arc<Pod>>, state: &mut State, out: &mut Outb
     }
     note_pod_event(old, new, state, out);
     note_arrival_or_departure(old, new, state);
-}
-
-/// The pods of the first list have not just arrived.
-fn note_arrival_or_departure(old: Option<&Pod>, new: Option<&Pod>, state: &mut State) {
-    let (old, new) = (old.filter(|pod| pod.is_active()), new.filter(|pod| pod.is_active()));
-    match (old, new) {
-        _ if !state.watches.is_synced() => {}
-        (None, Some(pod)) => state.in_flight.arrivals.note_arrival(pod, state.now),
-        (Some(pod), None) => {
-            state.in_flight.arrivals.note_departure(pod, state.now);
-            let view = state.view();
-            let node = view.cluster.node_of_pod(pod).filter(|node| !pod.belongs_to_node() && !view.is_leaving(node));
-            if let Some(pool) = node.and_then(|node| node.metadata.label(keys::POOL)).map(str::to_owned) {
-                state.in_flight.arrivals.note_ending(&pool, state.now);
-            }
-        }
-        _ => {}
-    }
 }
 
 /// A pod that comes to a node or leaves it starts the node's `consolidateAfter` again.

@@ -10,7 +10,6 @@ use joiner_solver::{Allowance, Candidate, ConsolidationInput};
 use crate::objects::claims::reservation_of;
 use crate::objects::pods::disruption_cost;
 use crate::options::pool::PoolOptions;
-use crate::state::in_flight::arrivals::Purpose;
 use crate::view::View;
 use crate::view::budgets::BudgetStatus;
 use crate::view::candidates::Eligible;
@@ -81,7 +80,7 @@ impl View<'_> {
         let unassigned =
             self.cluster.pending_pods().chain(moving).filter(|pod| !self.in_flight.assignments.has(&pod.key));
         let mut snapshot = self.snapshot(unassigned.cloned().collect());
-        for expected in self.expected_pods(Purpose::Consolidation) {
+        for expected in self.expected_growth() {
             snapshot.pods.extend(std::iter::repeat_n(expected.pod, expected.count));
         }
         for host in &mut snapshot.hosts {

@@ -1,11 +1,10 @@
 //! Says what the latest arrivals and departures of pods mean for nodes: which pods to keep room for, and how much a
 //! move must save to be worth its evictions.
 
-use joiner_api::NodePool;
-use joiner_model::{ExpectedPods, SchedulingSpec};
+use joiner_api::{ConsolidationPolicy, NodePool};
+use joiner_model::{ExpectedPods, SchedulingSpec, Snapshot};
 
 use crate::options::pool::PoolOptions;
-use crate::state::in_flight::arrivals::Purpose;
 use crate::view::View;
 
 /// While demand moves, a layout does not last, so a move must save up to this many times as much for its evictions.
@@ -14,12 +13,30 @@ const UNSTEADY_FACTOR: f64 = 4.0;
 const FULL_SWING: f64 = 0.05;
 
 impl View<'_> {
-    /// The pods that are likely to arrive while a node boots.
-    pub fn expected_pods(&self, purpose: Purpose) -> Vec<ExpectedPods> {
+    /// Tells a snapshot of the pods that are likely to arrive while a node boots, and of the pools that may have room
+    /// for them. That room must not be paid for for ever if they do not come.
+    pub fn expect_pods(&self, snapshot: &mut Snapshot) {
         if self.supply.options().ignores_arrivals {
-            return Vec::new();
+            return;
         }
-        self.in_flight.arrivals.expected(purpose, self.now)
+        snapshot.expected = self.in_flight.arrivals.expected_for_launch(&snapshot.pods, self.now);
+        for usable in &mut snapshot.pools {
+            let Some(disruption) = self.cluster.pool_named(&usable.name).map(|pool| &pool.spec.disruption) else {
+                continue;
+            };
+            let can_shrink = disruption.quiet_period().is_some()
+                && disruption.consolidation_policy != ConsolidationPolicy::WhenEmpty;
+            usable.takes_expected_pods = can_shrink || self.in_flight.arrivals.has_turnover(&usable.name, self.now);
+        }
+    }
+
+    /// The pods that consolidation must leave room for.
+    pub fn expected_growth(&self) -> Vec<ExpectedPods> {
+        if self.supply.options().ignores_arrivals {
+            Vec::new()
+        } else {
+            self.in_flight.arrivals.expected_growth(self.now)
+        }
     }
 
     pub fn is_demand_moving(&self, pool: &NodePool) -> bool {

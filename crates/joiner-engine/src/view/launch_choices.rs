@@ -16,6 +16,8 @@ use crate::view::snapshot::ROOMY_SUBNET;
 
 /// One request names at most this many instance types.
 const MAX_TYPES: usize = 60;
+/// What is asked for beside a first choice costs at most this many times as much, with its risk weighed in.
+const NEAR_FIRST_CHOICE: f64 = 1.25;
 
 /// Why no request can be made for a claim.
 pub enum NoLaunch {
@@ -46,20 +48,25 @@ fn prefer_as_karpenter(offerings: &mut Vec<OfferingId>, catalog: &Catalog) {
     prefer(offerings, |id| !is_overpriced(catalog.offerings[*id]));
 }
 
-/// The cloud launches what is cheapest, so while the claim's first choice is to be had, it is the cheapest that is
-/// asked for. Dearer types in its zone stay as fallbacks. It gives way to a `minValues` that those would miss.
+/// While the claim's first choice is to be had, nothing cheaper is asked for, and nothing in another zone. Types of a
+/// near price stay, since a cloud that chooses spot by its spare capacity needs some to choose from. If all of these
+/// fail, the next request has the rest. The first choice gives way to a `minValues` that they would miss.
 fn prefer_first_choice(offerings: &mut Vec<OfferingId>, claim: &NodeClaim, catalog: &Catalog) {
     let Some((instance_type, zone)) =
         claim.metadata.annotation(names::FIRST_CHOICE).and_then(|text| text.split_once('/'))
     else {
         return;
     };
-    let is_first = |id: &&OfferingId| {
-        catalog.instance_type(**id).name == instance_type && catalog.zones[catalog.offerings[**id].zone].name == zone
-    };
-    let Some(first) = offerings.iter().find(is_first).map(|id| catalog.offerings[*id]) else { return };
+    let is_first =
+        |id: &&OfferingId| catalog.instance_type(**id).name == instance_type && catalog.zone_name(**id) == zone;
+    let Some(&first_id) = offerings.iter().find(is_first) else { return };
+    let first = catalog.offerings[first_id];
     let mut kept = offerings.clone();
-    kept.retain(|id| catalog.offerings[*id].zone == first.zone && catalog.offerings[*id].price >= first.price);
+    kept.retain(|id| {
+        catalog.offerings[*id].zone == first.zone
+            && catalog.offerings[*id].price >= first.price
+            && catalog.weighed_price(*id) <= NEAR_FIRST_CHOICE * catalog.weighed_price(first_id)
+    });
     let keeps_min_values = claim.spec.requirements.iter().all(|test| {
         let values: BTreeSet<_> = kept.iter().map(|id| catalog.label(*id, &test.key)).collect();
         test.min_values.is_none_or(|wanted| values.len() >= wanted)

@@ -99,6 +99,12 @@ fn cloud_faults(rng: &mut Rng) -> CloudFaults {
 pub fn random_scenario(seed: u64) -> Scenario {
     let mut scenario = plain_scenario(seed);
     fault_scenarios::add_to(&mut scenario, &mut Rng::with_seed(seed).fork());
+    scenario
+}
+
+/// The scenario that the campaign runs for a seed. In every fourth, pods also keep coming and going.
+pub fn campaign_scenario(seed: u64) -> Scenario {
+    let mut scenario = random_scenario(seed);
     if seed % 4 == 1 {
         living_scenarios::add_to(&mut scenario, &mut Rng::with_seed(!seed));
     }

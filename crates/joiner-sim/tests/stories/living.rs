@@ -29,6 +29,10 @@ fn marked_nodes(run: &Run) -> usize {
     run.0.nodes.iter().filter(|node| node.taints.contains(&names::due_taint())).count()
 }
 
+fn only_when_empty(pool: Value) -> Value {
+    pool.with("/spec/disruption", json!({"consolidationPolicy": "WhenEmpty", "consolidateAfter": "30s"}))
+}
+
 fn stream(every: usize, until: u64, runs_for: u64) -> Vec<(u64, Action)> {
     (0..until).step_by(every).map(|second| (second, job("work", runs_for))).collect()
 }
@@ -53,7 +57,7 @@ fn one_burst_is_no_reason_to_expect_another() {
 fn pods_are_expected_for_80_seconds_at_most_or_until_a_retry() {
     let documents = [general_pool(&[]), protected("work", "8", "30Gi"), protected("late", "100", "30Gi")];
     let enlarged = |more: Vec<(u64, Action)>| {
-        enlarged_claims(&play(scenario(&documents, [stream(2, 100, 3000), more].concat(), 300)))
+        enlarged_claims(&play(scenario(&documents, [stream(1, 100, 3000), more].concat(), 300)))
     };
     let of_the_stream = enlarged(Vec::new());
     assert_eq!(enlarged(vec![(103, job("late", 3000))]), of_the_stream + 1);
@@ -78,10 +82,8 @@ fn surplus_nodes_empty_by_themselves_though_their_pods_are_protected() {
 
 #[test]
 fn surplus_nodes_lose_their_taint_once_pods_stop_ending_or_on_a_retry() {
-    let pool = pool("default", &[types(&["c6a.4xlarge"])])
-        .with("/spec/disruption", json!({"consolidationPolicy": "WhenEmpty", "consolidateAfter": "30s"}));
-    let documents = [pool, deployment("web", 28, "2", "2Gi")];
-    let shrinking = vec![(100, scale("web", 24)), (130, scale("web", 18)), (160, scale("web", 12))];
+    let documents = [only_when_empty(pool("default", &[types(&["c6a.4xlarge"])])), deployment("web", 56, "2", "2Gi")];
+    let shrinking = vec![(100, scale("web", 52)), (130, scale("web", 46)), (160, scale("web", 40))];
     let marked = |more: Vec<(u64, Action)>, seconds: u64| {
         marked_nodes(&play(scenario(&documents, [shrinking.clone(), more].concat(), seconds)))
     };
@@ -137,4 +139,47 @@ fn the_safer_spot_type_is_launched_unless_the_feed_cannot_be_read() {
         assert_eq!(run.launched("instance-type"), [expected]);
         assert_eq!(run.said("spot interruption rates are out of date or missing"), is_down);
     }
+}
+
+#[test]
+fn pods_that_cannot_run_are_no_reason_to_expect_more() {
+    let stuck = deployment("work", 0, "4", "8Gi").pod("volumes", mount("missing"));
+    let timeline = [stream(2, 100, 3000), vec![(100, scale("web", 1))]].concat();
+    let run = play(scenario(&[general_pool(&[]), stuck, deployment("web", 0, "1", "1Gi")], timeline, 120));
+    assert_eq!((run.0.figures.launches, enlarged_claims(&run)), (1, 0));
+}
+
+#[test]
+fn a_pool_that_could_not_shed_the_room_gets_none_for_expected_pods() {
+    let steps = vec![(10, scale("web", 100)), (55, scale("web", 200))];
+    for (pool, is_enlarged) in [(general_pool(&[]), true), (only_when_empty(general_pool(&[])), false)] {
+        let run = play(scenario(&[pool, deployment("web", 0, "1", "1Gi")], steps.clone(), 70));
+        assert_eq!(enlarged_claims(&run) > 0, is_enlarged);
+    }
+}
+
+#[test]
+fn rollouts_in_a_pool_with_room_to_spare_keep_their_replicas_apart() {
+    let pool = pool("default", &[types(&["c6a.4xlarge"])]);
+    let frozen = pool.clone().with("/spec/disruption", json!({"consolidateAfter": "0s", "budgets": [{"nodes": "0"}]}));
+    let services = || (0..6).map(|index| deployment(&format!("svc-{index}"), 3, "500m", "512Mi"));
+    let rollouts =
+        (0..6).map(|index| (120 + 60 * index, Action::Rollout(Key::new("default", &format!("svc-{index}")))));
+    let timeline: Vec<(u64, Action)> = rollouts.collect();
+    for pool in [frozen, only_when_empty(pool)] {
+        let documents: Vec<Value> = services().chain([pool, one_per_node("apart", 5)]).collect();
+        let together = (Duration::from_secs(30), Duration::from_secs(30));
+        let run = play(Scenario { boot: together, ..scenario(&documents, timeline.clone(), 600) });
+        assert!(marked_nodes(&run) == 0 && run.0.figures.on_one_node < 0.1, "{}", run.0.figures.on_one_node);
+    }
+}
+
+#[test]
+fn consolidation_keeps_the_nodes_that_were_bought_to_spread_spot() {
+    let pool = spot_pool(&["c6a.2xlarge", "c6i.2xlarge"]).with("/spec/disruption/consolidateAfter", "0s");
+    let mut scenario = scenario(&[pool, deployment("web", 12, "7", "8Gi")], Vec::new(), 600);
+    scenario.settings.spot_to_spot = true;
+    let run = play(scenario);
+    assert!(run.launched("instance-type").contains(&"c6i.2xlarge"));
+    assert_eq!(run.0.figures.evictions, 0);
 }

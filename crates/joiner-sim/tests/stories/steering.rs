@@ -65,3 +65,13 @@ fn a_nomination_that_joiner_did_not_make_is_never_cleared() {
     let Some((.., Object::Pod(pod))) = stored else { panic!("the pod is gone") };
     assert_eq!(pod.nominated.as_deref(), Some("node-00003"));
 }
+
+#[test]
+fn a_first_choice_that_is_sold_out_buys_no_much_dearer_type_in_its_zone() {
+    let sold_out = ["c6a.*/us-east-1b/*", "c6a.*/us-east-1c/*"].map(String::from).into();
+    let spot = test("karpenter.sh/capacity-type", "In", &["spot"]);
+    let documents = [pool("default", &[types(&["c6a.xlarge", "r6i.xlarge"]), spot]), one_per_node("web", 6)];
+    let run =
+        play(scenario(&documents, vec![(0, Action::Cloud(CloudFaults { sold_out, ..CloudFaults::default() }))], 60));
+    assert_eq!(run.launched("instance-type"), ["c6a.xlarge"; 6]);
+}

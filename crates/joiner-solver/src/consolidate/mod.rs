@@ -138,14 +138,16 @@ fn propose(problem: &Problem, input: &ConsolidationInput) -> Proposal {
     Proposal { moves, due, planned_moves }
 }
 
-/// Picks the first choice of every replacement. Any of a replacement's alternatives keeps its move worth making.
+/// Picks the first choice of every replacement. Any of a replacement's alternatives keeps its move worth making, so
+/// spreading spot may use up some of the saving.
 fn choose_offerings(input: &ConsolidationInput, moves: &mut [Move]) {
     let removed = moves.iter().flat_map(|each| &each.removes);
     let leaving: Vec<usize> = removed.map(|index| input.candidates[*index].host).collect();
     let staying = input.candidates.iter().filter(|each| !leaving.contains(&each.host));
     let on_hosts = staying.flat_map(|each| each.pods.iter().map(|pod| (*pod, each.host)));
     let mut nodes: Vec<PlannedNode> = moves.iter().flat_map(|each| each.launches.clone()).collect();
-    first_choice::choose(&input.snapshot, on_hosts, &leaving, &mut nodes);
+    let saving = moves.iter().filter(|each| !each.launches.is_empty()).map(|each| each.saving.max(0.0)).sum();
+    first_choice::choose(&input.snapshot, on_hosts, &leaving, saving, &mut nodes);
     let mut chosen = nodes.into_iter();
     for each in moves {
         for (node, choice) in each.launches.iter_mut().zip(chosen.by_ref()) {

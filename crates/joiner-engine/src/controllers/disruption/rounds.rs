@@ -20,7 +20,6 @@ use crate::outbox::pending::{SearchRequest, SolverPending};
 use crate::protocol::Question;
 use crate::report::Report;
 use crate::state::State;
-use crate::state::in_flight::arrivals::Purpose;
 use crate::time::minutes;
 use crate::view::View;
 use crate::view::budgets::REASONS;
@@ -235,6 +234,6 @@ fn digest_of(rounds: &[PoolRound], cluster_revision: u64, view: View) -> u64 {
         |round: &PoolRound| round.eligible.iter().map(|each| each.claim.metadata.uid.clone()).collect::<Vec<_>>();
     let pools: Vec<_> =
         rounds.iter().map(|round| (round.budget, round.eviction_rate.to_bits(), claims(round))).collect();
-    let expected: usize = view.expected_pods(Purpose::Consolidation).iter().map(|each| each.count).sum();
+    let expected: usize = view.expected_growth().iter().map(|each| each.count).sum();
     FxBuildHasher.hash_one((cluster_revision, pools, expected))
 }

@@ -19,7 +19,6 @@ use crate::outbox::queue::Task;
 use crate::protocol::{Answer, Question};
 use crate::report::{Report, timing};
 use crate::state::State;
-use crate::state::in_flight::arrivals::Purpose;
 use crate::time::seconds;
 use crate::view::snapshot::PlanEpoch;
 
@@ -75,7 +74,7 @@ fn begin_pass(state: &mut State, out: &mut Outbox) {
         return state.in_flight.passes.note_idle_pass();
     }
     let mut snapshot = state.view().snapshot(pods);
-    snapshot.expected = state.view().expected_pods(Purpose::Launch);
+    state.view().expect_pods(&mut snapshot);
     for pool in snapshot.pools.iter().filter(|pool| pool.available.is_clear()) {
         rest_if_all_denied(&pool.name, state, out);
     }

@@ -91,10 +91,11 @@ pub struct BindingFacts {
 }
 
 impl BindingFacts {
-    /// When the scheduler has had its chance, so that the pods which are left need another place.
+    /// When the scheduler has had its chance, so that the pods which are left need another place. Bindings from before
+    /// the node opened say nothing of that.
     pub fn release_time(&self) -> Time {
-        let quiet = match self.last_binding {
-            Some(last) => last.max(self.open_since) + BINDINGS_OVER_AFTER,
+        let quiet = match self.last_binding.filter(|last| *last >= self.open_since) {
+            Some(last) => last + BINDINGS_OVER_AFTER,
             None => self.open_since + FIRST_BINDING,
         };
         self.tainted_since.map_or(quiet, |since| quiet.max(since + TAINT_PATIENCE))
@@ -141,7 +142,7 @@ mod tests {
     fn assignments_are_released_once_the_bindings_have_ceased() {
         let cases = [
             (None, None, 112),
-            (Some(90), None, 103),
+            (Some(90), None, 112),
             (Some(120), None, 123),
             (None, Some(95), 275),
             (Some(300), Some(95), 303),

@@ -1,7 +1,8 @@
 //! Remembers which pods have come and gone lately. From that it says which pods are about to come, and how steady the
 //! demand is.
 //!
-//! One burst is one sample, so nothing is expected before pods have arrived in several windows in a row.
+//! A pod arrives when it gets a node of a pool, so pods that cannot run count for nothing. One burst is one sample,
+//! so nothing is expected before pods have arrived in several windows in a row.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::BuildHasher;
@@ -9,8 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{Time, keys};
-use joiner_model::{ExpectedPods, Pod, Resources, SchedulingSpec};
-use rustc_hash::FxBuildHasher;
+use joiner_model::{ExpectedPods, Key, NODE_NAME, Pod, Resources, SchedulingSpec};
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use crate::time::{minutes, seconds};
 
@@ -28,6 +29,8 @@ const STEP: Duration = seconds(25);
 /// A pool's pods come and go if they have ended in so many steps of the memory, the last of them this recently.
 const TURNOVER_STEPS: usize = 3;
 const TURNOVER_PAUSE: Duration = minutes(10);
+/// Pods of further groups are not counted, which bounds the memory and the work of each question.
+const MAX_GROUPS: usize = 100;
 /// Changes this close together are stored as one.
 const GRAIN: Duration = seconds(2);
 
@@ -37,19 +40,12 @@ struct Windows {
     length: Duration,
 }
 
-/// What pods are expected for.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
-    /// A new node is sized for the pods that will come, even if others end meanwhile.
-    Launch,
-    /// Consolidation leaves room only for growth.
-    Consolidation,
-}
-
 #[derive(Default)]
 pub struct Arrivals {
     /// Pods that can use the same nodes are counted together, under a hash of their selectors and tolerations.
     groups: BTreeMap<u64, Group>,
+    /// The pods that have been counted and are not bound yet.
+    pending: FxHashSet<Key>,
     /// For each pool, the last few steps in which pods have ended on its nodes with no drain. The oldest comes first.
     endings: BTreeMap<String, VecDeque<Time>>,
 }
@@ -73,18 +69,43 @@ impl Changes {
     }
 }
 
-/// Whether spare room on a node would be of use to more pods like this one. Devices are too dear to hold on a guess.
-fn shares_nodes(pod: &Pod) -> bool {
+/// The pod's group, if spare room on a new node would be of use to more pods like it. Devices are too dear to hold on
+/// a guess.
+fn group_of(pod: &Pod) -> Option<u64> {
     let spec = &pod.spec;
-    !pod.belongs_to_node()
+    let names_a_node =
+        spec.nodes.terms.iter().flatten().any(|test| test.key == keys::HOSTNAME || test.key == NODE_NAME);
+    let shares_nodes = !pod.belongs_to_node()
+        && !names_a_node
+        && !spec.is_one_per_node()
         && pod.device_claims.is_empty()
-        && spec.requests.extended().is_empty()
-        && spec.ports.is_empty()
-        && !spec.anti_affinity.iter().any(|term| term.weight.is_none() && term.key == keys::HOSTNAME)
+        && spec.requests.extended().is_empty();
+    shares_nodes.then(|| FxBuildHasher.hash_one((&spec.nodes, &spec.tolerations, &spec.os)))
 }
 
 impl Arrivals {
-    pub fn note_arrival(&mut self, pod: &Pod, now: Time) {
+    /// A pending pod has been given a node that is still starting.
+    pub fn note_assignment(&mut self, pod: &Pod, now: Time) {
+        if self.pending.insert(pod.key.clone()) {
+            self.note_arrival(pod, now);
+        }
+    }
+
+    /// A pod has been bound to a pool's node.
+    pub fn note_binding(&mut self, pod: &Pod, now: Time) {
+        if !self.pending.remove(&pod.key) {
+            self.note_arrival(pod, now);
+        }
+    }
+
+    /// A pending pod has been deleted, or bound to a node of no pool.
+    pub fn note_withdrawal(&mut self, pod: &Pod, now: Time) {
+        if self.pending.remove(&pod.key) {
+            self.note_departure(pod, now);
+        }
+    }
+
+    fn note_arrival(&mut self, pod: &Pod, now: Time) {
         if let Some(changes) = self.latest_changes(pod, now) {
             changes.arrived += &pod.spec.requests;
         }
@@ -114,12 +135,9 @@ impl Arrivals {
     }
 
     fn latest_changes(&mut self, pod: &Pod, now: Time) -> Option<&mut Changes> {
-        if !shares_nodes(pod) {
-            return None;
-        }
-        let spec = &pod.spec;
-        let id = FxBuildHasher.hash_one((&spec.nodes, &spec.tolerations, &spec.os));
-        let group = self.groups.entry(id).or_insert_with(|| Group { sample: spec.clone(), history: VecDeque::new() });
+        let id = group_of(pod).filter(|id| self.groups.len() < MAX_GROUPS || self.groups.contains_key(id))?;
+        let group =
+            self.groups.entry(id).or_insert_with(|| Group { sample: pod.spec.clone(), history: VecDeque::new() });
         if group.history.back().is_none_or(|(since, _)| now >= *since + GRAIN) {
             group.history.push_back((now, Changes::default()));
         }
@@ -135,11 +153,28 @@ impl Arrivals {
     }
 
     pub fn clear(&mut self) {
-        *self = Self::default();
+        self.groups.clear();
+        self.endings.clear();
     }
 
-    pub fn expected(&self, purpose: Purpose, now: Time) -> Vec<ExpectedPods> {
-        self.groups.values().filter_map(|group| group.expected(purpose, now)).collect()
+    /// The pods that a new node should have room for. It pays to size one for those that will come, even if others end
+    /// meanwhile. The `waiting` pods count as the latest arrivals, which alone are no evidence.
+    pub fn expected_for_launch(&self, waiting: &[Arc<Pod>], now: Time) -> Vec<ExpectedPods> {
+        let mut uncounted: BTreeMap<u64, Resources> = BTreeMap::new();
+        for pod in waiting.iter().filter(|pod| pod.node.is_none() && !self.pending.contains(&pod.key)) {
+            if let Some(id) = group_of(pod) {
+                *uncounted.entry(id).or_default() += &pod.spec.requests;
+            }
+        }
+        let of_group = |(id, group): (&u64, &Group)| {
+            group.expected(&uncounted.get(id).cloned().unwrap_or_default(), TURNOVER_SHARE, now)
+        };
+        self.groups.iter().filter_map(of_group).collect()
+    }
+
+    /// The pods by which demand is about to grow.
+    pub fn expected_growth(&self, now: Time) -> Vec<ExpectedPods> {
+        self.groups.values().filter_map(|group| group.expected(&Resources::default(), 0.0, now)).collect()
     }
 
     /// The difference between the highest and the lowest demand of the pods that `matters` picks, as a size.
@@ -159,15 +194,15 @@ impl Group {
         all
     }
 
-    fn expected(&self, purpose: Purpose, now: Time) -> Option<ExpectedPods> {
-        let least = |all: &[Changes], figure: fn(&Changes) -> f64| all.iter().map(figure).fold(f64::MAX, f64::min);
-        let (long, short) = (self.by_window(LONG_WINDOWS, now), self.by_window(SHORT_WINDOWS, now));
-        let short_to_long = LONG_WINDOWS.length.div_duration_f64(SHORT_WINDOWS.length);
-        let mut size = least(&long, Changes::growth).max(short_to_long * least(&short, Changes::growth));
-        if purpose == Purpose::Launch {
-            size = size.max(TURNOVER_SHARE * least(&long, |changes| changes.arrived.size()));
-        }
+    fn expected(&self, waiting: &Resources, turnover_share: f64, now: Time) -> Option<ExpectedPods> {
+        let (mut long, mut short) = (self.by_window(LONG_WINDOWS, now), self.by_window(SHORT_WINDOWS, now));
         let arrived: Resources = long.iter().map(|changes| &changes.arrived).sum();
+        long[0].arrived += waiting;
+        short[0].arrived += waiting;
+        let least = |all: &[Changes], figure: fn(&Changes) -> f64| all.iter().map(figure).fold(f64::MAX, f64::min);
+        let size = least(&long, Changes::growth)
+            .max(LONG_WINDOWS.length.div_duration_f64(SHORT_WINDOWS.length) * least(&short, Changes::growth))
+            .max(turnover_share * least(&long, |changes| changes.arrived.size()));
         let mut requests = Resources::default();
         for (name, amount) in arrived.iter() {
             requests.set(name, amount / arrived.pods.max(1));

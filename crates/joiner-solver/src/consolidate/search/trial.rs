@@ -15,6 +15,7 @@ use crate::headroom::Stock;
 use crate::layout::{Arrival, BinId, Item, REQUIRED_ONLY, ShapeLevel};
 use crate::shapes::ShapeId;
 use crate::space::{MEMORY, Vector};
+use crate::spot_shares::{DIVERSITY_BUDGET, SpotShares};
 use crate::tally::Domains;
 use crate::{absorb, pack, report};
 
@@ -271,6 +272,13 @@ impl Search<'_> {
         if spot_nodes > 0 && !launches.iter().all(|node| self.may_replace_spot(node, spot_nodes)) {
             return None;
         }
+        // A node that only expected pods need would be bought on a guess.
+        if !is_outdated && launches.iter().any(|node| node.pods.is_empty()) {
+            return None;
+        }
+        if spot_nodes > 0 && self.concentrates_spot(set, &launches, old_cost - new_cost) {
+            return None;
+        }
         // One failed launch would waste the others.
         let has_no_choice = is_outdated && set.len() == 1;
         if !has_no_choice && launches.len() > 1 && launches.iter().any(|node| self.is_unproven(node)) {
@@ -297,6 +305,22 @@ impl Search<'_> {
         }
         layout.headroom = headroom;
         Some(Move { removes: set.to_vec(), launches, saving })
+    }
+
+    /// Whether a replacement must go to a spot offering that has much of its pool already, for less than spreading spot
+    /// may cost. Such a move would undo what a launch has paid for.
+    fn concentrates_spot(&self, set: &[usize], launches: &[PlannedNode], saving: f64) -> bool {
+        let snapshot = &self.input.snapshot;
+        let leaving: Vec<usize> = set.iter().map(|index| self.input.candidates[*index].host).collect();
+        launches.iter().any(|node| {
+            let mut shares = SpotShares::of(snapshot, node.pool, &leaving);
+            for launch in launches.iter().filter(|launch| launch.pool == node.pool) {
+                shares.add_to_total(launch.offering);
+            }
+            let own_cpu = snapshot.pools[node.pool].catalog.instance_type(node.offering).capacity.cpu;
+            let pool_price = node.price * shares.cpu as f64 / own_cpu.max(1) as f64;
+            saving < DIVERSITY_BUDGET * pool_price && node.alternatives.iter().all(|id| shares.is_concentrated(*id))
+        })
     }
 
     fn is_unproven(&self, node: &PlannedNode) -> bool {
