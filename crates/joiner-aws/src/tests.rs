@@ -203,3 +203,23 @@ async fn a_sweep_takes_only_what_a_cluster_that_is_gone_has_left() {
     );
     assert!(account.sdk.profile(resolved.status["instanceProfile"].as_str().unwrap()).await.is_ok());
 }
+
+#[tokio::test]
+async fn spot_advice_is_read_for_the_clients_region_and_a_failure_keeps_the_location_to_itself() {
+    let loader = aws_config::ConfigLoader::default()
+        .endpoint_url("http://127.0.0.1:1")
+        .region(Region::new("eu-west-1"))
+        .credentials_provider(Credentials::new("test", "test", None, None, "test"));
+    let mut sdk = Sdk::load(loader).await.unwrap();
+    assert!(sdk.spot_advice().await.unwrap().is_empty());
+
+    let feed = tempfile::NamedTempFile::new().unwrap();
+    let band = |band: u8| json!({"Linux": {"m5.large": {"s": 60, "r": band}}});
+    std::fs::write(&feed, json!({"spot_advisor": {"eu-west-1": band(1), "us-east-1": band(4)}}).to_string()).unwrap();
+    sdk.spot_advisor = Some(feed.path().display().to_string());
+    assert_eq!(sdk.spot_advice().await.unwrap()["m5.large"].interruption_rate, 0.075);
+
+    sdk.spot_advisor = Some("secret/feed.json".into());
+    let problem = sdk.spot_advice().await.unwrap_err();
+    assert!(problem.starts_with("--spot-advisor: cannot open it") && !problem.contains("secret"), "{problem}");
+}
