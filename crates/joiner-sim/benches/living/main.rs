@@ -27,6 +27,14 @@ fn advised_region(path: &str) -> Arc<Region> {
     Arc::new(region)
 }
 
+/// Spot reclaims are rare and large, so a mean over a few seeds can mislead. This says by how much.
+fn standard_error(samples: &[f64]) -> f64 {
+    let count = samples.len() as f64;
+    let mean = samples.iter().sum::<f64>() / count;
+    let variance = samples.iter().map(|sample| (sample - mean).powi(2)).sum::<f64>() / (count - 1.0);
+    (variance / count).sqrt()
+}
+
 fn measure(name: &str, days: f64, make: impl Fn(u64, Duration) -> Scenario + Sync) {
     let (began, duration) = (Instant::now(), Duration::from_hours(24).mul_f64(days));
     let run = |seed: u64| {
@@ -43,14 +51,18 @@ fn measure(name: &str, days: f64, make: impl Fn(u64, Duration) -> Scenario + Syn
         threads.into_iter().map(|thread| thread.join().expect("a run failed")).collect()
     });
     let mean = |figure: fn(&Figures) -> f64| runs.iter().map(figure).sum::<f64>() / runs.len() as f64;
+    let error = |figure: fn(&Figures) -> f64| standard_error(&runs.iter().map(figure).collect::<Vec<f64>>());
     println!(
-        "{name}, {days} days: {:.3} $/h, {:.0} launches, {:.0} evictions, {:.0} pod-seconds pending, {:.0} s of \
-         outages, {:.1}% on one node, {:.1}% in one zone, {:.1} interruptions (took {:.0?})",
+        "{name}, {days} days: {:.3} $/h, {:.0} launches, {:.0} evictions, {:.0} ± {:.0} pod-seconds pending, \
+         {:.0} ± {:.0} s of outages, {:.1}% on one node, {:.1}% in one zone, {:.1} interruptions \
+         (took {:.0?})",
         mean(|run| run.usd_total) / (24.0 * days),
         mean(|run| run.launches as f64),
         mean(|run| run.evictions as f64),
         mean(|run| run.pod_seconds_pending),
+        error(|run| run.pod_seconds_pending),
         mean(|run| run.outage_seconds),
+        error(|run| run.outage_seconds),
         mean(|run| 100.0 * run.on_one_node),
         mean(|run| 100.0 * run.in_one_zone),
         mean(|run| run.spot_interruptions as f64),
