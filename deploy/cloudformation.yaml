@@ -20,8 +20,14 @@ Parameters:
     Default: "true"
     AllowedValues: ["true", "false"]
     Description: Write false if the nodes' role gets its access from the aws-auth ConfigMap, or the nodes run Windows.
+  AllowReboot:
+    Type: String
+    Default: "false"
+    AllowedValues: ["true", "false"]
+    Description: Write true for the gate RebootForRepair.
 
 Conditions:
+  AllowsReboot: !Equals [!Ref AllowReboot, "true"]
   UsesPodIdentity: !Equals [!Ref OidcIssuer, ""]
   HasAccessEntry: !Equals [!Ref CreateAccessEntry, "true"]
 
@@ -158,11 +164,12 @@ Resources:
                            "Null": {"aws:ResourceTag/karpenter.sh/nodepool": "false"},
                            "StringEqualsIfExists": {"aws:RequestTag/eks:eks-cluster-name": "${ClusterName}"},
                            "ForAllValues:StringEquals": {"aws:TagKeys": ["Name", "karpenter.sh/nodeclaim", "eks:eks-cluster-name"]}}},
-            {"Sid": "RemoveOwn", "Effect": "Allow", "Action": ["ec2:TerminateInstances", "ec2:DeleteLaunchTemplate"],
+            {"Sid": "RemoveOwn", "Effect": "Allow", "Action": ["ec2:TerminateInstances", "ec2:DeleteLaunchTemplate"${Reboot}],
              "Resource": ["${Ec2}:*:instance/*", "${Ec2}:*:launch-template/*"],
              "Condition": {"StringEquals": {"aws:ResourceTag/kubernetes.io/cluster/${ClusterName}": "owned"},
                            "Null": {"aws:ResourceTag/karpenter.sh/nodepool": "false"}}}]}
         - Ec2: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}
+          Reboot: !If [AllowsReboot, ', "ec2:RebootInstances"', ""]
 
   ProfilePolicy:
     Type: AWS::IAM::ManagedPolicy

@@ -3,10 +3,13 @@
 use std::fmt;
 
 use regex_lite::Regex;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::{CapacityBuffer, Ec2NodeClass, NodeOverlay, NodePool, crd, schema};
+use crate::{CapacityBuffer, Ec2NodeClass, Meta, NodeOverlay, NodePool, crd, schema, unknown};
+
+const NO_SUCH_FIELD: &str = "no such field";
 
 /// One mistake in an object.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,19 +33,19 @@ impl fmt::Display for Problem {
 }
 
 pub fn node_pool(manifest: &Value) -> Result<NodePool, Vec<Problem>> {
-    admit(manifest, &crd::pool_schema(), NodePool::problems)
+    admit(manifest, crd::pool_schema(), NodePool::problems)
 }
 
 pub fn node_class(manifest: &Value) -> Result<Ec2NodeClass, Vec<Problem>> {
-    admit(manifest, &crd::class_schema(), |class: &Ec2NodeClass| class.spec.problems())
+    admit(manifest, crd::class_schema(), |class: &Ec2NodeClass| class.spec.problems())
 }
 
 pub fn node_overlay(manifest: &Value) -> Result<NodeOverlay, Vec<Problem>> {
-    admit(manifest, &crd::overlay_schema(), |overlay: &NodeOverlay| overlay.spec.problems())
+    admit(manifest, crd::overlay_schema(), |overlay: &NodeOverlay| overlay.spec.problems())
 }
 
 pub fn capacity_buffer(manifest: &Value) -> Result<CapacityBuffer, Vec<Problem>> {
-    admit(manifest, &crd::buffer_schema(), |buffer: &CapacityBuffer| buffer.spec.problems())
+    admit(manifest, crd::buffer_schema(), |buffer: &CapacityBuffer| buffer.spec.problems())
 }
 
 /// The known name that `typed` most resembles, if any is close.
@@ -56,14 +59,29 @@ fn admit<T: DeserializeOwned>(
     schema: &Value,
     rules: fn(&T) -> Vec<Problem>,
 ) -> Result<T, Vec<Problem>> {
-    let mut found = Vec::new();
-    check(manifest, schema, "", &mut found);
+    // An API server ignores the status of a manifest, so one that cannot be read is no mistake.
+    let mut manifest = manifest.clone();
+    if let Some(fields) = manifest.as_object_mut() {
+        fields.retain(|name, field| {
+            name != "status" || schema_problems(field, &schema["properties"][name], "").is_empty()
+        });
+    }
+    let mut found = schema_problems(&manifest, schema, "");
+    let meta = Meta::deserialize(&manifest["metadata"]).unwrap_or_default();
+    found.retain(|problem| !(problem.message.starts_with(NO_SUCH_FIELD) && unknown::is_ignored(&problem.field, &meta)));
     if !found.is_empty() {
         return Err(found);
     }
-    let object = T::deserialize(manifest).map_err(|error| vec![Problem::new("spec", error.to_string())])?;
+    let object = T::deserialize(&manifest).map_err(|error| vec![Problem::new("spec", error.to_string())])?;
     let found = rules(&object);
     if found.is_empty() { Ok(object) } else { Err(found) }
+}
+
+/// Checks a value, which is at `path` in its object, against the types and patterns of its schema.
+pub(crate) fn schema_problems(value: &Value, schema: &Value, path: &str) -> Vec<Problem> {
+    let mut found = Vec::new();
+    check(value, schema, path, &mut found);
+    found
 }
 
 fn check(value: &Value, schema: &Value, path: &str, found: &mut Vec<Problem>) {
@@ -88,12 +106,19 @@ fn check_fields(fields: &Map<String, Value>, schema: &Value, path: &str, found: 
         match schema["properties"].as_object() {
             None => check(value, &schema["additionalProperties"], &below(name), found),
             Some(known) if known.contains_key(name) => check(value, &known[name], &below(name), found),
+            // Such an object may have the fields of later releases, so only a slip of the finger is a mistake.
+            Some(known) if schema["x-kubernetes-preserve-unknown-fields"] == true => {
+                let is_near = |near: &&String| strsim::osa_distance(&near.to_lowercase(), &name.to_lowercase()) <= 2;
+                if let Some(near) = known.keys().find(is_near) {
+                    found.push(Problem::new(below(name), format!("{NO_SUCH_FIELD}; did you mean {near}?")));
+                }
+            }
             Some(known) => {
                 let near = nearest(name, known.keys().map(String::as_str));
                 let fix =
                     near.map_or("remove it, or check its indentation".into(), |near| format!("did you mean {near}?"));
                 meant.extend(near);
-                found.push(Problem::new(below(name), format!("no such field; {fix}")));
+                found.push(Problem::new(below(name), format!("{NO_SUCH_FIELD}; {fix}")));
             }
         }
     }
@@ -104,13 +129,16 @@ fn check_fields(fields: &Map<String, Value>, schema: &Value, path: &str, found: 
     }
 }
 
-fn wrong_type(value: &Value, schema: &Value) -> Option<String> {
+pub(crate) fn wrong_type(value: &Value, schema: &Value) -> Option<String> {
     let (fits, wanted) = match schema["type"].as_str() {
+        // YAML has already changed the digits of a number such as 012345678901 or 1.10.
+        Some("string") if value.is_f64() => return Some("expected text; write the number in quotes".into()),
         Some("string") if value.is_number() || value.is_boolean() => {
             return Some(format!("expected text; write \"{value}\" in quotes"));
         }
         Some("string") => (value.is_string(), "text"),
         Some("integer") => (value.is_i64(), "a whole number, without quotes"),
+        Some("number") => (value.is_number(), "a number, without quotes"),
         Some("boolean") => (value.is_boolean(), "true or false, without quotes"),
         Some("array") => (value.is_array(), "a list"),
         Some("object") => (value.is_object(), "a map of fields"),
@@ -146,7 +174,7 @@ fn wrong_value(value: &Value, schema: &Value) -> Option<String> {
 
 fn describe(pattern: &str) -> String {
     let words = match pattern {
-        schema::DURATION => "a duration in s, m or h, such as 30m",
+        schema::DURATION | schema::GO_DURATION => "a duration in s, m or h, such as 30m",
         schema::DURATION_OR_NEVER => "a duration in s, m or h, such as 720h, or Never",
         schema::BUDGET_DURATION => "hours and minutes, such as 8h or 1h30m",
         schema::PRICE => "dollars an hour, such as \"0.25\"",

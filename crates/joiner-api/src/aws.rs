@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::metric::{MetricDefinition, REQUEST_SECONDS, histogram, metric};
 use crate::nodeclass::ClassSpec;
 use crate::provider::{BatcherNames, ClassKind, LateLabel, NodeIdentity, ProviderLabels, ReservationLabels, Timings};
+use crate::unknown::read_tolerantly;
 use crate::{Ec2NodeClass, NodeClass, ProviderInfo, crd, csi, keys};
 
 pub static AWS: ProviderInfo = ProviderInfo {
@@ -22,8 +23,9 @@ pub static AWS: ProviderInfo = ProviderInfo {
         hash_annotation: keys::CLASS_HASH,
         hash_version_annotation: keys::CLASS_HASH_VERSION,
         hash_version: ClassSpec::HASH_VERSION,
+        newer_hash_version: Some(ClassSpec::NEWER_HASH_VERSION),
         optional_conditions: &["CapacityReservationsReady"],
-        read: NodeClass::read_as::<Ec2NodeClass>,
+        read: |document| read_tolerantly(document.clone(), crd::class_schema(), NodeClass::read_as::<Ec2NodeClass>),
     },
     has_zones: true,
     labels: ProviderLabels {
@@ -58,6 +60,7 @@ pub static AWS: ProviderInfo = ProviderInfo {
     volume_driver: Some(csi::EBS_DRIVER),
     launch_resources: &[keys::EFA, keys::ENCLAVE_SLOTS],
     optional_resources: &[keys::EFA],
+    driver_resources: &[(EFA_DRIVER, keys::EFA)],
     class_provides,
     tagged_annotations: &["karpenter.k8s.aws/tagged", "compatibility.karpenter.k8s.aws/cluster-name-tagged"],
     node_identity: Some(NodeIdentity {
@@ -69,6 +72,9 @@ pub static AWS: ProviderInfo = ProviderInfo {
     batchers: BatcherNames { launch: "create_fleet", describe: "describe_instances", terminate: "terminate_instances" },
     crds: || crd::all().into_iter().collect(),
 };
+
+/// The DRA driver of Elastic Fabric Adapters.
+pub const EFA_DRIVER: &str = "dra.net";
 
 pub const USER_DATA_BYTES: &str = "karpenter_ec2nodeclasses_userdata_bytes";
 

@@ -1,5 +1,7 @@
 //! The CustomResourceDefinitions, generated from the types.
 
+use std::sync::LazyLock;
+
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
@@ -70,37 +72,52 @@ fn buffer_definition() -> Value {
     crd
 }
 
-pub(crate) fn overlay_schema() -> Value {
-    let mut root = structural::<NodeOverlay>();
-    let test = &mut root["properties"]["spec"]["properties"]["requirements"]["items"]["properties"];
-    test.as_object_mut().map(|fields| fields.remove("minValues"));
-    root
+pub fn overlay_schema() -> &'static Value {
+    static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
+        let mut root = structural::<NodeOverlay>();
+        let test = &mut root["properties"]["spec"]["properties"]["requirements"]["items"]["properties"];
+        test.as_object_mut().map(|fields| fields.remove("minValues"));
+        root
+    });
+    &SCHEMA
 }
 
-pub(crate) fn buffer_schema() -> Value {
-    structural::<CapacityBuffer>()
+pub fn buffer_schema() -> &'static Value {
+    static SCHEMA: LazyLock<Value> = LazyLock::new(structural::<CapacityBuffer>);
+    &SCHEMA
 }
 
-pub(crate) fn pool_schema() -> Value {
-    let mut root = structural::<NodePool>();
-    let template = &mut root["properties"]["spec"]["properties"]["template"]["properties"]["spec"];
-    template["properties"]["requirements"]["items"]["properties"]["key"]["x-kubernetes-validations"] =
-        schema::reserved_keys("{}", "self", false);
-    root
+pub fn pool_schema() -> &'static Value {
+    static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
+        let mut root = structural::<NodePool>();
+        let template = &mut root["properties"]["spec"]["properties"]["template"]["properties"]["spec"];
+        template["properties"]["requirements"]["items"]["properties"]["key"]["x-kubernetes-validations"] =
+            schema::reserved_keys("{}", "self", false);
+        root
+    });
+    &SCHEMA
 }
 
 /// A claim's conditions may lack a reason and a message, as those written by early Karpenter releases do.
-fn claim_schema() -> Value {
-    let mut root = structural::<NodeClaim>();
-    let condition = &mut root["properties"]["status"]["properties"]["conditions"]["items"];
-    condition["required"] = json!(["lastTransitionTime", "status", "type"]);
-    condition["properties"]["reason"] =
-        json!({"type": "string", "maxLength": 1024, "pattern": "^([A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?)?$"});
-    root
+pub fn claim_schema() -> &'static Value {
+    static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
+        let mut root = structural::<NodeClaim>();
+        let condition = &mut root["properties"]["status"]["properties"]["conditions"]["items"];
+        condition["required"] = json!(["lastTransitionTime", "status", "type"]);
+        condition["properties"]["reason"] =
+            json!({"type": "string", "maxLength": 1024, "pattern": "^([A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?)?$"});
+        root
+    });
+    &SCHEMA
 }
 
-pub(crate) fn class_schema() -> Value {
-    structural::<Ec2NodeClass>()
+pub fn class_schema() -> &'static Value {
+    static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
+        let mut root = structural::<Ec2NodeClass>();
+        crate::nodeclass::open_schema(&mut root["properties"]["spec"]["properties"]["kubelet"]);
+        root
+    });
+    &SCHEMA
 }
 
 fn structural<T: JsonSchema>() -> Value {
@@ -148,7 +165,7 @@ fn tidy(schema: &mut Value) {
     }
 }
 
-fn definition(api_version: &str, kind: &str, plural: &str, schema: Value, columns: Value) -> Value {
+fn definition(api_version: &str, kind: &str, plural: &str, schema: &Value, columns: Value) -> Value {
     let (group, version) = api_version.split_once('/').unwrap_or_default();
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",

@@ -2,8 +2,10 @@
 //!
 //! The record and field names in this file are hash input.
 
-use crate::nodeclass::{BlockDevice, BlockDeviceMapping, ClassSpec, Kubelet};
-use crate::{Labels, Quantity, Taint, Template, parse_duration};
+use serde_json::{Map, Value};
+
+use crate::nodeclass::{BlockDevice, BlockDeviceMapping, ClassSpec, KubeletConfiguration, MaxPods};
+use crate::{Labels, NodePool, Quantity, Taint, Template, parse_duration};
 
 /// Computes the 64-bit FNV-1 hash (not FNV-1a).
 pub fn fnv(bytes: &[u8]) -> u64 {
@@ -101,19 +103,39 @@ impl Template {
         );
         record("NodeClaimTemplate", &[("ObjectMeta", meta), ("Spec", Some(spec))]).to_string()
     }
+}
 
-    /// Karpenter's hash of a taint's `timeAdded` depends on its time zone, and so cannot be reproduced.
+impl NodePool {
+    /// Whether Karpenter's hash of the template can be reproduced. That of a taint's `timeAdded` depends on its time
+    /// zone, and that of an unknown field is not known either.
     pub fn hash_is_portable(&self) -> bool {
-        self.spec.taints().iter().chain(self.spec.startup_taints()).all(|taint| taint.time_added.is_none())
+        let spec = &self.spec.template.spec;
+        spec.taints().iter().chain(spec.startup_taints()).all(|taint| taint.time_added.is_none())
+            && self.metadata.unknown_fields.iter().all(|field| !field.path.starts_with("spec.template"))
     }
 }
 
-fn kubelet(kubelet: &Kubelet) -> u64 {
+/// The JSON as Go writes it, with sorted keys and with the characters of HTML escaped.
+fn go_json(fields: &Map<String, Value>) -> String {
+    let mut sorted = Value::Object(fields.clone());
+    sorted.sort_all_objects();
+    let escape = |text: String, letter: char| text.replace(letter, &format!("\\u{:04x}", u32::from(letter)));
+    ['<', '>', '&', '\u{2028}', '\u{2029}'].into_iter().fold(sorted.to_string(), escape)
+}
+
+/// Version 5 has no place for expressions and other fields. They are added only where a class has them, so that an edit
+/// of them drifts its nodes.
+fn kubelet(configuration: &KubeletConfiguration) -> u64 {
+    let kubelet = configuration.common();
+    let mut others = configuration.others();
+    if let Some(MaxPods::Expression(expression)) = &kubelet.max_pods {
+        others.insert("maxPods".into(), expression.as_str().into());
+    }
     record(
         "KubeletConfiguration",
         &[
             ("ClusterDNS", list(&kubelet.cluster_dns, |address| text(address))),
-            ("MaxPods", int32(kubelet.max_pods)),
+            ("MaxPods", int32(kubelet.max_pods_count())),
             ("PodsPerCore", int32(kubelet.pods_per_core)),
             ("SystemReserved", map(&kubelet.system_reserved, text)),
             ("KubeReserved", map(&kubelet.kube_reserved, text)),
@@ -124,6 +146,7 @@ fn kubelet(kubelet: &Kubelet) -> u64 {
             ("ImageGCHighThresholdPercent", int32(kubelet.image_gc_high_threshold_percent)),
             ("ImageGCLowThresholdPercent", int32(kubelet.image_gc_low_threshold_percent)),
             ("CPUCFSQuota", flag(kubelet.cpu_cfs_quota)),
+            ("Others", (!others.is_empty()).then(|| text(&go_json(&others)))),
         ],
     )
 }
@@ -154,10 +177,24 @@ fn mapping(mapping: &BlockDeviceMapping) -> u64 {
 }
 
 impl ClassSpec {
+    /// The version of Karpenter 1.14's hash.
     pub const HASH_VERSION: &str = "v5";
+    /// The version of Karpenter 1.15's hash.
+    pub const NEWER_HASH_VERSION: &str = "v6";
 
-    /// The value of `karpenter.k8s.aws/ec2nodeclass-hash`. `ca_bundle` is the base64 text that nodes are given.
+    /// The value of `karpenter.k8s.aws/ec2nodeclass-hash` at [`Self::HASH_VERSION`]. `ca_bundle` is the base64 text that
+    /// nodes are given.
     pub fn drift_hash(&self, ca_bundle: &str) -> String {
+        self.hash_with(self.kubelet.as_ref().map(kubelet), ca_bundle).to_string()
+    }
+
+    /// The same at [`Self::NEWER_HASH_VERSION`], which takes the kubelet's settings as JSON, beside the spec.
+    pub fn newer_drift_hash(&self, ca_bundle: &str) -> String {
+        let fields = self.kubelet.as_ref().map(KubeletConfiguration::fields).filter(|fields| !fields.is_empty());
+        (self.hash_with(None, ca_bundle) ^ text(&fields.map_or("null".into(), go_json))).to_string()
+    }
+
+    fn hash_with(&self, kubelet: Option<u64>, ca_bundle: &str) -> u64 {
         let index = |value: i32| int32((value != 0).then_some(value));
         let group = self
             .placement_group_selector
@@ -188,6 +225,9 @@ impl ClassSpec {
         });
         let cpu = self.cpu_options.as_ref();
         let cpu = cpu.map(|cpu| record("CPUOptions", &[("NestedVirtualization", string(&cpu.nested_virtualization))]));
+        let enclaves = self.enclave_options.as_ref();
+        let enclaves =
+            enclaves.map(|each| record("EnclaveOptions", &[("Enabled", flag(each.enabled.then_some(true)))]));
         let spec = record(
             "EC2NodeClassSpec",
             &[
@@ -197,17 +237,18 @@ impl ClassSpec {
                 ("Role", self.role.as_deref().and_then(filled)),
                 ("InstanceProfile", string(&self.instance_profile)),
                 ("Tags", map(&self.tags, text)),
-                ("Kubelet", self.kubelet.as_ref().map(kubelet)),
+                ("Kubelet", kubelet),
                 ("BlockDeviceMappings", list(&self.block_device_mappings, mapping)),
                 ("InstanceStorePolicy", string(&self.instance_store_policy)),
                 ("NetworkInterfaces", interfaces),
                 ("DetailedMonitoring", flag(self.detailed_monitoring)),
                 ("MetadataOptions", Some(record("MetadataOptions", &metadata))),
+                ("EnclaveOptions", enclaves),
                 ("ConnectionTracking", tracking),
                 ("Context", string(&self.context)),
                 ("CPUOptions", cpu),
             ],
         );
-        (spec ^ text(self.family().as_str()) ^ text(ca_bundle)).to_string()
+        spec ^ text(self.family().as_str()) ^ text(ca_bundle)
     }
 }

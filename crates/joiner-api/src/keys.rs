@@ -33,6 +33,13 @@ pub const DO_NOT_SYNC_TAINTS: &str = "karpenter.sh/do-not-sync-taints";
 pub const EXCLUDE_FROM_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 
 pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+pub const DO_NOT_REPAIR: &str = "karpenter.sh/do-not-repair";
+/// Karpenter has ignored these since its v1 API, and old manifests still carry them.
+pub const RETIRED_PROTECTIONS: [&str; 2] = ["karpenter.sh/do-not-evict", "karpenter.sh/do-not-consolidate"];
+pub const DISRUPTION_COST: &str = "karpenter.sh/disruption-cost";
+pub const POD_DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
+pub const PRE_BOOT_ID: &str = "karpenter.sh/reboot-pre-boot-id";
+pub const REBOOT_GRACE_PERIOD: &str = "karpenter.sh/reboot-termination-grace-period";
 pub const POOL_HASH: &str = "karpenter.sh/nodepool-hash";
 pub const POOL_HASH_VERSION: &str = "karpenter.sh/nodepool-hash-version";
 pub const CLASS_HASH: &str = "karpenter.k8s.aws/ec2nodeclass-hash";
@@ -45,6 +52,7 @@ pub const PRICE_OVERLAID: &str = "karpenter.sh/price-overlay-applied";
 pub const CAPACITY_OVERLAID: &str = "karpenter.sh/capacity-overlay-applied";
 pub const DEVICE_DRIVERS: &str = "karpenter.sh/requested-dra-drivers";
 pub const DISRUPTED_TAINT: &str = "karpenter.sh/disrupted";
+pub const REBOOTING_TAINT: &str = "karpenter.sh/rebooting";
 pub const UNREGISTERED_TAINT: &str = "karpenter.sh/unregistered";
 
 /// A resource that a node has only if it was launched with such interfaces.
@@ -135,7 +143,7 @@ pub fn is_object_name(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(is_part)
 }
 
-pub(crate) fn is_qualified_name(key: &str) -> bool {
+pub fn is_qualified_name(key: &str) -> bool {
     let dns_label = |part: &str| {
         !part.is_empty() && !part.contains(|c: char| c == '_' || c.is_ascii_uppercase()) && is_label_value(part)
     };

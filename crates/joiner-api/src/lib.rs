@@ -26,6 +26,8 @@ mod requirement;
 mod schema;
 mod taint;
 mod time;
+pub mod unknown;
+mod version;
 
 pub use buffer::{BufferSpec, CapacityBuffer, ScalableRef};
 pub use condition::{Condition, Conditions, Status};
@@ -42,3 +44,4 @@ pub use quantity::{Quantities, Quantity};
 pub use requirement::{Operator, Requirement};
 pub use taint::{Taint, TaintEffect};
 pub use time::Time;
+pub use version::KarpenterVersion;

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::admission::Problem;
+use crate::unknown::UnknownField;
 use crate::{Time, keys};
 
 pub type Labels = BTreeMap<String, String>;
@@ -28,6 +30,9 @@ pub struct Meta {
     pub annotations: Labels,
     pub finalizers: Vec<String>,
     pub owner_references: Vec<OwnerReference>,
+    /// What a custom resource's spec has that Joiner does not know. It is added on reading, and no API server has it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unknown_fields: Vec<UnknownField>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -65,6 +70,28 @@ impl Meta {
     }
 
     /// A reference that makes this `karpenter.sh` object the owner of another.
+    /// The unknown fields and values, but for those that the user lets Joiner ignore.
+    pub fn heeded_unknown_fields(&self) -> impl Iterator<Item = &UnknownField> {
+        self.unknown_fields.iter().filter(|field| !field.is_ignored_by(self))
+    }
+
+    /// An annotation that is named like one of Karpenter's protections, and that Joiner does not know.
+    pub fn unknown_protection(&self) -> Option<&str> {
+        let is_unknown = |key: &str| {
+            key.starts_with("karpenter.sh/do-not-")
+                && ![keys::DO_NOT_DISRUPT, keys::DO_NOT_REPAIR, keys::DO_NOT_SYNC_TAINTS].contains(&key)
+                && !keys::RETIRED_PROTECTIONS.contains(&key)
+        };
+        self.annotations.iter().find(|(key, value)| is_unknown(key) && *value != "false").map(|(key, _)| key.as_str())
+    }
+
+    /// The first unknown value without which nothing may be launched.
+    pub fn unknown_value_problem(&self) -> Option<Problem> {
+        let field = self.unknown_fields.iter().find(|field| field.prevents_launch())?;
+        let value = field.value.as_deref().unwrap_or_default();
+        Some(Problem::new(&field.path, format!("Joiner does not know the value {value}; change it, or upgrade Joiner")))
+    }
+
     pub fn as_owner(&self, kind: &str) -> OwnerReference {
         OwnerReference {
             api_version: keys::API_VERSION.into(),

@@ -101,7 +101,8 @@ pub struct TemplateSpec {
 #[serde(rename_all = "camelCase")]
 pub struct Disruption {
     /// How long a node's pods must stay the same before it may be consolidated, or Never.
-    #[schemars(regex(pattern = schema::DURATION_OR_NEVER))]
+    #[serde(default = "default_consolidate_after")]
+    #[schemars(regex(pattern = schema::DURATION_OR_NEVER), extend("x-default" = "0s"))]
     pub consolidate_after: String,
     #[serde(default)]
     #[schemars(extend("x-default" = "WhenEmptyOrUnderutilized"))]
@@ -148,6 +149,7 @@ pub enum DisruptionReason {
     Underutilized,
     Empty,
     Drifted,
+    Unhealthy,
 }
 
 impl DisruptionReason {
@@ -157,6 +159,7 @@ impl DisruptionReason {
             Self::Underutilized => "Underutilized",
             Self::Empty => "Empty",
             Self::Drifted => "Drifted",
+            Self::Unhealthy => "Unhealthy",
         }
     }
 }
@@ -197,6 +200,10 @@ pub struct PoolStatus {
     pub conditions: Conditions,
 }
 
+fn default_consolidate_after() -> String {
+    "0s".into()
+}
+
 fn default_budget_nodes() -> String {
     "10%".into()
 }
@@ -207,7 +214,11 @@ fn default_budgets() -> Vec<Budget> {
 
 impl Default for Disruption {
     fn default() -> Self {
-        Self { consolidate_after: "0s".into(), consolidation_policy: Default::default(), budgets: default_budgets() }
+        Self {
+            consolidate_after: default_consolidate_after(),
+            consolidation_policy: Default::default(),
+            budgets: default_budgets(),
+        }
     }
 }
 
@@ -249,6 +260,7 @@ impl NodePool {
         let mut found: Vec<Problem> = requirements
             .filter_map(|(i, each)| each.problem(&format!("spec.template.spec.requirements[{i}]")))
             .collect();
+        found.extend(self.metadata.unknown_value_problem());
         let mut note = |field: &str, message: String| found.push(Problem::new(field, message));
         if !keys::is_label_value(&self.metadata.name) {
             note("metadata.name", "the name becomes a node label; keep it to 63 characters".into());

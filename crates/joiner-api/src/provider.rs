@@ -47,6 +47,8 @@ pub struct ProviderInfo {
     pub launch_resources: &'static [&'static str],
     /// The resources that a node has only if its claim requests them or its class provides them.
     pub optional_resources: &'static [&'static str],
+    /// For a DRA driver, the launch resource that a node needs before the driver has devices to publish.
+    pub driver_resources: &'static [(&'static str, &'static str)],
     pub class_provides: fn(class: &NodeClass, resource: &str) -> bool,
     /// The annotations that a claim gets once its instance is tagged. With none, no instance is tagged.
     pub tagged_annotations: &'static [&'static str],
@@ -70,6 +72,8 @@ pub struct ClassKind {
     pub hash_annotation: &'static str,
     pub hash_version_annotation: &'static str,
     pub hash_version: &'static str,
+    /// The version that Karpenter 1.15 writes, if that is another.
+    pub newer_hash_version: Option<&'static str>,
     /// The conditions that are removed from a class when the provider no longer checks them.
     pub optional_conditions: &'static [&'static str],
     /// Decodes a class. An error names the field. See [`NodeClass::read_as`].
@@ -153,6 +157,7 @@ impl ProviderInfo {
             hash_annotation: "joiner.dev/nodeclass-hash",
             hash_version_annotation: "joiner.dev/nodeclass-hash-version",
             hash_version: "v1",
+            newer_hash_version: None,
             optional_conditions: &[],
             read: NodeClass::read_as::<NodeClass>,
         },
@@ -182,6 +187,7 @@ impl ProviderInfo {
         volume_driver: None,
         launch_resources: &[],
         optional_resources: &[],
+        driver_resources: &[],
         class_provides: |_, _| false,
         tagged_annotations: &[],
         node_identity: None,
@@ -241,8 +247,7 @@ impl NodeClass {
     /// Reads a class through the provider's own type. Fields which that type lacks are dropped, so that Joiner's merge
     /// patches leave them alone.
     pub fn read_as<Class: Serialize + DeserializeOwned>(document: &Value) -> Result<Self, String> {
-        let class: Class = serde_path_to_error::deserialize(document)
-            .map_err(|error| format!("{}: {}", error.path(), error.inner()))?;
+        let class: Class = crate::unknown::read_with_path(document)?;
         serde_json::to_value(class).and_then(serde_json::from_value).map_err(|error| error.to_string())
     }
 

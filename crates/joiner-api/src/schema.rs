@@ -11,6 +11,7 @@ pub const LABEL_KEY: &str =
 pub const LABEL_VALUE: &str = r"^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$";
 pub const DURATION: &str = r"^([0-9]+[smh])+$";
 pub const DURATION_OR_NEVER: &str = r"^(([0-9]+[smh])+|Never)$";
+pub const GO_DURATION: &str = r"^(0|([0-9]*\.?[0-9]+(ns|us|µs|ms|s|m|h))+)$";
 pub const BUDGET_NODES: &str = r"^([0-9]+|(100|[0-9]{1,2})%)$";
 pub const BUDGET_DURATION: &str = r"^([0-9]+[hm]|[0-9]+h[0-9]+m)(0s)?$";
 pub const PRICE: &str = r"^[0-9]+(\.[0-9]+)?$";

@@ -124,6 +124,7 @@ pub fn type_facts(info: &InstanceTypeInfo) -> Option<TypeFacts> {
         efas: number(network.efa_info().and_then(|efa| efa.maximum_efa_interfaces())),
         no_ena: network.ena_support().is_some_and(|support| support.as_str() == "unsupported"),
         nests: processor.supported_features().iter().any(|feature| feature.as_str() == "nested-virtualization"),
+        no_enclaves: info.nitro_enclaves_support().is_none_or(|support| support.as_str() != "supported"),
         no_placement: ["cluster", "partition", "spread"].into_iter().filter(is_unsupported).map(Into::into).collect(),
         name: name.into(),
         cpus: info.v_cpu_info()?.default_v_cpus()?.into(),

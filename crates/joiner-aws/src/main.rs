@@ -18,10 +18,10 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use joiner_ec2::api::Aws;
-use joiner_ec2::{Overheads, Provider, ProviderSettings, Region};
+use joiner_ec2::{AwsGates, Overheads, Provider, ProviderSettings, Region};
 use joiner_runtime::Api;
 use joiner_runtime::doctor::DoctorFlags;
-use joiner_runtime::flags::{self, Flags, Switch};
+use joiner_runtime::flags::{self, Flags, Gates, Switch};
 use joiner_runtime::terminal::exit_code;
 
 use crate::clients::Sdk;
@@ -103,6 +103,12 @@ struct AwsFlags {
     /// How often a class's subnets are looked up
     #[arg(long, env, default_value = "1m", value_parser = interval)]
     subnet_refresh_interval: Duration,
+    /// How often a class's security groups are looked up
+    #[arg(long, env, default_value = "1m", value_parser = interval)]
+    security_group_refresh_interval: Duration,
+    /// The gates that are particular to AWS: Name=true or Name=false, separated by commas
+    #[arg(long, env, default_value = "")]
+    aws_feature_gates: Gates,
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
@@ -111,17 +117,17 @@ fn interval(text: &str) -> Result<Duration, String> {
 
 impl AwsFlags {
     /// The region is left empty.
-    fn settings(self, common: &Flags) -> anyhow::Result<ProviderSettings> {
-        let given = |value: Option<String>| value.filter(|text| !text.is_empty());
+    fn settings(&self, common: &Flags) -> anyhow::Result<ProviderSettings> {
+        let given = |value: &Option<String>| value.clone().filter(|text| !text.is_empty());
         let cluster_name =
-            given(self.cluster_name).context("the cluster has no name; set --cluster-name or CLUSTER_NAME")?;
+            given(&self.cluster_name).context("the cluster has no name; set --cluster-name or CLUSTER_NAME")?;
         if !(0.0..1.0).contains(&self.vm_memory_overhead_percent) {
             bail!(
                 "--vm-memory-overhead-percent is {}; write a fraction such as 0.075",
                 self.vm_memory_overhead_percent
             );
         }
-        let cluster_endpoint = given(self.cluster_endpoint);
+        let cluster_endpoint = given(&self.cluster_endpoint);
         let is_url = |text: &str| text.split_once("://").is_some_and(|(_, host)| !host.is_empty());
         if let Some(endpoint) = cluster_endpoint.as_ref().filter(|text| !is_url(text)) {
             bail!("--cluster-endpoint is {endpoint:?}; write a whole URL, starting with https://");
@@ -130,20 +136,22 @@ impl AwsFlags {
             region: String::new(),
             cluster_name,
             cluster_endpoint,
-            ca_bundle: self.cluster_ca_bundle.unwrap_or_default(),
+            ca_bundle: self.cluster_ca_bundle.clone().unwrap_or_default(),
             isolated_vpc: self.isolated_vpc,
             eks_control_plane: self.eks_control_plane,
             overheads: Overheads {
                 vm_memory: self.vm_memory_overhead_percent,
                 reserved_enis: self.reserved_enis.into(),
             },
-            queue: given(self.interruption_queue),
+            queue: given(&self.interruption_queue),
             follows_zonal_shift: self.enable_zonal_shift,
-            ignores_reservations: !common.policies.feature_gates.is_on("ReservedCapacity"),
+            ignores_reservations: common.policies.feature_gates.get("ReservedCapacity") == Some(false),
             skips_dry_runs: self.disable_dry_run,
             is_read_only: common.shadow,
             subnet_interval: self.subnet_refresh_interval,
             image_interval: self.ami_refresh_interval,
+            security_group_interval: self.security_group_refresh_interval,
+            gates: AwsGates::default().with(|gate| self.aws_feature_gates.get(gate)),
         })
     }
 }
@@ -154,7 +162,7 @@ async fn provider(settings: ProviderSettings, spot_advisor: Option<String>) -> a
     Ok(Arc::new(Provider::new(Arc::new(sdk), ProviderSettings { region, ..settings })))
 }
 
-async fn run(Arguments { command, aws, common }: Arguments) -> anyhow::Result<()> {
+async fn run(Arguments { command, aws, common }: Arguments, unknown_flags: Vec<String>) -> anyhow::Result<()> {
     let spot_advisor = aws.spot_advisor.clone().filter(|location| !location.is_empty());
     match command {
         Some(Command::Catalog { no_spot, prices_dated }) => print_catalog(no_spot, prices_dated).await,
@@ -170,7 +178,8 @@ async fn run(Arguments { command, aws, common }: Arguments) -> anyhow::Result<()
         None => {
             let mut settings = aws.settings(&common)?;
             joiner_runtime::logging::start(&common)?;
-            flags::report_near_misses(&Arguments::command());
+            flags::report_unknown_settings(&Arguments::command(), &unknown_flags);
+            aws.aws_feature_gates.report_unknown(&AwsGates::NAMES);
             let api = Api::connect().await?;
             if settings.ca_bundle.is_empty() {
                 settings.ca_bundle = api.ca_bundle().context("the cluster's CA is unknown; set --cluster-ca-bundle")?;
@@ -181,7 +190,8 @@ async fn run(Arguments { command, aws, common }: Arguments) -> anyhow::Result<()
 }
 
 fn main() -> ExitCode {
-    exit_code(joiner_runtime::block_on(Box::pin(run(Arguments::parse_from(flags::arguments())))))
+    let (arguments, unknown_flags) = flags::without_unknown_flags(&Arguments::command(), flags::arguments().collect());
+    exit_code(joiner_runtime::block_on(Box::pin(run(Arguments::parse_from(arguments), unknown_flags))))
 }
 
 async fn print_catalog(no_spot: bool, prices_dated: Option<jiff::civil::Date>) -> anyhow::Result<()> {

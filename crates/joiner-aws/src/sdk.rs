@@ -353,6 +353,10 @@ impl Aws for Sdk {
             .map_err(failed("TerminateInstances"))
     }
 
+    async fn reboot(&self, id: &str) -> AwsResult<()> {
+        self.ec2.reboot_instances().instance_ids(id).send().await.map(drop).map_err(failed("RebootInstances"))
+    }
+
     async fn tag(&self, id: &str, labels: &Labels) -> AwsResult<()> {
         self.taggings.wait().await;
         self.ec2.create_tags().resources(id).set_tags(tags(labels)).send().await.map(drop).map_err(failed("CreateTags"))

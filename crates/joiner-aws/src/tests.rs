@@ -129,6 +129,10 @@ async fn a_class_is_resolved_launched_from_and_released() {
     sdk.dry_run_tagging(id).await.unwrap();
     assert_eq!(sdk.instances(&[("instance-id".into(), vec![id.into()])]).await.unwrap()[0].tags, tags);
 
+    let reboot = || CloudCall::Reboot { provider_id: provider_id.clone() };
+    call(&provider, reboot()).await;
+    assert!(account.provider("other").execute(reboot(), Time::now()).await.is_err());
+
     let ids = [provider_id, "aws:///us-east-1a/i-0123456789abcdef0".into()];
     let wanted = ids.map(|provider_id| InstanceQuery { provider_id, terminate: true }).into();
     let CloudReply::InstanceStates(fates) = call(&provider, CloudCall::Inspect(wanted)).await else { panic!() };

@@ -97,6 +97,7 @@ fn is_within_limits(snapshot: &Snapshot, plan: &Plan, pool: usize, offering: Off
         min_values_relaxed: false,
         has_first_choice: false,
         expected_pods: 0,
+        device_drivers: Default::default(),
         requests: Resources::default(),
         pods: Vec::new(),
     };

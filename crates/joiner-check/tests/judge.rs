@@ -28,6 +28,7 @@ fn verdict_on(snapshot: Snapshot) -> Result<(), String> {
         min_values_relaxed: false,
         has_first_choice: false,
         expected_pods: 0,
+        device_drivers: Default::default(),
         requests: Default::default(),
         pods: pods.clone(),
     };

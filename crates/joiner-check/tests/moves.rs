@@ -62,6 +62,7 @@ fn replacement(cluster: &Cluster, node: usize, name: &str, capacity_type: Capaci
         min_values_relaxed: false,
         has_first_choice: false,
         expected_pods: 0,
+        device_drivers: Default::default(),
         requests: Default::default(),
         pods: vec![node],
     };

@@ -249,6 +249,7 @@ pub trait Aws: Send + Sync {
     async fn dry_run_tagging(&self, instance: &str) -> AwsResult<()>;
     async fn instances(&self, filters: &[Filter]) -> AwsResult<Vec<InstanceFacts>>;
     async fn terminate(&self, ids: &[String]) -> AwsResult<()>;
+    async fn reboot(&self, id: &str) -> AwsResult<()>;
     async fn tag(&self, id: &str, tags: &Labels) -> AwsResult<()>;
 
     async fn instance_statuses(&self, filters: &[Filter]) -> AwsResult<Vec<InstanceStatus>>;

@@ -3,12 +3,14 @@
 
 use joiner_api::nodeclass::{ClassSpec, ClassStatus, Family, Kubelet, NetworkInterface, ReservationStatus};
 use joiner_api::{Labels, Quantity, keys};
-use joiner_model::{CapacityType, Catalog, InstanceType, LaunchOption, Reservation, Resources, Zone};
+use joiner_model::{CapacityType, Catalog, DeviceTemplates, InstanceType, LaunchOption, Reservation, Resources, Zone};
 
 use crate::api::PlacementGroup;
 use crate::branches::branch_interfaces;
+use crate::expressions::KubeletExpressions;
 use crate::family::{default_disks, disks};
 use crate::labels::labels;
+use crate::validate::NotReady;
 use crate::{Region, TypeFacts};
 
 const MIB: i64 = 1 << 20;
@@ -53,7 +55,10 @@ fn storage(facts: &TypeFacts, spec: &ClassSpec) -> i64 {
 fn pod_limit(facts: &TypeFacts, spec: &ClassSpec, kubelet: &Kubelet, reserved_enis: i64) -> i64 {
     let usual = if spec.family().is_windows() { WINDOWS_PODS } else { eni_pods(facts, spec, reserved_enis) };
     let per_core = kubelet.pods_per_core.filter(|count| *count > 0 && spec.family() != Family::Bottlerocket);
-    kubelet.max_pods.map_or(usual, i64::from).min(per_core.map_or(i64::MAX, |count| i64::from(count) * facts.cpus))
+    kubelet
+        .max_pods_count()
+        .map_or(usual, i64::from)
+        .min(per_core.map_or(i64::MAX, |count| i64::from(count) * facts.cpus))
 }
 
 fn efas(facts: &TypeFacts, spec: &ClassSpec) -> i64 {
@@ -75,9 +80,27 @@ fn attach_limit(facts: &TypeFacts, spec: &ClassSpec) -> i64 {
     (slots - own).max(1)
 }
 
+/// The kubelet's settings on a node of this type.
+pub(crate) fn kubelet_for(
+    facts: &TypeFacts,
+    spec: &ClassSpec,
+    expressions: &KubeletExpressions,
+    overheads: Overheads,
+) -> Result<Kubelet, NotReady> {
+    expressions.resolve(facts, |kubelet| pod_limit(facts, spec, kubelet, overheads.reserved_enis))
+}
+
+/// Predicts for a class whose `spec.kubelet` has no expressions, as in a node's own user data.
 pub fn predict(facts: &TypeFacts, spec: &ClassSpec, overheads: Overheads) -> InstanceType {
-    let default_kubelet = Kubelet::default();
-    let kubelet = spec.kubelet.as_ref().unwrap_or(&default_kubelet);
+    predict_with(facts, spec, &spec.common_kubelet(), overheads)
+}
+
+pub(crate) fn predict_with(
+    facts: &TypeFacts,
+    spec: &ClassSpec,
+    kubelet: &Kubelet,
+    overheads: Overheads,
+) -> InstanceType {
     let nominal = facts.mib - if facts.arm { 64 } else { 0 };
     let mut capacity = Resources::default();
     capacity.cpu = facts.cpus * 1000;
@@ -135,6 +158,7 @@ pub fn predict(facts: &TypeFacts, spec: &ClassSpec, overheads: Overheads) -> Ins
         exotic,
         is_accelerated,
         interruption_rate: facts.spot_advice.map_or(0.0, |advice| advice.interruption_rate),
+        devices: DeviceTemplates::default(),
     }
 }
 
@@ -158,6 +182,7 @@ fn suits(facts: &TypeFacts, spec: &ClassSpec, group: Option<&PlacementGroup>) ->
     !is_unbootable
         && (spec.connection_tracking.is_none() || facts.hypervisor == "nitro")
         && (!wants_nesting || facts.nests)
+        && !(spec.has_enclaves() && facts.no_enclaves)
         && group.is_none_or(|group| !facts.no_placement.contains(&group.strategy))
         && spec.interfaces().iter().all(has_slot)
         && efas(facts, spec) <= facts.efas
@@ -198,7 +223,10 @@ pub fn catalog(region: &Region, spec: &ClassSpec, findings: Option<Findings>, ov
         let values = (1..=group.partitions).map(|number| number.to_string()).collect();
         catalog.options.insert(keys::PARTITION, LaunchOption { values, ..LaunchOption::default() });
     }
+    // A class with an expression that fails is not ready, but its nodes still need their prices.
+    let expressions = KubeletExpressions::compile(spec.common_kubelet()).ok();
     for facts in &region.types {
+        let kubelet = expressions.as_ref().and_then(|each| kubelet_for(facts, spec, each, overheads).ok());
         let mut labels = labels(facts, spec.family(), &region.region);
         if let Some(group) = group {
             labels.insert(keys::PLACEMENT_GROUP.into(), group.id.clone());
@@ -211,7 +239,7 @@ pub fn catalog(region: &Region, spec: &ClassSpec, findings: Option<Findings>, ov
                 .into_iter()
                 .filter_map(move |(capacity_type, price)| Some((index, capacity_type, price?)))
         });
-        catalog.push(predict(facts, spec, overheads), labels, prices);
+        catalog.push(predict_with(facts, spec, &kubelet.unwrap_or_default(), overheads), labels, prices);
         let reservations = status.iter().flat_map(|status| &status.capacity_reservations);
         for reserved in reservations.filter(|each| each.instance_type == facts.name && !each.is_expiring()) {
             if let Some((index, _)) = offered().find(|(_, (_, zone))| zone.name == reserved.availability_zone) {

@@ -86,7 +86,7 @@ pub fn parameters(family: Family, version: &str, kubernetes: &str) -> Vec<(Strin
 pub fn default_disks(family: Family) -> &'static [(&'static str, &'static str)] {
     match family {
         Family::AL2 | Family::AL2023 => &[("/dev/xvda", "20Gi")],
-        Family::Bottlerocket => &[("/dev/xvda", "4Gi"), ("/dev/xvdb", "20Gi")],
+        Family::Bottlerocket => &[("/dev/xvda", "6Gi"), ("/dev/xvdb", "20Gi")],
         Family::Windows2019 | Family::Windows2022 | Family::Windows2025 => &[("/dev/sda1", "50Gi")],
         Family::Custom => &[],
     }

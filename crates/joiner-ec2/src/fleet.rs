@@ -3,19 +3,20 @@
 //! often as needed.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
-use joiner_api::{Labels, Time, keys};
+use joiner_api::{Labels, Time};
 use joiner_engine::cloud::{Cause, CloudReply, Instance};
 use joiner_model::{CapacityType, OfferingKey, Reservation};
 use serde::{Deserialize, Serialize};
 
+use crate::Provider;
 use crate::api::{AwsError, AwsResult, Fleet, Override};
 use crate::errors::{failure, fleet_failures, invalid};
 use crate::instances::{TOKEN_TAG, provider_id};
 use crate::labels::labels;
 use crate::launch_spec::LaunchSpec;
 use crate::templates::{Variation, reservation};
-use crate::{Provider, predict};
 
 /// EC2 allows one fleet this many launch templates.
 const MAX_TEMPLATES: usize = 50;
@@ -102,16 +103,18 @@ impl Provider {
             }
         }
         let mut groups: BTreeMap<Variation, BTreeMap<String, Vec<usize>>> = BTreeMap::new();
+        let mut variations: BTreeMap<&str, Variation> = BTreeMap::new();
         for offering in &launch_spec.machines {
             let Some(facts) = region.types.iter().find(|facts| facts.name == offering.instance_type) else { continue };
             let Some(image) = class.status.image_for(&labels(facts, class.spec.family(), &region.region)) else {
                 continue;
             };
             let Some(subnet) = subnets.iter().position(|(zone, _)| *zone == offering.zone) else { continue };
-            let own_limit = class.spec.kubelet.as_ref().and_then(|kubelet| kubelet.max_pods);
-            let max_pods =
-                own_limit.map_or_else(|| predict(facts, &class.spec, self.settings.overheads).capacity.pods, i64::from);
-            let key = Variation { image: &image.id, max_pods, efas: facts.efas * launch_spec.devices.get(keys::EFA) };
+            let key = match variations.entry(&facts.name) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(self.variation(facts, launch_spec, &image.id)?),
+            }
+            .clone();
             if groups.len() < MAX_TEMPLATES || groups.contains_key(&key) {
                 groups.entry(key).or_default().entry(facts.name.clone()).or_default().push(subnet);
             }
@@ -123,8 +126,7 @@ impl Provider {
             .ok_or_else(|| invalid("CreateFleet", "no type has both an image and a subnet"))?
             .capacity_type;
         let names =
-            futures::future::try_join_all(groups.keys().map(|key| self.ensure_template(launch_spec, *key, now)))
-                .await?;
+            futures::future::try_join_all(groups.keys().map(|key| self.ensure_template(launch_spec, key, now))).await?;
         let templates = names
             .into_iter()
             .zip(groups)

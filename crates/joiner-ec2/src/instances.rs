@@ -131,6 +131,15 @@ impl Provider {
             .collect())
     }
 
+    /// Only an instance with this cluster's tags is rebooted.
+    pub(crate) async fn reboot(&self, provider_id: &str) -> AwsResult<()> {
+        let id = instance_id(provider_id).unwrap_or_default();
+        if !self.describe(&[id.into()]).await?.get(id).is_some_and(|facts| self.is_ours(facts)) {
+            return Err(invalid("RebootInstances", format!("{provider_id} is no instance of this cluster")));
+        }
+        self.aws.reboot(id).await
+    }
+
     /// Adds only the keys that are missing, so that a user's own `Name` stays.
     pub(crate) async fn tag(&self, provider_id: &str, node: String, claim: String) -> AwsResult<()> {
         let Some(id) = instance_id(provider_id) else { return Ok(()) };

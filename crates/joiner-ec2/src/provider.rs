@@ -7,7 +7,6 @@ use joiner_api::aws::AWS;
 use joiner_api::{Ec2NodeClass, Labels, ProviderInfo, Time, keys};
 use joiner_engine::cloud::{Cloud, CloudCall, CloudReply, CloudResult};
 
-use crate::Overheads;
 use crate::api::{Aws, AwsResult, Filter, tag_filter};
 use crate::cluster::ClusterCache;
 use crate::errors::{cloud_error, invalid};
@@ -19,6 +18,7 @@ use crate::profiles::ProfileCache;
 use crate::resolve::ClassCache;
 use crate::templates::TemplateCache;
 use crate::validate::DryRunCache;
+use crate::{AwsGates, Overheads};
 
 pub(crate) const CLUSTER_TAG: &str = "eks:eks-cluster-name";
 
@@ -40,8 +40,10 @@ pub struct ProviderSettings {
     pub skips_dry_runs: bool,
     /// Whether to do nothing but look things up.
     pub is_read_only: bool,
-    /// How long a class's subnets, and its images, are cached.
+    pub gates: AwsGates,
+    /// How long a class's subnets, security groups and images are cached.
     pub subnet_interval: Duration,
+    pub security_group_interval: Duration,
     pub image_interval: Duration,
 }
 
@@ -63,6 +65,10 @@ pub struct Provider {
 impl Cloud for Provider {
     fn info(&self) -> &'static ProviderInfo {
         &AWS
+    }
+
+    fn may_reboot(&self) -> bool {
+        self.settings.gates.reboots
     }
 
     async fn set_control_plane(&self, version: String, dns: Option<String>) {
@@ -114,6 +120,7 @@ impl Provider {
             CloudCall::Launch { token, request, count } => self.launch(token, &request, count).await,
             CloudCall::List { token } => self.list(token.as_deref()).await.map(CloudReply::Instances),
             CloudCall::Inspect(instances) => self.inspect(instances).await.map(CloudReply::InstanceStates),
+            CloudCall::Reboot { provider_id } => self.reboot(&provider_id).await.map(done),
             CloudCall::Tag { provider_id, node, claim } => self.tag(&provider_id, node, claim).await.map(done),
         }
     }

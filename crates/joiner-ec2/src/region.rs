@@ -57,6 +57,9 @@ pub struct TypeFacts {
     /// Whether it supports nested virtualisation.
     #[serde(skip_serializing_if = "is_default")]
     pub nests: bool,
+    /// Whether it lacks Nitro Enclaves. A catalogue from before this field takes every type to have them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub no_enclaves: bool,
     /// The placement strategies that it does not support.
     #[serde(skip_serializing_if = "is_default")]
     pub no_placement: Vec<String>,

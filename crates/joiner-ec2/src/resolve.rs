@@ -17,11 +17,12 @@ use joiner_model::Catalog;
 use crate::api::{AwsError, AwsResult, Filter, PlacementGroup, Subnet, tag_filter};
 use crate::cache::{Cache, digest};
 use crate::capacity::Findings;
+use crate::devices::GPU_SHARING;
 use crate::drift::Ec2DriftRules;
 use crate::errors::cloud_error;
 use crate::launch_spec::status_fields;
-use crate::validate::{NotReady, Validation, check_tags, idle_settings};
-use crate::{Provider, Region, catalog};
+use crate::validate::{NotReady, Validation, check_settings, idle_settings};
+use crate::{Provider, Region, add_devices, catalog};
 
 const RESOLVED_LIFETIME: Duration = Duration::from_hours(24);
 const CATALOG_LIFETIME: Duration = Duration::from_mins(10);
@@ -30,6 +31,8 @@ const CATALOG_LIFETIME: Duration = Duration::from_mins(10);
 pub struct ClassCache {
     /// Each class's subnets, by [`spec_key`].
     subnets: Cache<Vec<Subnet>>,
+    /// Each class's security groups, by [`spec_key`].
+    security_groups: Cache<Vec<GroupStatus>>,
     /// Each class's last result, by [`spec_key`].
     resolved: Cache<LastResolved>,
     /// Catalogues, by the digest of their inputs.
@@ -114,7 +117,7 @@ impl Provider {
             join4(
                 self.priced_region(now),
                 self.subnets(class, now),
-                self.security_groups(spec),
+                self.security_groups(class, now),
                 self.refresh_cluster_for(spec, now),
             ),
             join4(
@@ -200,15 +203,21 @@ impl Provider {
         let group = group.unwrap_or_default();
         let resolved = LastResolved { status: status.clone(), placement_group: group.clone() };
         self.classes.resolved.put(&spec_key(class), resolved, now, RESOLVED_LIFETIME).await;
-        let catalog = self.catalog(priced.region, spec, Findings { status: &status, group: group.as_ref() }, now).await;
+        let region = priced.region;
+        let catalog =
+            self.catalog(region.clone(), class, Findings { status: &status, group: group.as_ref() }, now).await;
 
         let unready = checks
             .iter()
             .find(|(_, not_ready)| not_ready.is_some())
             .map(|(kind, _)| NotReady::new("DependenciesNotReady", format!("{kind} is False")));
-        let validation = match cluster.err().or(unready).or(check_tags(spec)) {
+        let mistake = check_settings(class, &region, self.settings.overheads, self.settings.gates);
+        let validation = match cluster.err().or(unready).or(mistake) {
             Some(not_ready) => Validation { not_ready: Some(not_ready), ..Validation::default() },
-            None => self.validate(&Ec2NodeClass { status: status.clone(), ..class.clone() }, &catalog, pool, now).await,
+            None => {
+                self.validate(&Ec2NodeClass { status: status.clone(), ..class.clone() }, &region, &catalog, pool, now)
+                    .await
+            }
         };
         checks.push(("ValidationSucceeded", validation.not_ready));
         self.sweep_templates(class, now).await;
@@ -225,6 +234,7 @@ impl Provider {
         Ok(Resolved {
             checks: checks.collect(),
             hash: spec.drift_hash(&self.settings.ca_bundle),
+            newer_hash: spec.newer_drift_hash(&self.settings.ca_bundle),
             catalog,
             images: status.amis.iter().map(|image| image.id.clone()).collect(),
             selected_reservations: status.capacity_reservations.iter().map(selected).collect(),
@@ -257,8 +267,14 @@ impl Provider {
     }
 
     /// Classes that launch alike share one catalogue.
-    async fn catalog(&self, region: Arc<Region>, spec: &ClassSpec, findings: Findings<'_>, now: Time) -> Arc<Catalog> {
-        let status = findings.status;
+    async fn catalog(
+        &self,
+        region: Arc<Region>,
+        class: &Ec2NodeClass,
+        findings: Findings<'_>,
+        now: Time,
+    ) -> Arc<Catalog> {
+        let (spec, status) = (&class.spec, findings.status);
         let zones: BTreeMap<&String, &String> =
             status.subnets.iter().map(|subnet| (&subnet.zone, &subnet.zone_id)).collect();
         let image_requirements: Vec<_> = status.amis.iter().map(|image| &image.requirements).collect();
@@ -269,11 +285,16 @@ impl Provider {
             image_requirements,
             &status.capacity_reservations,
             findings.group,
+            class.metadata.annotation(GPU_SHARING),
         ))
         .to_string();
         let catalog = match self.classes.catalogs.get(&inputs, now).await {
             Some(known) if Arc::ptr_eq(&known.region, &region) => known.catalog,
-            _ => Arc::new(catalog(&region, spec, Some(findings), self.settings.overheads)),
+            _ => {
+                let mut catalog = catalog(&region, spec, Some(findings), self.settings.overheads);
+                add_devices(&mut catalog, &region.types, class, self.settings.gates);
+                Arc::new(catalog)
+            }
         };
         self.classes.catalogs.put(&inputs, CachedCatalog { region, catalog }, now, CATALOG_LIFETIME).await.catalog
     }
@@ -294,8 +315,11 @@ impl Provider {
         Ok(self.classes.subnets.put(&spec_key(class), found, now, self.settings.subnet_interval).await)
     }
 
-    async fn security_groups(&self, spec: &ClassSpec) -> AwsResult<Vec<GroupStatus>> {
-        let terms = &spec.security_group_selector_terms;
+    async fn security_groups(&self, class: &Ec2NodeClass, now: Time) -> AwsResult<Vec<GroupStatus>> {
+        if let Some(known) = self.classes.security_groups.get(&spec_key(class), now).await {
+            return Ok(known);
+        }
+        let terms = &class.spec.security_group_selector_terms;
         let without_id = || terms.iter().filter(|term| term.id.is_none());
         let lists = [
             ("group-id", terms.iter().filter_map(|term| term.id.clone()).collect()),
@@ -307,7 +331,8 @@ impl Provider {
         {
             found.extend(self.aws.security_groups(&filters).await?);
         }
-        Ok(found.into_iter().map(|(id, name)| GroupStatus { id, name }).collect())
+        let found = found.into_iter().map(|(id, name)| GroupStatus { id, name }).collect();
+        Ok(self.classes.security_groups.put(&spec_key(class), found, now, self.settings.security_group_interval).await)
     }
 }
 

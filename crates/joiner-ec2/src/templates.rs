@@ -11,9 +11,10 @@ use joiner_model::{CapacityType, Reservation};
 use crate::api::{AwsResult, Disk, Interface, LaunchTemplate, tag_filter};
 use crate::cache::{Cache, digest};
 use crate::errors::{ignore_codes, invalid};
+use crate::expressions::KubeletExpressions;
 use crate::launch_spec::LaunchSpec;
-use crate::user_data::{self, Bootstrap};
-use crate::{Provider, capacity, family};
+use crate::user_data::{self, Bootstrap, Sizing};
+use crate::{Provider, TypeFacts, capacity, family};
 
 const DELETE_UNUSED_AFTER: Duration = Duration::from_hours(1);
 const SWEEP_INTERVAL: Duration = Duration::from_mins(30);
@@ -39,10 +40,10 @@ impl TemplateCache {
 }
 
 /// What the instance types of one launch may differ in. Each needs a template of its own.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Variation<'a> {
     pub image: &'a str,
-    pub max_pods: i64,
+    pub sizing: Sizing,
     pub efas: i64,
 }
 
@@ -79,10 +80,29 @@ impl Provider {
         self.tags(&launch_spec.class, (keys::POOL, launch_spec.labels.get(keys::POOL).map_or("", String::as_str)))
     }
 
+    pub(crate) fn variation<'a>(
+        &self,
+        facts: &TypeFacts,
+        launch_spec: &LaunchSpec,
+        image: &'a str,
+    ) -> AwsResult<Variation<'a>> {
+        let (spec, overheads) = (&launch_spec.class.spec, self.settings.overheads);
+        let kubelet = KubeletExpressions::compile(spec.common_kubelet())
+            .and_then(|expressions| capacity::kubelet_for(facts, spec, &expressions, overheads))
+            .map_err(|problem| invalid("CreateLaunchTemplate", problem.message))?;
+        let predicted = || capacity::predict_with(facts, spec, &kubelet, overheads).capacity.pods;
+        let max_pods = kubelet.max_pods_count().map_or_else(predicted, i64::from);
+        Ok(Variation {
+            image,
+            sizing: Sizing { max_pods, kube_reserved: kubelet.kube_reserved, system_reserved: kubelet.system_reserved },
+            efas: facts.efas * launch_spec.devices.get(keys::EFA),
+        })
+    }
+
     pub(crate) async fn user_data(
         &self,
         launch_spec: &LaunchSpec,
-        variation: Variation<'_>,
+        variation: &Variation<'_>,
         now: Time,
     ) -> AwsResult<String> {
         let spec = &launch_spec.class.spec;
@@ -97,7 +117,7 @@ impl Provider {
             dns: dns.as_deref(),
             labels: &launch_spec.labels,
             taints: &launch_spec.taints,
-            max_pods: variation.max_pods,
+            sizing: &variation.sizing,
             image_name: images.iter().find(|image| image.id == variation.image).map_or("", |image| &image.name),
         };
         user_data::render(spec, &node).map_err(|message| invalid("CreateLaunchTemplate", message))
@@ -107,7 +127,7 @@ impl Provider {
     pub(crate) async fn ensure_template(
         &self,
         launch_spec: &LaunchSpec,
-        variation: Variation<'_>,
+        variation: &Variation<'_>,
         now: Time,
     ) -> AwsResult<String> {
         let Ec2NodeClass { spec, status, .. } = &launch_spec.class;
@@ -131,7 +151,7 @@ impl Provider {
             connection_tracking: spec.connection_tracking.clone(),
             interfaces: interfaces(spec, variation.efas),
             nested_virtualization: spec.cpu_options.as_ref().and_then(|options| options.nested_virtualization.clone()),
-            has_enclaves: launch_spec.devices.get(keys::ENCLAVE_SLOTS) > 0,
+            has_enclaves: spec.has_enclaves() || launch_spec.devices.get(keys::ENCLAVE_SLOTS) > 0,
             tenancy: launch_spec.labels.get(keys::TENANCY).map_or("default", String::as_str).into(),
             placement_group: group.map(|group| group.id),
             partition: launch_spec.labels.get(keys::PARTITION).and_then(|number| number.parse().ok()),

@@ -8,13 +8,16 @@ use joiner_api::{Ec2NodeClass, Labels, Time, keys};
 use joiner_engine::cloud::{Cause, Failure};
 use joiner_model::{CapacityType, Catalog};
 
-use crate::Provider;
 use crate::api::AwsError;
 use crate::cache::{Cache, digest};
+use crate::capacity::kubelet_for;
+use crate::devices::check_sharing;
 use crate::errors::cloud_error;
+use crate::expressions::KubeletExpressions;
 use crate::launch_spec::LaunchSpec;
 use crate::templates::Variation;
 use crate::user_data::{MAX_BYTES, dropped_keys};
+use crate::{AwsGates, Overheads, Provider, Region};
 
 /// Why one of a class's conditions is False.
 #[derive(Clone)]
@@ -39,7 +42,47 @@ const DRY_RUN_LIFETIME: Duration = Duration::from_mins(30);
 /// EC2 allows 50 tags on a resource, and a launch adds five.
 const MAX_TAGS: usize = 45;
 
-pub fn check_tags(spec: &ClassSpec) -> Option<NotReady> {
+/// Finds what makes a class unfit to launch from, without a call to AWS.
+pub fn check_settings(
+    class: &Ec2NodeClass,
+    region: &Region,
+    overheads: Overheads,
+    gates: AwsGates,
+) -> Option<NotReady> {
+    let unknown =
+        class.metadata.unknown_value_problem().map(|problem| NotReady::new("UnknownValue", problem.to_string()));
+    unknown
+        .or_else(|| check_tags(&class.spec))
+        .or_else(|| check_kubelet(&class.spec, region, overheads, gates).err())
+        .or_else(|| check_sharing(class, gates))
+}
+
+fn check_kubelet(spec: &ClassSpec, region: &Region, overheads: Overheads, gates: AwsGates) -> Result<(), NotReady> {
+    let Some(configuration) = &spec.kubelet else { return Ok(()) };
+    if let Some(problem) = configuration.problems().first() {
+        return Err(NotReady::new("InvalidKubeletConfiguration", problem.to_string()));
+    }
+    let kubelet = configuration.common();
+    let first_expression = kubelet.expressions().into_iter().next().map(|(field, _)| field);
+    if let Some(field) = first_expression.as_ref().filter(|_| !gates.kubelet_expressions) {
+        let message = format!("{field} is no plain amount; write one, or set --aws-feature-gates NodeClassCEL=true");
+        return Err(NotReady::new("KubeletExpressionsDisabled", message));
+    }
+    let expressions = KubeletExpressions::compile(kubelet)?;
+    let family = spec.family();
+    if let Some(name) =
+        configuration.others().keys().next().filter(|_| ![Family::AL2023, Family::Custom].contains(&family))
+    {
+        let message = format!("{family} cannot apply spec.kubelet.{name}; set it in spec.userData, or use AL2023");
+        return Err(NotReady::new("UnsupportedKubeletConfiguration", message));
+    }
+    for facts in region.types.iter().filter(|_| first_expression.is_some()) {
+        kubelet_for(facts, spec, &expressions, overheads)?;
+    }
+    Ok(())
+}
+
+fn check_tags(spec: &ClassSpec) -> Option<NotReady> {
     let tags = spec.tags.as_ref()?;
     let is_too_long = |(key, value): &(&String, &String)| key.chars().count() > 128 || value.chars().count() > 256;
     let message = if let Some(key) =
@@ -59,7 +102,7 @@ pub fn check_tags(spec: &ClassSpec) -> Option<NotReady> {
 /// Returns a note for each setting that the class's family has no way to honour.
 pub fn idle_settings(spec: &ClassSpec) -> Vec<String> {
     let family = spec.family();
-    let has_pods_per_core = spec.kubelet.as_ref().is_some_and(|kubelet| kubelet.pods_per_core.is_some());
+    let has_pods_per_core = spec.common_kubelet().pods_per_core.is_some();
     let mut notes: Vec<String> = Vec::new();
     if family == Family::Bottlerocket && has_pods_per_core {
         notes.push("spec.kubelet.podsPerCore has no effect on Bottlerocket; set maxPods".into());
@@ -138,13 +181,17 @@ impl Provider {
     pub(crate) async fn validate(
         &self,
         class: &Ec2NodeClass,
+        region: &Region,
         catalog: &Catalog,
         pool: Option<&str>,
         now: Time,
     ) -> Validation {
         let launch_spec = Self::sample_launch(class, catalog, pool);
         let image = class.status.amis.first().map_or("", |image| &image.id);
-        let bytes = match self.user_data(&launch_spec, Variation { image, max_pods: 110, efas: 0 }, now).await {
+        // Any type gives user data of about the same size.
+        let sample = region.types.first().and_then(|facts| self.variation(facts, &launch_spec, image).ok());
+        let variation = sample.unwrap_or(Variation { image, ..Variation::default() });
+        let bytes = match self.user_data(&launch_spec, &variation, now).await {
             Ok(text) => text.len(),
             Err(error) => {
                 return Validation {

@@ -20,6 +20,7 @@ pub enum Blocker {
     BadSettings(String),
     Starting,
     Leaving,
+    Rebooting,
     Awaited,
     ZonalShift,
     NeverConsolidated,
@@ -68,6 +69,8 @@ pub enum Blocker {
     Unwatched(Kind),
     /// An object that concerns the node cannot be read. The text names the object and the field.
     Unreadable(String),
+    /// The node, or an object that concerns it, has something that Joiner does not know. The text names both.
+    UnknownField(String),
     ReplacementFailed {
         until: Time,
     },
@@ -89,6 +92,7 @@ impl Blocker {
             Self::BadSettings(_) => "BadSettings",
             Self::Starting => "Starting",
             Self::Leaving => "Leaving",
+            Self::Rebooting => "Rebooting",
             Self::Awaited => "Awaited",
             Self::ZonalShift => "ZonalShift",
             Self::NeverConsolidated => "NeverConsolidated",
@@ -106,6 +110,7 @@ impl Blocker {
             Self::Paused => "Paused",
             Self::Unwatched(_) => "Unwatched",
             Self::Unreadable(_) => "Unreadable",
+            Self::UnknownField(_) => "UnknownField",
             Self::ReplacementFailed { .. } => "ReplacementFailed",
             Self::NoPrice => "NoPrice",
             Self::NoRoom => "NoRoom",
@@ -120,6 +125,7 @@ impl Blocker {
             self,
             Starting
                 | Leaving
+                | Rebooting
                 | Awaited
                 | ZonalShift
                 | Unwatched(_)
@@ -147,6 +153,7 @@ impl fmt::Display for Blocker {
             Self::BadSettings(problem) => write!(f, "in its NodePool, {problem}"),
             Self::Starting => f.write_str("it is still starting"),
             Self::Leaving => f.write_str("it is already being removed"),
+            Self::Rebooting => f.write_str("it is being rebooted"),
             Self::Awaited => f.write_str("pods are on their way to it"),
             Self::ZonalShift => f.write_str("a zonal shift has closed its zone"),
             Self::NeverConsolidated => f.write_str("its NodePool has consolidateAfter: Never"),
@@ -186,6 +193,7 @@ impl fmt::Display for Blocker {
                 write!(f, "the watch of {} is broken, so what is known may be stale", kind.plural())
             }
             Self::Unreadable(object) => f.write_str(object),
+            Self::UnknownField(what) => write!(f, "{what}, which Joiner does not know"),
             Self::ReplacementFailed { until } => write!(f, "its replacement has failed, and is tried again at {until}"),
             Self::NoPrice => f.write_str("the catalogue has no price for its instance type, zone and capacity type"),
             Self::NoRoom => f.write_str("it is outdated, but some of its pods would find no other node"),

@@ -16,6 +16,11 @@ use serde_json::{Map, Value};
 pub trait Cloud: Send + Sync {
     fn info(&self) -> &'static ProviderInfo;
 
+    /// Whether repair may send [`CloudCall::Reboot`].
+    fn may_reboot(&self) -> bool {
+        false
+    }
+
     /// Tells the provider the cluster's version, as `major.minor`, and the address of its DNS Service.
     async fn set_control_plane(&self, version: String, dns: Option<String>);
 
@@ -68,6 +73,8 @@ pub enum CloudCall {
     /// Reads instances by provider ID, and terminates those that are marked. Answered by
     /// [`CloudReply::InstanceStates`].
     Inspect(Vec<InstanceQuery>),
+    /// Reboots an instance in place.
+    Reboot { provider_id: String },
     /// Tags an instance with the names of its node and claim.
     Tag { provider_id: String, node: String, claim: String },
 }
@@ -173,6 +180,8 @@ pub struct Resolved {
     pub checks: Vec<(&'static str, Option<(&'static str, String)>)>,
     /// The nodes that were launched under another hash are drifted.
     pub hash: String,
+    /// The same at the provider's newer hash version, if it has one.
+    pub newer_hash: String,
     /// With no rules, only the hash drifts nodes.
     pub drift_rules: Option<Arc<dyn DriftRules>>,
     pub catalog: Arc<Catalog>,

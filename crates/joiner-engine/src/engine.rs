@@ -9,6 +9,7 @@ use crate::actions::catalogs::rebuild_overlays;
 use crate::actions::observe::{observe_change, observe_list, observe_removal, observe_watch};
 use crate::actions::writes::{conclude_refresh, conclude_write, emit_if_done};
 use crate::cloud::{CloudReply, CloudResult};
+use crate::controllers::deletion_costs::DeletionCostController;
 use crate::controllers::disruption::{DisruptionController, surge_checks};
 use crate::controllers::garbage_collection::GarbageCollector;
 use crate::controllers::instances::InstanceController;
@@ -18,6 +19,7 @@ use crate::controllers::leases::LeaseCollector;
 use crate::controllers::lifecycle::LifecycleController;
 use crate::controllers::polls::PollController;
 use crate::controllers::provisioning::ProvisioningController;
+use crate::controllers::reboot::RebootController;
 use crate::controllers::steering::SteeringController;
 use crate::controllers::termination::TerminationController;
 use crate::controllers::zonal_shifts::ZonalShiftController;
@@ -41,6 +43,8 @@ pub struct Engine {
     launch: LaunchController,
     lifecycle: LifecycleController,
     disruption: DisruptionController,
+    reboot: RebootController,
+    deletion_costs: DeletionCostController,
     termination: TerminationController,
     instances: InstanceController,
     interruption: InterruptionController,
@@ -59,6 +63,9 @@ impl Engine {
         for task in [Task::Steer, Task::CollectGarbage, Task::Disrupt].into_iter().chain(Topic::ALL.map(Task::Poll)) {
             out.enqueue(task);
         }
+        if settings.manages_deletion_costs {
+            out.enqueue(Task::DeletionCosts);
+        }
         Self {
             state: State::new(settings, now),
             out,
@@ -67,6 +74,8 @@ impl Engine {
             launch: LaunchController::default(),
             lifecycle: LifecycleController::default(),
             disruption: DisruptionController::default(),
+            reboot: RebootController::default(),
+            deletion_costs: DeletionCostController::default(),
             termination: TerminationController::default(),
             instances: InstanceController::default(),
             interruption: InterruptionController::default(),
@@ -176,6 +185,7 @@ impl Engine {
             Task::Unreadable => invalid_input::report_unreadable(state.view(), out),
             Task::Claim(key) => {
                 self.lifecycle.reconcile(&key, state, out);
+                self.reboot.reconcile(&key, state, out);
                 self.termination.reconcile_claim(&key, state, out);
             }
             Task::Node(key) => {
@@ -189,6 +199,7 @@ impl Engine {
                 static_pools::reconcile(&key, state, out);
                 pools::reconcile(&key, state, out);
             }
+            Task::UnknownFields(kind, key) => invalid_input::report_unknown_fields(kind, &key, state.view(), out),
             Task::ExpireShifts => self.zonal_shifts.expire(state, out),
             Task::Poll(topic) => self.polls.ask(topic, state.view(), out),
             Task::Acknowledge => self.interruption.acknowledge(state.view(), out),
@@ -201,6 +212,7 @@ impl Engine {
             Task::CollectGarbage => self.garbage_collection.reconcile(state.view(), out),
             Task::Lease(node) => self.leases.collect(&node, state.view(), out),
             Task::Disrupt => self.disruption.reconcile(state, out),
+            Task::DeletionCosts => self.deletion_costs.reconcile(state, out),
         }
     }
 
@@ -214,6 +226,7 @@ impl Engine {
                     WritePurpose::CreateClaim { draft } => lifecycle::creation::on_reply(&draft, &reply, state, out),
                     WritePurpose::Nominate => steering::nominations::on_reply(&reply, state, out),
                     WritePurpose::Evict { pod, reason } => termination::drain::on_eviction(&pod, &reason, &reply, out),
+                    WritePurpose::DeletionCost => self.deletion_costs.on_reply(&reply, state.now, out),
                     WritePurpose::ReleasePod => self.termination.on_pod_released(&reply, state.now, out),
                 }
             }
@@ -249,6 +262,9 @@ impl Engine {
             CloudPending::Attempt { token, asked_at } => self.launch.on_reply(&token, asked_at, result, state, out),
             CloudPending::DryRun(request) => launch::dry_runs::on_reply(&request, result, state, out),
             CloudPending::Tag { claim } => self.lifecycle.on_tagged(claim, &result, out),
+            CloudPending::Reboot { claim, first_sent } => {
+                self.reboot.on_reply(claim, first_sent, result, state.now, out)
+            }
             CloudPending::InstanceStates { queries, asked_at } => {
                 self.instances.on_reply(&queries, asked_at, result, state, out)
             }
@@ -275,6 +291,10 @@ impl Engine {
             SolverPending::ShadowProvisioning => self.provisioning.on_shadow_plan(answer, state, out),
             SolverPending::Buffers { epoch, units } => buffers::on_plan(&epoch, &units, answer, state, out),
             SolverPending::Consolidation(request) => self.disruption.on_proposal(request, answer, state, out),
+            SolverPending::Repair(request) => self.disruption.on_repair_proposal(&request, answer, state, out),
+            SolverPending::TerminateFirst(request, reason) => {
+                self.disruption.on_terminate_first_proposal(&request, reason, answer, state, out)
+            }
             SolverPending::ShadowConsolidation => self.disruption.on_shadow_proposal(answer, state, out),
             SolverPending::RoomCheck { commands } => self.disruption.on_room_check(&commands, &answer, state, out),
         }

@@ -23,7 +23,8 @@ pub const HELD_UNTIL: &str = "joiner.dev/held-until";
 /// Users set this. On a pool, a new value clears its holds, exclusions, back-offs and corrections. On a claim, it ends
 /// the waits of the drain.
 pub const RETRY: &str = "joiner.dev/retry";
-/// On a pool whose hash Joiner cannot compute as Karpenter does: Joiner's own hash of the template.
+/// On a pool whose hash Joiner cannot compute as Karpenter does: Joiner's own hash of the template. On a class with
+/// Karpenter 1.15's hash: the last value that Joiner gave that hash.
 pub const TEMPLATE_HASH: &str = "joiner.dev/template-hash";
 /// On a pool, set by users: the longest that a termination waits for volumes to detach.
 pub const VOLUME_WAIT: &str = "joiner.dev/volume-detach-timeout";
@@ -43,7 +44,8 @@ pub const AVOID_INTERRUPTED: &str = "joiner.dev/avoid-interrupted-for";
 pub const REPLACE_ON_REBALANCE: &str = "joiner.dev/replace-on-rebalance";
 pub const RETURN_TO_PREFERRED: &str = "joiner.dev/return-to-preferred";
 pub const REPLACE_FOR_DAEMONS: &str = "joiner.dev/replace-for-daemon-sets";
-pub const ON_POOLS: [&str; 13] = [
+pub const ON_POOLS: [&str; 14] = [
+    joiner_api::unknown::IGNORE_FIELDS,
     LEARNED,
     RETRY,
     TEMPLATE_HASH,
@@ -58,6 +60,8 @@ pub const ON_POOLS: [&str; 13] = [
     RETURN_TO_PREFERRED,
     REPLACE_FOR_DAEMONS,
 ];
+/// On a claim: when repair asked for each of its recent reboots, separated by commas.
+pub const REBOOTS: &str = "joiner.dev/reboots";
 /// On a claim: the cloud has recommended a rebalance.
 pub const AT_RISK: &str = "joiner.dev/at-risk";
 /// Users set this and the annotations that follow on the namespace `kube-system`.
@@ -88,6 +92,10 @@ pub fn hold_taint() -> Taint {
 
 pub fn disrupted_taint() -> Taint {
     Taint::new(keys::DISRUPTED_TAINT, TaintEffect::NoSchedule)
+}
+
+pub fn rebooting_taint() -> Taint {
+    Taint::new(keys::REBOOTING_TAINT, TaintEffect::NoSchedule)
 }
 
 pub fn due_taint() -> Taint {

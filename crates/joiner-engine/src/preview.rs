@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use joiner_api::{DisruptionReason, NodeClaim, NodeClass, NodePool, Status, Time};
-use joiner_model::{Catalog, Key, Node, Object, Phase, Placement, Plan, Pod, PodTemplate, Resources, Snapshot};
+use joiner_model::{Catalog, Key, Kind, Node, Object, Phase, Placement, Plan, Pod, PodTemplate, Resources, Snapshot};
 use joiner_solver::Options;
 
 use crate::actions::assignments::select_pods_to_place;
@@ -17,10 +17,12 @@ use crate::objects::pools::NO_STATIC_POOLS;
 use crate::options::pool::PoolOptions;
 use crate::outbox::Outbox;
 use crate::settings::Settings;
+use crate::settings::repair::RepairMethod;
 use crate::state::State;
 use crate::state::cluster::Cluster;
 use crate::state::supply::classes::ClassState;
 use crate::view::static_pools::StaticPlan;
+use crate::view::unknown_fields::{describe_unknown, unknown_fix};
 use crate::view::usage::{CapUsage, Coverage};
 use crate::view::verdicts::DisruptionPreview;
 
@@ -50,6 +52,10 @@ impl Preview {
             {
                 state.supply.insert_class(&key, ClassState::assumed(class, catalog));
             }
+            let object = match object {
+                Object::Pod(pod) => Object::Pod(state.default_spreads.apply(pod)),
+                other => other,
+            };
             state.cluster.load(key, object, &state.settings);
         }
         refresh_pool_states(&mut state, &mut out);
@@ -116,6 +122,15 @@ impl Preview {
         for (name, problem) in view.supply.overlays.rejected() {
             problems.push(format!("NodeOverlay {name} is not applied: {}", problem.message));
         }
+        let pools = view.cluster.pools().values().map(|pool| (Kind::NodePool, &pool.metadata));
+        let classes = view.cluster.classes().values().map(|class| (view.class_kind(), &class.metadata));
+        for (kind, meta) in pools.chain(classes) {
+            let fields = view.unknown_fields(kind, meta);
+            if !fields.is_empty() {
+                let effects = describe_unknown(kind, &fields);
+                problems.push(format!("In {kind} {}, {effects}. To mend this, {}", meta.name, unknown_fix(&fields)));
+            }
+        }
         problems.extend(view.cluster.unreadable().values().map(ToString::to_string));
         problems
     }
@@ -129,10 +144,18 @@ impl Preview {
         let view = self.state.view();
         let policy = view.settings.repair.as_ref()?;
         let claim = view.cluster.claim_of(node)?;
-        let (due, condition) = policy.due(node)?;
+        let fault = view.fault_of(claim, node)?;
+        let (condition, due) = (&fault.condition, fault.due().max(view.now));
+        let action = match view.repair_method(claim) {
+            RepairMethod::Legacy => "forced out at",
+            RepairMethod::Voluntary if view.is_rebooted_for(claim, &fault) => {
+                "rebooted, within its pool's budgets, from"
+            }
+            RepairMethod::Voluntary => "replaced, within its pool's budgets, from",
+        };
         Some(match view.repair_blocker(policy, claim) {
             Some(blocker) => format!("its condition {condition} is unhealthy, but it is not repaired: {blocker}"),
-            None => format!("its condition {condition} is unhealthy, so it is forced out at {}", due.max(view.now)),
+            None => format!("its condition {condition} is unhealthy, so it is {action} {due}"),
         })
     }
 

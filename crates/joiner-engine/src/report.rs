@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use joiner_api::{Meta, NodeClaim, NodePool, keys};
+use joiner_api::{Meta, NodeClaim, NodePool};
 use joiner_model::{Key, Kind, Node, PlannedNode, Pod, Snapshot};
 
 use crate::protocol::Effect;
@@ -95,10 +95,13 @@ pub(crate) fn claim_label<'a>(claim: &'a NodeClaim, key: &str) -> &'a str {
     claim.metadata.label(key).unwrap_or_default()
 }
 
-pub(crate) fn count_disruption(claim: &NodeClaim, reason: &str) -> Effect {
-    let labels =
-        [("reason", reason), ("nodepool", claim.pool()), ("capacity_type", claim_label(claim, keys::CAPACITY_TYPE))];
-    count("karpenter_nodeclaims_disrupted_total", &labels)
+/// How the claim's own `terminationGracePeriod` bounds its drain.
+pub(crate) fn termination_mode(claim: &NodeClaim) -> &'static str {
+    match claim.termination_grace_period() {
+        None => "graceful",
+        Some(Duration::ZERO) => "forceful",
+        Some(_) => "eventual",
+    }
 }
 
 /// The first few of some names, for a message.

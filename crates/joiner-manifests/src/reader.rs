@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use joiner_api::admission::{self, Problem};
 use joiner_api::aws::AWS;
-use joiner_api::{Ec2NodeClass, Meta, keys};
+use joiner_api::unknown::read_tolerantly;
+use joiner_api::{Ec2NodeClass, Meta, crd, keys};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -230,7 +231,8 @@ impl Reader {
 
     fn add_other(&mut self, kind: Kind, document: Value) -> Result<(), Vec<Problem>> {
         if let Kind::NodeClass(_) = kind {
-            self.found.classes.push(tracked(&document, "", |source| Ec2NodeClass::deserialize(source))?);
+            let read = |document: &Value| tracked(document, "", |source| Ec2NodeClass::deserialize(source));
+            self.found.classes.push(read_tolerantly(document, crd::class_schema(), read)?);
             return Ok(());
         }
         let (key, mut object) = tracked(&document, "", |source| self.decoder.decode(kind, source))?;

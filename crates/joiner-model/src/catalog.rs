@@ -12,7 +12,7 @@ use joiner_api::provider::ReservationLabels;
 use joiner_api::{Labels, ProviderInfo, Requirement, keys};
 use serde::{Deserialize, Serialize};
 
-use crate::Resources;
+use crate::{DeviceTemplates, Resources};
 
 pub type OfferingId = usize;
 
@@ -53,6 +53,8 @@ pub struct InstanceType {
     pub is_accelerated: bool,
     /// The share of its spot instances that the cloud takes back in a month, or zero if that is not known.
     pub interruption_rate: f64,
+    /// The devices that DRA drivers will publish on a node of this type.
+    pub devices: DeviceTemplates,
 }
 
 /// A cloud that has no zones gives its catalogue one zone, whose name is empty.

@@ -10,6 +10,7 @@
 
 mod budget;
 mod catalog;
+pub mod cel;
 mod decode;
 mod devices;
 pub mod digest;
@@ -31,8 +32,8 @@ pub use budget::{BudgetCounts, DisruptionBudget, EvictionVerdict, PodCount};
 pub use catalog::{
     CapacityType, Catalog, InstanceType, LaunchOption, Offering, OfferingId, OfferingKey, Reservation, Zone,
 };
-pub use decode::{Decoder, Unreadable};
-pub use devices::{Allocator, ClaimRef, DeviceClaim, DeviceProblem, Devices, Grant};
+pub use decode::{Decoder, DefaultSpreads, Unreadable};
+pub use devices::{Allocator, ClaimRef, DeviceClaim, DeviceFit, DeviceProblem, DeviceTemplates, Devices, Grant};
 pub use exposure::{Exposure, Replica};
 pub use node::{Node, is_ephemeral};
 pub use object::{Features, Key, Kind, Object};

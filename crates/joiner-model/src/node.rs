@@ -13,6 +13,8 @@ pub struct Node {
     pub capacity: Resources,
     pub allocatable: Resources,
     pub ready: bool,
+    /// It changes whenever the machine boots.
+    pub boot_id: String,
     /// The node's conditions, without their messages.
     pub conditions: Conditions,
 }

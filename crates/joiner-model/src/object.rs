@@ -4,7 +4,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use joiner_api::{CapacityBuffer, Meta, NodeClaim, NodeClass, NodeOverlay, NodePool, ProviderInfo};
+use joiner_api::{CapacityBuffer, Conditions, Meta, NodeClaim, NodeClass, NodeOverlay, NodePool, ProviderInfo};
 
 use crate::storage::{StorageCapacity, StorageClass, Volume, VolumeClaim};
 use crate::{Attachment, DeviceClaim, DisruptionBudget, LimitRange, Node, Pod, PodTemplate};
@@ -166,6 +166,10 @@ impl Kind {
         }
     }
 
+    pub fn is_custom_resource(self) -> bool {
+        matches!(self, Self::NodeClaim | Self::NodePool | Self::NodeClass(_) | Self::NodeOverlay | Self::CapacityBuffer)
+    }
+
     /// Whether only an optional feature reads it.
     pub fn is_optional(self) -> bool {
         !Features::default().needs(self)
@@ -280,6 +284,18 @@ impl Object {
         match self {
             Self::Node(node) => Some(&node.provider_id),
             Self::Unreadable(object) => object.provider_id.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// The conditions of a custom resource.
+    pub fn conditions(&self) -> Option<&Conditions> {
+        match self {
+            Self::Claim(claim) => Some(&claim.status.conditions),
+            Self::Pool(pool) => Some(&pool.status.conditions),
+            Self::Class(class) => Some(&class.status.conditions),
+            Self::Overlay(overlay) => Some(&overlay.status.conditions),
+            Self::Buffer(buffer) => Some(&buffer.status.conditions),
             _ => None,
         }
     }

@@ -44,6 +44,8 @@ pub struct PlannedNode {
     /// The requests of its pods and DaemonSet pods.
     pub requests: Resources,
     pub pods: Vec<usize>,
+    /// The DRA drivers whose devices on this node its pods need.
+    pub device_drivers: Vec<String>,
     /// Whether `offering` was chosen for more than its price, so that a launch should try its zone first, and nothing
     /// cheaper.
     pub has_first_choice: bool,

@@ -129,7 +129,10 @@ pub struct Pod {
     /// Its deletion timestamp: when its grace period ends.
     pub deleted: Option<Time>,
     pub do_not_disrupt: Option<Box<str>>,
-    pub deletion_cost: i32,
+    /// The key of an annotation that is named like a protection, and that Joiner does not know.
+    pub unknown_protection: Option<Box<str>>,
+    pub disruption_cost: Option<i32>,
+    pub deletion_cost: Option<i32>,
     pub surge: Surge,
     pub metrics_info: Arc<PodMetricsInfo>,
 }

@@ -49,6 +49,8 @@ pub enum Obstacle {
     DaemonSets(Vec<Key>),
     /// Each request fits some type, but no type fits them all.
     NoTypeFitsAll,
+    /// No type has the devices for its resource claims.
+    NoDevices,
     Unavailable,
     HostPort,
     Spread {
@@ -75,7 +77,7 @@ impl Obstacle {
             Self::NoInstanceType => 0,
             Self::Taint(_) => 1,
             Self::Selector(_) | Self::VolumeTopology => 2,
-            Self::TooLarge { .. } | Self::DaemonSets(_) | Self::NoTypeFitsAll => 3,
+            Self::TooLarge { .. } | Self::DaemonSets(_) | Self::NoTypeFitsAll | Self::NoDevices => 3,
             Self::HostPort | Self::Spread { .. } | Self::Affinity { .. } | Self::AntiAffinity { .. } => 4,
             Self::Unavailable | Self::Limit { .. } | Self::MinValues { .. } => 5,
         }
@@ -97,6 +99,7 @@ impl Refusal {
                 Some(Obstacle::Selector(_)) => "Selector",
                 Some(Obstacle::VolumeTopology) => "VolumeTopology",
                 Some(Obstacle::TooLarge { .. } | Obstacle::DaemonSets(_) | Obstacle::NoTypeFitsAll) => "TooLarge",
+                Some(Obstacle::NoDevices) => "Devices",
                 Some(Obstacle::Unavailable) => "Unavailable",
                 Some(Obstacle::HostPort) => "HostPort",
                 Some(Obstacle::Spread { .. }) => "Spread",
@@ -171,6 +174,7 @@ impl fmt::Display for Obstacle {
                     names.join(", ")
                 )
             }
+            Self::NoDevices => f.write_str("no instance type has the devices for the pod's resource claims"),
             Self::NoTypeFitsAll => f.write_str("no instance type fits all of the pod's requests at once"),
             Self::Unavailable => f.write_str("every offering that suits the pod failed recently and is being avoided"),
             Self::HostPort => f.write_str("a DaemonSet's pod takes the pod's host port"),

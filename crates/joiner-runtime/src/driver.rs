@@ -66,11 +66,13 @@ async fn serve(flags: &Flags, api: Api, cloud: Cloud) -> anyhow::Result<()> {
     let provider = cloud.info();
     crate::metrics::define_provider_metrics(provider.metrics);
     let health = Health::default();
+    let settings = flags.settings(provider).for_cloud(cloud.as_ref());
     let leader = Leader {
         api: api.paced(Pacer::new(flags.kube_client_burst, flags.kube_client_qps)),
         cloud,
         health: health.clone(),
-        settings: flags.settings(provider),
+        settings,
+        karpenter_version: flags.policies.karpenter_version,
     };
     let mut signals = Signals::listen()?;
     health.serve(flags).await?;

@@ -4,15 +4,16 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use joiner_api::Time;
+use joiner_api::{KarpenterVersion, Time};
 use joiner_engine::cloud::{Cause, CloudCall, CloudReply, CloudResult};
-use joiner_engine::{Effect, Input, KubeReply, Measure, Reply, Sample, SolverResult};
+use joiner_engine::{Effect, Input, KubeReply, Measure, Reply, Sample, Settings, SolverResult};
 use tokio::sync::mpsc::Sender;
 use tokio::task::JoinSet;
 
 use crate::decoding::SharedDecoder;
 use crate::events::Events;
 use crate::requests::Requests;
+use crate::version::has_label;
 use crate::{Api, Change, Cloud, logging, record};
 
 pub struct Executor {
@@ -20,18 +21,21 @@ pub struct Executor {
     cloud: Cloud,
     events: Option<Events>,
     is_shadow: bool,
+    karpenter_version: KarpenterVersion,
     changes: Sender<Change>,
     tasks: JoinSet<()>,
 }
 
 impl Executor {
     /// Replies go to `changes`.
-    pub fn new(api: &Api, decoder: SharedDecoder, cloud: Cloud, is_shadow: bool, changes: Sender<Change>) -> Self {
+    pub fn new(api: &Api, decoder: SharedDecoder, cloud: Cloud, settings: &Settings, changes: Sender<Change>) -> Self {
+        let is_shadow = settings.is_shadow;
         Self {
             requests: Arc::new(Requests::new(api.clone(), decoder)),
             cloud,
             events: (!is_shadow).then(|| Events::start(api)),
             is_shadow,
+            karpenter_version: settings.karpenter_version,
             changes,
             tasks: JoinSet::new(),
         }
@@ -53,7 +57,8 @@ impl Executor {
                 self.spawn(request_id, async move { Reply::Kube(requests.execute(call).await) })
             }
             Effect::Cloud(request_id, call) => {
-                self.spawn(request_id, async move { Reply::Cloud(measured(&cloud, call, now).await) })
+                let version = self.karpenter_version;
+                self.spawn(request_id, async move { Reply::Cloud(measured(&cloud, call, now, version).await) })
             }
             Effect::Solve(request_id, job) => {
                 self.spawn(request_id, async move {
@@ -62,7 +67,10 @@ impl Executor {
                     )
                 });
             }
-            Effect::Record(sample) => record(sample),
+            Effect::Record(mut sample) => {
+                sample.labels.retain(|(label, _)| has_label(self.karpenter_version, &sample.name, label));
+                record(sample);
+            }
             Effect::Report(report) => {
                 logging::report(&report);
                 if report.event.is_some() && self.events.as_ref().is_some_and(|events| !events.record(*report)) {
@@ -82,7 +90,7 @@ impl Executor {
 }
 
 /// Measures a call under the names of the methods of Karpenter's cloud provider.
-async fn measured(cloud: &Cloud, call: CloudCall, now: Time) -> CloudResult {
+async fn measured(cloud: &Cloud, call: CloudCall, now: Time, version: KarpenterVersion) -> CloudResult {
     let batchers = &cloud.info().batchers;
     let (controller, method, batch) = match &call {
         CloudCall::Launch { count, .. } => ("nodeclaim.lifecycle", "Create", Some((batchers.launch, *count))),
@@ -104,16 +112,20 @@ async fn measured(cloud: &Cloud, call: CloudCall, now: Time) -> CloudResult {
     }
     let began = Instant::now();
     let result = cloud.execute(call, now).await;
+    let other_error = match version {
+        KarpenterVersion::V1_14 => "",
+        KarpenterVersion::V1_15 => "unknown",
+    };
     let error = match &result {
         Ok(CloudReply::Launched { instances, failures }) if instances.is_empty() => {
             Some(if failures.iter().all(|each| matches!(each.cause, Cause::InsufficientCapacity | Cause::Quota)) {
                 "InsufficientCapacityError"
             } else {
-                ""
+                other_error
             })
         }
         Ok(_) => None,
-        Err(_) => Some(""),
+        Err(_) => Some(other_error),
     };
     let labels = [
         ("controller", controller),

@@ -4,7 +4,7 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use joiner_api::Time;
+use joiner_api::{KarpenterVersion, Time};
 use joiner_engine::{Engine, Measure, Sample, Settings};
 use tokio::sync::mpsc::{Receiver, channel};
 use tokio::task::JoinSet;
@@ -15,6 +15,7 @@ use crate::driver::random;
 use crate::executor::Executor;
 use crate::health::Health;
 use crate::metrics::Page;
+use crate::version::{detect, has_label};
 use crate::watch::follow;
 use crate::{Api, ApiError, Change, Cloud, record};
 
@@ -43,6 +44,8 @@ pub struct Leader {
     pub cloud: Cloud,
     pub health: Health,
     pub settings: Settings,
+    /// The release that a flag names. Without one, each new leader looks at the cluster.
+    pub karpenter_version: Option<KarpenterVersion>,
 }
 
 impl Leader {
@@ -50,11 +53,11 @@ impl Leader {
     pub async fn lead(&self, stop: impl Future<Output = ()>) {
         let mut stop = pin!(stop);
         self.health.set_loading();
-        tokio::select! {
+        let karpenter_version = tokio::select! {
             () = &mut stop => return,
-            () = self.prepare() => {}
-        }
-        let mut running = self.start();
+            version = self.prepare() => version,
+        };
+        let mut running = self.start(Settings { karpenter_version, ..self.settings.clone() });
         loop {
             let idle = running.act().await;
             tokio::select! {
@@ -72,20 +75,36 @@ impl Leader {
         }
     }
 
-    async fn prepare(&self) {
-        while let Err(error) = read_control_plane(&self.api, self.cloud.as_ref()).await {
-            self.health.set_problem("version", Some(format!("cannot use the API server: {error}")));
-            sleep(error.retry_after.max(Duration::from_secs(1))).await;
+    async fn read_versions(&self) -> Result<KarpenterVersion, ApiError> {
+        read_control_plane(&self.api, self.cloud.as_ref()).await?;
+        match self.karpenter_version {
+            Some(named) => Ok(named),
+            None => Ok(detect(&self.api, self.settings.provider).await?.unwrap_or(self.settings.karpenter_version)),
         }
+    }
+
+    /// Waits for the API server, and returns the release of Karpenter whose defaults apply.
+    async fn prepare(&self) -> KarpenterVersion {
+        let karpenter_version = loop {
+            match self.read_versions().await {
+                Ok(version) => break version,
+                Err(error) => {
+                    self.health.set_problem("version", Some(format!("cannot use the API server: {error}")));
+                    sleep(error.retry_after.max(Duration::from_secs(1))).await;
+                }
+            }
+        };
+        tracing::info!(version = %karpenter_version, "following the defaults of this release of Karpenter");
         self.health.set_problem("version", None);
         for problem in
             crate::crd_problems(&self.api, self.settings.features, self.settings.provider).await.unwrap_or_default()
         {
             tracing::error!(error = format!("{problem}; install the joiner-crd chart"), "found a missing or stale CRD");
         }
+        karpenter_version
     }
 
-    fn start(&self) -> Running {
+    fn start(&self, settings: Settings) -> Running {
         let (changes, inbox) = channel(INBOX_SIZE);
         let decoder = SharedDecoder::default();
         let mut watches = JoinSet::new();
@@ -101,8 +120,9 @@ impl Leader {
         }
         let epoch = Time::now();
         Running {
-            engine: Engine::new(self.settings.clone(), epoch, random()),
-            executor: Executor::new(&self.api, decoder, self.cloud.clone(), self.settings.is_shadow, changes),
+            executor: Executor::new(&self.api, decoder, self.cloud.clone(), &settings, changes),
+            karpenter_version: settings.karpenter_version,
+            engine: Engine::new(settings, epoch, random()),
             inbox,
             batch: Vec::new(),
             health: self.health.clone(),
@@ -124,6 +144,7 @@ async fn refresh_control_plane(api: Api, cloud: Cloud) {
 
 struct Running {
     engine: Engine,
+    karpenter_version: KarpenterVersion,
     executor: Executor,
     inbox: Receiver<Change>,
     batch: Vec<Change>,
@@ -187,7 +208,11 @@ impl Running {
                 Change::WatchProblem(kind, problem) => self.health.set_watch_problem(kind, problem),
                 Change::Scrape(reply) => {
                     let mut page = Page::default();
-                    self.engine.gauges(&mut |name, labels, value| page.gauge(name, labels, value));
+                    self.engine.gauges(&mut |name, labels, value| {
+                        let mut labels = labels.to_vec();
+                        labels.retain(|(label, _)| has_label(self.karpenter_version, name, label));
+                        page.gauge(name, &labels, value);
+                    });
                     let labels = [("name", "engine"), ("controller", "engine")];
                     page.gauge("workqueue_depth", &labels, self.inbox.len() as f64);
                     // The scraper may have given up.

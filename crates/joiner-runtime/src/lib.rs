@@ -28,6 +28,7 @@ mod schemas;
 #[cfg(test)]
 mod scripted;
 pub mod terminal;
+mod version;
 mod watch;
 
 pub use client::Api;

@@ -27,6 +27,7 @@ impl World {
             Action::Apply(manifests) => self.apply(&manifests),
             Action::Rebalance(count) => self.recommend_rebalance(count),
             Action::BreakNodes(count) => self.break_nodes(count),
+            Action::GpuError(xid) => self.report_gpu_error(xid),
             Action::Cloud(cloud_faults) => self.aws.account().cloud_faults = cloud_faults,
             Action::Nodes(node_faults) => self.node_faults = node_faults,
             Action::NewImage => {

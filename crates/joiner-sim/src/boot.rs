@@ -2,7 +2,7 @@
 //! asked for.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use joiner_api::nodeclass::{ClassSpec, Family, Kubelet};
+use joiner_api::nodeclass::{ClassSpec, Family};
 use joiner_api::{Labels, Taint};
 use serde_json::{Value, json};
 
@@ -20,13 +20,6 @@ fn flag<'a>(text: &'a str, name: &str) -> impl Iterator<Item = &'a str> + use<'a
     value.into_iter().flat_map(|value| value.trim_matches('"').split(','))
 }
 
-fn labels(flags: &str) -> Labels {
-    flag(flags, "node-labels")
-        .filter_map(|pair| pair.split_once('='))
-        .map(|(key, value)| (key.into(), value.into()))
-        .collect()
-}
-
 /// Parses `key=value:Effect`.
 fn taint(text: &str) -> Option<Taint> {
     let (pair, effect) = text.rsplit_once(':')?;
@@ -34,12 +27,15 @@ fn taint(text: &str) -> Option<Taint> {
     serde_json::from_value(json!({"key": key, "value": value, "effect": effect})).ok()
 }
 
-fn spec(family: Family, kubelet: Option<Kubelet>) -> ClassSpec {
-    ClassSpec { ami_family: Some(family), kubelet, ..ClassSpec::default() }
+fn spec(family: Family, kubelet: &Value) -> ClassSpec {
+    let mut fields = kubelet.as_object().cloned().unwrap_or_default();
+    fields.retain(|_, value| !value.is_null());
+    ClassSpec { ami_family: Some(family), kubelet: Some(fields.into()), ..ClassSpec::default() }
 }
 
-fn limited(max_pods: Option<i32>) -> Option<Kubelet> {
-    Some(Kubelet { max_pods, ..Kubelet::default() })
+/// The items of `--name="a=1,b=2"`.
+fn pairs(flags: &str, name: &str) -> Labels {
+    flag(flags, name).filter_map(|pair| pair.split_once('=')).map(|(key, value)| (key.into(), value.into())).collect()
 }
 
 impl Boot {
@@ -51,26 +47,37 @@ impl Boot {
         {
             let kubelet = &config["spec"]["kubelet"];
             return Some(Self {
-                labels: labels(kubelet["flags"][0].as_str().unwrap_or_default()),
+                labels: pairs(kubelet["flags"][0].as_str().unwrap_or_default(), "node-labels"),
                 taints: serde_json::from_value(kubelet["config"]["registerWithTaints"].clone()).unwrap_or_default(),
-                spec: spec(Family::AL2023, serde_json::from_value(kubelet["config"].clone()).ok()),
+                spec: spec(Family::AL2023, &kubelet["config"]),
             });
         }
         if let Ok(document) = toml::from_str::<Value>(&text) {
             let settings = &document["settings"]["kubernetes"];
             let by_key = settings["node-taints"].as_object().into_iter().flatten();
-            let pairs = by_key.flat_map(|(key, all)| all.as_array().into_iter().flatten().map(move |rest| (key, rest)));
+            let taints =
+                by_key.flat_map(|(key, all)| all.as_array().into_iter().flatten().map(move |rest| (key, rest)));
+            let kubelet = json!({
+                "maxPods": settings["max-pods"],
+                "kubeReserved": settings["kube-reserved"],
+                "systemReserved": settings["system-reserved"],
+            });
             return Some(Self {
                 labels: serde_json::from_value(settings["node-labels"].clone()).unwrap_or_default(),
-                taints: pairs.filter_map(|(key, rest)| taint(&format!("{key}={}", rest.as_str()?))).collect(),
-                spec: spec(Family::Bottlerocket, limited(serde_json::from_value(settings["max-pods"].clone()).ok())),
+                taints: taints.filter_map(|(key, rest)| taint(&format!("{key}={}", rest.as_str()?))).collect(),
+                spec: spec(Family::Bottlerocket, &kubelet),
             });
         }
         let family = if text.starts_with("<powershell>") { Family::Windows2022 } else { Family::AL2 };
+        let kubelet = json!({
+            "maxPods": flag(&text, "max-pods").find_map(|number| number.parse::<i32>().ok()),
+            "kubeReserved": pairs(&text, "kube-reserved"),
+            "systemReserved": pairs(&text, "system-reserved"),
+        });
         Some(Self {
-            labels: labels(&text),
+            labels: pairs(&text, "node-labels"),
             taints: flag(&text, "register-with-taints").filter_map(taint).collect(),
-            spec: spec(family, limited(flag(&text, "max-pods").find_map(|number| number.parse().ok()))),
+            spec: spec(family, &kubelet),
         })
     }
 }

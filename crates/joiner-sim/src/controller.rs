@@ -52,11 +52,16 @@ impl World {
             cluster_name: CLUSTER.into(),
             queue: Some(CLUSTER.into()),
             follows_zonal_shift: self.scenario.timeline.iter().any(|(_, action)| shifts_a_zone(action)),
+            gates: self.scenario.aws_gates,
             ..ProviderSettings::default()
         };
         let provider = Arc::new(Provider::new(self.aws.clone(), settings));
         block_on(provider.set_control_plane(self.kubernetes_version().into(), None));
-        let engine = Engine::new(self.scenario.settings.clone(), Time(self.store.now.0 + skew), seed);
+        let engine = Engine::new(
+            self.scenario.settings.clone().for_cloud(provider.as_ref()),
+            Time(self.store.now.0 + skew),
+            seed,
+        );
         self.controllers.insert(
             id,
             Controller { engine, provider, skew, wake: None, frozen_until: Time(0), watches: Watches::default() },

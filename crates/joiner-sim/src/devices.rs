@@ -1,11 +1,18 @@
-//! Dynamic resource allocation: claims made from templates, and the scheduler's allocations. No node has devices of its
-//! own, so only those that slices offer to many nodes are given out.
+//! Dynamic resource allocation: claims made from templates, the slices that nodes publish, and the scheduler's
+//! allocations.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use joiner_api::Ec2NodeClass;
 use joiner_model::{Allocator, ClaimRef, DeviceClaim, Devices, Grant, Host, Key, Kind, NodeRule, Object, Pod};
+use serde_json::{Value, json};
 
+use crate::events::Event;
 use crate::world::World;
+
+/// A driver publishes its devices this long after its node has joined.
+const DRIVER_START: Duration = Duration::from_secs(20);
 
 /// What the pod's claims would have on this host.
 pub fn grants(devices: &Devices, pod: &Pod, host: &Host) -> Option<Vec<Grant>> {
@@ -18,6 +25,37 @@ fn own_claim(pod: &Pod, index: usize) -> Key {
 }
 
 impl World {
+    /// The drivers are taken to be installed if the manifests have a DeviceClass and the gate for the driver is on.
+    pub fn start_device_drivers(&mut self, node: &Key, instance_type: &str, class: &Ec2NodeClass) {
+        let facts = self.scenario.region.types.iter().find(|facts| facts.name == instance_type);
+        let Some(facts) = facts.filter(|_| self.store.all(Kind::DeviceClass).next().is_some()) else { return };
+        for spec in joiner_ec2::slice_specs(facts, class, self.scenario.aws_gates) {
+            self.after(DRIVER_START, Event::PublishSlice { node: node.clone(), spec });
+        }
+    }
+
+    pub fn publish_slice(&mut self, node: &Key, mut spec: Value) {
+        if self.store.node(node).is_none() {
+            return;
+        }
+        let key = Key::from(format!("{node}-{}", spec["driver"].as_str().unwrap_or_default()).as_str());
+        spec["nodeName"] = json!(node.name());
+        spec["pool"] = json!({"name": node.name(), "resourceSliceCount": 1});
+        let document = json!({"metadata": {"name": key.name()}, "spec": spec});
+        if let Some(Object::Slice(slice)) = self.store.create(Kind::ResourceSlice, &key, document) {
+            self.scheduler.devices.slices.insert(key, slice);
+        }
+    }
+
+    pub fn remove_slices(&mut self, node: &Key) {
+        for key in self.store.keys(Kind::ResourceSlice) {
+            if key.name().starts_with(&format!("{node}-")) {
+                self.scheduler.devices.slices.remove(&key);
+                self.store.set(Kind::ResourceSlice, &key, None);
+            }
+        }
+    }
+
     fn put_claim(&mut self, key: &Key, claim: Option<DeviceClaim>) {
         let claim = claim.map(Arc::new);
         match claim.clone() {

@@ -33,6 +33,10 @@ pub enum Event {
         node: Key,
         bytes: i64,
     },
+    PublishSlice {
+        node: Key,
+        spec: Value,
+    },
     Detach {
         volume: String,
         node: String,

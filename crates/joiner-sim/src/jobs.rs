@@ -19,7 +19,7 @@ impl World {
         job.template.key = Key::new(template.namespace(), &name);
         job.template.owner = Owner::Other;
         job.template.set_workload("batch/v1", "Job", &name);
-        let mut replicas = Replicas::new(job);
+        let mut replicas = Replicas::new(job, &self.scenario.settings);
         replicas.runs_for = Some(runs_for);
         self.replicas.push(replicas);
     }

@@ -36,6 +36,7 @@ mod node_faults;
 mod nodes;
 mod notices;
 mod preemption;
+mod reboots;
 mod rollouts;
 mod sabotage;
 mod scenario;

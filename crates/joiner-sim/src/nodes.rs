@@ -34,7 +34,12 @@ pub fn node_manifest(
     let facts = region.types.iter().find(|facts| facts.name == instance.instance_type)?;
     let Boot { mut labels, mut taints, spec } =
         if node_faults.is_bare { Boot::default() } else { Boot::read(user_data)? };
-    let spec = class.filter(|_| !node_faults.is_bare).unwrap_or(&spec);
+    let spec = &match class.filter(|_| !node_faults.is_bare) {
+        Some(class) if class.common_kubelet().expressions().is_empty() => class.clone(),
+        // A node learns the values of expressions from its user data.
+        Some(class) => ClassSpec { kubelet: spec.kubelet, ..class.clone() },
+        None => spec,
+    };
     let name = format!("node-{}", instance.id.trim_start_matches("i-"));
     let own = [
         (keys::HOSTNAME, name.as_str()),
@@ -53,7 +58,7 @@ pub fn node_manifest(
         "kind": "Node",
         "metadata": {"name": name, "labels": labels},
         "spec": {"providerID": format!("aws:///{}/{}", instance.zone, instance.id), "taints": taints},
-        "status": {"capacity": predicted.capacity.quantities(), "allocatable": predicted.allocatable.quantities(), "conditions": [{"type": "Ready", "status": "True"}]},
+        "status": {"capacity": predicted.capacity.quantities(), "allocatable": predicted.allocatable.quantities(), "conditions": [{"type": "Ready", "status": "True"}], "nodeInfo": {"bootID": instance.id}},
     }))
 }
 
@@ -83,13 +88,14 @@ impl World {
             self.sabotage_tags(&id);
             self.after(boot, Event::Join(id));
         }
+        self.follow_reboots();
         for id in terminated {
             self.check(|checker, world| checker.see_termination(world, &id));
             self.after(Duration::from_secs(4), Event::Vanish(id));
         }
     }
 
-    fn draw_boot_time(&mut self) -> Duration {
+    pub fn draw_boot_time(&mut self) -> Duration {
         let is_straggler = self.scenario.stragglers > 0.0 && self.rng.f64() < self.scenario.stragglers;
         let (shortest, longest) =
             if is_straggler { (self.scenario.boot.1, self.scenario.longest_boot()) } else { self.scenario.boot };
@@ -114,9 +120,9 @@ impl World {
             .and_then(|name| self.store.get(Kind::NodeClass(&AWS), &name.as_str().into()));
         let class: Option<Ec2NodeClass> =
             if let Some(Object::Class(class)) = class { class.to_typed().ok() } else { None };
-        let class = class.as_ref().map(|class| &class.spec);
+        let spec = class.as_ref().map(|class| &class.spec);
         let Some(mut node) =
-            node_manifest(&self.scenario.region, &instance.facts, &instance.user_data, class, &node_faults)
+            node_manifest(&self.scenario.region, &instance.facts, &instance.user_data, spec, &node_faults)
         else {
             return;
         };
@@ -133,6 +139,9 @@ impl World {
         self.node_of_instance.insert(id.into(), key.clone());
         self.store.create(Kind::Node, &key, node);
         self.start_agents(&key, &node_faults);
+        if let Some(class) = class.filter(|_| !node_faults.lacks_devices) {
+            self.start_device_drivers(&key, &instance.facts.instance_type, &class);
+        }
         let publishes = self.has_local_classes() && !node_faults.publish_no_disks;
         let mut with_disks = self.scenario.region.types.iter().filter(|facts| facts.nvme > 0 && publishes);
         if let Some(facts) = with_disks.find(|facts| facts.name == instance.facts.instance_type) {
@@ -188,6 +197,7 @@ impl World {
                 &json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}),
             );
             self.store.delete(Kind::Node, &key);
+            self.remove_slices(&key);
         }
     }
 }

@@ -54,7 +54,9 @@ impl World {
                 &(&node.metadata).into(),
                 &json!({"status": {"conditions": conditions}}),
             );
-            self.mark_interrupted(&id);
+            if self.scenario.has_legacy_repair() {
+                self.mark_interrupted(&id);
+            }
         }
     }
 

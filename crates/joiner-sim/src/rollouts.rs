@@ -81,7 +81,7 @@ impl Replicas {
         pods.sort_by_key(|pod| {
             let health = (pod.node.is_some(), pod.phase == Phase::Running, is_available(pod));
             let age = age_class(pod.started.unwrap_or(pod.created), store.now);
-            (health, pod.deletion_cost, Reverse(siblings[&pod.node]), age)
+            (health, pod.deletion_cost.unwrap_or(0), Reverse(siblings[&pod.node]), age)
         });
         pods
     }

@@ -4,12 +4,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::NodePool;
 use joiner_api::aws::AWS;
-use joiner_ec2::Region;
+use joiner_api::{KarpenterVersion, NodePool};
+use joiner_ec2::{AwsGates, Region};
 use joiner_engine::{Report, Settings};
 use joiner_manifests::Manifests;
-use joiner_model::{Key, Kind, Object};
+use joiner_model::{DefaultSpreads, Key, Kind, Object};
 use serde::Serialize;
 
 use crate::{CloudFaults, NodeFaults, Reserved, Sabotage, Trace, Violation};
@@ -48,6 +48,8 @@ pub enum Action {
     FailStatusChecks(usize),
     /// So many nodes report `KernelReady=False`.
     BreakNodes(usize),
+    /// One node reports a GPU error with this code of NVIDIA's.
+    GpuError(u32),
     /// Any text arrives on the interruption queue.
     Message(String),
     /// Replaces the account's capacity reservations. Any class with a selector finds them all.
@@ -121,6 +123,9 @@ pub struct Scenario {
     /// The region, which must have spot prices.
     pub region: Arc<Region>,
     pub settings: Settings,
+    pub aws_gates: AwsGates,
+    /// The default constraints of the scheduler, which the controller knows only from its settings.
+    pub default_spreads: DefaultSpreads,
     pub timeline: Vec<(Duration, Action)>,
     pub duration: Duration,
     pub seed: u64,
@@ -148,6 +153,8 @@ impl Scenario {
             manifests,
             region,
             settings: Settings::new(&AWS),
+            aws_gates: AwsGates::default(),
+            default_spreads: DefaultSpreads::default(),
             timeline: Vec::new(),
             duration,
             seed: 1,
@@ -161,6 +168,12 @@ impl Scenario {
             rests_for: None,
             trace: None,
         }
+    }
+
+    /// Whether unhealthy nodes may be forced out, whatever the budgets.
+    pub fn has_legacy_repair(&self) -> bool {
+        let by_default = self.settings.karpenter_version == KarpenterVersion::V1_14;
+        self.settings.repair.as_ref().is_some_and(|policy| policy.is_legacy.unwrap_or(by_default))
     }
 
     pub fn longest_boot(&self) -> Duration {

@@ -206,7 +206,8 @@ impl World {
             {
                 continue;
             }
-            if let Some(node) = self.scheduler.choose(&pod, &mut self.rng) {
+            let with_defaults = self.scenario.default_spreads.apply(pod.clone());
+            if let Some(node) = self.scheduler.choose(&with_defaults, &mut self.rng) {
                 self.waits.push(self.store.now.since(pod.created));
                 self.outcome.bindings.push((self.elapsed(), key, node.clone()));
                 self.bind(&pod, node);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::keys;
+use joiner_engine::Settings;
 use joiner_manifests::Workload;
 use joiner_model::{Owner, Phase, Pod, Release, Surge};
 use serde_json::{Value, json};
@@ -19,10 +20,10 @@ pub fn is_released(pod: &Pod) -> bool {
     matches!(pod.surge, Surge::Released(_))
 }
 
-/// Only a Deployment that asks for surge is given a ReplicaSet.
-pub fn with_replica_set(mut workload: Workload) -> Workload {
+/// A Deployment is given a ReplicaSet only where that matters: for surge, and for deletion costs.
+pub fn with_replica_set(mut workload: Workload, settings: &Settings) -> Workload {
     let template = &mut workload.template;
-    if workload.kind == "Deployment" && template.surge == Surge::Wanted {
+    if workload.kind == "Deployment" && (template.surge == Surge::Wanted || settings.manages_deletion_costs) {
         template.owner = Owner::ReplicaSet(format!("{}-{HASH}", template.key.name()).into());
         Arc::make_mut(&mut template.labels).insert(HASH_LABEL.into(), HASH.into());
     }
@@ -36,6 +37,9 @@ pub fn patched(pod: &Pod, patch: &Value) -> Pod {
     if meta["labels"].get(HASH_LABEL).is_some_and(Value::is_null) {
         Arc::make_mut(&mut pod.labels).remove(HASH_LABEL);
         pod.owner = Owner::Other;
+    }
+    if let Some(cost) = meta["annotations"].get(keys::POD_DELETION_COST) {
+        pod.deletion_cost = cost.as_str().and_then(|cost| cost.parse().ok());
     }
     if let Some(set) = meta["annotations"][Surge::RELEASED].as_str() {
         let ready_pods = meta["annotations"][Surge::READY_PODS].as_str().and_then(|count| count.parse().ok());

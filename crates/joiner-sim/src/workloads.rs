@@ -28,9 +28,9 @@ pub struct Replicas {
 }
 
 impl Replicas {
-    pub fn new(workload: Workload) -> Self {
+    pub fn new(workload: Workload, settings: &joiner_engine::Settings) -> Self {
         Self {
-            workload: with_replica_set(workload),
+            workload: with_replica_set(workload, settings),
             pods: BTreeSet::new(),
             outdated: BTreeSet::new(),
             revision: 1,

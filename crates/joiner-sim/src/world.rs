@@ -104,12 +104,12 @@ impl World {
         let mut rng = fastrand::Rng::with_seed(scenario.seed);
         let mut world = Self {
             aws: Arc::new(FakeAws::new(scenario.region.clone(), "i-", 0)),
+            replicas: manifests.workloads.into_iter().map(|each| Replicas::new(each, &scenario.settings)).collect(),
             scenario,
             store: Store::default(),
             scheduler: Scheduler::default(),
             controllers: BTreeMap::new(),
             network: Network::default(),
-            replicas: manifests.workloads.into_iter().map(Replicas::new).collect(),
             jobs_started: 0,
             losses: Losses::default(),
             daemons: manifests.supporting.daemons(),
@@ -146,7 +146,7 @@ impl World {
             world.apply_other(other);
         }
         for class in &manifests.classes {
-            let document = json!({"metadata": {"name": class.metadata.name}, "spec": class.spec});
+            let document = json!({"metadata": {"name": class.metadata.name, "annotations": class.metadata.annotations}, "spec": class.spec});
             world.store.create(Kind::NodeClass(&AWS), &(&class.metadata).into(), document);
         }
         for pool in &manifests.pools {
@@ -260,6 +260,7 @@ impl World {
             Event::EditNode(node, patch) => drop(self.store.edit(Kind::Node, &node, &patch)),
             Event::LiftTaint(node, taint) => self.lift_taint(&node, &taint),
             Event::PublishDisks { node, bytes } => self.publish_disks(&node, bytes),
+            Event::PublishSlice { node, spec } => self.publish_slice(&node, spec),
             Event::Detach { volume, node } => self.detach(&volume, &node),
             Event::PodStarts(key, uid) => self.start_pod(&key, &uid),
             Event::PodFinishes(key, uid) => self.finish_pod(&key, &uid),

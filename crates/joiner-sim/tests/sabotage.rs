@@ -273,6 +273,7 @@ fn a_pod_a_static_pool_and_a_buffer_that_lack_their_nodes_at_rest_are_caught() {
 fn a_broken_node_that_stays_is_caught() {
     let mut broken = at_rest(scenario(&[small_pool(), web(1)], vec![(100, Action::BreakNodes(1))], 600));
     let tolerations = vec![("KernelReady".into(), Status::False, Duration::from_secs(60))];
-    broken.settings.repair = Some(RepairPolicy { tolerations, threshold: 20, grace: Duration::ZERO });
+    broken.settings.repair =
+        Some(RepairPolicy { tolerations: Some(tolerations), is_legacy: Some(true), ..RepairPolicy::default() });
     assert_caught(broken, Sabotage::RefuseClaimDeletion, Invariant::Repair, "");
 }

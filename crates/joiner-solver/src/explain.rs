@@ -141,6 +141,7 @@ fn too_large(problem: &Problem, shape: &Shape, sites: &[SiteId], pool: usize) ->
             Dimension::Resource(name) => name.to_string(),
             Dimension::Attachments(driver) => format!("{driver} attachments"),
             Dimension::LocalVolumes { claim, .. } => format!("{} volumes", claim.class),
+            Dimension::Devices(_) => return (requested > most).then_some(Obstacle::NoDevices),
         };
         (requested > most).then_some(Obstacle::TooLarge { resource, requested, most })
     });

@@ -18,7 +18,8 @@
 //! A snapshot is first compiled to a `Problem`, which the search only reads:
 //!
 //! - `problem` runs the compilation and holds its result.
-//! - `shapes` groups the pods, after `volumes` and `devices` have turned their claims into rules on nodes.
+//! - `shapes` groups the pods, after `volumes` and `devices` have turned their claims into rules on nodes, and
+//!   `new_devices` into amounts.
 //! - `relaxations` lists where each shape may go, from its first choice to its last.
 //! - `pool_variants` and `sites` group the hosts and offerings.
 //! - `counters` compiles spreads, pod affinity and host ports.
@@ -60,6 +61,7 @@ mod headroom;
 mod improve;
 mod layout;
 mod mix;
+mod new_devices;
 mod pack;
 mod pool_variants;
 mod prices;

@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 use crate::Options;
 use crate::counters::{Check, CounterTable, Counters, Interner, SpreadScope};
 use crate::headroom::Headroom;
+use crate::new_devices::NewDevices;
 use crate::pool_variants::PoolVariant;
 use crate::relaxations::{ShapeCompiler, is_tolerated, not_windows, sites_where};
 use crate::shapes::{self, Group, Relaxation, Shape, Tier};
@@ -56,7 +57,9 @@ impl<'a> Problem<'a> {
         if has_windows(snapshot) {
             rules.id(NodeRule::of(&not_windows()));
         }
-        let space = Space::new(grouping.groups.iter().flat_map(|group| dimensions_of(group, snapshot)));
+        let wanted: Vec<Dimension> =
+            grouping.groups.iter().flat_map(|group| dimensions_of(group, snapshot, &grouping.new_devices)).collect();
+        let space = Space::new(wanted.into_iter(), grouping.new_devices);
         let terms: Vec<&[Requirement]> =
             rules.values.iter().flat_map(|rule: &NodeRule| &rule.terms).map(Vec::as_slice).collect();
         let pools = snapshot.pools.iter().enumerate();
@@ -188,7 +191,7 @@ fn has_windows(snapshot: &Snapshot) -> bool {
 }
 
 /// The amounts that the group's pods need, beside the three that every pod does.
-fn dimensions_of<'a>(group: &Group<'a>, snapshot: &'a Snapshot) -> Vec<Dimension<'a>> {
+fn dimensions_of<'a>(group: &Group<'a>, snapshot: &'a Snapshot, new_devices: &NewDevices) -> Vec<Dimension<'a>> {
     let volumes = &group.volumes;
     let resources = snapshot.pods[group.pods[0]].spec.requests.iter().map(|(name, _)| Dimension::Resource(name));
     let drivers = volumes.drivers.iter().copied().chain(volumes.shared.iter().map(|(_, driver)| *driver));
@@ -196,5 +199,7 @@ fn dimensions_of<'a>(group: &Group<'a>, snapshot: &'a Snapshot) -> Vec<Dimension
         .local_claims
         .iter()
         .map(|&claim| Dimension::LocalVolumes { claim, expected: snapshot.volumes_of_new_node(claim.class) });
-    resources.chain(drivers.map(Dimension::Attachments)).chain(local).collect()
+    let devices = group.new_node_needs.iter().flat_map(|needs| new_devices.amounts(needs.demand));
+    let devices = devices.map(|(dimension, _)| Dimension::Devices(dimension));
+    resources.chain(drivers.map(Dimension::Attachments)).chain(local).chain(devices).collect()
 }

@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::counters::{Check, CounterId, Counters, HOST_KEY, Interner};
 use crate::shapes::{Constraints, Group, Relaxation, Shape, SharedVolume, Tier};
 use crate::sites::Site;
-use crate::space::{Dimension, Space, fits};
+use crate::space::{Dimension, Space, add, fits};
 use crate::volumes::takes_from;
 
 pub fn sites_where(sites: &[Site], test: impl Fn(&Site) -> bool) -> FixedBitSet {
@@ -65,13 +65,19 @@ impl<'a, 'b> ShapeCompiler<'a, 'b> {
     pub fn shape(&mut self, constraints: &Constraints, mut group: Group<'a>) -> Shape<'a> {
         let sample = self.snapshot.pods[group.pods[0]].as_ref();
         let volumes = &group.volumes;
-        let need = self.space.vector(&sample.spec.requests, |dimension| match dimension {
+        let new_node_needs = group.new_node_needs.as_ref();
+        let devices = new_node_needs.map(|needs| self.space.new_devices.amounts(needs.demand)).unwrap_or_default();
+        let mut need = self.space.vector(&sample.spec.requests, |dimension| match dimension {
             Dimension::Attachments(driver) => volumes.drivers.iter().filter(|each| *each == driver).count() as i64,
             Dimension::LocalVolumes { claim, .. } => {
                 volumes.local_claims.iter().filter(|own| takes_from(**own, *claim)).count() as i64
             }
+            Dimension::Devices(own) => devices.iter().find(|(each, _)| each == own).map_or(0, |(_, amount)| *amount),
             Dimension::Resource(_) => 0,
         });
+        if let Some(needs) = new_node_needs {
+            add(&mut need, &self.space.vector(&needs.room_for_sharers, |_| 0), 1);
+        }
         let shared = volumes.shared.iter().filter_map(|&(id, driver)| {
             Some(SharedVolume { id, dimension: self.space.index_of(Dimension::Attachments(driver))? })
         });

@@ -297,6 +297,7 @@ impl Case<'_> {
             Obstacle::TooLarge { resource, most, .. } => {
                 (wider().collect(), Some(Change::LowerRequest { resource, amount: most }))
             }
+            Obstacle::NoDevices => (wider().collect(), None),
             Obstacle::NoTypeFitsAll => (wider().collect(), self.smaller_request(made, &spec.requests)),
             Obstacle::HostPort => (Vec::new(), Some(Change::DropHostPorts)),
             Obstacle::Spread { key } => (on(&key), Some(Change::SoftenSpread { key })),

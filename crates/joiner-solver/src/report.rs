@@ -6,15 +6,16 @@
 use std::collections::BTreeSet;
 
 use joiner_api::{Operator, Requirement, keys};
-use joiner_model::{OfferingId, Placement, Plan, PlannedNode};
+use joiner_model::{Catalog, OfferingId, Placement, Plan, PlannedNode};
 
 use crate::alternatives::Breadth;
 use crate::headroom::Headroom;
 use crate::layout::{BinId, Layout};
+use crate::new_devices::DeviceDimension;
 use crate::pool_variants::PoolVariant;
 use crate::settle::PlacedPod;
 use crate::sites::charge;
-use crate::space::Vector;
+use crate::space::{Dimension, Vector};
 use crate::{alternatives, explain};
 
 pub fn plan(mut layout: Layout, placed: &[PlacedPod]) -> Plan {
@@ -77,6 +78,7 @@ pub fn node(
         offering: size.offering,
         price: size.price,
         commitment: size.stock.and_then(|stock| stock.index.checked_sub(layout.problem.snapshot.reservations.len())),
+        device_drivers: device_drivers(layout, bin, &pool_variant.pool.catalog, &alternatives),
         alternatives,
         labels: pool_variant.labels.clone(),
         requirements,
@@ -86,6 +88,22 @@ pub fn node(
         has_first_choice: false,
         expected_pods: layout.bins[bin].expected_pods,
     })
+}
+
+/// The drivers whose devices the node's pods take, whichever of its alternatives it is launched as.
+fn device_drivers(layout: &Layout, bin: BinId, catalog: &Catalog, alternatives: &[OfferingId]) -> Vec<String> {
+    let space = &layout.problem.space;
+    let mut drivers: Option<BTreeSet<&String>> = None;
+    for id in alternatives {
+        let mut on_this_type = BTreeSet::new();
+        for (dimension, used) in space.dimensions.iter().zip(&layout.bins[bin].used) {
+            if let (Dimension::Devices(DeviceDimension::Demand(demand)), 1..) = (dimension, used) {
+                on_this_type.extend(space.new_devices.drivers(*demand, catalog.instance_type(*id)));
+            }
+        }
+        drivers = Some(drivers.map_or(on_this_type.clone(), |so_far| &so_far & &on_this_type));
+    }
+    drivers.unwrap_or_default().into_iter().cloned().collect()
 }
 
 /// The requirements of the node's claim, and whether a `minValues` had to be lowered.

@@ -11,6 +11,8 @@ use joiner_model::{NodeRule, Pod, PodTerm, Refusal, SchedulingSpec, Snapshot};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::counters::{Appearance, Check, Counted, Counters, Interner};
+use crate::devices::{DeviceNeeds, DevicePlan, NewNodeNeeds, plan_devices};
+use crate::new_devices::NewDevices;
 use crate::space::Vector;
 use crate::volumes::{VolumeCompiler, Volumes};
 
@@ -148,6 +150,7 @@ pub struct Group<'a> {
     pub constraints: usize,
     /// The rules of the pods' devices are among those of their volumes.
     pub volumes: Volumes<'a>,
+    pub new_node_needs: Option<NewNodeNeeds>,
     pub os: Option<Requirement>,
     pub appearance: Appearance,
 }
@@ -157,6 +160,7 @@ pub struct Grouping<'a> {
     pub constraints: Vec<Constraints>,
     /// Pods that no node could help.
     pub refused: Vec<(usize, Refusal)>,
+    pub new_devices: NewDevices<'a>,
 }
 
 /// Groups the pending pods, and registers all of their counters and node rules.
@@ -167,9 +171,10 @@ pub fn group<'a>(
     volumes: &mut VolumeCompiler<'a>,
     rules: &mut Interner<NodeRule>,
 ) -> Grouping<'a> {
-    let mut found = Grouping { groups: Vec::new(), constraints: Vec::new(), refused: Vec::new() };
     let mut order: Vec<usize> = (0..snapshot.pods.len()).collect();
     order.sort_by_key(|index| (Reverse(snapshot.pods[*index].spec.priority), snapshot.pods[*index].created));
+    let DevicePlan { needs: mut device_needs, new_devices } = plan_devices(snapshot, &order);
+    let mut found = Grouping { groups: Vec::new(), constraints: Vec::new(), refused: Vec::new(), new_devices };
     let residents = snapshot.hosts.iter().flat_map(|host| &host.pods).chain(&snapshot.daemons);
     for pod in residents {
         counters.add_anti_affinity(&pod.spec);
@@ -178,17 +183,16 @@ pub fn group<'a>(
         snapshot.hosts.iter().filter(|host| host.is_windows()).map(|host| host.name.as_str()).collect();
     let mut specs: FxHashMap<*const SchedulingSpec, usize> = FxHashMap::default();
     let mut accepted = Vec::new();
-    let mut device_rules = crate::devices::device_rules(snapshot, &order);
     for index in order {
         let pod = &snapshot.pods[index];
-        let needs = device_rules.remove(&index).unwrap_or(Ok(Vec::new())).and_then(|from_devices| {
+        let needs = device_needs.remove(&index).unwrap_or(Ok(DeviceNeeds::default())).and_then(|from_devices| {
             let mut found = volumes.compile(pod, rules).map_err(|(claim, problem)| Refusal::Volume(claim, problem))?;
-            found.rules.extend(from_devices.into_iter().map(|rule| rules.id(rule)));
-            Ok(found)
+            found.rules.extend(from_devices.rules.into_iter().map(|rule| rules.id(rule)));
+            Ok((found, from_devices.on_new_node))
         });
         match needs {
             Err(refusal) => found.refused.push((index, refusal)),
-            Ok(volumes) => {
+            Ok((volumes, new_node_needs)) => {
                 let constraints = *specs.entry(Arc::as_ptr(&pod.spec)).or_insert_with(|| {
                     let mut constraints = Constraints::new(&pod.spec, preferences, counters, rules);
                     if !snapshot.choice.has_equal_terms {
@@ -198,26 +202,26 @@ pub fn group<'a>(
                     found.constraints.push(constraints);
                     found.constraints.len() - 1
                 });
-                accepted.push((index, constraints, volumes));
+                accepted.push((index, constraints, volumes, new_node_needs));
             }
         }
     }
     let mut appearances = Interner::default();
     let mut seen = FxHashMap::default();
     let mut groups = FxHashMap::default();
-    for (index, constraints, volumes) in accepted {
+    for (index, constraints, volumes, new_node_needs) in accepted {
         let pod = &snapshot.pods[index];
         let appearance_id = *seen
             .entry((constraints, Arc::as_ptr(&pod.labels)))
             .or_insert_with(|| appearances.id(counters.appearance(snapshot, pod)));
-        let key = (constraints, appearance_id, volumes, os_of(pod, &windows_hosts));
-        let group = *groups.entry(key).or_insert_with_key(|(_, _, volumes, os)| {
+        let key = (constraints, appearance_id, volumes, new_node_needs, os_of(pod, &windows_hosts));
+        let group = *groups.entry(key).or_insert_with_key(|(_, _, volumes, new_node_needs, os)| {
             if let Some(test) = os {
                 rules.id(NodeRule::of(test));
             }
             let appearance = appearances.values[appearance_id].clone();
-            let (volumes, os) = (volumes.clone(), os.clone());
-            found.groups.push(Group { pods: Vec::new(), constraints, volumes, os, appearance });
+            let (volumes, new_node_needs, os) = (volumes.clone(), new_node_needs.clone(), os.clone());
+            found.groups.push(Group { pods: Vec::new(), constraints, volumes, new_node_needs, os, appearance });
             found.groups.len() - 1
         });
         found.groups[group].pods.push(index);

@@ -113,7 +113,7 @@ impl<'a> SiteBuilder<'a, '_> {
                 limit.map_or(Resources::MAX, |(_, limit)| limit - self.volumes.attached(host, driver))
             }
             Dimension::LocalVolumes { claim, expected } => self.volumes.local_room(host, claim, expected),
-            Dimension::Resource(_) => 0,
+            Dimension::Resource(_) | Dimension::Devices(_) => 0,
         });
         add(&mut room, &self.space.vector(&used, |_| 0), -1);
         // As in kube-scheduler, an overdrawn resource stops only the pods that request it.

@@ -6,6 +6,8 @@
 use joiner_model::{Catalog, InstanceType, Resources, Unbound};
 use smallvec::SmallVec;
 
+use crate::new_devices::{DeviceDimension, NewDevices};
+
 pub type Vector = SmallVec<[i64; 4]>;
 pub type Weights = SmallVec<[f64; 4]>;
 
@@ -23,21 +25,24 @@ pub enum Dimension<'a> {
         claim: Unbound<'a>,
         expected: usize,
     },
+    /// Devices that only a new node brings.
+    Devices(DeviceDimension),
 }
 
 pub struct Space<'a> {
     pub dimensions: Vec<Dimension<'a>>,
+    pub new_devices: NewDevices<'a>,
 }
 
 impl<'a> Space<'a> {
-    pub fn new(wanted: impl Iterator<Item = Dimension<'a>>) -> Self {
+    pub fn new(wanted: impl Iterator<Item = Dimension<'a>>, new_devices: NewDevices<'a>) -> Self {
         let mut dimensions = ["cpu", "memory", "pods"].map(Dimension::Resource).to_vec();
         for dimension in wanted {
             if !dimensions.contains(&dimension) {
                 dimensions.push(dimension);
             }
         }
-        Self { dimensions }
+        Self { dimensions, new_devices }
     }
 
     pub fn zero(&self) -> Vector {
@@ -63,6 +68,7 @@ impl<'a> Space<'a> {
                 instance_type.attach_limit
             }
             Dimension::LocalVolumes { expected, .. } => expected as i64,
+            Dimension::Devices(dimension) => self.new_devices.room(dimension, instance_type),
             _ => Resources::MAX,
         })
     }

@@ -10,7 +10,7 @@ use clap::Args;
 use joiner_api::aws::AWS;
 use joiner_api::{NodeClaim, Time, keys};
 use joiner_ec2::api::InstanceFacts;
-use joiner_ec2::{Provider, ProviderSettings, Region};
+use joiner_ec2::{AwsGates, Provider, ProviderSettings, Region};
 use joiner_engine::Input;
 use joiner_model::{CapacityType, Key, Kind, Object, OfferingKey, Phase, Pod};
 use joiner_runtime::flags::Flags;
@@ -56,6 +56,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             region: region.region.clone(),
             cluster_name: CLUSTER.into(),
             is_read_only: arguments.common.shadow,
+            gates: AwsGates { kubelet_expressions: true, ..AwsGates::default() },
             ..ProviderSettings::default()
         };
         joiner_runtime::run(&arguments.common, api, Arc::new(Provider::new(aws, settings))).await

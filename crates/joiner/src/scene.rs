@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use clap::Args;
 use joiner_api::aws::AWS;
-use joiner_api::{Ec2NodeClass, NodeClaim, Time, keys};
-use joiner_ec2::{Findings, Overheads, Region};
+use joiner_api::{Ec2NodeClass, Meta, NodeClaim, Time, keys};
+use joiner_ec2::{AwsGates, Findings, Overheads, Region};
 use joiner_engine::{Preview, Settings};
 use joiner_manifests::Manifests;
 use joiner_model::{Catalog, Features, Key, Kind, Node, Object};
-use joiner_runtime::flags::{PolicyFlags, Switch};
+use joiner_runtime::flags::{GATES, Gates, PolicyFlags, Switch};
 
 use crate::catalogs::{CatalogFlag, Prices};
 use crate::input::Inputs;
@@ -23,6 +23,9 @@ pub struct SceneFlags {
     pub catalog: CatalogFlag,
     #[command(flatten)]
     policies: PolicyFlags,
+    /// The gates that are particular to AWS [default: all on but RebootForRepair]
+    #[arg(long, env, default_value = "", hide_default_value = true)]
+    aws_feature_gates: Gates,
     /// As with the feature gate SpotToSpotConsolidation
     #[arg(long)]
     spot_to_spot: bool,
@@ -39,18 +42,37 @@ impl SceneFlags {
         Settings { spot_to_spot: self.spot_to_spot || settings.spot_to_spot, ..settings }
     }
 
-    pub fn settings_for(&self, manifests: &Manifests) -> anyhow::Result<Settings> {
-        if let Some((gate, near)) = self.policies.feature_gates.unknown().next() {
-            let hint = near.map_or(String::new(), |near| format!("; did you mean {near}?"));
-            anyhow::bail!("--feature-gates: there is no gate {gate}{hint}");
+    pub fn aws_gates(&self) -> AwsGates {
+        AwsGates::FOR_OBJECTS.with(|gate| self.aws_feature_gates.get(gate))
+    }
+
+    /// Refuses a class of the user's own that the controller would find unfit. A cluster's has a status that says so.
+    pub fn check_classes(&self, manifests: &Manifests, region: &Region) -> anyhow::Result<()> {
+        let is_stored =
+            |meta: &Meta| meta.creation_timestamp.is_some() || meta.annotation(crate::drift::DIGEST).is_some();
+        for class in manifests.classes.iter().filter(|class| !is_stored(&class.metadata)) {
+            if let Some(unfit) = joiner_ec2::check_settings(class, region, Overheads::default(), self.aws_gates()) {
+                anyhow::bail!("EC2NodeClass {}: {}", class.metadata.name, unfit.message);
+            }
         }
-        Ok(self.settings(manifests.others.iter().any(|(kind, ..)| *kind == Kind::DeviceClass)))
+        Ok(())
+    }
+
+    pub fn settings_for(&self, manifests: &Manifests) -> anyhow::Result<Settings> {
+        check_gates("--feature-gates", &self.policies.feature_gates, &GATES)?;
+        check_gates("--aws-feature-gates", &self.aws_feature_gates, &AwsGates::NAMES)?;
+        let settings = self.settings(manifests.others.iter().any(|(kind, ..)| *kind == Kind::DeviceClass));
+        let classes = manifests.classes.iter();
+        let hash_versions = classes.filter_map(|class| class.metadata.annotation(AWS.class.hash_version_annotation));
+        let version = self.policies.karpenter_version.or(AWS.class.karpenter_version(hash_versions));
+        Ok(Settings { karpenter_version: version.unwrap_or(settings.karpenter_version), ..settings })
     }
 
     pub fn stage(&self, inputs: &Inputs) -> anyhow::Result<(Preview, Prices)> {
         let manifests = &inputs.manifests;
         let now = inputs.now;
         let (region, prices) = self.catalog.load(&manifests.classes, manifests.nodes.iter())?;
+        self.check_classes(manifests, &region)?;
         let mut classes = manifests.classes.clone();
         let mut nodes = manifests.nodes.clone();
         let mut claims = manifests.claims.clone();
@@ -77,11 +99,22 @@ impl SceneFlags {
         let objects = others.chain(whole).chain(pods);
         Ok((
             Preview::new(self.settings_for(manifests)?, now, objects, |class| {
-                Some(catalog(&region, &class.to_typed().ok()?))
+                Some(catalog(&region, &class.to_typed().ok()?, self.aws_gates()))
             }),
             prices,
         ))
     }
+}
+
+/// Refuses a misspelt gate. Any other may be a newer Karpenter's.
+fn check_gates(flag: &str, gates: &Gates, known: &[&str]) -> anyhow::Result<()> {
+    for (gate, nearest) in gates.unknown(known) {
+        match nearest {
+            Some(nearest) => anyhow::bail!("{flag}: there is no gate {gate}; did you mean {nearest}?"),
+            None => crate::output::note(&format!("{flag}: the gate {gate} is unknown, and has no effect")),
+        }
+    }
+    Ok(())
 }
 
 /// Gives buffers their units. Returns a note for each setting, overlay or buffer that has no effect.
@@ -99,10 +132,12 @@ pub fn fill_buffers(preview: &mut Preview, manifests: &Manifests) -> Vec<String>
 }
 
 /// The class's status, where it has one, says which zones and architectures it can launch in.
-pub fn catalog(region: &Region, class: &Ec2NodeClass) -> Arc<Catalog> {
+pub fn catalog(region: &Region, class: &Ec2NodeClass, gates: AwsGates) -> Arc<Catalog> {
     let status = &class.status;
     let findings = (!status.subnets.is_empty() && !status.amis.is_empty()).then_some(Findings { status, group: None });
-    joiner_ec2::catalog(region, &class.spec, findings, Overheads::default()).into()
+    let mut catalog = joiner_ec2::catalog(region, &class.spec, findings, Overheads::default());
+    joiner_ec2::add_devices(&mut catalog, &region.types, class, gates);
+    catalog.into()
 }
 
 /// The claim that a pool's node must have had, in an export without claims.

@@ -18,11 +18,17 @@ settings:
   reservedENIs: "0"
   amiRefreshInterval: 1m
   subnetRefreshInterval: 1m
+  securityGroupRefreshInterval: 1m
   batchIdleDuration: 1s
   batchMaxDuration: 10s
   preferencePolicy: Respect
   minValuesPolicy: Strict
+  # Either DRA gate overrides this with false.
   ignoreDRARequests: true
+  # Turns on each DRA gate that is null.
+  enableDRA: false
+  # With the gate nodeRepair: force unhealthy nodes out, as Karpenter 1.14 does. False leaves that to karpenterVersion.
+  legacyNodeRepair: false
   disableClusterStateObservability: false
   featureGates:
     reservedCapacity: true
@@ -31,9 +37,22 @@ settings:
     nodeOverlay: false
     staticCapacity: false
     capacityBuffer: false
+    terminateFirstDrift: false
+    terminateFirstRepair: false
+    # Grants the right to patch any pod.
+    podDeletionCostManagement: false
+  awsFeatureGates:
+    nodeClassCEL: false
+    draNVIDIAGPU: null
+    draEFA: null
+    rebootForRepair: false
 
   # The rest are Joiner's own.
 
+  # The release of Karpenter whose defaults apply, "1.14" or "1.15". Empty means the one that the cluster has run.
+  karpenterVersion: ""
+  # kube-scheduler's podTopologySpread.defaultConstraints, as a map or as YAML text.
+  schedulerConfig: null
   # Write nothing, and report what would be done. The role is then read-only.
   shadow: false
   # Karpenter's namespace, while it runs in another than this release's.
@@ -46,7 +65,7 @@ settings:
   collectNodeLeases: false
   maxOrphans: 5
   deniedTypeDuration: 1h
-  # With the gate nodeRepair. Empty means 20%, no grace, and the tolerations in docs/features.md.
+  # With the gate nodeRepair. Empty means the defaults in docs/features.md.
   nodeRepairThreshold: ""
   nodeRepairGrace: ""
   nodeRepairTolerations: []

@@ -57,6 +57,7 @@ export class JoinerAddOn implements ClusterAddOn {
         ServiceAccount: NAME,
         OidcIssuer: cluster.openIdConnectProvider.openIdConnectProviderIssuer,
         CreateAccessEntry: String(cluster.authenticationMode === eks.AuthenticationMode.API),
+        AllowReboot: String(String(section(section(values, "settings"), "awsFeatureGates").rebootForRepair) === "true"),
       },
     });
     const output = (name: string): string => aws.getAtt(`Outputs.${name}`).toString();

@@ -215,6 +215,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: AMI_REFRESH_INTERVAL
               value: "1m"
+            - name: AWS_FEATURE_GATES
+              value: "NodeClassCEL=false,RebootForRepair=false"
             - name: BATCH_IDLE_DURATION
               value: "1s"
             - name: BATCH_MAX_DURATION
@@ -232,7 +234,7 @@ spec:
             - name: ENABLE_ZONAL_SHIFT
               value: "false"
             - name: FEATURE_GATES
-              value: "CapacityBuffer=false,NodeOverlay=false,NodeRepair=false,ReservedCapacity=true,SpotToSpotConsolidation=false,StaticCapacity=false"
+              value: "CapacityBuffer=false,NodeOverlay=false,NodeRepair=false,PodDeletionCostManagement=false,ReservedCapacity=true,SpotToSpotConsolidation=false,StaticCapacity=false,TerminateFirstDrift=false,TerminateFirstRepair=false"
             - name: HEALTH_PROBE_PORT
               value: "8081"
             - name: IGNORE_DRA_REQUESTS
@@ -255,6 +257,8 @@ spec:
               value: "Respect"
             - name: RESERVED_ENIS
               value: "0"
+            - name: SECURITY_GROUP_REFRESH_INTERVAL
+              value: "1m"
             - name: SHADOW
               value: "false"
             - name: STEERING

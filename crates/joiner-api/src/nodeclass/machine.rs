@@ -2,90 +2,9 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::Labels;
-use crate::schema::{QUANTITY, rules};
-
-/// Kubelet settings. They go into the user data, and into the estimate of a node's room for pods.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-#[schemars(extend("x-kubernetes-validations" = rules(&[
-    (
-        "!has(self.imageGCLowThresholdPercent) || !has(self.imageGCHighThresholdPercent) \
-         || self.imageGCLowThresholdPercent < self.imageGCHighThresholdPercent",
-        "imageGCLowThresholdPercent must be below imageGCHighThresholdPercent",
-    ),
-    (
-        "!has(self.evictionSoft) || self.evictionSoft.all(s, s in self.evictionSoftGracePeriod)",
-        "each evictionSoft signal needs an evictionSoftGracePeriod",
-    ),
-    (
-        "!has(self.evictionSoftGracePeriod) || self.evictionSoftGracePeriod.all(s, s in self.evictionSoft)",
-        "each evictionSoftGracePeriod needs an evictionSoft signal",
-    ),
-])))]
-pub struct Kubelet {
-    #[serde(rename = "clusterDNS")]
-    pub cluster_dns: Option<Vec<String>>,
-    #[schemars(range(min = 0))]
-    pub max_pods: Option<i32>,
-    /// Lowers the pod limit to this many for each processor.
-    #[schemars(range(min = 0))]
-    pub pods_per_core: Option<i32>,
-    /// Resources set aside for the operating system.
-    #[schemars(extend("additionalProperties" = amounts(""), "x-kubernetes-validations" = reserved_rules()))]
-    pub system_reserved: Option<Labels>,
-    /// Resources set aside for Kubernetes' own daemons.
-    #[schemars(extend("additionalProperties" = amounts(""), "x-kubernetes-validations" = reserved_rules()))]
-    pub kube_reserved: Option<Labels>,
-    /// Thresholds, by signal, at which pods are evicted at once.
-    #[schemars(extend("additionalProperties" = amounts(PERCENTAGE), "x-kubernetes-validations" = signal_rules()))]
-    pub eviction_hard: Option<Labels>,
-    /// Thresholds, by signal, at which pods are evicted after a grace period.
-    #[schemars(extend("additionalProperties" = amounts(PERCENTAGE), "x-kubernetes-validations" = signal_rules()))]
-    pub eviction_soft: Option<Labels>,
-    #[schemars(extend("x-kubernetes-validations" = signal_rules()))]
-    pub eviction_soft_grace_period: Option<Labels>,
-    /// In seconds.
-    pub eviction_max_pod_grace_period: Option<i32>,
-    #[serde(rename = "imageGCHighThresholdPercent")]
-    #[schemars(range(min = 0, max = 100))]
-    pub image_gc_high_threshold_percent: Option<i32>,
-    #[serde(rename = "imageGCLowThresholdPercent")]
-    #[schemars(range(min = 0, max = 100))]
-    pub image_gc_low_threshold_percent: Option<i32>,
-    #[serde(rename = "cpuCFSQuota")]
-    pub cpu_cfs_quota: Option<bool>,
-}
-
-const PERCENTAGE: &str = r"|(\d{1,2}(\.\d{1,2})?|100(\.0{1,2})?)%|";
-
-fn amounts(alternatives: &str) -> Value {
-    json!({"type": "string", "pattern": format!("^({QUANTITY}{alternatives})$")})
-}
-
-fn reserved_rules() -> Value {
-    rules(&[
-        (
-            "self.all(k, k in ['cpu', 'memory', 'ephemeral-storage', 'pid'])",
-            "keys are cpu, memory, ephemeral-storage and pid",
-        ),
-        ("!self.exists(k, self[k].startsWith('-'))", "amounts cannot be negative"),
-    ])
-}
-
-fn signal_rules() -> Value {
-    let signals = json!([
-        "memory.available",
-        "pid.available",
-        "nodefs.available",
-        "nodefs.inodesFree",
-        "imagefs.available",
-        "imagefs.inodesFree"
-    ]);
-    rules(&[(&format!("self.all(k, k in {signals})"), &format!("keys are {signals}"))])
-}
+use crate::schema::rules;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -215,4 +134,11 @@ pub struct ConnectionTracking {
 pub struct CpuOptions {
     #[schemars(extend("enum" = ["enabled", "disabled"]))]
     pub nested_virtualization: Option<String>,
+}
+
+/// AWS Nitro Enclaves.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct EnclaveOptions {
+    /// Whether instances can run enclaves. Only the instance types that support them are then launched.
+    pub enabled: bool,
 }

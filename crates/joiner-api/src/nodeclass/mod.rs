@@ -1,5 +1,7 @@
 //! The EC2NodeClass resource.
 
+mod kubelet;
+mod kubelet_fields;
 mod machine;
 mod selectors;
 mod status;
@@ -8,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub use self::kubelet::*;
 pub use self::machine::*;
 pub use self::selectors::*;
 pub use self::status::*;
@@ -56,7 +59,8 @@ pub struct ClassSpec {
     /// Tags for everything that is created in AWS.
     #[schemars(extend("x-kubernetes-validations" = tag_rules()))]
     pub tags: Option<Labels>,
-    pub kubelet: Option<Kubelet>,
+    #[schemars(with = "Option<Kubelet>")]
+    pub kubelet: Option<KubeletConfiguration>,
     /// Disks, in place of the family's defaults.
     #[schemars(length(max = 50), extend("x-kubernetes-validations" = rules(&[
         ("size(self.filter(m, has(m.rootVolume) && m.rootVolume)) < 2", "only one mapping can be the rootVolume"),
@@ -81,6 +85,7 @@ pub struct ClassSpec {
     pub metadata_options: MetadataOptions,
     pub connection_tracking: Option<ConnectionTracking>,
     pub cpu_options: Option<CpuOptions>,
+    pub enclave_options: Option<EnclaveOptions>,
     /// Passed to CreateFleet as its Context.
     pub context: Option<String>,
 }
@@ -179,6 +184,15 @@ impl ClassSpec {
         self.ami_family.or(self.alias().map(|(family, _)| family)).unwrap_or(Family::Custom)
     }
 
+    /// The kubelet's settings that every family can apply.
+    pub fn common_kubelet(&self) -> Kubelet {
+        self.kubelet.as_ref().map(KubeletConfiguration::common).unwrap_or_default()
+    }
+
+    pub fn has_enclaves(&self) -> bool {
+        self.enclave_options.as_ref().is_some_and(|options| options.enabled)
+    }
+
     /// Those that it lists in place of the single default one.
     pub fn interfaces(&self) -> &[NetworkInterface] {
         self.network_interfaces.as_deref().unwrap_or_default()
@@ -201,6 +215,7 @@ impl ClassSpec {
         found.extend(
             self.reserved_tag().map(|key| Problem::new("spec.tags", format!("the tag {key:?} is reserved; remove it"))),
         );
+        found.extend(self.kubelet.iter().flat_map(KubeletConfiguration::problems));
         found
     }
 }

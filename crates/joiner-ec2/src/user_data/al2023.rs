@@ -1,6 +1,6 @@
 //! AL2023: the user's own parts, then a NodeConfig, which nodeadm lets win.
 
-use joiner_api::nodeclass::ClassSpec;
+use joiner_api::nodeclass::{ClassSpec, KubeletConfiguration};
 use serde_json::{Value, json};
 
 use super::mime::{self, Part};
@@ -10,11 +10,9 @@ pub const NODE_CONFIG: &str = "application/node.eks.aws";
 
 /// Written as JSON, which is YAML too, so that no label or taint can change the document's structure.
 fn node_config(spec: &ClassSpec, node: &Bootstrap) -> Result<String, String> {
-    let mut config = json!(node.kubelet(spec)?);
-    if let Some(fields) = config.as_object_mut() {
-        fields.retain(|_, value| !value.is_null());
-    }
-    config["registerWithTaints"] = json!(node.taints());
+    let mut config = KubeletConfiguration::from(&node.kubelet(spec)?).fields().clone();
+    config.extend(spec.kubelet.iter().flat_map(KubeletConfiguration::others));
+    config.insert("registerWithTaints".into(), json!(node.taints()));
     let mut body = json!({
         "cluster": {"name": node.cluster_name, "apiServerEndpoint": node.endpoint, "certificateAuthority": node.ca_bundle, "cidr": node.service_cidr},
         "kubelet": {"config": config, "flags": [format!("--node-labels=\"{}\"", pairs(&node.labels(), '='))]},

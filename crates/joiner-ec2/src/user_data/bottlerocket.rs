@@ -39,7 +39,7 @@ fn mount_local_disks(is_recent: bool) -> Table {
 
 /// The value for `cluster-dns-ip`, which is one address or a list. `None` leaves the user's.
 fn resolvers(kubernetes: &Table, spec: &ClassSpec, node: &Bootstrap) -> Option<Value> {
-    match spec.kubelet.as_ref().and_then(|kubelet| kubelet.cluster_dns.as_deref()).unwrap_or_default() {
+    match spec.common_kubelet().cluster_dns.as_deref().unwrap_or_default() {
         // Karpenter writes over a single address of the user's, but refuses a list, so no class relies on losing one.
         [] if kubernetes.get("cluster-dns-ip").is_some_and(Value::is_array) => None,
         [] => node.dns.map(Into::into),
@@ -77,7 +77,7 @@ pub fn render(own: &str, spec: &ClassSpec, node: &Bootstrap) -> Result<String, S
         ("cluster-name", Some(node.cluster_name.into())),
         ("api-server", Some(node.endpoint.into())),
         ("cluster-certificate", Some(node.ca_bundle.into())),
-        ("max-pods", Some(node.max_pods.into())),
+        ("max-pods", Some(node.sizing.max_pods.into())),
         ("cluster-dns-ip", resolvers),
         ("node-taints", Some(taints.into())),
         ("system-reserved", kubelet.system_reserved.map(Into::into)),

@@ -7,13 +7,21 @@ mod bottlerocket_keys;
 mod mime;
 mod scripts;
 
-use joiner_api::nodeclass::{ClassSpec, Family, Kubelet};
+use joiner_api::nodeclass::{ClassSpec, Family, Kubelet, MaxPods};
 use joiner_api::{Labels, Taint, TaintEffect, keys, parse_duration};
 
 pub use self::bottlerocket::dropped_keys;
 
 /// EC2 allows this much user data, before base64.
 pub const MAX_BYTES: usize = 16384;
+
+/// The kubelet's settings that depend on the instance type, with any expression worked out.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sizing {
+    pub max_pods: i64,
+    pub kube_reserved: Option<Labels>,
+    pub system_reserved: Option<Labels>,
+}
 
 pub struct Bootstrap<'a> {
     pub cluster_name: &'a str,
@@ -24,7 +32,7 @@ pub struct Bootstrap<'a> {
     pub dns: Option<&'a str>,
     pub labels: &'a Labels,
     pub taints: &'a [Taint],
-    pub max_pods: i64,
+    pub sizing: &'a Sizing,
     pub image_name: &'a str,
 }
 
@@ -48,10 +56,12 @@ impl Bootstrap<'_> {
         taints.map(|taint| Taint { time_added: None, ..taint.clone() }).collect()
     }
 
-    /// The class's settings, with the pod limit and the DNS address filled in.
+    /// The class's settings, with the sizing and the DNS address filled in.
     fn kubelet(&self, spec: &ClassSpec) -> Result<Kubelet, String> {
-        let mut kubelet = spec.kubelet.clone().unwrap_or_default();
-        kubelet.max_pods = i32::try_from(self.max_pods).ok();
+        let mut kubelet = spec.common_kubelet();
+        kubelet.max_pods = i32::try_from(self.sizing.max_pods).ok().map(MaxPods::Count);
+        kubelet.kube_reserved.clone_from(&self.sizing.kube_reserved);
+        kubelet.system_reserved.clone_from(&self.sizing.system_reserved);
         kubelet.cluster_dns =
             kubelet.cluster_dns.filter(|all| !all.is_empty()).or(self.dns.map(|dns| vec![dns.into()]));
         if let Some(odd) = kubelet.cluster_dns.iter().flatten().find(|text| text.parse::<std::net::IpAddr>().is_err()) {

@@ -36,7 +36,7 @@ fn kubelet_flags(kubelet: &Kubelet, node: &Bootstrap) -> Result<String, String> 
     let flags = [
         ("node-labels", listed(&Some(node.labels()), '=')),
         ("register-with-taints", Some(quoted(taints.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")))),
-        ("max-pods", number(kubelet.max_pods)),
+        ("max-pods", number(kubelet.max_pods_count())),
         // The bootstrap scripts' own option takes only the first address.
         ("cluster-dns", kubelet.cluster_dns.as_ref().filter(|all| all.len() > 1).map(|all| all.join(","))),
         ("pods-per-core", number(kubelet.pods_per_core)),

@@ -19,6 +19,8 @@ fn class_spec(spec: Value) -> ClassSpec {
 
 fn rendered(spec: Value, cluster_name: &str, taint_value: &str) -> Result<String, String> {
     let labels = [("team", "a"), ("node-role.kubernetes.io/x", "y"), ("odd", HOSTILE)];
+    let spec = class_spec(spec);
+    let Kubelet { kube_reserved, system_reserved, .. } = spec.common_kubelet();
     let node = Bootstrap {
         cluster_name,
         endpoint: "e",
@@ -27,10 +29,10 @@ fn rendered(spec: Value, cluster_name: &str, taint_value: &str) -> Result<String
         dns: Some("fd00::a"),
         labels: &labels.map(|(key, value)| (key.into(), value.into())).into(),
         taints: &[Taint { value: taint_value.into(), ..Taint::new("k", TaintEffect::NoSchedule) }],
-        max_pods: 29,
+        sizing: &Sizing { max_pods: 29, kube_reserved, system_reserved },
         image_name: "bottlerocket-aws-k8s-1.34-x86_64-v1.9.0-abc",
     };
-    render(&class_spec(spec), &node)
+    render(&spec, &node)
 }
 
 fn parts(text: &str) -> Vec<(String, String)> {

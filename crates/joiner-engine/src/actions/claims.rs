@@ -10,7 +10,7 @@ use crate::objects::claims::is_draft;
 use crate::objects::pools::DriftHash;
 use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
-use crate::report::{Report, count_disruption};
+use crate::report::Report;
 use crate::state::State;
 use crate::time::seconds;
 use crate::view::View;
@@ -18,11 +18,9 @@ use crate::view::View;
 /// Deletes a claim, and makes the report once that is done. The `reason` is for the metric of disrupted claims.
 pub fn delete_claim(claim: &NodeClaim, reason: &str, report: Report, view: View, out: &mut Outbox) {
     if !claim.is_launched() || view.unreadable_part_of(claim).is_none() {
-        out.delete(
-            Kind::NodeClaim,
-            &claim.metadata,
-            vec![report.about_claim(claim).into(), count_disruption(claim, reason)],
-        );
+        let mut on_success = vec![report.about_claim(claim).into()];
+        on_success.extend(view.count_disruption(claim, reason));
+        out.delete(Kind::NodeClaim, &claim.metadata, on_success);
     }
 }
 

@@ -15,9 +15,10 @@ use crate::time::seconds;
 pub fn learn_from_node(claim: &NodeClaim, node: &Node, state: &mut State, out: &mut Outbox) {
     let (class, meta) = (class_name(claim), &claim.metadata);
     let Ok(usable) = state.view().usable_class(class) else { return };
+    let hash = state.view().class_hash(usable.class, usable.resolved);
     // What an overlay adds, such as huge pages, holds only for its own pools.
     let is_current = meta.annotation(keys::CAPACITY_OVERLAID).is_none()
-        && meta.annotation(state.provider().class.hash_annotation) == Some(&usable.resolved.hash)
+        && meta.annotation(hash.key) == Some(hash.value)
         && usable.resolved.images.contains(&claim.status.image_id);
     let Some(instance_type) = meta.label(keys::INSTANCE_TYPE).filter(|_| is_current) else { return };
     let believed_room =

@@ -94,6 +94,9 @@ fn annotations(snapshot: &Snapshot, node: &PlannedNode, pool: &NodePool, view: V
         let offering = usable.catalog.offering_key(node.offering);
         annotations.insert(names::FIRST_CHOICE.into(), format!("{}/{}", offering.instance_type, offering.zone));
     }
+    if !node.device_drivers.is_empty() {
+        annotations.insert(keys::DEVICE_DRIVERS.into(), node.device_drivers.join(","));
+    }
     if node.expected_pods > 0 {
         annotations.insert(names::EXPECTED_PODS.into(), node.expected_pods.to_string());
     }

@@ -103,6 +103,7 @@ pub fn store_object(kind: Kind, key: &Key, object: Option<Object>, state: &mut S
 }
 
 fn store_pod(key: &Key, pod: Option<Arc<Pod>>, state: &mut State, out: &mut Outbox) {
+    let pod = pod.map(|pod| state.default_spreads.apply(pod));
     let old = state.cluster.set_pod(key, pod.clone());
     let (old, new) = (old.as_deref(), pod.as_deref());
     let new_static_pod = new.filter(|pod| old.is_none() && pod.owner == Owner::Node);

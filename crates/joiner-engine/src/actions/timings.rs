@@ -9,7 +9,7 @@ use crate::report::{Report, count, summary, timing};
 use crate::state::State;
 use crate::view::View;
 use crate::view::gauges::conditions::{SeriesFamily, metadata_and_conditions};
-use crate::view::gauges::pods::is_ready;
+use crate::view::gauges::pods::{dynamic_resources, is_ready};
 
 pub fn time_pod(key: &Key, old: Option<&Pod>, new: Option<&Pod>, state: &mut State, out: &mut Outbox) {
     let (clocks, now) = (&mut state.in_flight.pod_clocks, state.now);
@@ -21,9 +21,13 @@ pub fn time_pod(key: &Key, old: Option<&Pod>, new: Option<&Pod>, state: &mut Sta
     }
     let Some(clock) = clocks.get(key) else { return };
     if pod.node.is_some() && old.is_some_and(|old| old.node.is_none()) {
-        out.emit(timing("karpenter_pods_bound_duration_seconds", &[], now.since(pod.created)));
+        out.emit(timing("karpenter_pods_bound_duration_seconds", &[dynamic_resources(pod)], now.since(pod.created)));
         if let Some(placed) = clock.placed {
-            out.emit(timing("karpenter_pods_provisioning_bound_duration_seconds", &[], now.since(placed)));
+            out.emit(timing(
+                "karpenter_pods_provisioning_bound_duration_seconds",
+                &[dynamic_resources(pod)],
+                now.since(placed),
+            ));
         }
     }
     if is_ready(pod) {

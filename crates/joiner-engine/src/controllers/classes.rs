@@ -9,7 +9,7 @@ use joiner_model::Key;
 use crate::actions::catalogs::class_changed;
 use crate::actions::claims::migrate_hash;
 use crate::cloud::{CLUSTER_ANNOTATION, CloudCall, CloudReply, CloudResult, Resolved};
-use crate::objects::pools::DriftHash;
+use crate::names;
 use crate::outbox::Outbox;
 use crate::outbox::pending::{ClassRequest, CloudPending};
 use crate::outbox::queue::Task;
@@ -120,12 +120,11 @@ fn write_status(key: &Key, class: &NodeClass, view: View, out: &mut Outbox) {
             next.metadata.annotations.insert(CLUSTER_ANNOTATION.into(), record.clone());
         }
         known.corrections().store(&mut next.metadata);
-        if migrate_hash(
-            &mut next.metadata,
-            &view.claims_of_class(key),
-            DriftHash::of_class(view.provider(), &resolved.hash),
-            out,
-        ) {
+        let hash = view.class_hash(class, resolved);
+        if Some(hash.version) == view.provider().class.newer_hash_version {
+            next.metadata.annotations.insert(names::TEMPLATE_HASH.into(), hash.value.into());
+        }
+        if migrate_hash(&mut next.metadata, &view.claims_of_class(key), hash, out) {
             return out.enqueue_after(seconds(1), Task::Class(key.clone()));
         }
     } else if let Some(error) = known.error().filter(|_| !class.status.conditions.is_true("Ready")) {

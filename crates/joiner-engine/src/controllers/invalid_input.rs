@@ -1,8 +1,9 @@
-//! Tells users of the cluster settings and the objects that Joiner cannot read. `view::doubt` says what such an object
-//! blocks.
+//! Tells users of the cluster settings and the objects that Joiner cannot read, in whole or in part. `view::doubt` and
+//! `view::unknown_fields` say what such an object blocks.
 
+use joiner_api::unknown::ALL_FIELDS_KNOWN;
 use joiner_api::{Conditions, Status};
-use joiner_model::Kind;
+use joiner_model::{Key, Kind};
 use serde::Serialize;
 
 use crate::actions::catalogs::INVALID_CLUSTER_SETTING;
@@ -11,6 +12,7 @@ use crate::outbox::queue::Task;
 use crate::report::Report;
 use crate::time::minutes;
 use crate::view::View;
+use crate::view::unknown_fields::{describe_unknown, unknown_fix};
 
 const ADVICE: &str = "nothing that it could concern is deleted; correct that field, or upgrade Joiner";
 
@@ -50,6 +52,31 @@ pub fn report_unreadable(view: View, out: &mut Outbox) {
         }
         out.enqueue_after(minutes(2), Task::Unreadable);
     }
+}
+
+pub fn report_unknown_fields(kind: Kind, key: &Key, view: View, out: &mut Outbox) {
+    let Some(object) = view.cluster.whole(kind, key) else { return };
+    let Some((meta, conditions)) = object.metadata().zip(object.conditions()) else { return };
+    let old = KnownStatus { conditions: conditions.clone() };
+    let mut new = KnownStatus { conditions: conditions.clone() };
+    let fields = view.unknown_fields(kind, meta);
+    let mut on_success = Vec::new();
+    if fields.is_empty() {
+        new.conditions.remove(ALL_FIELDS_KNOWN);
+    } else {
+        let message = format!("{}. To mend this, {}", describe_unknown(kind, &fields), unknown_fix(&fields));
+        new.conditions.set(meta, view.now, ALL_FIELDS_KNOWN, Status::False, "UnknownField", &message);
+        let report =
+            Report::error("object has an unknown field").about(kind, meta).event("UnknownField").detail(message);
+        // A new default in a CRD gives every claim the same field, so each says so only once.
+        if kind == Kind::NodeClaim {
+            on_success.push(report.into());
+        } else {
+            out.report_throttled(report);
+        }
+        out.enqueue_after(minutes(2), Task::UnknownFields(kind, key.clone()));
+    }
+    out.save(kind, (meta, &old), (meta, &new), on_success);
 }
 
 fn has_ready_condition(kind: Kind) -> bool {

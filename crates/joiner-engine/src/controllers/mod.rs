@@ -9,16 +9,19 @@
 //! | `lifecycle` | Creates a claim, registers and initializes its node, and keeps its conditions until it is deleted |
 //! | `steering` | Gets pods onto the nodes that were planned for them |
 //! | `node_taints` | Keeps Joiner's taints on the nodes that are staying |
-//! | `disruption` | Removes nodes that are empty, outdated or wasteful, within the budgets |
-//! | `interruption`, `repair` | Removes nodes that are doomed or broken, outside the budgets |
+//! | `disruption` | Removes nodes that are empty, outdated, wasteful or unhealthy, within the budgets |
+//! | `repair`, `reboot` | Watches each node's health, and reboots a node where that clears its fault |
+//! | `interruption` | Removes nodes that are doomed, outside the budgets |
+//! | `deletion_costs` | Tells ReplicaSets which pods to remove first |
 //! | `termination` | Drains what is being deleted, and removes the finalizers |
 //! | `instances` | Sends the reads and terminations of instances, many to a request |
 //! | `garbage_collection`, `leases` | Removes instances, claims and leases that were left behind |
 //! | `polls`, `zonal_shifts` | Asks the cloud for news, and follows closed zones |
-//! | `invalid_input` | Tells users of settings and objects that cannot be read |
+//! | `invalid_input` | Tells users of settings and objects that cannot be read, and of unknown fields |
 
 pub mod buffers;
 pub mod classes;
+pub mod deletion_costs;
 pub mod disruption;
 pub mod garbage_collection;
 pub mod instances;
@@ -32,6 +35,7 @@ pub mod overlays;
 pub mod polls;
 pub mod pools;
 pub mod provisioning;
+pub mod reboot;
 pub mod repair;
 pub mod static_pools;
 pub mod steering;

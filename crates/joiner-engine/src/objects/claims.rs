@@ -41,6 +41,11 @@ pub fn skips_waits(claim: &NodeClaim) -> bool {
     claim.metadata.annotation(names::RETRY).is_some()
 }
 
+/// The DRA drivers whose devices the claim's node was launched for.
+pub fn device_drivers(claim: &NodeClaim) -> impl Iterator<Item = &str> {
+    claim.metadata.annotation(keys::DEVICE_DRIVERS).unwrap_or_default().split(',').filter(|driver| !driver.is_empty())
+}
+
 /// The most that the claim may cost an hour. Only a claim that Joiner planned says so.
 pub fn max_price(claim: &NodeClaim) -> Option<f64> {
     claim.metadata.annotation(names::MAX_PRICE)?.parse().ok()
@@ -75,8 +80,9 @@ pub fn undeclared_taints<'a>(claim: &'a NodeClaim, node: &'a Node) -> impl Itera
     node.taints.iter().filter(|taint| {
         let is_declared =
             claim.spec.taints.iter().chain(&claim.spec.startup_taints).any(|listed| listed.same_as(taint));
-        let is_system =
-            is_ephemeral(taint) || taint.key.starts_with("node.kubernetes.io/") || taint.key == keys::DISRUPTED_TAINT;
+        let is_system = is_ephemeral(taint)
+            || taint.key.starts_with("node.kubernetes.io/")
+            || [keys::DISRUPTED_TAINT, keys::REBOOTING_TAINT].contains(&taint.key.as_str());
         !is_declared && !is_system && taint.effect != TaintEffect::PreferNoSchedule
     })
 }

@@ -7,5 +7,6 @@ pub mod launch_record;
 pub mod nodes;
 pub mod pods;
 pub mod pools;
+pub mod reboots;
 pub mod schedule;
 pub mod surges;

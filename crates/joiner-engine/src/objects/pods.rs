@@ -1,7 +1,6 @@
 //! Reads what a Pod's own fields say. A question that needs other objects belongs in `view`.
 
 use std::hash::BuildHasher;
-use std::sync::Arc;
 
 use joiner_api::keys;
 use joiner_model::{Owner, Pod, tolerates};
@@ -17,15 +16,6 @@ impl WorkloadId {
     pub fn of(pod: &Pod) -> Self {
         Self(FxBuildHasher.hash_one(&pod.spec))
     }
-}
-
-/// What it costs to evict a node's pods. A pod with no priority and no deletion cost counts as one.
-pub fn disruption_cost<'a>(pods: impl Iterator<Item = &'a Arc<Pod>>) -> f64 {
-    let cost = |pod: &Arc<Pod>| {
-        (1.0 + f64::from(pod.deletion_cost) / f64::from(1 << 27) + f64::from(pod.spec.priority) / f64::from(1 << 25))
-            .clamp(0.0, 10.0)
-    };
-    1.0 + pods.filter(|pod| pod.is_reschedulable()).map(cost).sum::<f64>()
 }
 
 /// A pod that tolerates the taint would only come back, and a static pod cannot leave.

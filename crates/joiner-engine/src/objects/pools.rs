@@ -24,14 +24,9 @@ impl<'a> DriftHash<'a> {
         Self { key: keys::POOL_HASH, value, version_key: keys::POOL_HASH_VERSION, version: Template::HASH_VERSION }
     }
 
-    pub fn of_class(provider: &ProviderInfo, value: &'a str) -> Self {
+    pub fn of_class(provider: &ProviderInfo, version: &'a str, value: &'a str) -> Self {
         let class = &provider.class;
-        Self {
-            key: class.hash_annotation,
-            value,
-            version_key: class.hash_version_annotation,
-            version: class.hash_version,
-        }
+        Self { key: class.hash_annotation, value, version_key: class.hash_version_annotation, version }
     }
 
     /// Hashes of different versions cannot be compared, and so never differ.
@@ -45,7 +40,7 @@ impl<'a> DriftHash<'a> {
 /// as the template does not change.
 pub fn pool_hash(pool: &NodePool) -> String {
     let (meta, own) = (&pool.metadata, pool.spec.template.drift_hash());
-    let stands = !pool.spec.template.hash_is_portable()
+    let stands = !pool.hash_is_portable()
         && meta.annotation(keys::POOL_HASH_VERSION) == Some(Template::HASH_VERSION)
         && meta.annotation(names::TEMPLATE_HASH).is_none_or(|seen| seen == own);
     meta.annotation(keys::POOL_HASH).filter(|_| stands).map_or(own, str::to_owned)

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use joiner_api::{NodeClaim, ScalableRef, Time};
+use joiner_api::{DisruptionReason, NodeClaim, ScalableRef, Time};
 use joiner_model::{Key, Kind, OfferingKey, Pod};
 
 use crate::cloud::{Instance, InstanceQuery};
@@ -90,6 +90,7 @@ pub enum WritePurpose {
     },
     /// A pod leaves its ReplicaSet, for a surge.
     ReleasePod,
+    DeletionCost,
 }
 
 #[derive(Debug)]
@@ -103,6 +104,11 @@ pub enum CloudPending {
     DryRun(DryRunRequest),
     Tag {
         claim: Key,
+    },
+    Reboot {
+        claim: Key,
+        /// When the first of the calls for this reboot was sent.
+        first_sent: Time,
     },
     InstanceStates {
         queries: Vec<InstanceQuery>,
@@ -147,6 +153,10 @@ pub enum SolverPending {
         units: Vec<Arc<Pod>>,
     },
     Consolidation(SearchRequest),
+    /// Where the pods of unhealthy nodes can go.
+    Repair(SearchRequest),
+    /// Where the pods of nodes could go, if those gave up their places in reservations.
+    TerminateFirst(SearchRequest, DisruptionReason),
     ShadowConsolidation,
     /// Whether the pods of some commands still have room. Each pod of the snapshot has its command here.
     RoomCheck {

@@ -24,6 +24,8 @@ pub enum Task {
     /// Checks a pool's corrections against its nodes and the clock.
     Corrections(Key),
     Pool(Key),
+    /// Reports what Joiner does not know of this object.
+    UnknownFields(Kind, Key),
     /// Forgets zonal shifts that could not be read for long.
     ExpireShifts,
     Poll(Topic),
@@ -42,6 +44,8 @@ pub enum Task {
     /// Deletes the lease of a node that is gone.
     Lease(Key),
     Disrupt,
+    /// Writes the deletion costs of pods.
+    DeletionCosts,
 }
 
 /// A question that is put to the cloud again and again.
@@ -73,13 +77,16 @@ impl Task {
             Self::Class(_) => "nodeclass",
             Self::Claim(_) | Self::Launch => "nodeclaim.lifecycle",
             Self::Node(_) | Self::ReadInstances => "node.termination",
-            Self::Pool(_) | Self::Corrections(_) | Self::Exclusions | Self::Unreadable => "nodepool.readiness",
+            Self::Pool(_) | Self::Corrections(_) | Self::Exclusions | Self::Unreadable | Self::UnknownFields(..) => {
+                "nodepool.readiness"
+            }
             Self::Poll(_) | Self::Acknowledge | Self::ExpireShifts => "interruption",
             Self::Overlay(_) => "nodeoverlay.controller",
             Self::Buffer(_) => "capacitybuffer",
             Self::Steer | Self::Provision | Self::PlaceUnits | Self::Options => "provisioner",
             Self::CollectGarbage | Self::Lease(_) => "instance.garbagecollection",
             Self::Disrupt => "disruption",
+            Self::DeletionCosts => "pod.deletioncost",
         }
     }
 

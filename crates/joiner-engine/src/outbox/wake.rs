@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::NodeClaim;
-use joiner_model::{Key, Kind};
+use joiner_api::unknown::ALL_FIELDS_KNOWN;
+use joiner_model::{Key, Kind, Object};
 
 use crate::names;
 use crate::options::pool::PoolOptions;
@@ -14,10 +15,20 @@ use crate::outbox::queue::Task;
 use crate::time::seconds;
 use crate::view::View;
 
+fn has_or_had_unknown_fields(object: &Object) -> bool {
+    object.metadata().is_some_and(|meta| !meta.unknown_fields.is_empty())
+        || object.conditions().is_some_and(|conditions| conditions.get(ALL_FIELDS_KNOWN).is_some())
+}
+
 impl Outbox {
     /// Enqueues the tasks that act on an object, or wait for it.
     pub fn enqueue_for(&mut self, kind: Kind, key: &Key, view: View) {
         let cluster = view.cluster;
+        if kind.is_custom_resource()
+            && cluster.whole(kind, key).is_some_and(|object| has_or_had_unknown_fields(&object))
+        {
+            self.enqueue(Task::UnknownFields(kind, key.clone()));
+        }
         match kind {
             Kind::Pod => {
                 let node = cluster.pods().get(key).and_then(|pod| cluster.node_of_pod(pod));

@@ -13,6 +13,7 @@ pub mod supply;
 pub mod watches;
 
 use joiner_api::{ProviderInfo, Time};
+use joiner_model::DefaultSpreads;
 
 use self::cluster::Cluster;
 use self::in_flight::InFlight;
@@ -28,6 +29,8 @@ pub struct State {
     /// Whether the process is about to exit.
     pub is_stopping: bool,
     pub cluster: Cluster,
+    /// It gives pods the scheduler's default constraints before they are stored.
+    pub default_spreads: DefaultSpreads,
     pub watches: Watches,
     pub supply: Supply,
     pub in_flight: InFlight,
@@ -40,6 +43,7 @@ impl State {
             started: now,
             is_stopping: false,
             cluster: Cluster::default(),
+            default_spreads: settings.default_spreads.clone(),
             watches: Watches::new(settings.features.kinds(settings.provider)),
             supply: Supply::default(),
             in_flight: InFlight::default(),

@@ -1,22 +1,25 @@
 //! Says how many of a pool's nodes may be disrupted now. `objects::budgets` reads the budgets, and this module counts
 //! the nodes against them.
 
-use joiner_api::{DisruptionReason, NodePool};
+use joiner_api::{DisruptionReason, NodeClaim, NodePool};
+use joiner_model::Node;
 
 use crate::objects::budgets::allowance;
 use crate::view::View;
 
-pub const REASONS: [DisruptionReason; 3] =
-    [DisruptionReason::Underutilized, DisruptionReason::Empty, DisruptionReason::Drifted];
+pub const REASONS: [DisruptionReason; 4] =
+    [DisruptionReason::Underutilized, DisruptionReason::Empty, DisruptionReason::Drifted, DisruptionReason::Unhealthy];
 
 #[derive(Clone, Copy, Hash)]
 pub struct BudgetStatus {
     /// How many nodes the percentages refer to.
     pub size: usize,
-    /// How many nodes are leaving or not ready.
+    /// How many nodes are leaving, rebooting or not ready.
     pub in_use: usize,
+    /// How many of those are leaving or rebooting.
+    disrupted: usize,
     /// How many may be in use, for each of the [`REASONS`].
-    allowances: [usize; 3],
+    allowances: [usize; 4],
 }
 
 impl BudgetStatus {
@@ -24,8 +27,19 @@ impl BudgetStatus {
         self.allowances[reason as usize]
     }
 
+    /// Nodes that are merely not ready do not count against repair, which is what removes them.
+    pub fn in_use_for(&self, reason: DisruptionReason) -> usize {
+        if reason == DisruptionReason::Unhealthy { self.disrupted } else { self.in_use }
+    }
+
     pub fn available(&self, reason: DisruptionReason) -> usize {
-        self.allowance(reason).saturating_sub(self.in_use)
+        self.allowance(reason).saturating_sub(self.in_use_for(reason))
+    }
+
+    /// Counts a node whose disruption begins. One that is not ready is in use already.
+    pub fn take(&mut self, node: &Node) {
+        self.in_use += usize::from(node.ready);
+        self.disrupted += 1;
     }
 }
 
@@ -36,18 +50,20 @@ impl View<'_> {
             .claims_in(&pool.metadata.name)
             .filter(|claim| claim.is_initialized() || self.is_overdue(claim))
             .filter(|claim| !claim.status.conditions.is_true("InstanceTerminating"));
-        let nodes: Vec<_> = claims.filter_map(|claim| self.cluster.node_of(claim)).collect();
-        let in_use = nodes.iter().filter(|node| !node.ready || self.is_leaving(node)).count();
+        let nodes: Vec<_> = claims.filter_map(|claim| Some((claim, self.cluster.node_of(claim)?))).collect();
+        let is_disrupted = |claim: &NodeClaim, node: &Node| self.is_leaving(node) || self.is_rebooting(claim);
         BudgetStatus {
             size: nodes.len(),
-            in_use,
+            in_use: nodes.iter().filter(|(claim, node)| !node.ready || is_disrupted(claim, node)).count(),
+            disrupted: nodes.iter().filter(|(claim, node)| is_disrupted(claim, node)).count(),
             allowances: REASONS.map(|reason| allowance(pool, reason, nodes.len(), self.now).unwrap_or(0)),
         }
     }
 
-    /// How many more of the pool's nodes may go, for each reason.
+    /// How many more of the pool's nodes may go, for each reason but repair.
     pub fn available_disruptions(&self, pool: &NodePool) -> [(DisruptionReason, usize); 3] {
         let budget = self.budget_status(pool);
-        REASONS.map(|reason| (reason, budget.available(reason).min(budget.size)))
+        [DisruptionReason::Underutilized, DisruptionReason::Empty, DisruptionReason::Drifted]
+            .map(|reason| (reason, budget.available(reason).min(budget.size)))
     }
 }

@@ -32,6 +32,11 @@ impl Eligible {
     pub fn key(&self) -> Key {
         Key::from(&self.claim.metadata)
     }
+
+    /// Whether it goes whatever its replacement costs.
+    pub fn must_go(&self) -> bool {
+        matches!(self.reason, DisruptionReason::Drifted | DisruptionReason::Unhealthy)
+    }
 }
 
 /// Whether a node's `consolidateAfter` must have passed. The preview asks both ways, to tell a node that only waits from
@@ -98,6 +103,7 @@ impl View<'_> {
             self.in_flight.backoffs.of_claim(&(&claim.metadata).into(), self.now).filter(|_| needs_replacement);
         let blocker = self
             .doubt_about(claim)
+            .or_else(|| self.unknown_in_class(claim).filter(|_| needs_replacement))
             .or(backoff.map(|until| Blocker::ReplacementFailed { until }))
             .or_else(|| self.churn(&pods, options, reason))
             .or_else(|| self.protection(claim, &node, &all, reason))
@@ -111,7 +117,7 @@ impl View<'_> {
     }
 
     /// Returns the claim's node, unless that is on its way in or out, or pods are on their way to it.
-    fn settled_node(&self, claim: &NodeClaim) -> Result<Arc<Node>, Blocker> {
+    pub(super) fn settled_node(&self, claim: &NodeClaim) -> Result<Arc<Node>, Blocker> {
         let has_started = self.is_open(claim) || self.is_given_up(claim);
         let node = self.cluster.node_of(claim).filter(|_| has_started).ok_or(Blocker::Starting)?;
         let key = Key::from(&claim.metadata);
@@ -120,6 +126,8 @@ impl View<'_> {
             || self.in_flight.removals.is_replacement(&key);
         if self.is_leaving(node) {
             Err(Blocker::Leaving)
+        } else if self.is_rebooting(claim) {
+            Err(Blocker::Rebooting)
         } else if is_awaited {
             Err(Blocker::Awaited)
         } else if self.is_shifted(claim) {
@@ -171,6 +179,9 @@ impl View<'_> {
         }
         let end = |pod: &Pod| garbled_protection(pod).map(|_| Time::NEVER).or(pod.protected_until().ok().flatten());
         let active = pods.iter().filter(|pod| pod.is_active() && !has_deadline(claim, reason));
+        if let Some((pod, key)) = active.clone().find_map(|pod| Some((&pod.key, pod.unknown_protection.as_ref()?))) {
+            return Some(Blocker::UnknownField(format!("pod {pod} has the annotation {key}")));
+        }
         let (until, pod) = active.filter_map(|pod| Some((end(pod)?, &pod.key))).max()?;
         (self.now < until).then(|| Blocker::PodProtected { pod: pod.clone(), until })
     }

@@ -4,13 +4,28 @@
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
-use joiner_api::{NodeClaim, NodeClass, NodePool, ProviderInfo, Status};
+use joiner_api::{KarpenterVersion, NodeClaim, NodeClass, NodePool, ProviderInfo, Status};
 use joiner_model::{Catalog, Key, Kind};
 
 use crate::cloud::Resolved;
+use crate::names;
 use crate::objects::claims::class_name;
+use crate::objects::pools::DriftHash;
 use crate::state::supply::classes::ClassState;
 use crate::view::View;
+
+/// A class moves to this version if Joiner cannot reproduce the hash that it has. Its claims then get the new hash, and none
+/// drifts.
+const OWN_HASH_VERSION: &str = "joiner-v1";
+
+/// Whether another controller has given the class, as it is now, a hash other than Joiner's.
+fn has_alien_hash(class: &NodeClass, own: DriftHash) -> bool {
+    let meta = &class.metadata;
+    let stored = meta.annotation(own.key);
+    let is_edited =
+        class.status.conditions.get("Ready").is_some_and(|ready| ready.observed_generation < meta.generation);
+    stored != Some(own.value) && stored != meta.annotation(names::TEMPLATE_HASH) && !is_edited
+}
 
 /// A class that can launch.
 pub struct UsableClass<'a> {
@@ -83,6 +98,25 @@ impl<'a> View<'a> {
         match failure.map(|(_, message)| message).or(stored.map(|ready| &ready.message)) {
             Some(message) => Err(unusable("UnhealthyDependents", &format!("is not ready: {message}"))),
             None => Ok(usable),
+        }
+    }
+
+    /// The hash by which the class's nodes drift. It stays at the version that the class has, so that a switch in either
+    /// direction drifts no node.
+    pub fn class_hash<'r>(&self, class: &NodeClass, resolved: &'r Resolved) -> DriftHash<'r> {
+        let kind = &self.provider().class;
+        let usual = DriftHash::of_class(self.provider(), kind.hash_version, &resolved.hash);
+        let Some(newer_version) = kind.newer_hash_version else { return usual };
+        let newer = |version| DriftHash::of_class(self.provider(), version, &resolved.newer_hash);
+        match class.metadata.annotation(kind.hash_version_annotation) {
+            Some(stored) if stored == kind.hash_version => usual,
+            Some(stored) if stored == newer_version && !has_alien_hash(class, newer(newer_version)) => {
+                newer(newer_version)
+            }
+            Some(OWN_HASH_VERSION) => newer(OWN_HASH_VERSION),
+            _ if self.settings.karpenter_version == KarpenterVersion::V1_14 => usual,
+            Some(_) => newer(OWN_HASH_VERSION),
+            None => newer(newer_version),
         }
     }
 

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_api::{DisruptionReason, NodePool};
-use joiner_model::{Key, Snapshot};
+use joiner_model::{Key, Pod, Snapshot};
 use joiner_solver::{Allowance, Candidate, ConsolidationInput};
 
 use crate::objects::claims::reservation_of;
-use crate::objects::pods::disruption_cost;
 use crate::options::pool::PoolOptions;
 use crate::view::View;
 use crate::view::budgets::BudgetStatus;
@@ -18,7 +17,7 @@ use crate::view::usage::Coverage;
 /// This is more than a reserved node costs. Such a node is paid for anyway, so giving it up saves nothing.
 const MIN_SAVING_IF_PAID_FOR: f64 = 0.001;
 
-/// One pool in one round of disruption.
+/// One pool in one round of disruption. Its nodes are either all to be repaired, or none of them.
 pub struct PoolRound {
     pub pool: Arc<NodePool>,
     pub options: PoolOptions,
@@ -87,7 +86,8 @@ impl View<'_> {
             let claim = self.claim_of_host(&host.name);
             host.closed |= claim.is_some_and(|claim| {
                 let is_replacement = self.in_flight.removals.is_replacement(&(&claim.metadata).into());
-                !self.is_open(claim) || is_replacement || claim.status.conditions.is_true("Drifted")
+                let is_unhealthy = self.cluster.node_of(claim).is_some_and(|node| self.is_unhealthy(node));
+                !self.is_open(claim) || is_replacement || is_unhealthy || claim.status.conditions.is_true("Drifted")
             });
             // A move counts on no volume that an existing node has yet to publish.
             host.is_new &= host.closed;
@@ -131,12 +131,15 @@ impl View<'_> {
             let prepaid = cover.map_or(0.0, |cover| cover.prepaid);
             let price = footprint.price - prepaid;
             let is_paid_for = prepaid > 0.0 || reservation_of(&each.claim, self.provider()).is_some();
-            let eviction_cost = cost_per_pod * disruption_cost(each.pods.iter());
+            let eviction_cost = cost_per_pod * self.disruption_cost(each.pods.iter());
             let min_saving = (round.options.min_saving.share * price)
                 .max(round.options.min_saving.usd_per_hour)
                 .max(if is_paid_for { min_saving_if_paid_for } else { 0.0 })
                 .max(round.eviction_rate * eviction_cost);
-            input.snapshot.hosts[host].pods.retain(|pod| !pod.is_buffer_unit() && !self.will_move(pod));
+            // Repair moves even the pods that are protected.
+            let moves =
+                |pod: &Pod| self.will_move(pod) || each.reason == DisruptionReason::Unhealthy && pod.is_reschedulable();
+            input.snapshot.hosts[host].pods.retain(|pod| !pod.is_buffer_unit() && !moves(pod));
             let first_pod = input.snapshot.pods.len();
             input.snapshot.pods.extend(each.pods.iter().cloned());
             input.candidates.push(Candidate {
@@ -150,22 +153,27 @@ impl View<'_> {
                 price,
                 min_saving,
                 eviction_cost,
-                is_outdated: each.reason == DisruptionReason::Drifted,
+                is_outdated: each.must_go(),
                 is_wanted: self.in_flight.candidates.since().contains_key(&key),
             });
             search.claims.push(key);
         }
+        let is_repair = round.eligible.iter().any(|each| each.reason == DisruptionReason::Unhealthy);
         input.allowances.push(Allowance {
             at_most: round.budget.allowance(DisruptionReason::Underutilized),
             to_save: round.budget.available(DisruptionReason::Underutilized),
-            to_update: round.budget.available(DisruptionReason::Drifted),
+            to_update: round.budget.available(if is_repair {
+                DisruptionReason::Unhealthy
+            } else {
+                DisruptionReason::Drifted
+            }),
         });
     }
 
     fn cost_per_pod(&self, pool: &NodePool) -> f64 {
         let claims = || self.cluster.claims_in(&pool.metadata.name);
         let disruption: f64 =
-            claims().map(|claim| disruption_cost(self.cluster.pods_on(&claim.status.node_name))).sum();
+            claims().map(|claim| self.disruption_cost(self.cluster.pods_on(&claim.status.node_name))).sum();
         claims().filter_map(|claim| self.price_of(claim)).sum::<f64>() / disruption.max(1.0)
     }
 }

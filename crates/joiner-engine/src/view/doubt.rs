@@ -65,7 +65,8 @@ impl<'a> View<'a> {
                 || bears_on_all(object)
                 || pods.any(|pod| pod.is_reschedulable() && bears_on(object, pod))
         };
-        self.cluster.unreadable().values().find(concerns_claim).map(|object| Blocker::Unreadable(object.to_string()))
+        let unreadable = self.cluster.unreadable().values().find(concerns_claim);
+        unreadable.map(|object| Blocker::Unreadable(object.to_string())).or_else(|| self.unknown_protection(claim))
     }
 
     /// Whether a claim may exist that the engine does not know.

@@ -8,7 +8,7 @@ use joiner_api::{NodeClaim, NodePool, Requirement, keys};
 use joiner_model::{Key, OfferingKey, Pod};
 
 use crate::names;
-use crate::objects::pools::{DriftHash, pool_drift};
+use crate::objects::pools::pool_drift;
 use crate::options::pool::PoolOptions;
 use crate::time::minutes;
 use crate::view::View;
@@ -30,7 +30,9 @@ impl View<'_> {
     pub fn drift(&self, claim: &NodeClaim) -> Drift {
         let Some(pool) = self.cluster.pool_of(claim) else { return Drift::Undecided };
         let stored = claim.status.conditions.get("Drifted").map(|drifted| drifted.reason.as_str());
-        if stored == Some(NEVER_INITIALIZED) && !self.is_overdue(claim) {
+        if pool.metadata.unknown_value_problem().is_some() {
+            Drift::Undecided
+        } else if stored == Some(NEVER_INITIALIZED) && !self.is_overdue(claim) {
             Drift::InSync
         } else if let Some(reason) = pool_drift(pool, &claim.metadata).or_else(|| self.opt_in_drift(claim, pool)) {
             Drift::Drifted(reason)
@@ -44,7 +46,11 @@ impl View<'_> {
     fn class_drift(&self, claim: &NodeClaim, class_name: &str, stored: Option<&str>) -> Drift {
         let Ok(class) = self.usable_class(class_name) else { return Drift::Undecided };
         let meta = &claim.metadata;
-        if DriftHash::of_class(self.provider(), &class.resolved.hash).differs_from(meta) {
+        // An unknown field may select other images or subnets than Joiner has found.
+        if class.class.metadata.heeded_unknown_fields().next().is_some() {
+            return Drift::Undecided;
+        }
+        if self.class_hash(class.class, class.resolved).differs_from(meta) {
             return Drift::Drifted("NodeClassDrift");
         }
         if class.resolved.is_stale {

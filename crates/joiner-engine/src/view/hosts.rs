@@ -59,6 +59,7 @@ impl<'a> View<'a> {
     fn is_on_doomed_node(&self, pod: &Pod) -> bool {
         let Some(claim) = pod.node.as_deref().and_then(|node| self.claim_of_host(node)) else { return false };
         termination_deadline(claim).is_some_and(|deadline| deadline <= self.now)
+            || self.is_being_repaired(claim) && !self.is_staying(claim)
             || self.in_flight.interruptions.notice_of(claim).is_some_and(Notice::is_imminent)
     }
 

@@ -7,7 +7,7 @@ use joiner_model::{CapacityType, Catalog, Offering, OfferingId, OfferingKey, Res
 
 use crate::cloud::LaunchSpec;
 use crate::names;
-use crate::objects::claims::{chosen_options, class_name, max_price, reservation_of};
+use crate::objects::claims::{chosen_options, class_name, device_drivers, max_price, reservation_of};
 use crate::objects::pools::pool_hash;
 use crate::state::supply::exclusions::Exclusions;
 use crate::view::View;
@@ -158,6 +158,9 @@ impl View<'_> {
     /// Says what to ask the cloud for, to launch this claim now.
     pub fn launch_spec(&self, claim: &NodeClaim) -> Result<LaunchSpec, NoLaunch> {
         let meta = &claim.metadata;
+        if meta.unknown_value_problem().is_some() {
+            return Err(NoLaunch::NotYet);
+        }
         if meta.is_deleting() || !meta.has_finalizer(keys::FINALIZER) || self.forbidden_by_pool(claim).is_some() {
             return Err(NoLaunch::NotYet);
         }
@@ -189,6 +192,11 @@ impl View<'_> {
         let mut devices = Resources::default();
         for name in self.provider().launch_resources {
             devices.set(name, requests.get(name).min(1));
+        }
+        for (driver, name) in self.provider().driver_resources {
+            if device_drivers(claim).any(|requested| requested == *driver) {
+                devices.set(name, 1);
+            }
         }
         Ok(LaunchSpec {
             class: class.class.clone(),

@@ -10,9 +10,11 @@
 //! | `launch_choices`, `reservations` | What may this claim be launched as? |
 //! | `usage`, `overshoot` | What is left of limits, caps and commitments? |
 //! | `static_pools`, `buffers` | Which nodes and units should there be? |
-//! | `doubt` | Is too little known to delete this? |
+//! | `doubt`, `unknown_fields` | Is too little known to delete this? |
 //! | `drift`, `repair` | Is this node outdated, or broken? |
 //! | `budgets`, `candidates`, `consolidation` | Which nodes may be disrupted? |
+//! | `terminate_first` | May this node go before its replacement comes? |
+//! | `deletion_costs` | What does it cost to move these pods, and which should a ReplicaSet remove first? |
 //! | `evictions` | Would the eviction API let this pod go? |
 //! | `volumes` | Has this node brought its local volumes, and do they keep it? |
 //! | `verdicts` | What would become of each node, given time? |
@@ -25,6 +27,7 @@ pub mod candidates;
 pub mod classes;
 pub mod consolidation;
 mod daemons;
+pub mod deletion_costs;
 mod demand;
 mod doubt;
 mod drains;
@@ -35,11 +38,13 @@ pub mod gauges;
 pub mod hosts;
 pub mod launch_choices;
 pub mod overshoot;
-mod repair;
+pub mod repair;
 mod reservations;
 pub mod snapshot;
 pub mod static_pools;
 mod surplus;
+mod terminate_first;
+pub mod unknown_fields;
 pub mod usage;
 pub mod verdicts;
 mod volumes;

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use joiner_api::{Meta, NodePool, Operator, Requirement, keys};
 use joiner_model::limits::SPOT_CPU;
-use joiner_model::{Node, Pod, Pool, Resources, Snapshot};
+use joiner_model::{Devices, Node, Pod, Pool, Resources, Snapshot};
 
+use crate::objects::claims::device_drivers;
 use crate::view::View;
 
 /// This is below any weight that a pool can have.
@@ -66,11 +67,25 @@ impl<'a> View<'a> {
             commitments: self.coverage().commitments,
             min_priority: self.supply.options().min_priority,
             choice: self.supply.options().choice,
-            devices: self.settings.features.devices.then(|| supporting.devices.clone()),
+            devices: self.settings.features.devices.then(|| self.devices()),
             storage: supporting.storage.clone(),
             namespaces: supporting.namespaces.clone(),
             ..Snapshot::default()
         }
+    }
+
+    /// The published devices, and those that starting nodes were launched for and have yet to publish.
+    fn devices(&self) -> Arc<Devices> {
+        let mut devices = self.cluster.supporting().devices.clone();
+        for claim in self.cluster.claims().values().filter(|claim| !claim.is_initialized()) {
+            let host = self.cluster.node_of(claim).map_or(&claim.metadata.name, |node| &node.metadata.name);
+            for driver in device_drivers(claim) {
+                if let Some((catalog, id)) = self.offering_of(claim).filter(|_| !devices.has_published(driver, host)) {
+                    Arc::make_mut(&mut devices).expect(host, driver, &catalog.instance_type(id).devices);
+                }
+            }
+        }
+        devices
     }
 
     /// The pool as the solver sees it, if it can launch. The `caps` are what is left of the cluster's.

@@ -10,7 +10,6 @@ use joiner_model::{CapacityType, HostPort, PlannedNode, Pod, Pool, Resources, Sc
 use joiner_solver::Options;
 
 use crate::objects::nodes::has_do_not_disrupt;
-use crate::objects::pods::disruption_cost;
 use crate::view::View;
 
 /// New nodes for a static pool. The snapshot has only that pool.
@@ -20,6 +19,13 @@ pub struct StaticPlan {
     pub nodes: Vec<PlannedNode>,
     /// Why there are fewer than were wanted.
     pub obstacle: Option<String>,
+}
+
+/// Whether a plan may count on the place that a replaced node has in its pool's limit and in its reservation.
+#[derive(Clone, Copy, PartialEq)]
+enum Vacancy {
+    None,
+    OfReplaced,
 }
 
 /// The zone that a claim is in, or is bound for.
@@ -72,6 +78,21 @@ impl<'a> View<'a> {
 
     /// Plans `wanted` more nodes. The `replaced` claim counts neither in its zone nor against the caps.
     pub fn plan_static(&self, pool: &NodePool, wanted: usize, replaced: Option<&NodeClaim>) -> StaticPlan {
+        self.plan_static_within(pool, wanted, replaced, Vacancy::None)
+    }
+
+    /// Whether the claim's node could be replaced once it has gone.
+    pub fn has_successor_once_gone(&self, pool: &NodePool, claim: &NodeClaim) -> bool {
+        !self.plan_static_within(pool, 1, Some(claim), Vacancy::OfReplaced).nodes.is_empty()
+    }
+
+    fn plan_static_within(
+        &self,
+        pool: &NodePool,
+        wanted: usize,
+        replaced: Option<&NodeClaim>,
+        vacancy: Vacancy,
+    ) -> StaticPlan {
         let name = &pool.metadata.name;
         let mut caps = self.cap_headroom();
         if let Some(claim) = replaced {
@@ -84,10 +105,14 @@ impl<'a> View<'a> {
         // Here `limits.nodes` counts the nodes that are leaving too.
         if let Some((_, left)) = usable.headroom.iter_mut().find(|(limit, _)| limit == "nodes") {
             *left -= self.cluster.claims_in(name).filter(|claim| !self.is_staying(claim)).count() as i64;
+            *left += i64::from(vacancy == Vacancy::OfReplaced);
         }
         let type_matters = !caps.is_empty() || usable.mix.is_some() || self.pool_options(name).replaces_for_daemons;
         let pods = self.placeholders(&usable, wanted, replaced);
-        let snapshot = Snapshot { pods, pools: vec![usable], min_priority: None, ..self.empty_snapshot() };
+        let mut snapshot = Snapshot { pods, pools: vec![usable], min_priority: None, ..self.empty_snapshot() };
+        if let Some(claim) = replaced.filter(|_| vacancy == Vacancy::OfReplaced) {
+            self.release_reservation(claim, &mut snapshot);
+        }
         let mut plan = joiner_solver::solve(&snapshot, Options { respect_preferences: true, ..self.settings.solver });
         let usable = &snapshot.pools[0];
         for node in &mut plan.nodes {
@@ -170,6 +195,6 @@ impl<'a> View<'a> {
         let lifetime = claim.spec.expire_after.as_deref().and_then(parse_duration);
         let spent =
             lifetime.map_or(0.0, |span| self.now.since(claim.metadata.created()).div_duration_f64(span).min(1.0));
-        RankedClaim { claim, occupancy, cost: (disruption_cost(pods()) * (1.0 - spent) * 1e6) as u64 }
+        RankedClaim { claim, occupancy, cost: (self.disruption_cost(pods()) * (1.0 - spent) * 1e6) as u64 }
     }
 }

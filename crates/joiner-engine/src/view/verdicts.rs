@@ -74,6 +74,9 @@ impl View<'_> {
     /// Adds the node to its pool's round, unless something keeps it.
     fn join_round(&self, node: &Node, rounds: &mut BTreeMap<&str, PoolRound>) -> Result<NodeVerdict, Blocker> {
         let claim = self.cluster.claim_of(node).ok_or(Blocker::Unmanaged(self.class_kind()))?;
+        if self.is_rebooting(claim) {
+            return Err(Blocker::Rebooting);
+        }
         // Another process's command shows only in this condition.
         if self.is_leaving(node) || claim.status.conditions.is_true("DisruptionReason") {
             return Err(Blocker::Leaving);

@@ -54,14 +54,19 @@ struct Wanted {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct WireRequest {
     name: String,
     exactly: Option<Exactly>,
+    #[serde(default)]
+    first_available: Vec<Exactly>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct Exactly {
+    /// Only an alternative has a name of its own.
+    name: String,
     device_class_name: String,
     selectors: Vec<Selector>,
     allocation_mode: String,
@@ -79,17 +84,21 @@ struct Constraint {
 impl From<ClaimSpec> for DeviceClaim {
     fn from(ClaimSpec { devices }: ClaimSpec) -> Self {
         let mut claim = Self::default();
-        for WireRequest { name, exactly } in devices.requests {
-            match exactly {
-                Some(each) => claim.requests.push(Request {
-                    name,
-                    class: each.device_class_name.as_str().into(),
-                    selectors: expressions(each.selectors),
-                    count: (each.allocation_mode != "All").then(|| each.count.unwrap_or(1)),
-                    capacity: each.capacity.requests,
-                }),
-                None => claim.unsupported = Some("a request without `exactly`, such as firstAvailable"),
+        for WireRequest { name, exactly, first_available } in devices.requests {
+            let request = |each: Exactly| Request {
+                name: if each.name.is_empty() { name.clone() } else { format!("{name}/{}", each.name) },
+                class: each.device_class_name.as_str().into(),
+                selectors: expressions(each.selectors),
+                count: (each.allocation_mode != "All").then(|| each.count.unwrap_or(1)),
+                capacity: each.capacity.requests,
+            };
+            // The first snapshots kept no field of an alternative.
+            let known = exactly.into_iter().chain(first_available).filter(|each| !each.device_class_name.is_empty());
+            let alternatives: Vec<Request> = known.map(request).collect();
+            if alternatives.is_empty() {
+                claim.unsupported = Some("a request with no deviceClassName under `exactly` or `firstAvailable`");
             }
+            claim.requests.push(alternatives);
         }
         for Constraint { requests, match_attribute } in devices.constraints {
             match match_attribute {

@@ -2,6 +2,7 @@
 //!
 //! [`Decoder`] dispatches by kind. Each submodule has private `Wire*` structs that mirror the JSON, and converts them.
 
+mod default_spreads;
 mod devices;
 mod others;
 mod pod;
@@ -13,12 +14,14 @@ mod unreadable;
 use std::hash::Hash;
 use std::sync::Arc;
 
-use joiner_api::{CapacityBuffer, Labels, NodeClaim, NodeOverlay, NodePool};
+use joiner_api::unknown::{read_tolerantly, read_with_path};
+use joiner_api::{CapacityBuffer, Labels, NodeClaim, NodeOverlay, NodePool, crd};
 use rustc_hash::FxHashSet;
-use serde::de::Error;
+use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
+pub use self::default_spreads::DefaultSpreads;
 pub(crate) use self::requests::PodResources;
 pub use self::unreadable::Unreadable;
 use crate::{Key, Kind, LimitRange, Object, Owner, Pod, PodMetricsInfo, SchedulingSpec};
@@ -48,11 +51,11 @@ impl Decoder {
                 (found.template.key.clone(), Object::Template(Arc::new(found)))
             }
             Kind::NodeOverlay => {
-                let overlay = NodeOverlay::deserialize(source)?;
+                let overlay: NodeOverlay = custom_resource(source, crd::overlay_schema())?;
                 ((&overlay.metadata).into(), Object::Overlay(Arc::new(overlay)))
             }
             Kind::CapacityBuffer => {
-                let buffer = CapacityBuffer::deserialize(source)?;
+                let buffer: CapacityBuffer = custom_resource(source, crd::buffer_schema())?;
                 ((&buffer.metadata).into(), Object::Buffer(Arc::new(buffer)))
             }
             Kind::DeviceClass => devices::class(source)?,
@@ -60,11 +63,11 @@ impl Decoder {
             Kind::ResourceClaimTemplate => devices::claim_template(source)?,
             Kind::ResourceSlice => devices::slice(source)?,
             Kind::NodeClaim => {
-                let claim = NodeClaim::deserialize(source)?;
+                let claim: NodeClaim = custom_resource(source, crd::claim_schema())?;
                 ((&claim.metadata).into(), Object::Claim(Arc::new(claim)))
             }
             Kind::NodePool => {
-                let pool = NodePool::deserialize(source)?;
+                let pool: NodePool = custom_resource(source, crd::pool_schema())?;
                 ((&pool.metadata).into(), Object::Pool(Arc::new(pool)))
             }
             Kind::NodeClass(provider) => {
@@ -95,7 +98,13 @@ impl Decoder {
     }
 }
 
+/// Reads an object that may have the fields and values of a newer Karpenter. An error names its field.
+fn custom_resource<'de, D: Deserializer<'de>, T: DeserializeOwned>(source: D, schema: &Value) -> Result<T, D::Error> {
+    read_tolerantly(Value::deserialize(source)?, schema, read_with_path).map_err(D::Error::custom)
+}
+
 /// One copy of each distinct value that is still in use.
+#[derive(Clone, Debug)]
 struct Shared<T> {
     values: FxHashSet<Arc<T>>,
     sweep_at: usize,

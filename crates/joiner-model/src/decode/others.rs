@@ -31,11 +31,18 @@ pub(super) fn node<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
         unschedulable: bool,
     }
     #[derive(Default, Deserialize)]
-    #[serde(default)]
+    #[serde(rename_all = "camelCase", default)]
     struct Status {
         capacity: Quantities,
         allocatable: Quantities,
         conditions: Vec<WireCondition>,
+        node_info: NodeInfo,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct NodeInfo {
+        #[serde(rename = "bootID")]
+        boot_id: String,
     }
     let Wire::<Spec, Status> { metadata, spec, status } = Wire::deserialize(source)?;
     let mut conditions = joiner_api::Conditions::default();
@@ -51,6 +58,7 @@ pub(super) fn node<'de, D: Deserializer<'de>>(source: D) -> Decoded<D::Error> {
         metadata,
         provider_id: spec.provider_id,
         taints: spec.taints,
+        boot_id: status.node_info.boot_id,
         cordoned: spec.unschedulable,
         capacity: (&status.capacity).into(),
         allocatable: (&status.allocatable).into(),

@@ -259,10 +259,9 @@ impl WirePod {
             started: status.start_time,
             deleted: meta.deletion_timestamp,
             do_not_disrupt: meta.annotations.remove(keys::DO_NOT_DISRUPT).map(Into::into),
-            deletion_cost: meta
-                .annotation("controller.kubernetes.io/pod-deletion-cost")
-                .and_then(|text| text.parse().ok())
-                .unwrap_or(0),
+            unknown_protection: meta.unknown_protection().map(Into::into),
+            disruption_cost: meta.annotation(keys::DISRUPTION_COST).and_then(|text| text.parse().ok()),
+            deletion_cost: meta.annotation(keys::POD_DELETION_COST).and_then(|text| text.parse().ok()),
             surge: surge(&meta),
             metrics_info,
             uid: meta.uid.into(),

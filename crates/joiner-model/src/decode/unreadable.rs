@@ -67,8 +67,8 @@ impl Decoder {
         let mut track = serde_path_to_error::Track::new();
         let error = match self.decode(kind, serde_path_to_error::Deserializer::new(&document, &mut track)) {
             Ok(decoded) => return Some(decoded),
-            // The provider has named the field already.
-            Err(error) if matches!(kind, Kind::NodeClass(_)) => error.to_string(),
+            // These errors name their field already.
+            Err(error) if kind.is_custom_resource() => error.to_string(),
             Err(error) => format!("{}: {error}", track.path()),
         };
         let identity = identity(&document)?;

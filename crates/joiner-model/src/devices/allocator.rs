@@ -8,14 +8,13 @@ use joiner_api::Quantity;
 use rustc_hash::FxHashMap;
 
 use super::selectors::Selectors;
-use super::{
-    Allocated, Allocation, ClaimRef, Device, DeviceClaim, DeviceProblem, Devices, MatchAttribute, Request, Slice,
-    qualified,
-};
+use super::{Allocated, Allocation, Device, DeviceClaim, DeviceProblem, Devices, Request, Slice, qualified};
 use crate::{Key, NodeRule, Pod};
 
 /// This limit ends a search among many alike devices that cannot succeed.
 const MAX_STEPS: usize = 20_000;
+/// Two requests with Kubernetes' most alternatives make this many.
+const MAX_CHOICES: usize = 64;
 /// Kubernetes' limit for one claim.
 const MAX_DEVICES: usize = 32;
 
@@ -67,6 +66,11 @@ pub struct Allocator<'a> {
 
 impl<'a> Allocator<'a> {
     pub fn new(devices: &'a Devices) -> Self {
+        Self::with_slices(devices, devices.current_slices())
+    }
+
+    /// Allocates from these slices alone.
+    pub(super) fn with_slices(devices: &'a Devices, slices: impl Iterator<Item = &'a Slice>) -> Self {
         let mut allocator = Self {
             devices,
             units: Vec::new(),
@@ -77,7 +81,7 @@ impl<'a> Allocator<'a> {
             verdicts: FxHashMap::default(),
         };
         let mut indices: FxHashMap<[&str; 3], usize> = FxHashMap::default();
-        for slice in devices.current_slices() {
+        for slice in slices {
             allocator.counters.extend(counters(slice, &slice.counters));
             for device in &slice.devices {
                 indices.insert([&slice.driver, &slice.pool, &device.name], allocator.units.len());
@@ -109,7 +113,7 @@ impl<'a> Allocator<'a> {
         let mut grants = Vec::new();
         let mut open = Vec::new();
         for reference in &pod.device_claims {
-            let (key, claim) = self.find(pod, reference)?;
+            let (key, claim) = self.devices.claim_of(pod, reference)?;
             let granted = key.as_ref().and_then(|key| self.granted.get(key));
             match granted.or(claim.allocation.as_ref().filter(|_| !is_freed(claim))) {
                 Some(allocation) => grants.push(Grant { claim: key, allocation: allocation.clone() }),
@@ -118,15 +122,9 @@ impl<'a> Allocator<'a> {
             }
         }
         let claims: Vec<&DeviceClaim> = open.iter().map(|(_, claim)| *claim).collect();
-        let slots = self.slots(&claims, node, admits)?;
-        let mut rules: Vec<&NodeRule> = grants.iter().flat_map(|grant| &grant.allocation.rules).collect();
-        let mut search = Search { claims: &claims, slots: &slots, picks: Vec::new(), steps: 0 };
-        if !admits(&rules) || !search.complete(self, &mut rules, admits) {
-            return Err(DeviceProblem::NoneFree);
-        }
-        for (index, (claim, _)) in open.into_iter().enumerate() {
-            let picked = slots.iter().zip(&search.picks).filter(|(slot, _)| slot.claim == index);
-            let allocation = self.allocation(picked.map(|(slot, pick)| &slot.options[*pick]));
+        let rules: Vec<&NodeRule> = grants.iter().flat_map(|grant| &grant.allocation.rules).collect();
+        let allocations = self.allocate_claims(&claims, node, &rules, admits)?;
+        for ((claim, _), allocation) in open.into_iter().zip(allocations) {
             if let Some(key) = &claim {
                 self.granted.insert(key.clone(), allocation.clone());
             }
@@ -135,19 +133,42 @@ impl<'a> Allocator<'a> {
         Ok(grants)
     }
 
-    fn find(&self, pod: &Pod, reference: &ClaimRef) -> Result<(Option<Key>, &'a DeviceClaim), DeviceProblem> {
-        let (known, name, missing) = match reference {
-            ClaimRef::Named(name) => (&self.devices.claims, name, name.clone()),
-            ClaimRef::FromTemplate(name) => (&self.devices.templates, name, format!("from the template {name}")),
-        };
-        let key = Key::new(&pod.spec.namespace, name);
-        let claim = known.get(&key).ok_or(DeviceProblem::ClaimMissing(missing))?;
-        Ok((matches!(reference, ClaimRef::Named(_)).then_some(key), claim))
+    /// Whether this allocator has given devices to the claim.
+    pub fn has_granted(&self, claim: &Key) -> bool {
+        self.granted.contains_key(claim)
+    }
+
+    /// Allocates all of the claims or none, on a node that also passes `rules`. Earlier alternatives are tried first.
+    pub(super) fn allocate_claims(
+        &mut self,
+        claims: &[&'a DeviceClaim],
+        node: Option<&str>,
+        rules: &[&NodeRule],
+        admits: Admits,
+    ) -> Result<Vec<Allocation>, DeviceProblem> {
+        if let Some(field) = claims.iter().find_map(|claim| claim.unsupported) {
+            return Err(DeviceProblem::Unsupported(field));
+        }
+        for requests in choices(claims) {
+            let slots = match self.slots(&requests, node, admits) {
+                Err(DeviceProblem::NoneFree) => continue,
+                slots => slots?,
+            };
+            let mut search = Search { claims, slots: &slots, picks: Vec::new(), steps: 0 };
+            if admits(rules) && search.complete(self, &mut rules.to_vec(), admits) {
+                let allocation_of = |claim: usize| {
+                    let picked = slots.iter().zip(&search.picks).filter(|(slot, _)| slot.claim == claim);
+                    self.allocation(picked.map(|(slot, pick)| &slot.options[*pick]))
+                };
+                return Ok((0..claims.len()).map(allocation_of).collect());
+            }
+        }
+        Err(DeviceProblem::NoneFree)
     }
 
     fn slots(
         &mut self,
-        claims: &[&'a DeviceClaim],
+        requests: &[(usize, &'a Request)],
         node: Option<&str>,
         admits: Admits,
     ) -> Result<Vec<Slot<'a>>, DeviceProblem> {
@@ -155,18 +176,13 @@ impl<'a> Allocator<'a> {
         let mut reached: Vec<usize> = places.filter_map(|place| self.by_node.get(&place)).flatten().copied().collect();
         reached.retain(|index| self.units[*index].device.node_rule.as_ref().is_none_or(|rule| admits(&[rule])));
         let mut slots = Vec::new();
-        for (index, claim) in claims.iter().enumerate() {
-            if let Some(field) = claim.unsupported {
-                return Err(DeviceProblem::Unsupported(field));
+        for &(claim, request) in requests {
+            let options = self.options(request, &reached)?;
+            let count = request.count.unwrap_or(options.len().max(1));
+            if count > options.len().min(MAX_DEVICES) {
+                return Err(DeviceProblem::NoneFree);
             }
-            for request in &claim.requests {
-                let options = self.options(request, &reached)?;
-                let count = request.count.unwrap_or(options.len().max(1));
-                if count > options.len().min(MAX_DEVICES) {
-                    return Err(DeviceProblem::NoneFree);
-                }
-                slots.extend((0..count).map(|_| Slot { claim: index, request, options: options.clone() }));
-            }
+            slots.extend((0..count).map(|_| Slot { claim, request, options: options.clone() }));
         }
         Ok(slots)
     }
@@ -244,6 +260,20 @@ impl<'a> Allocator<'a> {
     }
 }
 
+/// The ways to choose one alternative of each request, the most preferred first. Each request comes with its claim's index.
+fn choices<'a>(claims: &[&'a DeviceClaim]) -> Vec<Vec<(usize, &'a Request)>> {
+    let mut choices = vec![Vec::new()];
+    for (index, claim) in claims.iter().enumerate() {
+        for alternatives in &claim.requests {
+            let longer = choices.iter().flat_map(|chosen| {
+                alternatives.iter().map(move |request| [chosen.as_slice(), &[(index, request)]].concat())
+            });
+            choices = longer.take(MAX_CHOICES).collect();
+        }
+    }
+    choices
+}
+
 fn counters<'a>(slice: &'a Slice, sets: &'a super::CounterSets) -> impl Iterator<Item = ([&'a str; 4], i64)> {
     sets.iter().flat_map(move |(set, amounts)| {
         amounts.iter().map(move |(name, amount)| ([&*slice.driver, &*slice.pool, &**set, &**name], amount.milli()))
@@ -308,10 +338,9 @@ impl<'a> Search<'_, 'a> {
 
     /// Whether the device has each attribute that the claim's devices must agree on, as the others have it.
     fn agrees(&self, allocator: &Allocator, slot: &Slot, device: &Device) -> bool {
-        self.claims[slot.claim].match_attributes.iter().all(|MatchAttribute { name, requests }| {
-            let is_bound = |each: &Slot| {
-                each.claim == slot.claim && (requests.is_empty() || requests.contains(&each.request.name))
-            };
+        self.claims[slot.claim].match_attributes.iter().all(|constraint| {
+            let name = &constraint.name;
+            let is_bound = |each: &Slot| each.claim == slot.claim && constraint.binds(each.request);
             let mut others = self.slots.iter().zip(&self.picks).filter(|(other, _)| is_bound(other));
             let own = device.attributes.get(name);
             !is_bound(slot)

@@ -1,9 +1,11 @@
 //! Dynamic resource allocation: the devices that drivers publish, and the claims that pods make on them.
 //!
-//! This module holds the data, which `decode` fills in. [`Allocator`] matches claims to devices.
+//! This module holds the data, which `decode` fills in. [`Allocator`] matches claims to devices, and
+//! [`DeviceTemplates`] are the devices of a node that is yet to be launched.
 
 mod allocator;
 mod selectors;
+mod templates;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -13,7 +15,8 @@ use joiner_api::{Quantities, Quantity};
 use serde::Deserialize;
 
 pub use self::allocator::{Allocator, Grant};
-use crate::{Key, NodeRule};
+pub use self::templates::{DeviceFit, DeviceTemplates};
+use crate::{Key, NodeRule, Pod};
 
 /// A pod's reference to a ResourceClaim.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,14 +32,15 @@ pub struct Devices {
     /// The ResourceClaimTemplates, which only manifests supply. In a cluster, a pod waits until its claim has been
     /// made.
     pub templates: BTreeMap<Key, Arc<DeviceClaim>>,
-    pub(crate) slices: BTreeMap<Key, Arc<Slice>>,
+    pub slices: BTreeMap<Key, Arc<Slice>>,
     /// Each DeviceClass's selectors.
     pub(crate) classes: BTreeMap<Key, Vec<String>>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct DeviceClaim {
-    pub(crate) requests: Vec<Request>,
+    /// Each request is a list of alternatives, of which the first that can be met is taken.
+    pub(crate) requests: Vec<Vec<Request>>,
     pub(crate) match_attributes: Vec<MatchAttribute>,
     pub(crate) unsupported: Option<&'static str>,
     pub allocation: Option<Allocation>,
@@ -45,15 +49,16 @@ pub struct DeviceClaim {
 }
 
 /// A `matchAttribute` constraint: the devices of some requests must have the same value of an attribute.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct MatchAttribute {
     pub name: String,
     /// The names of the requests that are bound. An empty list binds all of them.
     pub requests: Vec<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Request {
+    /// The name of an alternative is `request/alternative`.
     pub name: String,
     pub class: Key,
     pub selectors: Vec<String>,
@@ -82,7 +87,7 @@ pub(crate) struct Allocated {
 /// Named amounts, by the name of their set.
 pub(crate) type CounterSets = Vec<(String, Quantities)>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Slice {
     pub(crate) driver: String,
     pub(crate) pool: String,
@@ -95,7 +100,7 @@ pub struct Slice {
 }
 
 /// A device of a slice. Its attributes and capacities are stored under their full names, `domain/name`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Device {
     pub name: String,
     /// The node that it is part of.
@@ -118,14 +123,14 @@ pub(crate) struct Attribute {
     pub version: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub(crate) struct Capacity {
     pub value: Quantity,
     request_policy: RequestPolicy,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct RequestPolicy {
     default: Option<Quantity>,
@@ -133,12 +138,29 @@ struct RequestPolicy {
     valid_range: Option<ValidRange>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 struct ValidRange {
     min: Quantity,
     max: Option<Quantity>,
     step: Option<Quantity>,
+}
+
+impl DeviceClaim {
+    /// Whether the two ask for the same devices, whatever they have been given.
+    pub fn asks_same_as(&self, other: &Self) -> bool {
+        self.requests == other.requests
+            && self.match_attributes == other.match_attributes
+            && self.unsupported == other.unsupported
+    }
+}
+
+impl MatchAttribute {
+    /// The name of a request covers all its alternatives.
+    pub(crate) fn binds(&self, request: &Request) -> bool {
+        let parent = request.name.split('/').next();
+        self.requests.is_empty() || self.requests.iter().any(|name| *name == request.name || Some(&**name) == parent)
+    }
 }
 
 impl Capacity {
@@ -164,6 +186,17 @@ pub(crate) fn qualified(driver: &str, name: &str) -> String {
 }
 
 impl Devices {
+    /// The claim that a pod refers to, and its key unless it is yet to be made from a template.
+    pub fn claim_of(&self, pod: &Pod, reference: &ClaimRef) -> Result<(Option<Key>, &DeviceClaim), DeviceProblem> {
+        let (known, name, missing) = match reference {
+            ClaimRef::Named(name) => (&self.claims, name, name.clone()),
+            ClaimRef::FromTemplate(name) => (&self.templates, name, format!("from the template {name}")),
+        };
+        let key = Key::new(&pod.spec.namespace, name);
+        let claim = known.get(&key).ok_or(DeviceProblem::ClaimMissing(missing))?;
+        Ok((matches!(reference, ClaimRef::Named(_)).then_some(key), claim))
+    }
+
     /// The slices of each pool's newest generation, if all of them are there.
     fn current_slices(&self) -> impl Iterator<Item = &Slice> {
         let mut pools: BTreeMap<(&str, &str), Vec<&Slice>> = BTreeMap::new();
@@ -193,6 +226,8 @@ pub enum DeviceProblem {
     /// The expression, and what is wrong with it.
     Selector(String, String),
     NoneFree,
+    /// Another pod with the same claim gets a new node first.
+    SharedWithNewNode,
 }
 
 impl fmt::Display for DeviceProblem {
@@ -205,6 +240,9 @@ impl fmt::Display for DeviceProblem {
             Self::Unsupported(field) => write!(f, "its ResourceClaim uses {field}, which Joiner does not support"),
             Self::Selector(expression, error) => {
                 write!(f, "the device selector {:?} fails: {error}", expression.chars().take(200).collect::<String>())
+            }
+            Self::SharedWithNewNode => {
+                f.write_str("it shares a ResourceClaim with a pod that gets a new node, and follows that pod there")
             }
             Self::NoneFree => f.write_str(
                 "no node with room for it, new or existing, reaches enough free devices for its resource claims",

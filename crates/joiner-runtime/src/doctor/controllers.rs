@@ -8,7 +8,7 @@ use joiner_engine::names::PAUSED;
 use serde_json::Value;
 
 use super::{Check, Verdict, text};
-use crate::flags::{LEASE_NAME, boolean};
+use crate::flags::{GATES, Gates, LEASE_NAME, boolean};
 use crate::{Api, ApiError};
 
 pub struct Controller {
@@ -17,6 +17,7 @@ pub struct Controller {
     pub account: String,
     pub is_joiner: bool,
     pub is_shadow: bool,
+    pub gates: Option<Gates>,
     /// This is `None` without leader election.
     pub lease: Option<LeaseRef>,
 }
@@ -65,6 +66,7 @@ fn controller(deployment: &Value) -> Option<Controller> {
         is_joiner: is_named("joiner", container)
             || text(deployment, "/metadata/labels/helm.sh~1chart").starts_with("joiner-"),
         is_shadow: is_on("shadow"),
+        gates: setting(container, "feature-gates").and_then(|list| list.parse().ok()),
         lease: (!is_on("disable-leader-election")).then_some(lease),
     })
 }
@@ -143,4 +145,15 @@ pub async fn namespaces(api: &Api, found: &[Controller], check: &mut Check) -> R
         );
     }
     Ok(())
+}
+
+/// Reports the gates that a controller has on and that Joiner lacks.
+pub fn unknown_gates(found: &[Controller], check: &mut Check) {
+    for Controller { namespace, name, gates, .. } in found {
+        let Some(gates) = gates else { continue };
+        for (gate, _) in gates.unknown(&GATES).filter(|(gate, _)| gates.get(gate) == Some(true)) {
+            let message = format!("{namespace}/{name} has the feature gate {gate} on, which Joiner does not know");
+            check.add(Verdict::Warning, message, "see that you can do without that feature, or upgrade Joiner");
+        }
+    }
 }

@@ -145,9 +145,10 @@ pub async fn examine(api: &Api, provider: &'static ProviderInfo, flags: &DoctorF
     ));
     // Once Joiner runs alone, the switch is over.
     if found.iter().any(|each| !each.is_joiner) || !found.iter().any(|each| !each.is_shadow) {
-        run!("switch", "no workload is treated otherwise than by Karpenter", |check| differences::check(
-            api, &mut check
-        ));
+        run!("switch", "no workload is treated otherwise than by Karpenter", |check| {
+            controllers::unknown_gates(&found, &mut check);
+            differences::check(api, &mut check)
+        });
     }
     Ok(all)
 }

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use joiner_api::ProviderInfo;
+use joiner_api::unknown::{ALL_FIELDS_KNOWN, UnknownField};
 use joiner_api::{Conditions, Meta, Status, Time, keys};
-use joiner_engine::names;
-use joiner_model::{Features, Kind, Object};
+use joiner_engine::{describe_unknown, names, unknown_fix};
+use joiner_model::{Features, Key, Kind, Object};
 
 use super::{Check, Verdict};
 use crate::decoding::SharedDecoder;
@@ -18,7 +19,9 @@ fn advise(check: &mut Check, kind: Kind, meta: &Meta, conditions: &Conditions) {
     let describe = format!("kubectl describe {} {}", kind.to_string().to_lowercase(), meta.name);
     let verdict = if conditions.is_true("Ready") { Verdict::Warning } else { Verdict::Error };
     let is_own_failure = |each: &&joiner_api::Condition| {
-        each.status == Status::False && each.kind != "Ready" && each.reason != "DependenciesNotReady"
+        each.status == Status::False
+            && !["Ready", ALL_FIELDS_KNOWN].contains(&each.kind.as_str())
+            && each.reason != "DependenciesNotReady"
     };
     let failed: Vec<_> = conditions.iter().filter(is_own_failure).collect();
     for each in &failed {
@@ -38,13 +41,38 @@ fn advise(check: &mut Check, kind: Kind, meta: &Meta, conditions: &Conditions) {
     }
 }
 
+/// Reports what an object has that may be of a newer Karpenter.
+fn report_unknown(check: &mut Check, kind: Kind, key: &Key, object: &Object) {
+    let protection = match object {
+        Object::Pod(pod) => pod.unknown_protection.as_deref(),
+        Object::Node(node) => node.metadata.unknown_protection(),
+        _ => None,
+    };
+    if let Some(annotation) = protection {
+        let message = format!("{kind} {key}: Joiner does not know the annotation {annotation}, so it keeps the node");
+        check.add(Verdict::Warning, message, "remove the annotation, or upgrade Joiner");
+    }
+    // A claim has its fields from its pool, which is reported in its place.
+    let meta = object.metadata().filter(|meta| kind != Kind::NodeClaim || meta.label(keys::POOL).is_none());
+    let fields: Vec<&UnknownField> = meta.into_iter().flat_map(Meta::heeded_unknown_fields).collect();
+    if !fields.is_empty() {
+        let verdict =
+            if fields.iter().all(|field| field.is_budget_reason()) { Verdict::Warning } else { Verdict::Error };
+        check.add(verdict, format!("{kind} {key}: {}", describe_unknown(kind, &fields)), unknown_fix(&fields));
+    }
+}
+
 pub async fn unreadable(api: &Api, provider: &'static ProviderInfo, check: &mut Check) -> Result<(), ApiError> {
     let decoder = SharedDecoder::default();
     for kind in Features::ALL.kinds(provider) {
         let each = |json: &str| {
-            if let (_, Object::Unreadable(object)) = decoder.decode(kind, json.as_bytes())? {
-                let fix = "correct that field or upgrade Joiner; until then no node that it could concern is removed";
-                check.add(Verdict::Error, object, fix);
+            match decoder.decode(kind, json.as_bytes())? {
+                (_, Object::Unreadable(object)) => {
+                    let fix =
+                        "correct that field or upgrade Joiner; until then no node that it could concern is removed";
+                    check.add(Verdict::Error, object, fix);
+                }
+                (key, object) => report_unknown(check, kind, &key, &object),
             }
             Ok(())
         };

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::controllers::{Controller, LeaseRef};
 use super::{Check, Verdict};
-use crate::flags::LEASE_NAME;
+use crate::flags::{DELETION_COST_GATE, LEASE_NAME};
 use crate::{Api, ApiError};
 
 /// The group, resources and verbs; and, for a right that Joiner can do without, what is lost.
@@ -61,6 +61,9 @@ fn rights(
     if is_surge_wanted {
         all.push((right("", "pods", "patch"), "surge is off, though a Deployment asks for it (see settings.surge)"));
     }
+    if controller.gates.as_ref().and_then(|gates| gates.get(DELETION_COST_GATE)) == Some(true) {
+        all.push((right("", "pods", "patch"), "pods get no deletion cost, though the gate for that is on"));
+    }
     if let Some(LeaseRef { namespace, name }) = &controller.lease {
         all.extend(
             ["get", "patch"].map(|verb| (named(right("coordination.k8s.io", "leases", verb), namespace, name), "")),
@@ -82,6 +85,7 @@ pub async fn check(
         account: account.into(),
         is_joiner: true,
         is_shadow: false,
+        gates: None,
         lease: Some(LeaseRef { namespace: namespace.into(), name: LEASE_NAME.into() }),
     });
     // Before a switch, Karpenter's account shows what Joiner would have under it.

@@ -33,6 +33,7 @@ const LIFETIME_SECONDS: &[f64] = &[
     900.0, 1800.0, 2700.0, 3600.0, 7200.0, 14400.0, 21600.0, 28800.0, 36000.0, 43200.0, 57600.0, 72000.0, 86400.0,
     172800.0, 259200.0, 432000.0, 864000.0, 1296000.0, 1728000.0, 2160000.0, 2592000.0,
 ];
+const REBOOT_SECONDS: &[f64] = &[10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0, 1280.0];
 const SCORES: &[f64] = &[0.1, 0.25, 0.33, 0.5, 1.0, 2.0, 5.0, 10.0];
 const BATCH_SIZES: &[f64] = &[
     1.0, 2.0, 4.0, 5.0, 10.0, 15.0, 20.0, 25.0, 30.0, 40.0, 50.0, 60.0, 70.0, 80.0, 90.0, 100.0, 125.0, 150.0, 175.0,
@@ -153,6 +154,17 @@ const METRICS: &[MetricDefinition] = &[
         "The age of each node when it was terminated.",
         LIFETIME_SECONDS,
     ),
+    histogram(
+        "karpenter_nodes_reboot_duration_seconds",
+        "The time from a reboot's request until its outcome.",
+        REBOOT_SECONDS,
+    ),
+    histogram(
+        "karpenter_nodes_reboot_recovery_duration_seconds",
+        "The time from a reboot until its node was ready again.",
+        REBOOT_SECONDS,
+    ),
+    metric("karpenter_nodes_reboots_total", "Reboots that have ended, by their result."),
     metric("karpenter_nodes_system_overhead", "Each node's capacity, less what is allocatable."),
     metric("karpenter_nodes_terminated_total", "Nodes that were terminated."),
     metric("karpenter_nodes_termination_duration_seconds", "The time from a node's deletion until it was gone."),
@@ -160,11 +172,20 @@ const METRICS: &[MetricDefinition] = &[
     metric("karpenter_nodes_total_daemon_requests", "The requests of the DaemonSet pods on each node."),
     metric("karpenter_nodes_total_pod_limits", "The limits of all pods on each node."),
     metric("karpenter_nodes_total_pod_requests", "The requests of all pods on each node."),
+    metric(
+        "karpenter_pod_deletion_cost_nodes_with_pending_annotation_writes",
+        "Nodes whose pods wait for a new deletion cost.",
+    ),
+    metric(
+        "karpenter_pod_deletion_cost_pod_annotation_writes_total",
+        "Writes of a pod's deletion cost, by their result.",
+    ),
     histogram(
         "karpenter_pods_bound_duration_seconds",
         "The time from a pod's creation until it was bound.",
         DURATION_SECONDS,
     ),
+    metric("karpenter_pods_disruption_initiated_total", "Pods that had to move because their node was disrupted."),
     metric("karpenter_pods_drained_total", "Pods that were drained from a node."),
     metric("karpenter_pods_eviction_requests_total", "Requests to evict a pod, by the code of the answer."),
     histogram(
@@ -221,6 +242,10 @@ const METRICS: &[MetricDefinition] = &[
     metric(
         "karpenter_voluntary_disruption_queue_failures_total",
         "Disruptions that were given up after they had begun.",
+    ),
+    metric(
+        "karpenter_voluntary_disruption_terminate_first_decisions_total",
+        "Decisions to terminate a node before its replacement is launched.",
     ),
     metric("leader_election_master_status", "1 on the leader, and 0 on a standby."),
     metric("process_cpu_seconds_total", "The user and system CPU time of the process."),

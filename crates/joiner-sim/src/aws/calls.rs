@@ -354,6 +354,14 @@ impl Aws for FakeAws {
         })
     }
 
+    async fn reboot(&self, id: &str) -> AwsResult<()> {
+        self.log(|| json!(id));
+        self.call("RebootInstances", |account| {
+            account.rebooted.push(id.into());
+            Ok(())
+        })
+    }
+
     async fn tag(&self, id: &str, tags: &Labels) -> AwsResult<()> {
         self.log(|| json!([id, tags]));
         self.call("CreateTags", |account| {

@@ -142,8 +142,9 @@ pub(crate) struct Account {
     /// The offerings that the spot market has just taken back, as `type/zone/spot`.
     pub reclaimed: std::collections::BTreeSet<String>,
     pub instances: BTreeMap<String, FakeInstance>,
-    /// IDs launched and terminated since these were last taken.
+    /// IDs launched, rebooted and terminated since these were last taken.
     pub launched: Vec<String>,
+    pub rebooted: Vec<String>,
     pub terminated: Vec<String>,
     pub flakiness: Option<Flakiness>,
     pub forgets_tokens: bool,

@@ -110,6 +110,7 @@ pub fn add_to(scenario: &mut Scenario, rng: &mut Rng) {
     manifests.others.extend(more.others);
     manifests.supporting.devices = more.supporting.devices;
     let tolerations = vec![(crate::notices::BROKEN.into(), Status::False, Duration::from_secs(60))];
-    scenario.settings.repair = Some(RepairPolicy { tolerations, threshold: 20, grace: Duration::ZERO });
+    let policy = RepairPolicy { tolerations: Some(tolerations), is_legacy: Some(true), ..RepairPolicy::default() };
+    scenario.settings.repair = Some(policy);
     scenario.settings.features = Features::ALL;
 }

@@ -4,6 +4,7 @@
 
 mod fault_scenarios;
 mod feature_scenarios;
+mod gate_scenarios;
 mod living_scenarios;
 
 use std::sync::{Arc, LazyLock};
@@ -108,6 +109,7 @@ pub fn campaign_scenario(seed: u64) -> Scenario {
     if seed % 4 == 1 {
         living_scenarios::add_to(&mut scenario, &mut Rng::with_seed(!seed));
     }
+    gate_scenarios::add_to(&mut scenario, &mut Rng::with_seed(!seed).fork());
     scenario
 }
 

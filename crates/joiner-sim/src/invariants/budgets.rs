@@ -17,10 +17,11 @@ use crate::controller::ControllerId;
 use crate::store::Change;
 use crate::world::World;
 
-const REASONS: [(&str, DisruptionReason); 3] = [
+const REASONS: [(&str, DisruptionReason); 4] = [
     ("Underutilized", DisruptionReason::Underutilized),
     ("Empty", DisruptionReason::Empty),
     ("Drifted", DisruptionReason::Drifted),
+    ("Unhealthy", DisruptionReason::Unhealthy),
 ];
 /// A node that is still not initialized this long after it registered counts in its pool's size.
 const INITIALIZATION_TIMEOUT: Duration = Duration::from_secs(15 * 60);
@@ -67,7 +68,7 @@ struct BudgetStatus {
     at: Time,
     horizon: Time,
     /// In the order of `REASONS`.
-    allowances: [usize; 3],
+    allowances: [usize; 4],
     /// The claims whose nodes had been deleting or not Ready since before the horizon.
     out_of_use: BTreeSet<String>,
 }
@@ -149,7 +150,7 @@ impl Budgets {
             }
         }
         let skew = world.scenario.faults.clock_skew;
-        let mut allowances = [0; 3];
+        let mut allowances = [0; 4];
         for pool in ledger.configs.since(horizon).iter().filter_map(|config| config.pool(pool)) {
             for (allowed, (_, reason)) in allowances.iter_mut().zip(REASONS) {
                 for moment in [horizon - skew, now, now + skew] {

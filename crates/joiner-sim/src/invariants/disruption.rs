@@ -37,13 +37,25 @@ pub fn judge_pause(world: &World, ledger: &Ledger, node: &Node) -> Option<Violat
     is_paused.then(|| world.violation(Invariant::Paused, format!("{} was disrupted", node.metadata.name)))
 }
 
-/// A `terminationGracePeriod` lets drift override the pods' protection, but never the node's.
+/// Whether the gates let the claim go before its replacement, which needs its place in a reservation.
+pub fn may_terminate_first(world: &World, claim: &NodeClaim) -> bool {
+    let shown = claim.status.conditions.get("DisruptionReason");
+    let mut reasons = world.scenario.settings.terminates_first_for.iter();
+    claim.metadata.label(keys::RESERVATION).is_some()
+        && reasons.any(|reason| shown.is_some_and(|shown| shown.reason == reason.as_str()))
+}
+
+/// A `terminationGracePeriod` lets drift override the pods' protection, but never the node's. Repair heeds only its own
+/// annotation.
 pub fn judge_protection(world: &World, claim: &NodeClaim, node: &Node) -> Option<Violation> {
-    if node.metadata.annotation(keys::DO_NOT_DISRUPT) == Some("true") {
+    let reason = claim.status.conditions.get("DisruptionReason");
+    let is_repair = reason.is_some_and(|found| found.reason == "Unhealthy");
+    if node.metadata.annotation(if is_repair { keys::DO_NOT_REPAIR } else { keys::DO_NOT_DISRUPT }) == Some("true") {
         return Some(world.violation(Invariant::Protected, format!("{} was disrupted", node.metadata.name)));
     }
-    let reason = claim.status.conditions.get("DisruptionReason");
-    if claim.spec.termination_grace_period.is_some() && reason.is_none_or(|found| found.reason == "Drifted") {
+    if is_repair
+        || claim.spec.termination_grace_period.is_some() && reason.is_none_or(|found| found.reason == "Drifted")
+    {
         return None;
     }
     let pod = world.pods_on(node).iter().find(|pod| pod.is_active() && pod.is_protected(world.store.now))?;

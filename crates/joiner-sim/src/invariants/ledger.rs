@@ -66,7 +66,7 @@ pub struct Ledger {
     /// When a controller last asked to mark each node for disruption, or the node last had that taint.
     last_marked: BTreeMap<String, Time>,
     overlaps: Vec<LeaderOverlap>,
-    /// Instances that AWS has interrupted, or that are to be repaired. No budget or protection holds for them.
+    /// Instances that AWS has interrupted, or that legacy repair is to remove. No budget or protection holds for them.
     pub interrupted: BTreeSet<String>,
     pub cordoned_by_user: BTreeSet<Key>,
     /// When instances booted that will never be usable nodes.

@@ -148,6 +148,9 @@ impl Checker {
         if ledger.configs.current().pool(claim.pool()).is_some_and(|pool| pool.spec.replicas.is_some()) {
             return;
         }
+        if disruption::may_terminate_first(world, claim) {
+            return;
+        }
         // A command that has gone over a limit must finish, even if other pods have taken its room since it began.
         let began = self.budgets.horizon_of_mark(&node.metadata.name).filter(|_| self.limits.has_overshoot());
         let bound_by = began.into_iter().fold(world.horizon(), Ord::min);

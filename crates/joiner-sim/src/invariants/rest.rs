@@ -9,12 +9,14 @@ use std::time::Duration;
 
 use joiner_api::aws::AWS;
 use joiner_api::{CapacityBuffer, NodeClaim, Time};
+use joiner_engine::Report;
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Resources};
 
 use super::ledger::{ClaimRequest, Launch, Ledger, instance_of};
 use super::liveness::{FAILED_BOOT, is_all_healthy};
 use super::{Invariant, Violation};
 use crate::notices::BROKEN;
+use crate::reboots::GPU_CONDITION;
 use crate::surge::is_released;
 use crate::world::World;
 
@@ -222,10 +224,28 @@ impl Inspection<'_> {
         }
     }
 
+    /// Voluntary repair waits for a budget, and for a place for the node's pods. It must say so.
+    fn may_put_off_repair(&self, node: &Node) -> bool {
+        let is_about_node = |report: &Report| {
+            [&report.subject, &report.also_about]
+                .into_iter()
+                .flatten()
+                .any(|each| each.key.name() == node.metadata.name)
+        };
+        let mut reports = self.world.outcome.journal.iter().map(|(_, report)| report);
+        reports.any(|report| report.message == "unhealthy node must wait" && is_about_node(report))
+    }
+
     /// With more than one unhealthy node, the threshold may rightly stop repair.
     fn check_repair(&mut self) {
-        let broken: Vec<_> = self.world.store.nodes().filter(|node| node.conditions.get(BROKEN).is_some()).collect();
+        let is_broken =
+            |node: &&Arc<Node>| [BROKEN, GPU_CONDITION].iter().any(|kind| node.conditions.get(kind).is_some());
+        let broken: Vec<_> = self.world.store.nodes().filter(is_broken).collect();
         if let ([node], Some(_)) = (&broken[..], &self.world.scenario.settings.repair) {
+            let is_voluntary = !self.world.scenario.has_legacy_repair();
+            if is_voluntary && self.may_put_off_repair(node) {
+                return;
+            }
             // Only a claim can carry the deadline of a repair, so an orphan's drain waits like any other.
             let is_orphan = self.world.store.claims().all(|claim| claim.status.provider_id != node.provider_id);
             if is_orphan && self.is_drain_blocked((AWS.instance_id)(&node.provider_id)) {

@@ -1,19 +1,27 @@
 //! Named stories, each run through the whole engine with every invariant checked.
 
 mod aws;
+mod devices;
 mod disruption;
 mod evictions;
 mod faults;
 mod features;
 mod holds;
+mod kubelet;
 mod lessons;
 mod limits;
 mod living;
+mod repair;
+mod scale_in;
+mod scheduler_config;
 mod startup;
 mod steering;
+mod terminate_first;
 #[path = "../traces/mod.rs"]
 mod traces;
+mod unknown_fields;
 mod unreadable;
+mod versions;
 mod volumes;
 mod waits;
 mod workloads;
@@ -21,10 +29,13 @@ mod workloads;
 use std::time::Duration;
 
 use joiner_api::Condition;
+use joiner_api::aws::AWS;
 use joiner_model::{Key, Kind, Object};
-use joiner_sim::{Action, Moment, Outcome, Scenario, simulate};
+use joiner_sim::{Action, Moment, Outcome, Scenario, Trace, simulate};
 use joiner_testkit::{REGION, With, deployment, manifests};
 use serde_json::{Value, json};
+
+const CLASSES: Kind = Kind::NodeClass(&AWS);
 
 struct Run(Outcome);
 
@@ -34,7 +45,8 @@ fn scenario(documents: &[Value], timeline: Vec<(u64, Action)>, seconds: u64) -> 
 }
 
 fn play(scenario: Scenario) -> Run {
-    let outcome = simulate(Scenario { trace: traces::begin(), ..scenario }, &mut |_| {});
+    let trace = scenario.trace.clone().or_else(traces::begin);
+    let outcome = simulate(Scenario { trace, ..scenario }, &mut |_| {});
     traces::save(&traces::next_name(), outcome.trace.as_ref());
     // Shown only if the test fails.
     for (at, report) in outcome.journal.iter().take(300) {
@@ -42,6 +54,11 @@ fn play(scenario: Scenario) -> Run {
     }
     assert_eq!(outcome.figures.violations, Vec::<String>::new());
     Run(outcome)
+}
+
+/// Plays a scenario whose requests and metrics are to be looked at.
+fn play_traced(scenario: Scenario) -> Run {
+    play(Scenario { trace: Some(Trace::with_lines()), ..scenario })
 }
 
 /// By the end, every pod must be running, with nothing leaked, stuck or tainted.
@@ -59,6 +76,11 @@ fn job(template: &str, seconds: u64) -> Action {
 
 fn apply(pool: &Value) -> Action {
     Action::ApplyPool(Box::new(manifests(std::slice::from_ref(pool)).pools.remove(0)))
+}
+
+/// A user's merge patch for every object of the kind.
+fn edit_all(kind: Kind, patch: Value) -> Action {
+    Action::Edit(kind, Key::default(), patch)
 }
 
 fn crash(seconds: u64) -> Action {
@@ -82,13 +104,19 @@ impl Run {
         matching.map(|(at, _)| at.as_secs()).collect()
     }
 
-    /// A condition of the first pool or claim that has it at the end.
+    /// A condition of the first object of the kind that has it at the end.
     fn condition_of(&self, kind: Kind, name: &str) -> Option<&Condition> {
-        self.0.objects.iter().filter(|(own, ..)| *own == kind).find_map(|(.., object)| match object {
-            Object::Pool(pool) => pool.status.conditions.get(name),
-            Object::Claim(claim) => claim.status.conditions.get(name),
-            _ => None,
-        })
+        self.0.objects.iter().filter(|(own, ..)| *own == kind).find_map(|(.., object)| object.conditions()?.get(name))
+    }
+
+    /// How many lines of the trace have all of these parts.
+    fn traced(&self, parts: &[&str]) -> usize {
+        let lines = self.0.trace.as_ref().unwrap().lines().lines();
+        lines.filter(|line| parts.iter().all(|part| line.contains(part))).count()
+    }
+
+    fn has_event(&self, reason: &str) -> bool {
+        self.0.journal.iter().any(|(_, report)| report.event.as_deref() == Some(reason))
     }
 
     fn at(&self, seconds: u64) -> &Moment {

@@ -108,6 +108,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         crate::input::gather(&arguments.paths, &arguments.cluster, arguments.live, arguments.replicas.map(Into::into))?
             .manifests;
     let (region, prices) = arguments.scene.catalog.load(&found.classes, found.nodes.iter())?;
+    arguments.scene.check_classes(&found, &region)?;
     if !found.nodes.is_empty() {
         output::note("a simulation starts with no nodes: the pods of the pools' nodes start as pending");
     }
@@ -125,14 +126,17 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         bail!("--duration must be from a second to a year, and --boot-time and --pod-start-time no more than that");
     }
     steps.retain(|step| step.at <= duration);
+    let settings = arguments.scene.settings_for(&manifests)?;
     let scenario = Scenario {
         timeline: steps.iter().map(|step| (step.at, step.action.clone())).collect(),
+        aws_gates: arguments.scene.aws_gates(),
         seed: arguments.seed,
         boot,
         stragglers: if arguments.boot_time.is_none() { DEFAULT_STRAGGLERS } else { 0.0 },
         pod_start: arguments.pod_start_time,
         may_steer: !arguments.stock_role,
-        settings: arguments.scene.settings_for(&manifests)?,
+        default_spreads: settings.default_spreads.clone(),
+        settings,
         ..Scenario::new(manifests, Arc::new(region), duration)
     };
     let bar = ProgressBar::new(duration.as_secs())

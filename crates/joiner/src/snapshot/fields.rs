@@ -3,7 +3,9 @@
 
 use std::sync::LazyLock;
 
-use joiner_api::Ec2NodeClass;
+use joiner_api::aws::AWS;
+use joiner_api::{Ec2NodeClass, Meta};
+use joiner_model::{Decoder, Kind};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -75,6 +77,24 @@ fn slim_pod(pod: &mut Value) {
     }
 }
 
+/// Repair goes by the reason of only one condition, which names a GPU's error.
+fn slim_node(node: &mut Value) {
+    for condition in list(node, "/status/conditions").into_iter().flatten().filter_map(Value::as_object_mut) {
+        if condition.get("type").is_none_or(|kind| kind != "AcceleratedHardwareReady") {
+            condition.remove("reason");
+        }
+    }
+}
+
+/// The fields that Joiner does not know are left out like any others, but decisions depend on their being there.
+fn list_unknown_fields(kind: &str, object: &mut Value) {
+    let Some(kind) = Kind::named(kind, &AWS).filter(|kind| kind.is_custom_resource()) else { return };
+    let Ok((_, decoded)) = Decoder::default().decode(kind, &*object) else { return };
+    if let Some(meta) = decoded.metadata().filter(|meta| !meta.unknown_fields.is_empty()) {
+        object["metadata"]["unknownFields"] = json!(meta.unknown_fields);
+    }
+}
+
 pub fn trimmed(kind: &str, mut object: Value) -> Value {
     if kind == "EC2NodeClass"
         && let Ok(class) = Ec2NodeClass::deserialize(&object)
@@ -82,9 +102,16 @@ pub fn trimmed(kind: &str, mut object: Value) -> Value {
         object["metadata"]["annotations"][drift::DIGEST] = json!(drift::digest(&class).join("/"));
         object["spec"]["amiFamily"] = json!(class.spec.family());
     }
+    list_unknown_fields(kind, &mut object);
+    let protection = Meta::deserialize(&object["metadata"]).unwrap_or_default().unknown_protection().map(str::to_owned);
     retain(&mut object, of(kind));
-    if kind == "Pod" {
-        slim_pod(&mut object);
+    if let Some(annotation) = protection {
+        object["metadata"]["annotations"][annotation] = json!("true");
+    }
+    match kind {
+        "Pod" => slim_pod(&mut object),
+        "Node" => slim_node(&mut object),
+        _ => {}
     }
     object["kind"] = json!(kind);
     object

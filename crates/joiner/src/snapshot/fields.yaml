@@ -30,6 +30,7 @@ parts:
     ports: {containerPort: keep, hostPort: keep, hostIP: address, protocol: keep}
   - &containerStatus {name: name, resources: *resources, allocatedResources: amounts}
   - &conditions {type: key, status: keep, reason: reason, message: private, lastTransitionTime: keep}
+  - &unknownFields {path: keep, value: private, isDropped: keep}
   - &metadata
     name: name
     namespace: namespace
@@ -37,8 +38,12 @@ parts:
     creationTimestamp: keep
     deletionTimestamp: keep
     ownerReferences: {apiVersion: key, kind: reason, name: name}
+    unknownFields: *unknownFields
     annotations:
       karpenter.sh/do-not-disrupt: reason
+      karpenter.sh/do-not-repair: reason
+      karpenter.sh/disruption-cost: keep
+      karpenter.sh/requested-dra-drivers: keep
       karpenter.sh/nodepool-hash: keep
       karpenter.sh/nodepool-hash-version: keep
       controller.kubernetes.io/pod-deletion-cost: keep
@@ -60,6 +65,8 @@ parts:
       joiner.dev/replace-for-daemon-sets: keep
       joiner.dev/replace-on-rebalance: keep
       joiner.dev/return-to-preferred: keep
+      joiner.dev/ignore-fields: keep
+      joiner.dev/reboots: keep
       joiner.dev/surge: keep
       joiner.dev/surged-from: name
   - &claimSpec
@@ -127,8 +134,14 @@ parts:
     devices:
       requests:
         name: name
-        exactly: {deviceClassName: name, selectors: *deviceSelectors, allocationMode: keep, count: keep, capacity: {requests: amounts}}
-        firstAvailable: {}
+        exactly: &deviceRequest
+          name: name
+          deviceClassName: name
+          selectors: *deviceSelectors
+          allocationMode: keep
+          count: keep
+          capacity: {requests: amounts}
+        firstAvailable: *deviceRequest
       constraints: {requests: name, matchAttribute: key}
   - &workload
     metadata: *metadata
@@ -139,7 +152,7 @@ DaemonSet: {metadata: *metadata, spec: {template: *pod}}
 Node:
   metadata: *metadata
   spec: {providerID: name, taints: *taint, unschedulable: keep}
-  status: {capacity: amounts, allocatable: amounts, conditions: {type: key, status: keep, lastTransitionTime: keep}}
+  status: {capacity: amounts, allocatable: amounts, conditions: {type: key, status: keep, reason: keep, lastTransitionTime: keep}}
 NodeClaim:
   metadata: *metadata
   spec: *claimSpec
@@ -163,18 +176,32 @@ EC2NodeClass:
   metadata:
     name: name
     deletionTimestamp: keep
-    annotations: {joiner.dev/learned: keep, joiner.dev/digest: private}
+    unknownFields: *unknownFields
+    annotations:
+      joiner.dev/learned: keep
+      joiner.dev/digest: private
+      karpenter.k8s.aws/ec2nodeclass-hash-version: keep
+      joiner.dev/ignore-fields: keep
+      karpenter.k8s.aws/nvidia-consumable-capacity: keep
   spec:
     subnetSelectorTerms: {}
     securityGroupSelectorTerms: {}
     amiSelectorTerms: {alias: keep}
     amiFamily: keep
-    kubelet: {maxPods: keep, podsPerCore: keep, systemReserved: keep, kubeReserved: keep, evictionHard: keep, evictionSoft: keep}
+    kubelet:
+      maxPods: keep
+      podsPerCore: keep
+      systemReserved: keep
+      kubeReserved: keep
+      evictionHard: keep
+      evictionSoft: keep
+      evictionSoftGracePeriod: keep
     blockDeviceMappings: {deviceName: keep, rootVolume: keep, ebs: {volumeSize: keep}}
     instanceStorePolicy: keep
     networkInterfaces: keep
     connectionTracking: keep
     cpuOptions: keep
+    enclaveOptions: keep
   status:
     subnets: {id: name, zone: keep, zoneID: keep}
     amis: {id: name, requirements: *test}
@@ -195,7 +222,7 @@ Namespace:
       joiner.dev/node-usd-per-hour: keep
       joiner.dev/pack-replicas: keep
 NodeOverlay:
-  metadata: {name: name}
+  metadata: {name: name, unknownFields: *unknownFields, annotations: {joiner.dev/ignore-fields: keep}}
   spec: {requirements: *test, price: keep, priceAdjustment: keep, capacity: amounts, weight: keep}
 CapacityBuffer:
   metadata: *metadata

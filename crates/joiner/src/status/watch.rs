@@ -110,7 +110,7 @@ impl Cache {
             arguments.scene.settings(self.objects.get(&Kind::DeviceClass).is_some_and(|all| !all.is_empty())),
             Time::now(),
             objects,
-            |class| Some(crate::scene::catalog(&region, &class.to_typed().ok()?)),
+            |class| Some(crate::scene::catalog(&region, &class.to_typed().ok()?, arguments.scene.aws_gates())),
         );
         Ok(Some(Status::of(&mut preview, prices, arguments)))
     }

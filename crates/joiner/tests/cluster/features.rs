@@ -10,7 +10,7 @@ use crate::plane::{ControlPlane, eventually};
 const NODES: &str = "/api/v1/nodes";
 
 impl ControlPlane {
-    async fn start_with(&self, variables: &[(&str, &str)], objects: &[Value]) -> Joiner {
+    pub async fn start_with(&self, variables: &[(&str, &str)], objects: &[Value]) -> Joiner {
         for object in [&[class()], objects].concat() {
             eventually("the object is accepted", async || self.try_create(&object).await.ok()).await;
         }

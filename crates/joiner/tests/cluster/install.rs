@@ -244,6 +244,49 @@ async fn another_releases_crds_are_protected_adopted_and_upgraded() {
 }
 
 #[tokio::test]
+async fn the_values_of_karpenter_1_15_set_their_variables_and_a_gate_brings_its_rights() {
+    let Some(plane) = with_tools(ControlPlane::start(false)).await else { return };
+    let render = |settings: Value| {
+        plane.write("values.json", json!({"settings": settings.with("/clusterName", "test")}));
+        let all = documents(&plane.tool("helm template joiner @joiner -f values.json"));
+        let of_kind = |kind: &str| all.iter().find(|each| each["kind"] == kind).unwrap();
+        let variables = of_kind("Deployment")["spec"]["template"]["spec"]["containers"][0]["env"].as_array().unwrap();
+        let by_name = variables.iter().map(|each| (each["name"].as_str().unwrap().to_owned(), each["value"].clone()));
+        let rules = of_kind("ClusterRole")["rules"].as_array().unwrap();
+        let patches_pods = rules.iter().any(|rule| rule["resources"] == json!(["pods"]) && rule["verbs"][0] == "patch");
+        let reads_devices = rules.iter().any(|rule| rule["apiGroups"][0] == "resource.k8s.io");
+        (Value::Object(by_name.collect()), patches_pods, reads_devices)
+    };
+
+    let (variables, patches_pods, reads_devices) = render(json!({"ignoreDRARequests": null}));
+    assert!(!patches_pods && !reads_devices);
+    assert_eq!(variables["AWS_FEATURE_GATES"], "NodeClassCEL=false,RebootForRepair=false");
+    assert!(variables["LEGACY_NODE_REPAIR"].is_null() && variables["SCHEDULER_CONFIG"].is_null());
+
+    let (variables, patches_pods, reads_devices) = render(json!({
+        "enableDRA": true,
+        "legacyNodeRepair": true,
+        "securityGroupRefreshInterval": "5m",
+        "karpenterVersion": "1.15",
+        "schedulerConfig": {"podTopologySpread": {"defaultConstraints": []}},
+        "featureGates": {"podDeletionCostManagement": true, "warmPools": true},
+        "awsFeatureGates": {"nodeClassCEL": true, "draEFA": false},
+    }));
+    assert!(patches_pods && reads_devices);
+    for (name, value) in [
+        ("AWS_FEATURE_GATES", "DRAEFA=false,DRANVIDIAGPU=true,NodeClassCEL=true,RebootForRepair=false"),
+        ("IGNORE_DRA_REQUESTS", "false"),
+        ("LEGACY_NODE_REPAIR", "true"),
+        ("SECURITY_GROUP_REFRESH_INTERVAL", "5m"),
+        ("KARPENTER_VERSION", "1.15"),
+        ("SCHEDULER_CONFIG", "podTopologySpread:\n  defaultConstraints: []"),
+    ] {
+        assert_eq!(variables[name], value);
+    }
+    assert!(variables["FEATURE_GATES"].as_str().unwrap().ends_with("WarmPools=true"));
+}
+
+#[tokio::test]
 async fn karpenters_values_are_accepted_and_its_image_is_not() {
     let Some(plane) = with_tools(ControlPlane::start(false)).await else { return };
     let settings = json!({"clusterName": "{{ .Release.Name }}", "vmMemoryOverheadPercent": 0, "ignoreDRARequests": false, "featureGates": {"spotToSpotConsolidation": true}});

@@ -11,3 +11,4 @@ mod features;
 mod install;
 mod plane;
 mod unreadable;
+mod versions;

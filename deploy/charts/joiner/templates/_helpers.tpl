@@ -75,3 +75,26 @@ subjects:
 {{- range $key, $value := . }}{{ if $value }}{{ $_ := set $given $key $value }}{{ end }}{{ end -}}
 {{- if $given }}{{ toYaml $given }}{{ end -}}
 {{- end -}}
+
+{{/* Writes the AWS gates that have a value, as Name=value with commas between. */}}
+{{- define "joiner.awsGates" -}}
+{{- $settings := .Values.settings -}}
+{{- $gates := dict -}}
+{{- if eq (toString $settings.enableDRA) "true" }}{{ $gates = dict "draNVIDIAGPU" true "draEFA" true }}{{ end -}}
+{{- range $name, $value := $settings.awsFeatureGates -}}
+  {{- if not (kindIs "invalid" $value) }}{{ $_ := set $gates $name $value }}{{ end -}}
+{{- end -}}
+{{- $entries := list -}}
+{{- range $name, $value := $gates -}}
+  {{- $entries = append $entries (printf "%s=%v" (regexReplaceAll "^Dra([A-Z])" (title $name) "DRA${1}") $value) -}}
+{{- end -}}
+{{- join "," $entries -}}
+{{- end -}}
+
+{{- define "joiner.ignoresDRA" -}}
+{{- if regexMatch "DRA(NVIDIAGPU|EFA)=true" (include "joiner.awsGates" .) -}}
+false
+{{- else if not (kindIs "invalid" .Values.settings.ignoreDRARequests) -}}
+{{- .Values.settings.ignoreDRARequests -}}
+{{- end -}}
+{{- end -}}

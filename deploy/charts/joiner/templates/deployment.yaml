@@ -19,8 +19,11 @@
 {{- range $name, $value := omit $settings.featureGates "drift" -}}
   {{- $gates = append $gates (printf "%s=%v" (title $name) $value) -}}
 {{- end -}}
+{{- $schedulerConfig := $settings.schedulerConfig -}}
+{{- if kindIs "map" $schedulerConfig }}{{ $schedulerConfig = toYaml $schedulerConfig }}{{ end -}}
 {{- $variables := dict
   "AMI_REFRESH_INTERVAL" $settings.amiRefreshInterval
+  "AWS_FEATURE_GATES" (include "joiner.awsGates" .)
   "BATCH_IDLE_DURATION" $settings.batchIdleDuration
   "BATCH_MAX_DURATION" $settings.batchMaxDuration
   "CLUSTER_CA_BUNDLE" $settings.clusterCABundle
@@ -34,11 +37,13 @@
   "ENABLE_ZONAL_SHIFT" $settings.enableZonalShift
   "FEATURE_GATES" (join "," $gates)
   "HEALTH_PROBE_PORT" .Values.controller.healthProbe.port
-  "IGNORE_DRA_REQUESTS" $settings.ignoreDRARequests
+  "IGNORE_DRA_REQUESTS" (include "joiner.ignoresDRA" .)
   "INTERRUPTION_QUEUE" $settings.interruptionQueue
   "ISOLATED_VPC" $settings.isolatedVPC
+  "KARPENTER_VERSION" $settings.karpenterVersion
   "LEADER_ELECTION_NAMESPACE" $settings.leaderElectionNamespace
   "LEAN_METRICS" $settings.leanMetrics
+  "LEGACY_NODE_REPAIR" (eq (toString $settings.legacyNodeRepair) "true" | ternary "true" "")
   "LOG_LEVEL" .Values.logLevel
   "LOG_OUTPUT_PATHS" (join "," .Values.logOutputPaths)
   "MAX_ORPHANS" $settings.maxOrphans
@@ -49,6 +54,8 @@
   "NODE_REPAIR_TOLERATIONS" (join "," $settings.nodeRepairTolerations)
   "PREFERENCE_POLICY" $settings.preferencePolicy
   "RESERVED_ENIS" $settings.reservedENIs
+  "SCHEDULER_CONFIG" $schedulerConfig
+  "SECURITY_GROUP_REFRESH_INTERVAL" $settings.securityGroupRefreshInterval
   "SHADOW" $settings.shadow
   "SPOT_ADVISOR" $settings.spotAdvisor
   "STEERING" $settings.steering

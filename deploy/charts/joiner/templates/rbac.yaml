@@ -30,7 +30,7 @@ rules:
   - {apiGroups: [""], resources: [podtemplates], verbs: [list, watch]}
   - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
   {{- end }}
-  {{- if eq (toString $settings.ignoreDRARequests) "false" }}
+  {{- if eq (include "joiner.ignoresDRA" .) "false" }}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceclaims, resourceslices], verbs: [list, watch]}
   {{- end }}
   {{- if not $settings.shadow }}
@@ -50,7 +50,7 @@ rules:
   {{- if $settings.steering }}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   {{- end }}
-  {{- if $settings.surge }}
+  {{- if or $settings.surge (eq (toString $settings.featureGates.podDeletionCostManagement) "true") }}
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   {{- end }}
   {{- if $settings.collectNodeLeases }}

@@ -8,7 +8,7 @@ use joiner_api::{DisruptionReason, NodeClaim, Time};
 use joiner_model::{Key, Kind, Object, Pod};
 
 use super::DisruptionController;
-use super::reports::{count_abort, report_command, report_score, report_starting_replacements};
+use super::reports::{count_abort, count_terminate_first, report_command, report_score, report_starting_replacements};
 use super::steps::{AbortCause, CommandFacts, CommandStage, CommandStep};
 use crate::actions::assignments::withdraw_void_assignments;
 use crate::actions::corrections::learn_from_refusal;
@@ -19,7 +19,7 @@ use crate::outbox::Outbox;
 use crate::outbox::pending::KubePending;
 use crate::outbox::queue::Task;
 use crate::protocol::{KubeCall, KubeReply};
-use crate::report::{Report, count_disruption};
+use crate::report::Report;
 use crate::state::State;
 use crate::state::cluster::Cluster;
 use crate::state::in_flight::moves::PastMove;
@@ -27,6 +27,7 @@ use crate::state::in_flight::removals::{CommandId, Removal};
 use crate::time::seconds;
 use crate::view::View;
 use crate::view::candidates::Eligible;
+use crate::view::gauges::disruptions::count_unhealthy;
 use crate::view::hosts::RepelledPod;
 
 /// After a failed read of a node's pods, the next one waits for this long.
@@ -60,15 +61,20 @@ impl DisruptionController {
         state: &mut State,
         out: &mut Outbox,
     ) {
+        let removal = Removal { replacements, ..removal_of(nodes) };
+        self.begin(removal, nodes, saving, state, out);
+    }
+
+    /// Provisioning, or the static pool, launches the replacement once the node has gone.
+    pub(super) fn start_terminating_first(&mut self, node: Eligible, state: &mut State, out: &mut Outbox) {
+        count_terminate_first(&node, state.view(), out);
+        let nodes = [node];
+        self.begin(Removal { terminates_first: true, ..removal_of(&nodes) }, &nodes, 0.0, state, out);
+    }
+
+    fn begin(&mut self, removal: Removal, nodes: &[Eligible], saving: f64, state: &mut State, out: &mut Outbox) {
         // The high bits keep commands in their order, and the low ones tell those of two processes apart.
         let id = CommandId(state.in_flight.passes.epoch() << 24 | out.rng().u64(..1 << 24));
-        let removal = Removal {
-            reason: nodes[0].reason,
-            claims: nodes.iter().map(Eligible::key).collect(),
-            replacements,
-            pools: nodes.iter().map(|each| each.claim.pool().to_owned()).collect(),
-            draining_since: None,
-        };
         report_command(id, &removal, nodes, saving, out);
         if removal.reason == DisruptionReason::Underutilized {
             report_score(nodes, saving, &self.usd_per_disruption_cost, state.view(), out);
@@ -246,6 +252,17 @@ impl DisruptionController {
     }
 }
 
+fn removal_of(nodes: &[Eligible]) -> Removal {
+    Removal {
+        reason: nodes[0].reason,
+        claims: nodes.iter().map(Eligible::key).collect(),
+        replacements: Vec::new(),
+        terminates_first: false,
+        pools: nodes.iter().map(|each| each.claim.pool().to_owned()).collect(),
+        draining_since: None,
+    }
+}
+
 /// Those of the claims that still exist.
 pub fn existing<'a>(claims: &'a [Key], cluster: &'a Cluster) -> impl Iterator<Item = &'a Arc<NodeClaim>> {
     claims.iter().filter_map(|key| cluster.claims().get(key))
@@ -300,6 +317,11 @@ fn objection(node: &Key, listed: Vec<(Key, Object)>, reason: DisruptionReason, v
     }
     let node = view.cluster.nodes().get(node)?;
     let claim = view.cluster.claim_of(node)?;
+    if reason == DisruptionReason::Unhealthy {
+        return view
+            .own_repair_blocker(claim)
+            .or_else(|| (!view.is_unhealthy(node)).then(|| "it has recovered".into()));
+    }
     let blocker = view
         .protection(claim, node, &pods, reason)
         .or_else(|| view.doubt_about(claim))
@@ -312,11 +334,12 @@ fn delete_claims(removal: &Removal, view: View, out: &mut Outbox) {
     for claim in existing(&removal.claims, view.cluster).filter(|claim| !claim.metadata.is_deleting()) {
         let report = Report::debug("deleting disrupted nodeclaim").event("DisruptionTerminating");
         let report = view.about_claim_and_node(claim, report.detail(format!("Disrupting NodeClaim: {reason}")));
-        out.delete(
-            Kind::NodeClaim,
-            &claim.metadata,
-            vec![report.into(), count_disruption(claim, &reason.to_lowercase())],
-        );
+        let mut on_success = vec![report.into()];
+        on_success.extend(view.count_disruption(claim, &reason.to_lowercase()));
+        let fault = view.cluster.node_of(claim).and_then(|node| view.fault_of(claim, node));
+        let fault = fault.filter(|_| removal.reason == DisruptionReason::Unhealthy);
+        on_success.extend(fault.map(|fault| count_unhealthy(claim, &fault.condition)));
+        out.delete(Kind::NodeClaim, &claim.metadata, on_success);
     }
     out.enqueue_after(seconds(1), Task::Disrupt);
 }

@@ -1,9 +1,10 @@
-//! Removes, by choice, the nodes that are empty, outdated or wasteful, within the budgets.
+//! Removes, by choice, the nodes that are empty, outdated, wasteful or unhealthy, within the budgets.
 //!
 //! Each *round* (`rounds`) asks the view which nodes are eligible, removes empty nodes itself, and leaves the rest to
 //! the solver (`proposals`). Unless it is outdated, a node must have been a candidate for 15 seconds, and still be one,
 //! before a *command* may take it. `commands` carries out each command by the state machine in `steps`, and `room`
-//! makes its last check. `overshoot` takes back claims that have ended up over a limit.
+//! makes its last check. `repairs` comes first in each round, and `terminate_first` takes the nodes whose replacements
+//! need their places. `overshoot` takes back claims that have ended up over a limit.
 //!
 //! Commands live only in memory. The taints and conditions that show them are derived from that, so a new process
 //! clears them.
@@ -11,11 +12,13 @@
 mod commands;
 mod overshoot;
 mod proposals;
+mod repairs;
 mod reports;
 mod room;
 mod rounds;
 mod steps;
 pub mod surge_checks;
+mod terminate_first;
 
 use std::collections::BTreeMap;
 
@@ -24,6 +27,7 @@ use joiner_model::Key;
 
 use self::commands::Command;
 use self::overshoot::Overshoot;
+use self::terminate_first::Wave;
 use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
 use crate::state::State;
@@ -42,6 +46,10 @@ pub struct DisruptionController {
     planned_moves: Vec<Vec<Key>>,
     /// What each pool cost for each unit of its disruption cost, as of the last search.
     usd_per_disruption_cost: BTreeMap<String, f64>,
+    /// Until when each unhealthy node whose pods found no place is left out of the searches.
+    repairs_rest_until: BTreeMap<Key, Time>,
+    /// Each pool's last nodes to go before their replacements.
+    waves: BTreeMap<String, Wave>,
     overshoot: Overshoot,
 }
 

@@ -29,37 +29,54 @@ use crate::view::candidates::Eligible;
 const REST_PER_SEARCH_TIME: u32 = 5;
 
 impl DisruptionController {
-    pub fn on_proposal(&mut self, request: SearchRequest, answer: Answer, state: &mut State, out: &mut Outbox) {
-        let took = state.now.since(request.began);
+    /// Returns the answer, unless the search was lost or the pools have changed since it began.
+    pub(super) fn end_search(
+        &mut self,
+        request: &SearchRequest,
+        answer: Answer,
+        view: View,
+        out: &mut Outbox,
+    ) -> Option<(Arc<ConsolidationInput>, Proposal)> {
         self.is_searching = false;
-        out.rest_rounds_for((REST_PER_SEARCH_TIME * took).clamp(seconds(1) / 2, seconds(30)));
-        out.emit(timing("karpenter_scheduler_scheduling_duration_seconds", &[("controller", "disruption")], took));
-        let labels = [("reason", "underutilized"), ("consolidation_type", "multi")];
-        out.emit(timing("karpenter_voluntary_disruption_decision_evaluation_duration_seconds", &labels, took));
+        out.rest_rounds_for((REST_PER_SEARCH_TIME * view.now.since(request.began)).clamp(seconds(1) / 2, seconds(30)));
         out.enqueue(Task::Disrupt);
         let Answer::Proposal(input, proposal) = answer else {
             let report = Report::error("a disruption search failed");
-            return out.report_throttled(report.detail("this is a bug in Joiner; the search will be repeated"));
+            out.report_throttled(report.detail("this is a bug in Joiner; the search will be repeated"));
+            return None;
         };
-        if state.view().plan_epoch() != request.epoch {
-            return out.next_round_at_once(state.view());
+        if view.plan_epoch() != request.epoch {
+            out.next_round_at_once(view);
+            return None;
         }
+        Some((input, proposal))
+    }
+
+    pub fn on_proposal(&mut self, request: SearchRequest, answer: Answer, state: &mut State, out: &mut Outbox) {
+        let took = state.now.since(request.began);
+        out.emit(timing("karpenter_scheduler_scheduling_duration_seconds", &[("controller", "disruption")], took));
+        let labels = [("reason", "underutilized"), ("consolidation_type", "multi")];
+        out.emit(timing("karpenter_voluntary_disruption_decision_evaluation_duration_seconds", &labels, took));
+        let Some((input, proposal)) = self.end_search(&request, answer, state.view(), out) else { return };
         let claims = &request.claims;
         self.last_empty_search = proposal.due.is_empty().then_some(request.digest);
         self.planned_moves =
             proposal.planned_moves.iter().map(|set| set.iter().map(|index| claims[*index].clone()).collect()).collect();
-        self.start_moves(&input, claims, &proposal.moves, state, out);
+        self.start_moves(&input, claims, &proposal.moves, DisruptionReason::Drifted, state, out);
         if proposal.due.is_empty() {
             report_staying_nodes(&input, claims, state.view(), out);
         }
+        self.consider_terminating_first(claims, &proposal, DisruptionReason::Drifted, state.view(), out);
         self.renew_candidates(request, &proposal, state, out);
     }
 
-    fn start_moves(
+    /// `urgent` is the reason of the candidates that must go at any price.
+    pub(super) fn start_moves(
         &mut self,
         input: &ConsolidationInput,
         claims: &[Key],
         moves: &[Move],
+        urgent: DisruptionReason,
         state: &mut State,
         out: &mut Outbox,
     ) {
@@ -69,7 +86,7 @@ impl DisruptionController {
         for found in moves {
             let view = state.view();
             let nodes: Option<Vec<Eligible>> =
-                found.removes.iter().map(|index| reassess(input, *index, &claims[*index], view, out)).collect();
+                found.removes.iter().map(|index| reassess(input, *index, &claims[*index], urgent, view, out)).collect();
             let Some(nodes) = nodes.filter(|nodes| is_within_budgets(nodes, &budgets)) else {
                 out.cluster_changed(view);
                 continue;
@@ -85,10 +102,9 @@ impl DisruptionController {
                 }
                 continue;
             }
-            // A node that is not ready counts against the budget already.
-            for each in nodes.iter().filter(|each| each.node.ready) {
+            for each in &nodes {
                 if let Some(budget) = budgets.get_mut(each.claim.pool()) {
-                    budget.in_use += 1;
+                    budget.take(&each.node);
                 }
             }
             let replacements = draft_replacements(&input.snapshot, found, nodes[0].reason, state, out);
@@ -136,15 +152,31 @@ impl DisruptionController {
     }
 }
 
-/// The candidate, if it is as eligible as when the search began and has gained no pod.
-fn reassess(input: &ConsolidationInput, index: usize, key: &Key, view: View, out: &mut Outbox) -> Option<Eligible> {
+/// The claim's node, if it is still up for repair where `urgent` is that, and otherwise for any other disruption.
+pub fn eligible_now(key: &Key, urgent: DisruptionReason, view: View, out: &mut Outbox) -> Option<Eligible> {
     let claim = view.cluster.claims().get(key).filter(|_| !view.is_paused())?;
     let pool = view.cluster.pool_of(claim)?;
-    let node = assess_and_report(claim, pool, &PoolOptions::for_disruption(pool).ok()?, view, out)?;
+    let options = PoolOptions::for_disruption(pool).ok()?;
+    if urgent == DisruptionReason::Unhealthy {
+        view.nodes_to_repair(pool).into_iter().map(|(node, _)| node).find(|node| node.key() == *key)
+    } else {
+        assess_and_report(claim, pool, &options, view, out)
+    }
+}
+
+/// The candidate, if it is as eligible as when the search began and has gained no pod.
+pub fn reassess(
+    input: &ConsolidationInput,
+    index: usize,
+    key: &Key,
+    urgent: DisruptionReason,
+    view: View,
+    out: &mut Outbox,
+) -> Option<Eligible> {
+    let node = eligible_now(key, urgent, view, out)?;
     let candidate = &input.candidates[index];
     let was_planned = |pod: &Arc<Pod>| candidate.pods.iter().any(|known| input.snapshot.pods[*known].uid == pod.uid);
-    let is_unchanged =
-        (node.reason == DisruptionReason::Drifted) == candidate.is_outdated && node.pods.iter().all(was_planned);
+    let is_unchanged = node.must_go() == candidate.is_outdated && node.pods.iter().all(was_planned);
     is_unchanged.then_some(node)
 }
 

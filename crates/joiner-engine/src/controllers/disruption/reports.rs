@@ -8,7 +8,7 @@ use super::commands::{Blame, existing};
 use crate::actions::protections::{report_invalid_protection, report_timed_protection};
 use crate::blocker::Blocker;
 use crate::objects::claims::is_draft;
-use crate::objects::pods::{disruption_cost, garbled_protection};
+use crate::objects::pods::garbled_protection;
 use crate::outbox::Outbox;
 use crate::protocol::Effect;
 use crate::report::{Measure, Report, Sample, count, some_of};
@@ -18,7 +18,7 @@ use crate::view::candidates::Eligible;
 
 fn consolidation_type(removal: &Removal) -> &'static str {
     match (removal.reason, removal.claims.len()) {
-        (DisruptionReason::Drifted, _) => "",
+        (DisruptionReason::Drifted | DisruptionReason::Unhealthy, _) => "",
         (DisruptionReason::Empty, _) => "empty",
         (_, 1) => "single",
         _ => "multi",
@@ -26,7 +26,13 @@ fn consolidation_type(removal: &Removal) -> &'static str {
 }
 
 fn decision(removal: &Removal) -> &'static str {
-    if removal.replacements.is_empty() { "delete" } else { "replace" }
+    if removal.terminates_first {
+        "terminate-first"
+    } else if removal.replacements.is_empty() {
+        "delete"
+    } else {
+        "replace"
+    }
 }
 
 pub fn report_command(id: CommandId, removal: &Removal, nodes: &[Eligible], saving: f64, out: &mut Outbox) {
@@ -45,11 +51,32 @@ pub fn report_command(id: CommandId, removal: &Removal, nodes: &[Eligible], savi
     );
     let labels =
         [("decision", decision(removal)), ("reason", &reason), ("consolidation_type", consolidation_type(removal))];
-    out.emit(count("karpenter_voluntary_disruption_decisions_total", &labels));
-    for pool in &removal.pools {
-        let labels = [&labels[..], &[("nodepool", pool)]].concat();
+    count_decision(&labels, removal.pools.iter().map(String::as_str), out);
+}
+
+fn count_decision<'a>(labels: &[(&'static str, &str)], pools: impl Iterator<Item = &'a str>, out: &mut Outbox) {
+    out.emit(count("karpenter_voluntary_disruption_decisions_total", labels));
+    for pool in pools {
+        let labels = [labels, &[("nodepool", pool)]].concat();
         out.emit(count("karpenter_voluntary_disruption_decisions_by_nodepool_total", &labels));
     }
+}
+
+pub fn report_reboot(node: &Eligible, out: &mut Outbox) {
+    let report = Report::info("disrupting node(s)").field("reason", "unhealthy").field("decision", "reboot");
+    out.emit(report.field("pod-count", node.pods.len()).field("disrupted-nodes", &node.node.metadata.name));
+    let labels = [("decision", "reboot"), ("reason", "unhealthy"), ("consolidation_type", "")];
+    count_decision(&labels, [node.claim.pool()].into_iter(), out);
+}
+
+pub fn count_terminate_first(node: &Eligible, view: View, out: &mut Outbox) {
+    let is_at_limit = view.cluster.pool_of(&node.claim).is_some_and(|pool| view.is_at_node_limit(pool));
+    let labels = [
+        ("nodepool", node.claim.pool()),
+        ("reason", &node.reason.as_str().to_lowercase()),
+        ("terminate_first_reason", if is_at_limit { "static-at-limit" } else { "no-reserved-capacity" }),
+    ];
+    out.emit(count("karpenter_voluntary_disruption_terminate_first_decisions_total", &labels));
 }
 
 /// A move's score is its share of its pool's cost, over its share of the pool's disruption cost.
@@ -61,7 +88,7 @@ pub fn report_score(
     out: &mut Outbox,
 ) {
     let Some(pool) = view.cluster.pool_of(&nodes[0].claim) else { return };
-    let disruption: f64 = nodes.iter().map(|each| disruption_cost(each.pods.iter())).sum();
+    let disruption: f64 = nodes.iter().map(|each| view.disruption_cost(each.pods.iter())).sum();
     let score =
         saving / disruption / usd_per_disruption_cost.get(&pool.metadata.name).map_or(1.0, |cost| cost.max(1e-9));
     let policy = pool.spec.disruption.consolidation_policy;

@@ -34,7 +34,11 @@ impl DisruptionController {
                     is_in_doubt = true;
                 }
             }
-            let own = if is_in_doubt { pods_for_existing_nodes(&removal, state.view()) } else { Vec::new() };
+            let own = if is_in_doubt && !removal.terminates_first {
+                pods_for_existing_nodes(&removal, state.view())
+            } else {
+                Vec::new()
+            };
             if own.is_empty() {
                 self.begin_deleting(id, state, out);
             }

@@ -43,8 +43,11 @@ impl DisruptionController {
             mark_surplus(state, out);
         }
         choose_excess_spot(state, out);
+        if !state.settings.is_shadow && self.begin_repairs(state, out) {
+            return;
+        }
         let mut rounds = pool_rounds(state.view(), out);
-        for reason in REASONS {
+        for reason in REASONS.into_iter().filter(|reason| *reason != DisruptionReason::Unhealthy) {
             let nodes = rounds.iter().flat_map(|round| &round.eligible).filter(|each| each.reason == reason).count();
             state.in_flight.candidates.set_eligible(reason, nodes);
         }
@@ -62,20 +65,34 @@ impl DisruptionController {
         self.search_if_useful(&rounds, empty, state, out);
     }
 
-    /// Each outdated node gets one replacement from the template, with no search.
-    fn replace_static(&mut self, round: PoolRound, state: &mut State, out: &mut Outbox) {
-        if !state.view().surplus(&round.pool).is_empty() {
+    /// Each outdated or unhealthy node gets one replacement from the template, with no search.
+    pub(super) fn replace_static(&mut self, round: PoolRound, state: &mut State, out: &mut Outbox) {
+        let PoolRound { pool, budget, mut eligible, .. } = round;
+        if state.view().replicas(&pool).is_none() || !state.view().surplus(&pool).is_empty() {
             return;
         }
-        for each in round.eligible.into_iter().take(round.budget.available(DisruptionReason::Drifted)) {
-            let plan = state.view().plan_static(&round.pool, 1, Some(&each.claim));
+        let is_repair = eligible.iter().any(|each| each.reason == DisruptionReason::Unhealthy);
+        let reason = if is_repair { DisruptionReason::Unhealthy } else { DisruptionReason::Drifted };
+        eligible.truncate(budget.available(reason));
+        while !eligible.is_empty() {
+            let view = state.view();
+            let plan = view.plan_static(&pool, 1, Some(&eligible[0].claim));
             let Some(node) = plan.nodes.first() else {
+                let may_go_first = |each: &Eligible| {
+                    view.holds_its_successors_place(each, &pool) && view.has_successor_once_gone(&pool, &each.claim)
+                };
+                if self.may_begin_wave(&pool, view) && may_go_first(&eligible[0]) {
+                    eligible.retain(may_go_first);
+                    return self.start_wave(eligible, state, out);
+                }
                 let obstacle = plan.obstacle.as_deref().unwrap_or("its NodePool is not ready");
+                let what = if is_repair { "unhealthy" } else { "outdated" };
                 let report = Report::debug("node stays").event("DisruptionBlocked");
-                let report = report.detail(format!("it is outdated, and cannot be replaced: {obstacle}"));
-                return out.report_throttled(state.view().about_claim_and_node(&each.claim, report));
+                let report = report.detail(format!("it is {what}, and cannot be replaced: {obstacle}"));
+                return out.report_throttled(view.about_claim_and_node(&eligible[0].claim, report));
             };
-            let replacement = draft_claim(&plan.snapshot, node, "drifted", state, out);
+            let each = eligible.remove(0);
+            let replacement = draft_claim(&plan.snapshot, node, &reason.as_str().to_lowercase(), state, out);
             let saving = state.view().price_of(&each.claim).unwrap_or(0.0) - node.price;
             self.start_command(&[each], replacement.into_iter().collect(), saving, state, out);
         }
@@ -86,7 +103,7 @@ impl DisruptionController {
         let mut waiting = Vec::new();
         for each in round.eligible.extract_if(.., |each| each.pods.is_empty()) {
             if round.budget.available(each.reason) > 0 && has_waited(&each, state.view()) {
-                round.budget.in_use += 1;
+                round.budget.take(&each.node);
                 let saving = state.view().price_of(&each.claim).unwrap_or(0.0);
                 self.start_command(&[each], Vec::new(), saving, state, out);
             } else {
@@ -108,14 +125,32 @@ impl DisruptionController {
             return self.set_candidates(empty, still_due, state, out);
         }
         let view = state.view();
-        let Search { input, claims, usd_per_disruption_cost } = view.search(rounds, &self.planned_moves);
-        self.usd_per_disruption_cost = usd_per_disruption_cost;
-        self.is_searching = true;
-        let request = SearchRequest { epoch: view.plan_epoch(), began: view.now, claims, empty, digest };
-        out.ask_solver(
-            Question::Consolidate(Arc::new(input), view.settings.solver),
-            SolverPending::Consolidation(request),
+        let search = view.search(rounds, &self.planned_moves);
+        self.usd_per_disruption_cost.clone_from(&search.usd_per_disruption_cost);
+        self.ask_for_moves(
+            search,
+            |request| SolverPending::Consolidation(SearchRequest { empty, digest, ..request }),
+            view,
+            out,
         );
+    }
+
+    pub(super) fn ask_for_moves(
+        &mut self,
+        search: Search,
+        purpose: impl FnOnce(SearchRequest) -> SolverPending,
+        view: View,
+        out: &mut Outbox,
+    ) {
+        self.is_searching = true;
+        let request = SearchRequest {
+            epoch: view.plan_epoch(),
+            began: view.now,
+            claims: search.claims,
+            empty: BTreeSet::new(),
+            digest: 0,
+        };
+        out.ask_solver(Question::Consolidate(Arc::new(search.input), view.settings.solver), purpose(request));
     }
 
     fn search_in_shadow(&mut self, rounds: &[PoolRound], view: View, out: &mut Outbox) {
@@ -142,9 +177,9 @@ impl DisruptionController {
     }
 }
 
-/// An outdated node goes at once. Any other must have been a candidate for a while.
+/// An outdated or unhealthy node goes at once. Any other must have been a candidate for a while.
 pub fn has_waited(node: &Eligible, view: View) -> bool {
-    node.reason == DisruptionReason::Drifted || view.in_flight.candidates.is_validated(&node.key(), view.now)
+    node.must_go() || view.in_flight.candidates.is_validated(&node.key(), view.now)
 }
 
 /// Asks the view whether the claim may be disrupted, and tells users what keeps it.

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use joiner_api::{NodeClaim, Status};
+use joiner_api::{DisruptionReason, NodeClaim, Status};
 use joiner_model::Resources;
 
 use crate::outbox::Outbox;
@@ -51,6 +51,7 @@ pub fn mark_for_disruption(claim: &mut NodeClaim, view: View, out: &mut Outbox) 
     }
     let is_quiet = view.quiet_from(claim).is_some_and(|from| !out.wait_until(from, Task::claim(claim)));
     let drift = view.drift(claim);
+    let reboot = view.is_rebooting(claim).then_some(DisruptionReason::Unhealthy);
     let (meta, conditions) = (&claim.metadata, &mut claim.status.conditions);
     if is_quiet {
         conditions.set_true(meta, view.now, "Consolidatable");
@@ -62,7 +63,8 @@ pub fn mark_for_disruption(claim: &mut NodeClaim, view: View, out: &mut Outbox) 
         Drift::InSync => conditions.remove("Drifted"),
         Drift::Undecided => {}
     }
-    match view.in_flight.removals.of(&meta.name).map(|removal| removal.reason.as_str()) {
+    match view.in_flight.removals.of(&meta.name).map(|removal| removal.reason).or(reboot).map(DisruptionReason::as_str)
+    {
         Some(reason) => conditions.set(meta, view.now, "DisruptionReason", Status::True, reason, reason),
         None => conditions.remove("DisruptionReason"),
     }

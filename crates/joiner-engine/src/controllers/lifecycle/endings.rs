@@ -9,7 +9,7 @@ use crate::actions::notices::{instance_id, take_notice};
 use crate::objects::claims::{INITIALIZATION_TIMEOUT, MIN_WORKING_LIFE, class_name, reservation_of};
 use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
-use crate::report::{Report, count_disruption};
+use crate::report::Report;
 use crate::state::State;
 use crate::view::View;
 
@@ -21,8 +21,8 @@ pub fn end_if_interrupted(claim: &NodeClaim, state: &mut State, out: &mut Outbox
     let report = Report::error("deleting interrupted nodeclaim")
         .event("TerminatingOnInterruption")
         .detail(notice.description(state.provider()));
-    let on_success =
-        vec![state.view().about_claim_and_node(claim, report).into(), count_disruption(claim, notice.metric_name())];
+    let mut on_success = vec![state.view().about_claim_and_node(claim, report).into()];
+    on_success.extend(state.view().count_disruption(claim, notice.metric_name()));
     out.delete(Kind::NodeClaim, &claim.metadata, on_success);
     true
 }
@@ -30,6 +30,9 @@ pub fn end_if_interrupted(claim: &NodeClaim, state: &mut State, out: &mut Outbox
 pub fn end_if_expired(claim: &NodeClaim, view: View, out: &mut Outbox) -> bool {
     let Some(expiry) = expiry(claim) else { return false };
     if out.wait_until(expiry, Task::claim(claim)) || view.unreadable_part_of(claim).is_some() {
+        return false;
+    }
+    if view.unknown_protection(claim).is_some() {
         return false;
     }
     delete_claim(claim, "expired", Report::info("deleting expired nodeclaim"), view, out);

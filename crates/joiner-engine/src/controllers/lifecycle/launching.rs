@@ -10,7 +10,6 @@ use crate::actions::claims::{delete_claim, fail_claim};
 use crate::cloud::{Cause, Instance};
 use crate::objects::claims::{chosen_options, class_name, derive_conditions};
 use crate::objects::launch_record::LaunchRecord;
-use crate::objects::pools::DriftHash;
 use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
 use crate::report::Report;
@@ -84,7 +83,7 @@ fn launched_claim(claim: &NodeClaim, record: LaunchRecord, instance: &Instance, 
         record.into_launched().put_on(&mut next);
     }
     if let Ok(class) = view.usable_class(class_name(claim)) {
-        let hash = DriftHash::of_class(provider, &class.resolved.hash);
+        let hash = view.class_hash(class.class, class.resolved);
         let mut annotations = vec![(hash.key, hash.value), (hash.version_key, hash.version)];
         if let Some(identity) = &provider.node_identity {
             annotations.push((identity.claim_annotation, identity.named_in(&class.resolved.status)));

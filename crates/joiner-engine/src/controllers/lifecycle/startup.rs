@@ -13,7 +13,7 @@ use joiner_model::{Key, Kind, Node, Resources, is_ephemeral};
 use crate::actions::claims::{fail_claim, record_outcome};
 use crate::actions::holds::begin_hold;
 use crate::names;
-use crate::objects::claims::{INITIALIZATION_TIMEOUT, is_startup_taint};
+use crate::objects::claims::{INITIALIZATION_TIMEOUT, device_drivers, is_startup_taint};
 use crate::objects::nodes::{has_do_not_disrupt, has_unregistered_taint};
 use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
@@ -199,10 +199,9 @@ fn usable_node(claim: &NodeClaim, view: View) -> Result<Arc<Node>, Problem> {
             format!("the node offers no {missing} yet; is its device plugin running?"),
         ));
     }
-    let drivers =
-        claim.metadata.annotation(keys::DEVICE_DRIVERS).filter(|_| view.settings.features.devices).unwrap_or_default();
     let has_published = |driver: &str| view.cluster.supporting().devices.has_published(driver, &node.metadata.name);
-    if let Some(driver) = drivers.split(',').find(|driver| !driver.is_empty() && !has_published(driver)) {
+    if let Some(driver) = device_drivers(claim).find(|driver| view.settings.features.devices && !has_published(driver))
+    {
         return Err(Problem::new(
             "DRADriverPoolsNotPublished",
             format!("the driver {driver} has not published the node's devices yet"),

@@ -32,7 +32,7 @@ pub fn reconcile(key: &Key, state: &mut State, out: &mut Outbox) {
     if migrate_hash(&mut next.metadata, &claims, DriftHash::of_pool(&pool_hash(pool)), out) {
         return out.enqueue_after(seconds(1), Task::Pool(key.clone()));
     }
-    if !pool.spec.template.hash_is_portable() {
+    if !pool.hash_is_portable() {
         next.metadata.annotations.insert(names::TEMPLATE_HASH.into(), pool.spec.template.drift_hash());
     }
     known.corrections.store(&mut next.metadata);

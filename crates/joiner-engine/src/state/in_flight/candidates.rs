@@ -30,8 +30,10 @@ pub struct Candidates {
     /// For each node, the last pod to leave each of its local volumes, and when. The inner key is that of the claim.
     left_local_volumes: BTreeMap<Key, BTreeMap<Key, (Arc<Pod>, Time)>>,
     /// How many nodes the last round could have disrupted, for each reason.
-    eligible: [usize; 3],
+    eligible: [usize; 4],
     shadow: ShadowRemoval,
+    /// For each pool, on how many nodes the last pass found pods with an outdated deletion cost.
+    outdated_costs: BTreeMap<String, usize>,
 }
 
 /// What Joiner would remove, if it were not in shadow mode.
@@ -132,6 +134,14 @@ impl Candidates {
 
     pub fn set_eligible(&mut self, reason: DisruptionReason, nodes: usize) {
         self.eligible[reason as usize] = nodes;
+    }
+
+    pub fn outdated_costs(&self) -> &BTreeMap<String, usize> {
+        &self.outdated_costs
+    }
+
+    pub fn set_outdated_costs(&mut self, nodes_by_pool: BTreeMap<String, usize>) {
+        self.outdated_costs = nodes_by_pool;
     }
 
     pub fn shadow_removal(&self) -> &ShadowRemoval {

@@ -16,6 +16,7 @@ pub mod moves;
 pub mod nominations;
 pub mod passes;
 pub mod pod_clocks;
+pub mod reboots;
 pub mod removals;
 pub mod surge_checks;
 pub mod terminations;
@@ -36,6 +37,7 @@ use self::moves::Moves;
 use self::nominations::Nominations;
 use self::passes::Passes;
 use self::pod_clocks::PodClocks;
+use self::reboots::Reboots;
 use self::removals::Removals;
 use self::surge_checks::SurgeChecks;
 use self::terminations::Terminations;
@@ -58,6 +60,7 @@ pub struct InFlight {
     pub candidates: Candidates,
     pub surge_checks: SurgeChecks,
     pub removals: Removals,
+    pub reboots: Reboots,
     pub backoffs: Backoffs,
     pub moves: Moves,
     pub interruptions: Interruptions,
@@ -70,6 +73,7 @@ impl InFlight {
         self.launches.forget(claim);
         self.holds.end(claim);
         self.candidates.forget(claim);
+        self.reboots.forget(claim);
         self.interruptions.forget(claim);
     }
 }

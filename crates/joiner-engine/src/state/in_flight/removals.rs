@@ -15,6 +15,8 @@ pub struct Removal {
     pub reason: DisruptionReason,
     pub claims: Vec<Key>,
     pub replacements: Vec<Key>,
+    /// Whether the claims go before their replacements, which need their places.
+    pub terminates_first: bool,
     /// The pools of `claims`.
     pub pools: BTreeSet<String>,
     /// When the claims began to be deleted.

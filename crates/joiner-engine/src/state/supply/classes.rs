@@ -12,7 +12,7 @@ use crate::cloud::Resolved;
 use crate::time::{backoff, minutes, seconds};
 
 /// These conditions are present only while they are false, and `Ready` does not depend on them.
-const ADVISORIES: [&str; 3] = [PRICES, LOOKUPS, DRY_RUN];
+const ADVISORIES: [&str; 4] = [PRICES, LOOKUPS, DRY_RUN, joiner_api::unknown::ALL_FIELDS_KNOWN];
 pub const PRICES: &str = "PricesCurrent";
 
 pub const LOOKUPS: &str = "LookupsCurrent";

@@ -130,7 +130,7 @@ fn rejection(
     groups: &[PoolGroup],
 ) -> Option<Problem> {
     let spec = &overlay.1.spec;
-    if let Some(problem) = spec.problems().first() {
+    if let Some(problem) = spec.problems().into_iter().chain(overlay.1.metadata.unknown_value_problem()).next() {
         return Some(Problem::new("RuntimeValidation", problem.to_string()));
     }
     accepted.iter().filter(|(_, other)| other.spec.weight == spec.weight).find_map(|other| {

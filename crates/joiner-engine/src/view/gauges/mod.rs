@@ -1,10 +1,12 @@
 //! Shows the state as gauges. They are worked out when they are scraped, so they take no memory in between.
 
 pub mod conditions;
+pub mod disruptions;
 mod nodes;
 mod offerings;
 pub mod pods;
 
+use joiner_api::{DisruptionReason, KarpenterVersion};
 use joiner_model::{Resources, limits};
 
 use crate::state::supply::exclusions::Avoided;
@@ -76,10 +78,19 @@ impl View<'_> {
         for (key, pool) in self.cluster.pools() {
             let budget = self.budget_status(pool);
             for reason in REASONS {
-                let labels = [("nodepool", key.name()), ("reason", reason.as_str())];
-                gauge("karpenter_nodepools_allowed_disruptions", &labels, budget.allowance(reason) as f64);
-                gauge("karpenter_nodepools_nodes_consuming_budgets", &labels, budget.in_use as f64);
+                for spelling in self.budget_reason_labels(reason) {
+                    let labels = [("nodepool", key.name()), ("reason", &spelling)];
+                    gauge("karpenter_nodepools_allowed_disruptions", &labels, budget.allowance(reason) as f64);
+                    gauge("karpenter_nodepools_nodes_consuming_budgets", &labels, budget.in_use_for(reason) as f64);
+                }
             }
+        }
+        for (pool, nodes) in self.in_flight.candidates.outdated_costs() {
+            gauge(
+                "karpenter_pod_deletion_cost_nodes_with_pending_annotation_writes",
+                &[("nodepool", pool)],
+                *nodes as f64,
+            );
         }
     }
 
@@ -123,6 +134,20 @@ impl View<'_> {
             by_resource(gauge, "karpenter_nodepools_limit", &labels, &Resources::from(&pool.spec.limits));
             let prices = self.cluster.claims_in(key.name()).filter_map(|claim| self.bill_of(claim, &coverage));
             gauge("karpenter_nodepools_cost_total", &labels, prices.fold(0.0, |sum, price| sum + price));
+        }
+    }
+}
+
+impl View<'_> {
+    /// Karpenter 1.14 has a budget's reason as the budget spells it, and 1.15 in lower case. A new install follows 1.15, and
+    /// may have dashboards for either.
+    fn budget_reason_labels(&self, reason: DisruptionReason) -> Vec<String> {
+        let (spelled, lower) = (reason.as_str().to_owned(), reason.as_str().to_lowercase());
+        match (self.settings.karpenter_version, reason) {
+            (KarpenterVersion::V1_14, DisruptionReason::Unhealthy) if self.settings.repair.is_none() => Vec::new(),
+            (_, DisruptionReason::Unhealthy) => vec![lower],
+            (KarpenterVersion::V1_14, _) => vec![spelled],
+            (KarpenterVersion::V1_15, _) => vec![spelled, lower],
         }
     }
 }

@@ -15,6 +15,11 @@ pub fn is_ready(pod: &Pod) -> bool {
     pod.phase == Phase::Running && !pod.unready
 }
 
+/// The label that tells the pods with resource claims from the others, since they take longer to bind.
+pub fn dynamic_resources(pod: &Pod) -> (&'static str, &'static str) {
+    ("dynamic_resources", if pod.device_claims.is_empty() { "false" } else { "true" })
+}
+
 impl View<'_> {
     pub(super) fn pod_gauges(&self, gauge: Gauges) {
         let truth = |is_so: bool| if is_so { "true" } else { "false" };
@@ -55,7 +60,8 @@ impl View<'_> {
             ("karpenter_pods_provisioning_scheduling_undecided_time_seconds", undecided),
         ] {
             if let Some(since) = since {
-                gauge(name, &labels, self.now.since(since).as_secs_f64());
+                let of_binding = name.ends_with("unbound_time_seconds").then(|| dynamic_resources(pod));
+                gauge(name, &[&labels[..], of_binding.as_slice()].concat(), self.now.since(since).as_secs_f64());
             }
         }
     }

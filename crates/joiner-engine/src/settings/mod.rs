@@ -1,13 +1,20 @@
 //! Holds what the controller's flags decide. Settings that users write on objects are in `options`.
 
+pub mod repair;
+
 use std::time::Duration;
 
-use joiner_api::{ProviderInfo, Status, Time};
-use joiner_model::Node;
+use joiner_api::{DisruptionReason, KarpenterVersion, ProviderInfo};
+use joiner_model::DefaultSpreads;
+
+use self::repair::RepairPolicy;
+use crate::cloud::Cloud;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub provider: &'static ProviderInfo,
+    /// The release whose defaults apply.
+    pub karpenter_version: KarpenterVersion,
     pub batch_idle: Duration,
     pub batch_max: Duration,
     pub solver: joiner_solver::Options,
@@ -21,6 +28,11 @@ pub struct Settings {
     pub features: joiner_model::Features,
     /// The policy is `None` while node repair is off.
     pub repair: Option<RepairPolicy>,
+    /// The reasons for which a node may go before its replacement, if that needs the node's own place.
+    pub terminates_first_for: Vec<DisruptionReason>,
+    /// Whether to tell ReplicaSets which pods to remove first.
+    pub manages_deletion_costs: bool,
+    pub default_spreads: DefaultSpreads,
     /// Whether to report what would be done, and write nothing.
     pub is_shadow: bool,
     pub collects_node_leases: bool,
@@ -35,6 +47,7 @@ impl Settings {
     pub fn new(provider: &'static ProviderInfo) -> Self {
         Self {
             provider,
+            karpenter_version: KarpenterVersion::default(),
             batch_idle: Duration::from_secs(1),
             batch_max: Duration::from_secs(10),
             solver: joiner_solver::Options::default(),
@@ -44,32 +57,21 @@ impl Settings {
             spot_to_spot: false,
             features: joiner_model::Features::default(),
             repair: None,
+            terminates_first_for: Vec::new(),
+            manages_deletion_costs: false,
+            default_spreads: DefaultSpreads::default(),
             is_shadow: false,
             collects_node_leases: false,
             observes_cluster_state: false,
             lean_metrics: false,
         }
     }
-}
 
-/// When a node counts as unhealthy, and how it is then removed.
-#[derive(Clone, Debug, PartialEq)]
-pub struct RepairPolicy {
-    /// A node condition, its unhealthy status, and for how long that is tolerated.
-    pub tolerations: Vec<(String, Status, Duration)>,
-    /// With more than this percentage of a pool's nodes unhealthy, none is repaired.
-    pub threshold: usize,
-    /// How long pods get to leave by the usual rules.
-    pub grace: Duration,
-}
-
-impl RepairPolicy {
-    /// The condition that makes the node due for repair first, and when.
-    pub fn due(&self, node: &Node) -> Option<(Time, &str)> {
-        let lapsing = self.tolerations.iter().filter_map(|(kind, status, span)| {
-            let found = node.conditions.get(kind).filter(|found| found.status == *status)?;
-            Some((found.last_transition_time + *span, kind.as_str()))
-        });
-        lapsing.min()
+    /// Adds what the provider's own flags decide.
+    pub fn for_cloud(mut self, cloud: &dyn Cloud) -> Self {
+        if let Some(repair) = &mut self.repair {
+            repair.may_reboot = cloud.may_reboot();
+        }
+        self
     }
 }

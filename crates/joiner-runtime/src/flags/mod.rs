@@ -1,18 +1,34 @@
 //! Karpenter's flags and environment variables, and Joiner's few additions. Both binaries parse them here, and `driver`
 //! turns them into the engine's [`Settings`].
 
-use std::collections::BTreeMap;
+mod gates;
+mod unknown;
+
 use std::ffi::OsString;
 use std::time::Duration;
 
 use clap::{Arg, ArgAction, Args, ValueEnum};
-use joiner_api::ProviderInfo;
-use joiner_api::Status;
+use joiner_api::{DisruptionReason, KarpenterVersion, ProviderInfo, Status};
 use joiner_engine::{RepairPolicy, Settings};
-use joiner_model::Features;
+use joiner_model::{DefaultSpreads, Features};
 
-const TOLERATIONS: &str = "Ready=False:30m,Ready=Unknown:30m,AcceleratedHardwareReady=False:10m,StorageReady=False:30m,\
-    NetworkingReady=False:30m,KernelReady=False:30m,ContainerRuntimeReady=False:30m";
+pub use self::gates::Gates;
+pub use self::unknown::{report_unknown_settings, without_unknown_flags};
+
+pub const GATES: [&str; 9] = [
+    "ReservedCapacity",
+    "SpotToSpotConsolidation",
+    "NodeRepair",
+    "NodeOverlay",
+    "StaticCapacity",
+    "CapacityBuffer",
+    DRIFT_GATE,
+    REPAIR_GATE,
+    DELETION_COST_GATE,
+];
+const DRIFT_GATE: &str = "TerminateFirstDrift";
+const REPAIR_GATE: &str = "TerminateFirstRepair";
+pub(crate) const DELETION_COST_GATE: &str = "PodDeletionCostManagement";
 pub(crate) const LEASE_NAME: &str = "karpenter-leader-election";
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -39,28 +55,51 @@ pub struct PolicyFlags {
     #[arg(long, env, value_enum, default_value = "Strict")]
     pub min_values_policy: MinValuesPolicy,
     /// Name=true or Name=false, separated by commas
-    #[arg(long, env, default_value = "", value_parser = gates)]
+    #[arg(long, env, default_value = "")]
     pub feature_gates: Gates,
-    /// With the gate NodeRepair: the node conditions that are unhealthy, and for how long each is tolerated
-    #[arg(long, env, default_value = TOLERATIONS, value_delimiter = ',', value_parser = toleration, value_name = "TYPE=STATUS:DURATION")]
-    node_repair_tolerations: Vec<(String, Status, Duration)>,
+    /// The release of Karpenter whose defaults apply, 1.14 or 1.15 [default: the one that the cluster has run]
+    #[arg(long, env)]
+    pub karpenter_version: Option<KarpenterVersion>,
+    /// YAML with kube-scheduler's podTopologySpread.defaultConstraints
+    #[arg(long, env, default_value = "", value_parser = scheduler_config, value_name = "YAML")]
+    scheduler_config: DefaultSpreads,
+    /// With the gate NodeRepair: force unhealthy nodes out, whatever the budgets [default: true under 1.14]
+    #[arg(long, env, switch = None)]
+    legacy_node_repair: Option<bool>,
+    /// The node conditions that are unhealthy, and for how long each is tolerated [default: Karpenter's]
+    #[arg(long, env, value_delimiter = ',', value_parser = toleration, value_name = "TYPE=STATUS:DURATION")]
+    node_repair_tolerations: Option<Vec<(String, Status, Duration)>>,
     /// With more of a pool's nodes unhealthy than this, none is repaired
     #[arg(long, env, default_value = "20%", value_parser = percentage)]
     node_repair_threshold: usize,
-    /// How long the pods of an unhealthy node get to leave by the usual rules
-    #[arg(long, env, default_value = "0s", value_parser = duration)]
-    node_repair_grace: Duration,
+    /// How long the pods of an unhealthy node get to leave by the usual rules [default: Karpenter's]
+    #[arg(long, env, value_parser = duration)]
+    node_repair_grace: Option<Duration>,
 }
 
 impl PolicyFlags {
+    /// The release for which the settings were written. The charts name every gate that they know, on or off.
+    fn version_of_gates(&self) -> KarpenterVersion {
+        let gates_of_1_15 = [DRIFT_GATE, REPAIR_GATE, DELETION_COST_GATE];
+        if gates_of_1_15.iter().any(|gate| self.feature_gates.get(gate).is_some()) {
+            KarpenterVersion::V1_15
+        } else {
+            KarpenterVersion::V1_14
+        }
+    }
+
     /// A feature whose gate is not named is as in `defaults`.
     pub fn settings(&self, defaults: Features, provider: &'static ProviderInfo) -> Settings {
-        let is_on = |gate: &str, default: bool| self.feature_gates.0.get(gate).copied().unwrap_or(default);
+        let is_on = |gate: &str, default: bool| self.feature_gates.get(gate).unwrap_or(default);
         let repair = RepairPolicy {
             tolerations: self.node_repair_tolerations.clone(),
             threshold: self.node_repair_threshold,
             grace: self.node_repair_grace,
+            is_legacy: self.legacy_node_repair,
+            ..RepairPolicy::default()
         };
+        let terminate_first_gates =
+            [(DRIFT_GATE, DisruptionReason::Drifted), (REPAIR_GATE, DisruptionReason::Unhealthy)];
         Settings {
             solver: joiner_solver::Options {
                 respect_preferences: self.preference_policy == PreferencePolicy::Respect,
@@ -75,6 +114,12 @@ impl PolicyFlags {
                 devices: defaults.devices,
             },
             repair: is_on("NodeRepair", false).then_some(repair),
+            terminates_first_for: (terminate_first_gates.into_iter())
+                .filter_map(|(gate, reason)| is_on(gate, false).then_some(reason))
+                .collect(),
+            manages_deletion_costs: is_on(DELETION_COST_GATE, false),
+            default_spreads: self.scheduler_config.clone(),
+            karpenter_version: self.karpenter_version.unwrap_or(self.version_of_gates()),
             ..Settings::new(provider)
         }
     }
@@ -165,42 +210,6 @@ struct IdleFlags {
     disable_controller_warmup: Option<String>,
 }
 
-/// The gates that are named.
-#[derive(Clone, Debug)]
-pub struct Gates(BTreeMap<String, bool>);
-
-impl Gates {
-    const KNOWN: [&str; 6] = [
-        "ReservedCapacity",
-        "SpotToSpotConsolidation",
-        "NodeRepair",
-        "NodeOverlay",
-        "StaticCapacity",
-        "CapacityBuffer",
-    ];
-
-    pub fn is_on(&self, name: &str) -> bool {
-        self.0.get(name).copied().unwrap_or(name == "ReservedCapacity")
-    }
-
-    /// Returns each unknown gate, with the known one that is nearest to it.
-    pub fn unknown(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
-        let unknown = self.0.keys().filter(|gate| !Self::KNOWN.contains(&gate.as_str()));
-        unknown.map(|gate| (gate.as_str(), joiner_api::admission::nearest(gate, Self::KNOWN)))
-    }
-}
-
-/// Logs each environment variable whose name is a typo away from a setting's.
-pub fn report_near_misses(command: &clap::Command) {
-    let known: Vec<&str> = command.get_arguments().filter_map(|argument| argument.get_env()?.to_str()).collect();
-    for variable in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
-        let is_near = |name: &&&str| name.len() > 8 && strsim::damerau_levenshtein(name, &variable.to_uppercase()) <= 2;
-        if let Some(nearest) = known.iter().find(is_near).filter(|_| !known.contains(&variable.as_str())) {
-            tracing::error!(variable, nearest, "this variable is no setting, and has no effect");
-        }
-    }
-}
-
 /// Makes an argument a boolean flag as Go reads one: `--flag`, `--flag=true` or `--flag=false`. Write `#[arg(switch =
 /// true)]` or `false` for a `bool` with that default, and `#[arg(switch = None)]` for an `Option<bool>`.
 pub trait Switch {
@@ -235,6 +244,10 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     joiner_api::parse_duration(text).ok_or("write a duration such as 500ms, 10s or 1h30m".into())
 }
 
+fn scheduler_config(text: &str) -> Result<DefaultSpreads, String> {
+    DefaultSpreads::read(&serde_saphyr::from_str(text).map_err(|error| error.to_string())?)
+}
+
 fn percentage(text: &str) -> Result<usize, String> {
     let percent = text.strip_suffix('%').and_then(|number| number.parse().ok());
     percent.filter(|percent| *percent <= 100).ok_or("write a whole percentage such as 20%".into())
@@ -255,15 +268,6 @@ fn toleration(text: &str) -> Result<(String, Status, Duration), String> {
     Ok((kind.to_owned(), status, span))
 }
 
-fn gates(text: &str) -> Result<Gates, String> {
-    let mut named = BTreeMap::new();
-    for entry in text.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
-        let (name, value) = entry.split_once('=').ok_or(format!("write {entry}=true or {entry}=false"))?;
-        named.insert(name.trim().to_owned(), boolean(value.trim())?);
-    }
-    Ok(Gates(named))
-}
-
 /// The process's arguments, with Go's one-dash long flags given their second dash.
 pub fn arguments() -> impl Iterator<Item = OsString> {
     std::env::args_os().map(|argument| match argument.to_str() {
@@ -276,9 +280,7 @@ pub fn arguments() -> impl Iterator<Item = OsString> {
 
 impl Flags {
     pub(crate) fn settings(&self, provider: &'static ProviderInfo) -> Settings {
-        for (gate, nearest) in self.policies.feature_gates.unknown() {
-            tracing::error!(gate, nearest, "this feature gate is unknown, and has no effect");
-        }
+        self.policies.feature_gates.report_unknown(&GATES);
         if self.idle.enable_profiling {
             tracing::error!(setting = "--enable-profiling", "this setting is not supported, and has no effect");
         }

@@ -1,0 +1,32 @@
+//! Holds the reboots that disruption has decided on, until their claims show them.
+
+use std::collections::BTreeMap;
+
+use joiner_api::Time;
+use joiner_model::Key;
+
+use crate::settings::repair::Fault;
+
+#[derive(Clone)]
+pub struct RebootRequest {
+    pub fault: Fault,
+    pub at: Time,
+}
+
+#[derive(Default)]
+pub struct Reboots(BTreeMap<Key, RebootRequest>);
+
+impl Reboots {
+    pub fn request_for(&self, claim: &str) -> Option<&RebootRequest> {
+        // This runs for each claim in every round, and the key takes an allocation.
+        if self.0.is_empty() { None } else { self.0.get(&claim.into()) }
+    }
+
+    pub fn request(&mut self, claim: Key, request: RebootRequest) {
+        self.0.insert(claim, request);
+    }
+
+    pub fn forget(&mut self, claim: &Key) {
+        self.0.remove(claim);
+    }
+}
