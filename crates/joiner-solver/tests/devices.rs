@@ -56,9 +56,10 @@ fn selectors_read_attributes_capacities_and_versions() {
 
 #[test]
 fn what_cannot_be_evaluated_refuses_only_its_own_pods() {
-    let firsts = json!([{"name": "main", "firstAvailable": [{"name": "one", "deviceClassName": "device"}]}]);
+    let constraints = json!([{"distinctAttribute": "example.com/bus"}]);
     let [template, workload] = claiming("web", 1, json!({}));
-    let mut cases = vec![([template.with("/spec/spec/devices/requests", firsts), workload], "firstAvailable")];
+    let mut cases =
+        vec![([template.with("/spec/spec/devices/constraints", constraints), workload], "distinctAttribute")];
     let nested = "(".repeat(4000) + "true" + &")".repeat(4000);
     let deep = "[".repeat(399) + &"]".repeat(399);
     let long = "1+".repeat(399) + "1";

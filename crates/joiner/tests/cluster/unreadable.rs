@@ -7,15 +7,15 @@ use crate::controller::{CLAIMS, CLASSES, POOLS};
 use crate::plane::{ControlPlane, eventually};
 
 const POOL_CRD: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/nodepools.karpenter.sh";
-const FIELD: &str = "spec.template.spec.taints[0].effect";
+const FIELD: &str = "spec.template.spec";
 
 #[tokio::test]
 async fn an_unreadable_pool_is_named_by_every_command_and_keeps_its_nodes() {
     let Some(plane) = ControlPlane::with_crds().await else { return };
     let mut crd = plane.api.json("GET", POOL_CRD, None).await.unwrap();
-    let effects = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/template/properties/spec\
-        /properties/taints/items/properties/effect/enum";
-    crd.pointer_mut(effects).unwrap().as_array_mut().unwrap().push(json!("Sometimes"));
+    let required =
+        "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/template/properties/spec/required";
+    crd.pointer_mut(required).unwrap().as_array_mut().unwrap().retain(|field| field != "requirements");
     plane.patch(POOL_CRD, json!({"spec": crd["spec"]})).await;
     for object in [class(), general_pool(&[]).with("/spec/disruption/consolidateAfter", "0s"), one_per_node("web", 1)] {
         plane.create(&object).await;
@@ -24,7 +24,7 @@ async fn an_unreadable_pool_is_named_by_every_command_and_keeps_its_nodes() {
     plane.running(1).await;
 
     let pool = format!("{POOLS}/default");
-    let newer = json!({"spec": {"template": {"spec": {"taints": [{"key": "k", "effect": "Sometimes"}]}}}});
+    let newer = json!({"spec": {"template": {"spec": {"requirements": null}}}});
     eventually("the new CRD is served", async || plane.api.json("PATCH", &pool, Some(&newer)).await.ok()).await;
     plane.patch("/apis/apps/v1/namespaces/default/deployments/web", json!({"spec": {"replicas": 0}})).await;
     plane.running(0).await;
@@ -42,12 +42,12 @@ async fn an_unreadable_pool_is_named_by_every_command_and_keeps_its_nodes() {
         let text = ask(line).1;
         assert!(text.contains("NodePool default") && text.contains(FIELD), "{line}: {text}");
     }
-    assert!(ask("snapshot").1.contains("Sometimes"));
+    assert!(ask("snapshot").1.contains("NodePool"));
     for path in [POOLS, CLASSES, CLAIMS] {
         assert!(plane.list(path).await[0]["metadata"]["deletionTimestamp"].is_null(), "{path}");
     }
 
-    plane.patch(&pool, json!({"spec": {"template": {"spec": {"taints": null}}}})).await;
+    plane.patch(&pool, json!({"spec": general_pool(&[])["spec"]})).await;
     plane.has_logged("joiner", "deleted nodeclaim").await;
     assert!(ask("doctor").1.contains("every object can be read"));
 }
