@@ -61,6 +61,8 @@ pub static AWS: ProviderInfo = ProviderInfo {
     launch_resources: &[keys::EFA, keys::ENCLAVE_SLOTS],
     optional_resources: &[keys::EFA],
     driver_resources: &[(EFA_DRIVER, keys::EFA)],
+    gates_flag: Some("aws-feature-gates"),
+    gates: &GATES,
     class_provides,
     tagged_annotations: &["karpenter.k8s.aws/tagged", "compatibility.karpenter.k8s.aws/cluster-name-tagged"],
     node_identity: Some(NodeIdentity {
@@ -73,6 +75,7 @@ pub static AWS: ProviderInfo = ProviderInfo {
     crds: || crd::all().into_iter().collect(),
 };
 
+pub const GATES: [&str; 4] = ["NodeClassCEL", "DRANVIDIAGPU", "DRAEFA", "RebootForRepair"];
 /// The DRA driver of Elastic Fabric Adapters.
 pub const EFA_DRIVER: &str = "dra.net";
 

@@ -48,6 +48,7 @@ pub struct Condition {
     #[schemars(length(max = 32768))]
     pub message: String,
     /// When `status` last changed.
+    #[serde(default)]
     pub last_transition_time: Time,
     /// The generation of the object that this condition describes.
     #[serde(default)]

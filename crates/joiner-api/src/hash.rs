@@ -4,7 +4,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::nodeclass::{BlockDevice, BlockDeviceMapping, ClassSpec, KubeletConfiguration, MaxPods};
+use crate::nodeclass::{BlockDevice, BlockDeviceMapping, ClassSpec, EnclaveOptions, KubeletConfiguration, MaxPods};
 use crate::{Labels, NodePool, Quantity, Taint, Template, parse_duration};
 
 /// Computes the 64-bit FNV-1 hash (not FNV-1a).
@@ -185,16 +185,19 @@ impl ClassSpec {
     /// The value of `karpenter.k8s.aws/ec2nodeclass-hash` at [`Self::HASH_VERSION`]. `ca_bundle` is the base64 text that
     /// nodes are given.
     pub fn drift_hash(&self, ca_bundle: &str) -> String {
-        self.hash_with(self.kubelet.as_ref().map(kubelet), ca_bundle).to_string()
+        // Version 5 has no place for enclaves, so only turning them on changes it.
+        let enclaves = self.enclave_options.as_ref().filter(|each| each.enabled);
+        self.hash_with(self.kubelet.as_ref().map(kubelet), enclaves, ca_bundle).to_string()
     }
 
     /// The same at [`Self::NEWER_HASH_VERSION`], which takes the kubelet's settings as JSON, beside the spec.
     pub fn newer_drift_hash(&self, ca_bundle: &str) -> String {
         let fields = self.kubelet.as_ref().map(KubeletConfiguration::fields).filter(|fields| !fields.is_empty());
-        (self.hash_with(None, ca_bundle) ^ text(&fields.map_or("null".into(), go_json))).to_string()
+        (self.hash_with(None, self.enclave_options.as_ref(), ca_bundle) ^ text(&fields.map_or("null".into(), go_json)))
+            .to_string()
     }
 
-    fn hash_with(&self, kubelet: Option<u64>, ca_bundle: &str) -> u64 {
+    fn hash_with(&self, kubelet: Option<u64>, enclaves: Option<&EnclaveOptions>, ca_bundle: &str) -> u64 {
         let index = |value: i32| int32((value != 0).then_some(value));
         let group = self
             .placement_group_selector
@@ -225,7 +228,6 @@ impl ClassSpec {
         });
         let cpu = self.cpu_options.as_ref();
         let cpu = cpu.map(|cpu| record("CPUOptions", &[("NestedVirtualization", string(&cpu.nested_virtualization))]));
-        let enclaves = self.enclave_options.as_ref();
         let enclaves =
             enclaves.map(|each| record("EnclaveOptions", &[("Enabled", flag(each.enabled.then_some(true)))]));
         let spec = record(

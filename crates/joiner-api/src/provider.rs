@@ -49,6 +49,9 @@ pub struct ProviderInfo {
     pub optional_resources: &'static [&'static str],
     /// For a DRA driver, the launch resource that a node needs before the driver has devices to publish.
     pub driver_resources: &'static [(&'static str, &'static str)],
+    /// The flag that takes the provider's own feature gates, without its dashes.
+    pub gates_flag: Option<&'static str>,
+    pub gates: &'static [&'static str],
     pub class_provides: fn(class: &NodeClass, resource: &str) -> bool,
     /// The annotations that a claim gets once its instance is tagged. With none, no instance is tagged.
     pub tagged_annotations: &'static [&'static str],
@@ -188,6 +191,8 @@ impl ProviderInfo {
         launch_resources: &[],
         optional_resources: &[],
         driver_resources: &[],
+        gates_flag: None,
+        gates: &[],
         class_provides: |_, _| false,
         tagged_annotations: &[],
         node_identity: None,

@@ -179,7 +179,7 @@ async fn run(Arguments { command, aws, common }: Arguments, unknown_flags: Vec<S
             let mut settings = aws.settings(&common)?;
             joiner_runtime::logging::start(&common)?;
             flags::report_unknown_settings(&Arguments::command(), &unknown_flags);
-            aws.aws_feature_gates.report_unknown(&AwsGates::NAMES);
+            aws.aws_feature_gates.report_unknown(joiner_api::aws::AWS.gates);
             let api = Api::connect().await?;
             if settings.ca_bundle.is_empty() {
                 settings.ca_bundle = api.ca_bundle().context("the cluster's CA is unknown; set --cluster-ca-bundle")?;

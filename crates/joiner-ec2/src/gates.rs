@@ -13,14 +13,13 @@ pub struct AwsGates {
 }
 
 impl AwsGates {
-    pub const NAMES: [&str; 4] = ["NodeClassCEL", "DRANVIDIAGPU", "DRAEFA", "RebootForRepair"];
     /// The gates that only let objects mean what they say.
     pub const FOR_OBJECTS: Self =
         Self { kubelet_expressions: true, gpu_devices: true, efa_devices: true, reboots: false };
 
     /// Returns these gates, but for those to which `named` gives a value.
     pub fn with(self, named: impl Fn(&str) -> Option<bool>) -> Self {
-        let [kubelet_expressions, gpu_devices, efa_devices, reboots] = Self::NAMES.map(named);
+        let [kubelet_expressions, gpu_devices, efa_devices, reboots] = joiner_api::aws::GATES.map(named);
         Self {
             kubelet_expressions: kubelet_expressions.unwrap_or(self.kubelet_expressions),
             gpu_devices: gpu_devices.unwrap_or(self.gpu_devices),

@@ -29,7 +29,12 @@ fn tracked<T>(
 ) -> Result<T, Vec<Problem>> {
     let mut track = serde_path_to_error::Track::new();
     let result = read(serde_path_to_error::Deserializer::new(value, &mut track));
-    result.map_err(|error| vec![Problem::new(format!("{prefix}{}", track.path()), error.to_string())])
+    result.map_err(|error| {
+        let (path, message) = (track.path().to_string(), error.to_string());
+        // The decoder reads a custom resource whole, and then begins its error with the path.
+        let (path, message) = message.split_once(": ").filter(|_| path == ".").unwrap_or((&path, &message));
+        vec![Problem::new(format!("{prefix}{path}"), message)]
+    })
 }
 
 fn text<'a>(value: &'a Value, pointer: &str) -> &'a str {

@@ -60,4 +60,4 @@ pub use sabotage::Sabotage;
 pub use scenario::{Action, Faults, Figures, Moment, Outcome, Scenario};
 pub use store::Store;
 pub use trace::Trace;
-pub use world::simulate;
+pub use world::{EPOCH, simulate};

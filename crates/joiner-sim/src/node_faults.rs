@@ -36,6 +36,8 @@ pub struct NodeFaults {
     pub never_ready: bool,
     /// They never advertise their devices.
     pub lacks_devices: bool,
+    /// Their DRA driver gives each GPU to one claim, whatever their class says.
+    pub shares_no_gpus: bool,
     /// They never publish their disks as local volumes.
     pub publish_no_disks: bool,
     /// A label that arrives five seconds after the node joins.

@@ -139,7 +139,10 @@ impl World {
         self.node_of_instance.insert(id.into(), key.clone());
         self.store.create(Kind::Node, &key, node);
         self.start_agents(&key, &node_faults);
-        if let Some(class) = class.filter(|_| !node_faults.lacks_devices) {
+        if let Some(mut class) = class.filter(|_| !node_faults.lacks_devices) {
+            if node_faults.shares_no_gpus {
+                class.metadata.annotations.clear();
+            }
             self.start_device_drivers(&key, &instance.facts.instance_type, &class);
         }
         let publishes = self.has_local_classes() && !node_faults.publish_no_disks;

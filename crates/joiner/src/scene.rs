@@ -60,7 +60,7 @@ impl SceneFlags {
 
     pub fn settings_for(&self, manifests: &Manifests) -> anyhow::Result<Settings> {
         check_gates("--feature-gates", &self.policies.feature_gates, &GATES)?;
-        check_gates("--aws-feature-gates", &self.aws_feature_gates, &AwsGates::NAMES)?;
+        check_gates("--aws-feature-gates", &self.aws_feature_gates, AWS.gates)?;
         let settings = self.settings(manifests.others.iter().any(|(kind, ..)| *kind == Kind::DeviceClass));
         let classes = manifests.classes.iter();
         let hash_versions = classes.filter_map(|class| class.metadata.annotation(AWS.class.hash_version_annotation));

@@ -27,7 +27,7 @@ settings:
   ignoreDRARequests: true
   # Turns on each DRA gate that is null.
   enableDRA: false
-  # With the gate nodeRepair: force unhealthy nodes out, as Karpenter 1.14 does. False leaves that to karpenterVersion.
+  # With the gate nodeRepair: force unhealthy nodes out, as Karpenter 1.14 does. False leaves that to karpenterDefaults.
   legacyNodeRepair: false
   disableClusterStateObservability: false
   featureGates:
@@ -50,7 +50,7 @@ settings:
   # The rest are Joiner's own.
 
   # The release of Karpenter whose defaults apply, "1.14" or "1.15". Empty means the one that the cluster has run.
-  karpenterVersion: ""
+  karpenterDefaults: ""
   # kube-scheduler's podTopologySpread.defaultConstraints, as a map or as YAML text.
   schedulerConfig: null
   # Write nothing, and report what would be done. The role is then read-only.

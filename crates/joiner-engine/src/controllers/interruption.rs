@@ -10,6 +10,7 @@ use joiner_model::Key;
 use crate::actions::notices::{instance_id, take_notice};
 use crate::cloud::{CloudCall, CloudResult, Message, Notice};
 use crate::names;
+use crate::objects::reboots::is_booting_anew;
 use crate::outbox::Outbox;
 use crate::outbox::pending::CloudPending;
 use crate::outbox::queue::Task;
@@ -61,6 +62,9 @@ impl InterruptionController {
         let before = std::mem::take(&mut self.unhealthy);
         for (id, notice) in notices {
             let Some(claim) = claim_of_instance(&id, state.view()) else { continue };
+            if notice.forces_drain() && is_booting_anew(&claim, state.now) {
+                continue;
+            }
             let key = Key::from(&claim.metadata);
             if !before.contains(&(key.clone(), notice)) {
                 let category = match notice {

@@ -33,7 +33,7 @@ pub fn reconcile(key: &Key, view: View, out: &mut Outbox) {
     let Some(fault) = fault.filter(|fault| !out.wait_until(fault.due(), Task::node(node))) else { return };
     let method = view.repair_method(claim);
     let deadline = deleted.map(|deleted| deleted.max(fault.due()) + fault.grace);
-    if deadline.is_some_and(|deadline| method == RepairMethod::Voluntary || has_deadline_by(claim, deadline)) {
+    if deadline.is_some_and(|deadline| has_deadline_by(claim, deadline)) {
         return;
     }
     match (view.repair_blocker(policy, claim), deadline) {

@@ -7,6 +7,7 @@ use joiner_api::{Labels, NodeClaim, Operator, ProviderInfo, Requirement, Status,
 use joiner_model::{Catalog, LaunchOption, Node, is_ephemeral};
 
 use crate::names;
+use crate::objects::reboots::{REBOOTING, last_reboot_ended};
 use crate::time::minutes;
 
 /// A registered node has this long to become initialized.
@@ -117,4 +118,11 @@ pub fn derive_conditions(claim: &mut NodeClaim, now: Time) {
     }
     conditions.observe(meta);
     conditions.derive_ready(meta, now, &["Launched", "Registered", "Initialized"]);
+}
+
+/// Karpenter makes a claim uninitialized again while it reboots the node, and a reboot has a deadline of its own.
+pub fn initialization_deadline(claim: &NodeClaim) -> Option<Time> {
+    let conditions = &claim.status.conditions;
+    let registered = conditions.true_since("Registered").filter(|_| !conditions.is_true(REBOOTING))?;
+    Some(registered.max(last_reboot_ended(claim).unwrap_or_default()) + INITIALIZATION_TIMEOUT)
 }

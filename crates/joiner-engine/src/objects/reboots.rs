@@ -33,3 +33,8 @@ pub fn last_reboot_ended(claim: &NodeClaim) -> Option<Time> {
 pub fn has_booted_anew(claim: &NodeClaim, node: &Node) -> bool {
     claim.metadata.annotation(keys::PRE_BOOT_ID).is_some_and(|before| before != node.boot_id)
 }
+
+/// Whether the claim's instance may fail a status check only because it is booting anew.
+pub fn is_booting_anew(claim: &NodeClaim, now: Time) -> bool {
+    claim.status.conditions.is_true(REBOOTING) || last_reboot_ended(claim).is_some_and(|ended| now < ended + minutes(5))
+}

@@ -179,9 +179,6 @@ impl View<'_> {
         }
         let end = |pod: &Pod| garbled_protection(pod).map(|_| Time::NEVER).or(pod.protected_until().ok().flatten());
         let active = pods.iter().filter(|pod| pod.is_active() && !has_deadline(claim, reason));
-        if let Some((pod, key)) = active.clone().find_map(|pod| Some((&pod.key, pod.unknown_protection.as_ref()?))) {
-            return Some(Blocker::UnknownField(format!("pod {pod} has the annotation {key}")));
-        }
         let (until, pod) = active.filter_map(|pod| Some((end(pod)?, &pod.key))).max()?;
         (self.now < until).then(|| Blocker::PodProtected { pod: pod.clone(), until })
     }

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{NodeClaim, Taint, Time, keys};
-use joiner_model::{Host, Key, Kind, Node, Pod, Resources, is_ephemeral};
+use joiner_model::{Allocator, Host, Key, Kind, Node, NodeRule, Pod, Resources, is_ephemeral};
 
 use crate::cloud::Notice;
 use crate::names;
-use crate::objects::claims::{INITIALIZATION_TIMEOUT, is_startup_taint, termination_deadline, undeclared_taints};
+use crate::objects::claims::{
+    device_drivers, initialization_deadline, is_startup_taint, termination_deadline, undeclared_taints,
+};
 use crate::time::minutes;
 use crate::view::View;
 
@@ -36,12 +38,7 @@ impl<'a> View<'a> {
 
     /// Whether the claim has been registered for too long without being initialized.
     pub fn is_overdue(&self, claim: &NodeClaim) -> bool {
-        !claim.is_initialized()
-            && claim
-                .status
-                .conditions
-                .true_since("Registered")
-                .is_some_and(|since| self.now >= since + INITIALIZATION_TIMEOUT)
+        !claim.is_initialized() && initialization_deadline(claim).is_some_and(|deadline| self.now >= deadline)
     }
 
     /// Whether pods can be bound to the claim's node.
@@ -88,6 +85,22 @@ impl<'a> View<'a> {
     pub fn is_overbooked(&self, claim: &Key) -> bool {
         let host = self.cluster.claims().get(claim).and_then(|claim| self.host_of_claim(claim)).unwrap_or_default();
         !host.pods.iter().map(|pod| &pod.spec.requests).sum::<Resources>().fits_in(&host.allocatable)
+    }
+
+    /// Whether the devices that the claim's node has really published are too few for its assigned pods. It was planned
+    /// with those that its type was expected to have.
+    pub fn lacks_devices(&self, claim: &Key) -> bool {
+        let claim = self.cluster.claims().get(claim).filter(|claim| device_drivers(claim).next().is_some());
+        let Some(host) = claim.and_then(|claim| self.host_of_claim(claim)) else { return false };
+        let mut allocator = Allocator::new(&self.cluster.supporting().devices);
+        let mut admits = |rules: &[&NodeRule]| rules.iter().all(|rule| rule.matches(&host.name, &host.labels));
+        let mut arriving = host.pods.iter().filter(|pod| pod.node.as_deref() != Some(&host.name));
+        // A pod keeps the devices that it can take along, and otherwise needs others.
+        arriving.any(|pod| {
+            [false, true]
+                .into_iter()
+                .all(|is_freed| allocator.allocate(pod, Some(&host.name), &|_| is_freed, &mut admits).is_err())
+        })
     }
 
     /// Whether a pod that has arrived on the claim's node may keep its assigned pods away, whatever room is left.

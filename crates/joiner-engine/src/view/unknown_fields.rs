@@ -52,7 +52,7 @@ impl View<'_> {
             .collect()
     }
 
-    /// Finds something unknown that could be meant to keep the claim's node, whatever is on it.
+    /// Finds something unknown that could be meant to keep the claim's node.
     pub fn unknown_protection(&self, claim: &NodeClaim) -> Option<Blocker> {
         let pool = self.cluster.pool_of(claim).map(|pool| (Kind::NodePool, &pool.metadata));
         for (kind, meta) in pool.into_iter().chain([(Kind::NodeClaim, &claim.metadata)]) {
@@ -61,8 +61,12 @@ impl View<'_> {
             }
         }
         let node = self.cluster.node_of(claim)?;
-        let key = node.metadata.unknown_protection()?;
-        Some(Blocker::UnknownField(format!("the node has the annotation {key}")))
+        if let Some(key) = node.metadata.unknown_protection() {
+            return Some(Blocker::UnknownField(format!("the node has the annotation {key}")));
+        }
+        let mut pods = self.cluster.pods_on(&node.metadata.name).filter(|pod| pod.is_active());
+        let (pod, key) = pods.find_map(|pod| Some((&pod.key, pod.unknown_protection.as_ref()?)))?;
+        Some(Blocker::UnknownField(format!("pod {pod} has the annotation {key}")))
     }
 
     /// Finds a field of the claim's class that a replacement of its node would lack.

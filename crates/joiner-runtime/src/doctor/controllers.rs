@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use joiner_api::Time;
+use joiner_api::{ProviderInfo, Time};
 use joiner_engine::names::PAUSED;
 use serde_json::Value;
 
@@ -17,6 +17,7 @@ pub struct Controller {
     pub account: String,
     pub is_joiner: bool,
     pub is_shadow: bool,
+    /// Its feature gates, and those of its provider.
     pub gates: Option<Gates>,
     /// This is `None` without leader election.
     pub lease: Option<LeaseRef>,
@@ -43,7 +44,7 @@ fn setting<'a>(container: &'a Value, flag: &str) -> Option<&'a str> {
     from_flag.or_else(from_variable).filter(|value| !value.is_empty())
 }
 
-fn controller(deployment: &Value) -> Option<Controller> {
+fn controller(deployment: &Value, provider: &ProviderInfo) -> Option<Controller> {
     let pod = &deployment["spec"]["template"]["spec"];
     let namespace = text(deployment, "/metadata/namespace");
     let is_named = |word: &str, container: &Value| text(container, "/image").contains(word);
@@ -59,6 +60,8 @@ fn controller(deployment: &Value) -> Option<Controller> {
         namespace: setting(container, "leader-election-namespace").unwrap_or(namespace).into(),
         name: setting(container, "leader-election-name").unwrap_or(LEASE_NAME).into(),
     };
+    let gate_flags = provider.gates_flag.into_iter().chain(["feature-gates"]);
+    let gates: Vec<&str> = gate_flags.filter_map(|flag| setting(container, flag)).collect();
     Some(Controller {
         namespace: namespace.into(),
         name: text(deployment, "/metadata/name").into(),
@@ -66,13 +69,18 @@ fn controller(deployment: &Value) -> Option<Controller> {
         is_joiner: is_named("joiner", container)
             || text(deployment, "/metadata/labels/helm.sh~1chart").starts_with("joiner-"),
         is_shadow: is_on("shadow"),
-        gates: setting(container, "feature-gates").and_then(|list| list.parse().ok()),
+        gates: gates.join(",").parse().ok(),
         lease: (!is_on("disable-leader-election")).then_some(lease),
     })
 }
 
-pub async fn leases(api: &Api, found: &mut Vec<Controller>, check: &mut Check) -> Result<(), ApiError> {
-    found.extend(api.items("/apis/apps/v1/deployments").await?.iter().filter_map(controller));
+pub async fn leases(
+    api: &Api,
+    provider: &ProviderInfo,
+    found: &mut Vec<Controller>,
+    check: &mut Check,
+) -> Result<(), ApiError> {
+    found.extend(api.items("/apis/apps/v1/deployments").await?.iter().filter_map(|each| controller(each, provider)));
     let acting: Vec<&Controller> = found.iter().filter(|each| !each.is_shadow).collect();
     let describe = |each: &Controller| match &each.lease {
         Some(LeaseRef { namespace, name }) => {
@@ -148,10 +156,11 @@ pub async fn namespaces(api: &Api, found: &[Controller], check: &mut Check) -> R
 }
 
 /// Reports the gates that a controller has on and that Joiner lacks.
-pub fn unknown_gates(found: &[Controller], check: &mut Check) {
+pub fn unknown_gates(found: &[Controller], provider: &ProviderInfo, check: &mut Check) {
+    let known = [&GATES, provider.gates].concat();
     for Controller { namespace, name, gates, .. } in found {
         let Some(gates) = gates else { continue };
-        for (gate, _) in gates.unknown(&GATES).filter(|(gate, _)| gates.get(gate) == Some(true)) {
+        for (gate, _) in gates.unknown(&known).filter(|(gate, _)| gates.get(gate) == Some(true)) {
             let message = format!("{namespace}/{name} has the feature gate {gate} on, which Joiner does not know");
             check.add(Verdict::Warning, message, "see that you can do without that feature, or upgrade Joiner");
         }

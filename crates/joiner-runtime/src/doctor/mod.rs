@@ -129,7 +129,7 @@ pub async fn examine(api: &Api, provider: &'static ProviderInfo, flags: &DoctorF
     let mut found = Vec::new();
     run!("crds", "the CRDs are current", |check| crds(api, provider, &mut check));
     run!("lease", "one controller leads, and no other can act beside it", |check| controllers::leases(
-        api, &mut found, &mut check
+        api, provider, &mut found, &mut check
     ));
     run!("namespaces", "the controller's namespace and account exist", |check| controllers::namespaces(
         api, &found, &mut check
@@ -146,7 +146,7 @@ pub async fn examine(api: &Api, provider: &'static ProviderInfo, flags: &DoctorF
     // Once Joiner runs alone, the switch is over.
     if found.iter().any(|each| !each.is_joiner) || !found.iter().any(|each| !each.is_shadow) {
         run!("switch", "no workload is treated otherwise than by Karpenter", |check| {
-            controllers::unknown_gates(&found, &mut check);
+            controllers::unknown_gates(&found, provider, &mut check);
             differences::check(api, &mut check)
         });
     }

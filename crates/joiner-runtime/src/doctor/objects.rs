@@ -1,5 +1,6 @@
 //! The checks on the objects that the controller looks after: those that are unreadable, not ready, stuck or orphaned.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use joiner_api::ProviderInfo;
@@ -52,13 +53,30 @@ fn report_unknown(check: &mut Check, kind: Kind, key: &Key, object: &Object) {
         let message = format!("{kind} {key}: Joiner does not know the annotation {annotation}, so it keeps the node");
         check.add(Verdict::Warning, message, "remove the annotation, or upgrade Joiner");
     }
-    // A claim has its fields from its pool, which is reported in its place.
-    let meta = object.metadata().filter(|meta| kind != Kind::NodeClaim || meta.label(keys::POOL).is_none());
-    let fields: Vec<&UnknownField> = meta.into_iter().flat_map(Meta::heeded_unknown_fields).collect();
+    // The check of claims reports theirs, since that depends on their pools.
+    if let Some(meta) = object.metadata().filter(|_| kind != Kind::NodeClaim) {
+        report_unknown_fields(check, kind, key, &meta.heeded_unknown_fields().collect::<Vec<_>>());
+    }
+}
+
+/// A default in a newer CRD gives every claim the same field, so each field is reported once.
+fn report_unknown_in_claims(check: &mut Check, managed: &Managed) {
+    let mut reported = BTreeSet::new();
+    for claim in &managed.claims {
+        let pool = managed.pools.iter().find(|pool| pool.metadata.name == claim.pool());
+        let heeded = claim.metadata.heeded_unknown_fields();
+        let mut fields: Vec<_> =
+            heeded.filter(|field| pool.is_none_or(|pool| !field.is_ignored_by(&pool.metadata))).collect();
+        fields.retain(|field| reported.insert(&field.path));
+        report_unknown_fields(check, Kind::NodeClaim, &(&claim.metadata).into(), &fields);
+    }
+}
+
+fn report_unknown_fields(check: &mut Check, kind: Kind, key: &Key, fields: &[&UnknownField]) {
     if !fields.is_empty() {
         let verdict =
             if fields.iter().all(|field| field.is_budget_reason()) { Verdict::Warning } else { Verdict::Error };
-        check.add(verdict, format!("{kind} {key}: {}", describe_unknown(kind, &fields)), unknown_fix(&fields));
+        check.add(verdict, format!("{kind} {key}: {}", describe_unknown(kind, fields)), unknown_fix(fields));
     }
 }
 
@@ -109,6 +127,7 @@ pub async fn pools_and_classes(api: &Api, provider: &'static ProviderInfo, check
 
 pub async fn claims(api: &Api, provider: &'static ProviderInfo, check: &mut Check) -> Result<(), ApiError> {
     let managed = Managed::read(api, provider).await?;
+    report_unknown_in_claims(check, &managed);
     let is_long_ago = |since: Time| Time::now() > since + STUCK_AFTER;
     for claim in &managed.claims {
         let name = &claim.metadata.name;

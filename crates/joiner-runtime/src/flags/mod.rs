@@ -58,7 +58,7 @@ pub struct PolicyFlags {
     #[arg(long, env, default_value = "")]
     pub feature_gates: Gates,
     /// The release of Karpenter whose defaults apply, 1.14 or 1.15 [default: the one that the cluster has run]
-    #[arg(long, env)]
+    #[arg(long = "karpenter-defaults", env = "KARPENTER_DEFAULTS", value_name = "RELEASE")]
     pub karpenter_version: Option<KarpenterVersion>,
     /// YAML with kube-scheduler's podTopologySpread.defaultConstraints
     #[arg(long, env, default_value = "", value_parser = scheduler_config, value_name = "YAML")]

@@ -83,9 +83,12 @@ fn the_first_alternative_that_some_type_has_is_launched_for() {
 
 #[test]
 fn pods_share_a_gpu_as_the_class_says() {
-    let run = play(claims(class().with(SHARING, "4"), json!({"requests": [gpus(1)]}), 8, Vec::new(), 600));
-    let devices: i64 = run.0.nodes.iter().map(|node| node.capacity.get("nvidia.com/gpu")).sum();
-    assert_eq!((run.end().running_pods, devices, run.0.figures.launches), (8, 2, 2));
+    let gpus_for_six_pods = |class: Value| {
+        let run = play(claims(class, json!({"requests": [gpus(1)]}), 6, Vec::new(), 600));
+        assert_eq!((run.end().running_pods, run.0.figures.launches), (6, run.0.nodes.len()));
+        run.0.nodes.iter().map(|node| node.capacity.get("nvidia.com/gpu")).sum::<i64>()
+    };
+    assert_eq!([gpus_for_six_pods(class()), gpus_for_six_pods(class().with(SHARING, "2"))], [6, 3]);
 }
 
 #[test]
@@ -99,4 +102,18 @@ fn a_node_whose_driver_never_starts_is_given_up_and_no_others_pile_up_meanwhile(
 fn a_drifted_node_with_a_claimed_gpu_is_replaced() {
     let run = play(claims(class(), json!({"requests": [gpus(1)]}), 1, vec![(200, Action::NewImage)], 900));
     assert_eq!((run.0.figures.launches, run.end().nodes, run.end().running_pods), (2, 1, 1));
+}
+
+#[test]
+fn no_pod_is_moved_to_a_replacement_whose_gpu_is_not_shared_after_all() {
+    let class_says_shared = Action::EditClasses(json!({}).with(SHARING, "4"));
+    let drivers_do_not = Action::Nodes(NodeFaults { shares_no_gpus: true, ..NodeFaults::default() });
+    let all_at_once = edit_all(Kind::NodePool, json!({"spec": {"disruption": {"budgets": [{"nodes": "100%"}]}}}));
+    let timeline = vec![(0, drivers_do_not), (100, all_at_once), (200, class_says_shared)];
+    let run = play(claims(class(), json!({"requests": [gpus(1)]}), 3, timeline, 1500));
+    assert!(run.0.figures.launches > 3 && run.said("the room for its pods has been taken"));
+    assert!(
+        run.longest_wait() < 70.0
+            && run.0.figures.moments.iter().all(|moment| moment.seconds < 200 || moment.nodes >= 3)
+    );
 }

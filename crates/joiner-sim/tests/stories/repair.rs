@@ -1,6 +1,6 @@
 //! Node repair: replacing first under budgets, rebooting, and the legacy way of forcing a node out.
 
-use joiner_api::{KarpenterVersion, keys};
+use joiner_api::{KarpenterVersion, Status, keys};
 use joiner_engine::RepairPolicy;
 use joiner_sim::{CloudFaults, NodeFaults};
 use joiner_testkit::*;
@@ -93,7 +93,9 @@ fn do_not_repair_keeps_a_node_and_do_not_disrupt_does_not() {
 
 #[test]
 fn a_node_whose_pods_have_no_other_place_stays_and_says_why() {
-    let run = play(with_broken_node(general_pool(&[]).with("/spec/limits/nodes", 5), &[], DUE + 600));
+    let lower_limit = (100, apply(&general_pool(&[]).with("/spec/limits/nodes", 4)));
+    let run =
+        play(five_nodes(general_pool(&[]), &[], vec![lower_limit, (BROKEN_AT, Action::BreakNodes(1))], DUE + 600));
     assert!(run.has_unhealthy_node() && run.0.figures.evictions == 0 && run.said("would find no other node"));
 }
 
@@ -165,4 +167,79 @@ fn a_restart_at_any_moment_of_a_reboot_leaves_no_node_shut() {
         assert!((1..=2).contains(&run.reboots()) && !run.has_unhealthy_node(), "{crash_at}");
         assert!(run.0.nodes.iter().all(|node| node.taints.is_empty()) && run.end().running_pods == 5, "{crash_at}");
     }
+}
+
+#[test]
+fn a_node_that_turns_unhealthy_while_its_drain_is_held_gets_a_deadline() {
+    let timeline = vec![(100, Action::DeleteNode), (BROKEN_AT, Action::GpuError(FATAL_XID))];
+    let run = play(five_nodes(general_pool(&[]), &[disruption_budget("web", 0)], timeline, GPU_DUE + 600));
+    assert!(run.times_of("deleted node")[0] > GPU_DUE + 240 && !run.has_unhealthy_node());
+}
+
+#[test]
+fn a_reboot_that_karpenter_has_issued_is_not_taken_for_a_failed_start() {
+    let down = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
+    let up = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}], "nodeInfo": {"bootID": "new"}}});
+    let at = |seconds: u64| joiner_sim::EPOCH + Duration::from_secs(seconds);
+    let conditions = json!([
+        {"type": "Launched", "status": "True", "lastTransitionTime": at(2)},
+        {"type": "Registered", "status": "True", "lastTransitionTime": at(40)},
+        {"type": "Initialized", "status": "Unknown", "reason": "Rebooting", "lastTransitionTime": at(2005)},
+        {"type": "Rebooting", "status": "True", "reason": "RebootIssued", "lastTransitionTime": at(2005)},
+    ]);
+    let issued =
+        json!({"metadata": {"annotations": {keys::PRE_BOOT_ID: "i-00003"}}, "status": {"conditions": conditions}});
+    let timeline = vec![
+        (2000, crash(20)),
+        (2005, edit_all(Kind::NodeClaim, issued)),
+        (2005, edit_all(Kind::Node, down)),
+        (2300, edit_all(Kind::Node, up)),
+    ];
+    let mut scenario = scenario(&[general_pool(&[]), one_per_node("web", 1)], timeline, 2600);
+    scenario.settings.repair = Some(RepairPolicy::default());
+    let run = play(scenario);
+    assert_eq!((run.0.figures.launches, run.0.nodes[0].taints.len()), (1, 0));
+    assert_eq!(run.condition_of(Kind::NodeClaim, "Rebooting").unwrap().reason, "RebootSucceeded");
+    assert_eq!(run.condition_of(Kind::NodeClaim, "Ready").unwrap().status, Status::True);
+}
+
+#[test]
+fn a_failed_reboot_of_a_node_that_must_be_kept_ends_and_says_so() {
+    let keep = edit_all(Kind::Node, json!({"metadata": {"annotations": {keys::DO_NOT_REPAIR: "true"}}}));
+    let stays_away = Action::Nodes(NodeFaults { never_join: true, ..NodeFaults::default() });
+    let timeline = vec![
+        (BROKEN_AT, Action::GpuError(TRANSIENT_XID)),
+        (300, stays_away),
+        (GPU_DUE + 120, Action::Nodes(NodeFaults::default())),
+        (GPU_DUE + 120, keep),
+    ];
+    let run = rebooting(timeline, GPU_DUE + 1800);
+    assert_eq!(run.condition_of(Kind::NodeClaim, "Rebooting").unwrap().reason, "RebootFailed");
+    assert!(run.has_event("RebootFailed") && run.0.nodes.iter().any(|node| !node.ready && node.taints.is_empty()));
+}
+
+#[test]
+fn reboots_that_a_pause_cancels_do_not_count() {
+    let mut timeline = vec![(BROKEN_AT, Action::GpuError(TRANSIENT_XID))];
+    // After a reboot has ended in any way, the fault is tolerated for ten minutes again.
+    for at in [GPU_DUE + 100, GPU_DUE + 800] {
+        timeline.extend([(at, Action::Pause(true)), (at + 30, Action::Pause(false))]);
+    }
+    let mut scenario = five_nodes(general_pool(&[]), &[disruption_budget("web", 0)], timeline, GPU_DUE + 2100);
+    scenario.aws_gates.reboots = true;
+    let run = play_traced(scenario);
+    assert_eq!((run.times_of("disrupting node(s)").len(), run.reboots(), run.0.figures.launches), (3, 1, 5));
+}
+
+#[test]
+fn a_status_check_that_fails_during_a_reboot_forces_nothing_out() {
+    let timeline = vec![(BROKEN_AT, Action::GpuError(TRANSIENT_XID)), (GPU_DUE + 30, Action::FailStatusChecks(1))];
+    let documents = [general_pool(&[]), one_per_node("web", 1)];
+    let boot = (Duration::from_secs(400), Duration::from_secs(400));
+    let timeline = timeline.into_iter().map(|(at, action)| (at + 400, action)).collect();
+    let mut scenario = Scenario { boot, ..scenario(&documents, timeline, GPU_DUE + 780) };
+    scenario.settings.repair = Some(RepairPolicy::default());
+    scenario.aws_gates.reboots = true;
+    let run = play_traced(scenario);
+    assert!(run.reboots() == 1 && !run.said("deleting interrupted nodeclaim"));
 }

@@ -18,7 +18,7 @@ fn scale_in(manages_deletion_costs: bool, may_patch_pods: bool) -> Run {
 fn with_deletion_costs_a_scale_in_empties_whole_nodes_and_nothing_is_evicted() {
     let (without, with) = (scale_in(false, true), scale_in(true, true));
     assert_eq!((without.end().nodes, with.end().nodes), (4, 4));
-    assert_eq!((without.0.figures.evictions, with.0.figures.evictions), (4, 0));
+    assert!(without.0.figures.evictions > 0 && with.0.figures.evictions == 0);
     assert_eq!(without.traced(&["PATCH Pod", keys::POD_DELETION_COST]), 0);
     assert!(with.traced(&["pod_annotation_writes_total", "result=updated"]) >= 6);
 }

@@ -81,8 +81,9 @@ fn an_unknown_field_of_a_claim_or_an_unknown_protection_on_a_node_keeps_the_node
 }
 
 #[test]
-fn an_unknown_protection_on_a_pod_keeps_its_node_from_drifting() {
+fn an_unknown_protection_on_a_pod_keeps_its_node_from_drifting_and_expiring() {
     let web = one_per_node("web", 1).with("/spec/template/metadata/annotations/karpenter.sh~1do-not-move", "true");
-    let run = play(scenario(&[general_pool(&[]), web], vec![(200, Action::NewImage)], 800));
+    let pool = general_pool(&[]).pod("terminationGracePeriod", "1m").pod("expireAfter", "5m");
+    let run = play(scenario(&[pool, web], vec![(200, Action::NewImage)], 800));
     assert!(run.0.figures.evictions == 0 && run.said("karpenter.sh/do-not-move"));
 }

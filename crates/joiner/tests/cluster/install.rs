@@ -267,7 +267,7 @@ async fn the_values_of_karpenter_1_15_set_their_variables_and_a_gate_brings_its_
         "enableDRA": true,
         "legacyNodeRepair": true,
         "securityGroupRefreshInterval": "5m",
-        "karpenterVersion": "1.15",
+        "karpenterDefaults": "1.15",
         "schedulerConfig": {"podTopologySpread": {"defaultConstraints": []}},
         "featureGates": {"podDeletionCostManagement": true, "warmPools": true},
         "awsFeatureGates": {"nodeClassCEL": true, "draEFA": false},
@@ -278,7 +278,7 @@ async fn the_values_of_karpenter_1_15_set_their_variables_and_a_gate_brings_its_
         ("IGNORE_DRA_REQUESTS", "false"),
         ("LEGACY_NODE_REPAIR", "true"),
         ("SECURITY_GROUP_REFRESH_INTERVAL", "5m"),
-        ("KARPENTER_VERSION", "1.15"),
+        ("KARPENTER_DEFAULTS", "1.15"),
         ("SCHEDULER_CONFIG", "podTopologySpread:\n  defaultConstraints: []"),
     ] {
         assert_eq!(variables[name], value);

@@ -40,7 +40,7 @@
   "IGNORE_DRA_REQUESTS" (include "joiner.ignoresDRA" .)
   "INTERRUPTION_QUEUE" $settings.interruptionQueue
   "ISOLATED_VPC" $settings.isolatedVPC
-  "KARPENTER_VERSION" $settings.karpenterVersion
+  "KARPENTER_DEFAULTS" $settings.karpenterDefaults
   "LEADER_ELECTION_NAMESPACE" $settings.leaderElectionNamespace
   "LEAN_METRICS" $settings.leanMetrics
   "LEGACY_NODE_REPAIR" (eq (toString $settings.legacyNodeRepair) "true" | ternary "true" "")

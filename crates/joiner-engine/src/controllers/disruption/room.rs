@@ -29,7 +29,11 @@ impl DisruptionController {
             };
             let mut is_in_doubt = command.room_changes != state.in_flight.removals.room_changes();
             for replacement in &removal.replacements {
-                if state.view().is_overbooked(replacement) || state.view().has_rival_pods(replacement) {
+                let view = state.view();
+                if view.is_overbooked(replacement)
+                    || view.has_rival_pods(replacement)
+                    || view.lacks_devices(replacement)
+                {
                     release_assignments(replacement, state, out);
                     is_in_doubt = true;
                 }

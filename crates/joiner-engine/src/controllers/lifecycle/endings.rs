@@ -11,6 +11,7 @@ use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
 use crate::report::Report;
 use crate::state::State;
+use crate::time::minutes;
 use crate::view::View;
 
 pub fn end_if_interrupted(claim: &NodeClaim, state: &mut State, out: &mut Outbox) -> bool {
@@ -33,6 +34,7 @@ pub fn end_if_expired(claim: &NodeClaim, view: View, out: &mut Outbox) -> bool {
         return false;
     }
     if view.unknown_protection(claim).is_some() {
+        out.enqueue_after(minutes(1), Task::claim(claim));
         return false;
     }
     delete_claim(claim, "expired", Report::info("deleting expired nodeclaim"), view, out);

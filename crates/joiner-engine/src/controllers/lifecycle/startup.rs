@@ -13,7 +13,7 @@ use joiner_model::{Key, Kind, Node, Resources, is_ephemeral};
 use crate::actions::claims::{fail_claim, record_outcome};
 use crate::actions::holds::begin_hold;
 use crate::names;
-use crate::objects::claims::{INITIALIZATION_TIMEOUT, device_drivers, is_startup_taint};
+use crate::objects::claims::{device_drivers, initialization_deadline, is_startup_taint};
 use crate::objects::nodes::{has_do_not_disrupt, has_unregistered_taint};
 use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
@@ -215,8 +215,7 @@ fn usable_node(claim: &NodeClaim, view: View) -> Result<Arc<Node>, Problem> {
 fn await_initialization(claim: &mut NodeClaim, problem: &Problem, state: &mut State, out: &mut Outbox) {
     let meta = &claim.metadata;
     claim.status.conditions.set(meta, meta.created(), "Initialized", Status::Unknown, problem.reason, &problem.message);
-    let registered = claim.status.conditions.true_since("Registered").unwrap_or(state.now);
-    if out.wait_until(registered + INITIALIZATION_TIMEOUT, Task::claim(claim)) {
+    if initialization_deadline(claim).is_none_or(|deadline| out.wait_until(deadline, Task::claim(claim))) {
         return;
     }
     let message = format!("its node did not become usable within 15 minutes: {}", problem.message);

@@ -68,10 +68,7 @@ impl RebootController {
         match facts.next(view.now) {
             RebootStep::AwaitChange => {}
             RebootStep::Wait { until } => out.enqueue_at(until, Task::claim(&claim)),
-            RebootStep::Cancel => {
-                let why = view.own_repair_blocker(&claim).unwrap_or("its node is gone".into());
-                set_condition(&claim, (Status::False, "RebootCancelled", &why), view.now, Vec::new(), out);
-            }
+            RebootStep::Cancel => cancel(&claim, since, view, out),
             RebootStep::Drain => evict_pods(&claim, view, out),
             RebootStep::RecordBootId => record_boot_id(&claim, node, out),
             RebootStep::Issue => self.issue(&claim, call, view.now, out),
@@ -113,14 +110,30 @@ fn record_request(claim: &NodeClaim, RebootRequest { fault, at }: &RebootRequest
         reboots.push(*at);
     }
     let grace = fault.grace.min(claim.termination_grace_period().unwrap_or(Duration::MAX));
-    let mut next = claim.clone();
+    let mut next = with_reboots(claim, &reboots);
     let annotations = &mut next.metadata.annotations;
-    annotations.insert(names::REBOOTS.into(), reboots.iter().map(Time::to_string).collect::<Vec<_>>().join(","));
     annotations.insert(keys::REBOOT_GRACE_PERIOD.into(), format_duration(grace));
     annotations.remove(keys::PRE_BOOT_ID);
     let message = format!("rebooting for {}/{}", fault.condition, fault.reason);
     next.status.conditions.set(&claim.metadata, *at, REBOOTING, Status::True, REQUESTED, &message);
     out.save_claim(claim, &next, Vec::new());
+}
+
+/// A reboot that never happened does not count towards the node's replacement.
+fn cancel(claim: &NodeClaim, requested: Time, view: View, out: &mut Outbox) {
+    let mut reboots = recent_reboots(claim, view.now);
+    reboots.retain(|at| *at != requested);
+    if !out.save_claim(claim, &with_reboots(claim, &reboots), Vec::new()) {
+        let why = view.own_repair_blocker(claim).unwrap_or("its node is gone".into());
+        set_condition(claim, (Status::False, "RebootCancelled", &why), view.now, Vec::new(), out);
+    }
+}
+
+fn with_reboots(claim: &NodeClaim, reboots: &[Time]) -> NodeClaim {
+    let mut next = claim.clone();
+    let listed: Vec<String> = reboots.iter().map(Time::to_string).collect();
+    next.metadata.annotations.insert(names::REBOOTS.into(), listed.join(","));
+    next
 }
 
 fn remove_annotations(claim: &NodeClaim, out: &mut Outbox) {
@@ -193,17 +206,20 @@ fn succeed(claim: &NodeClaim, issued: Time, view: View, out: &mut Outbox) {
 
 /// The node has been drained, so it goes without waiting for a replacement.
 fn fail(claim: &NodeClaim, failure: Failure, error: &str, view: View, out: &mut Outbox) {
-    if view.own_repair_blocker(claim).is_some() {
-        return out.enqueue_after(RETRY, Task::claim(claim));
-    }
     let (result, detail) = match failure {
         Failure::ProviderError => {
             ("provider_error", format!("{} did not reboot it: {error}", view.provider().compute_service))
         }
         Failure::RecoveryTimeout => ("recovery_timeout", "its node did not come back within 20 minutes".into()),
     };
-    let report = Report::error("deleting nodeclaim whose reboot failed").event("RebootFailed").detail(detail);
     let mut on_success = count_outcome(claim, result, view.now);
+    if let Some(blocker) = view.own_repair_blocker(claim) {
+        let detail = format!("{detail}, and it stays because {blocker}");
+        let report = Report::error("reboot failed").event("RebootFailed").detail(&detail);
+        on_success.push(view.about_claim_and_node(claim, report).into());
+        return set_condition(claim, (Status::False, "RebootFailed", &detail), view.now, on_success, out);
+    }
+    let report = Report::error("deleting nodeclaim whose reboot failed").event("RebootFailed").detail(detail);
     on_success.push(view.about_claim_and_node(claim, report).into());
     on_success.extend(view.count_disruption(claim, "unhealthy"));
     let fault = view.cluster.node_of(claim).and_then(|node| view.fault_of(claim, node));
