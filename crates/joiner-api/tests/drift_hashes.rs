@@ -37,14 +37,50 @@ fn node_pool_hashes_match() {
     assert_eq!(pool_hash(class, json!({"labels": {}}), json!({})), "1287117484082965808");
 }
 
-fn class_hash(more: Value) -> String {
+fn class_spec(more: Value) -> ClassSpec {
     let base = json!({
         "role": "node",
         "amiSelectorTerms": [{"alias": "al2023@latest"}],
         "subnetSelectorTerms": [],
         "securityGroupSelectorTerms": [],
     });
-    serde_json::from_value::<ClassSpec>(extended(base, more)).unwrap().drift_hash("Q0E=")
+    serde_json::from_value(extended(base, more)).unwrap()
+}
+
+fn class_hash(more: Value) -> String {
+    class_spec(more).drift_hash("Q0E=")
+}
+
+/// A build of Karpenter from shortly before 1.15 gave these classes these hashes.
+#[test]
+fn node_class_hashes_of_version_6_match() {
+    let open_kubelet = json!({
+        "maxPods": "min(110, vcpus * 10)",
+        "registryPullQPS": 17,
+        "kubeReserved": {"memory": "(11 * max_pods + 255)", "cpu": "vcpus < 4 && vcpus > 0 ? 80 : 100"},
+        "logging": {"verbosity": 3, "format": "text"},
+        "memoryThrottlingFactor": 0.8,
+        "shutdownGracePeriod": "30s",
+    });
+    for (more, hash) in [
+        (json!({}), "4686788218752640683"),
+        (json!({"kubelet": {}}), "4686788218752640683"),
+        (json!({"kubelet": {"maxPods": 110}}), "11281691674852204218"),
+        (json!({"kubelet": open_kubelet}), "10721854415791193503"),
+        (json!({"tags": {"team": "a"}}), "14706450438217772217"),
+    ] {
+        assert_eq!(class_spec(more).newer_drift_hash("Q0E="), hash);
+    }
+}
+
+#[test]
+fn enclaves_that_are_turned_off_change_only_the_hash_of_version_6() {
+    let with = |enabled: bool| class_spec(json!({"enclaveOptions": {"enabled": enabled}}));
+    let specs = [class_spec(json!({})), with(false), with(true)];
+    let [absent, off, on] = specs.each_ref().map(|spec| spec.drift_hash(""));
+    assert!(absent == off && off != on);
+    let [absent, off, on] = specs.each_ref().map(|spec| spec.newer_drift_hash(""));
+    assert!(absent != off && off != on && absent != on);
 }
 
 #[test]

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use joiner_api::{DisruptionReason, KarpenterVersion, NodeClaim, NodePool, keys};
-use joiner_model::{Node, Pod};
+use joiner_model::{Node, Pod, Surge};
 
 use crate::blocker::Blocker;
 use crate::objects::budgets::{blocking_budget, pool_problem};
@@ -50,10 +50,12 @@ impl View<'_> {
         faults.into_iter().min_by_key(|fault| (fault.due().max(self.now), fault.is_cleared_by_reboot, fault.due()))
     }
 
+    /// A pod that asks for surge must have its successor first, which only the drain of a replaced node sees to.
     pub fn is_rebooted_for(&self, claim: &NodeClaim, fault: &Fault) -> bool {
         self.settings.repair.as_ref().is_some_and(|policy| policy.may_reboot)
             && fault.is_cleared_by_reboot
             && recent_reboots(claim, self.now).len() < MAX_REBOOTS
+            && self.cluster.pods_on(&claim.status.node_name).all(|pod| pod.surge == Surge::Off)
     }
 
     pub fn is_rebooting(&self, claim: &NodeClaim) -> bool {

@@ -243,3 +243,14 @@ fn a_status_check_that_fails_during_a_reboot_forces_nothing_out() {
     let run = play_traced(scenario);
     assert!(run.reboots() == 1 && !run.said("deleting interrupted nodeclaim"));
 }
+
+#[test]
+fn a_node_whose_pod_asks_for_surge_is_replaced_and_not_rebooted() {
+    let web = one_per_node("web", 1).with("/spec/template/metadata/annotations/joiner.dev~1surge", "true");
+    let timeline = vec![(BROKEN_AT, Action::GpuError(TRANSIENT_XID))];
+    let mut scenario = scenario(&[general_pool(&[]), web], timeline, GPU_DUE + 300);
+    scenario.settings.repair = Some(RepairPolicy::default());
+    scenario.aws_gates.reboots = true;
+    let run = play_traced(scenario);
+    assert_eq!((run.reboots(), run.has_unhealthy_node(), run.0.figures.outage_seconds), (0, false, 0.0));
+}

@@ -13,6 +13,7 @@ mod shell;
 mod simulate;
 mod snapshot;
 mod status;
+mod versions;
 mod volumes;
 
 use std::io::Write;
