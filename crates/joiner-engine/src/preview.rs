@@ -213,6 +213,16 @@ impl Preview {
         })
     }
 
+    /// What the claim's instance costs in dollars an hour, whether or not it has a node.
+    pub fn price_of_claim(&self, claim: &NodeClaim) -> Option<f64> {
+        self.state.view().bill_of(claim, &self.coverage).filter(|_| claim.is_launched())
+    }
+
+    /// All that would keep the node from going, each on its own. A verdict has only the first.
+    pub fn blockers(&self, node: &Node) -> Vec<Blocker> {
+        self.state.view().all_blockers(node)
+    }
+
     pub fn usage(&self, pool: &NodePool) -> Resources {
         self.state.view().usage(&pool.metadata.name)
     }

@@ -48,6 +48,11 @@ impl Admission {
         }
     }
 
+    /// The name of the pod's RuntimeClass, if that is not known.
+    pub fn missing_runtime<'a>(&self, spec: &'a Value) -> Option<&'a str> {
+        spec["runtimeClassName"].as_str().filter(|name| !self.runtimes.contains_key(*name))
+    }
+
     /// A field of the wrong type is left as it is, so that decoding names it.
     pub fn admit(&self, spec: &mut Value) {
         if let Some(runtime) = spec["runtimeClassName"].as_str().and_then(|name| self.runtimes.get(name)) {

@@ -1,14 +1,19 @@
 //! Holds the objects read from files, whether users wrote them or a cluster stored them.
 //!
-//! `reader` takes the documents one by one, and has `admission` complete their pods. `workloads` works out which pods
+//! `reader` takes the documents one by one, and has `admission` complete their pods. `operators` turns
+//! the kinds of operators into workloads, and `autoscalers` gives workloads their ranges. `workloads` works out which pods
 //! they amount to, and `controllers` makes and binds the claims of those.
 
 mod admission;
+mod autoscalers;
 mod controllers;
+mod eks;
+mod operators;
 mod reader;
+mod workload_reader;
 mod workloads;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_api::admission::Problem;
@@ -16,8 +21,9 @@ use joiner_api::{Ec2NodeClass, NodeClaim, NodePool};
 use serde_json::Value;
 
 pub use self::controllers::provisioned_volume;
-pub use self::reader::Reader;
-pub use self::workloads::Workload;
+pub use self::operators::Operators;
+pub use self::reader::{MAX_STATIC_NODES, Reader, ReaderOptions};
+pub use self::workloads::{Schedule, Workload, identity_of};
 use joiner_model::{Key, Kind, Node, Object, Pod, SupportingObjects};
 
 #[derive(Clone, Debug, Default)]
@@ -35,13 +41,20 @@ pub struct Manifests {
     pub supporting: SupportingObjects,
     /// How many objects of each other kind there were.
     pub ignored: BTreeMap<String, usize>,
+    /// The names of the objects that may run pods and were not read, by their kind.
+    pub unpriced: BTreeMap<String, Vec<String>>,
+    /// What was assumed in reading, each as a sentence.
+    pub assumptions: BTreeSet<String>,
+    /// The Leases and Events, which tell what a controller is doing.
+    pub leases: Vec<Value>,
+    pub events: Vec<Value>,
 }
 
 impl Manifests {
     /// Reads all documents. `replicas` overrides the count of every workload. Each problem comes with the index of its
     /// document.
     pub fn read(documents: &[Value], replicas: Option<usize>) -> Result<Self, Vec<(usize, Problem)>> {
-        let mut reader = Reader::new(replicas);
+        let mut reader = Reader::new(ReaderOptions { replicas, ..ReaderOptions::default() });
         let mut problems = Vec::new();
         let mut order: Vec<usize> = (0..documents.len()).collect();
         order.sort_by_key(|index| Reader::turn(documents[*index]["kind"].as_str().unwrap_or_default()));

@@ -1,7 +1,7 @@
 //! Reads one manifest after another into [`Manifests`], with the checks and defaults that a cluster's admission
 //! applies.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_api::admission::{self, Problem};
@@ -12,17 +12,19 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::admission::{Admission, KINDS as ADMISSION_KINDS};
-use crate::{Manifests, Workload};
-use joiner_model::{Decoder, Key, Kind, Object, Owner, Phase, VolumeClaim};
+use crate::autoscalers::{self, Autoscaler};
+use crate::{Manifests, Operators, eks};
+use joiner_model::{Decoder, Key, Kind, Object};
 
-/// This limit makes a typo in `replicas` an error, not an hour of swapping.
-const MAX_REPLICAS: u64 = 200_000;
-const WORKLOADS: [&str; 6] = ["Deployment", "StatefulSet", "ReplicaSet", "Job", "CronJob", "Pod"];
+/// Kubernetes supports no more nodes than this.
+pub const MAX_STATIC_NODES: i64 = 5000;
+const WORKLOADS: [&str; 8] =
+    ["Deployment", "StatefulSet", "ReplicaSet", "Job", "CronJob", "Pod", "Rollout", "ReplicationController"];
 /// Kinds from before Karpenter's v1 API, each with its successor.
 const RETIRED: [(&str, &str); 2] = [("Provisioner", "NodePool"), ("AWSNodeTemplate", "EC2NodeClass")];
 
 /// Reads with the path of the field that fails, under `prefix`.
-fn tracked<T>(
+pub fn tracked<T>(
     value: &Value,
     prefix: &str,
     read: impl FnOnce(serde_path_to_error::Deserializer<&Value>) -> serde_json::Result<T>,
@@ -37,7 +39,7 @@ fn tracked<T>(
     })
 }
 
-fn text<'a>(value: &'a Value, pointer: &str) -> &'a str {
+pub fn text<'a>(value: &'a Value, pointer: &str) -> &'a str {
     value.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
 }
 
@@ -59,7 +61,7 @@ fn remove_nulls(value: &mut Value) {
     }
 }
 
-fn reject(field: impl Into<String>, message: impl Into<String>) -> Result<(), Vec<Problem>> {
+pub fn reject(field: impl Into<String>, message: impl Into<String>) -> Result<(), Vec<Problem>> {
     Err(vec![Problem::new(field, message)])
 }
 
@@ -68,13 +70,25 @@ fn take<T>(list: &mut Vec<T>, key: &Key, meta: fn(&T) -> &Meta) -> Option<T> {
     Some(list.remove(list.iter().position(|each| meta(each).name == key.name())?))
 }
 
+#[derive(Clone, Default)]
+pub struct ReaderOptions {
+    /// It overrides the count of every workload.
+    pub replicas: Option<usize>,
+    /// The namespace of the objects that name none, if that is not `default`.
+    pub namespace: Option<String>,
+    pub operators: Operators,
+}
+
 #[derive(Default)]
 pub struct Reader {
-    found: Manifests,
-    replicas: Option<usize>,
-    pending: usize,
-    decoder: Decoder,
-    admission: Admission,
+    pub(crate) found: Manifests,
+    pub(crate) options: ReaderOptions,
+    /// How many pods, and how many volumes of pods, the workloads have so far.
+    pub(crate) pending: usize,
+    pub(crate) volumes: usize,
+    pub(crate) decoder: Decoder,
+    pub(crate) admission: Admission,
+    autoscalers: Vec<Autoscaler>,
     /// The PersistentVolumeClaims that no cluster has acted on yet.
     new_claims: Vec<Key>,
     /// For each object read so far, by kind and key, whether it was a stored one.
@@ -82,36 +96,112 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// `replicas` overrides that of every workload.
-    pub fn new(replicas: Option<usize>) -> Self {
-        Self { replicas, admission: Admission::new(), ..Self::default() }
+    pub fn new(options: ReaderOptions) -> Self {
+        Self { options, admission: Admission::new(), ..Self::default() }
     }
 
     pub fn is_workload(kind: &str) -> bool {
         WORKLOADS.contains(&kind)
     }
 
-    /// Admission completes pods from other objects, so documents must be added in the order of this number.
+    /// Admission completes pods from other objects, and a Rollout may take its template from a Deployment. So documents
+    /// must be added in the order of this number.
     pub fn turn(kind: &str) -> u8 {
-        if ADMISSION_KINDS.contains(&kind) { 0 } else { 1 + u8::from(Self::is_workload(kind)) }
+        match kind {
+            _ if ADMISSION_KINDS.contains(&kind) => 0,
+            "Rollout" => 3,
+            _ if Kind::named(kind, &AWS).is_some_and(|kind| kind != Kind::Pod) => 1,
+            _ => 2,
+        }
     }
 
     /// Returns the objects so far, as they are once Kubernetes' own controllers have acted on them.
     pub fn manifests(&self) -> Manifests {
         let mut found = self.found.clone();
+        found.apply_autoscalers(&self.autoscalers);
         found.run_controllers(self.new_claims.clone());
         found
     }
 
     /// The same as [`Self::manifests`], without a copy.
     pub fn finish(mut self) -> Manifests {
+        self.found.apply_autoscalers(&self.autoscalers);
         self.found.run_controllers(self.new_claims);
         self.found
     }
 
-    /// Whether `add` looks at more of such an object than its kind.
+    /// Whether `add` looks at more of such an object than its kind and its name, even with no table of operators.
     pub fn reads(kind: &str) -> bool {
-        Self::is_workload(kind) || Kind::named(kind, &AWS).is_some() || ADMISSION_KINDS.contains(&kind)
+        Self::is_workload(kind)
+            || Kind::named(kind, &AWS).is_some()
+            || [ADMISSION_KINDS, autoscalers::KINDS, ["Lease", "Event"]].iter().any(|kinds| kinds.contains(&kind))
+    }
+
+    pub fn is_operated(&self, api_version: &str, kind: &str) -> bool {
+        self.options.operators.find(api_version, kind).is_some()
+    }
+
+    /// The key that an object has once it is applied.
+    pub fn key_of(&self, document: &Value) -> Key {
+        let kind = text(document, "/kind");
+        let is_namespaced = Kind::named(kind, &AWS).map_or(!ADMISSION_KINDS.contains(&kind), Kind::is_namespaced);
+        let namespace = match text(document, "/metadata/namespace") {
+            _ if !is_namespaced => "",
+            "" => self.options.namespace.as_deref().unwrap_or("default"),
+            named => named,
+        };
+        Key::new(namespace, text(document, "/metadata/name"))
+    }
+
+    /// Adds each of EKS's own DaemonSets, unless there is one of its name.
+    pub fn assume_eks_daemon_sets(&mut self) -> Result<(), Vec<Problem>> {
+        let is_given = |name: &str| self.seen.keys().any(|(kind, key)| kind == "DaemonSet" && key.name() == name);
+        let missing: Vec<_> = eks::DAEMON_SETS.into_iter().filter(|(name, _)| !is_given(name)).collect();
+        for (name, cpu) in &missing {
+            self.add(eks::daemon_set(name, cpu), false)?;
+        }
+        let listed: Vec<String> = missing.iter().map(|(name, cpu)| format!("{name} ({cpu} CPU)")).collect();
+        if !listed.is_empty() {
+            let listed = listed.join(" and ");
+            self.found
+                .assumptions
+                .insert(format!("Each node is taken to run EKS's {listed}; --eks-daemon-sets=false turns that off."));
+        }
+        Ok(())
+    }
+
+    /// Adds a manifest that has been applied already. What the cluster has of it stays as it is.
+    pub fn add_applied(&mut self, document: Value) -> Result<(), Vec<Problem>> {
+        if self.seen.get(&(text(&document, "/kind").into(), self.key_of(&document))) == Some(&true) {
+            return Ok(());
+        }
+        let known = self.found.workloads.len();
+        self.add(document, false)?;
+        for workload in self.found.workloads.iter_mut().skip(known) {
+            workload.is_stored = true;
+        }
+        Ok(())
+    }
+
+    /// Removes the object that a manifest describes, with its pods. Nodes are left for their controller to remove.
+    pub fn delete(&mut self, document: Value) -> Result<(), Vec<Problem>> {
+        let (kind, key) = (text(&document, "/kind").to_owned(), self.key_of(&document));
+        let mut alone = Self::new(self.options.clone());
+        alone.add(document, false).or_else(|problems| if kind == "Rollout" { Ok(()) } else { Err(problems) })?;
+        let mut groups = self.found.pods_by_workload();
+        let mut own = groups.remove(&(kind.to_lowercase(), key.clone())).unwrap_or_default();
+        own.extend(alone.found.workloads.iter().filter_map(|workload| workload.take_pods(&mut groups)).flatten());
+        let gone: BTreeSet<Key> = own.into_iter().map(|pod| pod.key.clone()).collect();
+        let is_in_deleted_namespace = |other: &Key| kind == "Namespace" && other.namespace() == key.name();
+        self.found.pods.retain(|pod| !gone.contains(&pod.key) && !is_in_deleted_namespace(&pod.key));
+        self.forget(&kind, &key);
+        match Kind::named(&kind, &AWS) {
+            Some(Kind::NodePool) => drop(take(&mut self.found.pools, &key, |pool| &pool.metadata)),
+            Some(Kind::NodeClass(_)) => drop(take(&mut self.found.classes, &key, |class| &class.metadata)),
+            Some(kind) => self.found.supporting.remove(kind, &key),
+            None => {}
+        }
+        Ok(())
     }
 
     /// Adds one document. An object that a cluster has stored is not checked again, and one that a user wrote replaces
@@ -120,8 +210,19 @@ impl Reader {
         remove_nulls(&mut document);
         let name = text(&document, "/kind").to_owned();
         let version = text(&document, "/apiVersion");
-        if !Self::reads(&name) {
-            return self.ignore(name, version);
+        if !Self::reads(&name) && !self.is_operated(version, &name) {
+            return self.ignore(name, version, text(&document, "/metadata/name"));
+        }
+        if name == "Lease" || name == "Event" {
+            if name == "Lease" { &mut self.found.leases } else { &mut self.found.events }.push(document);
+            return Ok(());
+        }
+        if document["metadata"]["annotations"]["helm.sh/hook"]
+            .as_str()
+            .is_some_and(|hooks| hooks.split(',').all(|hook| hook.trim().starts_with("test")))
+        {
+            *self.found.ignored.entry("Helm test".into()).or_default() += 1;
+            return Ok(());
         }
         if ADMISSION_KINDS.contains(&name.as_str()) {
             self.admission.add_class(document);
@@ -137,15 +238,14 @@ impl Reader {
         if text(&document, "/metadata/name").is_empty() {
             return reject("metadata.name", "the object has no name; give it one, as text");
         }
-        if kind.is_none_or(Kind::is_namespaced) {
-            if text(&document, "/metadata/namespace").is_empty() {
-                document["metadata"]["namespace"] = json!("default");
-            }
+        let has_namespace = !text(&document, "/metadata/namespace").is_empty() || self.options.namespace.is_some();
+        let key = self.key_of(&document);
+        if !key.namespace().is_empty() {
+            document["metadata"]["namespace"] = json!(key.namespace());
         } else if let Some(metadata) = document["metadata"].as_object_mut() {
             // An API server also drops the namespace of a cluster-scoped object.
             metadata.remove("namespace");
         }
-        let key = Key::new(text(&document, "/metadata/namespace"), text(&document, "/metadata/name"));
         match self.seen.insert((name.clone(), key.clone()), is_stored) {
             Some(true) if !is_stored => self.forget(&name, &key),
             Some(_) => return reject("metadata.name", format!("another {name} has this name; rename or remove one")),
@@ -154,6 +254,12 @@ impl Reader {
         match kind {
             Some(Kind::NodePool) if !is_stored => {
                 let mut pool = admission::node_pool(&document)?;
+                if pool.spec.replicas.is_some_and(|replicas| replicas > MAX_STATIC_NODES) {
+                    return reject(
+                        "spec.replicas",
+                        format!("no cluster has over {MAX_STATIC_NODES} nodes; write fewer"),
+                    );
+                }
                 if let Some(old) = take(&mut self.found.pools, &key, |pool| &pool.metadata) {
                     pool.status = old.status;
                     // Where the hash cannot be computed, the stored one stands.
@@ -190,13 +296,30 @@ impl Reader {
                 self.add_other(Kind::PersistentVolumeClaim, document)?;
                 self.new_claims.push(key);
             }
-            Some(Kind::Pod) | None => self.add_workload(name, &key, document, is_stored)?,
+            None if autoscalers::KINDS.contains(&name.as_str()) => {
+                let autoscaler = Autoscaler::read(&name, &key, &document["spec"]).map_err(|problem| vec![problem])?;
+                // An autoscaler that KEDA has made repeats its ScaledObject.
+                if self.options.replicas.is_none() && document["metadata"].get("ownerReferences").is_none() {
+                    self.autoscalers.push(autoscaler);
+                }
+            }
+            Some(Kind::Pod) | None => {
+                let known = self.found.workloads.len();
+                if Self::is_workload(&name) {
+                    self.add_workload(name, &key, document, is_stored)?;
+                } else if !is_stored {
+                    self.add_operated(&name, &key, &document)?;
+                }
+                for workload in self.found.workloads.iter_mut().skip(known) {
+                    workload.has_namespace = has_namespace;
+                }
+            }
             Some(kind) => self.add_other(kind, document)?,
         }
         Ok(())
     }
 
-    fn ignore(&mut self, kind: String, version: &str) -> Result<(), Vec<Problem>> {
+    fn ignore(&mut self, kind: String, version: &str, name: &str) -> Result<(), Vec<Problem>> {
         if kind.is_empty() {
             return reject("kind", "this is no Kubernetes object; give it an apiVersion and a kind, or remove it");
         }
@@ -210,6 +333,9 @@ impl Reader {
             .find(|known| {
                 strsim::damerau_levenshtein(&known.to_lowercase(), &kind.to_lowercase()) <= usize::from(known.len() > 3)
             });
+        if self.options.operators.may_run_pods(version, &kind) {
+            self.found.unpriced.entry(format!("{kind} of {version}")).or_default().push(name.into());
+        }
         *self.found.ignored.entry(kind).or_default() += 1;
         match near {
             Some(near) => reject("kind", format!("no such kind; did you mean {near}?")),
@@ -219,6 +345,7 @@ impl Reader {
 
     /// Pools and classes are replaced where they are read, since they keep their status.
     fn forget(&mut self, kind: &str, key: &Key) {
+        self.autoscalers.retain(|each| each.title != format!("{kind} {key}"));
         let found = &mut self.found;
         found.workloads.retain(|each| each.kind != kind || each.template.key != *key);
         match Kind::named(kind, &AWS) {
@@ -234,7 +361,7 @@ impl Reader {
         }
     }
 
-    fn add_other(&mut self, kind: Kind, document: Value) -> Result<(), Vec<Problem>> {
+    pub(crate) fn add_other(&mut self, kind: Kind, document: Value) -> Result<(), Vec<Problem>> {
         if let Kind::NodeClass(_) = kind {
             let read = |document: &Value| tracked(document, "", |source| Ec2NodeClass::deserialize(source));
             self.found.classes.push(read_tolerantly(document, crd::class_schema(), read)?);
@@ -257,106 +384,5 @@ impl Reader {
             }
         }
         Ok(())
-    }
-
-    fn add_workload(
-        &mut self,
-        kind: String,
-        key: &Key,
-        mut document: Value,
-        is_stored: bool,
-    ) -> Result<(), Vec<Problem>> {
-        // A stored workload with an owner is counted through that owner, and a stored CronJob through its Jobs.
-        if kind != "Pod" && is_stored && (kind == "CronJob" || document["metadata"].get("ownerReferences").is_some()) {
-            return Ok(());
-        }
-        let is_suspended = document["spec"]["suspend"] == true;
-        let outer = if kind == "CronJob" { "spec.jobTemplate." } else { "" };
-        if kind == "CronJob" {
-            document = document.pointer_mut("/spec/jobTemplate").map(Value::take).unwrap_or_default();
-        }
-        let (prefix, mut template) = match kind.as_str() {
-            "Pod" => (String::new(), document.take()),
-            _ => (
-                format!("{outer}spec.template."),
-                document.pointer_mut("/spec/template").map(Value::take).unwrap_or_default(),
-            ),
-        };
-        if template.pointer("/spec/containers/0").is_none() || !template.get("metadata").is_none_or(Value::is_object) {
-            return reject(format!("{prefix}spec.containers"), "the pod has no containers; list at least one here");
-        }
-        template["metadata"]["name"] = json!(key.name());
-        template["metadata"]["namespace"] = json!(key.namespace());
-        self.admission.set_priority(&mut template["spec"]);
-        let is_admitted = is_stored && kind == "Pod";
-        if !is_admitted {
-            self.admission.admit(&mut template["spec"]);
-        }
-        if !self.found.supporting.namespaces.contains_key(&key.namespace().into()) {
-            self.add_other(Kind::Namespace, json!({"metadata": {"name": key.namespace()}}))?;
-        }
-        let ranges = self.found.supporting.limit_ranges_in(key.namespace()).filter(|_| !is_admitted);
-        let mut pod = tracked(&template, &prefix, |source| self.decoder.pod(source, ranges))?;
-        if pod.phase == Phase::Finished || is_admitted || pod.node.is_some() && kind == "Pod" {
-            // With no status, it runs on its node or is yet to be tried by the scheduler.
-            if pod.metrics_info.phase.is_empty() {
-                pod.phase = if pod.node.is_some() { Phase::Running } else { Phase::Unschedulable };
-            }
-            if pod.phase != Phase::Finished {
-                self.found.pods.push(Arc::new(pod));
-            }
-            return Ok(());
-        }
-        let field = if kind.ends_with("Job") { "parallelism" } else { "replicas" };
-        let written = document["spec"].get(field);
-        let Some(count) = written.map_or(Some(1), Value::as_u64).filter(|count| *count <= MAX_REPLICAS) else {
-            return reject(format!("{outer}spec.{field}"), format!("write a whole number from 0 to {MAX_REPLICAS}"));
-        };
-        let is_over = is_suspended || document["status"].get("completionTime").is_some();
-        let max_count = if is_over { 0 } else { document["spec"]["completions"].as_u64().unwrap_or(u64::MAX) };
-        let count = self.replicas.filter(|_| kind != "Pod").unwrap_or(count.min(max_count) as usize);
-        self.pending += count;
-        if self.pending as u64 > 2 * MAX_REPLICAS {
-            return reject(
-                format!("{outer}spec.{field}"),
-                format!("the workloads have over {} pods in all; plan fewer", 2 * MAX_REPLICAS),
-            );
-        }
-        let keeps_its_size = written.is_none() && self.replicas.is_none() && field == "replicas";
-        if kind == "StatefulSet" {
-            pod.owner = Owner::StatefulSet;
-        }
-        if kind != "Pod" {
-            pod.set_workload(if kind.ends_with("Job") { "batch/v1" } else { "apps/v1" }, &kind, key.name());
-        }
-        let claim_templates = self.claim_templates(&document)?;
-        let workload = Workload {
-            kind,
-            replicas: count,
-            template: pod,
-            strategy: document["spec"]["strategy"].clone(),
-            progress_deadline: document["spec"]["progressDeadlineSeconds"].clone(),
-            claim_templates,
-            keeps_its_size,
-            is_stored,
-        };
-        if !workload.template.belongs_to_node() {
-            self.found.workloads.push(workload);
-        }
-        Ok(())
-    }
-
-    /// Reads a StatefulSet's templates of claims, each with its name.
-    fn claim_templates(&mut self, workload: &Value) -> Result<Vec<(String, VolumeClaim)>, Vec<Problem>> {
-        let mut found = Vec::new();
-        for (index, template) in workload["spec"]["volumeClaimTemplates"].as_array().into_iter().flatten().enumerate() {
-            let prefix = format!("spec.volumeClaimTemplates[{index}].");
-            let decoded =
-                tracked(template, &prefix, |source| self.decoder.decode(Kind::PersistentVolumeClaim, source))?;
-            if let (key, Object::VolumeClaim(claim)) = decoded {
-                found.push((key.name().to_owned(), *claim));
-            }
-        }
-        Ok(found)
     }
 }

@@ -1,12 +1,27 @@
 //! Works out which pods the workloads of [`Manifests`] amount to, given the pods that already exist.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::Manifests;
 use joiner_model::{Key, Owner, Phase, Pod, SchedulingSpec, VolumeClaim};
 
-#[derive(Clone, Debug)]
+/// A workload's kind in lower case, and its key.
+pub type Identity = (String, Key);
+pub type PodGroups<'a> = BTreeMap<Identity, Vec<&'a Arc<Pod>>>;
+
+/// A pod with no workload is its own. An Argo Rollout names its ReplicaSets as a Deployment does.
+pub fn identity_of(pod: &Pod) -> Identity {
+    let (kind, name) = pod.workload().unwrap_or(("pod", pod.key.name()));
+    let hash = pod.labels.get("rollouts-pod-template-hash");
+    let rollout = hash.and_then(|hash| name.strip_suffix(hash.as_str())?.strip_suffix('-'));
+    let (kind, name) = rollout.map_or((kind, name), |name| ("rollout", name));
+    (kind.into(), Key::new(pod.key.namespace(), name))
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct Workload {
     pub kind: String,
     pub replicas: usize,
@@ -20,7 +35,22 @@ pub struct Workload {
     pub(crate) claim_templates: Vec<(String, VolumeClaim)>,
     /// Whether it leaves its size to something else, such as an autoscaler.
     pub(crate) keeps_its_size: bool,
+    /// Whether the pods that it has are as it wants them, whatever its template says.
     pub(crate) is_stored: bool,
+    /// The least and the most replicas that an autoscaler gives it.
+    pub range: Option<RangeInclusive<usize>>,
+    pub schedule: Option<Schedule>,
+    /// Whether an operator makes its pods, whose owners are then known only by their names.
+    pub(crate) is_operated: bool,
+    /// Whether its manifest names a namespace.
+    pub has_namespace: bool,
+}
+
+/// When a CronJob runs.
+#[derive(Clone, Debug)]
+pub struct Schedule {
+    pub cron: String,
+    pub runs_for: Option<Duration>,
 }
 
 impl Workload {
@@ -38,6 +68,10 @@ impl Workload {
         pod
     }
 
+    pub fn with_replicas(&self, replicas: usize) -> Self {
+        Self { replicas, ..self.clone() }
+    }
+
     pub fn makes_claims(&self) -> bool {
         !self.claim_templates.is_empty() || !self.template.ephemeral_volumes.is_empty()
     }
@@ -49,12 +83,43 @@ impl Workload {
         lasting.chain(ephemeral).map(|(name, claim)| (Key::new(&pod.spec.namespace, &name), claim.clone())).collect()
     }
 
-    fn identity(&self) -> (String, Key) {
+    /// A workload that is known only by one of its pods.
+    pub(crate) fn of_pods(kind: &str, key: &Key, pod: &Pod, replicas: usize) -> Self {
+        Self {
+            kind: kind.into(),
+            replicas,
+            template: Pod { key: key.clone(), node: None, nominated: None, unready: false, ..pod.clone() },
+            is_stored: true,
+            has_namespace: true,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
         (self.kind.to_lowercase(), self.template.key.clone())
     }
 
+    /// Takes its own pods out of the groups.
+    pub(crate) fn take_pods<'a>(&self, groups: &mut PodGroups<'a>) -> Option<Vec<&'a Arc<Pod>>> {
+        if !self.is_operated {
+            return groups.remove(&self.identity());
+        }
+        let key = &self.template.key;
+        let is_own =
+            |pod: &mut &Arc<Pod>| pod.key.name().strip_prefix(key.name()).is_some_and(|rest| rest.starts_with('-'));
+        let candidates =
+            groups.iter_mut().filter(|((kind, owner), _)| kind != "deployment" && owner.namespace() == key.namespace());
+        let own: Vec<&Arc<Pod>> =
+            candidates.flat_map(|(_, pods)| pods.extract_if(.., is_own).collect::<Vec<_>>()).collect();
+        Some(own).filter(|own| !own.is_empty())
+    }
+
     fn size(&self, existing: usize) -> usize {
-        if existing > 0 && (self.keeps_its_size || self.is_stored) { existing } else { self.replicas }
+        match &self.range {
+            Some(range) => existing.clamp(*range.start(), *range.end()),
+            None if existing > 0 && (self.keeps_its_size || self.is_stored) => existing,
+            None => self.replicas,
+        }
     }
 
     /// Whether the pod is what the template would make, but for what admission and controllers add.
@@ -75,12 +140,11 @@ impl Workload {
 }
 
 impl Manifests {
-    /// Active pods by their workload. A pod with none is its own.
-    fn pods_by_workload(&self) -> BTreeMap<(String, Key), Vec<&Arc<Pod>>> {
-        let mut groups: BTreeMap<(String, Key), Vec<&Arc<Pod>>> = BTreeMap::new();
+    /// Active pods by their workload.
+    pub fn pods_by_workload(&self) -> PodGroups<'_> {
+        let mut groups = PodGroups::new();
         for pod in self.pods.iter().filter(|pod| pod.is_active()) {
-            let (kind, name) = pod.workload().unwrap_or(("pod", pod.key.name()));
-            groups.entry((kind.into(), Key::new(pod.key.namespace(), name))).or_default().push(pod);
+            groups.entry(identity_of(pod)).or_default().push(pod);
         }
         groups
     }
@@ -95,7 +159,7 @@ impl Manifests {
         let mut names: BTreeSet<Key> = self.pods.iter().map(|pod| pod.key.clone()).collect();
         let mut all: Vec<Arc<Pod>> = Vec::new();
         for workload in &self.workloads {
-            let mut own = groups.remove(&workload.identity()).unwrap_or_default();
+            let mut own = workload.take_pods(&mut groups).unwrap_or_default();
             let size = workload.size(own.len());
             for pod in &own {
                 names.remove(&pod.key);
@@ -131,28 +195,18 @@ impl Manifests {
             pods.retain(|pod| !pod.belongs_to_node() && pod.node.as_deref().is_none_or(|node| !foreign.contains(node)));
         }
         for workload in &mut workloads {
-            workload.replicas =
-                groups.remove(&workload.identity()).map_or(workload.replicas, |pods| match pods.len() {
-                    0 if workload.is_stored => 0,
-                    count => workload.size(count),
-                });
+            workload.replicas = workload.take_pods(&mut groups).map_or(workload.replicas, |pods| match pods.len() {
+                0 if workload.is_stored => 0,
+                count => workload.size(count),
+            });
+            workload.range = None;
         }
         for ((kind, key), pods) in groups {
-            let from = |kind: &str, key: &Key, pod: &Pod, replicas: usize| Workload {
-                kind: kind.into(),
-                replicas,
-                template: Pod { key: key.clone(), node: None, nominated: None, unready: false, ..pod.clone() },
-                strategy: serde_json::Value::Null,
-                progress_deadline: serde_json::Value::Null,
-                claim_templates: Vec::new(),
-                keeps_its_size: false,
-                is_stored: true,
-            };
             match pods.iter().max_by_key(|pod| pod.created) {
                 Some(newest) if kind != "pod" && pods.iter().all(|pod| pod.volumes == newest.volumes) => {
-                    workloads.push(from("Deployment", &key, newest, pods.len()));
+                    workloads.push(Workload::of_pods("Deployment", &key, newest, pods.len()));
                 }
-                _ => workloads.extend(pods.iter().map(|pod| from("Pod", &pod.key, pod, 1))),
+                _ => workloads.extend(pods.iter().map(|pod| Workload::of_pods("Pod", &pod.key, pod, 1))),
             }
         }
         self.workloads = workloads;

@@ -35,6 +35,7 @@ pub use client::Api;
 pub use driver::{Cloud, run};
 pub use error::ApiError;
 pub use leader::read_control_plane;
+pub use lease::state::LeaseState;
 pub use managed::Managed;
 pub use metrics::record;
 pub use pacer::Pacer;

@@ -20,6 +20,10 @@ pub struct ClusterFlags {
 }
 
 impl ClusterFlags {
+    pub fn new(kubeconfig: Option<PathBuf>, context: Option<String>) -> Self {
+        Self { kubeconfig, context }
+    }
+
     /// Whether the user has named a cluster.
     pub fn are_given(&self) -> bool {
         self.kubeconfig.is_some() || self.context.is_some()

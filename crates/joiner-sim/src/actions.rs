@@ -1,5 +1,7 @@
 //! Carries out each [`Action`] of a scenario's timeline, mostly by calling the module that models it.
 
+use std::sync::Arc;
+
 use joiner_api::aws::AWS;
 use joiner_api::{Ec2NodeClass, NodePool, keys};
 use joiner_engine::names;
@@ -103,10 +105,21 @@ impl World {
             self.apply_pool(pool);
         }
         for other in &manifests.others {
+            if let (_, key, Object::StorageClass(class), _) = other {
+                // Manifests assume a class for the volumes of a workload, which must not replace a real one.
+                let classes = &mut Arc::make_mut(&mut self.scheduler.context.storage).classes;
+                if classes.contains_key(key) {
+                    continue;
+                }
+                classes.insert(key.clone(), class.clone());
+            }
             self.apply_other(other);
         }
         for daemon in manifests.supporting.daemons() {
             self.apply_daemon(daemon);
+        }
+        for workload in &manifests.workloads {
+            self.apply_workload(workload);
         }
     }
 

@@ -2,11 +2,16 @@
 //! node or one zone holds whole.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use joiner_api::Time;
 use joiner_model::{Exposure, Host, Phase, Pod, Replica};
 
 use crate::Figures;
+use crate::scenario::Starved;
+
+/// This is longer than the slowest node takes to boot by default.
+const STARVED_AFTER: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub struct Availability {
@@ -19,6 +24,7 @@ pub struct Availability {
     outage_seconds: f64,
     /// The exposure at each moment at which some workload had two replicas.
     exposures: Vec<Exposure>,
+    starved: Starved,
 }
 
 #[derive(Default)]
@@ -56,6 +62,9 @@ impl ReplicaCounts {
 impl Availability {
     pub fn see_pod(&mut self, old: Option<&Pod>, new: Option<&Pod>, now: Time) {
         self.count_until(now);
+        if let Some(pod) = old.filter(|pod| pod.is_active() && new.is_none_or(|new| !new.is_active())) {
+            self.count_if_starved(pod, now);
+        }
         for (pod, change) in [(old, -1), (new, 1)] {
             let Some(pod) = pod.filter(|pod| pod.is_active() && !pod.belongs_to_node()) else { continue };
             let is_running = pod.phase == Phase::Running;
@@ -67,6 +76,14 @@ impl Availability {
             self.down_workloads -= i64::from(counts.is_down());
             counts.add(is_running, change, now);
             self.down_workloads += i64::from(counts.is_down());
+        }
+    }
+
+    fn count_if_starved(&mut self, pod: &Pod, now: Time) {
+        let wait = now.since(pod.created);
+        if pod.node.is_none() && !pod.belongs_to_node() && wait >= STARVED_AFTER {
+            self.starved.pods += 1;
+            self.starved.longest_wait_seconds = self.starved.longest_wait_seconds.max(wait.as_secs_f64());
         }
     }
 
@@ -84,8 +101,14 @@ impl Availability {
         }
     }
 
-    pub fn finish(mut self, now: Time, figures: &mut Figures) {
+    /// `pods` are those that are left at the end.
+    pub fn finish<'a>(mut self, now: Time, pods: impl Iterator<Item = &'a Pod>, figures: &mut Figures) {
         self.count_until(now);
+        let deleted = self.starved.pods;
+        for pod in pods.filter(|pod| pod.is_active()) {
+            self.count_if_starved(pod, now);
+        }
+        figures.starved = Starved { still_pending: self.starved.pods - deleted, ..self.starved };
         figures.pod_seconds_pending = self.pod_seconds_pending.round();
         figures.outage_seconds = self.outage_seconds.round();
         for exposure in &self.exposures {

@@ -10,7 +10,8 @@ use crate::world::World;
 
 impl World {
     pub fn start_job(&mut self, template: &Key, pods: usize, runs_for: Duration) {
-        let mut workloads = self.scenario.manifests.workloads.iter();
+        let applied = self.replicas.iter().map(|each| &each.workload);
+        let mut workloads = self.scenario.manifests.workloads.iter().chain(applied);
         let Some(mut job) = workloads.find(|each| each.template.key == *template).cloned() else { return };
         self.jobs_started += 1;
         let name = format!("{}-job{}", template.name(), self.jobs_started);

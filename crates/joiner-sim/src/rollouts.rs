@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_api::Time;
+use joiner_manifests::Workload;
 use joiner_model::{Key, Phase, Pod};
 use serde_json::Value;
 
@@ -88,6 +89,19 @@ impl Replicas {
 }
 
 impl World {
+    /// Creates the workload, or rolls it out with a new template.
+    pub fn apply_workload(&mut self, workload: &Workload) {
+        let key = &workload.template.key;
+        let applied = Replicas::new(workload.clone(), &self.scenario.settings);
+        match self.replicas.iter_mut().find(|each| each.workload.template.key == *key) {
+            Some(existing) => {
+                existing.workload = applied.workload;
+                self.begin_rollout(key);
+            }
+            None => self.replicas.push(applied),
+        }
+    }
+
     pub fn begin_rollout(&mut self, workload: &Key) {
         for each in self.replicas.iter_mut().filter(|each| each.workload.template.key == *workload) {
             each.revision += 1;

@@ -31,7 +31,7 @@ pub enum Action {
     /// Creates the pool, or replaces its spec and annotations.
     ApplyPool(Box<NodePool>),
     DeletePool(String),
-    /// Creates or replaces pools, DaemonSets, namespaces, overlays, buffers and pod templates.
+    /// Creates or replaces pools, workloads, DaemonSets, namespaces, overlays, buffers and pod templates.
     Apply(Box<Manifests>),
     /// Replaces all that is wrong with the cloud.
     Cloud(CloudFaults),
@@ -200,6 +200,7 @@ pub struct Figures {
     /// A wait runs from a pod's creation to its binding.
     pub median_wait_seconds: f64,
     pub longest_wait_seconds: f64,
+    pub starved: Starved,
     /// The time that pods existed and were not running, added up over all pods but those of DaemonSets.
     pub pod_seconds_pending: f64,
     /// The time that workloads which had been running had no running replica, added up over all of them.
@@ -213,6 +214,16 @@ pub struct Figures {
     pub moments: Vec<Moment>,
     /// Invariants that were broken. Each is a bug in Joiner.
     pub violations: Vec<String>,
+}
+
+/// The pods that waited for a long time and never got a node, which the figures on waits do not cover.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Starved {
+    pub pods: usize,
+    /// How many of them still wait at the end. The others were deleted.
+    pub still_pending: usize,
+    pub longest_wait_seconds: f64,
 }
 
 #[derive(Debug, Default)]

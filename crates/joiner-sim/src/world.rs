@@ -90,7 +90,7 @@ pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outco
     drop(account);
     world.waits.sort();
     let figures = &mut world.outcome.figures;
-    world.availability.finish(end, figures);
+    world.availability.finish(end, world.store.pods().map(|pod| &**pod), figures);
     let waits = &world.waits;
     figures.evictions = world.outcome.evicted_at.len();
     figures.median_wait_seconds = waits.get(waits.len() / 2).map_or(0.0, Duration::as_secs_f64);

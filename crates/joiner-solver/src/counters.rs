@@ -3,6 +3,7 @@
 //! `shapes` registers the counters while it groups pods. This module only defines them; `tally` holds their values and
 //! evaluates the checks.
 
+use std::collections::BTreeSet;
 use std::hash::Hash;
 use std::sync::Arc;
 
@@ -106,16 +107,29 @@ pub struct Appearance {
     pub avoided_by: Counted,
 }
 
+/// The pods of a namespace that have a label's key and value. `None` stands for any.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Audience<'a> {
+    namespace: Option<&'a str>,
+    label: Option<(&'a str, &'a str)>,
+}
+
+/// The namespaces in which a term may select pods, in the form of an [`Audience`].
+fn namespaces_of(term: &PodTerm) -> BTreeSet<Option<&str>> {
+    match term.namespace_selector.0 {
+        Some(_) => [None].into(),
+        None => term.namespaces.iter().map(|name| Some(name.as_str())).collect(),
+    }
+}
+
 /// The counters of a problem while it is being compiled.
 #[derive(Default)]
 pub struct Counters<'a> {
     pub keys: Interner<&'a str>,
     pub scopes: Interner<SpreadScope<'a>>,
     pub all: Interner<Counter<'a>>,
-    /// The counters whose selector lists a label key and value.
-    by_label: FxHashMap<(&'a str, &'a str), Vec<CounterId>>,
-    /// The counters whose selector lists no value, and so may match any pod.
-    unindexed: Vec<CounterId>,
+    /// The counters by the pods that they may count, so that a pod is matched against few of them.
+    index: FxHashMap<Audience<'a>, Vec<CounterId>>,
     ports: Vec<CounterId>,
 }
 
@@ -127,32 +141,31 @@ impl<'a> Counters<'a> {
     }
 
     fn counter(&mut self, key: &'a str, subject: Subject<'a>) -> CounterId {
-        let selector = match &subject {
-            Subject::Spread { selector, .. } => Some(*selector),
-            Subject::Selected(terms) => terms.first().map(|term| &term.selector),
-            Subject::Repelling(term) => Some(&term.selector),
-            Subject::Port(_) => None,
-        };
         let known = self.all.values.len();
         let key = self.keys.id(key);
-        let id = self.all.id(Counter { key, subject });
+        let id = self.all.id(Counter { key, subject: subject.clone() });
         if id == known {
-            match selector {
-                Some(selector) => self.index_by_label(id, selector),
-                None => self.ports.push(id),
+            match subject {
+                Subject::Spread { namespace, selector, .. } => {
+                    self.add_to_index(id, [Some(namespace)].into(), selector)
+                }
+                Subject::Selected(terms) => self.add_to_index(id, namespaces_of(terms[0]), &terms[0].selector),
+                Subject::Repelling(term) => self.add_to_index(id, namespaces_of(term), &term.selector),
+                Subject::Port(_) => self.ports.push(id),
             }
         }
         id
     }
 
-    /// Files a counter under the label values that its selector lists, so that a pod is matched against few counters.
-    fn index_by_label(&mut self, id: CounterId, selector: &'a Selector) {
-        let Some(test) = selector.0.iter().flatten().find(|test| test.operator == Operator::In) else {
-            self.unindexed.push(id);
-            return;
+    fn add_to_index(&mut self, id: CounterId, namespaces: BTreeSet<Option<&'a str>>, selector: &'a Selector) {
+        let labels = match selector.0.iter().flatten().find(|test| test.operator == Operator::In) {
+            Some(test) => test.values.iter().map(|value| Some((test.key.as_str(), value.as_str()))).collect(),
+            None => vec![None],
         };
-        for value in &test.values {
-            self.by_label.entry((&test.key, value)).or_default().push(id);
+        for namespace in namespaces {
+            for &label in &labels {
+                self.index.entry(Audience { namespace, label }).or_default().push(id);
+            }
         }
     }
 
@@ -209,9 +222,11 @@ impl<'a> Counters<'a> {
         let labels: &Arc<Labels> = &pod.labels;
         let selects =
             |term: &PodTerm| term.selects(&spec.namespace, snapshot.namespace_labels(&spec.namespace), labels);
-        let indexed =
-            labels.iter().filter_map(|(key, value)| self.by_label.get(&(key.as_str(), value.as_str()))).flatten();
-        for &id in indexed.chain(&self.unindexed).chain(self.ports.iter().filter(|_| !spec.ports.is_empty())) {
+        let own_labels = labels.iter().map(|(key, value)| Some((key.as_str(), value.as_str()))).chain([None]);
+        let audiences = own_labels
+            .flat_map(|label| [Some(spec.namespace.as_str()), None].map(|namespace| Audience { namespace, label }));
+        let indexed = audiences.filter_map(|audience| self.index.get(&audience)).flatten();
+        for &id in indexed.chain(self.ports.iter().filter(|_| !spec.ports.is_empty())) {
             let counts = match &self.all.values[id].subject {
                 // kube-scheduler counts nothing for an empty selector, and never a pod that is terminating.
                 Subject::Spread { namespace, selector, .. } => {

@@ -3,7 +3,9 @@
 //! The commands that answer a question share one path: `input` reads files or a cluster, `catalogs` supplies prices,
 //! `scene` builds the engine's view, and `output` or `report` shows the answer.
 
+mod activity;
 mod catalogs;
+mod check;
 mod drift;
 mod examples;
 mod explain;
@@ -13,6 +15,7 @@ mod output;
 mod plan;
 mod report;
 mod run;
+mod savings;
 mod scene;
 mod simulate;
 mod snapshot;
@@ -34,6 +37,7 @@ use joiner_runtime::doctor::{self, DoctorFlags};
   joiner status                       The cluster's pools, nodes, pending pods and bill
   joiner explain pod NAME             Why a pod is pending
   joiner plan --live changed.yaml     What a change would do
+  joiner check --base OLD --head NEW  Whether a pull request is safe
   joiner examples                     Manifests to try with no cluster"
 )]
 struct Arguments {
@@ -49,6 +53,12 @@ enum Command {
     Explain(explain::Arguments),
     /// Show the nodes that would be launched and removed, and the bill
     Plan(plan::Arguments),
+    /// Say whether a pull request breaks anything, and what it costs once the cluster has settled
+    Check(check::Arguments),
+    /// Compare the bill in a series of snapshots with what Joiner would have run up for the same demand
+    Savings(savings::Arguments),
+    /// Print a catalogue with a region's real on-demand prices, for --catalog. Needs no AWS account
+    Catalog(catalogs::price_list::Arguments),
     /// Run the real engine in virtual time. Needs no cluster and no AWS account
     Simulate(simulate::Arguments),
     /// Print one file of what decisions need, with no commands, environment values or user data
@@ -73,6 +83,9 @@ enum Command {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Plan(arguments) => return plan::run(&arguments),
+        Command::Check(arguments) => return check::run(&arguments),
+        Command::Savings(arguments) => savings::run(&arguments),
+        Command::Catalog(arguments) => catalogs::price_list::run(&arguments),
         Command::Status(arguments) => status::run(&arguments),
         Command::Explain(arguments) => explain::run(&arguments),
         Command::Simulate(arguments) => simulate::run(&arguments),

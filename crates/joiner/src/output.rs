@@ -96,8 +96,30 @@ impl Line {
             Tone::Bad => Style::new().red(),
             Tone::Pending => Style::new().yellow(),
         };
-        style.apply_to(printable(&self.text)).to_string()
+        style.apply_to(one_line(&self.text)).to_string()
     }
+}
+
+/// A line break in a name must not be able to forge a line of the answer.
+pub fn one_line(text: &str) -> String {
+    printable(text).replace('\n', "\\n").replace(['\u{2028}', '\u{2029}'], "\\n")
+}
+
+/// What makes an answer less than whole goes before it.
+pub fn warning_lines(warnings: &[String]) -> Vec<Line> {
+    warnings.iter().map(|text| Line::new(Tone::Bad, format!("Warning: {text}"))).collect()
+}
+
+/// Writes dollars with their sign.
+pub fn signed(dollars: f64) -> String {
+    format!("{}${:.2}", if dollars <= -0.005 { '-' } else { '+' }, dollars.abs())
+}
+
+/// Writes a span in its two largest units.
+pub fn roughly(span: Duration) -> String {
+    let seconds = span.as_secs();
+    let step = if seconds >= 3600 { 60 } else { 1 };
+    joiner_api::format_duration(Duration::from_secs(seconds - seconds % step))
 }
 
 /// Puts a blank line between paragraphs, and leaves out those that are empty.
@@ -113,7 +135,7 @@ pub fn paragraphs(all: impl IntoIterator<Item = Vec<Line>>) -> Vec<Line> {
 }
 
 pub fn note(text: &str) {
-    eprintln!("note: {}", printable(text));
+    eprintln!("note: {}", one_line(text));
 }
 
 /// A spinner on a terminal's standard error, until it is dropped.
@@ -146,7 +168,7 @@ impl Drop for Busy {
 
 /// Returns the header, and then one line for each row.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Vec<Line> {
-    let cells = |row: Vec<String>| row.into_iter().take(header.len()).map(|cell| printable(&cell).replace('\n', "\\n"));
+    let cells = |row: Vec<String>| row.into_iter().take(header.len()).map(|cell| one_line(&cell));
     let mut table = Table::new();
     table
         .load_style(presets::NOTHING)
@@ -167,7 +189,7 @@ pub fn counted(count: usize, noun: &str) -> String {
 }
 
 /// Names the first few, and says how many more there are.
-pub fn some_of(names: &[String]) -> String {
+pub fn some_of(names: &[impl std::fmt::Display]) -> String {
     joiner_engine::first_few(3, names)
 }
 

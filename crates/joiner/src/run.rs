@@ -41,7 +41,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let region = Arc::new(arguments.catalog.load([], [].into_iter())?.0);
+    let region = Arc::new(arguments.catalog.load(&[], [], [].into_iter())?.0);
     joiner_runtime::logging::start(&arguments.common)?;
     joiner_runtime::block_on(Box::pin(async move {
         let api = Api::connect().await?;

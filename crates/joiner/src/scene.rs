@@ -1,6 +1,7 @@
 //! Builds the engine's `Preview` from what `input` has read and the prices of `catalogs`. `plan`, `explain` and
 //! `status` put their questions to it.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -14,13 +15,15 @@ use joiner_model::{Catalog, Features, Key, Kind, Node, Object};
 use joiner_runtime::flags::{GATES, Gates, PolicyFlags, Switch};
 
 use crate::catalogs::{CatalogFlag, Prices};
-use crate::input::Inputs;
+use crate::input::{InputFlags, Inputs};
 
 /// What the answers depend on that is in no object.
 #[derive(Args)]
 pub struct SceneFlags {
     #[command(flatten)]
     pub catalog: CatalogFlag,
+    #[command(flatten)]
+    pub input: InputFlags,
     #[command(flatten)]
     policies: PolicyFlags,
     /// The gates that are particular to AWS [default: all on but RebootForRepair]
@@ -68,11 +71,38 @@ impl SceneFlags {
         Ok(Settings { karpenter_version: version.unwrap_or(settings.karpenter_version), ..settings })
     }
 
-    pub fn stage(&self, inputs: &Inputs) -> anyhow::Result<(Preview, Prices)> {
+    pub fn scene(&self, manifests: &Manifests) -> anyhow::Result<Scene> {
+        let (region, prices) = self.catalog.load(&manifests.pools, &manifests.classes, manifests.nodes.iter())?;
+        self.check_classes(manifests, &region)?;
+        let (settings, gates) = (self.settings_for(manifests)?, self.aws_gates());
+        Ok(Scene { region, prices, settings, gates, catalogs: RefCell::default() })
+    }
+}
+
+/// The prices and settings under which questions are asked.
+pub struct Scene {
+    pub region: Region,
+    pub prices: Prices,
+    pub settings: Settings,
+    pub gates: AwsGates,
+    /// The catalogue of each class so far, since one question may need many previews.
+    catalogs: RefCell<Vec<(Ec2NodeClass, Arc<Catalog>)>>,
+}
+
+impl Scene {
+    fn catalog(&self, class: Ec2NodeClass) -> Arc<Catalog> {
+        let mut known = self.catalogs.borrow_mut();
+        if let Some((_, found)) = known.iter().find(|(other, _)| *other == class) {
+            return found.clone();
+        }
+        let made = catalog(&self.region, &class, self.gates);
+        known.push((class, made.clone()));
+        made
+    }
+
+    pub fn preview(&self, inputs: &Inputs) -> anyhow::Result<Preview> {
         let manifests = &inputs.manifests;
         let now = inputs.now;
-        let (region, prices) = self.catalog.load(&manifests.classes, manifests.nodes.iter())?;
-        self.check_classes(manifests, &region)?;
         let mut classes = manifests.classes.clone();
         let mut nodes = manifests.nodes.clone();
         let mut claims = manifests.claims.clone();
@@ -97,12 +127,7 @@ impl SceneFlags {
             .filter_map(|object| Some((Key::from(object.metadata()?), object)));
         let pods = manifests.reconciled_pods().into_iter().map(|pod| (pod.key.clone(), Object::Pod(pod)));
         let objects = others.chain(whole).chain(pods);
-        Ok((
-            Preview::new(self.settings_for(manifests)?, now, objects, |class| {
-                Some(catalog(&region, &class.to_typed().ok()?, self.aws_gates()))
-            }),
-            prices,
-        ))
+        Ok(Preview::new(self.settings.clone(), now, objects, |class| Some(self.catalog(class.to_typed().ok()?))))
     }
 }
 
@@ -141,7 +166,7 @@ pub fn catalog(region: &Region, class: &Ec2NodeClass, gates: AwsGates) -> Arc<Ca
 }
 
 /// The claim that a pool's node must have had, in an export without claims.
-fn claim_for(node: &mut Node, manifests: &Manifests) -> Option<Arc<NodeClaim>> {
+pub fn claim_for(node: &mut Node, manifests: &Manifests) -> Option<Arc<NodeClaim>> {
     let name = node.metadata.label(keys::POOL)?;
     let pool = manifests.pools.iter().find(|pool| pool.metadata.name == name).or(manifests.pools.first())?;
     if node.provider_id.is_empty() {

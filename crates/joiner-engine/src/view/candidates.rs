@@ -211,7 +211,7 @@ impl View<'_> {
 }
 
 /// For what reason the pool's policy lets a node with these pods go.
-fn consolidation_reason(pool: &NodePool, pods: &[Arc<Pod>]) -> Result<DisruptionReason, Blocker> {
+pub fn consolidation_reason(pool: &NodePool, pods: &[Arc<Pod>]) -> Result<DisruptionReason, Blocker> {
     let Some(pod) = pods.first() else { return Ok(DisruptionReason::Empty) };
     if pool.spec.disruption.consolidation_policy != ConsolidationPolicy::WhenEmpty {
         Ok(DisruptionReason::Underutilized)

@@ -1,16 +1,17 @@
 //! Says what disruption would do with each node, given time. Only the preview asks, so none of it is carried out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use joiner_api::DisruptionReason;
-use joiner_model::Node;
+use joiner_model::{Node, Pod};
 use joiner_solver::{ConsolidationInput, Move};
 
 use crate::blocker::Blocker;
 use crate::objects::budgets::{blocking_budget, pool_problem};
 use crate::options::pool::PoolOptions;
 use crate::view::View;
-use crate::view::candidates::QuietPeriod;
+use crate::view::candidates::{QuietPeriod, consolidation_reason};
 use crate::view::consolidation::PoolRound;
 
 pub enum NodeVerdict {
@@ -69,6 +70,44 @@ impl View<'_> {
             }
         }
         DisruptionPreview { input, moves: proposal.moves, verdicts }
+    }
+
+    /// A budget that keeps several of the node's pods is named once.
+    pub fn all_blockers(&self, node: &Node) -> Vec<Blocker> {
+        let Some(claim) = self.cluster.claim_of(node) else { return Vec::new() };
+        let Some(pool) = self.cluster.pool_of(claim) else { return Vec::new() };
+        let pods: Vec<Arc<Pod>> = self.cluster.pods_on(&node.metadata.name).cloned().collect();
+        let movable: Vec<Arc<Pod>> = pods.iter().filter(|pod| pod.is_reschedulable()).cloned().collect();
+        let mut found = Vec::new();
+        let reason = if claim.status.conditions.is_true("Drifted") {
+            DisruptionReason::Drifted
+        } else {
+            let is_dynamic = pool.spec.replicas.is_none();
+            found.extend(
+                (is_dynamic && pool.spec.disruption.quiet_period().is_none()).then_some(Blocker::NeverConsolidated),
+            );
+            consolidation_reason(pool, &movable).unwrap_or_else(|blocker| {
+                found.push(blocker);
+                DisruptionReason::Underutilized
+            })
+        };
+        found.extend(pool_problem(pool, self.now).map(Blocker::BadSettings));
+        found.extend(self.doubt_about(claim));
+        found.extend(self.protection(claim, node, &[], reason));
+        let mut budgets = BTreeSet::new();
+        for pod in pods.iter().map(std::slice::from_ref) {
+            found.extend(self.protection(claim, &Node::default(), pod, reason));
+            found.extend(self.local_volume(node, pod));
+            found.extend(self.exhausted_budget(claim, pod, reason).filter(|blocker| match blocker {
+                Blocker::DisruptionBudget { name, .. } => budgets.insert(name.clone()),
+                _ => true,
+            }));
+        }
+        found.extend(
+            blocking_budget(pool, reason, self.now).filter(|_| self.budget_status(pool).allowance(reason) == 0),
+        );
+        found.extend(self.is_paused().then_some(Blocker::Paused));
+        found
     }
 
     /// Adds the node to its pool's round, unless something keeps it.

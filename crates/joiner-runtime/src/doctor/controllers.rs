@@ -1,7 +1,6 @@
 //! Finds the autoscalers in the cluster, and checks whether two could act at once. `rights` checks the same ones.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use joiner_api::{ProviderInfo, Time};
 use joiner_engine::names::PAUSED;
@@ -9,7 +8,7 @@ use serde_json::Value;
 
 use super::{Check, Verdict, text};
 use crate::flags::{GATES, Gates, LEASE_NAME, boolean};
-use crate::{Api, ApiError};
+use crate::{Api, ApiError, LeaseState};
 
 pub struct Controller {
     pub namespace: String,
@@ -92,30 +91,27 @@ pub async fn leases(
     for pair in acting.windows(2).filter(|pair| pair[0].lease != pair[1].lease || pair[0].lease.is_none()) {
         check.add(Verdict::Error, format!("{}, and {}, so both act", describe(pair[0]), describe(pair[1])), fix);
     }
-    let leases =
-        api.items("/apis/coordination.k8s.io/v1/leases?fieldSelector=metadata.namespace!%3Dkube-node-lease").await?;
-    let is_held = |lease: &&Value| {
+    let is_ours = |lease: &&Value| {
         let name = text(lease, "/metadata/name");
-        let is_ours = name == LEASE_NAME || acting.iter().flat_map(|each| &each.lease).any(|own| own.name == name);
-        let is_fresh = Time::parse(text(lease, "/spec/renewTime"))
-            .is_some_and(|renewed| Time::now() < renewed + Duration::from_secs(60));
-        is_ours && is_fresh && !text(lease, "/spec/holderIdentity").is_empty()
+        name == LEASE_NAME || acting.iter().flat_map(|each| &each.lease).any(|own| own.name == name)
     };
-    let named = |lease: &Value| {
-        format!(
-            "{}/{} ({})",
-            text(lease, "/metadata/namespace"),
-            text(lease, "/metadata/name"),
-            text(lease, "/spec/holderIdentity")
-        )
-    };
-    match &leases.iter().filter(is_held).map(named).collect::<Vec<_>>()[..] {
-        [] if acting.iter().all(|each| each.lease.is_some()) => check.add(
-            Verdict::Error,
-            "no controller holds the lease",
-            "install Joiner, or read its pods' Events and logs",
+    let leases = LeaseState::list(api).await?;
+    let leases: Vec<LeaseState> =
+        leases.iter().filter(is_ours).map(|lease| LeaseState::of(lease, Time::now())).collect();
+    let named = |state: &LeaseState| format!("{} ({})", state.lease, state.holder);
+    match &leases.iter().filter(|state| state.is_held).map(named).collect::<Vec<_>>()[..] {
+        [] if acting.iter().all(|each| each.lease.is_some()) => {
+            let latest = leases.iter().max_by_key(|state| state.renewed_at);
+            let cause = latest.map_or(String::new(), |state| format!(": {}", state.lapse()));
+            let fix = "install Joiner, or read its pods' Events and logs";
+            check.add(Verdict::Error, format!("no controller holds the lease{cause}"), fix);
+        }
+        [] => check.add(
+            Verdict::Warning,
+            "not checked: leader election is off, so no lease shows whether the controller runs",
+            "see that its pod is Ready",
         ),
-        [] | [_] => {}
+        [_] => {}
         several => check.add(Verdict::Error, format!("several controllers lead at once: {}", several.join(", ")), fix),
     }
     Ok(())

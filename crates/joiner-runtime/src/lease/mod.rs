@@ -8,6 +8,7 @@
 //! 2. A standby that sees this tries the watches itself. If they work, it offers to take over, in a second annotation.
 //! 3. The leader sees the offer, stops as it would on SIGTERM, and releases the lease.
 
+pub mod state;
 #[cfg(test)]
 mod tests;
 

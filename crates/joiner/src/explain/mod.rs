@@ -13,7 +13,8 @@ use joiner_model::Key;
 use joiner_runtime::terminal::ClusterFlags;
 use serde::Serialize;
 
-use crate::output::{Busy, Line, OutputFlag};
+use crate::activity::Activity;
+use crate::output::{Busy, Line, OutputFlag, Tone};
 use crate::scene::SceneFlags;
 
 const MAX_LINES: usize = 10;
@@ -43,7 +44,7 @@ enum Subject {
 pub struct Arguments {
     #[arg(value_enum, ignore_case = true, value_name = "KIND")]
     subject: Subject,
-    /// For a pod, a workload's name will do
+    /// For a pod, a workload's name will do; for a node, its instance's ID
     name: String,
     /// The pod's namespace [default: the context's]
     #[arg(short, long)]
@@ -70,18 +71,22 @@ struct Explanation {
     lines: Vec<Line>,
     /// Changes that were found to work by solving again.
     fix: Vec<String>,
+    /// For a node, the code of each thing that keeps it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    blockers: Vec<&'static str>,
 }
 
 impl Explanation {
     fn new(code: &str, lines: impl IntoIterator<Item = Line>) -> Self {
-        Self { code: code.into(), lines: lines.into_iter().collect(), fix: Vec::new() }
+        Self { code: code.into(), lines: lines.into_iter().collect(), ..Self::default() }
     }
 
     fn text(&self, is_wide: bool) -> Vec<Line> {
-        let mut lines: Vec<Line> =
-            self.lines.iter().map(|line| Line::new(line.tone, line.text.replace('\n', "\\n"))).collect();
-        if lines.len() > MAX_LINES && !is_wide {
-            let more = lines.split_off(MAX_LINES - 1).len();
+        let mut lines: Vec<Line> = self.lines.iter().map(|line| Line::new(line.tone, &line.text)).collect();
+        // Each blocker has a line and a fix of its own.
+        let max_lines = MAX_LINES + 2 * self.blockers.len().saturating_sub(1);
+        if lines.len() > max_lines && !is_wide {
+            let more = lines.split_off(max_lines - 1).len();
             lines.push(Line::plain(format!("  and {more} more, which -o wide shows")));
         }
         lines
@@ -95,14 +100,17 @@ fn missing<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a Key>) -> 
 }
 
 /// A problem may end in a question of its own, such as "did you mean …?".
-fn sentence(text: String) -> String {
+pub fn sentence(text: String) -> String {
     if text.ends_with('?') { text } else { text + "." }
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let inputs = crate::input::gather(&arguments.files, &arguments.cluster, arguments.live, None)?;
+    let inputs =
+        arguments.scene.input.gather(&arguments.files, &arguments.cluster, arguments.live, Default::default())?;
+    inputs.warnings.iter().for_each(|warning| crate::output::note(warning));
     let busy = Busy::with("thinking");
-    let (mut preview, _) = arguments.scene.stage(&inputs)?;
+    let mut preview = arguments.scene.scene(&inputs.manifests)?.preview(&inputs)?;
+    let activity = Activity::new(&inputs.manifests.leases, &inputs.manifests.events, inputs.now);
     let name = arguments.name.as_str();
     for note in crate::scene::fill_buffers(&mut preview, &inputs.manifests) {
         crate::output::note(&note);
@@ -112,29 +120,41 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
     let cluster = preview.cluster();
     let key = Key::from(name);
-    let explanation = match arguments.subject {
+    let is_instance = |provider_id: &str| provider_id == name || provider_id.rsplit('/').next() == Some(name);
+    let claim_of_instance = cluster.claims().values().find(|claim| is_instance(&claim.status.provider_id)).cloned();
+    let mut explanation = match arguments.subject {
         Subject::Pod if name.contains('/') && arguments.namespace.is_some() => {
             bail!("give the namespace in the name or with -n, not both")
         }
-        Subject::Pod if name.contains('/') => pod::explain(&mut preview, &key)?,
-        Subject::Pod => {
-            pod::explain(&mut preview, &Key::new(arguments.namespace.as_ref().unwrap_or(&inputs.namespace), name))?
-        }
+        Subject::Pod if name.contains('/') => pod::explain(&mut preview, &activity, &key)?,
+        Subject::Pod => pod::explain(
+            &mut preview,
+            &activity,
+            &Key::new(arguments.namespace.as_ref().unwrap_or(&inputs.namespace), name),
+        )?,
         Subject::Node => {
-            let found = cluster.nodes().get(&key).ok_or_else(|| missing("node", name, cluster.nodes().keys()))?.clone();
-            node::explain(&mut preview, &found)
+            let nodes = cluster.nodes();
+            match (
+                nodes.get(&key).or_else(|| nodes.values().find(|node| is_instance(&node.provider_id))).cloned(),
+                claim_of_instance,
+            ) {
+                (Some(node), _) => node::explain(&mut preview, &activity, &node),
+                (None, Some(claim)) => node::explain_claim(&mut preview, &activity, &claim),
+                (None, None) => return Err(missing("node", name, nodes.keys())),
+            }
         }
         Subject::NodeClaim => {
-            let found =
-                cluster.claims().get(&key).ok_or_else(|| missing("NodeClaim", name, cluster.claims().keys()))?.clone();
-            node::explain_claim(&mut preview, &found)
+            let found = cluster.claims().get(&key).cloned().or(claim_of_instance);
+            let found = found.ok_or_else(|| missing("NodeClaim", name, cluster.claims().keys()))?;
+            node::explain_claim(&mut preview, &activity, &found)
         }
         Subject::NodePool => {
             let found =
                 cluster.pools().get(&key).ok_or_else(|| missing("NodePool", name, cluster.pools().keys()))?.clone();
-            pool::explain(&mut preview, &found)
+            pool::explain(&mut preview, &activity, &found)
         }
     };
     drop(busy);
+    explanation.lines.splice(0..0, activity.outage().map(|outage| Line::new(Tone::Bad, outage)));
     arguments.output.print(&explanation, |is_wide| explanation.text(is_wide))
 }

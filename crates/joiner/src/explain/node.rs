@@ -8,6 +8,7 @@ use joiner_model::Node;
 
 use super::Explanation;
 use super::sentence;
+use crate::activity::Activity;
 use crate::output::{HOURS_PER_MONTH, Line, Tone, counted, some_of};
 use crate::plan::Move;
 use crate::status::{NodeRow, awaited};
@@ -72,7 +73,7 @@ fn history(preview: &Preview, node: &Node) -> Vec<String> {
     found
 }
 
-pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
+pub fn explain(preview: &mut Preview, activity: &Activity, node: &Node) -> Explanation {
     let name = &node.metadata.name;
     let row = NodeRow::new(preview, node);
     let price = row.usd_per_hour.map_or(String::new(), |price| format!(", ${price:.4} an hour"));
@@ -120,6 +121,14 @@ pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
     if let Some(fix) = blocker.and_then(|blocker| advice(blocker, name)) {
         lines.push(Line::new(Tone::Good, format!("Fix: {fix}")));
     }
+    let mut blockers: Vec<&Blocker> = blocker.into_iter().collect();
+    let all = if claim.is_some_and(|claim| claim.metadata.is_deleting()) { Vec::new() } else { preview.blockers(node) };
+    for other in all.iter().filter(|other| Some(*other) != blocker) {
+        lines.push(Line::new(Tone::Bad, sentence(format!("Also held: {other}"))));
+        lines.extend(advice(other, name).map(|fix| Line::new(Tone::Good, format!("Fix: {fix}"))));
+        blockers.push(other);
+    }
+    lines.extend(activity.warnings_about("Node", &name.as_str().into()).into_iter().take(2).map(Line::plain));
     let expiry = claim.filter(|claim| !claim.metadata.is_deleting());
     let expiry = expiry.and_then(|claim| {
         Some(claim.metadata.creation_timestamp? + parse_duration(claim.spec.expire_after.as_deref()?)?)
@@ -127,25 +136,24 @@ pub fn explain(preview: &mut Preview, node: &Node) -> Explanation {
     if let Some(at) = expiry {
         lines.push(Line::plain(format!("It expires at {at}, and its drain then starts whatever the budgets say.")));
     }
-    Explanation::new(code, lines)
+    Explanation { blockers: blockers.into_iter().map(Blocker::code).collect(), ..Explanation::new(code, lines) }
 }
 
-pub fn explain_claim(preview: &mut Preview, claim: &NodeClaim) -> Explanation {
+pub fn explain_claim(preview: &mut Preview, activity: &Activity, claim: &NodeClaim) -> Explanation {
     let name = &claim.metadata.name;
     let Some(node) = preview.cluster().node_of(claim).cloned() else {
         let code = if claim.metadata.is_deleting() { "Leaving" } else { "Starting" };
         let state = awaited(claim).unwrap_or("to be deleted, since its node is gone".into());
         let age = preview.now().since(claim.metadata.created()).as_secs();
         let age = joiner_api::format_duration(std::time::Duration::from_secs(age));
-        return Explanation::new(
-            code,
-            [
-                Line::plain(format!("NodeClaim {name} is {age} old, and has no node.")),
-                Line::new(Tone::Pending, format!("Waits: {state}.")),
-            ],
-        );
+        let mut lines = vec![
+            Line::plain(format!("NodeClaim {name} is {age} old, and has no node.")),
+            Line::new(Tone::Pending, format!("Waits: {state}.")),
+        ];
+        lines.extend(activity.warnings_about("NodeClaim", &name.as_str().into()).into_iter().map(Line::plain));
+        return Explanation::new(code, lines);
     };
-    let mut answer = explain(preview, &node);
+    let mut answer = explain(preview, activity, &node);
     answer.lines.insert(0, Line::plain(format!("NodeClaim {name} has the node {}.", node.metadata.name)));
     answer
 }

@@ -8,7 +8,8 @@ use joiner_model::{DeviceProblem, Key, Obstacle, Placement, Plan, Pod, Refusal, 
 use joiner_solver::Remedy;
 
 use super::{Explanation, missing};
-use crate::output::{Line, Tone};
+use crate::activity::Activity;
+use crate::output::{Line, Tone, roughly};
 use crate::status::{awaited, exclusions};
 
 /// Whether the key names the pod's workload.
@@ -35,7 +36,7 @@ fn destination(snapshot: &Snapshot, plan: &Plan, pod: usize) -> String {
     }
 }
 
-pub fn explain(preview: &mut Preview, key: &Key) -> anyhow::Result<Explanation> {
+pub fn explain(preview: &mut Preview, activity: &Activity, key: &Key) -> anyhow::Result<Explanation> {
     let snapshot = preview.snapshot();
     let cluster = preview.cluster();
     let plan = joiner_solver::solve(&snapshot, preview.options());
@@ -52,21 +53,53 @@ pub fn explain(preview: &mut Preview, key: &Key) -> anyhow::Result<Explanation> 
     };
     let pod = &snapshot.pods[index].key;
     let place = destination(&snapshot, &plan, index);
+    let events = activity.warnings_about("Pod", pod).into_iter().map(|event| Line::new(Tone::Bad, event));
     Ok(match plan.placements[index] {
         Placement::Refused(refusal) => refused(preview, &snapshot, index, &plan.refusals[refusal]),
-        Placement::New(_) => {
-            Explanation::new("NeedsNode", [Line::plain(format!("Pod {pod} fits no existing node, and gets {place}."))])
+        Placement::New(node) => {
+            let pool = cluster.pools().get(&snapshot.pools[plan.nodes[node].pool].name.as_str().into());
+            let obstacles = pool.map(|pool| activity.obstacles(preview, pool)).unwrap_or_default();
+            let causes: Vec<Line> =
+                obstacles.into_iter().map(|text| Line::new(Tone::Bad, text)).chain(events).collect();
+            needs_node(activity, &snapshot.pods[index], causes, &place)
         }
         Placement::Host(host) => {
             let name = Key::from(snapshot.hosts[host].name.as_str());
             let claim = cluster.nodes().get(&name).map_or(cluster.claims().get(&name), |node| cluster.claim_of(node));
-            let mut lines = vec![Line::plain(format!("Pod {pod} has {place}, so it needs no launch."))];
+            let mut lines = vec![Line::plain(match claim.filter(|claim| !claim.is_launched()) {
+                Some(_) => format!("Pod {pod} waits for NodeClaim {name}, which has no instance yet."),
+                None => format!("Pod {pod} has {place}, so it needs no launch."),
+            })];
             if let Some(wait) = claim.and_then(|claim| awaited(claim)) {
                 lines.push(Line::new(Tone::Pending, format!("Waits: {wait}.")));
             }
+            let pool = claim.filter(|claim| !claim.is_initialized()).and_then(|claim| cluster.pool_of(claim));
+            let obstacles = pool.map(|pool| activity.obstacles(preview, pool)).unwrap_or_default();
+            lines.extend(obstacles.into_iter().map(|text| Line::new(Tone::Bad, text)).chain(events));
             Explanation::new("HasRoom", lines)
         }
     })
+}
+
+/// The plan's node is promised only if the cluster shows nothing in its way.
+fn needs_node(activity: &Activity, pod: &Pod, causes: Vec<Line>, place: &str) -> Explanation {
+    let (key, wait) = (&pod.key, activity.overdue(pod));
+    let has_outage = activity.outage().is_some();
+    if causes.is_empty() && wait.is_none() && !has_outage {
+        return Explanation::new(
+            "NeedsNode",
+            [Line::plain(format!("Pod {key} fits no existing node, and gets {place}."))],
+        );
+    }
+    let waited = wait.map_or(String::new(), |wait| format!(" It has waited {}.", roughly(wait)));
+    let mut lines =
+        vec![Line::plain(format!("Pod {key} fits no existing node, and no node is on its way for it.{waited}"))];
+    if causes.is_empty() && !has_outage {
+        lines.push(Line::new(Tone::Bad, "No Event or condition says why. `joiner doctor` checks the controller."));
+    }
+    lines.extend(causes);
+    lines.push(Line::plain(format!("With nothing in the way it would get {place}.")));
+    Explanation::new("NeedsNode", lines)
 }
 
 fn not_waiting(pod: &Arc<Pod>) -> Explanation {

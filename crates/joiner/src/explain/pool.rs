@@ -8,6 +8,7 @@ use joiner_model::{Placement, Pool, Refusal, Snapshot};
 
 use super::Explanation;
 use super::sentence;
+use crate::activity::Activity;
 use crate::output::{Line, Tone, counted};
 use crate::status::{NodeRow, against_limits, exclusions};
 
@@ -78,7 +79,7 @@ fn describe_pending_pods(preview: &Preview, snapshot: &Snapshot, name: &str, lin
     }
 }
 
-pub fn explain(preview: &mut Preview, pool: &NodePool) -> Explanation {
+pub fn explain(preview: &mut Preview, activity: &Activity, pool: &NodePool) -> Explanation {
     let name = &pool.metadata.name;
     let snapshot = preview.snapshot();
     let nodes: Vec<NodeRow> = NodeRow::all(preview).into_iter().filter(|row| row.node_pool == *name).collect();
@@ -103,6 +104,8 @@ pub fn explain(preview: &mut Preview, pool: &NodePool) -> Explanation {
     if let Some(text) = exclusions(pool) {
         lines.push(Line::plain(format!("It has exclusions: {text}.")));
     }
+    let obstacles = activity.obstacles(preview, pool).into_iter().skip(usize::from(exclusions(pool).is_some()));
+    lines.extend(obstacles.map(|text| Line::new(Tone::Bad, text)));
     describe_pending_pods(preview, &snapshot, name, &mut lines);
     lines.push(match preview.allowances(pool) {
         Ok(all) => {

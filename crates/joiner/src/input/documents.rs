@@ -13,8 +13,8 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::Source;
 use super::limits::{MAX_OBJECT_BYTES, MAX_OBJECTS, oversized_object, too_many_objects};
+use super::source::{Origin, Source};
 use crate::snapshot;
 
 #[derive(Default, Deserialize)]
@@ -31,6 +31,7 @@ struct Header<'a> {
 #[derive(Deserialize)]
 struct Identity {
     uid: Option<IgnoredAny>,
+    name: Option<Value>,
 }
 
 impl<'a> Header<'a> {
@@ -111,11 +112,12 @@ impl Position {
 }
 
 pub struct Document<'a> {
-    source: &'a Source,
+    pub source: &'a Source,
     position: Position,
-    json: &'a RawValue,
+    pub json: &'a RawValue,
     pub kind: String,
     api_version: Option<String>,
+    name: Option<Value>,
     /// Only an object that a cluster has stored has a UID.
     pub has_uid: bool,
     /// The time of the snapshot that holds the object.
@@ -130,9 +132,20 @@ impl<'a> Document<'a> {
             json,
             kind: header.kind.unwrap_or_else(|| default_kind.into()),
             api_version: header.api_version,
-            has_uid: header.metadata.is_some_and(|meta| meta.uid.is_some()),
+            has_uid: header.metadata.as_ref().is_some_and(|meta| meta.uid.is_some()),
+            name: header.metadata.and_then(|meta| meta.name),
             taken_at: None,
         }
+    }
+
+    /// Whether it is some other YAML or JSON that lies among the manifests of a folder.
+    fn is_foreign(&self) -> bool {
+        let is_object = if self.kind.is_empty() {
+            self.api_version.is_some() && self.name.is_some()
+        } else {
+            self.api_version.is_some() || Reader::reads(&self.kind)
+        };
+        self.source.origin != Origin::Named && !is_object
     }
 
     fn check_size(&self) -> anyhow::Result<()> {
@@ -148,15 +161,20 @@ impl<'a> Document<'a> {
         Ok(())
     }
 
-    fn place(&self) -> String {
+    pub fn place(&self) -> String {
         self.source.place_of(self.json, self.position.document, &self.position.path_prefix())
     }
 
-    /// Builds the object. Of a kind that Joiner does not read, it builds only the kind and the version.
-    pub fn value(&self) -> anyhow::Result<Value> {
-        if !Reader::reads(&self.kind) {
-            return Ok(json!({"kind": self.kind, "apiVersion": self.api_version}));
+    /// Builds the object. Of a kind that the reader does not read, it builds only the kind, the version and the name.
+    pub fn value_for(&self, reader: &Reader) -> anyhow::Result<Value> {
+        if Reader::reads(&self.kind) || reader.is_operated(self.api_version.as_deref().unwrap_or_default(), &self.kind)
+        {
+            return self.value();
         }
+        Ok(json!({"kind": self.kind, "apiVersion": self.api_version, "metadata": {"name": self.name}}))
+    }
+
+    pub fn value(&self) -> anyhow::Result<Value> {
         let mut value: Value = serde_json::from_str(self.json.get()).map_err(|error| {
             anyhow!("{}: this {} cannot be read: {error} of it; correct it, or remove it", self.place(), self.kind)
         })?;
@@ -169,8 +187,8 @@ impl<'a> Document<'a> {
 
     /// Names the file, the line, the object and the problem.
     pub fn locate(&self, problem: &Problem) -> String {
-        let object = self.value().unwrap_or_default();
-        let title = object["metadata"]["name"].as_str().map_or(String::new(), |name| format!("{} {name}: ", self.kind));
+        let name = self.name.as_ref().and_then(Value::as_str).filter(|_| !self.kind.is_empty());
+        let title = name.map_or(String::new(), |name| format!("{} {name}: ", self.kind));
         self.source.locate(self.position.document, &self.position.path_prefix(), &title, problem)
     }
 }
@@ -192,6 +210,7 @@ impl<'a> Documents<'a> {
                 found.unpack(source, index, json, max_len)?;
             }
         }
+        found.all.retain(|document| !document.is_foreign());
         for document in &found.all {
             document.check_size()?;
         }

@@ -2,12 +2,16 @@
 //!
 //! What a cluster has stored is the state *before*. Any other manifest is a change, applied on top of it.
 //!
-//! `source` reads a file, and has `yaml` and `transcode` turn YAML into JSON. `documents` finds the objects in that
-//! JSON. `typos` and the model's `Reader` check each object, and `lines` finds the line of a field that they refuse.
+//! `folders` finds the files. `source` reads one, and has `yaml` and `transcode` turn YAML into JSON. `documents` finds
+//! the objects in that JSON. `loading` has `typos` and the `Reader` check each object, and `lines` finds the line of a
+//! field that they refuse.
 
 mod documents;
+mod folders;
+mod invisible;
 mod limits;
 mod lines;
+mod loading;
 mod source;
 mod transcode;
 pub mod typos;
@@ -15,17 +19,36 @@ mod yaml;
 
 use std::path::PathBuf;
 
-use anyhow::bail;
+use anyhow::{Context, anyhow, bail};
+use clap::Args;
 use joiner_api::Time;
-use joiner_api::admission::Problem;
-use joiner_manifests::{Manifests, Reader};
+use joiner_manifests::{Manifests, Operators, ReaderOptions};
+use joiner_runtime::flags::Switch;
 use joiner_runtime::terminal::ClusterFlags;
 
-use self::documents::Document;
-pub use self::documents::Documents;
+pub use self::documents::{Document, Documents};
+pub use self::loading::Loader;
 pub use self::source::Source;
-use crate::output::{self, counted};
+use crate::output::{counted, some_of};
 
+/// How files are found and read.
+#[derive(Args, Default)]
+pub struct InputFlags {
+    /// Leave out the files and folders that match, by their name or their path
+    #[arg(long, value_name = "GLOB", value_parser = pattern)]
+    exclude: Vec<glob::Pattern>,
+    /// Warn of each manifest that has a mistake, and go on without it
+    #[arg(long)]
+    skip_invalid: bool,
+    /// A table that says where more kinds of operators keep their replicas and requests; see docs/plan.md
+    #[arg(long, value_name = "FILE")]
+    kinds: Vec<PathBuf>,
+    /// With no cluster and no nodes, take each node to run aws-node and kube-proxy
+    #[arg(long, env = "JOINER_EKS_DAEMON_SETS", switch = true)]
+    eks_daemon_sets: bool,
+}
+
+#[derive(Clone)]
 pub struct Inputs {
     pub manifests: Manifests,
     /// The manifests without the changes, if there are both changes and stored objects.
@@ -35,79 +58,130 @@ pub struct Inputs {
     pub now: Time,
     /// The namespace of the kubeconfig's context.
     pub namespace: String,
+    /// What was left out, or is likely to be a mistake. Each is a sentence.
+    pub warnings: Vec<String>,
 }
 
-pub fn sources(paths: &[PathBuf]) -> anyhow::Result<Vec<Source>> {
-    let mut files = Vec::new();
-    for path in paths {
-        if path.is_dir() { source::files_under(path, &mut files)? } else { files.push(path.clone()) }
+impl Inputs {
+    /// Other manifests of the same moment, taken as they are.
+    pub fn with(&self, manifests: Manifests) -> Self {
+        Self { manifests, before: None, warnings: Vec::new(), namespace: self.namespace.clone(), ..*self }
     }
-    files.iter().map(|file| Source::read(file)?.parsed()).collect()
 }
 
-/// The cluster is read if `is_live`, if a flag names it, or if there are no files.
-pub fn gather(
-    paths: &[PathBuf],
-    cluster: &ClusterFlags,
-    is_live: bool,
-    replicas: Option<usize>,
-) -> anyhow::Result<Inputs> {
-    let mut sources = sources(paths)?;
-    let mut namespace = "default".to_owned();
-    if is_live || paths.is_empty() || cluster.are_given() {
-        let (source, own_namespace) = crate::snapshot::capture(cluster)?;
-        sources.push(source);
-        namespace = own_namespace;
-    }
-    let Documents { all, taken_at } = Documents::of(&sources)?;
-    let is_stored = |each: &Document| if taken_at.is_some() { each.taken_at.is_some() } else { each.has_uid };
-    let (stored, changes): (Vec<&Document>, Vec<&Document>) = all.iter().partition(|each| is_stored(each));
+fn pattern(text: &str) -> Result<glob::Pattern, glob::PatternError> {
+    glob::Pattern::new(text.trim_start_matches("./").trim_end_matches('/'))
+}
 
-    let mut reader = Reader::new(replicas);
-    let flawed = add_all(&mut reader, &stored, true)?;
-    if let Some((document, problem)) = flawed.first() {
-        output::note(&format!(
-            "left out {} of the cluster's, such as {}",
-            counted(flawed.len(), "unreadable field"),
-            document.locate(problem)
-        ));
-    }
-    let before = (!stored.is_empty() && !changes.is_empty()).then(|| reader.manifests());
-    let problems = add_all(&mut reader, &changes, false)?;
-    if !problems.is_empty() {
-        const SHOWN: usize = 20;
-        let mut lines: Vec<String> =
-            problems.iter().take(SHOWN).map(|(document, problem)| document.locate(problem)).collect();
-        if problems.len() > SHOWN {
-            lines.push(format!("and {} more", problems.len() - SHOWN));
+/// Whether the text has a place that Helm, Terraform or `envsubst` is to fill in.
+fn has_placeholder(text: &str) -> bool {
+    ["{{", "${", "%{"].iter().any(|mark| text.contains(mark))
+}
+
+impl InputFlags {
+    pub fn sources(&self, paths: &[PathBuf], warnings: &mut Vec<String>) -> anyhow::Result<Vec<Source>> {
+        let mut all = Vec::new();
+        for path in paths {
+            let found = if path.is_dir() {
+                folders::read(path, &self.exclude, warnings)?
+            } else {
+                vec![Source::read(path)?.parsed()?]
+            };
+            if found.iter().flat_map(Source::documents).all(|document| document.get() == "null") {
+                let name = found
+                    .first()
+                    .filter(|_| !path.is_dir())
+                    .map_or(path.display().to_string(), |only| only.name.clone());
+                warnings.push(format!("{name} is empty. If a command was to write it, that may have failed."));
+            }
+            all.extend(found);
         }
-        bail!("{}", lines.join("\n"));
+        Ok(all)
     }
-    let manifests = reader.finish();
-    if manifests.pools.is_empty() && taken_at.is_none() {
-        bail!(
-            "the manifests have no NodePool; add a file with one, or --live for the cluster's. `joiner examples` has some"
-        );
+
+    pub fn loader(&self, options: ReaderOptions) -> anyhow::Result<Loader> {
+        let mut operators = Operators::default();
+        for path in &self.kinds {
+            let source = Source::read(path)?.parsed()?;
+            let table = source.documents().next().with_context(|| format!("{} is empty", source.name))?;
+            let read = joiner_api::unknown::read_with_path(&serde_json::from_str(table.get())?);
+            operators
+                .extend(read.map_err(|problem| anyhow!("{}: {problem}; docs/plan.md has the format", source.name))?);
+        }
+        Ok(Loader::new(ReaderOptions { operators, ..options }, self.skip_invalid))
     }
-    Ok(Inputs { manifests, before, is_whole: taken_at.is_some(), now: taken_at.unwrap_or_else(Time::now), namespace })
+
+    /// Whether manifests alone are to get the DaemonSets that they would meet on EKS.
+    pub fn assumes_eks(&self, documents: &[&Document]) -> bool {
+        self.eks_daemon_sets
+            && documents.iter().all(|each| each.kind != "Node" && each.taken_at.is_none() && !each.has_uid)
+    }
+
+    /// The cluster is read if `is_live`, if a flag names it, or if there are no files.
+    pub fn gather(
+        &self,
+        paths: &[PathBuf],
+        cluster: &ClusterFlags,
+        is_live: bool,
+        options: ReaderOptions,
+    ) -> anyhow::Result<Inputs> {
+        let mut warnings = Vec::new();
+        let mut sources = self.sources(paths, &mut warnings)?;
+        let mut namespace = "default".to_owned();
+        if is_live || paths.is_empty() || cluster.are_given() {
+            let (source, own_namespace) = crate::snapshot::capture(cluster)?;
+            sources.push(source);
+            namespace = own_namespace;
+        }
+        let inputs = self.read(&sources, options)?;
+        warnings.extend(inputs.warnings);
+        Ok(Inputs { namespace, warnings, ..inputs })
+    }
+
+    pub fn read(&self, sources: &[Source], options: ReaderOptions) -> anyhow::Result<Inputs> {
+        let Documents { all, taken_at } = Documents::of(sources)?;
+        let is_stored = |each: &Document| if taken_at.is_some() { each.taken_at.is_some() } else { each.has_uid };
+        let (stored, changes): (Vec<&Document>, Vec<&Document>) = all.iter().partition(|each| is_stored(each));
+
+        let mut loader = self.loader(options)?;
+        loader.add_stored(&stored)?;
+        let before = (!stored.is_empty() && !changes.is_empty()).then(|| loader.reader.manifests());
+        loader.add_written(&changes, |reader, value| reader.add(value, false))?;
+        if taken_at.is_none() && stored.is_empty() && self.assumes_eks(&changes) {
+            loader.assume_eks_daemon_sets()?;
+        }
+        let (manifests, mut warnings) = loader.finish();
+        if manifests.pools.is_empty() && taken_at.is_none() {
+            bail!(
+                "the manifests have no NodePool; add a file with one, or --live for the cluster's. `joiner examples` has some"
+            );
+        }
+        warnings.extend(misplaced_workloads(&manifests));
+        let now = taken_at.unwrap_or_else(Time::now);
+        Ok(Inputs { manifests, before, is_whole: taken_at.is_some(), now, namespace: "default".into(), warnings })
+    }
 }
 
-/// Returns the problems, in the order of the documents.
-fn add_all<'a>(
-    reader: &mut Reader,
-    documents: &[&'a Document<'a>],
-    are_stored: bool,
-) -> anyhow::Result<Vec<(&'a Document<'a>, Problem)>> {
-    let mut order: Vec<usize> = (0..documents.len()).collect();
-    order.sort_by_key(|index| Reader::turn(&documents[*index].kind));
-    let _spinner = output::Busy::with("reading objects");
-    let mut problems = Vec::new();
-    for index in order {
-        let value = documents[index].value()?;
-        let typos = if are_stored { Vec::new() } else { typos::find(&value) };
-        let found = if typos.is_empty() { reader.add(value, are_stored).err().unwrap_or_default() } else { typos };
-        problems.extend(found.into_iter().map(|problem| (index, problem)));
+/// Warns of workloads that name no namespace, if the cluster runs workloads of their names in another.
+pub fn misplaced_workloads(manifests: &Manifests) -> Option<String> {
+    let groups = manifests.pods_by_workload();
+    let running: std::collections::BTreeMap<(&str, &str), &str> =
+        groups.keys().map(|(kind, key)| ((kind.as_str(), key.name()), key.namespace())).collect();
+    let mut names = Vec::new();
+    let mut likely = None;
+    for workload in manifests.workloads.iter().filter(|workload| !workload.has_namespace) {
+        let (kind, key) = (workload.kind.to_lowercase(), &workload.template.key);
+        if let Some(namespace) =
+            running.get(&(&kind, key.name())).filter(|_| !groups.contains_key(&(kind.clone(), key.clone())))
+        {
+            names.push(key.name().to_owned());
+            likely.get_or_insert(*namespace);
+        }
     }
-    problems.sort_by_key(|(index, _)| *index);
-    Ok(problems.into_iter().map(|(index, problem)| (documents[index], problem)).collect())
+    Some(format!(
+        "{} with no namespace ({}) counted as new, though the cluster runs namesakes in {}. If they are the same, add -n {2}.",
+        counted(names.len(), "workload"),
+        some_of(&names),
+        likely?
+    ))
 }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, bail};
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -11,9 +11,21 @@ use serde_json::value::RawValue;
 
 use super::limits::{MAX_FILE_BYTES, MAX_OBJECT_BYTES, MAX_OBJECTS, MIB, too_many_objects};
 use super::lines::line_of;
-use super::yaml;
+use super::{invisible, yaml};
+
+/// How a file came to be read, which decides how much may be wrong with it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    /// The user has named it.
+    Named,
+    /// It is in a folder, which may hold other YAML too, and several forms of one object.
+    Found,
+    /// It is in the folder of a kustomization, and may be a part of an object.
+    MaybePatch,
+}
 
 pub struct Source {
+    pub origin: Origin,
     pub name: String,
     pub text: String,
     /// The documents of a YAML file, as JSON. Those of a JSON file are read from `text` itself.
@@ -22,7 +34,11 @@ pub struct Source {
 
 impl Source {
     pub fn new(name: String, text: String) -> Self {
-        Self { name, text, converted: None }
+        Self { origin: Origin::Named, name, text, converted: None }
+    }
+
+    pub fn with_origin(self, origin: Origin) -> Self {
+        Self { origin, ..self }
     }
 
     /// Reads a file, or standard input if the path is `-`.
@@ -67,11 +83,8 @@ impl Source {
         }
         let documents = match yaml::to_json(&self.text) {
             Ok(documents) => documents,
-            Err(error) => bail!("{}: {}", self.place(error.line), error.message),
+            Err(error) => bail!("{}: {}{}", self.place(error.line), error.message, self.invisible_cause(error.line)),
         };
-        if documents.is_empty() {
-            crate::output::note(&format!("{name} is empty"));
-        }
         self.converted = Some(documents);
         Ok(self)
     }
@@ -86,7 +99,11 @@ impl Source {
     /// Names the file, the line, the object and the problem. `prefix` is the path to the object within its document.
     pub fn locate(&self, document: usize, prefix: &str, object: &str, problem: &Problem) -> String {
         let line = line_of(&self.text, document, &format!("{prefix}{}", problem.field));
-        format!("{}: {object}{problem}", self.place(line))
+        format!("{}: {object}{problem}{}", self.place(line), self.invisible_cause(line))
+    }
+
+    fn invisible_cause(&self, line: Option<u64>) -> String {
+        invisible::hint(&self.text, line).unwrap_or_default()
     }
 
     /// Names the file and the line on which `json`, the object at `path` in one of the documents, begins.
@@ -136,26 +153,4 @@ fn line_after(text: &[u8]) -> u64 {
 
 fn raw_values(json: &str) -> impl Iterator<Item = serde_json::Result<&RawValue>> {
     serde_json::Deserializer::from_str(json).into_iter()
-}
-
-/// Adds the manifests in a folder and its subfolders, in order. They are known by their extension.
-pub fn files_under(path: &Path, found: &mut Vec<PathBuf>) -> anyhow::Result<()> {
-    let entries = std::fs::read_dir(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let mut entries = entries.with_context(|| format!("cannot read {}", path.display()))?;
-    entries.sort_by_key(std::fs::DirEntry::path);
-    let is_manifest =
-        |extension: &std::ffi::OsStr| ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known));
-    for entry in entries.iter().filter(|entry| !entry.file_name().to_string_lossy().starts_with('.')) {
-        if entry.file_type()?.is_dir() {
-            files_under(&entry.path(), found)?;
-        } else if entry.path().extension().is_some_and(is_manifest) && !is_tool_config(&entry.path()) {
-            found.push(entry.path());
-        }
-    }
-    Ok(())
-}
-
-/// Whether the file is Kustomize's or Helm's own. These lie among manifests, and are none.
-fn is_tool_config(path: &Path) -> bool {
-    path.file_stem().is_some_and(|stem| ["kustomization", "Chart", "values"].iter().any(|name| stem == *name))
 }

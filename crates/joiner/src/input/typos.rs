@@ -30,6 +30,13 @@ fn walk(value: &Value, known: &Value, path: &str, checks_names: bool, found: &mu
             }
         }
         (Value::Object(fields), _) if known == AMOUNTS => {
+            let is_negative = |amount: &Value| {
+                amount.as_f64().is_some_and(|number| number < 0.0)
+                    || amount.as_str().is_some_and(|text| text.starts_with('-'))
+            };
+            for (name, amount) in fields.iter().filter(|(_, amount)| checks_names && is_negative(amount)) {
+                found.push(Problem::new(below(name), format!("{amount} is below zero; write an amount of 0 or more")));
+            }
             for name in ["memory", "ephemeral-storage"] {
                 let text = fields.get(name).and_then(Value::as_str).unwrap_or_default();
                 // A cluster itself writes 1.1Gi in thousandths, with twelve digits.

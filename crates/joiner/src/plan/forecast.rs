@@ -8,20 +8,31 @@ use joiner_engine::{DisruptionPreview, NodeVerdict, Preview};
 use joiner_model::{Exposure, OfferingKey, Placement, PlannedNode, Snapshot};
 use serde::Serialize;
 
+use super::breakage::Breakage;
+use super::month::{self, AtMost, Month};
+use super::settle::Settled;
 use crate::catalogs::Prices;
 use crate::input::Inputs;
 use crate::output::{HOURS_PER_MONTH, rounded};
 use crate::report::Tile;
-use crate::scene::SceneFlags;
+use crate::scene::Scene;
 use crate::status::{NodeRow, Unplaced, unplaced};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Forecast {
+    /// What was left out, or is likely to be a mistake.
+    pub warnings: Vec<String>,
+    /// What the changes break.
+    pub breakage: Vec<Breakage>,
     /// The new nodes for pending pods, and their bill.
     pub nodes: Vec<Node>,
     pub usd_per_hour: f64,
     pub usd_per_month: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub month: Option<Month>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub at_most: Option<AtMost>,
     /// No nodes for the same pods can cost less.
     pub lower_bound_usd_per_hour: f64,
     pub pods_on_existing_nodes: usize,
@@ -36,6 +47,11 @@ pub struct Forecast {
     pub after: Bill,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub without_changes: Option<Bill>,
+    /// The cluster after as many rounds as it takes, with the changes and without.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub settled: Option<Settled>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub settled_without_changes: Option<Settled>,
     pub has_effect: bool,
     pub prices: Prices,
     pub notes: Vec<String>,
@@ -151,8 +167,8 @@ impl Bill {
 }
 
 impl Forecast {
-    pub fn of(inputs: &Inputs, flags: &SceneFlags) -> anyhow::Result<Self> {
-        let (mut preview, prices) = flags.stage(inputs)?;
+    pub fn of(inputs: &Inputs, scene: &Scene) -> anyhow::Result<Self> {
+        let mut preview = scene.preview(inputs)?;
         let mut notes = crate::scene::fill_buffers(&mut preview, &inputs.manifests);
         let (statics, surplus) = preview.resize_static_pools();
         for obstacle in statics.iter().filter_map(|each| each.obstacle.as_ref()) {
@@ -223,6 +239,12 @@ impl Forecast {
         let moves = consolidation.iter().flat_map(|each| &each.moves);
         let removed = moves.clone().flat_map(|each| &each.removes).map(String::as_str).collect();
         Ok(Self {
+            warnings: inputs.warnings.clone(),
+            breakage: Vec::new(),
+            month: month::of(inputs, &snapshot, options, plan.price(), fixed_price),
+            at_most: None,
+            settled: None,
+            settled_without_changes: None,
             nodes: launches().map(|(snapshot, node)| Node::new(snapshot, node)).collect(),
             usd_per_hour: rounded(fixed_price + plan.price()),
             usd_per_month: rounded((fixed_price + plan.price()) * HOURS_PER_MONTH),
@@ -241,7 +263,7 @@ impl Forecast {
             consolidation,
             without_changes: None,
             has_effect: false,
-            prices,
+            prices: scene.prices.clone(),
             notes,
             existing,
             tiles,

@@ -1,20 +1,31 @@
-//! `joiner plan`: what would be launched and removed. `forecast` works that out, and `text` and `page` show it.
+//! `joiner plan`: what would be launched and removed. `forecast` works out the first round, `settle` the later ones, `month`
+//! the cost of demand that varies, and `breakage` what a change breaks. `text` and `page` show it.
 
+pub mod breakage;
 mod forecast;
+mod month;
 mod page;
+pub mod settle;
 mod text;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Args;
+use joiner_manifests::ReaderOptions;
 use joiner_runtime::terminal::ClusterFlags;
 
+use self::breakage::{FreshLayout, Side};
 use self::forecast::Forecast;
-pub use self::forecast::Move;
-use crate::input::{self, Inputs};
+pub use self::forecast::{Bill, Move};
+use self::month::AtMost;
+use self::settle::settle;
+use crate::input::Inputs;
 use crate::output::{Busy, OutputFlag, counted};
-use crate::scene::SceneFlags;
+use crate::scene::{Scene, SceneFlags};
+
+/// For more nodes than this, settling takes long enough that it is left to `joiner check`.
+const MAX_NODES_TO_SETTLE: usize = 200;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -30,6 +41,9 @@ pub struct Arguments {
     live: bool,
     #[command(flatten)]
     cluster: ClusterFlags,
+    /// The namespace of the objects that name none
+    #[arg(short, long)]
+    namespace: Option<String>,
     /// Give every workload this many replicas
     #[arg(long, value_parser = clap::value_parser!(u32).range(..=200_000))]
     replicas: Option<u32>,
@@ -67,7 +81,8 @@ fn notes(inputs: &Inputs) -> Vec<String> {
             notes.push(format!("NodePool {name} is static, and launches nothing for pods."));
         }
     }
-    let idle = manifests.workloads.iter().filter(|workload| workload.replicas == 0).count();
+    notes.extend(manifests.assumptions.iter().cloned());
+    let idle = manifests.workloads.iter().filter(|workload| workload.replicas == 0 && workload.range.is_none()).count();
     if idle > 0 {
         notes.push(format!("With no replicas: {}. --replicas sets a number for all.", counted(idle, "workload")));
     }
@@ -78,20 +93,68 @@ fn notes(inputs: &Inputs) -> Vec<String> {
     notes
 }
 
+fn add_most_replicas(forecast: &mut Forecast, inputs: &Inputs, scene: &Scene) -> anyhow::Result<()> {
+    if inputs
+        .manifests
+        .workloads
+        .iter()
+        .all(|each| each.range.as_ref().is_none_or(|range| *range.end() == each.replicas))
+    {
+        return Ok(());
+    }
+    let Some(manifests) = inputs.manifests.at_most() else {
+        forecast.notes.push("The autoscalers' most replicas are too many to plan.".into());
+        return Ok(());
+    };
+    let largest = Forecast::of(&Inputs { manifests, ..inputs.clone() }, scene)?;
+    forecast.at_most = Some(AtMost {
+        pods: largest.nodes.iter().map(|node| node.pods.len()).sum(),
+        unplaced_pods: largest.unplaced.iter().map(|group| group.pods.len()).sum(),
+        nodes: largest.nodes.len(),
+        usd_per_hour: largest.usd_per_hour,
+        usd_per_month: largest.month.map_or(largest.usd_per_month, |month| month.usd),
+    });
+    Ok(())
+}
+
+/// Returns what would be done without the changes.
+fn add_comparison(
+    forecast: &mut Forecast,
+    inputs: &Inputs,
+    unchanged: &Inputs,
+    scene: &Scene,
+) -> anyhow::Result<Vec<String>> {
+    let baseline = Forecast::of(unchanged, scene)?;
+    forecast.without_changes = Some(baseline.after);
+    let has_more_to_do = [&*forecast, &baseline].iter().any(|each| each.moves().next().is_some());
+    if forecast.before.nodes <= MAX_NODES_TO_SETTLE {
+        forecast.settled = Some(settle(scene, inputs)?);
+        forecast.settled_without_changes = Some(settle(scene, unchanged)?);
+    }
+    let before = Side { preview: &scene.preview(unchanged)?, fresh: &FreshLayout::of(scene, unchanged)? };
+    let after = Side { preview: &scene.preview(inputs)?, fresh: &FreshLayout::of(scene, inputs)? };
+    forecast.breakage = breakage::find(&before, &after, forecast.settled.as_ref());
+    if !has_more_to_do {
+        (forecast.settled, forecast.settled_without_changes) = (None, None);
+    }
+    Ok(baseline.actions())
+}
+
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let replicas = arguments.replicas.map(|count| count as usize);
-    let inputs = input::gather(&arguments.paths, &arguments.cluster, arguments.live, replicas)?;
+    let options = ReaderOptions { replicas, namespace: arguments.namespace.clone(), ..ReaderOptions::default() };
+    let inputs = arguments.scene.input.gather(&arguments.paths, &arguments.cluster, arguments.live, options)?;
     let busy = Busy::with("planning");
-    let mut forecast = Forecast::of(&inputs, &arguments.scene)?;
+    let scene = arguments.scene.scene(&inputs.manifests)?;
+    let mut forecast = Forecast::of(&inputs, &scene)?;
     forecast.notes.extend(notes(&inputs));
+    add_most_replicas(&mut forecast, &inputs, &scene)?;
     let mut baseline_actions = Vec::new();
-    if let Some(manifests) = inputs.before {
-        let unchanged = Forecast::of(&Inputs { manifests, before: None, ..inputs }, &arguments.scene)?;
-        baseline_actions = unchanged.actions();
-        forecast.without_changes = Some(unchanged.after);
+    if let Some(manifests) = inputs.before.clone() {
+        baseline_actions = add_comparison(&mut forecast, &inputs, &inputs.with(manifests), &scene)?;
     }
     drop(busy);
-    forecast.has_effect = forecast.actions() != baseline_actions;
+    forecast.has_effect = forecast.actions() != baseline_actions || !forecast.breakage.is_empty();
     if let Some(path) = &arguments.report {
         page::of(&forecast).write(path)?;
     }

@@ -5,7 +5,12 @@ use super::text;
 use crate::report::{Page, Point};
 
 pub fn of(forecast: &Forecast) -> Page {
-    let point = |label: String, bill: Bill| Point { label, usd_per_hour: bill.usd_per_hour, nodes: bill.nodes };
+    let point = |label: String, bill: Bill| Point {
+        label,
+        usd_per_hour: bill.usd_per_hour,
+        nodes: bill.nodes,
+        pending_pods: 0,
+    };
     let mut bill = forecast.before.with(forecast.nodes.len(), 0, forecast.usd_per_hour);
     let mut points = vec![point("now".into(), forecast.before)];
     if !forecast.nodes.is_empty() {
@@ -16,6 +21,7 @@ pub fn of(forecast: &Forecast) -> Page {
         points.push(point(format!("move {number}"), bill));
     }
     let mut summary: Vec<String> = text::comparison(forecast).into_iter().map(|line| line.text).collect();
+    summary.extend(text::varying_demand(forecast).into_iter().map(|line| line.text));
     summary.extend(crate::exposure::lines(&forecast.exposure).into_iter().map(|line| line.text));
     for refusal in text::refusals(forecast) {
         let lines: Vec<String> = refusal.into_iter().map(|line| line.text).collect();
@@ -23,6 +29,7 @@ pub fn of(forecast: &Forecast) -> Page {
     }
     Page {
         title: "Plan",
+        warnings: text::alarms(forecast).into_iter().map(|line| line.text).collect(),
         summary,
         points,
         packing_title: "New nodes, and existing ones before any move".into(),

@@ -3,7 +3,7 @@
 use joiner_model::CapacityType;
 
 use super::forecast::{Bill, Forecast, Move, Node};
-use crate::output::{HOURS_PER_MONTH, Line, Tone, counted, paragraphs, some_of, table};
+use crate::output::{HOURS_PER_MONTH, Line, Tone, counted, paragraphs, roughly, signed, some_of, table, warning_lines};
 
 /// This many of the nodes that stay are listed, unless the output is wide.
 const KEPT_SHOWN: usize = 10;
@@ -29,18 +29,53 @@ fn row(node: &Node) -> Vec<String> {
 fn bill(report: &Forecast) -> Vec<Line> {
     let pods = counted(report.nodes.iter().map(|node| node.pods.len()).sum(), "pod");
     let excess = (100.0 * (report.usd_per_hour / report.lower_bound_usd_per_hour - 1.0) - 1e-3).max(0.0);
-    let total = format!(
-        "{} for {pods}: ${:.4} an hour, ${:.2} a month.",
-        counted(report.nodes.len(), "new node"),
-        report.usd_per_hour,
-        report.usd_per_month
-    );
+    let (nodes, hourly) = (counted(report.nodes.len(), "new node"), report.usd_per_hour);
+    let total = match &report.month {
+        Some(month) => {
+            format!("{nodes} for {pods}: ${hourly:.4} an hour while every CronJob runs, and ${:.2} a month.", month.usd)
+        }
+        None => format!("{nodes} for {pods}: ${hourly:.4} an hour, ${:.2} a month.", report.usd_per_month),
+    };
     let mut bound = format!("That is at most {:.1}% above the best possible.", (excess * 10.0).ceil() / 10.0);
     let worst: f64 = report.nodes.iter().map(|node| node.max_usd_per_hour).sum();
     if worst > report.usd_per_hour * 1.005 {
         bound += &format!(" If EC2 picked every dearest fallback: ${worst:.4} an hour.");
     }
     vec![Line::plain(total), Line::plain(bound)]
+}
+
+/// Says what CronJobs and autoscalers make of the month.
+pub fn varying_demand(report: &Forecast) -> Vec<Line> {
+    let mut lines = Vec::new();
+    for job in report.month.iter().flat_map(|month| &month.cron_jobs) {
+        let runs = if job.runs_per_month == 1.0 { "once".into() } else { format!("{} times", job.runs_per_month) };
+        let length = roughly(std::time::Duration::from_secs(job.seconds_per_run));
+        let caveat =
+            if job.is_run_time_assumed { " (assumed; the annotation joiner.dev/runs-for sets it)" } else { "" };
+        lines.push(format!(
+            "CronJob {} runs {runs} a month for {length}{caveat}, which costs ${:.2}.",
+            job.name, job.usd_per_month
+        ));
+    }
+    if let Some(most) = &report.at_most {
+        let (nodes, pods) = (counted(most.nodes, "new node"), counted(most.pods, "pod"));
+        let left = if most.unplaced_pods > 0 {
+            format!(" {} more would get no node.", most.unplaced_pods)
+        } else {
+            String::new()
+        };
+        lines.push(format!(
+            "With every autoscaler at its most: {nodes} for {pods}, ${:.4} an hour, ${:.2} a month.{left}",
+            most.usd_per_hour, most.usd_per_month
+        ));
+    }
+    lines.into_iter().map(Line::plain).collect()
+}
+
+/// What must be read before the plan itself.
+pub fn alarms(report: &Forecast) -> Vec<Line> {
+    let breakage = report.breakage.iter().map(|each| Line::new(Tone::Bad, format!("Breakage: {}", each.message)));
+    breakage.chain(warning_lines(&report.warnings)).collect()
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -139,8 +174,7 @@ pub fn comparison(report: &Forecast) -> Vec<Line> {
     let state = |bill: Bill| format!("${:.4} an hour for {}", bill.usd_per_hour, counted(bill.nodes, "node"));
     let evictions = report.moves().map(|each| each.evictions).sum();
     let monthly = (after.usd_per_hour - before.usd_per_hour) * HOURS_PER_MONTH;
-    let sign = if monthly < 0.0 { '-' } else { '+' };
-    let change = format!("{sign}${:.2} a month, with {}", monthly.abs(), counted(evictions, "eviction"));
+    let change = format!("{} a month, with {}", signed(monthly), counted(evictions, "eviction"));
     let bill = format!("Bill: {} now, and {} after: {change}.", state(before), state(after));
     let mut lines = vec![Line::new(Tone::Heading, bill)];
     if let Some(baseline) = report.without_changes {
@@ -150,16 +184,31 @@ pub fn comparison(report: &Forecast) -> Vec<Line> {
             lines.push(Line::plain("The changes make no difference to this."));
         }
     }
+    match report.settled.as_ref().zip(report.settled_without_changes.as_ref()) {
+        Some((settled, baseline)) if report.has_effect => {
+            let monthly = signed((settled.bill.usd_per_hour - baseline.bill.usd_per_hour) * HOURS_PER_MONTH);
+            let (with, without) = (state(settled.bill), state(baseline.bill));
+            let text = format!(
+                "That is the first round. Once settled it is {with}, against {without} without the changes: {monthly} a month."
+            );
+            lines.push(Line::new(Tone::Heading, text));
+        }
+        None if report.moves().next().is_some() => {
+            lines.push(Line::plain("That is only the first round, and later ones may save more. `joiner check` prices a change once it has settled."));
+        }
+        _ => {}
+    }
     lines
 }
 
 /// Returns a paragraph for each group of pods that gets no node.
 pub fn refusals(report: &Forecast) -> impl Iterator<Item = Vec<Line>> {
     report.unplaced.iter().map(|group| {
-        vec![
-            Line::new(Tone::Bad, format!("Cannot place {}:", some_of(&group.pods))),
-            Line::plain(format!("  {}", group.reason.replace("; NodePool", "\n  NodePool"))),
-        ]
+        let heading = Line::new(Tone::Bad, format!("Cannot place {}:", some_of(&group.pods)));
+        let by_pool = group.reason.split("; NodePool").enumerate();
+        let reasons =
+            by_pool.map(|(index, text)| Line::plain(format!("  {}{text}", if index > 0 { "NodePool" } else { "" })));
+        [heading].into_iter().chain(reasons).collect()
     })
 }
 
@@ -176,7 +225,7 @@ pub fn footnotes(report: &Forecast) -> Vec<String> {
 pub fn render(report: &Forecast, is_wide: bool) -> Vec<Line> {
     const HEADER: [&str; 10] =
         ["NODEPOOL", "TYPE", "ZONE", "CAPACITY", "PODS", "CPU", "MEMORY", "$/HOUR", "FALLBACK TYPES", "FOR"];
-    let mut parts = Vec::new();
+    let mut parts = vec![alarms(report)];
     if let Some(consolidation) = &report.consolidation {
         parts.push(diff_table(report));
         parts.push(comparison(report));
@@ -197,6 +246,7 @@ pub fn render(report: &Forecast, is_wide: bool) -> Vec<Line> {
         parts.push(table(&HEADER[..columns], report.nodes.iter().map(row)));
         parts.push(bill(report));
     }
+    parts.push(varying_demand(report));
     if report.pods_on_existing_nodes > 0 {
         let which = if report.consolidation.is_some() { "Existing" } else { "The static" };
         let pods = counted(report.pods_on_existing_nodes, "pod");

@@ -14,10 +14,20 @@ pub struct Point {
     pub label: String,
     pub usd_per_hour: f64,
     pub nodes: usize,
+    pub pending_pods: usize,
+}
+
+/// Values at even steps. A second series is drawn as a line over the first.
+pub struct Chart<'a> {
+    pub title: &'a str,
+    pub labels: Vec<&'a str>,
+    pub area: Vec<f64>,
+    pub line: Vec<f64>,
 }
 
 pub struct Page {
     pub title: &'static str,
+    pub warnings: Vec<String>,
     pub summary: Vec<String>,
     /// The charts draw these at even steps.
     pub points: Vec<Point>,
@@ -28,11 +38,11 @@ pub struct Page {
     pub notes: Vec<String>,
 }
 
-fn escaped(text: &str) -> String {
+pub fn escaped(text: &str) -> String {
     printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
-fn each_in<T: AsRef<str>>(tag: &str, texts: &[T]) -> String {
+pub fn each_in<T: AsRef<str>>(tag: &str, texts: &[T]) -> String {
     texts.iter().map(|text| format!("<{tag}>{}</{tag}>", escaped(text.as_ref()))).collect()
 }
 
@@ -46,15 +56,15 @@ fn round_up(value: f64) -> f64 {
         .unwrap_or(10.0 * power)
 }
 
-impl Page {
-    fn chart(&self, title: &str, value: fn(&Point) -> f64) -> String {
+impl Chart<'_> {
+    pub fn html(&self) -> String {
         const LEFT: f64 = 44.0;
         const WIDTH: f64 = 470.0;
         const BOTTOM: f64 = 150.0;
         const HEIGHT: f64 = 140.0;
         const MAX_LABELS: usize = 6;
-        let top = round_up(self.points.iter().map(value).fold(0.0, f64::max));
-        let step = WIDTH / self.points.len().max(1) as f64;
+        let top = round_up(self.area.iter().chain(&self.line).copied().fold(0.0, f64::max));
+        let step = WIDTH / self.labels.len().max(1) as f64;
         let y = |amount: f64| BOTTOM - HEIGHT * amount / top;
         let mut svg = String::new();
         for amount in [0.0, top / 2.0, top] {
@@ -65,21 +75,33 @@ impl Page {
                 level + 4.0
             );
         }
-        let stride = self.points.len().div_ceil(MAX_LABELS).max(1);
-        for (index, point) in self.points.iter().enumerate().skip(stride - 1).step_by(stride) {
+        let stride = self.labels.len().div_ceil(MAX_LABELS).max(1);
+        for (index, label) in self.labels.iter().enumerate().skip(stride - 1).step_by(stride) {
             let x = LEFT + step * (index as f64 + 0.5);
-            svg += &format!("<text x=\"{x:.1}\" y=\"168\" text-anchor=\"middle\">{}</text>", escaped(&point.label));
+            svg += &format!("<text x=\"{x:.1}\" y=\"168\" text-anchor=\"middle\">{}</text>", escaped(label));
         }
-        let outline: String = self.points.iter().map(|point| format!("V{:.1}h{step:.3}", y(value(point)))).collect();
+        let outline =
+            |values: &[f64]| values.iter().map(|value| format!("V{:.1}h{step:.3}", y(*value))).collect::<String>();
+        svg += &format!("<path class=\"area\" d=\"M{LEFT} {BOTTOM}{}V{BOTTOM}\"/>", outline(&self.area));
+        if let Some(first) = self.line.first() {
+            svg += &format!("<path class=\"line\" d=\"M{LEFT} {:.1}{}\"/>", y(*first), outline(&self.line));
+        }
+        let title = escaped(self.title);
         format!(
-            "<section><h2>{title}</h2><svg viewBox=\"0 0 540 174\" role=\"img\" aria-label=\"{title}\">{svg}<path class=\"area\" d=\"M{LEFT} {BOTTOM}{outline}V{BOTTOM}\"/></svg></section>\n"
+            "<section><h2>{title}</h2><svg viewBox=\"0 0 540 174\" role=\"img\" aria-label=\"{title}\">{svg}</svg></section>\n"
         )
     }
+}
 
-    pub fn write(&self, path: &Path) -> anyhow::Result<()> {
-        let rows: String = self.decisions.iter().map(|row| format!("<tr>{}</tr>\n", each_in("td", row))).collect();
-        let html = format!(
-            r#"<!doctype html>
+pub fn table(header: &[&str], rows: &[Vec<String>]) -> String {
+    let rows: String = rows.iter().map(|row| format!("<tr>{}</tr>\n", each_in("td", row))).collect();
+    format!("<table><tr>{}</tr>\n{rows}</table>", each_in("th", header))
+}
+
+/// Writes a page around `body`, which is HTML.
+pub fn write_page(path: &Path, title: &str, warnings: &[String], body: &str, notes: &[String]) -> anyhow::Result<()> {
+    let html = format!(
+        r#"<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -87,26 +109,37 @@ impl Page {
 <title>Joiner: {title}</title>
 <style>{style}</style>
 <h1>Joiner: {title}</h1>
-{summary}
-<div class="charts">{bill}{nodes}</div>
-<h2>{packing}</h2>
-{tiles}
-<h2>Decisions</h2>
-<table><tr>{header}</tr>
-{rows}</table>
+<div class="warnings">{warnings}</div>
+{body}
 <footer>{notes}</footer>
 </html>
 "#,
-            title = self.title,
-            style = include_str!("style.css"),
-            summary = each_in("p", &self.summary),
-            bill = self.chart("Dollars an hour", |point| point.usd_per_hour),
-            nodes = self.chart("Nodes", |point| point.nodes as f64),
-            packing = escaped(&self.packing_title),
-            tiles = tiles::html(&self.tiles),
-            header = each_in("th", self.decision_header),
-            notes = each_in("p", &self.notes),
+        style = include_str!("style.css"),
+        warnings = each_in("p", warnings),
+        notes = each_in("p", notes),
+    );
+    std::fs::write(path, html).with_context(|| format!("cannot write {}", path.display()))
+}
+
+impl Page {
+    fn chart(&self, title: &str, value: fn(&Point) -> f64) -> String {
+        let labels = self.points.iter().map(|point| point.label.as_str()).collect();
+        Chart { title, labels, area: self.points.iter().map(value).collect(), line: Vec::new() }.html()
+    }
+
+    pub fn write(&self, path: &Path) -> anyhow::Result<()> {
+        let mut charts = self.chart("Dollars an hour", |point| point.usd_per_hour);
+        charts += &self.chart("Nodes", |point| point.nodes as f64);
+        if self.points.iter().any(|point| point.pending_pods > 0) {
+            charts += &self.chart("Pending pods", |point| point.pending_pods as f64);
+        }
+        let body = format!(
+            "{}\n<div class=\"charts\">{charts}</div>\n<h2>{}</h2>\n{}\n<h2>Decisions</h2>\n{}",
+            each_in("p", &self.summary),
+            escaped(&self.packing_title),
+            tiles::html(&self.tiles),
+            table(self.decision_header, &self.decisions),
         );
-        std::fs::write(path, html).with_context(|| format!("cannot write {}", path.display()))
+        write_page(path, self.title, &self.warnings, &body, &self.notes)
     }
 }

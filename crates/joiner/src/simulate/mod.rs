@@ -1,8 +1,10 @@
 //! `joiner simulate`: builds a scenario from manifests and a `timeline`, runs it in `joiner-sim`, and has `story` tell
 //! it.
 
+mod series;
 mod story;
 mod timeline;
+pub mod times;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,15 +16,17 @@ use indicatif::{ProgressBar, ProgressStyle};
 use joiner_api::Ec2NodeClass;
 use joiner_api::nodeclass::ImageTerm;
 use joiner_engine::Report;
+use joiner_manifests::{MAX_STATIC_NODES, Manifests, ReaderOptions};
 use joiner_runtime::flags::duration;
 use joiner_runtime::terminal::ClusterFlags;
 use joiner_sim::Scenario;
 use serde_json::{Map, Value, json};
 
+use self::times::MAX_DURATION;
 use crate::output::{self, OutputFlag};
-use crate::scene::SceneFlags;
+use crate::report::Page;
+use crate::scene::{Scene, SceneFlags};
 
-const MAX_DURATION: Duration = Duration::from_secs(366 * 86_400);
 const DEFAULT_BOOT: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(70));
 const DEFAULT_STRAGGLERS: f64 = 0.02;
 
@@ -39,11 +43,14 @@ pub struct Arguments {
     live: bool,
     #[command(flatten)]
     cluster: ClusterFlags,
-    /// What happens, and when; see docs/simulate.md
+    /// The namespace of the objects that name none
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// What happens, and when; or replica counts, as CSV or from Prometheus. See docs/simulate.md
     #[arg(long, value_name = "FILE")]
     timeline: Option<PathBuf>,
     /// How much time to simulate [default: until 30m after the timeline's last entry]
-    #[arg(long, value_parser = duration)]
+    #[arg(long, value_parser = times::flag)]
     duration: Option<Duration>,
     /// The same seed gives the same run
     #[arg(long, default_value_t = 1)]
@@ -103,19 +110,57 @@ fn fill_in_selectors(class: &mut Ec2NodeClass) {
     }
 }
 
-pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let found =
-        crate::input::gather(&arguments.paths, &arguments.cluster, arguments.live, arguments.replicas.map(Into::into))?
-            .manifests;
-    let (region, prices) = arguments.scene.catalog.load(&found.classes, found.nodes.iter())?;
-    arguments.scene.check_classes(&found, &region)?;
-    if !found.nodes.is_empty() {
-        output::note("a simulation starts with no nodes: the pods of the pools' nodes start as pending");
+/// A scenario for manifests that have no nodes, with the usual boot times.
+pub fn scenario(mut manifests: Manifests, scene: &Scene, duration: Duration) -> anyhow::Result<Scenario> {
+    if let Some(pool) =
+        manifests.pools.iter().find(|pool| pool.spec.replicas.is_some_and(|replicas| replicas > MAX_STATIC_NODES))
+    {
+        bail!(
+            "NodePool {}: spec.replicas: no cluster has over {MAX_STATIC_NODES} nodes; simulate fewer",
+            pool.metadata.name
+        );
     }
-    let mut manifests = found.without_nodes();
     for class in &mut manifests.classes {
         fill_in_selectors(class);
     }
+    Ok(Scenario {
+        aws_gates: scene.gates,
+        boot: DEFAULT_BOOT,
+        stragglers: DEFAULT_STRAGGLERS,
+        default_spreads: scene.settings.default_spreads.clone(),
+        settings: scene.settings.clone(),
+        ..Scenario::new(manifests, Arc::new(scene.region.clone()), duration)
+    })
+}
+
+/// What a simulation does otherwise than the manifests say.
+fn simplifications(manifests: &Manifests) -> Vec<String> {
+    let count = |is_meant: fn(&joiner_manifests::Workload) -> bool| {
+        manifests.workloads.iter().filter(|each| is_meant(each)).count()
+    };
+    let all = [
+        (
+            count(|each| each.range.is_some()),
+            "autoscaled workload",
+            "stays at its first size, unless the timeline scales it",
+        ),
+        (count(|each| each.schedule.is_some()), "CronJob", "runs all the time, unless the timeline scales it to 0"),
+    ];
+    let applying = all.into_iter().filter(|(count, ..)| *count > 0);
+    applying.map(|(count, noun, what)| format!("Of {}, each {what}.", output::counted(count, noun))).collect()
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let replicas = arguments.replicas.map(Into::into);
+    let options = ReaderOptions { replicas, namespace: arguments.namespace.clone(), ..ReaderOptions::default() };
+    let inputs = arguments.scene.input.gather(&arguments.paths, &arguments.cluster, arguments.live, options)?;
+    let (found, mut warnings) = (inputs.manifests, inputs.warnings);
+    let scene = arguments.scene.scene(&found)?;
+    if !found.nodes.is_empty() {
+        output::note("a simulation starts with no nodes: the pods of the pools' nodes start as pending");
+    }
+    warnings.extend(simplifications(&found));
+    let manifests = found.without_nodes();
     let mut steps =
         arguments.timeline.as_deref().map(|path| timeline::read(path, &manifests)).transpose()?.unwrap_or_default();
     let duration = arguments.duration.unwrap_or(
@@ -126,19 +171,16 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         bail!("--duration must be from a second to a year, and --boot-time and --pod-start-time no more than that");
     }
     steps.retain(|step| step.at <= duration);
-    let settings = arguments.scene.settings_for(&manifests)?;
     let scenario = Scenario {
         timeline: steps.iter().map(|step| (step.at, step.action.clone())).collect(),
-        aws_gates: arguments.scene.aws_gates(),
         seed: arguments.seed,
         boot,
         stragglers: if arguments.boot_time.is_none() { DEFAULT_STRAGGLERS } else { 0.0 },
         pod_start: arguments.pod_start_time,
         may_steer: !arguments.stock_role,
-        default_spreads: settings.default_spreads.clone(),
-        settings,
-        ..Scenario::new(manifests, Arc::new(region), duration)
+        ..scenario(manifests, &scene, duration)?
     };
+    steps.retain(|step| !step.description.is_empty());
     let bar = ProgressBar::new(duration.as_secs())
         .with_style(ProgressStyle::with_template("simulating {wide_bar} {percent}%")?);
     let outcome = joiner_sim::simulate(scenario, &mut |passed| bar.set_position(passed.as_secs()));
@@ -146,14 +188,18 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
 
     let mut figures = json!(outcome.figures);
     figures["seed"] = json!(arguments.seed);
-    figures["prices"] = json!(prices);
+    figures["prices"] = json!(scene.prices);
+    warnings.splice(0..0, story::starvation(&outcome));
+    figures["warnings"] = json!(warnings);
     figures["journal"] = outcome.journal.iter().map(entry).collect();
     let is_spot = |(name, value): &(&str, String)| *name == "capacity-type" && value == "spot";
-    let note = prices.note(outcome.journal.iter().any(|(_, report)| report.fields.iter().any(is_spot)));
+    let note = scene.prices.note(outcome.journal.iter().any(|(_, report)| report.fields.iter().any(is_spot)));
     if let Some(path) = &arguments.report {
-        story::page(&outcome, &steps, duration, &note).write(path)?;
+        Page { warnings: warnings.clone(), ..story::page(&outcome, &steps, duration, &note) }.write(path)?;
     }
-    arguments.output.print(&figures, |_| story::render(&outcome, &steps, duration, &note))?;
+    arguments.output.print(&figures, |_| {
+        output::paragraphs([output::warning_lines(&warnings), story::render(&outcome, &steps, duration, &note)])
+    })?;
     match outcome.figures.violations.first() {
         Some(first) => bail!(
             "Joiner broke one of its own rules, {first}. Please report this, with the manifests and --seed {}",

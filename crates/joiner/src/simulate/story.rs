@@ -7,7 +7,7 @@ use joiner_engine::{Level, Report};
 use joiner_sim::{Figures, Moment, Outcome};
 
 use super::timeline::Step;
-use crate::output::{HOURS_PER_MONTH, Line, Tone, counted, paragraphs, table};
+use crate::output::{HOURS_PER_MONTH, Line, Tone, counted, paragraphs, roughly, table};
 use crate::report::{Page, Point, Tile};
 
 /// Lines of one kind that come this close together are told as one.
@@ -125,7 +125,28 @@ fn bill_over_time(figures: &Figures) -> Vec<Line> {
     table(&["TIME", "NODES", "RUNNING", "PENDING", "$/HOUR", ""], rows)
 }
 
+/// Says how many pods never got a node, and the reason that the controller gave last.
+pub fn starvation(outcome: &Outcome) -> Option<String> {
+    let starved = Some(&outcome.figures.starved).filter(|starved| starved.pods > 0)?;
+    let refusal = outcome.journal.iter().rfind(|(_, report)| report.message == "could not schedule pod");
+    let cause = refusal.map_or(String::new(), |(_, report)| format!(" The last reason was: {}.", report.detail));
+    let (pods, longest) =
+        (counted(starved.pods, "pod"), roughly(Duration::from_secs_f64(starved.longest_wait_seconds)));
+    Some(format!(
+        "{pods} never got a node, and waited for up to {longest}; {} still wait at the end.{cause}",
+        starved.still_pending
+    ))
+}
+
 fn summary(figures: &Figures, duration: Duration) -> [String; 4] {
+    let waiters = match figures.starved.pods {
+        0 => "Pods".into(),
+        count => format!(
+            "{} never got a node, in up to {}. The others",
+            counted(count, "pod"),
+            roughly(Duration::from_secs_f64(figures.starved.longest_wait_seconds))
+        ),
+    };
     let rate = figures.usd_total / duration.as_secs_f64() * 3600.0;
     [
         format!(
@@ -134,7 +155,7 @@ fn summary(figures: &Figures, duration: Duration) -> [String; 4] {
             rate * HOURS_PER_MONTH
         ),
         format!(
-            "Pods waited {:.0} s for a node at the median, and {:.0} s at most. They were pending for {:.0} s in all.",
+            "{waiters} waited {:.0} s for a node at the median, and {:.0} s at most. They were pending for {:.0} s in all.",
             figures.median_wait_seconds, figures.longest_wait_seconds, figures.pod_seconds_pending
         ),
         format!("{} launched, {} evicted.", counted(figures.launches, "instance"), counted(figures.evictions, "pod")),
@@ -160,10 +181,15 @@ pub fn render(outcome: &Outcome, steps: &[Step], duration: Duration, note: &str)
 pub fn page(outcome: &Outcome, steps: &[Step], duration: Duration, note: &str) -> Page {
     let (moment, hosts) = &outcome.peak;
     let time = |seconds: u64| clock(Duration::from_secs(seconds));
-    let point =
-        |moment: &Moment| Point { label: time(moment.seconds), usd_per_hour: moment.usd_per_hour, nodes: moment.nodes };
+    let point = |moment: &Moment| Point {
+        label: time(moment.seconds),
+        usd_per_hour: moment.usd_per_hour,
+        nodes: moment.nodes,
+        pending_pods: moment.pending_pods,
+    };
     Page {
         title: "Simulation",
+        warnings: Vec::new(),
         summary: summary(&outcome.figures, duration).into(),
         points: outcome.figures.moments.iter().map(point).collect(),
         packing_title: format!("Nodes at {}, when the most pods ran", time(moment.seconds)),

@@ -2,20 +2,22 @@
 //! `docs/simulate.md` describes each field.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
+use joiner_api::NodePool;
 use joiner_api::admission::{self, Problem};
-use joiner_api::{NodePool, parse_duration};
-use joiner_manifests::Manifests;
-use joiner_model::Key;
+use joiner_manifests::{Manifests, Reader};
+use joiner_model::{Key, Kind};
 use joiner_sim::{Action, CloudFaults, Reserved, merge};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::series::{self, Series};
+use super::times;
 use crate::input::Source;
-use crate::output::counted;
+use crate::output::{counted, note, some_of};
 
 /// Each field but `at` is one thing that happens.
 #[derive(Deserialize)]
@@ -25,6 +27,8 @@ struct Entry {
     /// Replicas, by `name` or `namespace/name`.
     #[serde(default)]
     scale: BTreeMap<String, u16>,
+    /// A file of replica counts over time.
+    scale_from: Option<ScaleFrom>,
     /// The workloads whose pods are replaced.
     #[serde(default)]
     rollout: Vec<String>,
@@ -76,27 +80,80 @@ struct Job {
     runs_for: String,
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct ScaleFrom {
+    /// The path is relative to the timeline's folder.
+    file: PathBuf,
+    /// The workload of a file that has one series.
+    workload: Option<String>,
+}
+
 pub struct Step {
     pub at: Duration,
     pub action: Action,
+    /// It is empty for the many steps of a series, which would drown the story.
     pub description: String,
 }
 
 fn span(field: &str, text: &str) -> Result<Duration, Problem> {
-    parse_duration(text)
-        .filter(|span| *span <= super::MAX_DURATION)
-        .ok_or(Problem::new(field, format!("{text:?} is no duration of up to a year; write it like 90s, 5m or 1h30m")))
+    times::parse(text).ok_or(Problem::new(field, format!("{text:?} is no duration of up to a year; {}", times::HINT)))
 }
 
 /// What the entries so far have made of the pools and the cloud.
-struct State<'a> {
-    manifests: &'a Manifests,
+struct State {
+    folder: PathBuf,
+    workloads: Vec<Key>,
     pools: Vec<NodePool>,
     cloud_faults: CloudFaults,
     last: Duration,
 }
 
-impl State<'_> {
+impl State {
+    fn new(manifests: &Manifests, timeline: &Path) -> Self {
+        Self {
+            folder: timeline.parent().unwrap_or(timeline).into(),
+            workloads: manifests.workloads.iter().map(|workload| workload.template.key.clone()).collect(),
+            pools: manifests.pools.clone(),
+            cloud_faults: CloudFaults::default(),
+            last: Duration::ZERO,
+        }
+    }
+
+    /// A query may well cover more workloads than the manifests have, so only a file that names none of them is refused.
+    fn series_steps(&self, source: &Source, start: Duration, workload: Option<&str>) -> anyhow::Result<Vec<Step>> {
+        let all = series::read(source)?;
+        anyhow::ensure!(
+            workload.is_none() || all.len() == 1,
+            "{}: it has {} series, so it cannot be for one workload",
+            source.name,
+            all.len()
+        );
+        let mut steps = Vec::new();
+        let mut unknown = Vec::new();
+        for Series { name, samples } in all {
+            let only = self.workloads.first().filter(|_| name.is_empty() && self.workloads.len() == 1);
+            let key = match only.map_or_else(|| self.workload(format!("{name:?}"), workload.unwrap_or(&name)), Ok) {
+                Ok(key) => key,
+                Err(problem) => {
+                    unknown.push(problem);
+                    continue;
+                }
+            };
+            let mut description = format!("{key} follows {}", source.name);
+            for (at, replicas) in samples {
+                let action = Action::Scale { workload: key.clone(), replicas };
+                steps.push(Step { at: start + at, action, description: std::mem::take(&mut description) });
+            }
+        }
+        match &unknown[..] {
+            [] => {}
+            [first, ..] if steps.is_empty() => bail!("{}: {first}", source.name),
+            _ => note(&format!("{}: left out the series of {}", source.name, some_of(&unknown))),
+        }
+        Ok(steps)
+    }
+
     fn pool(&mut self, field: &str, name: &str) -> Result<&mut NodePool, Problem> {
         let known: Vec<String> = self.pools.iter().map(|pool| pool.metadata.name.clone()).collect();
         self.pools
@@ -106,7 +163,7 @@ impl State<'_> {
     }
 
     fn workload(&self, field: String, name: &str) -> Result<&Key, Problem> {
-        let keys = || self.manifests.workloads.iter().map(|workload| &workload.template.key);
+        let keys = || self.workloads.iter();
         let hint = match keys().filter(|key| key.name() == name || key.to_string() == name).collect::<Vec<_>>()[..] {
             [key] => return Ok(key),
             [] => admission::nearest(name, keys().map(|key| key.name()))
@@ -154,8 +211,18 @@ impl State<'_> {
         Ok((Action::ApplyPool(Box::new(pool.clone())), format!("NodePool {name} is edited")))
     }
 
-    fn apply(index: usize, manifest: &Value) -> Result<(Action, String), Problem> {
-        const KINDS: [&str; 5] = ["DaemonSet", "Namespace", "NodeOverlay", "CapacityBuffer", "PodTemplate"];
+    fn apply(&mut self, index: usize, manifest: &Value) -> Result<(Action, String), Problem> {
+        const KINDS: [&str; 9] = [
+            "Deployment",
+            "StatefulSet",
+            "Rollout",
+            "NodePool",
+            "DaemonSet",
+            "Namespace",
+            "NodeOverlay",
+            "CapacityBuffer",
+            "PodTemplate",
+        ];
         let within = |problem: &Problem| Problem::new(format!("apply[{index}].{}", problem.field), &problem.message);
         let Some(kind) = manifest["kind"].as_str().filter(|kind| KINDS.contains(kind)) else {
             return Err(within(&Problem::new("kind", format!("use one of {}", KINDS.join(", ")))));
@@ -163,7 +230,19 @@ impl State<'_> {
         if let Some(typo) = crate::input::typos::find(manifest).first() {
             return Err(within(typo));
         }
-        let read = Manifests::read(std::slice::from_ref(manifest), None).map_err(|problems| within(&problems[0].1))?;
+        let mut read =
+            Manifests::read(std::slice::from_ref(manifest), None).map_err(|problems| within(&problems[0].1))?;
+        if Reader::is_workload(kind) {
+            // The reader assumes a bare namespace for a workload, which must not replace the real one.
+            read.others.retain(|(kind, ..)| !matches!(kind, Kind::Namespace | Kind::PersistentVolumeClaim));
+        }
+        for key in read.workloads.iter().map(|workload| &workload.template.key) {
+            if !self.workloads.contains(key) {
+                self.workloads.push(key.clone());
+            }
+        }
+        self.pools.retain(|old| read.pools.iter().all(|new| new.metadata.name != old.metadata.name));
+        self.pools.extend(read.pools.iter().cloned());
         let name = manifest["metadata"]["name"].as_str().unwrap_or_default();
         Ok((Action::Apply(Box::new(read)), format!("{kind} {name} is applied")))
     }
@@ -175,12 +254,13 @@ impl State<'_> {
         if at < std::mem::replace(&mut self.last, at) {
             return Err(Problem::new("at", "this is earlier than the entry before it; put the entries in order"));
         }
-        let mut found = self.workload_steps(&entry)?;
+        let mut found = Vec::new();
+        for (index, manifest) in entry.apply.iter().enumerate() {
+            found.push(self.apply(index, manifest)?);
+        }
+        found.extend(self.workload_steps(&entry)?);
         for (name, patch) in &entry.edit_pool {
             found.push(self.edit(name, patch)?);
-        }
-        for (index, manifest) in entry.apply.iter().enumerate() {
-            found.push(Self::apply(index, manifest)?);
         }
         if let Some(count) = entry.rebalance {
             let description = format!("EC2 recommends a rebalance of up to {count} spot instances");
@@ -250,15 +330,29 @@ impl State<'_> {
                 format!("the controller crashes, and is down for {text}"),
             ));
         }
-        Ok(found.into_iter().map(|(action, description)| Step { at, action, description }).collect())
+        let mut steps: Vec<Step> =
+            found.into_iter().map(|(action, description)| Step { at, action, description }).collect();
+        if let Some(ScaleFrom { file, workload }) = &entry.scale_from {
+            let series = Source::read(&self.folder.join(file))
+                .and_then(|source| self.series_steps(&source, at, workload.as_deref()));
+            steps.extend(series.map_err(|error| Problem::new("scaleFrom", format!("{error:#}")))?);
+        }
+        Ok(steps)
     }
 }
 
 pub fn read(path: &Path, manifests: &Manifests) -> anyhow::Result<Vec<Step>> {
-    steps(Source::read(path)?, manifests)
+    let (source, state) = (Source::read(path)?, State::new(manifests, path));
+    let mut steps = if series::is_series(&source) {
+        state.series_steps(&source, Duration::ZERO, None)?
+    } else {
+        steps(source, state)?
+    };
+    steps.sort_by_key(|step| step.at);
+    Ok(steps)
 }
 
-fn steps(source: Source, manifests: &Manifests) -> anyhow::Result<Vec<Step>> {
+fn steps(source: Source, mut state: State) -> anyhow::Result<Vec<Step>> {
     let source = source.parsed()?;
     let documents: Vec<_> = source.documents().take(2).collect();
     let entries: Option<Vec<Value>> = match documents[..] {
@@ -268,8 +362,6 @@ fn steps(source: Source, manifests: &Manifests) -> anyhow::Result<Vec<Step>> {
     let Some(entries) = entries else {
         bail!("{}: a timeline is one list, of entries such as `- {{at: 5m, scale: {{web: 20}}}}`", source.name)
     };
-    let mut state =
-        State { manifests, pools: manifests.pools.clone(), cloud_faults: CloudFaults::default(), last: Duration::ZERO };
     let mut steps = Vec::new();
     for (index, entry) in entries.iter().enumerate() {
         steps.extend(
@@ -295,7 +387,7 @@ mod tests {
         ];
         let mut accepted = 0;
         for text in mutations(&samples, 1500) {
-            match steps(Source::new("timeline".into(), text.clone()), &known) {
+            match steps(Source::new("timeline".into(), text.clone()), State::new(&known, Path::new("timeline"))) {
                 Ok(steps) => {
                     assert!(steps.is_sorted_by_key(|step| step.at), "{text}");
                     accepted += 1;

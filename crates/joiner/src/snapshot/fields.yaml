@@ -296,10 +296,20 @@ RuntimeClass:
   metadata: {name: name}
   overhead: {podFixed: amounts}
   scheduling: {nodeSelector: labels, tolerations: {key: key, operator: keep, value: value, effect: keep}}
+Lease:
+  metadata: {name: name, namespace: namespace}
+  spec: {holderIdentity: name, leaseDurationSeconds: keep, renewTime: keep}
+Event:
+  involvedObject: {kind: keep, namespace: namespace, name: name}
+  reason: reason
+  message: private
+  lastTimestamp: keep
 
 # These are only checked: in a snapshot, their pods speak for them.
 Deployment: *workload
 StatefulSet: *workload
 ReplicaSet: *workload
+Rollout: *workload
+ReplicationController: *workload
 Job: *workload
 CronJob: {metadata: *metadata, spec: {jobTemplate: *workload}}

@@ -17,7 +17,7 @@ use joiner_runtime::{Api, ApiError};
 use serde_json::Value;
 
 use self::anonymize::Aliases;
-use crate::input::{self, Documents, Source};
+use crate::input::{Documents, InputFlags, Source};
 use crate::output::{self, Busy, counted};
 
 pub const KIND: &str = "Snapshot";
@@ -84,6 +84,9 @@ async fn list(api: &Api) -> anyhow::Result<Vec<String>> {
             Err(error) => bail!("cannot list {kind} objects at {}: {error}", api.server()),
         }
     }
+    // The leases come last, so that they are as fresh as the snapshot's time.
+    items.extend(crate::activity::events(api).await.into_iter().filter_map(|event| item("Event", event)));
+    items.extend(crate::activity::leases(api).await.into_iter().filter_map(|lease| item("Lease", lease)));
     Ok(items)
 }
 
@@ -100,7 +103,10 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let sources = if arguments.files.is_empty() {
         vec![capture(&arguments.cluster)?.0]
     } else {
-        input::sources(&arguments.files)?
+        let mut warnings = Vec::new();
+        let sources = InputFlags::default().sources(&arguments.files, &mut warnings)?;
+        warnings.iter().for_each(|warning| output::note(warning));
+        sources
     };
     let Documents { all: documents, taken_at } = Documents::of(&sources)?;
     let mut items = Vec::new();
@@ -108,6 +114,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     for document in documents.iter().filter(|each| fields::of(&each.kind).is_object()) {
         match document.kind.as_str() {
             kind if kind != "Pod" && Reader::is_workload(kind) => workloads += 1,
+            // Only those of a live cluster are picked over, and an export's may be about anything.
+            "Event" | "Lease" if document.taken_at.is_none() => {}
             kind => items.extend(item(kind, document.value()?)),
         }
     }

@@ -9,15 +9,18 @@ use std::path::PathBuf;
 
 use clap::Args;
 use joiner_api::aws::AWS;
-use joiner_api::{NodeClaim, NodePool, Quantities, keys};
+use joiner_api::{Meta, NodeClaim, NodePool, Quantities, keys};
 use joiner_engine::{Preview, names};
 use joiner_model::{Exposure, Node, OfferingKey, Placement, Plan, Replica, Resources, Snapshot};
+use joiner_runtime::LeaseState;
 use joiner_runtime::terminal::ClusterFlags;
 use serde::Serialize;
 
 pub use self::text::against_limits;
+use crate::activity::Activity;
 use crate::catalogs::Prices;
-use crate::output::{OutputFlag, rounded};
+use crate::output::{OutputFlag, counted, roughly, rounded};
+use crate::plan::Bill;
 use crate::scene::SceneFlags;
 
 #[derive(Args)]
@@ -54,10 +57,17 @@ fn label(text: &str) -> Result<(String, String), String> {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Status {
+    /// The autoscaler's lease, if one can be read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    controller: Option<LeaseState>,
+    /// What is wrong, with the gravest first.
+    warnings: Vec<String>,
     pools: Vec<PoolRow>,
     nodes: Vec<NodeRow>,
     /// Claims that have no node yet, each with what it waits for.
     starting: BTreeMap<String, String>,
+    /// The instances of those claims, which are part of the bill.
+    unjoined: Bill,
     pending: Vec<Unplaced>,
     exposure: Exposure,
     usd_per_hour: f64,
@@ -193,6 +203,7 @@ impl NodeRow {
 
 impl PoolRow {
     fn new(preview: &Preview, pool: &NodePool, rows: &[NodeRow]) -> Self {
+        let unjoined = unjoined_instances(preview, |claim| claim.pool() == pool.metadata.name);
         let own = || rows.iter().filter(|row| row.node_pool == pool.metadata.name);
         Self {
             name: pool.metadata.name.clone(),
@@ -201,12 +212,44 @@ impl PoolRow {
             leaving: own().filter(|row| row.is_leaving()).count(),
             usage: preview.usage(pool).quantities(),
             limits: pool.spec.limits.clone(),
-            usd_per_hour: rounded(own().filter_map(|row| row.usd_per_hour).sum()),
+            usd_per_hour: rounded(own().filter_map(|row| row.usd_per_hour).chain(unjoined).sum()),
             problem: preview.launch_problem(pool),
             disruption_problem: preview.allowances(pool).err(),
             exclusions: exclusions(pool),
         }
     }
+}
+
+/// The price of each instance that has been launched for one of these claims, and has no node.
+pub fn unjoined_instances(preview: &Preview, is_wanted: impl Fn(&NodeClaim) -> bool) -> Vec<f64> {
+    let cluster = preview.cluster();
+    let is_running = |claim: &NodeClaim| claim.is_launched() && !claim.status.conditions.is_true("InstanceTerminating");
+    let claims = cluster
+        .claims()
+        .values()
+        .filter(|claim| cluster.node_of(claim).is_none() && is_running(claim) && is_wanted(claim));
+    claims.map(|claim| preview.price_of_claim(claim).unwrap_or(0.0)).collect()
+}
+
+/// Says what a pool would do for pending pods, unless the cluster shows that it does not.
+fn prospect(preview: &Preview, activity: &Activity, pool: &str) -> String {
+    let obstacle =
+        preview.cluster().pools().get(&pool.into()).and_then(|own| activity.obstacles(preview, own).into_iter().next());
+    match (activity.outage(), obstacle) {
+        (Some(_), _) => format!("no controller is running; one would launch for it in NodePool {pool}"),
+        (None, Some(obstacle)) => format!("it is for NodePool {pool}, whose launches are in trouble. {obstacle}"),
+        (None, None) => format!("NodePool {pool} can launch for it"),
+    }
+}
+
+/// Warns of the pods that need a node, if they have waited for longer than a working controller would let them.
+fn overdue_pods(activity: &Activity, snapshot: &Snapshot, plan: &Plan) -> Vec<String> {
+    let needy = plan.nodes.iter().flat_map(|node| &node.pods).map(|index| &snapshot.pods[*index]);
+    let overdue: Vec<_> = needy.filter_map(|pod| Some((activity.overdue(pod)?, &pod.key))).collect();
+    let Some((longest, pod)) = overdue.iter().max() else { return Vec::new() };
+    let count = counted(overdue.len(), "pod");
+    let warning = format!("No node is on its way for {count} that could have one, after up to {}.", roughly(*longest));
+    [warning].into_iter().chain(activity.warnings_about("Pod", pod).into_iter().take(1)).collect()
 }
 
 pub fn exclusions(pool: &NodePool) -> Option<String> {
@@ -262,17 +305,19 @@ fn exposure(preview: &Preview, namespace: Option<&str>) -> Exposure {
 }
 
 impl Status {
-    fn of(preview: &mut Preview, prices: Prices, arguments: &Arguments) -> Self {
+    fn of(preview: &mut Preview, activity: &Activity, prices: Prices, arguments: &Arguments) -> Self {
         let snapshot = preview.snapshot();
         let plan = joiner_solver::solve(&snapshot, preview.options());
+        let prospects: Vec<String> =
+            snapshot.pools.iter().map(|pool| prospect(preview, activity, &pool.name)).collect();
         let mut pending = grouped(&snapshot, &plan, |placement| match placement {
             Placement::Host(_) => Some(("HasRoom", "a node that exists or is starting has room".into())),
-            Placement::New(node) => Some((
-                "NeedsNode",
-                format!("NodePool {} can launch for it", snapshot.pools[plan.nodes[node].pool].name),
-            )),
+            Placement::New(node) => Some(("NeedsNode", prospects[plan.nodes[node].pool].clone())),
             Placement::Refused(_) => refusal(&plan, placement),
         });
+        let mut warnings: Vec<String> = activity.outage().into_iter().collect();
+        warnings.extend(overdue_pods(activity, &snapshot, &plan));
+        warnings.extend(preview.problems().into_iter().map(crate::explain::sentence));
         if let Some(namespace) = &arguments.namespace {
             for group in &mut pending {
                 group.pods.retain(|pod| pod.split('/').next() == Some(namespace));
@@ -282,14 +327,20 @@ impl Status {
         let cluster = preview.cluster();
         let mut nodes = NodeRow::all(preview);
         let pools = cluster.pools().values().map(|pool| PoolRow::new(preview, pool, &nodes)).collect();
-        let is_selected =
-            |node: &Node| arguments.selector.iter().all(|(key, value)| node.metadata.label(key) == Some(value));
-        nodes.retain(|row| cluster.nodes().get(&row.name.as_str().into()).is_some_and(|node| is_selected(node)));
+        let is_selected = |meta: &Meta| arguments.selector.iter().all(|(key, value)| meta.label(key) == Some(value));
+        let unjoined = unjoined_instances(preview, |claim| is_selected(&claim.metadata));
+        let unjoined = Bill { nodes: unjoined.len(), usd_per_hour: rounded(unjoined.iter().sum()) };
+        nodes.retain(|row| {
+            cluster.nodes().get(&row.name.as_str().into()).is_some_and(|node| is_selected(&node.metadata))
+        });
         nodes.sort_by(|a, b| a.node_pool.cmp(&b.node_pool));
         let nodeless = cluster.claims().values().filter(|claim| cluster.node_of(claim).is_none());
         Self {
+            controller: activity.lease.clone(),
+            warnings,
             pools,
-            usd_per_hour: rounded(nodes.iter().filter_map(|row| row.usd_per_hour).sum()),
+            usd_per_hour: rounded(nodes.iter().filter_map(|row| row.usd_per_hour).sum::<f64>() + unjoined.usd_per_hour),
+            unjoined,
             nodes,
             starting: nodeless.filter_map(|claim| Some((claim.metadata.name.clone(), awaited(claim)?))).collect(),
             pending,
@@ -307,8 +358,10 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
             .build()?
             .block_on(watch::run(arguments));
     }
-    let (mut preview, prices) =
-        arguments.scene.stage(&crate::input::gather(&arguments.files, &arguments.cluster, false, None)?)?;
-    let status = Status::of(&mut preview, prices, arguments);
+    let inputs = arguments.scene.input.gather(&arguments.files, &arguments.cluster, false, Default::default())?;
+    let scene = arguments.scene.scene(&inputs.manifests)?;
+    let activity = Activity::new(&inputs.manifests.leases, &inputs.manifests.events, inputs.now);
+    let mut status = Status::of(&mut scene.preview(&inputs)?, &activity, scene.prices, arguments);
+    status.warnings.extend(inputs.warnings);
     arguments.output.print(&status, |is_wide| text::render(&status, is_wide))
 }

@@ -4,7 +4,7 @@ use joiner_api::Quantities;
 use joiner_model::{CapacityType, Resources};
 
 use super::{NodeRow, PoolRow, Status};
-use crate::output::{HOURS_PER_MONTH, Line, Tone, amount, counted, paragraphs, some_of, table};
+use crate::output::{HOURS_PER_MONTH, Line, Tone, amount, counted, paragraphs, some_of, table, warning_lines};
 
 const BAR_WIDTH: usize = 10;
 const MAX_CLAIMS: usize = 5;
@@ -67,7 +67,11 @@ pub fn overview(status: &Status) -> Vec<Line> {
         String::new()
     };
     let pods = counted(nodes.iter().map(|row| row.pods).sum(), "pod");
-    let bill = format!("Bill: ${hourly:.4} an hour, ${:.2} a month{caveat}.", hourly * HOURS_PER_MONTH);
+    let mut bill = format!("Bill: ${hourly:.4} an hour, ${:.2} a month{caveat}.", hourly * HOURS_PER_MONTH);
+    if status.unjoined.nodes > 0 {
+        let (count, price) = (counted(status.unjoined.nodes, "instance"), status.unjoined.usd_per_hour);
+        bill += &format!(" Of that, ${price:.4} an hour is for {count} with no node yet.");
+    }
     let load = format!(
         "{} and {pods}; requested CPU {}, memory {}",
         counted(nodes.len(), "node"),
@@ -101,7 +105,8 @@ pub fn overview(status: &Status) -> Vec<Line> {
         pending.push(Line::plain(format!("  {}", group.reason)));
     }
     let exposure = crate::exposure::lines(&status.exposure);
-    paragraphs([vec![Line::new(Tone::Heading, bill), Line::plain(load)], pools, notes, exposure, pending])
+    let headline = vec![Line::new(Tone::Heading, bill), Line::plain(load)];
+    paragraphs([warning_lines(&status.warnings), headline, pools, notes, exposure, pending])
 }
 
 pub fn nodes(rows: &[NodeRow], is_wide: bool) -> Vec<Line> {

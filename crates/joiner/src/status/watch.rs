@@ -9,12 +9,16 @@ use joiner_api::Time;
 use joiner_api::aws::AWS;
 use joiner_engine::{Input, Preview};
 use joiner_model::{Features, Key, Kind, Object};
-use joiner_runtime::Change;
+use joiner_runtime::{Api, Change};
+use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::{Arguments, NodeRow, Status, text};
+use crate::activity::Activity;
 use crate::output::{Format, Line, is_closed, printable};
+
+const LEASE_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 enum SortOrder {
@@ -63,6 +67,9 @@ impl SortOrder {
 struct Cache {
     objects: BTreeMap<Kind, BTreeMap<Key, Object>>,
     watch_problems: BTreeMap<Kind, String>,
+    leases: Vec<Value>,
+    /// When the leases were read.
+    leases_read_at: Time,
 }
 
 impl Cache {
@@ -104,7 +111,7 @@ impl Cache {
             .filter_map(|(_, object)| if let Object::Class(class) = object { class.to_typed().ok() } else { None })
             .collect();
         let nodes = all().filter_map(|(_, object)| if let Object::Node(node) = object { Some(node) } else { None });
-        let (region, prices) = arguments.scene.catalog.load(classes.iter(), nodes)?;
+        let (region, prices) = arguments.scene.catalog.load(&[], classes.iter(), nodes)?;
         let objects = all().map(|(key, object)| (key.clone(), object.clone()));
         let mut preview = Preview::new(
             arguments.scene.settings(self.objects.get(&Kind::DeviceClass).is_some_and(|all| !all.is_empty())),
@@ -112,7 +119,21 @@ impl Cache {
             objects,
             |class| Some(crate::scene::catalog(&region, &class.to_typed().ok()?, arguments.scene.aws_gates())),
         );
-        Ok(Some(Status::of(&mut preview, prices, arguments)))
+        Ok(Some(Status::of(&mut preview, &self.activity(), prices, arguments)))
+    }
+
+    fn activity(&self) -> Activity<'static> {
+        Activity::new(&self.leases, &[], self.leases_read_at)
+    }
+
+    /// Reads the leases every few seconds. Returns whether a controller has come or gone.
+    async fn follow_leases(&mut self, api: &Api) -> bool {
+        let had_outage = self.activity().outage().is_some();
+        if Time::now() >= self.leases_read_at + LEASE_PERIOD {
+            self.leases = crate::activity::leases(api).await;
+            self.leases_read_at = Time::now();
+        }
+        had_outage != self.activity().outage().is_some()
     }
 }
 
@@ -222,6 +243,7 @@ pub async fn run(arguments: &Arguments) -> anyhow::Result<()> {
                 return Ok(());
             },
             () = tokio::time::sleep_until(next_refresh) => {
+                is_stale |= cache.follow_leases(&api).await;
                 let began = Instant::now();
                 if std::mem::take(&mut is_stale) || has_screen {
                     status = cache.status(arguments)?;

@@ -1,0 +1,196 @@
+//! `joiner check`: what a pull request would do to a cluster, and whether it breaks anything. `changes` compares its two
+//! sides, `plan`'s modules judge and price them, and `text` writes the verdict.
+
+mod changes;
+mod text;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, ValueEnum};
+use joiner_manifests::ReaderOptions;
+use joiner_runtime::terminal::ClusterFlags;
+use serde::Serialize;
+
+use self::changes::{Change, Comparison};
+use crate::catalogs::Prices;
+use crate::input::Inputs;
+use crate::output::{self, Busy, HOURS_PER_MONTH, OutputFlag, rounded};
+use crate::plan::breakage::{self, Breakage, FreshLayout, Side};
+use crate::plan::settle::{Settled, settle};
+use crate::scene::{Scene, SceneFlags};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Markdown,
+    Json,
+    Yaml,
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  joiner check --base main/k8s --head pr/k8s                     Against the cluster
+  joiner check --base old.yaml --head new.yaml -f cluster.json -o markdown
+
+It exits with 0 if the change has no effect, 2 if it has one, 3 if it breaks something, and 1 if it could not be checked.")]
+pub struct Arguments {
+    /// The manifests before the change. Whatever they have and the head lacks is deleted
+    #[arg(long, value_name = "FILE|DIR", required = true, num_args = 1..)]
+    base: Vec<PathBuf>,
+    /// The manifests after the change
+    #[arg(long, value_name = "FILE|DIR|-", required = true, num_args = 1..)]
+    head: Vec<PathBuf>,
+    /// Read an export or a snapshot, in place of the cluster
+    #[arg(short, long = "filename", value_name = "FILE", conflicts_with_all = ["kubeconfig", "context"])]
+    files: Vec<PathBuf>,
+    /// Read no cluster, and take the base for all that runs
+    #[arg(long, conflicts_with_all = ["files", "kubeconfig", "context"])]
+    no_cluster: bool,
+    /// The namespace of the objects that name none
+    #[arg(short, long)]
+    namespace: Option<String>,
+    #[command(flatten)]
+    cluster: ClusterFlags,
+    #[command(flatten)]
+    scene: SceneFlags,
+    /// The form of the output
+    #[arg(short, long, value_enum, default_value = "text")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+enum Verdict {
+    NoEffect,
+    Changes,
+    Breakage,
+}
+
+/// The cluster once it has settled, on one side of the change.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Outcome {
+    #[serde(flatten)]
+    settled: Settled,
+    /// The pods of workloads, running or not.
+    pods: usize,
+    /// What the pools' pods would cost on nodes that were all launched anew.
+    fresh_usd_per_hour: f64,
+}
+
+/// The JSON output.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Check {
+    verdict: Verdict,
+    breakage: Vec<Breakage>,
+    warnings: Vec<String>,
+    changes: Vec<Change>,
+    /// The nodes that the change makes drift.
+    drifted: Vec<String>,
+    base: Outcome,
+    head: Outcome,
+    usd_per_month_change: f64,
+    prices: Prices,
+    notes: Vec<String>,
+}
+
+impl Outcome {
+    fn new(settled: Settled, fresh: &FreshLayout) -> Self {
+        let pods = settled.pods.iter().filter(|pod| !pod.belongs_to_node()).count();
+        Self { settled, pods, fresh_usd_per_hour: fresh.usd_per_hour }
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        let figures = |each: &Self| {
+            (
+                each.settled.bill.nodes,
+                each.settled.bill.usd_per_hour,
+                each.settled.pending_pods,
+                each.pods,
+                each.fresh_usd_per_hour,
+            )
+        };
+        figures(self) == figures(other) && self.settled.removes == other.settled.removes
+    }
+}
+
+/// A CronJob's pods must be able to get a node, but run too seldom to belong to the settled state.
+fn without_cron_jobs(inputs: &Inputs) -> Inputs {
+    let mut steady = inputs.clone();
+    steady.manifests.workloads.retain(|workload| workload.schedule.is_none());
+    steady
+}
+
+fn judge(Comparison { changes, before, after }: Comparison, scene: &Scene) -> anyhow::Result<Check> {
+    let old = Side { preview: &scene.preview(&before)?, fresh: &FreshLayout::of(scene, &before)? };
+    let new = Side { preview: &scene.preview(&after)?, fresh: &FreshLayout::of(scene, &after)? };
+    let base = Outcome::new(settle(scene, &without_cron_jobs(&before))?, old.fresh);
+    let head = Outcome::new(settle(scene, &without_cron_jobs(&after))?, new.fresh);
+    let breakage = breakage::find(&old, &new, Some(&head.settled));
+    let is_drifted = |side: &Side, key| {
+        side.preview.cluster().claims().get(key).is_some_and(|claim| claim.status.conditions.is_true("Drifted"))
+    };
+    let claims =
+        new.preview.cluster().claims().iter().filter(|(key, _)| is_drifted(&new, key) && !is_drifted(&old, key));
+    let drifted: Vec<String> = claims.map(|(_, claim)| claim.status.node_name.clone()).collect();
+    let verdict = if !breakage.is_empty() {
+        Verdict::Breakage
+    } else if base.is_like(&head) && drifted.is_empty() {
+        Verdict::NoEffect
+    } else {
+        Verdict::Changes
+    };
+    let known = old.preview.problems();
+    let problems = new.preview.problems().into_iter().filter(|problem| !known.contains(problem));
+    Ok(Check {
+        verdict,
+        breakage,
+        warnings: after.warnings.into_iter().chain(problems.map(crate::explain::sentence)).collect(),
+        changes,
+        drifted,
+        usd_per_month_change: rounded(
+            (head.settled.bill.usd_per_hour - base.settled.bill.usd_per_hour) * HOURS_PER_MONTH,
+        ),
+        base,
+        head,
+        prices: scene.prices.clone(),
+        notes: after.manifests.assumptions.into_iter().collect(),
+    })
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
+    let flags = &arguments.scene.input;
+    let mut warnings = Vec::new();
+    // What is wrong with the base is wrong with the head too, or has been mended.
+    let base = flags.sources(&arguments.base, &mut Vec::new())?;
+    let head = flags.sources(&arguments.head, &mut warnings)?;
+    let cluster = if arguments.files.is_empty() && !arguments.no_cluster {
+        vec![crate::snapshot::capture(&arguments.cluster)?.0]
+    } else {
+        flags.sources(&arguments.files, &mut warnings)?
+    };
+    let options = ReaderOptions { namespace: arguments.namespace.clone(), ..ReaderOptions::default() };
+    let mut comparison = changes::compare(flags, &options, [&cluster, &base, &head])?;
+    anyhow::ensure!(
+        !comparison.before.manifests.pools.is_empty() || !comparison.after.manifests.pools.is_empty(),
+        "there is no NodePool, in the manifests or in the cluster, so there is nothing to check against"
+    );
+    comparison.after.warnings.splice(0..0, warnings);
+    let busy = Busy::with("checking");
+    let scene = arguments.scene.scene(&comparison.after.manifests)?;
+    let check = judge(comparison, &scene)?;
+    drop(busy);
+    let print_as = |output| OutputFlag { output }.print(&check, |_| text::render(&check));
+    match arguments.output {
+        Format::Text => print_as(output::Format::Text),
+        Format::Json => print_as(output::Format::Json),
+        Format::Yaml => print_as(output::Format::Yaml),
+        Format::Markdown => output::print(&text::markdown(&check)),
+    }?;
+    Ok(ExitCode::from(match check.verdict {
+        Verdict::NoEffect => 0,
+        Verdict::Changes => 2,
+        Verdict::Breakage => 3,
+    }))
+}
