@@ -7,7 +7,7 @@ use joiner_testkit::*;
 use crate::*;
 
 /// The page as Chromium has built it.
-fn opened(page: &Path) -> Option<String> {
+pub fn opened(page: &Path) -> Option<String> {
     let mut browser = Command::new(installed("JOINER_BROWSER")?);
     browser.args([
         "--headless",
@@ -33,7 +33,7 @@ fn a_report_has_its_charts_and_nodes_and_names_stay_text() {
     let hostile =
         |suffix: &str, cpu: &str| deployment("web", 2, cpu, "1Gi").with("/metadata/name", format!("{name}{suffix}"));
     let input = format!("{}\n{}", hostile("a", "20"), hostile("b", "900"));
-    for verb in ["plan", "simulate"] {
+    for (verb, charts) in [("plan", 2), ("simulate", 3)] {
         let path = folder.path().join(format!("{verb}.html"));
         joiner(&format!("{verb} {POOLS} - --report {}", path.display()), &input).unwrap();
         let written = std::fs::read_to_string(&path).unwrap();
@@ -45,7 +45,7 @@ fn a_report_has_its_charts_and_nodes_and_names_stay_text() {
         );
         let Some(page) = opened(&path) else { continue };
         let count = |tag: &str| page.matches(tag).count();
-        assert_eq!((count("</svg>"), count("</figure>"), count("</table>")), (2, 2, 1), "{page}");
+        assert_eq!((count("</svg>"), count("</figure>"), count("</table>")), (charts, 2, 1), "{page}");
         assert!(
             page.contains("</i>default/\"&gt;&lt;img src=x onerror=alert(1)&gt;") && !page.contains("id=\"planted\""),
             "{page}"

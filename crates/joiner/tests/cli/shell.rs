@@ -31,6 +31,7 @@ fn a_name_that_looks_like_a_heading_gets_no_colour() {
 #[test]
 fn the_plugin_passes_on_arguments_output_and_exit_code() {
     let mut plugin = Command::new(env!("CARGO_BIN_EXE_kubectl-joiner"));
+    plugin.env("JOINER_EKS_DAEMON_SETS", "false");
     let output = plugin.args(["plan", "../../examples/shop", "--detailed-exitcode"]).output().unwrap();
     assert_eq!((output.status.code(), output.stdout), (Some(2), run("plan examples/shop", "").stdout));
 }

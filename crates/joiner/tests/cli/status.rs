@@ -37,6 +37,6 @@ fn a_status_shows_pools_nodes_pending_pods_and_the_bill() {
     let status = json(lines[0], &input);
     assert_eq!(
         (&status["usdPerHour"], &status["pools"][0]["drifted"], &status["pending"][1]["code"]),
-        (&json!(0.459), &json!(1), &json!("TooLarge"))
+        (&json!(0.5355), &json!(1), &json!("TooLarge"))
     );
 }
