@@ -235,6 +235,10 @@ impl Reader {
         {
             return reject("apiVersion", format!("{version} is no longer served; migrate the object to {current}"));
         }
+        if text(&document, "/metadata/name").is_empty() && !text(&document, "/metadata/generateName").is_empty() {
+            document["metadata"]["name"] =
+                json!(format!("{}{}", text(&document, "/metadata/generateName"), self.seen.len()));
+        }
         if text(&document, "/metadata/name").is_empty() {
             return reject("metadata.name", "the object has no name; give it one, as text");
         }

@@ -107,7 +107,12 @@ pub fn one_line(text: &str) -> String {
 
 /// What makes an answer less than whole goes before it.
 pub fn warning_lines(warnings: &[String]) -> Vec<Line> {
-    warnings.iter().map(|text| Line::new(Tone::Bad, format!("Warning: {text}"))).collect()
+    const SHOWN: usize = 15;
+    let mut lines: Vec<String> = warnings.iter().take(SHOWN).map(|text| format!("Warning: {text}")).collect();
+    if warnings.len() > SHOWN {
+        lines.push(format!("Warning: There are {} more, which -o json lists.", warnings.len() - SHOWN));
+    }
+    lines.into_iter().map(|text| Line::new(Tone::Bad, text)).collect()
 }
 
 /// Writes dollars with their sign.

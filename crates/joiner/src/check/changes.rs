@@ -1,6 +1,6 @@
 //! Compares the manifests of a pull request's base and head, and lays both over the cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_api::Time;
 use joiner_manifests::{Reader, ReaderOptions};
@@ -80,8 +80,7 @@ pub fn compare(
     let (base, head) = (Documents::of(base)?.all, Documents::of(head)?.all);
     let stored: Vec<&Document> = stored.iter().collect();
     let now = taken_at.unwrap_or_else(Time::now);
-    // A pull request may be the one that mends a mistake in its base.
-    let mut old = flags.loader(options.clone())?.skipping_invalid();
+    let mut old = flags.loader(options.clone())?;
     let mut new = flags.loader(options.clone())?;
     let base = old.without_repeats(&base.iter().collect::<Vec<_>>())?;
     let head = new.without_repeats(&head.iter().collect::<Vec<_>>())?;
@@ -110,16 +109,22 @@ pub fn compare(
     }
 
     old.add_stored(&stored)?;
-    old.add_written(&base, Reader::add_applied)?;
+    // A pull request may be the one that mends a mistake in its base, and is not to blame for one that it leaves there.
+    old.add_written(&base, |_| true, Reader::add_applied)?;
+    let old_texts: BTreeSet<&str> = base.iter().map(|document| document.json.get()).collect();
     new.add_stored(&stored)?;
     for document in deleted {
         // An object with a mistake was never applied.
         let _ = new.reader.delete(document.value()?);
     }
-    new.add_written(&head, |reader, object| {
-        let identity = (object["kind"].as_str().unwrap_or_default().to_owned(), reader.key_of(&object));
-        if is_unchanged(&identity) { reader.add_applied(object) } else { reader.add(object, false) }
-    })?;
+    new.add_written(
+        &head,
+        |document| old_texts.contains(document.json.get()),
+        |reader, object| {
+            let identity = (object["kind"].as_str().unwrap_or_default().to_owned(), reader.key_of(&object));
+            if is_unchanged(&identity) { reader.add_applied(object) } else { reader.add(object, false) }
+        },
+    )?;
     if stored.is_empty() && flags.assumes_eks(&head) {
         old.assume_eks_daemon_sets()?;
         new.assume_eks_daemon_sets()?;

@@ -161,10 +161,14 @@ fn judge(Comparison { changes, before, after }: Comparison, scene: &Scene) -> an
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let flags = &arguments.scene.input;
-    let mut warnings = Vec::new();
-    // What is wrong with the base is wrong with the head too, or has been mended.
-    let base = flags.sources(&arguments.base, &mut Vec::new())?;
+    let (mut skipped_in_base, mut warnings) = (Vec::new(), Vec::new());
+    let base = flags.sources(&arguments.base, &mut skipped_in_base)?;
     let head = flags.sources(&arguments.head, &mut warnings)?;
+    anyhow::ensure!(
+        warnings.len() <= skipped_in_base.len() || flags.skip_invalid,
+        "less of the head can be read than of the base, so what is missing would count as deleted; mend that, or add --skip-invalid\n{}",
+        warnings.join("\n")
+    );
     let cluster = if arguments.files.is_empty() && !arguments.no_cluster {
         vec![crate::snapshot::capture(&arguments.cluster)?.0]
     } else {

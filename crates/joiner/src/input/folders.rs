@@ -11,8 +11,8 @@ use anyhow::Context;
 use glob::Pattern;
 use serde_json::Value;
 
+use super::InputFlags;
 use super::source::{Origin, Source};
-use crate::output::{counted, some_of};
 
 const KUSTOMIZATIONS: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
 
@@ -143,9 +143,9 @@ fn render_chart(folder: &Path) -> Result<Source, String> {
 }
 
 /// Reads a folder's files, and then its charts and kustomizations. What is left out is added to `warnings`.
-pub fn read(root: &Path, excluded: &[Pattern], warnings: &mut Vec<String>) -> anyhow::Result<Vec<Source>> {
+pub fn read(root: &Path, flags: &InputFlags, warnings: &mut Vec<String>) -> anyhow::Result<Vec<Source>> {
     let mut contents = Contents::default();
-    contents.walk(root, root, excluded)?;
+    contents.walk(root, root, &flags.exclude)?;
     let mut rendered = Vec::new();
     let mut covered = BTreeSet::new();
     for folder in contents.roots() {
@@ -168,24 +168,37 @@ pub fn read(root: &Path, excluded: &[Pattern], warnings: &mut Vec<String>) -> an
     }
 
     let mut sources = Vec::new();
-    let mut templates = Vec::new();
+    let mut unparsed = Vec::new();
+    let mut is_checkout = !contents.charts.is_empty() || contents.kustomizations.len() > 1;
     for file in contents.files.iter().filter(|file| !covered.contains(&real(file))) {
         let may_be_patch = contents.kustomizations.keys().any(|folder| file.starts_with(folder));
         let source = Source::read(file)?.with_origin(if may_be_patch { Origin::MaybePatch } else { Origin::Found });
+        let is_template = super::has_placeholder(&source.text);
         if !source.text.contains("kind") {
+            is_checkout |= source.text.lines().any(|line| line.contains(':') && !line.trim_start().starts_with('#'));
             continue;
         }
-        let is_template = super::has_placeholder(&source.text);
         match source.parsed() {
             Ok(source) => sources.push(source),
-            Err(_) if is_template => templates.push(file.display().to_string()),
-            Err(error) => return Err(error),
+            Err(_) if is_template => {
+                warnings.push(format!(
+                    "The template {} was skipped, since only another tool can fill it in.",
+                    file.display()
+                ));
+                is_checkout = true;
+            }
+            Err(error) => unparsed.push(error),
         }
     }
-    if !templates.is_empty() {
-        let count = counted(templates.len(), "template");
-        warnings.push(format!("Skipped {count} that only another tool can fill in: {}.", some_of(&templates)));
+    for error in unparsed {
+        if !is_checkout && !flags.skip_invalid {
+            return Err(error);
+        }
+        warnings.push(format!("A file was skipped: {error}"));
     }
     sources.extend(rendered);
+    for source in &mut sources {
+        source.is_in_checkout = is_checkout;
+    }
     Ok(sources)
 }

@@ -33,10 +33,6 @@ impl Loader {
         Self { reader: Reader::new(options), skips_invalid, invalid: Vec::new(), repeated: Vec::new() }
     }
 
-    pub fn skipping_invalid(self) -> Self {
-        Self { skips_invalid: true, ..self }
-    }
-
     /// An object of a cluster's that cannot be read is left out, with a note.
     pub fn add_stored(&mut self, documents: &[&Document]) -> anyhow::Result<()> {
         let _spinner = output::Busy::with("reading objects");
@@ -75,10 +71,11 @@ impl Loader {
         Ok(kept)
     }
 
-    /// Checks the manifests that a user wrote, and gives each to `add`.
+    /// Checks the manifests that a user wrote, and gives each to `add`. A mistake in one that `is_optional` is a warning.
     pub fn add_written(
         &mut self,
         documents: &[&Document],
+        is_optional: impl Fn(&Document) -> bool,
         add: impl Fn(&mut Reader, Value) -> Result<(), Vec<Problem>>,
     ) -> anyhow::Result<()> {
         let _spinner = output::Busy::with("reading objects");
@@ -90,12 +87,14 @@ impl Loader {
             let problems =
                 if typos.is_empty() { add(&mut self.reader, value).err().unwrap_or_default() } else { typos };
             let is_excused = || match document.source.origin {
-                Origin::Named => self.skips_invalid,
-                Origin::Found => self.skips_invalid || has_placeholder(document.json.get()),
+                Origin::Named => false,
+                Origin::Found => has_placeholder(document.json.get()),
                 Origin::MaybePatch => true,
             };
             match problems.first() {
-                Some(problem) if is_excused() => self.invalid.push(document.locate(problem)),
+                Some(problem) if self.skips_invalid || is_optional(document) || is_excused() => {
+                    self.invalid.push(document.locate(problem))
+                }
                 _ => errors.extend(problems.into_iter().map(|problem| (index, problem))),
             }
         }

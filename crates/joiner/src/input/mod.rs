@@ -39,7 +39,7 @@ pub struct InputFlags {
     exclude: Vec<glob::Pattern>,
     /// Warn of each manifest that has a mistake, and go on without it
     #[arg(long)]
-    skip_invalid: bool,
+    pub skip_invalid: bool,
     /// A table that says where more kinds of operators keep their replicas and requests; see docs/plan.md
     #[arg(long, value_name = "FILE")]
     kinds: Vec<PathBuf>,
@@ -73,20 +73,22 @@ fn pattern(text: &str) -> Result<glob::Pattern, glob::PatternError> {
     glob::Pattern::new(text.trim_start_matches("./").trim_end_matches('/'))
 }
 
-/// Whether the text has a place that Helm, Terraform or `envsubst` is to fill in.
+/// Whether the text has a place that a tool or a reader is to fill in, as in `{{ .x }}`, `${x}`, `<<NAME>>` or `{NAME}`.
 fn has_placeholder(text: &str) -> bool {
-    ["{{", "${", "%{"].iter().any(|mark| text.contains(mark))
+    let is_name = |rest: &str| {
+        let name = rest.split(['>', '}']).next().unwrap_or_default();
+        (2..rest.len()).contains(&name.len())
+            && name.bytes().all(|byte| byte.is_ascii_uppercase() || byte.is_ascii_digit() || byte == b'_')
+    };
+    ["{{", "${", "%{"].iter().any(|mark| text.contains(mark)) || text.split(['<', '{']).skip(1).any(is_name)
 }
 
 impl InputFlags {
     pub fn sources(&self, paths: &[PathBuf], warnings: &mut Vec<String>) -> anyhow::Result<Vec<Source>> {
         let mut all = Vec::new();
         for path in paths {
-            let found = if path.is_dir() {
-                folders::read(path, &self.exclude, warnings)?
-            } else {
-                vec![Source::read(path)?.parsed()?]
-            };
+            let found =
+                if path.is_dir() { folders::read(path, self, warnings)? } else { vec![Source::read(path)?.parsed()?] };
             if found.iter().flat_map(Source::documents).all(|document| document.get() == "null") {
                 let name = found
                     .first()
@@ -133,9 +135,9 @@ impl InputFlags {
             sources.push(source);
             namespace = own_namespace;
         }
-        let inputs = self.read(&sources, options)?;
-        warnings.extend(inputs.warnings);
-        Ok(Inputs { namespace, warnings, ..inputs })
+        let mut inputs = self.read(&sources, options)?;
+        inputs.warnings.extend(warnings);
+        Ok(Inputs { namespace, ..inputs })
     }
 
     pub fn read(&self, sources: &[Source], options: ReaderOptions) -> anyhow::Result<Inputs> {
@@ -146,7 +148,11 @@ impl InputFlags {
         let mut loader = self.loader(options)?;
         loader.add_stored(&stored)?;
         let before = (!stored.is_empty() && !changes.is_empty()).then(|| loader.reader.manifests());
-        loader.add_written(&changes, |reader, value| reader.add(value, false))?;
+        loader.add_written(
+            &changes,
+            |document| document.source.is_in_checkout,
+            |reader, value| reader.add(value, false),
+        )?;
         if taken_at.is_none() && stored.is_empty() && self.assumes_eks(&changes) {
             loader.assume_eks_daemon_sets()?;
         }

@@ -26,6 +26,8 @@ pub enum Origin {
 
 pub struct Source {
     pub origin: Origin,
+    /// Whether its folder holds more than manifests, as a repository does. Such a folder has examples that nobody applies.
+    pub is_in_checkout: bool,
     pub name: String,
     pub text: String,
     /// The documents of a YAML file, as JSON. Those of a JSON file are read from `text` itself.
@@ -34,7 +36,7 @@ pub struct Source {
 
 impl Source {
     pub fn new(name: String, text: String) -> Self {
-        Self { origin: Origin::Named, name, text, converted: None }
+        Self { origin: Origin::Named, is_in_checkout: false, name, text, converted: None }
     }
 
     pub fn with_origin(self, origin: Origin) -> Self {

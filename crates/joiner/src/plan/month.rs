@@ -96,7 +96,7 @@ pub fn of(
         let hours = (runs * run.saturating_add(AROUND_A_RUN).as_secs_f64() / 3600.0).min(HOURS_PER_MONTH);
         CronJobCost {
             name: job.template.key.to_string(),
-            runs_per_month: (runs * 100.0).round() / 100.0,
+            runs_per_month: if *runs < 10.0 { (runs * 100.0).round() / 100.0 } else { runs.round() },
             seconds_per_run: run.as_secs(),
             is_run_time_assumed: schedule.runs_for.is_none(),
             usd_per_month: rounded(hourly * hours),

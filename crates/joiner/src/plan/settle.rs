@@ -74,7 +74,7 @@ impl Layout {
         let is_displaced = |pod: &Pod| pod.node.as_deref().is_some_and(|node| names.contains(node));
         self.pods.retain(|_, pod| !(is_displaced(pod) && pod.belongs_to_node()));
         for pod in self.pods.values_mut().filter(|pod| is_displaced(pod)) {
-            *pod = Arc::new(Pod { node: None, phase: Phase::Unschedulable, ..Pod::clone(pod) });
+            *pod = Arc::new(Pod { node: None, nominated: None, phase: Phase::Unschedulable, ..Pod::clone(pod) });
             self.evictions += 1;
         }
     }

@@ -1,20 +1,28 @@
 //! The commands that need no cluster, run as a user runs them.
 
+mod check;
+mod checkouts;
 mod explain;
 mod features;
 mod files;
 mod fuzz;
+mod limits;
 mod moves;
+mod outages;
 mod plan;
+mod regions;
 mod report;
 mod resilience;
 mod rules;
+mod savings;
+mod series;
 mod shell;
 mod simulate;
 mod snapshot;
 mod status;
 mod versions;
 mod volumes;
+mod workloads;
 
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
@@ -43,6 +51,8 @@ fn command(line: &str) -> Command {
         .args(line.split(' '))
         .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))
         .env("KUBECONFIG", "no-such-file")
+        // Most tests fill nodes to the brim. `workloads` tests what these DaemonSets change.
+        .env("JOINER_EKS_DAEMON_SETS", "false")
         .env("NO_PROXY", "127.0.0.1");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
@@ -65,6 +75,44 @@ fn json(line: &str, input: impl AsRef<[u8]>) -> Value {
     serde_json::from_str(&joiner(&format!("{line} -o json"), input).unwrap()).unwrap()
 }
 
+fn lines_of(documents: &[Value]) -> String {
+    documents.iter().map(Value::to_string).collect::<Vec<_>>().join("\n")
+}
+
+/// A temporary folder of files.
+struct Folder(tempfile::TempDir);
+
+impl Folder {
+    fn with(files: &[(&str, &str)]) -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        for (name, text) in files {
+            folder.write(name, text);
+        }
+        folder
+    }
+
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
+        let path = self.0.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, bytes).unwrap();
+    }
+
+    /// Runs a command in the folder. Returns its exit code, and its output followed by its errors.
+    fn run(&self, line: &str) -> (i32, String) {
+        self.run_with_tools(line, "")
+    }
+
+    fn run_with_tools(&self, line: &str, tools: impl AsRef<std::ffi::OsStr>) -> (i32, String) {
+        let output = command(line).current_dir(self.0.path()).env("PATH", tools).output().unwrap();
+        (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    }
+
+    fn json(&self, line: &str) -> Value {
+        let output = command(&format!("{line} -o json")).current_dir(self.0.path()).output().unwrap();
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{}", String::from_utf8_lossy(&output.stderr)))
+    }
+}
+
 /// The plan for these documents, as JSON.
 struct Planned(Value);
 
@@ -74,7 +122,7 @@ impl Planned {
     }
 
     fn with_flags(line: &str, documents: &[Value]) -> Self {
-        Self(json(line, documents.iter().map(Value::to_string).collect::<Vec<_>>().join("\n")))
+        Self(json(line, lines_of(documents)))
     }
 
     /// One field of each item of a list, sorted.

@@ -38,7 +38,7 @@ fn spot_plan(flags: &str) -> Result<String, String> {
 }
 
 /// Answers one request on loopback, and returns the URL.
-fn serve_once(status: &'static str, body: &'static str) -> String {
+pub fn serve_once(status: &'static str, body: &'static str) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}/spot-advisor-data.json", listener.local_addr().unwrap());
     std::thread::spawn(move || {

@@ -57,3 +57,27 @@ async fn a_reader_gets_answers_and_writes_nothing() {
     assert!(ask("explain pod huge").1.contains(reason));
     assert!(plane.audit("people").iter().all(|event| ["list", "watch"].contains(&event["verb"].as_str().unwrap())));
 }
+
+#[tokio::test]
+async fn the_answers_lead_with_the_controllers_events_and_with_its_death() {
+    let Some(plane) = ControlPlane::with_crds().await else { return };
+    let ask = |line: &str| String::from_utf8(plane.joiner(line).output().unwrap().stdout).unwrap();
+    let joiner = plane.start_with(&[], &[general_pool(&[]), one_per_node("web", 1)]).await;
+    plane.running(1).await;
+    plane.create(&deployment("huge", 1, "900", "1Gi")).await;
+    let has_event = |snapshot: &String| snapshot.contains("FailedScheduling");
+    eventually("a snapshot has the controller's Event", async || Some(ask("snapshot")).filter(has_event)).await;
+    assert!(!ask("status").contains("No controller"));
+
+    plane.write("base.json", general_pool(&[]));
+    plane.write("head.json", general_pool(&[]).with("/metadata/name", "renamed"));
+    assert_eq!(plane.joiner("check --base base.json --head head.json").output().unwrap().status.code(), Some(3));
+    assert!(ask("savings --for 2s --every 1s").contains("The snapshots cover only"));
+
+    drop(joiner);
+    plane.create(&deployment("late", 1, "30", "1Gi")).await;
+    let has_outage = |status: &String| status.starts_with("Warning: No controller is running");
+    eventually("the lease runs out", async || Some(ask("status")).filter(has_outage)).await;
+    assert!(ask("explain pod late").starts_with("No controller is running"));
+    assert!(ask("doctor").contains("no controller holds the lease"));
+}
