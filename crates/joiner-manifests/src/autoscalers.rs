@@ -95,16 +95,26 @@ impl Manifests {
 
     /// The same, with every autoscaled workload at its most replicas. It is `None` if that is too many pods to plan.
     pub fn at_most(&self) -> Option<Self> {
-        let most = |workload: &Workload| workload.range.as_ref().map_or(workload.replicas, |range| *range.end());
-        if self.workloads.iter().map(most).fold(0, usize::saturating_add) as u64 > MAX_REPLICAS {
+        self.autoscaled(|_, range| *range.end())
+    }
+
+    /// The same, with a pod for each autoscaled workload that has none now and may get one.
+    pub fn awakened(&self) -> Option<Self> {
+        self.autoscaled(|replicas, range| replicas.max(1).min(*range.end()))
+    }
+
+    /// `size` takes a workload's replicas and its range.
+    fn autoscaled(&self, size: fn(usize, &RangeInclusive<usize>) -> usize) -> Option<Self> {
+        let replicas = |each: &Workload| each.range.as_ref().map_or(each.replicas, |range| size(each.replicas, range));
+        if self.workloads.iter().map(replicas).fold(0, usize::saturating_add) as u64 > MAX_REPLICAS {
             return None;
         }
-        let mut largest = self.clone();
-        for workload in largest.workloads.iter_mut().filter(|workload| workload.range.is_some()) {
-            workload.replicas = most(workload);
+        let mut resized = self.clone();
+        for workload in resized.workloads.iter_mut().filter(|workload| workload.range.is_some()) {
+            workload.replicas = replicas(workload);
             workload.range = Some(workload.replicas..=workload.replicas);
         }
-        largest.run_controllers(Vec::new());
-        Some(largest)
+        resized.run_controllers(Vec::new());
+        Some(resized)
     }
 }

@@ -50,6 +50,7 @@ struct PodGroup {
     default_replicas: Option<u64>,
     min_replicas: Option<String>,
     max_replicas: Option<String>,
+    default_max_replicas: Option<u64>,
     /// A number that multiplies the replicas.
     times: Option<String>,
     template: Option<String>,
@@ -58,6 +59,8 @@ struct PodGroup {
     /// The first of these that is there.
     cpu: Option<Paths>,
     memory: Option<String>,
+    /// An object with the `name` and the `quantity` of an extended resource.
+    gpu: Option<String>,
     /// Amounts as a JVM's flags spell them, such as `4g`.
     jvm_memory: Option<String>,
     jvm_overhead: Option<String>,
@@ -185,6 +188,8 @@ impl PodGroup {
         let mut requests = Map::new();
         requests.extend(scope.all(&self.cpu).first().map(|cpu| ("cpu".into(), (*cpu).clone())));
         requests.extend(self.memory.as_ref().and_then(|path| Some(("memory".into(), scope.get(path)?.clone()))));
+        let as_request = |gpu: &Value| Some((gpu["name"].as_str()?.to_owned(), gpu.get("quantity")?.clone()));
+        requests.extend(scope.read(&self.gpu, "a name and a quantity", as_request)?);
         if let Some(heap) = scope.read(&self.jvm_memory, JVM_AMOUNT, jvm_mib)? {
             let overhead = scope.read(&self.jvm_overhead, JVM_AMOUNT, jvm_mib)?;
             let total = heap.saturating_add(overhead.unwrap_or((heap / 10).max(MIN_JVM_OVERHEAD)));
@@ -229,7 +234,10 @@ impl PodGroup {
         let written = scope.count(&self.replicas)?.or(self.default_replicas).unwrap_or(1);
         let least = written.max(scope.count(&self.min_replicas)?.unwrap_or(0));
         // KubeRay spells "no limit" as the largest number.
-        let most = scope.count(&self.max_replicas)?.filter(|most| *most > least && *most < i32::MAX as u64);
+        let most = scope
+            .count(&self.max_replicas)?
+            .or(self.default_max_replicas)
+            .filter(|most| *most > least && *most < i32::MAX as u64);
         Ok(OperatedPods {
             template: self.template(scope, &name)?,
             name,

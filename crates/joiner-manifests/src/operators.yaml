@@ -67,13 +67,13 @@ kinds:
   - group: sparkoperator.k8s.io
     kind: SparkApplication
     pods:
-      - {name: "{/metadata.name}-driver", within: spec.driver, <<: &sparkPod {cpu: [coreRequest, cores], jvmMemory: memory, jvmOverhead: memoryOverhead, podSpec: .}}
+      - {name: "{/metadata.name}-driver", within: spec.driver, <<: &sparkPod {cpu: [coreRequest, cores], jvmMemory: memory, jvmOverhead: memoryOverhead, gpu: gpu, podSpec: [., /spec]}}
       - {name: "{/metadata.name}-exec", within: spec.executor, replicas: instances, minReplicas: /spec.dynamicAllocation.minExecutors, maxReplicas: /spec.dynamicAllocation.maxExecutors, <<: *sparkPod}
 
   - group: keda.sh
     kind: ScaledJob
     pods:
-      - {name: "{/metadata.name}", defaultReplicas: 0, minReplicas: spec.minReplicaCount, maxReplicas: spec.maxReplicaCount, times: spec.jobTargetRef.parallelism, template: spec.jobTargetRef.template}
+      - {name: "{/metadata.name}", defaultReplicas: 0, minReplicas: spec.minReplicaCount, maxReplicas: spec.maxReplicaCount, defaultMaxReplicas: 100, times: spec.jobTargetRef.parallelism, template: spec.jobTargetRef.template}
   - group: elasticsearch.k8s.elastic.co
     kind: Elasticsearch
     pods:

@@ -141,6 +141,13 @@ impl Reader {
         self.options.operators.find(api_version, kind).is_some()
     }
 
+    /// Whether objects of the kind may run pods, and are not read.
+    pub fn is_unpriced(&self, api_version: &str, kind: &str) -> bool {
+        !Self::reads(kind)
+            && !self.is_operated(api_version, kind)
+            && self.options.operators.may_run_pods(api_version, kind)
+    }
+
     /// The key that an object has once it is applied.
     pub fn key_of(&self, document: &Value) -> Key {
         let kind = text(document, "/kind");

@@ -3,12 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_api::Time;
-use joiner_manifests::{Reader, ReaderOptions};
+use joiner_manifests::{Reader, ReaderOptions, identity_of};
 use joiner_model::Key;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::unread::differences;
 use crate::input::{Document, Documents, InputFlags, Inputs, Loader, Source, misplaced_workloads};
+use crate::output::{counted, some_of};
+use crate::plan::breakage::Breakage;
 use crate::snapshot::fields;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -29,6 +32,11 @@ pub struct Change {
 pub struct Comparison {
     /// The changes to objects that bear on nodes.
     pub changes: Vec<Change>,
+    /// The changed objects that were left out because an earlier file has them too.
+    pub changed_repeats: Vec<String>,
+    /// The changed objects that may run pods, and are of kinds that are not read.
+    pub changed_unpriced: Vec<String>,
+    pub deleted_namespaces: Vec<Breakage>,
     pub before: Inputs,
     /// Its warnings are those of the whole comparison.
     pub after: Inputs,
@@ -65,6 +73,44 @@ fn index<'a>(documents: &[&'a Document<'a>], reader: &Reader) -> anyhow::Result<
     Ok(indexed)
 }
 
+/// The documents of `all` that are not among `kept`, each with its essence.
+fn repeats(all: &[Document], kept: &[&Document], reader: &Reader) -> anyhow::Result<Vec<(String, String)>> {
+    let kept: BTreeSet<*const Document> = kept.iter().map(|document| std::ptr::from_ref(*document)).collect();
+    let mut found = Vec::new();
+    for document in all.iter().filter(|each| each.kind != "Namespace" && !kept.contains(&std::ptr::from_ref(*each))) {
+        let object = document.value_for(reader)?;
+        let name = format!("{} {} in {}", document.kind, reader.key_of(&object), document.source.name);
+        found.push((name, essence(&document.kind, object).to_string()));
+    }
+    Ok(found)
+}
+
+fn unpriced(documents: &[Document], reader: &Reader) -> anyhow::Result<Vec<(String, String)>> {
+    let mut found = Vec::new();
+    for document in documents.iter().filter(|document| !Reader::reads(&document.kind)) {
+        let object = document.value()?;
+        if reader.is_unpriced(object["apiVersion"].as_str().unwrap_or_default(), &document.kind) {
+            let name = format!("{} {}", document.kind, reader.key_of(&object));
+            found.push((name.clone(), format!("{name}{}", object["spec"])));
+        }
+    }
+    Ok(found)
+}
+
+/// What deleting a namespace takes with it, if it still has pods.
+fn casualties(reader: &Reader, namespace: &str) -> Option<Breakage> {
+    let pods = reader.manifests().pods;
+    let own = pods.iter().filter(|pod| pod.key.namespace() == namespace);
+    let workloads: BTreeSet<String> = own.map(|pod| identity_of(pod).1.to_string()).collect();
+    let objects: Vec<String> = workloads.into_iter().collect();
+    let message = format!(
+        "Namespace {namespace} is deleted, and with it {} that the change does not delete ({}).",
+        counted(objects.len(), "workload"),
+        some_of(&objects)
+    );
+    (!objects.is_empty()).then_some(Breakage { code: "NamespaceDeleted", message, objects })
+}
+
 fn inputs(loader: Loader, taken_at: Option<Time>, now: Time) -> Inputs {
     let (manifests, warnings) = loader.finish();
     Inputs { manifests, before: None, is_whole: taken_at.is_some(), now, namespace: "default".into(), warnings }
@@ -77,14 +123,17 @@ pub fn compare(
     [cluster, base, head]: [&[Source]; 3],
 ) -> anyhow::Result<Comparison> {
     let Documents { all: stored, taken_at } = Documents::of(cluster)?;
-    let (base, head) = (Documents::of(base)?.all, Documents::of(head)?.all);
+    let (whole_base, whole_head) = (Documents::of(base)?.all, Documents::of(head)?.all);
     let stored: Vec<&Document> = stored.iter().collect();
     let now = taken_at.unwrap_or_else(Time::now);
     let mut old = flags.loader(options.clone())?;
     let mut new = flags.loader(options.clone())?;
-    let base = old.without_repeats(&base.iter().collect::<Vec<_>>())?;
-    let head = new.without_repeats(&head.iter().collect::<Vec<_>>())?;
+    let base = old.without_repeats(&whole_base.iter().collect::<Vec<_>>())?;
+    let head = new.without_repeats(&whole_head.iter().collect::<Vec<_>>())?;
     let (in_base, in_head) = (index(&base, &old.reader)?, index(&head, &new.reader)?);
+    let changed_repeats =
+        differences(repeats(&whole_base, &base, &old.reader)?, repeats(&whole_head, &head, &new.reader)?);
+    let changed_unpriced = differences(unpriced(&whole_base, &old.reader)?, unpriced(&whole_head, &new.reader)?);
 
     let mut changes = Vec::new();
     let mut note = |action, (kind, key): &(String, Key)| {
@@ -113,9 +162,15 @@ pub fn compare(
     old.add_written(&base, |_| true, Reader::add_applied)?;
     let old_texts: BTreeSet<&str> = base.iter().map(|document| document.json.get()).collect();
     new.add_stored(&stored)?;
+    deleted.sort_by_key(|document| document.kind == "Namespace");
+    let mut deleted_namespaces = Vec::new();
     for document in deleted {
+        let object = document.value()?;
+        if document.kind == "Namespace" {
+            deleted_namespaces.extend(casualties(&new.reader, new.reader.key_of(&object).name()));
+        }
         // An object with a mistake was never applied.
-        let _ = new.reader.delete(document.value()?);
+        let _ = new.reader.delete(object);
     }
     new.add_written(
         &head,
@@ -133,5 +188,5 @@ pub fn compare(
     let mut after = inputs(new, taken_at, now);
     after.warnings.extend(misplaced_workloads(&after.manifests));
     after.before = Some(before.manifests.clone());
-    Ok(Comparison { changes, before, after })
+    Ok(Comparison { changes, changed_repeats, changed_unpriced, deleted_namespaces, before, after })
 }

@@ -1,21 +1,23 @@
 //! `joiner check`: what a pull request would do to a cluster, and whether it breaks anything. `changes` compares its two
-//! sides, `plan`'s modules judge and price them, and `text` writes the verdict.
+//! sides, `unread` finds what that misses, `plan`'s modules judge and price them, and `text` writes the verdict.
 
 mod changes;
 mod text;
+mod unread;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, ValueEnum};
+use joiner_engine::Preview;
 use joiner_manifests::ReaderOptions;
 use joiner_runtime::terminal::ClusterFlags;
 use serde::Serialize;
 
 use self::changes::{Change, Comparison};
 use crate::catalogs::Prices;
-use crate::input::Inputs;
-use crate::output::{self, Busy, HOURS_PER_MONTH, OutputFlag, rounded};
+use crate::input::{Found, Inputs, Origin};
+use crate::output::{self, Busy, HOURS_PER_MONTH, OutputFlag, rounded, some_of};
 use crate::plan::breakage::{self, Breakage, FreshLayout, Side};
 use crate::plan::settle::{Settled, settle};
 use crate::scene::{Scene, SceneFlags};
@@ -76,6 +78,16 @@ struct Outcome {
     pods: usize,
     /// What the pools' pods would cost on nodes that were all launched anew.
     fresh_usd_per_hour: f64,
+    cron_usd_per_month: f64,
+    at_most: Option<AtMost>,
+}
+
+/// All-new nodes for the pods, with every autoscaler at its most replicas.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct AtMost {
+    usd_per_hour: f64,
+    unplaced_pods: usize,
 }
 
 /// The JSON output.
@@ -86,6 +98,10 @@ struct Check {
     breakage: Vec<Breakage>,
     warnings: Vec<String>,
     changes: Vec<Change>,
+    /// What differs between the sides, and was not read.
+    unchecked: Vec<String>,
+    /// The effects that show in no figure. Each is a sentence.
+    effects: Vec<String>,
     /// The nodes that the change makes drift.
     drifted: Vec<String>,
     base: Outcome,
@@ -96,16 +112,32 @@ struct Check {
 }
 
 impl Outcome {
-    fn new(settled: Settled, fresh: &FreshLayout) -> Self {
+    fn of(scene: &Scene, inputs: &Inputs, fresh: &FreshLayout) -> anyhow::Result<Self> {
+        let settled = settle(scene, &without_cron_jobs(inputs))?;
         let pods = settled.pods.iter().filter(|pod| !pod.belongs_to_node()).count();
-        Self { settled, pods, fresh_usd_per_hour: fresh.usd_per_hour }
+        let is_autoscaled = inputs.manifests.workloads.iter().any(|workload| workload.range.is_some());
+        let largest = is_autoscaled.then(|| inputs.manifests.at_most()).flatten();
+        let largest = largest.map(|manifests| FreshLayout::of(scene, &inputs.with(manifests))).transpose()?;
+        Ok(Self {
+            settled,
+            pods,
+            fresh_usd_per_hour: fresh.usd_per_hour,
+            cron_usd_per_month: fresh.cron_usd_per_month,
+            at_most: largest
+                .map(|each| AtMost { usd_per_hour: each.usd_per_hour, unplaced_pods: each.unplaced_pods() }),
+        })
+    }
+
+    fn usd_per_month(&self) -> f64 {
+        self.settled.bill.usd_per_hour * HOURS_PER_MONTH + self.cron_usd_per_month
     }
 
     fn is_like(&self, other: &Self) -> bool {
         let figures = |each: &Self| {
             (
                 each.settled.bill.nodes,
-                each.settled.bill.usd_per_hour,
+                each.usd_per_month(),
+                each.at_most,
                 each.settled.pending_pods,
                 each.pods,
                 each.fresh_usd_per_hour,
@@ -122,12 +154,38 @@ fn without_cron_jobs(inputs: &Inputs) -> Inputs {
     steady
 }
 
-fn judge(Comparison { changes, before, after }: Comparison, scene: &Scene) -> anyhow::Result<Check> {
+fn other_effects(before: &Preview, after: &Preview, changes: &[Change]) -> Vec<String> {
+    let mut effects = Vec::new();
+    for (name, pool) in after.cluster().pools() {
+        let old = before.cluster().pools().get(name);
+        if old.is_some_and(|old| old.spec.disruption != pool.spec.disruption) {
+            effects.push(format!("NodePool {name} gets other rules for disruption."));
+        }
+        let is_news = pool.spec.replicas.is_none() && old.is_none_or(|old| before.launch_problem(old).is_none());
+        if let Some(problem) = after.launch_problem(pool).filter(|_| is_news) {
+            effects.push(format!("NodePool {name} could launch nothing: {problem}."));
+        }
+    }
+    for Change { kind, name, .. } in changes {
+        match kind.as_str() {
+            "DaemonSet" => effects.push(format!("DaemonSet {name} bears on every node that it matches.")),
+            "PodDisruptionBudget" => {
+                effects.push(format!("PodDisruptionBudget {name} bears on which nodes can be drained."))
+            }
+            _ => {}
+        }
+    }
+    effects
+}
+
+fn judge(comparison: Comparison, unchecked: Vec<String>, scene: &Scene) -> anyhow::Result<Check> {
+    let Comparison { changes, deleted_namespaces, before, after, .. } = comparison;
     let old = Side { preview: &scene.preview(&before)?, fresh: &FreshLayout::of(scene, &before)? };
     let new = Side { preview: &scene.preview(&after)?, fresh: &FreshLayout::of(scene, &after)? };
-    let base = Outcome::new(settle(scene, &without_cron_jobs(&before))?, old.fresh);
-    let head = Outcome::new(settle(scene, &without_cron_jobs(&after))?, new.fresh);
-    let breakage = breakage::find(&old, &new, Some(&head.settled));
+    let (base, head) = (Outcome::of(scene, &before, old.fresh)?, Outcome::of(scene, &after, new.fresh)?);
+    let mut breakage = deleted_namespaces;
+    breakage.extend(breakage::find(&old, &new, Some(&head.settled)));
+    let effects = other_effects(old.preview, new.preview, &changes);
     let is_drifted = |side: &Side, key| {
         side.preview.cluster().claims().get(key).is_some_and(|claim| claim.status.conditions.is_true("Drifted"))
     };
@@ -136,7 +194,7 @@ fn judge(Comparison { changes, before, after }: Comparison, scene: &Scene) -> an
     let drifted: Vec<String> = claims.map(|(_, claim)| claim.status.node_name.clone()).collect();
     let verdict = if !breakage.is_empty() {
         Verdict::Breakage
-    } else if base.is_like(&head) && drifted.is_empty() {
+    } else if base.is_like(&head) && [&drifted, &unchecked, &effects].iter().all(|list| list.is_empty()) {
         Verdict::NoEffect
     } else {
         Verdict::Changes
@@ -148,10 +206,10 @@ fn judge(Comparison { changes, before, after }: Comparison, scene: &Scene) -> an
         breakage,
         warnings: after.warnings.into_iter().chain(problems.map(crate::explain::sentence)).collect(),
         changes,
+        unchecked,
+        effects,
         drifted,
-        usd_per_month_change: rounded(
-            (head.settled.bill.usd_per_hour - base.settled.bill.usd_per_hour) * HOURS_PER_MONTH,
-        ),
+        usd_per_month_change: rounded(head.usd_per_month() - base.usd_per_month()),
         base,
         head,
         prices: scene.prices.clone(),
@@ -159,23 +217,42 @@ fn judge(Comparison { changes, before, after }: Comparison, scene: &Scene) -> an
     })
 }
 
+/// Reads one side. A file that its kustomization does not list is never applied.
+fn side(arguments: &Arguments, paths: &[PathBuf]) -> anyhow::Result<(Found, Vec<String>)> {
+    let mut found = arguments.scene.input.find(paths)?;
+    let unlisted = found.sources.extract_if(.., |source| source.origin == Origin::Unlisted);
+    let unlisted = unlisted.map(|source| source.name).collect();
+    Ok((found, unlisted))
+}
+
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let flags = &arguments.scene.input;
-    let (mut skipped_in_base, mut warnings) = (Vec::new(), Vec::new());
-    let base = flags.sources(&arguments.base, &mut skipped_in_base)?;
-    let head = flags.sources(&arguments.head, &mut warnings)?;
+    let ((base, _), (head, unlisted)) = (side(arguments, &arguments.base)?, side(arguments, &arguments.head)?);
+    let mut warnings = head.warnings;
     anyhow::ensure!(
-        warnings.len() <= skipped_in_base.len() || flags.skip_invalid,
+        warnings.len() <= base.warnings.len() || flags.skip_invalid,
         "less of the head can be read than of the base, so what is missing would count as deleted; mend that, or add --skip-invalid\n{}",
         warnings.join("\n")
     );
+    if !unlisted.is_empty() {
+        warnings.push(format!("No kustomization lists {}, which is taken not to be applied.", some_of(&unlisted)));
+    }
     let cluster = if arguments.files.is_empty() && !arguments.no_cluster {
         vec![crate::snapshot::capture(&arguments.cluster)?.0]
     } else {
         flags.sources(&arguments.files, &mut warnings)?
     };
     let options = ReaderOptions { namespace: arguments.namespace.clone(), ..ReaderOptions::default() };
-    let mut comparison = changes::compare(flags, &options, [&cluster, &base, &head])?;
+    let mut comparison = changes::compare(flags, &options, [&cluster, &base.sources, &head.sources])?;
+    let mut unchecked = unread::differences(unread::files(&base.skipped)?, unread::files(&head.skipped)?);
+    unchecked.append(&mut comparison.changed_repeats);
+    anyhow::ensure!(
+        unchecked.is_empty() || flags.skip_invalid,
+        "the change touches what was left out: {}; name one cluster's folder, install helm or kustomize, or add --exclude or --skip-invalid\n{}",
+        some_of(&unchecked),
+        [&warnings[..], &comparison.after.warnings].concat().join("\n")
+    );
+    unchecked.append(&mut comparison.changed_unpriced);
     anyhow::ensure!(
         !comparison.before.manifests.pools.is_empty() || !comparison.after.manifests.pools.is_empty(),
         "there is no NodePool, in the manifests or in the cluster, so there is nothing to check against"
@@ -183,7 +260,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     comparison.after.warnings.splice(0..0, warnings);
     let busy = Busy::with("checking");
     let scene = arguments.scene.scene(&comparison.after.manifests)?;
-    let check = judge(comparison, &scene)?;
+    let check = judge(comparison, unchecked, &scene)?;
     drop(busy);
     let print_as = |output| OutputFlag { output }.print(&check, |_| text::render(&check));
     match arguments.output {

@@ -13,6 +13,11 @@ fn headline(check: &Check) -> String {
     match check.verdict {
         Verdict::NoEffect if check.warnings.is_empty() => "No effect on nodes or on the bill.".into(),
         Verdict::NoEffect => "No effect on nodes or on the bill, in what could be read.".into(),
+        Verdict::Changes if !check.unchecked.is_empty() => format!(
+            "Part of this change was not checked: {}. By the rest, the bill changes by {} a month.",
+            some_of(&check.unchecked),
+            signed(check.usd_per_month_change)
+        ),
         Verdict::Changes => {
             format!("Nothing breaks. Once settled, the bill changes by {} a month.", signed(check.usd_per_month_change))
         }
@@ -21,14 +26,10 @@ fn headline(check: &Check) -> String {
 }
 
 fn rows(check: &Check) -> [Vec<String>; 2] {
-    let row = |name: &str, Outcome { settled, pods, .. }: &Outcome| {
+    let row = |name: &str, outcome @ Outcome { settled, pods, .. }: &Outcome| {
         let counts =
             [settled.bill.nodes, *pods, settled.pending_pods, settled.evictions].map(|count| count.to_string());
-        [name.into()]
-            .into_iter()
-            .chain(counts)
-            .chain([format!("{:.2}", settled.bill.usd_per_hour * HOURS_PER_MONTH)])
-            .collect()
+        [name.into()].into_iter().chain(counts).chain([format!("{:.2}", outcome.usd_per_month())]).collect()
     };
     [row("base", &check.base), row("head", &check.head)]
 }
@@ -49,7 +50,15 @@ fn change_lines(check: &Check) -> Vec<String> {
 }
 
 fn remarks(check: &Check) -> Vec<String> {
-    let mut remarks = Vec::new();
+    let mut remarks = check.effects.clone();
+    if let Some(most) = check.head.at_most.filter(|_| check.head.at_most != check.base.at_most) {
+        let old = check.base.at_most.map_or(check.base.fresh_usd_per_hour, |most| most.usd_per_hour);
+        remarks.push(format!(
+            "With every autoscaler at its most, it would change by {} a month, and {} would get no node.",
+            signed((most.usd_per_hour - old) * HOURS_PER_MONTH),
+            counted(most.unplaced_pods, "pod")
+        ));
+    }
     if !check.drifted.is_empty() {
         remarks.push(format!("It makes {} drift: {}.", counted(check.drifted.len(), "node"), some_of(&check.drifted)));
     }

@@ -11,8 +11,8 @@ use anyhow::Context;
 use glob::Pattern;
 use serde_json::Value;
 
-use super::InputFlags;
 use super::source::{Origin, Source};
+use super::{Found, InputFlags};
 
 const KUSTOMIZATIONS: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
 
@@ -142,8 +142,9 @@ fn render_chart(folder: &Path) -> Result<Source, String> {
     render(&[&["helm", "template", &release]], folder)
 }
 
-/// Reads a folder's files, and then its charts and kustomizations. What is left out is added to `warnings`.
-pub fn read(root: &Path, flags: &InputFlags, warnings: &mut Vec<String>) -> anyhow::Result<Vec<Source>> {
+/// Reads a folder's files, and then its charts and kustomizations.
+pub fn read(root: &Path, flags: &InputFlags) -> anyhow::Result<Found> {
+    let (mut warnings, mut skipped) = (Vec::new(), Vec::new());
     let mut contents = Contents::default();
     contents.walk(root, root, &flags.exclude)?;
     let mut rendered = Vec::new();
@@ -152,18 +153,25 @@ pub fn read(root: &Path, flags: &InputFlags, warnings: &mut Vec<String>) -> anyh
         match render(&[&["kustomize", "build"], &["kubectl", "kustomize"]], folder) {
             Ok(source) => {
                 rendered.push(source);
+                covered.insert(real(folder));
                 contents.cover(folder, &mut covered);
             }
-            Err(why) => warnings.push(format!(
-                "The kustomization {} was not rendered, so its files are read as they are: {why}",
-                folder.display()
-            )),
+            Err(why) => {
+                let name = folder.display();
+                warnings.push(format!(
+                    "The kustomization {name} was not rendered, so its files are read as they are: {why}"
+                ));
+                skipped.push(folder.clone());
+            }
         }
     }
     for folder in &contents.charts {
         match render_chart(folder) {
             Ok(source) => rendered.push(source),
-            Err(why) => warnings.push(format!("The chart {} was skipped: {why}", folder.display())),
+            Err(why) => {
+                warnings.push(format!("The chart {} was skipped: {why}", folder.display()));
+                skipped.push(folder.clone());
+            }
         }
     }
 
@@ -171,14 +179,20 @@ pub fn read(root: &Path, flags: &InputFlags, warnings: &mut Vec<String>) -> anyh
     let mut unparsed = Vec::new();
     let mut is_checkout = !contents.charts.is_empty() || contents.kustomizations.len() > 1;
     for file in contents.files.iter().filter(|file| !covered.contains(&real(file))) {
-        let may_be_patch = contents.kustomizations.keys().any(|folder| file.starts_with(folder));
-        let source = Source::read(file)?.with_origin(if may_be_patch { Origin::MaybePatch } else { Origin::Found });
+        let origin = match contents.kustomizations.keys().rfind(|folder| file.starts_with(folder)) {
+            Some(folder) if covered.contains(&real(folder)) => Origin::Unlisted,
+            Some(_) => Origin::MaybePatch,
+            None => Origin::Found,
+        };
+        let source = Source::read(file)?.with_origin(origin);
         let is_template = super::has_placeholder(&source.text);
         if !source.text.contains("kind") {
             is_checkout |= source.text.lines().any(|line| line.contains(':') && !line.trim_start().starts_with('#'));
             continue;
         }
-        match source.parsed() {
+        let parsed = source.parsed();
+        skipped.extend(parsed.is_err().then(|| file.clone()));
+        match parsed {
             Ok(source) => sources.push(source),
             Err(_) if is_template => {
                 warnings.push(format!(
@@ -200,5 +214,5 @@ pub fn read(root: &Path, flags: &InputFlags, warnings: &mut Vec<String>) -> anyh
     for source in &mut sources {
         source.is_in_checkout = is_checkout;
     }
-    Ok(sources)
+    Ok(Found { sources, warnings, skipped })
 }

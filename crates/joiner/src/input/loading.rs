@@ -89,7 +89,7 @@ impl Loader {
             let is_excused = || match document.source.origin {
                 Origin::Named => false,
                 Origin::Found => has_placeholder(document.json.get()),
-                Origin::MaybePatch => true,
+                Origin::MaybePatch | Origin::Unlisted => true,
             };
             match problems.first() {
                 Some(problem) if self.skips_invalid || is_optional(document) || is_excused() => {

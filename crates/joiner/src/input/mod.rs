@@ -28,7 +28,7 @@ use joiner_runtime::terminal::ClusterFlags;
 
 pub use self::documents::{Document, Documents};
 pub use self::loading::Loader;
-pub use self::source::Source;
+pub use self::source::{Origin, Source};
 use crate::output::{counted, some_of};
 
 /// How files are found and read.
@@ -46,6 +46,15 @@ pub struct InputFlags {
     /// With no cluster and no nodes, take each node to run aws-node and kube-proxy
     #[arg(long, env = "JOINER_EKS_DAEMON_SETS", switch = true)]
     eks_daemon_sets: bool,
+}
+
+/// What is at some paths.
+#[derive(Default)]
+pub struct Found {
+    pub sources: Vec<Source>,
+    pub warnings: Vec<String>,
+    /// The files that could not be read, and the charts and kustomizations that could not be rendered.
+    pub skipped: Vec<PathBuf>,
 }
 
 #[derive(Clone)]
@@ -84,21 +93,30 @@ fn has_placeholder(text: &str) -> bool {
 }
 
 impl InputFlags {
-    pub fn sources(&self, paths: &[PathBuf], warnings: &mut Vec<String>) -> anyhow::Result<Vec<Source>> {
-        let mut all = Vec::new();
+    pub fn find(&self, paths: &[PathBuf]) -> anyhow::Result<Found> {
+        let mut all = Found::default();
         for path in paths {
-            let found =
-                if path.is_dir() { folders::read(path, self, warnings)? } else { vec![Source::read(path)?.parsed()?] };
-            if found.iter().flat_map(Source::documents).all(|document| document.get() == "null") {
-                let name = found
-                    .first()
-                    .filter(|_| !path.is_dir())
-                    .map_or(path.display().to_string(), |only| only.name.clone());
-                warnings.push(format!("{name} is empty. If a command was to write it, that may have failed."));
+            let mut found = if path.is_dir() {
+                folders::read(path, self)?
+            } else {
+                Found { sources: vec![Source::read(path)?.parsed()?], ..Found::default() }
+            };
+            if found.sources.iter().flat_map(Source::documents).all(|document| document.get() == "null") {
+                let only = found.sources.first().filter(|_| !path.is_dir());
+                let name = only.map_or(path.display().to_string(), |only| only.name.clone());
+                found.warnings.push(format!("{name} is empty. If a command was to write it, that may have failed."));
             }
-            all.extend(found);
+            all.sources.extend(found.sources);
+            all.warnings.extend(found.warnings);
+            all.skipped.extend(found.skipped);
         }
         Ok(all)
+    }
+
+    pub fn sources(&self, paths: &[PathBuf], warnings: &mut Vec<String>) -> anyhow::Result<Vec<Source>> {
+        let found = self.find(paths)?;
+        warnings.extend(found.warnings);
+        Ok(found.sources)
     }
 
     pub fn loader(&self, options: ReaderOptions) -> anyhow::Result<Loader> {

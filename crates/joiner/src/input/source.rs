@@ -22,6 +22,8 @@ pub enum Origin {
     Found,
     /// It is in the folder of a kustomization, and may be a part of an object.
     MaybePatch,
+    /// It lies beside a kustomization that was rendered without it.
+    Unlisted,
 }
 
 pub struct Source {

@@ -25,13 +25,16 @@ pub struct Breakage {
 /// What the pods of the pools would get if all nodes were gone.
 pub struct FreshLayout {
     pub usd_per_hour: f64,
+    /// What the CronJobs' nodes cost for the share of a month that they run.
+    pub cron_usd_per_month: f64,
     /// For each workload with pods that get no node: how many, and why.
     refused: BTreeMap<(String, Key), (usize, String)>,
 }
 
 impl FreshLayout {
     pub fn of(scene: &Scene, inputs: &Inputs) -> anyhow::Result<Self> {
-        let inputs = inputs.with(inputs.manifests.clone().without_nodes());
+        let manifests = inputs.manifests.awakened().unwrap_or_else(|| inputs.manifests.clone());
+        let inputs = inputs.with(manifests.without_nodes());
         let mut preview = scene.preview(&inputs)?;
         fill_buffers(&mut preview, &inputs.manifests);
         let (statics, _) = preview.resize_static_pools();
@@ -44,7 +47,14 @@ impl FreshLayout {
             }
         }
         let fixed: f64 = statics.iter().flat_map(|each| &each.nodes).map(|node| node.price).sum();
-        Ok(Self { usd_per_hour: rounded(fixed + plan.price()), refused })
+        let month = super::month::of(&inputs, &snapshot, preview.options(), plan.price(), fixed);
+        let cron_usd_per_month =
+            rounded(month.iter().flat_map(|month| &month.cron_jobs).map(|job| job.usd_per_month).sum());
+        Ok(Self { usd_per_hour: rounded(fixed + plan.price()), cron_usd_per_month, refused })
+    }
+
+    pub fn unplaced_pods(&self) -> usize {
+        self.refused.values().map(|(count, _)| count).sum()
     }
 }
 

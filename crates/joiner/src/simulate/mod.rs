@@ -170,6 +170,10 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if duration < Duration::from_secs(1) || duration.max(boot.1).max(arguments.pod_start_time) > MAX_DURATION {
         bail!("--duration must be from a second to a year, and --boot-time and --pod-start-time no more than that");
     }
+    if let Some(last) = steps.iter().map(|step| step.at).max().filter(|last| *last > duration) {
+        let rest = output::roughly(last - duration);
+        warnings.push(format!("The timeline goes on for {rest} after the end of --duration, and that was not played."));
+    }
     steps.retain(|step| step.at <= duration);
     let scenario = Scenario {
         timeline: steps.iter().map(|step| (step.at, step.action.clone())).collect(),

@@ -116,3 +116,103 @@ fn a_name_stays_text_in_a_comment() {
     assert!(text.contains("| head | 3 | 7 | 1 |"), "{text}");
     assert!(["![a]", "https://", "@all", "<b>", "\n# Safe"].iter().all(|markup| !text.contains(markup)), "{text}");
 }
+
+const FOLDERS: &str = "check --base base --head head -f cluster.json";
+
+/// Both sides have these files, and then the head gets those of `changed`.
+fn checkouts(files: &[(&str, &str)], changed: &[(&str, &str)]) -> Folder {
+    let folder = Folder::with(&[("cluster.json", &taken(&settled()))]);
+    for (side, files) in [("base", files), ("head", files), ("head", changed)] {
+        files.iter().for_each(|(name, text)| folder.write(&format!("{side}/{name}"), text));
+    }
+    folder
+}
+
+#[test]
+fn a_pool_that_its_kustomization_no_longer_lists_is_deleted() {
+    let Some(tools) = installed("JOINER_TOOLS") else { return };
+    let (pool, web) = (general_pool(&[]).to_string(), web().to_string());
+    let files = [("pool.json", &*pool), ("web.json", &web), ("kustomization.yaml", "resources: [pool.json, web.json]")];
+    let (code, text) =
+        checkouts(&files, &[("kustomization.yaml", "resources: [web.json]")]).run_with_tools(FOLDERS, tools);
+    assert!(code == 3 && text.contains("NodePool default is deleted") && text.contains("head/pool.json"), "{text}");
+}
+
+#[test]
+fn a_change_in_what_was_left_out_never_passes_for_no_effect() {
+    let (pool, limited) = (general_pool(&[]).to_string(), general_pool(&[]).with("/spec/limits/cpu", 1).to_string());
+    let release =
+        "{apiVersion: helm.toolkit.fluxcd.io/v2, kind: HelmRelease, metadata: {name: api}, spec: {values: {size: 3}}}";
+    let files = [
+        ("dev/pool.json", &*pool),
+        ("prod/pool.json", &pool),
+        ("chart/Chart.yaml", "name: api"),
+        ("chart/values.yaml", "replicas: 3"),
+        ("release.yaml", &format!("---\n{release}")),
+    ];
+    assert_eq!(checkouts(&files, &[("notes.yaml", "a: b")]).run(FOLDERS).0, 0);
+    for (name, text, expected, named) in [
+        ("prod/pool.json", &*limited, 1, "head/prod/pool.json"),
+        ("chart/values.yaml", "replicas: 300", 1, "head/chart"),
+        ("release.yaml", &format!("---\n{}", release.replace('3', "300")), 2, "HelmRelease default/api"),
+        ("release.yaml", "", 2, "HelmRelease default/api"),
+    ] {
+        let folder = checkouts(&files, &[(name, text)]);
+        let (code, text) = folder.run(FOLDERS);
+        assert!(code == expected && text.contains(named) && !text.contains("Nothing breaks"), "{text}");
+        assert_eq!(folder.run(&format!("{FOLDERS} --skip-invalid")).0, 2);
+    }
+}
+
+#[test]
+fn a_namespace_that_takes_other_workloads_with_it_is_a_breakage() {
+    let all =
+        [&base()[..], &[json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "default"}})]].concat();
+    assert_eq!(breakages(&pull_request(&settled(), &all, &base())), ["NamespaceDeleted"]);
+    assert_eq!(pull_request(&settled(), &all, &base()[..2]).run(CHECK).0, 2);
+}
+
+fn scaled(workload: Value, most: usize) -> Vec<Value> {
+    let spec = json!({"scaleTargetRef": {"name": workload["metadata"]["name"]}, "maxReplicaCount": most});
+    let autoscaler =
+        json!({"apiVersion": "keda.sh/v1alpha1", "kind": "ScaledObject", "metadata": {"name": "queue"}, "spec": spec});
+    vec![general_pool(&[]), workload, autoscaler]
+}
+
+#[test]
+fn an_autoscaled_workload_is_judged_at_its_most_and_when_it_has_no_pods() {
+    let worker = deployment("worker", 0, "1", "1Gi");
+    let from = |head: Vec<Value>| pull_request(&settled(), &scaled(worker.clone(), 5), &head);
+    assert_eq!(breakages(&from(scaled(worker.clone().pod("nodeSelector/team", "typo"), 5))), ["NoNode"]);
+    let (code, text) = from(scaled(worker.clone(), 50)).run(CHECK);
+    assert!(code == 2 && text.contains("With every autoscaler at its most"), "{text}");
+}
+
+#[test]
+fn a_cron_job_that_runs_more_often_costs_more() {
+    let with = |schedule: &str| {
+        let spec = json!({"schedule": schedule, "jobTemplate": {"spec": {"parallelism": 4, "template": web()["spec"]["template"]}}});
+        [
+            general_pool(&[]),
+            json!({"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": "etl"}, "spec": spec}),
+        ]
+    };
+    let check = pull_request(&settled(), &with("0 0 1 * *"), &with("0 * * * *")).json(CHECK);
+    // Two nodes' worth of pods run for twelve minutes, 729 times more.
+    assert_eq!((&check["verdict"], &check["usdPerMonthChange"]), (&json!("Changes"), &json!(44.6148)));
+}
+
+#[test]
+fn a_change_that_costs_nothing_today_may_still_have_an_effect() {
+    let frozen = general_pool(&[]).with("/spec/disruption/budgets", json!([{"nodes": "0"}]));
+    let orphan = pool("gpu", &[]).pod("nodeClassRef/name", "gpuu");
+    for (head, expected) in [
+        (vec![frozen], "NodePool default gets other rules for disruption"),
+        (vec![general_pool(&[]), orphan], "gpuu"),
+        (vec![general_pool(&[]), disruption_budget("web", 0)], "PodDisruptionBudget default/web is added"),
+        (vec![general_pool(&[]), daemon_set("agent", "1m", "1Mi")], "DaemonSet default/agent is added"),
+    ] {
+        let (code, text) = pull_request(&settled(), &[general_pool(&[])], &head).run(CHECK);
+        assert!(code == 2 && text.contains(expected), "{text}");
+    }
+}

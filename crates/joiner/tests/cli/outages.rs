@@ -17,38 +17,41 @@ fn warning(pod: &str, at: &str, message: &str) -> Value {
         "type": "Warning", "reason": "FailedScheduling", "message": message, "lastTimestamp": at})
 }
 
-fn with_pending_pod(others: &[Value]) -> Stored {
+fn with_pending_pod() -> Stored {
     let mut cluster = settled();
     cluster.others.push(stored_pod(&web(), 6, None));
-    cluster.others.extend_from_slice(others);
     cluster
 }
 
-fn answers(cluster: &Stored) -> [String; 2] {
-    ["explain pod web-7d9f-6 -f -", "status -f -"].map(|line| joiner(line, taken(cluster)).unwrap())
+/// Only a snapshot of a live cluster has leases and Events, so they are added to this one.
+fn answers(cluster: &Stored, activity: &[Value]) -> [String; 2] {
+    let mut snapshot: Value = serde_json::from_str(&taken(cluster)).unwrap();
+    snapshot["items"].as_array_mut().unwrap().extend_from_slice(activity);
+    ["explain pod web-7d9f-6 -f -", "status -f -"].map(|line| joiner(line, snapshot.to_string()).unwrap())
 }
 
 #[test]
 fn a_lease_that_has_run_out_leads_every_answer() {
-    for text in answers(&with_pending_pod(&[lease("2026-01-05T09:40:00.000000Z")])) {
+    for text in answers(&with_pending_pod(), &[lease("2026-01-05T09:40:00.000000Z")]) {
         let first = text.lines().next().unwrap();
-        assert!(first.contains("No controller is running") && first.contains("20m0s ago, by joiner-0"), "{text}");
+        assert!(first.contains("No controller is running") && first.contains("20m ago, by joiner-0"), "{text}");
         assert!(!text.contains("and gets") && !text.contains("can launch for it"), "{text}");
     }
-    for text in answers(&with_pending_pod(&[lease("2026-01-05T09:59:58.000000Z")])) {
+    for text in answers(&with_pending_pod(), &[lease("2026-01-05T09:59:58.000000Z")]) {
         assert!(!text.contains("No controller"), "{text}");
     }
 }
 
 #[test]
 fn no_node_is_promised_while_the_pool_is_sold_out() {
-    let mut cluster = with_pending_pod(&[
+    let mut cluster = with_pending_pod();
+    let events = [
         warning("web-7d9f-6", "2026-01-05T09:58:00Z", "every offering is sold out"),
         warning("web-7d9f-6", "2026-01-05T07:00:00Z", "an old story"),
-    ]);
+    ];
     let excluded = condition("AllOfferingsUsable", "False", "InsufficientCapacity", "c6a.large in us-east-1a");
     cluster.others[1] = general_pool(&[]).with("/status/conditions", json!([excluded]));
-    for text in answers(&cluster) {
+    for text in answers(&cluster, &events) {
         assert!(text.contains("has exclusions: c6a.large") && text.contains("every offering is sold out"), "{text}");
         assert!(["and gets", "can launch for it", "old story"].iter().all(|words| !text.contains(words)), "{text}");
     }

@@ -77,3 +77,11 @@ fn a_timeline_takes_days_clock_times_and_new_workloads() {
     let moments = folder.json("simulate app.json --duration 1d")["moments"].clone();
     assert!(moments.as_array().unwrap().last().unwrap()["seconds"].as_u64() > Some(23 * 3600));
 }
+
+#[test]
+fn entries_after_the_end_are_a_warning() {
+    let folder = folder(100);
+    folder.write("day.yaml", "- {at: 2h, scale: {web: 30}}");
+    let (_, text) = folder.run("simulate app.json --timeline day.yaml --duration 10m");
+    assert!(text.starts_with("Warning: The timeline goes on for 1h50m after the end"), "{text}");
+}

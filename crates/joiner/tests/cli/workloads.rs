@@ -119,3 +119,19 @@ fn the_daemon_sets_of_eks_are_assumed_unless_the_user_gives_theirs() {
     let own = daemon_set("aws-node", "300m", "0").with("/metadata/namespace", "kube-system");
     assert_eq!(requested(&[own]), "1400m");
 }
+
+#[test]
+fn a_scaled_job_with_no_most_has_that_of_keda() {
+    let plan = folder(&object("keda.sh/v1alpha1", "ScaledJob", "jobTargetRef: {template: TEMPLATE}")).json(PLAN);
+    assert_eq!(plan["atMost"]["pods"], 100);
+}
+
+#[test]
+fn the_gpus_and_the_shared_selector_of_spark_count() {
+    let refused = |spec: &str| {
+        let plan = folder(&object("sparkoperator.k8s.io/v1beta2", "SparkApplication", spec)).json(PLAN);
+        plan["unplaced"][0]["reason"].to_string()
+    };
+    assert!(refused("executor: {gpu: {name: nvidia.com/gpu, quantity: 1}}").contains("nvidia.com/gpu"));
+    assert!(refused("executor: {cores: 1}, nodeSelector: {team: spark}").contains("team"));
+}
