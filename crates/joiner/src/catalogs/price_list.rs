@@ -18,8 +18,8 @@ const TIMEOUT: Duration = Duration::from_mins(30);
 const MAX_GIB: u64 = 8;
 /// The header is the sixth row.
 const MAX_PREAMBLE_ROWS: usize = 10;
-/// The row of a type's usual price has these values, in each of these columns that the list has.
-const USUAL: [(&str, &str); 9] = [
+/// The row of a type's usual price has these values, without which another row could pass for it.
+const USUAL: [(&str, &str); 7] = [
     ("TermType", "OnDemand"),
     ("Unit", "Hrs"),
     ("Currency", "USD"),
@@ -27,9 +27,9 @@ const USUAL: [(&str, &str); 9] = [
     ("Pre Installed S/W", "NA"),
     ("Tenancy", "Shared"),
     ("CapacityStatus", "Used"),
-    ("MarketOption", "OnDemand"),
-    ("Location Type", "AWS Region"),
 ];
+/// It has these too, in a list that has their columns.
+const USUAL_IF_LISTED: [(&str, &str); 2] = [("MarketOption", "OnDemand"), ("Location Type", "AWS Region")];
 
 #[derive(Args)]
 #[command(after_help = "Example:
@@ -67,7 +67,10 @@ fn read(input: impl Read, region: &str) -> anyhow::Result<PriceList> {
             "this is no price list of EC2 in CSV; it lacks a Publication Date, or the column Instance Type or PricePerUnit"
         );
     };
-    let tests = USUAL.into_iter().chain([("Region Code", region)]);
+    if let Some((name, _)) = USUAL.iter().find(|(name, _)| column(name).is_none()) {
+        bail!("it lacks the column {name}; use the list as AWS serves it");
+    }
+    let tests = USUAL.into_iter().chain(USUAL_IF_LISTED).chain([("Region Code", region)]);
     let tests: Vec<(usize, &str)> = tests.filter_map(|(name, wanted)| Some((column(name)?, wanted))).collect();
     let mut prices = BTreeMap::new();
     while rows.read_record(&mut row)? {

@@ -30,10 +30,11 @@ enum Moment {
 
 type Samples = Vec<(Moment, usize)>;
 
-/// Seconds since 1970 have ten digits, and milliseconds thirteen. A smaller number counts seconds from the start.
+/// Seconds since 1970 have ten digits, and milliseconds thirteen. A smaller number counts whole seconds from the start;
+/// with a fraction, it is more likely a spreadsheet's count of days.
 fn moment_of_number(number: f64) -> Option<Moment> {
     match number {
-        ..1e9 => Duration::try_from_secs_f64(number).ok().map(Moment::Offset),
+        ..1e9 => Duration::try_from_secs_f64(number).ok().filter(|_| number.fract() == 0.0).map(Moment::Offset),
         ..1e11 => Some(Moment::Date(Time((number * 1000.0) as i64))),
         ..1e14 => Some(Moment::Date(Time(number as i64))),
         _ => None,
@@ -70,20 +71,25 @@ fn read_csv(text: &str) -> anyhow::Result<Vec<(String, Samples)>> {
         .trim(csv::Trim::All)
         .from_reader(text.as_bytes());
     let mut columns: Vec<(String, Samples)> = Vec::new();
-    let mut count = 0;
+    let (mut count, mut time_column) = (0, 0);
     for row in reader.records() {
         let row = row?;
         let line = row.position().map_or(0, csv::Position::line);
-        let time = row.get(0).unwrap_or_default();
-        if time.starts_with("sep=") || row.iter().all(str::is_empty) {
+        if row.iter().all(str::is_empty) || row[0].starts_with("sep=") {
             continue;
         }
+        if columns.is_empty() {
+            let is_time = |name: &str| ["time", "timestamp", "date"].contains(&name.to_lowercase().as_str());
+            time_column = row.iter().position(is_time).unwrap_or(0);
+        }
+        let time = row.get(time_column).unwrap_or_default();
+        let cells = || row.iter().enumerate().filter(|(index, _)| *index != time_column).map(|(_, cell)| cell);
         if columns.is_empty() {
             ensure!(
                 row.len() > 1 && moment(time).is_none(),
                 "line {line}: begin with a header such as `time,web,shop/api`"
             );
-            columns = row.iter().skip(1).map(|name| (name.into(), Vec::new())).collect();
+            columns = cells().map(|name| (name.into(), Vec::new())).collect();
             continue;
         }
         let at = moment(time).with_context(|| {
@@ -93,7 +99,7 @@ fn read_csv(text: &str) -> anyhow::Result<Vec<(String, Samples)>> {
             row.iter().skip(columns.len() + 1).all(str::is_empty),
             "line {line}: it has more cells than the header; name each column"
         );
-        for ((name, samples), cell) in columns.iter_mut().zip(row.iter().skip(1)).filter(|(_, cell)| !is_gap(cell)) {
+        for ((name, samples), cell) in columns.iter_mut().zip(cells()).filter(|(_, cell)| !is_gap(cell)) {
             let number = if separator == b',' { cell.into() } else { cell.replace(',', ".") };
             samples.push((
                 at,

@@ -147,6 +147,7 @@ fn summary(figures: &Figures, duration: Duration) -> [String; 4] {
             roughly(Duration::from_secs_f64(figures.starved.longest_wait_seconds))
         ),
     };
+    let all = if figures.starved.pods == 0 { "They" } else { "All pods together" };
     let rate = figures.usd_total / duration.as_secs_f64() * 3600.0;
     [
         format!(
@@ -155,7 +156,7 @@ fn summary(figures: &Figures, duration: Duration) -> [String; 4] {
             rate * HOURS_PER_MONTH
         ),
         format!(
-            "{waiters} waited {:.0} s for a node at the median, and {:.0} s at most. They were pending for {:.0} s in all.",
+            "{waiters} waited {:.0} s for a node at the median, and {:.0} s at most. {all} were pending for {:.0} s in all.",
             figures.median_wait_seconds, figures.longest_wait_seconds, figures.pod_seconds_pending
         ),
         format!("{} launched, {} evicted.", counted(figures.launches, "instance"), counted(figures.evictions, "pod")),

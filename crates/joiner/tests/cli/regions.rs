@@ -59,6 +59,7 @@ fn a_list_that_cannot_be_used_writes_no_catalogue() {
     let cases = [
         (serve_once("403 Forbidden", ""), "403"),
         (serve_once("200 OK", "<html>"), "no price list"),
+        (serve_once("200 OK", PRICE_LIST.replace("Tenancy", "Other").leak()), "lacks the column Tenancy"),
         (serve_once("200 OK", PRICE_LIST), "no on-demand Linux price for us-west-2"),
     ];
     for (url, expected) in cases {

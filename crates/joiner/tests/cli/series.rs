@@ -40,6 +40,7 @@ fn replica_counts_come_from_csv_as_people_save_it() {
     let folder = folder(100);
     let saved = [
         "time,web\n0s,2\n30m,5\n1h,1\n",
+        "web,Timestamp\n2,0\n5,1800\n1,3600\n",
         "time,default/web\n00:00,2\n00:30,5\n01:00,1",
         "\u{feff}sep=;\r\n\"Time\";\"web\"\r\n2026-01-05 09:00:00;2\r\n2026-01-05 09:30:00;4,2\r\n2026-01-05 10:00:00;1\r\n;\r\n",
         "time\tweb\n1767603600000\t2\n1767604000000\t\n1767605400000\t5\n1767607200000\t1\n",
@@ -48,9 +49,11 @@ fn replica_counts_come_from_csv_as_people_save_it() {
         folder.write("demand.csv", text);
         assert_eq!(running(&folder, "demand.csv"), [2, 5, 1], "{text}");
     }
-    folder.write("demand.csv", "time,web\n0s,2\n30m,many\n");
-    let (code, text) = folder.run("simulate app.json --timeline demand.csv");
-    assert!(code == 1 && text.contains("demand.csv: line 3, web"), "{text}");
+    for (row, expected) in [("30m,many", "line 3, web"), ("46027.375,5", "line 3: \"46027.375\" is no time")] {
+        folder.write("demand.csv", format!("time,web\n0s,2\n{row}\n"));
+        let (code, text) = folder.run("simulate app.json --timeline demand.csv");
+        assert!(code == 1 && text.contains(&format!("demand.csv: {expected}")), "{text}");
+    }
 }
 
 #[test]
