@@ -22,7 +22,7 @@ use serde_json::Value;
 
 pub use self::controllers::provisioned_volume;
 pub use self::operators::Operators;
-pub use self::reader::{MAX_STATIC_NODES, Reader, ReaderOptions};
+pub use self::reader::{MAX_STATIC_NODES, Reader, ReaderOptions, text};
 pub use self::workloads::{Schedule, Workload, identity_of};
 use joiner_model::{Key, Kind, Node, Object, Pod, SupportingObjects};
 

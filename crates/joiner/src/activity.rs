@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use joiner_api::{NodeClaim, NodePool, Status, Time};
 use joiner_engine::{Preview, names};
+use joiner_manifests::text;
 use joiner_model::{Key, Pod};
 use joiner_runtime::{Api, LeaseState};
 use serde_json::Value;
@@ -20,10 +21,6 @@ const EVENT_LIFETIME: Duration = Duration::from_mins(15);
 /// Each of these conditions, while it is false, says that a pool's launches are in trouble.
 const LAUNCH_CONDITIONS: [(&str, &str); 2] =
     [(names::LAUNCHABLE, "has exclusions"), ("NodeRegistrationHealthy", "launches nodes that fail")];
-
-fn text<'a>(value: &'a Value, pointer: &str) -> &'a str {
-    value.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
-}
 
 /// The autoscalers' leases. Whoever may not list leases gets an answer without them.
 pub async fn leases(api: &Api) -> Vec<Value> {

@@ -1,9 +1,11 @@
 //! Finds the differences between a base and a head in what could not be read, so that they never pass for no change.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context;
+
+use crate::input::visible_entries;
 
 /// Names the things of the head that the base lacks; or, if there are none, those of the base that the head lacks. Each is a
 /// name with its content, and only the content is compared.
@@ -25,18 +27,12 @@ pub fn differences<T: Ord>(base: Vec<(String, T)>, head: Vec<(String, T)>) -> Ve
 pub fn files(paths: &[PathBuf]) -> anyhow::Result<Vec<(String, Vec<u8>)>> {
     let mut found = Vec::new();
     for path in paths {
-        let unreadable = || format!("cannot read {}", path.display());
         if path.is_file() {
-            found.push((path.display().to_string(), std::fs::read(path).with_context(unreadable)?));
+            let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+            found.push((path.display().to_string(), bytes));
         } else if path.is_dir() && !path.is_symlink() {
-            found.extend(files(&visible_entries(path).with_context(unreadable)?)?);
+            found.extend(files(&visible_entries(path)?)?);
         }
     }
     Ok(found)
-}
-
-fn visible_entries(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
-    let entries = std::fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()?;
-    let visible = entries.iter().filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
-    Ok(visible.map(std::fs::DirEntry::path).collect())
 }

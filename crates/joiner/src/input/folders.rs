@@ -66,23 +66,30 @@ fn is_manifest(path: &Path) -> bool {
     ["yaml", "yml", "json"].iter().any(has_extension) && path.file_stem() != Some(OsStr::new("values"))
 }
 
+/// What a folder holds, in order, but for what is hidden.
+pub fn visible_entries(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    let entries = std::fs::read_dir(folder).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let entries = entries.with_context(|| format!("cannot read {}", folder.display()))?;
+    let visible = entries.iter().filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
+    let mut paths: Vec<PathBuf> = visible.map(std::fs::DirEntry::path).collect();
+    paths.sort();
+    Ok(paths)
+}
+
 impl Contents {
     fn walk(&mut self, root: &Path, folder: &Path, excluded: &[Pattern]) -> anyhow::Result<()> {
         if folder.join("Chart.yaml").is_file() {
             self.charts.push(folder.into());
             return Ok(());
         }
-        let entries = std::fs::read_dir(folder).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        let mut entries = entries.with_context(|| format!("cannot read {}", folder.display()))?;
-        entries.sort_by_key(std::fs::DirEntry::path);
-        for entry in entries {
-            let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
+        for path in visible_entries(folder)? {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             let spellings = [Path::new(&name), path.strip_prefix(root).unwrap_or(&path), &path];
             let is_excluded = excluded.iter().any(|pattern| spellings.iter().any(|each| pattern.matches_path(each)));
-            if is_excluded || name.starts_with('.') || name == "node_modules" {
+            if is_excluded || name == "node_modules" {
                 continue;
             }
-            if entry.file_type()?.is_dir() {
+            if path.is_dir() && !path.is_symlink() {
                 self.walk(root, &path, excluded)?;
             } else if KUSTOMIZATIONS.contains(&name.as_str()) {
                 self.kustomizations.insert(folder.into(), Kustomization::read(&path));

@@ -27,6 +27,7 @@ use joiner_runtime::flags::Switch;
 use joiner_runtime::terminal::ClusterFlags;
 
 pub use self::documents::{Document, Documents};
+pub use self::folders::visible_entries;
 pub use self::loading::Loader;
 pub use self::source::{Origin, Source};
 use crate::output::{counted, some_of};

@@ -126,16 +126,16 @@ fn add_comparison(
 ) -> anyhow::Result<Vec<String>> {
     let baseline = Forecast::of(unchanged, scene)?;
     forecast.without_changes = Some(baseline.after);
-    let has_more_to_do = [&*forecast, &baseline].iter().any(|each| each.moves().next().is_some());
-    if forecast.before.nodes <= MAX_NODES_TO_SETTLE {
-        forecast.settled = Some(settle(scene, inputs)?);
-        forecast.settled_without_changes = Some(settle(scene, unchanged)?);
-    }
+    let can_settle = forecast.before.nodes <= MAX_NODES_TO_SETTLE;
+    let settled = can_settle.then(|| settle(scene, inputs)).transpose()?;
     let before = Side { preview: &scene.preview(unchanged)?, fresh: &FreshLayout::of(scene, unchanged)? };
     let after = Side { preview: &scene.preview(inputs)?, fresh: &FreshLayout::of(scene, inputs)? };
-    forecast.breakage = breakage::find(&before, &after, forecast.settled.as_ref());
-    if !has_more_to_do {
-        (forecast.settled, forecast.settled_without_changes) = (None, None);
+    forecast.breakage = breakage::find(&before, &after, settled.as_ref());
+    // With no move on either side, the first round says it all.
+    let has_moves = forecast.moves().chain(baseline.moves()).next().is_some();
+    if can_settle && has_moves {
+        forecast.settled = settled;
+        forecast.settled_without_changes = Some(settle(scene, unchanged)?);
     }
     Ok(baseline.actions())
 }

@@ -18,7 +18,7 @@ use serde::Serialize;
 
 use self::estimate::{Estimate, Range};
 use self::observations::Observation;
-use crate::input::Source;
+use crate::input::{Source, visible_entries};
 use crate::output::{self, Busy, OutputFlag, rounded};
 use crate::scene::{Scene, SceneFlags};
 use crate::simulate::times;
@@ -104,12 +104,9 @@ fn snapshots_in(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
-    let entries = std::fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut entries: Vec<PathBuf> = entries.with_context(|| format!("cannot read {}", path.display()))?;
-    entries.sort();
-    let is_hidden = |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with('.'));
+    let entries = visible_entries(path)?;
     let is_json = |path: &Path| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
-    let wanted = entries.iter().filter(|entry| !is_hidden(entry) && (entry.is_dir() || is_json(entry)));
+    let wanted = entries.iter().filter(|entry| entry.is_dir() || is_json(entry));
     Ok(wanted.map(|entry| snapshots_in(entry)).collect::<anyhow::Result<Vec<_>>>()?.concat())
 }
 
