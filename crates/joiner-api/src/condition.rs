@@ -1,5 +1,7 @@
 //! Status conditions, which the custom resources share, and the rule that derives `Ready` from the others.
 
+use std::sync::Arc;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -58,7 +60,8 @@ pub struct Condition {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
-pub struct Conditions(Vec<Condition>);
+// Copies of an object share its conditions until one of those changes.
+pub struct Conditions(Arc<Vec<Condition>>);
 
 impl Conditions {
     pub fn iter(&self) -> impl Iterator<Item = &Condition> {
@@ -93,9 +96,10 @@ impl Conditions {
             last_transition_time: unchanged.map_or(Time(now.0 - now.0 % 1000), |old| old.last_transition_time),
             observed_generation: owner.generation,
         };
-        match self.0.iter_mut().find(|old| old.kind == kind) {
-            Some(old) => *old = condition,
-            None => self.0.push(condition),
+        match self.0.iter().position(|old| old.kind == kind) {
+            Some(at) if self.0[at] == condition => {}
+            Some(at) => Arc::make_mut(&mut self.0)[at] = condition,
+            None => Arc::make_mut(&mut self.0).push(condition),
         }
     }
 
@@ -104,7 +108,9 @@ impl Conditions {
     }
 
     pub fn remove(&mut self, kind: &str) {
-        self.0.retain(|condition| condition.kind != kind);
+        if self.get(kind).is_some() {
+            Arc::make_mut(&mut self.0).retain(|condition| condition.kind != kind);
+        }
     }
 
     /// Derives `Ready` from its dependents, and adds those that are missing as `Unknown`.
@@ -134,7 +140,10 @@ impl Conditions {
 
     /// Marks every condition as describing the owner's current generation.
     pub fn observe(&mut self, owner: &Meta) {
-        for condition in &mut self.0 {
+        if self.iter().all(|condition| condition.observed_generation == owner.generation) {
+            return;
+        }
+        for condition in Arc::make_mut(&mut self.0) {
             condition.observed_generation = owner.generation;
         }
     }

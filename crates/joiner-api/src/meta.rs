@@ -1,14 +1,12 @@
 //! The object metadata that the custom resources and the decoded Kubernetes objects share.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
 use crate::admission::Problem;
 use crate::unknown::UnknownField;
-use crate::{Time, keys};
+use crate::{SharedMap, Time, keys};
 
-pub type Labels = BTreeMap<String, String>;
+pub type Labels = SharedMap<String>;
 
 /// The parts of `metadata` that Joiner reads.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

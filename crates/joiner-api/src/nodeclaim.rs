@@ -2,6 +2,7 @@
 //!
 //! Doc comments on its types become descriptions in the CRD that `crd` generates.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use schemars::JsonSchema;
@@ -28,7 +29,7 @@ pub struct ClaimSpec {
     /// Tests that the node's labels must all pass.
     #[schemars(length(max = 100))]
     #[schemars(extend("x-kubernetes-list-type" = "atomic", "x-kubernetes-validations" = schema::requirement_rules()))]
-    pub requirements: Vec<Requirement>,
+    pub requirements: Arc<Vec<Requirement>>,
     pub node_class_ref: ClassRef,
     /// Taints that the node keeps.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -1,19 +1,20 @@
 //! Reads and writes Kubernetes quantities, such as `500m` and `2Gi`, for requests, limits and capacities.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+
 use std::fmt;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{self, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::SharedMap;
 use crate::schema::QUANTITY;
 
-pub type Quantities = BTreeMap<String, Quantity>;
+pub type Quantities = SharedMap<Quantity>;
 
 /// A Kubernetes quantity, in thousandths of its unit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Quantity(i128);
 
 const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];

@@ -68,9 +68,9 @@ pub fn read_tolerantly<T, E>(
     schema: &Value,
     read: impl Fn(&Value) -> Result<T, E>,
 ) -> Result<T, E> {
-    let mut pruned_spec = document["spec"].clone();
+    let schema = &schema["properties"]["spec"];
     let mut found = Vec::new();
-    prune(&mut pruned_spec, &schema["properties"]["spec"], "spec", &mut found);
+    find_unknown(&document["spec"], schema, format_args!("spec"), &mut found);
     if found.is_empty() || !document["metadata"].is_object() {
         return read(&document);
     }
@@ -80,7 +80,7 @@ pub fn read_tolerantly<T, E>(
             field.is_dropped = field.value.is_some();
         }
         list_on(&mut document, &found);
-        document["spec"] = pruned_spec;
+        prune(&mut document["spec"], schema, "spec");
         read(&document).map_err(|_| error)
     })
 }
@@ -110,39 +110,56 @@ fn is_known_value(value: &Value, schema: &Value) -> bool {
         && !is_odd_duration
 }
 
-/// Removes the unknown values below this one, and returns whether what is left of it can stay.
-fn prune(value: &mut Value, schema: &Value, path: &str, found: &mut Vec<UnknownField>) -> bool {
-    if value.is_null() {
-        return true;
-    }
-    if !is_known_value(value, schema) {
-        let shown = value.to_string().chars().take(100).collect();
-        found.push(UnknownField { path: path.into(), value: Some(shown), is_dropped: false });
-        return false;
-    }
+/// The fields of an open object are passed on as they are, and whoever does that checks their values.
+fn is_open(schema: &Value) -> bool {
+    schema["x-kubernetes-preserve-unknown-fields"] == true
+}
+
+/// This runs for every change of every claim, so a path is written out only for what is found.
+fn find_unknown(value: &Value, schema: &Value, path: fmt::Arguments, found: &mut Vec<UnknownField>) {
     match value {
+        Value::Null => {}
+        _ if !is_known_value(value, schema) => {
+            let shown = value.to_string().chars().take(100).collect();
+            found.push(UnknownField { path: path.to_string(), value: Some(shown), is_dropped: false });
+        }
         Value::Array(items) => {
-            let mut index = 0;
-            items.retain_mut(|item| {
-                index += 1;
-                prune(item, &schema["items"], &format!("{path}[{}]", index - 1), found)
-            });
-            // A list of reasons that has lost one would cover too little, and no list covers all.
-            items.len() == index || !path.ends_with(".reasons")
+            let of_items = &schema["items"];
+            for (index, item) in items.iter().enumerate() {
+                find_unknown(item, of_items, format_args!("{path}[{index}]"), found);
+            }
         }
         Value::Object(fields) => {
-            let Some(known) = schema["properties"].as_object() else { return true };
-            // The fields of an open object are passed on as they are, and whoever does that checks their values.
-            let is_open = schema["x-kubernetes-preserve-unknown-fields"] == true;
+            let Some(known) = schema["properties"].as_object() else { return };
+            for (name, field) in fields {
+                match known.get(name) {
+                    None => found.push(UnknownField { path: format!("{path}.{name}"), value: None, is_dropped: false }),
+                    Some(_) if is_open(schema) => {}
+                    Some(inner) => find_unknown(field, inner, format_args!("{path}.{name}"), found),
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Removes the unknown values below this one, and returns whether what is left of it can stay. The value is that of the
+/// field with this `name`, or an item in it.
+fn prune(value: &mut Value, schema: &Value, name: &str) -> bool {
+    match value {
+        Value::Null => true,
+        _ if !is_known_value(value, schema) => false,
+        Value::Array(items) => {
+            let count = items.len();
+            items.retain_mut(|item| prune(item, &schema["items"], name));
+            // A list of reasons that has lost one would cover too little, and no list covers all.
+            items.len() == count || name != "reasons"
+        }
+        Value::Object(fields) if !is_open(schema) => {
             let is_required = |name: &str| schema["required"].as_array().is_some_and(|all| all.contains(&json!(name)));
             let mut is_whole = true;
             fields.retain(|name, field| {
-                let path = format!("{path}.{name}");
-                let Some(inner) = known.get(name) else {
-                    found.push(UnknownField { path, value: None, is_dropped: false });
-                    return true;
-                };
-                let stays = is_open || prune(field, inner, &path, found);
+                let stays = schema["properties"].get(name).is_none_or(|inner| prune(field, inner, name));
                 is_whole &= stays || !is_required(name);
                 stays
             });

@@ -30,7 +30,7 @@ fn new_host(snapshot: &Snapshot, pool: &Pool, labels: &Labels, offering: Offerin
     let attach_limits = pool.catalog.attach_limits(offering);
     let host = Host {
         name: name.into(),
-        labels: labels.into(),
+        labels,
         taints: pool.taints.clone(),
         allocatable: instance_type.allocatable.clone(),
         attach_limits,

@@ -27,7 +27,7 @@ fn cluster(workload: Value, capacity_type: CapacityType) -> Cluster {
     let machine = catalog.instance_type(id);
     for index in 0..cluster.snapshot.pods.len() {
         let name = format!("old-{index}");
-        let labels = Labels::from([(HOSTNAME.into(), name.clone())]).into();
+        let labels = Labels::from([(HOSTNAME.into(), name.clone())]);
         cluster.snapshot.hosts.push(Host { name, labels, allocatable: machine.allocatable.clone(), ..Host::default() });
         let price = catalog.offerings[id].price;
         let footprint =

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use joiner_api::{ProviderInfo, Time};
+use joiner_model::{Kind, KnownObjects};
 
 use crate::actions::catalogs::rebuild_overlays;
 use crate::actions::observe::{observe_change, observe_list, observe_removal, observe_watch};
@@ -105,6 +106,17 @@ impl Engine {
     /// Why the cloud cannot be used, if that is so for every class.
     pub fn cloud_problem(&self) -> Option<&str> {
         self.state.view().cloud_problem()
+    }
+
+    /// What a driver may use again as it lists the kind.
+    pub fn known_objects(&self, kind: Kind) -> KnownObjects {
+        let cluster = &self.state.cluster;
+        match kind {
+            Kind::Pod => KnownObjects::Pods(cluster.pods().clone()),
+            Kind::Node => KnownObjects::Nodes(cluster.nodes().clone()),
+            Kind::NodeClaim => KnownObjects::Claims(cluster.claims().clone()),
+            _ => KnownObjects::None,
+        }
     }
 
     pub fn gauges(&self, gauge: Gauges) {

@@ -109,7 +109,7 @@ fn assume_class(storage: &mut Storage, request: &VolumeRequest) {
 
 fn bind_claims(storage: &mut Storage, new_claims: &[Key]) {
     for (key, claim) in &storage.claims {
-        if let Some(volume) = storage.volumes.get_mut(&claim.volume.as_str().into()) {
+        if let Some(volume) = storage.volumes.get_mut(claim.volume.as_str()) {
             volume.claim.get_or_insert(key.clone());
         }
     }

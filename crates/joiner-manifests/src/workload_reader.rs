@@ -128,7 +128,7 @@ impl Reader {
                     .insert(format!("RuntimeClass {name} is not among the manifests, so its overhead is not counted."));
             }
         }
-        if !self.found.supporting.namespaces.contains_key(&key.namespace().into()) {
+        if !self.found.supporting.namespaces.contains_key(key.namespace()) {
             self.add_other(Kind::Namespace, json!({"metadata": {"name": key.namespace()}}))?;
         }
         let ranges = self.found.supporting.limit_ranges_in(key.namespace()).filter(|_| !is_admitted);

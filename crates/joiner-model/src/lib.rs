@@ -15,6 +15,7 @@ mod decode;
 mod devices;
 pub mod digest;
 mod exposure;
+mod known;
 pub mod limits;
 mod node;
 mod object;
@@ -35,6 +36,7 @@ pub use catalog::{
 pub use decode::{Decoder, DefaultSpreads, Unreadable};
 pub use devices::{Allocator, ClaimRef, DeviceClaim, DeviceFit, DeviceProblem, DeviceTemplates, Devices, Grant};
 pub use exposure::{Exposure, Replica};
+pub use known::KnownObjects;
 pub use node::{Node, is_ephemeral};
 pub use object::{Features, Key, Kind, Object};
 pub use plan::{Placement, Plan, PlannedNode};

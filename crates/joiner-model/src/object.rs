@@ -1,6 +1,7 @@
 //! Names and wraps the objects that Joiner reads: a [`Kind`] and a [`Key`] identify one, and an [`Object`] is what
 //! `decode` makes of it.
 
+use std::borrow::Borrow;
 use std::fmt;
 use std::sync::Arc;
 
@@ -30,6 +31,13 @@ impl Key {
 
     pub fn name(&self) -> &str {
         self.0.split_once('/').map_or(&self.0, |(_, name)| name)
+    }
+}
+
+/// A map by key can then be asked for a plain name, which takes no allocation.
+impl Borrow<str> for Key {
+    fn borrow(&self) -> &str {
+        &self.0
     }
 }
 

@@ -10,7 +10,7 @@ use fixedbitset::FixedBitSet;
 use joiner_api::{Labels, NodePool, Requirement, Taint, keys};
 
 use crate::limits::{Commitment, Mix};
-use crate::{Catalog, Devices, Key, Node, Pod, Resources, Storage};
+use crate::{Catalog, Devices, Key, Pod, Resources, Storage};
 
 /// Everything that one scheduling decision depends on.
 #[derive(Clone, Debug, Default)]
@@ -60,7 +60,7 @@ pub struct NodeChoice {
 #[derive(Clone, Debug, Default)]
 pub struct Host {
     pub name: String,
-    pub labels: HostLabels,
+    pub labels: Labels,
     /// The taints that it will keep.
     pub taints: Vec<Taint>,
     pub allocatable: Resources,
@@ -72,42 +72,6 @@ pub struct Host {
     pub closed: bool,
     /// Whether the node is so new that its local volumes and its storage capacity may not be published yet.
     pub is_new: bool,
-}
-
-/// A node's labels until they are changed, and only then a copy. Copies would be most of a snapshot's cost.
-#[derive(Clone, Debug, Default)]
-pub struct HostLabels {
-    node: Option<Arc<Node>>,
-    own: Labels,
-}
-
-impl From<Labels> for HostLabels {
-    fn from(own: Labels) -> Self {
-        Self { node: None, own }
-    }
-}
-
-impl From<&Arc<Node>> for HostLabels {
-    fn from(node: &Arc<Node>) -> Self {
-        Self { node: Some(node.clone()), own: Labels::new() }
-    }
-}
-
-impl std::ops::Deref for HostLabels {
-    type Target = Labels;
-
-    fn deref(&self) -> &Labels {
-        self.node.as_ref().map_or(&self.own, |node| &node.metadata.labels)
-    }
-}
-
-impl std::ops::DerefMut for HostLabels {
-    fn deref_mut(&mut self) -> &mut Labels {
-        if let Some(node) = self.node.take() {
-            self.own.clone_from(&node.metadata.labels);
-        }
-        &mut self.own
-    }
 }
 
 /// A NodePool that can launch now.
@@ -193,6 +157,6 @@ impl Snapshot {
 
     pub fn namespace_labels(&self, namespace: &str) -> &Labels {
         static NONE: Labels = Labels::new();
-        self.namespaces.get(&namespace.into()).unwrap_or(&NONE)
+        self.namespaces.get(namespace).unwrap_or(&NONE)
     }
 }

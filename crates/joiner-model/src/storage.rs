@@ -203,7 +203,7 @@ impl Storage {
     /// The class of a request, with its name. Of several default classes, Kubernetes takes the newest.
     pub fn class_of(&self, request: &VolumeRequest) -> Option<(&str, &StorageClass)> {
         let (key, class) = match &request.class {
-            Some(name) => self.classes.get_key_value(&name.as_str().into())?,
+            Some(name) => self.classes.get_key_value(name.as_str())?,
             None => {
                 let defaults = self.classes.iter().filter(|(_, class)| class.is_default);
                 defaults.min_by_key(|(_, class)| Reverse(class.created))?
@@ -240,8 +240,8 @@ impl Storage {
 
     /// What has been published of the class's capacity, or `None` if its driver publishes nothing.
     pub fn capacities_of(&self, class: &str) -> Option<Vec<&StorageCapacity>> {
-        let driver = &self.classes.get(&class.into())?.driver;
-        let is_published = self.drivers.get(&driver.as_str().into()) == Some(&true);
+        let driver = &self.classes.get(class)?.driver;
+        let is_published = self.drivers.get(driver.as_str()) == Some(&true);
         is_published.then(|| self.capacities.values().filter(|capacity| capacity.class == class).collect())
     }
 
@@ -265,7 +265,7 @@ impl Storage {
                 (VolumeSource::Provisioned(unbound), class.nodes.as_ref(), Some(class.driver.as_str()))
             }
         } else {
-            let volume = self.volumes.get(&claim.volume.as_str().into()).filter(|volume| !volume.is_deleting);
+            let volume = self.volumes.get(claim.volume.as_str()).filter(|volume| !volume.is_deleting);
             let volume = volume.ok_or(VolumeProblem::VolumeMissing)?;
             if !claim.is_bound {
                 return Err(VolumeProblem::NotBound);

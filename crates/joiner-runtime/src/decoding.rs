@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use joiner_model::{Decoder, Key, Kind, Object};
+use joiner_model::{Decoder, Key, Kind, KnownObjects, Object};
 
 use crate::{Api, ApiError};
 
@@ -19,9 +19,20 @@ impl SharedDecoder {
 
     /// Returns the objects, and the version to watch from.
     pub async fn list(&self, api: &Api, kind: Kind, query: &str) -> Result<(Vec<(Key, Object)>, String), ApiError> {
+        self.list_reusing(api, kind, query, &KnownObjects::None).await
+    }
+
+    /// Works like [`Self::list`], and keeps no second copy of what is `known`.
+    pub async fn list_reusing(
+        &self,
+        api: &Api,
+        kind: Kind,
+        query: &str,
+        known: &KnownObjects,
+    ) -> Result<(Vec<(Key, Object)>, String), ApiError> {
         let mut objects = Vec::new();
         let each = |item: &str| {
-            objects.push(self.decode(kind, item.as_bytes())?);
+            objects.push(known.reuse(self.decode(kind, item.as_bytes())?));
             Ok(())
         };
         let version = api.list(&Api::path(kind, None), query, each).await?;

@@ -206,6 +206,7 @@ impl Running {
             match change {
                 Change::Input(input) => self.engine.handle(now, input),
                 Change::WatchProblem(kind, problem) => self.health.set_watch_problem(kind, problem),
+                Change::Relist(kind, reply) => _ = reply.send(self.engine.known_objects(kind)),
                 Change::Scrape(reply) => {
                     let mut page = Page::default();
                     self.engine.gauges(&mut |name, labels, value| {

@@ -36,7 +36,7 @@ impl Scheduler {
         let Some(node) = node else { return drop(self.hosts.remove(name)) };
         let host = self.hosts.entry(name.into()).or_default();
         host.name = name.into();
-        host.labels = node.into();
+        host.labels = node.metadata.labels.clone();
         host.taints = node.taints.clone();
         host.allocatable = node.allocatable.clone();
         // A cordon keeps out the pods that do not tolerate this taint, even before the node has it.

@@ -52,10 +52,10 @@ pub fn manifests(documents: &[Value]) -> Manifests {
 pub fn snapshot_of(all: &Manifests, catalog_for: impl Fn(&NodePool) -> Arc<Catalog>) -> Snapshot {
     let host = |node: &Arc<Node>| Host {
         name: node.metadata.name.clone(),
-        labels: node.into(),
+        labels: node.metadata.labels.clone(),
         taints: node.taints.clone(),
         allocatable: node.allocatable.clone(),
-        attach_limits: all.supporting.attach_limits.get(&(&node.metadata).into()).cloned().unwrap_or_default(),
+        attach_limits: all.supporting.attach_limits.get(node.metadata.name.as_str()).cloned().unwrap_or_default(),
         pods: all.pods.iter().filter(|pod| pod.node.as_deref() == Some(&node.metadata.name)).cloned().collect(),
         closed: node.cordoned || node.metadata.is_deleting(),
         is_new: false,

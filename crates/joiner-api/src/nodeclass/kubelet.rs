@@ -146,7 +146,8 @@ impl Kubelet {
                 }
             }
         }
-        let signals = |map: &Option<Labels>| map.iter().flat_map(Labels::keys).cloned().collect::<Vec<String>>();
+        let signals =
+            |map: &Option<Labels>| map.iter().flat_map(|labels| labels.keys()).cloned().collect::<Vec<String>>();
         let (soft, periods) = (signals(&self.eviction_soft), signals(&self.eviction_soft_grace_period));
         for (field, used) in [("evictionHard", &signals(&self.eviction_hard)), ("evictionSoft", &soft)] {
             for signal in used.iter().filter(|signal| !SIGNALS.contains(&signal.as_str())) {

@@ -1,5 +1,8 @@
 //! Bottlerocket: the user's own TOML settings, with the cluster's written over them.
 
+use std::collections::BTreeMap;
+
+use joiner_api::Labels;
 use joiner_api::nodeclass::ClassSpec;
 use toml::{Table, Value};
 
@@ -73,6 +76,7 @@ pub fn render(own: &str, spec: &ClassSpec, node: &Bootstrap) -> Result<String, S
         taints.entry(taint.key).or_default().push(format!("{}:{}", taint.value, taint.effect));
     }
     let percent = |value: Option<i32>| value.map(|value| value.to_string().into());
+    let as_table = |map: Labels| Value::from(BTreeMap::from_iter(map));
     let fields: [(&str, Option<Value>); 15] = [
         ("cluster-name", Some(node.cluster_name.into())),
         ("api-server", Some(node.endpoint.into())),
@@ -80,11 +84,11 @@ pub fn render(own: &str, spec: &ClassSpec, node: &Bootstrap) -> Result<String, S
         ("max-pods", Some(node.sizing.max_pods.into())),
         ("cluster-dns-ip", resolvers),
         ("node-taints", Some(taints.into())),
-        ("system-reserved", kubelet.system_reserved.map(Into::into)),
-        ("kube-reserved", kubelet.kube_reserved.map(Into::into)),
-        ("eviction-hard", kubelet.eviction_hard.map(Into::into)),
-        ("eviction-soft", kubelet.eviction_soft.map(Into::into)),
-        ("eviction-soft-grace-period", kubelet.eviction_soft_grace_period.map(Into::into)),
+        ("system-reserved", kubelet.system_reserved.map(as_table)),
+        ("kube-reserved", kubelet.kube_reserved.map(as_table)),
+        ("eviction-hard", kubelet.eviction_hard.map(as_table)),
+        ("eviction-soft", kubelet.eviction_soft.map(as_table)),
+        ("eviction-soft-grace-period", kubelet.eviction_soft_grace_period.map(as_table)),
         ("eviction-max-pod-grace-period", kubelet.eviction_max_pod_grace_period.map(Into::into)),
         ("image-gc-high-threshold-percent", percent(kubelet.image_gc_high_threshold_percent)),
         ("image-gc-low-threshold-percent", percent(kubelet.image_gc_low_threshold_percent)),

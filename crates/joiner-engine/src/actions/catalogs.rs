@@ -43,7 +43,7 @@ pub fn rebuild_overlays(state: &mut State, out: &mut Outbox) {
 /// Clears each pool's state of whatever an edit of the pool or its class may have cured.
 pub fn refresh_pool_states(state: &mut State, out: &mut Outbox) {
     for (key, pool) in state.cluster.pools() {
-        let class = state.cluster.classes().get(&pool.class_ref().name.as_str().into());
+        let class = state.cluster.classes().get(pool.class_ref().name.as_str());
         let class_generation = class.map_or(0, |class| class.metadata.generation);
         let pool_state = state.supply.pool_mut(key.name());
         // The offerings that were stored as interrupted need their timer.

@@ -53,7 +53,7 @@ pub fn draft_annotated_claim(
         ..Meta::default()
     };
     let spec = ClaimSpec {
-        requirements: node.requirements.clone(),
+        requirements: Arc::new(node.requirements.clone()),
         node_class_ref: pool.class_ref().clone(),
         taints: template.taints().to_vec(),
         startup_taints: template.startup_taints().to_vec(),
@@ -81,7 +81,7 @@ fn unused_name(pool: &str, cluster: &Cluster, rng: &mut fastrand::Rng) -> String
     loop {
         let suffix: String = (0..5).map(|_| char::from(NAME_LETTERS[rng.usize(..NAME_LETTERS.len())])).collect();
         let name = format!("{}-{suffix}", prefix.trim_end_matches('.'));
-        if !cluster.claims().contains_key(&name.as_str().into()) {
+        if !cluster.claims().contains_key(name.as_str()) {
             return name;
         }
     }

@@ -177,7 +177,7 @@ impl Preview {
 
     /// Whether the claim is only one that the preview would launch.
     pub fn has_drafted(&self, claim: &NodeClaim) -> bool {
-        !self.given_claims.contains(&(&claim.metadata).into())
+        !self.given_claims.contains(&Key::from(&claim.metadata))
     }
 
     pub fn now(&self) -> Time {

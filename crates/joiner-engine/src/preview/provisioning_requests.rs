@@ -97,7 +97,7 @@ impl Preview {
 
     fn outcome_of_plan(&self, request: &ProvisioningRequest, plan: &Plan) -> RequestOutcome {
         let view = self.state.view();
-        let booking = view.in_flight.bookings.get(&(&request.metadata).into());
+        let booking = view.in_flight.bookings.get(&Key::from(&request.metadata));
         let unready = booking.map_or(0, |booking| view.unready_hosts(booking));
         if let RequestStage::Booked { since } = RequestStage::of(request) {
             RequestOutcome::Booked { until: since + BOOKING_TIME }

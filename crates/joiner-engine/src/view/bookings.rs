@@ -123,7 +123,7 @@ impl<'a> View<'a> {
                 continue;
             };
             self.overlook_new_taints(&mut host);
-            let from_claim = || Some(planned_sets(self.cluster.claims().get(&name.as_str().into())?, sets, &left));
+            let from_claim = || Some(planned_sets(self.cluster.claims().get(name.as_str())?, sets, &left));
             let others = self.in_flight.bookings.on(&name).filter(|(other, _)| **other != key).map(|(_, pod)| pod);
             let to_come = daemons.iter().filter(|daemon| host.is_new && host.awaits(daemon));
             let mut load: Resources = host.pods.iter().chain(others).chain(to_come).map(|pod| &pod.spec.requests).sum();
@@ -144,7 +144,7 @@ impl<'a> View<'a> {
 
     /// The host that has this name in a booking, with no booked room on it.
     fn bookable_host(&self, name: &str) -> Option<Host> {
-        match self.cluster.claims().get(&name.into()) {
+        match self.cluster.claims().get(name) {
             Some(claim) => self.host_of_claim(claim),
             None => self.cluster.node_named(name).map(|node| self.host_of_node(node)),
         }
@@ -165,7 +165,7 @@ impl<'a> View<'a> {
     /// How many of the booking's hosts could not take their pods now, even if they were opened.
     pub fn unready_hosts(&self, booking: &Booking) -> usize {
         let is_ready = |name: &str, sets: &[usize]| {
-            let is_initialized = self.cluster.claims().get(&name.into()).is_none_or(|claim| claim.is_initialized());
+            let is_initialized = self.cluster.claims().get(name).is_none_or(|claim| claim.is_initialized());
             let Some(host) = self.bookable_host(name).filter(|_| is_initialized) else { return false };
             self.cluster.node_named(&host.name).is_some_and(|node| node.ready)
                 && sets.iter().all(|set| host.admits(&booking.pod_sets()[*set].pod))

@@ -74,7 +74,7 @@ impl<'a> View<'a> {
             message: format!("{} {name} {what}", self.class_kind()),
             is_pending: false,
         };
-        let Some(class) = self.cluster.classes().get(&name.into()) else {
+        let Some(class) = self.cluster.classes().get(name) else {
             return Err(unusable("NodeClassNotFound", "does not exist"));
         };
         if class.metadata.is_deleting() {

@@ -145,16 +145,10 @@ impl<'a> View<'a> {
         let preempting = self.in_flight.nominations.preempting(name).filter_map(|key| self.cluster.pods().get(key));
         Host {
             name: name.clone(),
-            labels: node.into(),
+            labels: node.metadata.labels.clone(),
             taints,
             allocatable: node.allocatable.clone(),
-            attach_limits: self
-                .cluster
-                .supporting()
-                .attach_limits
-                .get(&name.as_str().into())
-                .cloned()
-                .unwrap_or_default(),
+            attach_limits: self.cluster.supporting().attach_limits.get(name.as_str()).cloned().unwrap_or_default(),
             pods: self.cluster.pods_on(name).filter(stays).chain(preempting).cloned().collect(),
             closed: is_leaving || self.cluster.unreadable_on(Kind::Pod, name).next().is_some(),
             is_new: false,
@@ -219,9 +213,9 @@ impl<'a> View<'a> {
     }
 
     pub fn claim_of_host(&self, host: &str) -> Option<&'a Arc<NodeClaim>> {
-        match self.cluster.nodes().get(&host.into()) {
+        match self.cluster.nodes().get(host) {
             Some(node) => self.cluster.claim_of(node),
-            None => self.cluster.claims().get(&host.into()),
+            None => self.cluster.claims().get(host),
         }
     }
 }

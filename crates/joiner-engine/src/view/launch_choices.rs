@@ -147,7 +147,7 @@ impl View<'_> {
         if has_old_template || pool.metadata.is_deleting() {
             Some("its NodePool's template has changed")
         } else if !tests.iter().all(|test| catalog.decides(&test.key) || test.matches(&meta.labels))
-            || catalog.meeting(tests.iter().chain(&claim.spec.requirements)).is_clear()
+            || catalog.meeting(tests.iter().chain(claim.spec.requirements.iter())).is_clear()
         {
             Some("no instance type meets both its requirements and its NodePool's")
         } else {
@@ -215,7 +215,7 @@ impl View<'_> {
     /// What a machine will have for this claim. An optional resource is there only if someone asked for it.
     pub fn as_launched(&self, claim: &NodeClaim, amounts: &Resources) -> Resources {
         let provider = self.provider();
-        let class = self.cluster.classes().get(&class_name(claim).into());
+        let class = self.cluster.classes().get(class_name(claim));
         let mut amounts = amounts.clone();
         for name in provider.optional_resources {
             let is_provided = class.is_some_and(|class| (provider.class_provides)(class, name));

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use joiner_api::{NodeClaim, NodePool};
 use joiner_model::limits::{CLUSTER_PRICE, Footprint};
-use joiner_model::{Resources, limits};
+use joiner_model::{Key, Resources, limits};
 
 use crate::names;
 use crate::objects::claims::is_draft;
@@ -104,7 +104,7 @@ impl View<'_> {
     /// Whether one of the removal's replacements would be excess if its claims stayed.
     pub fn would_overshoot(&self, removal: &Removal) -> bool {
         let excess =
-            self.excess_claims(|claim| self.is_staying(claim) || removal.claims.contains(&(&claim.metadata).into()));
-        excess.iter().any(|each| removal.replacements.contains(&(&each.claim.metadata).into()))
+            self.excess_claims(|claim| self.is_staying(claim) || removal.claims.contains(&Key::from(&claim.metadata)));
+        excess.iter().any(|each| removal.replacements.contains(&Key::from(&each.claim.metadata)))
     }
 }

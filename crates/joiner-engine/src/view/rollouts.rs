@@ -160,7 +160,7 @@ impl<'a> View<'a> {
     }
 
     fn permit_for_old(&self, claim: &NodeClaim) -> Option<&'a Permit> {
-        self.in_flight.rollouts.permit(claim.pool()).filter(|permit| permit.old.contains(&(&claim.metadata).into()))
+        self.in_flight.rollouts.permit(claim.pool()).filter(|permit| permit.old.contains(&Key::from(&claim.metadata)))
     }
 
     /// Whether a halted rollout keeps the claim even if it is empty, as a place that pods are known to work in.

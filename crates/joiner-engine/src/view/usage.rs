@@ -65,7 +65,10 @@ impl<'a> View<'a> {
 
     /// The claim's price, less its discount.
     pub fn bill_of(&self, claim: &NodeClaim, coverage: &Coverage) -> Option<f64> {
-        Some(self.price_of(claim)? - coverage.by_claim.get(&(&claim.metadata).into()).map_or(0.0, |cover| cover.rebate))
+        Some(
+            self.price_of(claim)?
+                - coverage.by_claim.get(&Key::from(&claim.metadata)).map_or(0.0, |cover| cover.rebate),
+        )
     }
 
     /// Returns what the claim counts for against limits. An unlaunched claim counts as the largest and the most
@@ -84,7 +87,7 @@ impl<'a> View<'a> {
         let mut worst = Footprint::default();
         let Some(catalog) = self.catalog_of(claim) else { return worst };
         let max_price = max_price(claim).unwrap_or(f64::MAX);
-        for id in catalog.meeting(&claim.spec.requirements).ones() {
+        for id in catalog.meeting(claim.spec.requirements.iter()).ones() {
             worst.capacity.raise_to(&catalog.instance_type(id).capacity);
             worst.price = worst.price.max(catalog.offerings[id].price.min(max_price));
             worst.is_spot |= catalog.offerings[id].capacity_type == CapacityType::Spot;

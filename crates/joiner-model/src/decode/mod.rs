@@ -7,31 +7,40 @@ mod devices;
 mod others;
 mod pod;
 mod requests;
+mod shared;
 mod storage;
 mod terms;
 mod unreadable;
 
-use std::hash::Hash;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_api::unknown::{read_tolerantly, read_with_path};
-use joiner_api::{CapacityBuffer, Labels, NodeClaim, NodeOverlay, NodePool, ProvisioningRequest, crd};
-use rustc_hash::FxHashSet;
+use joiner_api::{
+    CapacityBuffer, Labels, NodeClaim, NodeOverlay, NodePool, ProvisioningRequest, Quantity, Requirement, crd,
+};
+
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 pub use self::default_spreads::DefaultSpreads;
 pub(crate) use self::requests::PodResources;
+use self::shared::Shared;
 pub use self::unreadable::Unreadable;
 use crate::{Key, Kind, LimitRange, Object, Owner, Pod, PodMetricsInfo, SchedulingSpec};
 
-/// Decodes objects, and lets the pods of one workload share their spec and labels.
+/// Decodes objects, and lets them share what they have in common, such as the spec and labels of a workload's pods.
 #[derive(Default)]
 pub struct Decoder {
     specs: Shared<SchedulingSpec>,
     labels: Shared<Labels>,
     metrics_info: Shared<PodMetricsInfo>,
+    /// The names of pods' nodes and owners.
+    names: Shared<str>,
+    claim_labels: Shared<BTreeMap<String, String>>,
+    claim_amounts: Shared<BTreeMap<String, Quantity>>,
+    claim_requirements: Shared<Vec<Requirement>>,
 }
 
 impl Decoder {
@@ -67,7 +76,7 @@ impl Decoder {
             Kind::ResourceClaimTemplate => devices::claim_template(source)?,
             Kind::ResourceSlice => devices::slice(source)?,
             Kind::NodeClaim => {
-                let claim: NodeClaim = custom_resource(source, crd::claim_schema())?;
+                let claim = self.share_parts(custom_resource(source, crd::claim_schema())?);
                 ((&claim.metadata).into(), Object::Claim(Arc::new(claim)))
             }
             Kind::NodePool => {
@@ -92,6 +101,15 @@ impl Decoder {
         })
     }
 
+    fn share_parts(&mut self, mut claim: NodeClaim) -> NodeClaim {
+        claim.metadata.labels.share_through(|entries| self.claim_labels.share(entries));
+        claim.spec.requirements = self.claim_requirements.share(claim.spec.requirements);
+        for amounts in [&mut claim.status.capacity, &mut claim.status.allocatable] {
+            amounts.share_through(|entries| self.claim_amounts.share(entries));
+        }
+        claim
+    }
+
     /// Decodes a pod that has not passed admission, with the defaults that its namespace's `ranges` would give it.
     pub fn pod<'de, 'a, D: Deserializer<'de>>(
         &mut self,
@@ -105,34 +123,6 @@ impl Decoder {
 /// Reads an object that may have the fields and values of a newer Karpenter. An error names its field.
 fn custom_resource<'de, D: Deserializer<'de>, T: DeserializeOwned>(source: D, schema: &Value) -> Result<T, D::Error> {
     read_tolerantly(Value::deserialize(source)?, schema, read_with_path).map_err(D::Error::custom)
-}
-
-/// One copy of each distinct value that is still in use.
-#[derive(Clone, Debug)]
-struct Shared<T> {
-    values: FxHashSet<Arc<T>>,
-    sweep_at: usize,
-}
-
-impl<T> Default for Shared<T> {
-    fn default() -> Self {
-        Self { values: FxHashSet::default(), sweep_at: 0 }
-    }
-}
-
-impl<T: Eq + Hash> Shared<T> {
-    fn share(&mut self, value: T) -> Arc<T> {
-        if let Some(known) = self.values.get(&value) {
-            return known.clone();
-        }
-        if self.values.len() >= self.sweep_at {
-            self.values.retain(|known| Arc::strong_count(known) > 1);
-            self.sweep_at = 2 * self.values.len() + 64;
-        }
-        let value = Arc::new(value);
-        self.values.insert(value.clone());
-        value
-    }
 }
 
 /// Reads `null` as the default, because the API server writes some empty lists that way.

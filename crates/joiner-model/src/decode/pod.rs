@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::requests::{PodResources, Requirements, Role};
 use super::storage::WireClaim;
 use super::terms::{WireNodeAffinity, WirePodAffinity, WireSpread};
-use super::{Decoder, WireCondition, condition};
+use super::{Decoder, Shared, WireCondition, condition};
 use crate::{
     ClaimRef, EphemeralVolume, HostPort, Key, LimitRange, Owner, Phase, Pod, PodMetricsInfo, PodTemplate, Release,
     Resources, SchedulingSpec, Surge, Toleration,
@@ -251,11 +251,12 @@ impl WirePod {
         }
         volumes.sort();
         volumes.dedup();
-        let named = |name: String| (!name.is_empty()).then(|| name.into());
+        let owner = owner(&meta, &mut decoder.names);
+        let mut named = |name: String| (!name.is_empty()).then(|| decoder.names.share(name));
         Pod {
             key: Key::from(&meta),
             created: meta.created(),
-            owner: owner(&meta),
+            owner,
             spec: decoder.specs.share(shared),
             volumes,
             ephemeral_volumes: ephemeral_volumes.into(),
@@ -310,12 +311,12 @@ fn could_have_left(meta: &Meta, set: &str) -> bool {
     keys::is_object_name(set) && meta.name.starts_with(&prefix) && !is_controlled
 }
 
-fn owner(meta: &Meta) -> Owner {
+fn owner(meta: &Meta, names: &mut Shared<str>) -> Owner {
     let known =
         meta.owner_references.iter().find_map(|owner| match (owner.api_version.as_str(), owner.kind.as_str()) {
-            ("apps/v1", "DaemonSet") => Some(Owner::DaemonSet(owner.name.as_str().into())),
+            ("apps/v1", "DaemonSet") => Some(Owner::DaemonSet(names.share(owner.name.as_str()))),
             ("apps/v1", "StatefulSet") => Some(Owner::StatefulSet),
-            ("apps/v1", "ReplicaSet") => Some(Owner::ReplicaSet(owner.name.as_str().into())),
+            ("apps/v1", "ReplicaSet") => Some(Owner::ReplicaSet(names.share(owner.name.as_str()))),
             ("v1", "Node") => Some(Owner::Node),
             _ => None,
         });

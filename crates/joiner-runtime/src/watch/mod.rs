@@ -19,6 +19,9 @@
 //!
 //! Its `Init` event could stand in for [`Input::Listing`].
 
+use joiner_model::KnownObjects;
+use tokio::sync::oneshot;
+
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -47,8 +50,10 @@ pub enum Change {
     Input(Input),
     /// Why a kind cannot be followed, or `None` once it can.
     WatchProblem(Kind, Option<String>),
+    /// A request for the objects that the receiver has of a kind, before that is listed again. It need not be answered.
+    Relist(Kind, oneshot::Sender<KnownObjects>),
     /// A request for the engine's gauges.
-    Scrape(tokio::sync::oneshot::Sender<crate::metrics::Page>),
+    Scrape(oneshot::Sender<crate::metrics::Page>),
 }
 
 /// Follows one kind until the receiver is dropped.
@@ -181,9 +186,16 @@ impl Watcher {
         Ok(())
     }
 
+    async fn known_objects(&self) -> KnownObjects {
+        let (reply, answer) = oneshot::channel();
+        self.send(Change::Relist(self.kind, reply)).await;
+        answer.await.unwrap_or_default()
+    }
+
     async fn list(&mut self) -> Result<(), ApiError> {
+        let known = if self.has_listed { self.known_objects().await } else { KnownObjects::None };
         self.tell_engine(Input::Listing(self.kind)).await;
-        let (objects, version) = self.decoder.list(&self.api, self.kind, "").await?;
+        let (objects, version) = self.decoder.list_reusing(&self.api, self.kind, "", &known).await?;
         self.tell_engine(Input::Listed(self.kind, objects)).await;
         self.version = Some(version);
         self.has_listed = true;

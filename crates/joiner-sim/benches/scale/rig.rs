@@ -10,7 +10,7 @@ use joiner_api::{Ec2NodeClass, Time};
 use joiner_ec2::{Provider, ProviderSettings};
 use joiner_engine::cloud::Cloud;
 use joiner_engine::{Effect, Engine, Input, KubeCall, KubeReply, Reply, RequestId, Settings, SolverJob};
-use joiner_model::{Decoder, Features, Key, Kind, Object};
+use joiner_model::{Decoder, Features, Key, Kind, KnownObjects, Object};
 use joiner_sim::{FakeAws, NodeFaults, node_manifest};
 use joiner_testkit::{REGION, With, general_pool, test};
 use serde_json::{Value, json};
@@ -103,7 +103,9 @@ impl Rig {
     pub fn relist(&mut self) {
         for kind in Features::ALL.kinds(&AWS) {
             self.handle(Input::Listing(kind));
-            let objects = self.list(kind, None);
+            let known = self.timed(|rig| rig.engine.known_objects(kind));
+            let objects = self.list(kind, None, &known);
+            drop(known);
             self.handle(Input::Listed(kind, objects));
         }
     }
@@ -133,9 +135,15 @@ impl Rig {
         self.timed(|rig| rig.decoder.decode(kind, &mut serde_json::Deserializer::from_str(text)).expect("it is valid"))
     }
 
-    fn list(&mut self, kind: Kind, node: Option<&Key>) -> Vec<(Key, Object)> {
+    fn list(&mut self, kind: Kind, node: Option<&Key>, known: &KnownObjects) -> Vec<(Key, Object)> {
         let keys = self.world.keys(kind, node);
-        keys.iter().filter_map(|key| self.world.text(kind, key).map(|text| self.decode(kind, &text))).collect()
+        let mut objects = Vec::new();
+        for key in &keys {
+            let Some(text) = self.world.text(kind, key) else { continue };
+            let listed = self.decode(kind, &text);
+            objects.push(self.timed(|_| known.reuse(listed)));
+        }
+        objects
     }
 
     fn after(&mut self, delay: Duration, event: Event) {
@@ -220,7 +228,9 @@ impl Rig {
     fn answer(&mut self, call: KubeCall) -> KubeReply {
         let rejected = |code: u16| KubeReply::Rejected { code, message: String::new() };
         let (kind, key, patch) = match call {
-            KubeCall::List { kind, node } => return KubeReply::Done(self.list(kind, node.as_ref())),
+            KubeCall::List { kind, node } => {
+                return KubeReply::Done(self.list(kind, node.as_ref(), &KnownObjects::None));
+            }
             KubeCall::Evict { key, .. } => {
                 let Some(service) = self.world.remove_pod(&key) else { return rejected(404) };
                 self.evictions += 1;

@@ -111,13 +111,8 @@ impl<'a> Supply<'a> {
         let mut allocatable = machine.allocatable.clone();
         allocatable.cpu -= node_faults.static_pod_cpu.unwrap_or(0);
         allocatable.memory -= (machine.capacity.memory as f64 * 2.0 * node_faults.lost_memory) as i64;
-        let mut host = Host {
-            name: "new".into(),
-            labels: labels.into(),
-            taints: self.pool.taints.clone(),
-            allocatable,
-            ..Host::default()
-        };
+        let mut host =
+            Host { name: "new".into(), labels, taints: self.pool.taints.clone(), allocatable, ..Host::default() };
         host.pods = world.daemons.iter().filter(|daemon| host.admits(daemon)).cloned().collect();
         host
     }

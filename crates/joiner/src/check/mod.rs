@@ -11,6 +11,7 @@ use std::process::ExitCode;
 use clap::{Args, ValueEnum};
 use joiner_engine::Preview;
 use joiner_manifests::ReaderOptions;
+use joiner_model::Key;
 use joiner_runtime::terminal::ClusterFlags;
 use serde::Serialize;
 
@@ -186,7 +187,7 @@ fn judge(comparison: Comparison, unchecked: Vec<String>, scene: &Scene) -> anyho
     let mut breakage = deleted_namespaces;
     breakage.extend(breakage::find(&old, &new, Some(&head.settled)));
     let effects = other_effects(old.preview, new.preview, &changes);
-    let is_drifted = |side: &Side, key| {
+    let is_drifted = |side: &Side, key: &Key| {
         side.preview.cluster().claims().get(key).is_some_and(|claim| claim.status.conditions.is_true("Drifted"))
     };
     let claims =

@@ -96,7 +96,7 @@ pub fn explain(preview: &mut Preview, activity: &Activity, node: &Node) -> Expla
     preview.carry_out(&snapshot, &joiner_solver::solve(&snapshot, preview.options()));
     let disruption_preview = preview.disruption_preview();
     let is_static =
-        preview.cluster().pools().get(&row.node_pool.as_str().into()).is_some_and(|pool| pool.spec.replicas.is_some());
+        preview.cluster().pools().get(row.node_pool.as_str()).is_some_and(|pool| pool.spec.replicas.is_some());
     let (code, blocker) = match &disruption_preview.verdicts[name] {
         NodeVerdict::Stays(blocker) => {
             lines.push(Line::new(Tone::Bad, sentence(format!("Held: {blocker}"))));

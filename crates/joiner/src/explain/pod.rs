@@ -65,7 +65,7 @@ pub fn explain(
     Ok(match plan.placements[index] {
         Placement::Refused(refusal) => refused(preview, &snapshot, index, &plan.refusals[refusal]),
         Placement::New(node) => {
-            let pool = cluster.pools().get(&snapshot.pools[plan.nodes[node].pool].name.as_str().into());
+            let pool = cluster.pools().get(snapshot.pools[plan.nodes[node].pool].name.as_str());
             let obstacles = pool.map(|pool| activity.obstacles(preview, pool)).unwrap_or_default();
             let causes: Vec<Line> =
                 obstacles.into_iter().map(|text| Line::new(Tone::Bad, text)).chain(events).collect();

@@ -115,7 +115,7 @@ fn limits_below_use(before: &Preview, after: &Preview) -> Vec<Breakage> {
 /// A workload that ends up wholly on the nodes of no pool, such as a managed node group's, needs no new node.
 fn stranded_workloads(before: &Side, after: &Side, settled: Option<&Settled>) -> Vec<Breakage> {
     let is_foreign = |node: &str| {
-        after.preview.cluster().nodes().get(&node.into()).is_some_and(|node| node.metadata.label(keys::POOL).is_none())
+        after.preview.cluster().nodes().get(node).is_some_and(|node| node.metadata.label(keys::POOL).is_none())
     };
     let pods = settled.iter().flat_map(|settled| &settled.pods);
     let (elsewhere, in_pools): (Vec<_>, Vec<_>) = pods.partition(|pod| pod.node.as_deref().is_some_and(is_foreign));

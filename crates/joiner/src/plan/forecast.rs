@@ -148,8 +148,7 @@ impl Move {
         let snapshot = &disruption_preview.input.snapshot;
         let removed = || found.removes.iter().map(|index| &input.candidates[*index]);
         let launched: f64 = found.launches.iter().map(|node| node.price).sum();
-        let nodes =
-            removed().filter_map(|each| preview.cluster().nodes().get(&snapshot.hosts[each.host].name.as_str().into()));
+        let nodes = removed().filter_map(|each| preview.cluster().nodes().get(snapshot.hosts[each.host].name.as_str()));
         let billed: f64 = nodes.filter_map(|node| preview.price(node)).sum();
         let real = removed().flat_map(|each| &each.pods).filter(|pod| !snapshot.pods[**pod].is_buffer_unit());
         Self {

@@ -108,7 +108,12 @@ impl Layout {
         node.metadata.labels.insert(AWS.class.label.into(), claim.spec.node_class_ref.name.clone());
         Arc::make_mut(&mut claim).status.capacity = node.capacity.quantities();
         let node = Arc::new(node);
-        let host = Host { name: name.clone(), labels: (&node).into(), taints: node.taints.clone(), ..Host::default() };
+        let host = Host {
+            name: name.clone(),
+            labels: node.metadata.labels.clone(),
+            taints: node.taints.clone(),
+            ..Host::default()
+        };
         for daemon in snapshot.daemons.iter().filter(|daemon| host.admits(daemon)) {
             let key = Key::new(daemon.key.namespace(), &format!("{}-{name}", daemon.key.name()));
             self.bind(&Pod { key, ..Pod::clone(daemon) }, &name);

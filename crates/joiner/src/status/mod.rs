@@ -240,7 +240,7 @@ pub fn unjoined_instances(preview: &Preview, is_wanted: impl Fn(&NodeClaim) -> b
 /// Says what a pool would do for pending pods, unless the cluster shows that it does not.
 fn prospect(preview: &Preview, activity: &Activity, pool: &str) -> String {
     let obstacle =
-        preview.cluster().pools().get(&pool.into()).and_then(|own| activity.obstacles(preview, own).into_iter().next());
+        preview.cluster().pools().get(pool).and_then(|own| activity.obstacles(preview, own).into_iter().next());
     match (activity.outage(), obstacle) {
         (Some(_), _) => format!("no controller is running; one would launch for it in NodePool {pool}"),
         (None, Some(obstacle)) => format!("it is for NodePool {pool}, whose launches are in trouble. {obstacle}"),
@@ -352,9 +352,7 @@ impl Status {
         let is_selected = |meta: &Meta| arguments.selector.iter().all(|(key, value)| meta.label(key) == Some(value));
         let unjoined = unjoined_instances(preview, |claim| is_selected(&claim.metadata));
         let unjoined = Bill { nodes: unjoined.len(), usd_per_hour: rounded(unjoined.iter().sum()) };
-        nodes.retain(|row| {
-            cluster.nodes().get(&row.name.as_str().into()).is_some_and(|node| is_selected(&node.metadata))
-        });
+        nodes.retain(|row| cluster.nodes().get(row.name.as_str()).is_some_and(|node| is_selected(&node.metadata)));
         nodes.sort_by(|a, b| a.node_pool.cmp(&b.node_pool));
         // The preview's own drafts are in no cluster.
         let nodeless =

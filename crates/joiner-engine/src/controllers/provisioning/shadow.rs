@@ -53,7 +53,7 @@ impl Episode {
     fn snapshot(&self, view: View) -> Snapshot {
         let mut snapshot = view.snapshot(self.pods.values().cloned().collect());
         snapshot.hosts.retain(|host| {
-            view.claim_of_host(&host.name).is_none_or(|claim| self.earlier.contains(&(&claim.metadata).into()))
+            view.claim_of_host(&host.name).is_none_or(|claim| self.earlier.contains(&Key::from(&claim.metadata)))
         });
         for host in &mut snapshot.hosts {
             host.pods.retain(|pod| !self.pods.contains_key(&pod.key));

@@ -205,11 +205,11 @@ impl Cluster {
     }
 
     pub fn node_named(&self, name: &str) -> Option<&Arc<Node>> {
-        self.nodes.get(&name.into())
+        self.nodes.get(name)
     }
 
     pub fn pool_named(&self, name: &str) -> Option<&Arc<NodePool>> {
-        self.pools.get(&name.into())
+        self.pools.get(name)
     }
 
     pub fn is_pending(&self, pod: &Key) -> bool {
@@ -319,7 +319,7 @@ impl Cluster {
     }
 
     pub fn pool_of(&self, claim: &NodeClaim) -> Option<&Arc<NodePool>> {
-        self.pools.get(&claim.pool().into())
+        self.pools.get(claim.pool())
     }
 
     pub fn node_of_pod(&self, pod: &Pod) -> Option<&Arc<Node>> {

@@ -97,7 +97,7 @@ impl Candidates {
     }
 
     pub fn is_excess_spot(&self, claim: &NodeClaim) -> bool {
-        self.excess_spot.contains(&(&claim.metadata).into())
+        self.excess_spot.contains(&Key::from(&claim.metadata))
     }
 
     /// Returns the claims for which that is a change.
@@ -108,7 +108,7 @@ impl Candidates {
     }
 
     pub fn last_pod_event(&self, node: &str) -> Option<Time> {
-        self.pod_events.get(&node.into()).copied()
+        self.pod_events.get(node).copied()
     }
 
     pub fn note_pod_event(&mut self, node: &str, now: Time) {
@@ -116,7 +116,7 @@ impl Candidates {
     }
 
     pub fn left_local_volume(&self, node: &str) -> impl Iterator<Item = &(Arc<Pod>, Time)> + use<'_> {
-        self.left_local_volumes.get(&node.into()).into_iter().flat_map(BTreeMap::values)
+        self.left_local_volumes.get(node).into_iter().flat_map(BTreeMap::values)
     }
 
     pub fn note_left_local_volume(&mut self, node: &str, claim: Key, pod: Arc<Pod>, now: Time) {

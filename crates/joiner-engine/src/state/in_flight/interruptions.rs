@@ -25,7 +25,7 @@ pub struct Interruptions {
 
 impl Interruptions {
     pub fn notice_of(&self, claim: &NodeClaim) -> Option<Notice> {
-        self.interrupted.get(&(&claim.metadata).into()).copied()
+        self.interrupted.get(&Key::from(&claim.metadata)).copied()
     }
 
     /// How many claims other than this one are being drained by force.

@@ -61,7 +61,7 @@ impl Launches {
 
     /// The claim's launch record, unless that is known to have given it no instance.
     pub fn open_record(&self, claim: &NodeClaim) -> Option<LaunchRecord> {
-        let progress = self.by_claim.get(&(&claim.metadata).into());
+        let progress = self.by_claim.get(&Key::from(&claim.metadata));
         let is_void =
             |record: &LaunchRecord| progress.is_some_and(|progress| progress.void_tokens.contains(&record.token));
         LaunchRecord::of(claim).filter(|record| record.problem.is_some() || !is_void(record))

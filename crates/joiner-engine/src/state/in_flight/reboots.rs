@@ -19,7 +19,7 @@ pub struct Reboots(BTreeMap<Key, RebootRequest>);
 impl Reboots {
     pub fn request_for(&self, claim: &str) -> Option<&RebootRequest> {
         // This runs for each claim in every round, and the key takes an allocation.
-        if self.0.is_empty() { None } else { self.0.get(&claim.into()) }
+        self.0.get(claim)
     }
 
     pub fn request(&mut self, claim: Key, request: RebootRequest) {

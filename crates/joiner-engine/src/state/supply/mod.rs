@@ -43,11 +43,11 @@ impl Supply {
     }
 
     pub fn class(&self, name: &str) -> Option<&ClassState> {
-        self.classes.get(&name.into())
+        self.classes.get(name)
     }
 
     pub fn class_mut(&mut self, name: &str) -> Option<&mut ClassState> {
-        self.classes.get_mut(&name.into())
+        self.classes.get_mut(name)
     }
 
     pub fn insert_class(&mut self, key: &Key, class: ClassState) {
@@ -63,7 +63,7 @@ impl Supply {
     }
 
     pub fn pool(&self, name: &str) -> Option<&PoolState> {
-        self.pools.get(&name.into())
+        self.pools.get(name)
     }
 
     /// A pool that has no state yet gets an empty one.

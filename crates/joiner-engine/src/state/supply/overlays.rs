@@ -189,11 +189,11 @@ impl Overlays {
         if self.by_pool.is_empty() {
             return None;
         }
-        Some(&self.by_pool.get(&pool.into())?.catalog)
+        Some(&self.by_pool.get(pool)?.catalog)
     }
 
     pub fn marks(&self, pool: &str, offerings: &[OfferingId]) -> OverlayMarks {
-        let Some(own) = self.by_pool.get(&pool.into()) else { return OverlayMarks::default() };
+        let Some(own) = self.by_pool.get(pool) else { return OverlayMarks::default() };
         let mut known = offerings.iter().filter_map(|id| own.catalog.offerings.get(*id));
         OverlayMarks {
             is_repriced: offerings.iter().any(|id| own.repriced.contains(*id)),

@@ -1,6 +1,6 @@
 //! What a new process makes of the launch annotations that it finds.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::executor::block_on;
@@ -157,7 +157,7 @@ fn the_last_releases_annotation_repeats_the_same_request() {
         reservation: None,
         overrides: vec![(template.name, ["a", "b", "c"].map(choice).into())],
         ranking: Vec::new(),
-        tags: BTreeMap::from(tags.map(|(key, value)| (key.into(), value.into()))),
+        tags: joiner_api::Labels::from(tags.map(|(key, value)| (key.into(), value.into()))),
         context: None,
     };
     assert_eq!(rig.aws.fleets(), [expected]);
