@@ -3,6 +3,7 @@
 //! The judges of plans and of moves build [`Filters`] afresh for every pod that they bind.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use joiner_model::{Host, Pod, PodTerm, Snapshot, Spread};
 
@@ -33,6 +34,15 @@ fn domain<'a>(host: &'a Host, key: &'a str) -> Option<Domain<'a>> {
 impl<'a> Filters<'a> {
     /// Of the snapshot, only storage and namespaces are read.
     pub fn new(snapshot: &'a Snapshot, pod: &'a Pod, hosts: impl Iterator<Item = &'a Host>) -> Self {
+        Self::counting(snapshot, pod, hosts.map(|host| (host, &host.pods[..])))
+    }
+
+    /// Works like [`Self::new`], for a caller that leaves out the pods which no rule between pods is about.
+    pub fn counting(
+        snapshot: &'a Snapshot,
+        pod: &'a Pod,
+        hosts: impl Iterator<Item = (&'a Host, &'a [Arc<Pod>])>,
+    ) -> Self {
         let spreads =
             pod.spec.spreads.iter().filter(|spread| spread.required).map(|spread| (spread, BTreeMap::new())).collect();
         let mut filters = Self {
@@ -43,8 +53,10 @@ impl<'a> Filters<'a> {
             spreads,
             volumes: VolumeFilter::new(snapshot, pod),
         };
-        for host in hosts {
-            filters.count(host);
+        for (host, pods) in hosts {
+            filters.volumes.count(host);
+            filters.count_affinities(host, pods);
+            filters.count_spreads(host, pods);
         }
         filters
     }
@@ -53,19 +65,24 @@ impl<'a> Filters<'a> {
         term.selects(&pod.spec.namespace, self.snapshot.namespace_labels(&pod.spec.namespace), &pod.labels)
     }
 
-    fn count(&mut self, host: &'a Host) {
+    fn count_affinities(&mut self, host: &'a Host, pods: &'a [Arc<Pod>]) {
         let pod = self.pod;
-        let spec = &self.pod.spec;
-        self.volumes.count(host);
-        for other in &host.pods {
-            let repels = required(&spec.anti_affinity).filter(|term| self.selects(term, other));
-            let terms: Vec<&PodTerm> =
-                repels.chain(required(&other.spec.anti_affinity).filter(|term| self.selects(term, pod))).collect();
-            self.anti_affinity_domains.extend(terms.into_iter().filter_map(|term| domain(host, &term.key)));
-            if required(&spec.affinity).all(|term| self.selects(term, other)) {
-                self.affinity_domains.extend(required(&spec.affinity).filter_map(|term| domain(host, &term.key)));
+        for other in pods {
+            for (owner, target) in [(pod, &**other), (other, pod)] {
+                for term in required(&owner.spec.anti_affinity) {
+                    if self.selects(term, target) {
+                        self.anti_affinity_domains.extend(domain(host, &term.key));
+                    }
+                }
+            }
+            if !pod.spec.affinity.is_empty() && required(&pod.spec.affinity).all(|term| self.selects(term, other)) {
+                self.affinity_domains.extend(required(&pod.spec.affinity).filter_map(|term| domain(host, &term.key)));
             }
         }
+    }
+
+    fn count_spreads(&mut self, host: &'a Host, pods: &[Arc<Pod>]) {
+        let spec = &self.pod.spec;
         let has_every_key = self.spreads.iter().all(|(spread, _)| host.labels.contains_key(&spread.key));
         for (spread, counts) in self.spreads.iter_mut().filter(|_| has_every_key) {
             if spread.honor_affinity && !spec.nodes.matches(&host.name, &host.labels)
@@ -74,8 +91,7 @@ impl<'a> Filters<'a> {
                 continue;
             }
             let selects_all = spread.selector.0.as_ref().is_some_and(Vec::is_empty);
-            let peers = host
-                .pods
+            let peers = pods
                 .iter()
                 .filter(|other| !selects_all && other.deleted.is_none() && other.spec.namespace == spec.namespace);
             *counts.entry(&host.labels[&spread.key]).or_default() +=

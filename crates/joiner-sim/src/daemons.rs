@@ -28,7 +28,8 @@ impl World {
     pub fn run_daemon_sets(&mut self) {
         let mut missing = Vec::new();
         let mut unwanted = Vec::new();
-        for (name, host) in &self.scheduler.hosts {
+        let changed = std::mem::take(&mut self.nodes_for_daemon_sets);
+        for (name, host) in changed.iter().filter_map(|name| self.scheduler.hosts.get_key_value(name)) {
             for daemon in &self.daemons {
                 let key = pod_key(daemon, name);
                 match self.store.pod(&key) {
@@ -64,6 +65,7 @@ impl World {
         }
         self.daemons.retain(|other| other.key != daemon.key);
         self.daemons.push(daemon);
+        self.nodes_for_daemon_sets.extend(self.scheduler.hosts.keys().cloned());
     }
 
     /// Binds the pod if it fits on its node, and otherwise deletes pods of a lower priority if that makes it fit.

@@ -39,6 +39,7 @@ mod nodes;
 mod notices;
 mod preemption;
 mod reboots;
+mod residents;
 mod rollouts;
 mod sabotage;
 mod scenario;

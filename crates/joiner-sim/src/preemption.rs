@@ -38,6 +38,9 @@ impl Scheduler {
 
     /// Chooses the node whose victims matter least, and then the one with the fewest.
     pub fn preemption_for(&self, pod: &Pod) -> Option<Preemption> {
+        if !self.residents.may_have_lower_priority_than(pod) {
+            return None;
+        }
         let open = self.hosts.values().filter(|host| pod.spec.repelled_by(&host.taints).is_none());
         open.filter_map(|host| self.preemption_on(pod, host)).min_by_key(|preemption| {
             let running = || preemption.victims.iter().filter(|victim| victim.deleted.is_none());

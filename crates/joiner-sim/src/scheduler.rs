@@ -10,17 +10,34 @@ use joiner_model::{Host, Key, Node, Phase, Pod, Resources, Snapshot, tolerates};
 
 use crate::daemons::pinned_node;
 use crate::events::Event;
+use crate::residents::Residents;
 use crate::world::World;
 
 #[derive(Default)]
 pub struct Scheduler {
     pub hosts: BTreeMap<Arc<str>, Host>,
+    /// It has the same keys as `hosts`.
+    loads: BTreeMap<Arc<str>, Load>,
+    pub residents: Residents,
     /// The pods that wait for a node, by priority and then in the order of their creation.
     pub queue: BTreeMap<(i64, u64), Key>,
     nominees: BTreeMap<Arc<str>, Vec<Arc<Pod>>>,
     /// Storage and namespaces, for the filters.
     pub context: Snapshot,
     pub devices: joiner_model::Devices,
+}
+
+/// What every attempt to bind a pod asks of every host.
+#[derive(Default)]
+struct Load {
+    requested: Resources,
+    zone: Option<String>,
+}
+
+impl Load {
+    fn has_room(&self, pod: &Pod, host: &Host) -> bool {
+        pod.spec.requests.iter().all(|(name, amount)| self.requested.get(name) + amount <= host.allocatable.get(name))
+    }
 }
 
 fn place_in_queue(pod: &Pod) -> (i64, u64) {
@@ -33,7 +50,13 @@ pub fn unschedulable_taint() -> Taint {
 
 impl Scheduler {
     pub fn see_node(&mut self, name: &str, node: Option<&Arc<Node>>) {
-        let Some(node) = node else { return drop(self.hosts.remove(name)) };
+        let Some(node) = node else {
+            for pod in self.hosts.remove(name).unwrap_or_default().pods {
+                self.residents.remove(&pod, name);
+            }
+            return drop(self.loads.remove(name));
+        };
+        self.loads.entry(name.into()).or_default().zone = node.metadata.labels.get(keys::ZONE).cloned();
         let host = self.hosts.entry(name.into()).or_default();
         host.name = name.into();
         host.labels = node.metadata.labels.clone();
@@ -47,31 +70,60 @@ impl Scheduler {
 
     pub fn see_pod(&mut self, old: Option<&Arc<Pod>>, new: Option<&Arc<Pod>>) {
         if let Some(old) = old {
-            self.queue.remove(&place_in_queue(old));
-            if let Some(pods) = self.pods_beside(old) {
-                pods.retain(|pod| pod.key != old.key);
-            }
+            self.remove_pod(old);
         }
         if let Some(new) = new {
-            if new.node.is_none() {
-                self.queue.insert(place_in_queue(new), new.key.clone());
-            }
-            if let Some(pods) = self.pods_beside(new) {
-                pods.push(new.clone());
+            self.add_pod(new);
+        }
+        for node in old.into_iter().chain(new).filter_map(|pod| pod.node.as_ref()) {
+            if let (Some(host), Some(load)) = (self.hosts.get(node), self.loads.get_mut(node)) {
+                load.requested = host.pods.iter().map(|pod| &pod.spec.requests).sum();
             }
         }
     }
 
-    /// Returns the pods of the node that this pod is bound or nominated to.
-    fn pods_beside(&mut self, pod: &Pod) -> Option<&mut Vec<Arc<Pod>>> {
-        match &pod.node {
-            Some(node) => self.hosts.get_mut(node).map(|host| &mut host.pods),
-            None => Some(self.nominees.entry(pod.nominated.clone()?).or_default()),
+    fn remove_pod(&mut self, pod: &Pod) {
+        self.queue.remove(&place_in_queue(pod));
+        if let Some(node) = &pod.node {
+            let Some(host) = self.hosts.get_mut(node) else { return };
+            for gone in host.pods.extract_if(.., |other| other.key == pod.key) {
+                self.residents.remove(&gone, node);
+            }
+        } else if let Some(nominees) = pod.nominated.as_ref().and_then(|node| self.nominees.get_mut(node)) {
+            nominees.retain(|other| other.key != pod.key);
         }
+    }
+
+    fn add_pod(&mut self, pod: &Arc<Pod>) {
+        if let Some(node) = &pod.node {
+            let Some(host) = self.hosts.get_mut(node) else { return };
+            host.pods.push(pod.clone());
+            self.residents.add(pod, node);
+        } else {
+            self.queue.insert(place_in_queue(pod), pod.key.clone());
+            if let Some(node) = &pod.nominated {
+                self.nominees.entry(node.clone()).or_default().push(pod.clone());
+            }
+        }
+    }
+
+    /// The pod's filters, with the `crowded` host in place of the one of its name.
+    fn filters<'a>(&'a self, pod: &'a Pod, crowded: Option<&'a Host>) -> Filters<'a> {
+        let bearing = self.residents.nodes_that_bear_on(pod);
+        let with_pods = |host: &'a Host| match crowded.filter(|crowded| crowded.name == host.name) {
+            Some(crowded) => (crowded, &crowded.pods[..]),
+            None if bearing.contains(host.name.as_str()) => (host, &host.pods[..]),
+            None => (host, &[][..]),
+        };
+        // Only spreads and volumes depend on the other hosts too.
+        if crowded.is_none() && pod.spec.spreads.is_empty() && pod.volumes.is_empty() {
+            return Filters::new(&self.context, pod, bearing.iter().map(|name| &self.hosts[*name]));
+        }
+        Filters::counting(&self.context, pod, self.hosts.values().map(with_pods))
     }
 
     pub fn fits(&self, pod: &Pod, host: &Host) -> bool {
-        self.passes(pod, &Filters::new(&self.context, pod, self.hosts.values()), host)
+        self.passes(pod, &self.filters(pod, None), host)
     }
 
     /// A pod must pass both with and without the node's other nominees.
@@ -95,25 +147,23 @@ impl Scheduler {
         if !has_siblings {
             return filters.objection(&crowded).is_none();
         }
-        let hosts = self.hosts.values().map(|each| if each.name == host.name { &crowded } else { each });
-        Filters::new(&self.context, pod, hosts).objection(&crowded).is_none()
+        self.filters(pod, Some(&crowded)).objection(&crowded).is_none()
     }
 
     fn choose(&self, pod: &Pod, rng: &mut fastrand::Rng) -> Option<Arc<str>> {
-        let mut open: Vec<&Host> =
-            self.hosts.values().filter(|host| pod.spec.repelled_by(&host.taints).is_none()).collect();
-        if open.is_empty() {
-            return None;
-        }
-        let filters = Filters::new(&self.context, pod, self.hosts.values());
-        if let Some(nominated) = pod
-            .nominated
-            .as_ref()
-            .filter(|name| self.hosts.get(*name).is_some_and(|host| self.passes(pod, &filters, host)))
+        if let Some(nominated) = &pod.nominated
+            && self.hosts.get(nominated).is_some_and(|host| self.fits(pod, host))
         {
             return Some(nominated.clone());
         }
-        open.retain(|host| self.passes(pod, &filters, host));
+        let is_open =
+            |(host, load): &(&Host, &Load)| load.has_room(pod, host) && pod.spec.repelled_by(&host.taints).is_none();
+        let mut open: Vec<(&Host, &Load)> = self.hosts.values().zip(self.loads.values()).filter(is_open).collect();
+        if open.is_empty() {
+            return None;
+        }
+        let filters = self.filters(pod, None);
+        open.retain(|(host, _)| self.passes(pod, &filters, host));
         rng.shuffle(&mut open);
         let crowding: Vec<f64> = self.crowding(pod, &open);
         let (least, most) =
@@ -121,37 +171,34 @@ impl Scheduler {
         let scores = open
             .iter()
             .zip(crowding)
-            .map(|(host, crowding)| (score(pod, host) + 2.0 * (most + least - crowding) / most, host));
+            .map(|((host, load), crowding)| (score(pod, host, load) + 2.0 * (most + least - crowding) / most, host));
         scores.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, host)| host.name.as_str().into())
     }
 
     /// The default spread over hosts and zones, for a replica that has no constraints of its own.
-    fn crowding(&self, pod: &Pod, feasible: &[&Host]) -> Vec<f64> {
+    fn crowding(&self, pod: &Pod, feasible: &[(&Host, &Load)]) -> Vec<f64> {
         let is_spread = pod.spec.spreads.is_empty() && pod.replica_of().is_some();
-        let siblings = |host: &Host| {
-            host.pods.iter().filter(|other| is_spread && Arc::ptr_eq(&other.labels, &pod.labels)).count() as f64
-        };
-        let mut by_zone: BTreeMap<Option<&String>, f64> = BTreeMap::new();
-        for host in self.hosts.values() {
-            *by_zone.entry(host.labels.get(keys::ZONE)).or_default() += siblings(host);
+        let by_node: BTreeMap<&str, usize> = self.residents.siblings_of(pod).filter(|_| is_spread).collect();
+        let mut by_zone: BTreeMap<&Option<String>, usize> = BTreeMap::new();
+        for load in self.loads.values() {
+            by_zone.entry(&load.zone).or_default();
         }
-        let weight = |domains: usize| (domains as f64 + 2.0).ln();
-        feasible
-            .iter()
-            .map(|host| {
-                siblings(host) * weight(feasible.len())
-                    + by_zone[&host.labels.get(keys::ZONE)] * weight(by_zone.len())
-                    + 6.0
-            })
-            .collect()
+        for (node, siblings) in &by_node {
+            *by_zone.entry(&self.loads[*node].zone).or_default() += siblings;
+        }
+        let [node_weight, zone_weight] = [feasible.len(), by_zone.len()].map(|domains| (domains as f64 + 2.0).ln());
+        let of_host = |(host, load): &(&Host, &Load)| {
+            let siblings = by_node.get(host.name.as_str()).copied().unwrap_or(0);
+            siblings as f64 * node_weight + by_zone[&load.zone] as f64 * zone_weight + 6.0
+        };
+        feasible.iter().map(of_host).collect()
     }
 }
 
 /// LeastAllocated, BalancedAllocation, NodeAffinity and TaintToleration, each from 0 to its weight.
-fn score(pod: &Pod, host: &Host) -> f64 {
+fn score(pod: &Pod, host: &Host, load: &Load) -> f64 {
     let used = |pick: fn(&Resources) -> i64| {
-        (host.pods.iter().map(|each| pick(&each.spec.requests)).sum::<i64>() + pick(&pod.spec.requests)) as f64
-            / pick(&host.allocatable).max(1) as f64
+        (pick(&load.requested) + pick(&pod.spec.requests)) as f64 / pick(&host.allocatable).max(1) as f64
     };
     let cpu = used(|all| all.cpu);
     let memory = used(|all| all.memory);

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use crate::availability::Availability;
 use crate::billing::Meter;
 use crate::controller::{Controller, ControllerId};
+use crate::daemons::pinned_node;
 use crate::delays::ControllerDelays;
 use crate::events::{Event, EventQueue};
 use crate::invariants::{AUDIT_PERIOD, Checker};
@@ -43,6 +44,8 @@ pub struct World {
     pub image_reverts: BTreeMap<Key, Value>,
     pub losses: Losses,
     pub daemons: Vec<Arc<Pod>>,
+    /// The nodes that have changed, or whose DaemonSets' pods have, since the DaemonSet controller's last turn.
+    pub nodes_for_daemon_sets: BTreeSet<Arc<str>>,
     pub node_of_instance: BTreeMap<String, Key>,
     pub node_faults: NodeFaults,
     /// The patch that each node's device plugin will make once it runs.
@@ -119,6 +122,7 @@ impl World {
             image_reverts: BTreeMap::new(),
             losses: Losses::default(),
             daemons: manifests.supporting.daemons(),
+            nodes_for_daemon_sets: BTreeSet::new(),
             node_of_instance: BTreeMap::new(),
             node_faults: NodeFaults::default(),
             hidden_devices: BTreeMap::new(),
@@ -215,6 +219,7 @@ impl World {
                     }
                     self.availability.see_pod(old.as_deref(), new.as_deref(), self.store.now);
                     self.scheduler.see_pod(old.as_ref(), new.as_ref());
+                    self.nodes_for_daemon_sets.extend(old.as_deref().and_then(pinned_node).map(Arc::from));
                     if let (Some(gone), None) = (old, new) {
                         self.release_devices(&gone);
                         self.release_volumes(&gone);
@@ -222,6 +227,7 @@ impl World {
                 }
                 (Kind::Node, Some(Object::Node(node))) => {
                     self.scheduler.see_node(change.key.name(), Some(node));
+                    self.nodes_for_daemon_sets.insert(change.key.name().into());
                     if node.ready && node.taints.iter().any(|taint| self.is_startup_taint(taint)) {
                         self.after(Duration::from_secs(1), Event::BecomeReady(change.key.clone()));
                     }

@@ -35,7 +35,11 @@ impl Instances {
     /// Records a launch, and returns the claim that it was for.
     pub fn serve(&mut self, world: &World, id: &str, ordinal: usize) -> Result<Arc<NodeClaim>, Violation> {
         let place = (world.aws.account().instances[id].token.clone(), ordinal as u64);
-        let stored = world.store.claims().find(|claim| place_of(claim).as_ref() == Some(&place));
+        // Parsing the record of every claim would take long.
+        let has_token = |claim: &&Arc<NodeClaim>| {
+            claim.metadata.annotation(names::LAUNCH).is_some_and(|text| text.contains(&place.0))
+        };
+        let stored = world.store.claims().filter(has_token).find(|claim| place_of(claim).as_ref() == Some(&place));
         let Some(claim) = stored.or(self.lost.get(&place)) else {
             return Err(world.violation(Invariant::Doubled, format!("{id} was launched for no claim")));
         };
