@@ -5,6 +5,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use joiner_api::keys;
 use joiner_model::{Host, OfferingId, PlannedNode, Pod, ReplicatedWorkload, Snapshot};
@@ -50,9 +51,8 @@ pub fn choose(
     if !chooser.workloads.is_empty() {
         let staying = snapshot.hosts.iter().enumerate().filter(|(index, _)| !leaving.contains(index));
         let residents = staying.flat_map(|(_, host)| host.pods.iter().map(move |pod| (pod, host)));
-        for (pod, host) in residents.chain(on_hosts.map(|(pod, host)| (&snapshot.pods[pod], &snapshot.hosts[host]))) {
-            chooser.count_resident(pod, host);
-        }
+        chooser
+            .count_residents(residents.chain(on_hosts.map(|(pod, host)| (&snapshot.pods[pod], &snapshot.hosts[host]))));
     }
     // The largest nodes have the fewest alternatives, so they choose first.
     let mut order: Vec<usize> = (0..nodes.len()).collect();
@@ -79,11 +79,18 @@ impl<'a> Chooser<'a> {
         own
     }
 
-    fn count_resident(&mut self, pod: &'a Pod, host: &'a Host) {
-        let workload = pod.replica_of().filter(|_| pod.is_active());
-        if let Some(replicas) = workload.and_then(|workload| self.workloads.get_mut(&workload)) {
-            replicas.total += 1;
-            *replicas.by_zone.entry(host.labels.get(keys::ZONE).map_or("", String::as_str)).or_default() += 1;
+    fn count_residents(&mut self, residents: impl Iterator<Item = (&'a Arc<Pod>, &'a Host)>) {
+        // Finding a pod's workload takes long, and replicas share all that it is found from.
+        let mut known = FxHashMap::default();
+        for (pod, host) in residents.filter(|(pod, _)| pod.is_active() && !pod.is_buffer_unit()) {
+            let likeness = (Arc::as_ptr(&pod.spec), Arc::as_ptr(&pod.labels), Arc::as_ptr(&pod.metrics_info));
+            let workload = known
+                .entry(likeness)
+                .or_insert_with(|| pod.replica_of().filter(|workload| self.workloads.contains_key(workload)));
+            if let Some(replicas) = workload.and_then(|workload| self.workloads.get_mut(&workload)) {
+                replicas.total += 1;
+                *replicas.by_zone.entry(host.labels.get(keys::ZONE).map_or("", String::as_str)).or_default() += 1;
+            }
         }
     }
 

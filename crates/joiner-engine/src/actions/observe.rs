@@ -197,7 +197,7 @@ fn store_claim(key: &Key, claim: Option<Arc<NodeClaim>>, state: &mut State, out:
         ]
     };
     let Some(either) = new.or(old).filter(|_| old.map(stage) != new.map(stage)) else { return };
-    out.update_pool_soon(either.pool());
+    out.update_pool_usage_soon(either.pool(), state.view());
     out.steer_after_node_change(state.view());
     out.cluster_changed(state.view());
     out.enqueue(Task::Acknowledge);

@@ -50,8 +50,7 @@ impl LaunchRecord {
         let text = claim.metadata.annotation(names::LAUNCH)?;
         Some(Self::parse(text).unwrap_or_else(|problem| {
             // The token keeps garbage collection away from the instance.
-            let token = text.split('"').skip_while(|word| *word != "token").nth(2).unwrap_or_default();
-            Self { token: token.into(), problem: Some(problem), ..Self::default() }
+            Self { token: token_of(claim).into(), problem: Some(problem), ..Self::default() }
         }))
     }
 
@@ -83,6 +82,13 @@ impl LaunchRecord {
     pub fn put_on(&self, claim: &mut NodeClaim) {
         claim.metadata.annotations.insert(names::LAUNCH.into(), serde_json::json!(self).to_string());
     }
+}
+
+/// Finds the token of a claim's record without parsing that. It is empty if there is none.
+pub fn token_of(claim: &NodeClaim) -> &str {
+    let text = claim.metadata.annotation(names::LAUNCH).unwrap_or_default();
+    let after_key = text.split_once("\"token\"").map_or("", |(_, rest)| rest);
+    after_key.split('"').nth(1).unwrap_or_default()
 }
 
 /// Names a claim together with the token that it carries. No claim is given a token twice, so a claim that has left a

@@ -143,8 +143,8 @@ impl Outbox {
         self.schedule.revision
     }
 
-    pub fn note_round(&mut self) {
-        self.rest_rounds_for(seconds(1) / 2);
+    pub fn note_round(&mut self, view: View) {
+        self.rest_rounds_for(view.rest_between_passes().max(seconds(1) / 2));
         self.schedule.next_round = self.now + ROUND_PERIOD;
     }
 

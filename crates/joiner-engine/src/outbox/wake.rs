@@ -102,9 +102,14 @@ impl Outbox {
         }
     }
 
-    /// A pool's status counts its claims, which change by the hundred.
+    /// What a pool's status shows may change by the hundred.
     pub fn update_pool_soon(&mut self, pool: &str) {
         self.enqueue_after(seconds(1), Task::Pool(pool.into()));
+    }
+
+    /// Each update reads all of the pool's claims, so in a large cluster it waits for more of them to change.
+    pub fn update_pool_usage_soon(&mut self, pool: &str, view: View) {
+        self.enqueue_after((view.rest_between_passes() / 2).max(seconds(1)), Task::Pool(pool.into()));
     }
 
     pub fn exclusions_changed(&mut self, pool: &str) {

@@ -141,7 +141,8 @@ impl<'a> View<'a> {
             taints.push(names::cordon_taint());
         }
         // A pod with an assignment counts where it is going.
-        let stays = |pod: &&Arc<Pod>| !(self.in_flight.assignments.has(&pod.key) || is_leaving && self.will_move(pod));
+        let stays =
+            |pod: &&Arc<Pod>| !(is_leaving && (self.in_flight.assignments.has(&pod.key) || self.will_move(pod)));
         let preempting = self.in_flight.nominations.preempting(name).filter_map(|key| self.cluster.pods().get(key));
         Host {
             name: name.clone(),

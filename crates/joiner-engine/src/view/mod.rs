@@ -56,6 +56,7 @@ pub mod verdicts;
 mod volumes;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use joiner_api::{NodeClaim, Time};
 use joiner_model::{Kind, Node};
@@ -99,6 +100,12 @@ impl View<'_> {
     /// Whether the switch that stops all voluntary disruption and garbage collection is on.
     pub fn is_paused(&self) -> bool {
         self.supply.options().is_paused
+    }
+
+    /// How long a pass over the whole cluster waits before the next of its kind. Both its work and the changes that ask
+    /// for one grow with the cluster, so without a longer rest the total would grow with the square.
+    pub fn rest_between_passes(&self) -> Duration {
+        Duration::from_millis(2 * self.cluster.nodes().len() as u64)
     }
 
     /// A pool that does not exist has the defaults.

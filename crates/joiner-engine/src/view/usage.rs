@@ -75,12 +75,7 @@ impl<'a> View<'a> {
     /// expensive offering that it allows.
     pub fn footprint(&self, claim: &NodeClaim) -> Footprint {
         if claim.is_launched() {
-            let mut capacity = Resources::from(&claim.status.capacity);
-            if let Some(node) = self.cluster.node_of(claim) {
-                for (name, amount) in node.capacity.iter() {
-                    capacity.set(name, amount);
-                }
-            }
+            let capacity = self.launched_capacity(claim);
             let is_spot = claim.metadata.label(keys::CAPACITY_TYPE) == Some(CapacityType::Spot.label());
             return Footprint { capacity, price: self.price_of(claim).unwrap_or(0.0), is_spot };
         }
@@ -93,6 +88,17 @@ impl<'a> View<'a> {
             worst.is_spot |= catalog.offerings[id].capacity_type == CapacityType::Spot;
         }
         worst
+    }
+
+    /// What the node reports, and for the rest what its claim predicted.
+    fn launched_capacity(&self, claim: &NodeClaim) -> Resources {
+        let mut capacity = Resources::from(&claim.status.capacity);
+        if let Some(node) = self.cluster.node_of(claim) {
+            for (name, amount) in node.capacity.iter() {
+                capacity.set(name, amount);
+            }
+        }
+        capacity
     }
 
     pub fn staying_claims<'p>(&self, pool: &'p str) -> impl Iterator<Item = &'a Arc<NodeClaim>> + use<'a, 'p> {
@@ -114,7 +120,7 @@ impl<'a> View<'a> {
         let mut total = Resources::default();
         let mut nodes = 0;
         for claim in claims {
-            total += &self.footprint(claim).capacity;
+            total += &if claim.is_launched() { self.launched_capacity(claim) } else { self.footprint(claim).capacity };
             nodes += 1;
         }
         total.set("nodes", nodes);

@@ -70,7 +70,11 @@ fn ceiling(services: usize, pools: usize) {
     let mut rig = built(services, pools);
     let nodes = rig.world.keys(Kind::Node, None).len();
     println!("{nodes} nodes, {} pods, {pools} pool(s)", rig.world.pods.len());
-    println!("  from all pending to all running   {:.1} s of work", rig.busy.as_secs_f64());
+    println!(
+        "  from all pending to all running   {:.1} s of work; {} MiB resident",
+        rig.busy.as_secs_f64(),
+        peak_resident_mib()
+    );
     let start = busy(&mut rig, |rig| {
         rig.restart();
         rig.run(MINUTE, |_| false);

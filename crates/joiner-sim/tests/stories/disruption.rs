@@ -168,3 +168,18 @@ fn a_single_replica_with_surge_runs_throughout_a_drift_and_a_crash() {
     assert_eq!(fewest_running("false", "RollingUpdate"), Some(0));
     assert_eq!(fewest_running("true", "Recreate"), Some(0));
 }
+
+#[test]
+fn drifted_nodes_whose_pods_have_no_place_do_not_hide_those_behind_them() {
+    let pool = |label: &str| {
+        let pool = pool("default", &[types(&["m6i.large"])]).with("/spec/template/metadata/labels/revision", label);
+        pool.with("/spec/disruption/budgets", json!([{"nodes": "2"}]))
+            .with("/spec/disruption/consolidateAfter", "Never")
+    };
+    let tied = deployment("tied", 520, "1500m", "1Gi").pod("nodeSelector", json!({"revision": "1"}));
+    let free = deployment("free", 0, "1500m", "1Gi");
+    // The first edit makes the tied pods' nodes drift, so they are first in line when the second makes the others.
+    let timeline = vec![(100, apply(&pool("2"))), (110, scale("free", 2)), (200, apply(&pool("3")))];
+    let run = play(scenario(&[pool("1"), tied, free], timeline, 330));
+    assert_eq!((run.0.figures.evictions, run.end().pending_pods), (2, 0));
+}

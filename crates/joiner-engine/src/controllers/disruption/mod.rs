@@ -4,12 +4,14 @@
 //! the solver (`proposals`). Unless it is outdated, a node must have been a candidate for 15 seconds, and still be one,
 //! before a *command* may take it. `commands` carries out each command by the state machine in `steps`, and `room`
 //! makes its last check. `repairs` comes first in each round, and `terminate_first` takes the nodes whose replacements
-//! need their places. `overshoot` takes back claims that have ended up over a limit.
+//! need their places. `overshoot` takes back claims that have ended up over a limit. `deferral` bounds the search
+//! during a large drift.
 //!
 //! Commands live only in memory. The taints and conditions that show them are derived from that, so a new process
 //! clears them.
 
 mod commands;
+mod deferral;
 mod overshoot;
 mod proposals;
 mod repairs;
@@ -26,6 +28,7 @@ use joiner_api::Time;
 use joiner_model::Key;
 
 use self::commands::Command;
+use self::deferral::Deferral;
 use self::overshoot::Overshoot;
 use self::terminate_first::Wave;
 use crate::outbox::Outbox;
@@ -43,6 +46,10 @@ pub struct DisruptionController {
     is_searching: bool,
     /// The digest of what the last search was given, if it found nothing to do.
     last_empty_search: Option<u64>,
+    /// What the last search left out.
+    deferral: Deferral,
+    /// Whether the next search must leave nothing out, as the last one found too little.
+    needs_whole_search: bool,
     /// The sets of claims that the last search meant to remove together.
     planned_moves: Vec<Vec<Key>>,
     /// What each pool cost for each unit of its disruption cost, as of the last search.

@@ -1,6 +1,6 @@
 //! Checks the solver's moves against the cluster as it is now, and starts a command for each that still holds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,8 +27,6 @@ use crate::view::candidates::Eligible;
 
 /// However large the cluster, searching takes a fraction of one core.
 const REST_PER_SEARCH_TIME: u32 = 5;
-/// Each round looks at every node, and each command that ends asks for one. So a large cluster must get fewer rounds.
-const REST_PER_THOUSAND_NODES: Duration = seconds(2);
 
 impl DisruptionController {
     /// Returns the answer, unless the search was lost or the pools have changed since it began.
@@ -41,8 +39,8 @@ impl DisruptionController {
     ) -> Option<(Arc<ConsolidationInput>, Proposal)> {
         self.is_searching = false;
         let for_search = REST_PER_SEARCH_TIME * view.now.since(request.began);
-        let for_round = REST_PER_THOUSAND_NODES.mul_f64(view.cluster.nodes().len() as f64 / 1000.0);
-        out.rest_rounds_for(for_search.max(for_round).clamp(seconds(1) / 2, seconds(30)));
+
+        out.rest_rounds_for(for_search.max(view.rest_between_passes()).clamp(seconds(1) / 2, seconds(30)));
         out.enqueue(Task::Disrupt);
         let Answer::Proposal(input, proposal) = answer else {
             let report = Report::error("a disruption search failed");
@@ -63,7 +61,13 @@ impl DisruptionController {
         out.emit(timing("karpenter_voluntary_disruption_decision_evaluation_duration_seconds", &labels, took));
         let Some((input, proposal)) = self.end_search(&request, answer, state.view(), out) else { return };
         let claims = &request.claims;
-        self.last_empty_search = proposal.due.is_empty().then_some(request.digest);
+        let removed = proposal.moves.iter().flat_map(|each| &each.removes);
+        let outdated = removed.filter(|index| input.candidates[**index].is_outdated).count();
+        self.needs_whole_search = outdated < self.deferral.expected_removals;
+        if self.needs_whole_search {
+            out.next_round_at_once(state.view());
+        }
+        self.last_empty_search = (proposal.due.is_empty() && !self.needs_whole_search).then_some(request.digest);
         self.planned_moves =
             proposal.planned_moves.iter().map(|set| set.iter().map(|index| claims[*index].clone()).collect()).collect();
         self.start_moves(&input, claims, &proposal.moves, DisruptionReason::Drifted, state, out);
@@ -119,12 +123,14 @@ impl DisruptionController {
     /// Two equally good end states may take turns. A node keeps its time as a candidate meanwhile, or neither would
     /// start.
     fn renew_candidates(&self, request: SearchRequest, proposal: &Proposal, state: &mut State, out: &mut Outbox) {
+        let mut due: BTreeSet<Key> = proposal.due.iter().map(|index| request.claims[*index].clone()).collect();
         let mut kept: Vec<(Key, Time)> = Vec::new();
         if !proposal.due.is_empty() {
+            due.extend(self.deferral.claims.iter().cloned());
             let since = state.in_flight.candidates.since();
             kept.extend(request.claims.iter().filter_map(|claim| Some((claim.clone(), *since.get(claim)?))));
         }
-        let due = proposal.due.iter().map(|index| request.claims[*index].clone()).collect();
+
         self.set_candidates(request.empty, due, state, out);
         for (claim, since) in kept {
             state.in_flight.candidates.restore(claim, since);

@@ -3,10 +3,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use joiner_api::NodeClaim;
 use joiner_model::{Key, Placement, Pod, Snapshot};
+use joiner_solver::Options;
 
 use super::DisruptionController;
 use super::commands::{Blame, existing};
@@ -16,11 +16,7 @@ use crate::outbox::pending::SolverPending;
 use crate::protocol::{Answer, Question};
 use crate::state::State;
 use crate::state::in_flight::removals::{CommandId, Removal};
-use crate::time::seconds;
 use crate::view::View;
-
-/// A check's work grows with the cluster, so in a large one more commands share each check.
-const REST_PER_THOUSAND_NODES: Duration = seconds(1);
 
 impl DisruptionController {
     /// One solve serves all the commands that are waiting, since each takes a snapshot of the whole cluster.
@@ -56,13 +52,11 @@ impl DisruptionController {
         }
         if !pods.is_empty() {
             self.is_checking_room = true;
-            let thousands = state.cluster.nodes().len() as f64 / 1000.0;
-            self.next_room_check = state.now + REST_PER_THOUSAND_NODES.mul_f64(thousands);
+            self.next_room_check = state.now + state.view().rest_between_passes();
             let snapshot = snapshot_of_open_nodes(pods, state.view());
-            out.ask_solver(
-                Question::Schedule(Arc::new(snapshot), state.settings.solver),
-                SolverPending::RoomCheck { commands },
-            );
+            // Preferences shape only new nodes.
+            let options = Options { respect_preferences: false, ..state.settings.solver };
+            out.ask_solver(Question::Schedule(Arc::new(snapshot), options), SolverPending::RoomCheck { commands });
         }
     }
 

@@ -11,6 +11,7 @@ use joiner_model::Key;
 use rustc_hash::FxBuildHasher;
 
 use super::DisruptionController;
+use super::deferral::{Deferral, defer_drifted};
 use super::reports::report_assessment;
 use crate::actions::drafts::draft_claim;
 use crate::objects::budgets::blocking_budget;
@@ -31,7 +32,7 @@ const MARK_LIFETIME: Duration = minutes(10);
 
 impl DisruptionController {
     pub(super) fn begin_round(&mut self, state: &mut State, out: &mut Outbox) {
-        out.note_round();
+        out.note_round(state.view());
         state.in_flight.backoffs.expire(state.now);
         state.in_flight.moves.expire(state.now);
         state.in_flight.arrivals.expire(state.now);
@@ -65,7 +66,7 @@ impl DisruptionController {
         for round in &mut rounds {
             empty.extend(self.remove_empty(round, state, out));
         }
-        self.search_if_useful(&rounds, empty, state, out);
+        self.search_if_useful(rounds, empty, state, out);
     }
 
     /// Each outdated or unhealthy node gets one replacement from the template, with no search.
@@ -116,8 +117,14 @@ impl DisruptionController {
         waiting
     }
 
-    fn search_if_useful(&mut self, rounds: &[PoolRound], empty: BTreeSet<Key>, state: &mut State, out: &mut Outbox) {
-        let digest = digest_of(rounds, out.cluster_revision(), state.view());
+    fn search_if_useful(
+        &mut self,
+        mut rounds: Vec<PoolRound>,
+        empty: BTreeSet<Key>,
+        state: &mut State,
+        out: &mut Outbox,
+    ) {
+        let digest = digest_of(&rounds, out.cluster_revision(), state.view());
         if rounds.iter().all(|round| round.eligible.is_empty()) || self.last_empty_search == Some(digest) {
             return self.set_candidates(empty, BTreeSet::new(), state, out);
         }
@@ -128,7 +135,8 @@ impl DisruptionController {
             return self.set_candidates(empty, still_due, state, out);
         }
         let view = state.view();
-        let search = view.search(rounds, &self.planned_moves);
+        self.deferral = if self.needs_whole_search { Deferral::default() } else { defer_drifted(&mut rounds) };
+        let search = view.search(&rounds, &self.planned_moves);
         self.usd_per_disruption_cost.clone_from(&search.usd_per_disruption_cost);
         self.ask_for_moves(
             search,

@@ -23,7 +23,6 @@ use self::attempt::{Attempt, AttemptOutcome, AttemptStatus, LaunchStep, MemberSt
 use self::dry_runs::send_dry_runs;
 use self::results::conclude_attempt;
 use crate::cloud::{CloudCall, CloudResult};
-use crate::names;
 use crate::objects::claims::wants_instance;
 use crate::objects::launch_record::{LaunchRecord, fingerprint};
 use crate::outbox::Outbox;
@@ -140,10 +139,8 @@ fn member_status(attempt: &Attempt, view: View) -> MemberStatus {
 fn may_send(record: &LaunchRecord, view: View) -> bool {
     let mut members = 0;
     let mut is_wanted = false;
-    for claim in view.cluster.claims().values() {
-        // The text is searched first, since parsing the record of every claim would take long.
-        let has_token = claim.metadata.annotation(names::LAUNCH).is_some_and(|text| text.contains(&record.token));
-        if has_token && LaunchRecord::of(claim).is_some_and(|own| own.problem.is_none()) {
+    for claim in view.cluster.claims_with_token(&record.token) {
+        if LaunchRecord::of(claim).is_some_and(|own| own.problem.is_none()) {
             members += 1;
             is_wanted |= wants_instance(claim);
         }

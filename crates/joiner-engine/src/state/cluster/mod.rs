@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 use self::index::Index;
 use crate::names;
 use crate::objects::claims::is_draft;
+use crate::objects::launch_record::token_of;
 use crate::settings::Settings;
 
 #[derive(Default)]
@@ -37,6 +38,7 @@ pub struct Cluster {
     claims_by_provider: Index<NodeClaim>,
     claims_by_pool: Index<NodeClaim>,
     claims_by_request: Index<NodeClaim>,
+    claims_by_token: Index<NodeClaim>,
 }
 
 fn store<T>(map: &mut BTreeMap<Key, Arc<T>>, key: &Key, value: Option<Arc<T>>) -> Option<Arc<T>> {
@@ -87,6 +89,7 @@ impl Cluster {
         let old = store(&mut self.claims, key, claim.clone());
         self.claims_by_provider.update(key, old.as_ref(), claim.as_ref(), |claim| &claim.status.provider_id);
         self.claims_by_pool.update(key, old.as_ref(), claim.as_ref(), NodeClaim::pool);
+        self.claims_by_token.update(key, old.as_ref(), claim.as_ref(), token_of);
         self.claims_by_request.update(key, old.as_ref(), claim.as_ref(), |claim| {
             claim.metadata.annotation(names::PROVISIONING_REQUEST).unwrap_or_default()
         });
@@ -296,6 +299,11 @@ impl Cluster {
 
     pub fn claims_in(&self, pool: &str) -> impl Iterator<Item = &Arc<NodeClaim>> + use<'_> {
         self.claims_by_pool.get(pool)
+    }
+
+    /// The claims whose launch record has this token.
+    pub fn claims_with_token(&self, token: &str) -> impl Iterator<Item = &Arc<NodeClaim>> + use<'_> {
+        self.claims_by_token.get(token)
     }
 
     /// The claims that were launched for a ProvisioningRequest, in any of its attempts.
