@@ -77,6 +77,7 @@ impl World {
                 self.record_delay(lasts);
                 self.network.revoke_credentials(now + lasts);
             }
+            Action::DenyClaimDeletions { pool } => self.undeletable_pools.push(pool),
             Action::SilentConnections => self.silence_connections(),
             Action::SlowClaimCreation(delay) => self.network.delay_next_creation(delay),
             Action::SlowEvictions { lasts } => self.network.slow_evictions(now + lasts),

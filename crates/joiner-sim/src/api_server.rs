@@ -89,6 +89,11 @@ impl World {
                 self.stop_pod(pod, grace_seconds);
                 KubeReply::Done(Vec::new())
             }
+            (KubeCall::Delete { .. }, Object::Claim(claim))
+                if self.undeletable_pools.iter().any(|pool| pool == claim.pool()) =>
+            {
+                rejected(403)
+            }
             (KubeCall::Delete { .. }, _) => done(key.clone(), self.store.delete(kind, &key)),
             _ => rejected(409),
         }

@@ -112,6 +112,10 @@ pub enum Action {
     },
     /// A webhook holds up the creation of the next NodeClaim for this long.
     SlowClaimCreation(Duration),
+    /// From now on, an admission policy refuses the deletion of this pool's NodeClaims.
+    DenyClaimDeletions {
+        pool: String,
+    },
     /// The API server refuses the controller's credentials.
     Revoke {
         lasts: Duration,

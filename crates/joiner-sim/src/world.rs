@@ -48,6 +48,8 @@ pub struct World {
     pub nodes_for_daemon_sets: BTreeSet<Arc<str>>,
     pub node_of_instance: BTreeMap<String, Key>,
     pub node_faults: NodeFaults,
+    /// The pools whose claims the API server refuses to delete.
+    pub undeletable_pools: Vec<String>,
     /// The patch that each node's device plugin will make once it runs.
     pub hidden_devices: BTreeMap<Key, Value>,
     pub options: joiner_engine::ClusterOptions,
@@ -125,6 +127,7 @@ impl World {
             nodes_for_daemon_sets: BTreeSet::new(),
             node_of_instance: BTreeMap::new(),
             node_faults: NodeFaults::default(),
+            undeletable_pools: Vec::new(),
             hidden_devices: BTreeMap::new(),
             options: Default::default(),
             fault_rng: rng.fork(),

@@ -55,7 +55,11 @@ impl View<'_> {
             .filter(|claim| claim.is_initialized() || self.is_overdue(claim))
             .filter(|claim| !claim.status.conditions.is_true("InstanceTerminating"));
         let nodes: Vec<_> = claims.filter_map(|claim| Some((claim, self.cluster.node_of(claim)?))).collect();
-        let is_disrupted = |claim: &NodeClaim, node: &Node| self.is_leaving(node) || self.is_rebooting(claim);
+        let is_disrupted = |claim: &NodeClaim, node: &Node| {
+            self.is_leaving(node)
+                || self.is_rebooting(claim)
+                || self.in_flight.removals.is_taken_back(&claim.metadata.name)
+        };
         BudgetStatus {
             size: nodes.len(),
             left_of_wave: self.left_of_wave(&pool.metadata.name),

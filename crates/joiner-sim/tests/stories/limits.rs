@@ -1,6 +1,7 @@
 //! A pool that Joiner itself has taken over a limit is brought back, and no other.
 
-use joiner_sim::Action;
+use joiner_api::keys;
+use joiner_sim::{Action, Invariant};
 use joiner_testkit::*;
 
 use crate::*;
@@ -29,4 +30,33 @@ fn a_limit_that_a_user_lowers_removes_no_node() {
 fn a_pool_at_its_limit_with_pods_pending_still_rolls() {
     let run = play(scenario(&[limited(2), one_per_node("web", 4)], vec![(120, Action::NewImage)], 1800));
     assert_eq!((run.0.figures.launches, run.end().nodes, run.end().running_pods), (4, 2, 2));
+}
+
+#[test]
+fn a_claim_over_a_limit_that_cannot_be_deleted_holds_up_no_other_pool() {
+    let in_pool = |app: Value, pool: &str| app.pod("nodeSelector", json!({keys::POOL: pool}));
+    let documents = [
+        limited(2),
+        general_pool(&[]).with("/metadata/name", "other"),
+        in_pool(one_per_node("web", 2), "default"),
+        in_pool(one_per_node("batch", 1), "other"),
+    ];
+    let timeline = vec![
+        (100, Action::DenyClaimDeletions { pool: "default".into() }),
+        (120, apply(&limited(2).with("/spec/template/metadata/labels/revision", "2"))),
+        (130, crash(5)),
+        (
+            131,
+            apply(
+                &limited(2)
+                    .with("/spec/template/metadata/labels/revision", "2")
+                    .with("/spec/disruption/budgets", json!([{"nodes": "0"}])),
+            ),
+        ),
+        (300, scale("batch", 0)),
+    ];
+    // The pool has to stay over its limit, so that invariant cannot hold.
+    let run = Run(simulate(scenario(&documents, timeline, 600), &mut |_| {}));
+    assert!(run.0.violations.iter().all(|violation| violation.invariant == Invariant::Limit));
+    assert_eq!((run.at(290).nodes, run.end().nodes), (4, 3));
 }

@@ -1,7 +1,7 @@
 //! Takes back the claims with which Joiner itself has exceeded a limit or a cap. `view::overshoot` says which those
 //! are.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,9 +27,9 @@ pub struct Overshoot {
 }
 
 impl Overshoot {
-    /// Returns whether it has asked for a claim to be deleted.
-    pub fn remove_excess(&mut self, view: View, out: &mut Outbox) -> bool {
-        let mut has_deleted = false;
+    /// Returns the claims that it has asked to be deleted.
+    pub fn remove_excess(&mut self, view: View, out: &mut Outbox) -> BTreeSet<Key> {
+        let mut deleted = BTreeSet::new();
         let before = std::mem::take(&mut self.since);
         let mut has_evicted = false;
         for ExcessClaim { claim, limit } in view.excess_claims(|claim| view.is_staying(claim)) {
@@ -49,11 +49,12 @@ impl Overshoot {
                 continue;
             }
             has_evicted |= is_in_use;
+            out.next_round_by(view.now + GRACE / 3);
             let report = Report::info("deleting nodeclaim over a limit").event("OverLimit").detail(detail);
             delete_claim(&claim, "over_limit", report, view, out);
-            has_deleted = true;
+            deleted.insert(key);
         }
-        has_deleted
+        deleted
     }
 }
 
@@ -68,8 +69,12 @@ fn is_in_use(claim: &NodeClaim, view: View) -> bool {
 fn may_evict(claim: &NodeClaim, view: View) -> bool {
     let (Some(pool), Some(node)) = (view.cluster.pool_of(claim), view.cluster.node_of(claim)) else { return false };
     let pods: Vec<Arc<Pod>> = view.cluster.pods_on(&node.metadata.name).cloned().collect();
-    let has_budget =
-        view.available_disruptions(pool).iter().any(|(reason, nodes)| *reason != DisruptionReason::Empty && *nodes > 0);
+    // A deletion that is being repeated has its place in the budgets already.
+    let has_budget = view.in_flight.removals.is_taken_back(&claim.metadata.name)
+        || view
+            .available_disruptions(pool)
+            .iter()
+            .any(|(reason, nodes)| *reason != DisruptionReason::Empty && *nodes > 0);
     has_budget
         && !view.is_paused()
         && !view.is_shifted(claim)

@@ -39,10 +39,8 @@ impl DisruptionController {
         state.in_flight.candidates.forget_missing_nodes(&state.cluster);
         out.next_round_by(state.in_flight.backoffs.next_end(state.now).unwrap_or(Time::NEVER));
         if !state.settings.is_shadow {
-            // Until such a claim shows as deleted, a search would count on its room.
-            if self.overshoot.remove_excess(state.view(), out) {
-                return out.next_round_at_once(state.view());
-            }
+            let taken_back = self.overshoot.remove_excess(state.view(), out);
+            state.in_flight.removals.set_taken_back(taken_back);
             super::surge_checks::begin(state, out);
             mark_surplus(state, out);
         }

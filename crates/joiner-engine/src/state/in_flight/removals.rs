@@ -28,6 +28,8 @@ pub struct Removals {
     by_command: BTreeMap<CommandId, Removal>,
     /// The command that removes each claim or waits for it, by the claim's name.
     command_of: FxHashMap<Box<str>, CommandId>,
+    /// The claims over a limit whose deletion has been asked for, with no command.
+    taken_back: BTreeSet<Key>,
     room_changes: u64,
 }
 
@@ -81,6 +83,17 @@ impl Removals {
             self.command_of.remove(claim.name());
         }
         Some(removal)
+    }
+
+    pub fn is_taken_back(&self, claim: &str) -> bool {
+        self.taken_back.contains(claim)
+    }
+
+    pub fn set_taken_back(&mut self, claims: BTreeSet<Key>) {
+        if !claims.is_subset(&self.taken_back) {
+            self.note_room_change();
+        }
+        self.taken_back = claims;
     }
 
     /// How often a pod has been bound, or a node has stopped taking pods. Either may take room that a command counts
