@@ -61,6 +61,11 @@ fn seeds_in_which_a_pod_starts_to_serve_just_before_its_eviction_pass() {
 }
 
 #[test]
+fn of_two_replacements_over_a_limit_the_one_that_no_budget_keeps_is_taken_back() {
+    assert_eq!(violations(campaign_scenario(5190)), []);
+}
+
+#[test]
 fn an_unlisted_instance_that_joins_after_its_claim_has_gone_is_drained() {
     assert_eq!(violations(random_scenario(1377)), []);
 }

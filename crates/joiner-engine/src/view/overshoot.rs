@@ -6,16 +6,20 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use joiner_api::{NodeClaim, NodePool};
+use joiner_api::{DisruptionReason, NodeClaim, NodePool};
 use joiner_model::limits::{CLUSTER_PRICE, Footprint};
-use joiner_model::{Key, Resources, limits};
+use joiner_model::{Key, Pod, Resources, limits};
 
 use crate::names;
 use crate::objects::claims::is_draft;
 use crate::options::cluster::Cap;
 use crate::state::in_flight::removals::Removal;
+use crate::time::minutes;
 use crate::view::View;
+
+const MADE_TOGETHER: Duration = minutes(1);
 
 pub struct ExcessClaim {
     pub claim: Arc<NodeClaim>,
@@ -64,15 +68,40 @@ impl View<'_> {
 
     /// The claims that would be excess if those that `counts` accepts were to stay.
     pub fn excess_claims(&self, counts: impl Fn(&NodeClaim) -> bool) -> Vec<ExcessClaim> {
+        let has_limits = self.cluster.pools().values().any(|pool| !pool.spec.limits.is_empty());
+        if !has_limits && self.supply.options().caps.is_empty() {
+            return Vec::new();
+        }
+        let mut claims: Vec<&Arc<NodeClaim>> = self.cluster.claims().values().filter(|claim| counts(claim)).collect();
+        claims.sort_by_key(|claim| (is_draft(claim), claim.metadata.created()));
+        let excess = self.excess_in_order(&claims);
+        if !excess.iter().any(|each| self.is_kept_by_user(&each.claim)) {
+            return excess;
+        }
+        // Of claims that were made together, one that may go is better taken back than one that may not.
+        let head_start = |claim: &NodeClaim| if self.is_kept_by_user(claim) { MADE_TOGETHER } else { Duration::ZERO };
+        claims.sort_by_cached_key(|claim| (is_draft(claim), claim.metadata.created() - head_start(claim)));
+        self.excess_in_order(&claims)
+    }
+
+    /// Whether a protection, a PodDisruptionBudget or a local volume keeps the claim's node from being taken back.
+    pub fn is_kept_by_user(&self, claim: &NodeClaim) -> bool {
+        let Some(node) = self.cluster.node_of(claim) else { return false };
+        let pods: Vec<Arc<Pod>> = self.cluster.pods_on(&node.metadata.name).cloned().collect();
+        self.protection(claim, node, &pods, DisruptionReason::Underutilized).is_some()
+            || self.exhausted_budget(claim, &pods, DisruptionReason::Underutilized).is_some()
+            || self.local_volume(node, &pods).is_some()
+    }
+
+    /// The claims that do not fit beside those before them.
+    fn excess_in_order(&self, claims: &[&Arc<NodeClaim>]) -> Vec<ExcessClaim> {
         let in_force: BTreeMap<&str, String> = self
             .cluster
             .pools()
             .iter()
             .filter_map(|(key, pool)| Some((key.name(), self.limits_in_force(pool)?)))
             .collect();
-        if in_force.is_empty() {
-            return Vec::new();
-        }
+
         let mut pool_headroom: BTreeMap<&str, Vec<(String, i64)>> = BTreeMap::new();
         for (key, pool) in self.cluster.pools() {
             let limits = pool.spec.limits.iter().map(|(name, limit)| (name.clone(), Resources::amount(name, *limit)));
@@ -80,10 +109,9 @@ impl View<'_> {
         }
         let mut caps: Vec<(String, i64)> =
             self.supply.options().caps.iter().map(|cap| (cap.name.to_owned(), cap.max)).collect();
-        let mut claims: Vec<&Arc<NodeClaim>> = self.cluster.claims().values().filter(|claim| counts(claim)).collect();
-        claims.sort_by_key(|claim| (is_draft(claim), claim.metadata.created()));
+
         let mut excess = Vec::new();
-        for claim in claims {
+        for &claim in claims {
             let footprint = self.min_footprint(claim);
             let is_current =
                 in_force.get(claim.pool()).is_some_and(|terms| claim.metadata.annotation(names::LIMITS) == Some(terms));

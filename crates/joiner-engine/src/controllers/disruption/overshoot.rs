@@ -2,11 +2,11 @@
 //! are.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+
 use std::time::Duration;
 
 use joiner_api::{DisruptionReason, NodeClaim, Time};
-use joiner_model::{Key, Pod};
+use joiner_model::Key;
 
 use crate::actions::claims::delete_claim;
 use crate::objects::claims::is_draft;
@@ -67,8 +67,7 @@ fn is_in_use(claim: &NodeClaim, view: View) -> bool {
 
 /// The same budgets and protections hold as for any other disruption.
 fn may_evict(claim: &NodeClaim, view: View) -> bool {
-    let (Some(pool), Some(node)) = (view.cluster.pool_of(claim), view.cluster.node_of(claim)) else { return false };
-    let pods: Vec<Arc<Pod>> = view.cluster.pods_on(&node.metadata.name).cloned().collect();
+    let (Some(pool), Some(_)) = (view.cluster.pool_of(claim), view.cluster.node_of(claim)) else { return false };
     // A deletion that is being repeated has its place in the budgets already.
     let has_budget = view.in_flight.removals.is_taken_back(&claim.metadata.name)
         || view
@@ -79,7 +78,5 @@ fn may_evict(claim: &NodeClaim, view: View) -> bool {
         && !view.is_paused()
         && !view.is_shifted(claim)
         && !view.in_flight.removals.is_busy_with(claim.pool())
-        && view.protection(claim, node, &pods, DisruptionReason::Underutilized).is_none()
-        && view.exhausted_budget(claim, &pods, DisruptionReason::Underutilized).is_none()
-        && view.local_volume(node, &pods).is_none()
+        && !view.is_kept_by_user(claim)
 }
