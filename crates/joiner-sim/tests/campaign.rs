@@ -66,6 +66,11 @@ fn of_two_replacements_over_a_limit_the_one_that_no_budget_keeps_is_taken_back()
 }
 
 #[test]
+fn a_node_whose_move_waits_for_a_failing_zone_has_no_soft_taint() {
+    assert_eq!(violations(campaign_scenario(4947)), []);
+}
+
+#[test]
 fn an_unlisted_instance_that_joins_after_its_claim_has_gone_is_drained() {
     assert_eq!(violations(random_scenario(1377)), []);
 }

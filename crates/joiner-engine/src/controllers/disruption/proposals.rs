@@ -75,7 +75,7 @@ impl DisruptionController {
             report_staying_nodes(&input, claims, state.view(), out);
         }
         self.consider_terminating_first(claims, &proposal, DisruptionReason::Drifted, state.view(), out);
-        self.renew_candidates(request, &proposal, state, out);
+        self.renew_candidates(request, &input, &proposal, state, out);
     }
 
     /// `urgent` is the reason of the candidates that must go at any price.
@@ -99,15 +99,16 @@ impl DisruptionController {
                 out.cluster_changed(view);
                 continue;
             };
-            if !nodes.iter().all(|each| has_waited(each, view)) {
-                continue;
-            }
+
             if risks_other_replacements(input, found, view) {
                 let report = Report::debug("node stays").event("DisruptionBlocked");
                 let report = report.detail("one of its replacements is in a zone where launches have lately failed");
                 for each in &nodes {
                     out.report_throttled(view.about_claim_and_node(&each.claim, report.clone()));
                 }
+                continue;
+            }
+            if !nodes.iter().all(|each| has_waited(each, view)) {
                 continue;
             }
             for each in &nodes {
@@ -122,8 +123,21 @@ impl DisruptionController {
 
     /// Two equally good end states may take turns. A node keeps its time as a candidate meanwhile, or neither would
     /// start.
-    fn renew_candidates(&self, request: SearchRequest, proposal: &Proposal, state: &mut State, out: &mut Outbox) {
+    fn renew_candidates(
+        &self,
+        request: SearchRequest,
+        input: &ConsolidationInput,
+        proposal: &Proposal,
+        state: &mut State,
+        out: &mut Outbox,
+    ) {
         let mut due: BTreeSet<Key> = proposal.due.iter().map(|index| request.claims[*index].clone()).collect();
+        // A move that waits for a zone is not coming soon, so its nodes need not turn pods away.
+        for found in proposal.moves.iter().filter(|found| risks_other_replacements(input, found, state.view())) {
+            for index in &found.removes {
+                due.remove(&request.claims[*index]);
+            }
+        }
         let mut kept: Vec<(Key, Time)> = Vec::new();
         if !proposal.due.is_empty() {
             due.extend(self.deferral.claims.iter().cloned());
