@@ -8,10 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::aws::AWS;
-use joiner_api::{CapacityBuffer, NodeClaim, NodePool, Time, keys};
+use joiner_api::{CapacityBuffer, DisruptionReason, NodeClaim, NodePool, Time, keys};
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Resources};
 use serde_json::json;
 
+use super::budgets::allowance;
 use super::disruption::is_pinned;
 use super::ledger::{ClaimRequest, Launch, Ledger, instance_of};
 use super::liveness::{FAILED_BOOT, could_launch_for, is_all_healthy};
@@ -255,9 +256,7 @@ impl Inspection<'_> {
     /// A node that a class no longer names the image of stays only if something keeps it, or its pods have no other place.
     fn check_images(&mut self) {
         let world = self.world;
-        // A drain that is blocked uses up its pool's budget, and keeps the nodes that its pods are expected on.
-        let has_blocked_drain = world.store.nodes().any(|node| node.metadata.is_deleting());
-        if self.is_capped || has_blocked_drain || !is_all_healthy(self.ledger.configs.current()) {
+        if self.is_capped || !is_all_healthy(self.ledger.configs.current()) {
             return;
         }
         let is_named = |image: &str| {
@@ -266,10 +265,25 @@ impl Inspection<'_> {
         for claim in world.store.claims().filter(|claim| ImageFault::of(&claim.status.image_id).is_some()) {
             let is_free =
                 world.node_of(claim).is_some_and(|node| !is_pinned(world, &node) && !node.metadata.is_deleting());
-            if is_free && !is_named(&claim.status.image_id) {
+            if is_free && !is_named(&claim.status.image_id) && !self.is_kept_by_blocked_drain(claim) {
                 self.report(Invariant::Rollout, format!("{} still runs a bad image", claim.metadata.name));
             }
         }
+    }
+
+    /// A drain that is blocked uses up its pool's budget, and keeps a node that its pods are expected on.
+    fn is_kept_by_blocked_drain(&self, claim: &NodeClaim) -> bool {
+        let world = self.world;
+        let draining = || world.store.nodes().filter(|node| node.metadata.is_deleting());
+        let is_in_pool = |node: &&Arc<Node>| node.metadata.label(keys::POOL) == Some(claim.pool());
+        let size = world.store.nodes().filter(is_in_pool).count();
+        let pool = self.ledger.configs.current().pool(claim.pool());
+        let allowed = pool.map_or(0, |pool| allowance(pool, DisruptionReason::Drifted, size, world.store.now));
+        let host = world.scheduler.hosts.get(claim.status.node_name.as_str());
+        let has_room_here =
+            |pod: &Arc<Pod>| pod.is_reschedulable() && host.is_some_and(|host| world.scheduler.fits(pod, host));
+        draining().filter(is_in_pool).count() >= allowed.max(1)
+            || draining().flat_map(|node| world.pods_on(node)).any(has_room_here)
     }
 
     /// With more than one unhealthy node, the threshold may rightly stop repair.
