@@ -38,7 +38,7 @@ pub use objects::pools::pool_drift;
 pub use objects::schedule::parse_schedule;
 pub use options::cluster::ClusterOptions;
 pub use preview::{Preview, RequestOutcome, RequestPlan, RolloutPreview};
-pub use protocol::{Effect, Input, KubeCall, KubeReply, Reply, RequestId, SolverJob, SolverResult};
+pub use protocol::{Effect, Input, KubeCall, KubeReply, NewClaim, Reply, RequestId, SolverJob, SolverResult};
 pub use report::{Level, Measure, Report, Sample, Subject, first_few};
 pub use settings::Settings;
 pub use settings::repair::RepairPolicy;

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use joiner_api::{NodeClaim, keys};
 use joiner_model::{Key, Kind, Object, Plan, Snapshot};
 use joiner_solver::{ConsolidationInput, Options, Proposal};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::cloud::{CloudCall, CloudResult};
 use crate::report::{Report, Sample};
@@ -56,11 +57,7 @@ pub enum KubeCall {
         kind: Kind,
         node: Option<Key>,
     },
-    Create {
-        kind: Kind,
-        key: Key,
-        body: Value,
-    },
+    CreateClaim(NewClaim),
     /// A JSON merge patch, of the object or of its status. It names the resource version that it is based on.
     Patch {
         kind: Kind,
@@ -91,6 +88,20 @@ pub enum KubeCall {
     Remove(String),
     /// Asks whether the role may patch `pods/status`. The reply is `Done` if so, and a 403 if not.
     MaySteer,
+}
+
+/// A claim that is to be created. A large plan has thousands waiting, so each becomes JSON only as it is sent.
+#[derive(Clone, Debug)]
+pub struct NewClaim(pub Arc<NodeClaim>);
+
+impl NewClaim {
+    pub fn key(&self) -> Key {
+        Key::from(&self.0.metadata)
+    }
+
+    pub fn body(&self) -> Value {
+        json!({"apiVersion": keys::API_VERSION, "kind": "NodeClaim", "metadata": self.0.metadata, "spec": self.0.spec})
+    }
 }
 
 impl KubeCall {

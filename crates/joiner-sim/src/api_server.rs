@@ -44,14 +44,14 @@ impl World {
             KubeCall::Remove(_) => return rejected(404),
             KubeCall::Read(path) => return self.read_owner(path).map_or(rejected(404), KubeReply::Document),
             KubeCall::Evict { key, .. } => (Kind::Pod, key.clone()),
-            KubeCall::Get { kind, key }
-            | KubeCall::Create { kind, key, .. }
-            | KubeCall::Patch { kind, key, .. }
-            | KubeCall::Delete { kind, key, .. } => (*kind, key.clone()),
+            KubeCall::CreateClaim(claim) => (Kind::NodeClaim, claim.key()),
+            KubeCall::Get { kind, key } | KubeCall::Patch { kind, key, .. } | KubeCall::Delete { kind, key, .. } => {
+                (*kind, key.clone())
+            }
         };
         let Some(current) = self.store.get(kind, &key).cloned() else {
-            return if let KubeCall::Create { body, .. } = call {
-                done(key.clone(), self.store.create(kind, &key, body))
+            return if let KubeCall::CreateClaim(claim) = call {
+                done(key.clone(), self.store.create(kind, &key, claim.body()))
             } else {
                 rejected(404)
             };

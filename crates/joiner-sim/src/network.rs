@@ -96,7 +96,7 @@ impl World {
             let reply = KubeReply::Rejected { code: 500, message: "failed calling webhook: deadline exceeded".into() };
             return self.after(WEBHOOK_TIMEOUT, Event::Deliver(id, Input::Replied(request_id, Reply::Kube(reply))));
         }
-        if matches!(request, Request::Kube(KubeCall::Create { .. }))
+        if matches!(request, Request::Kube(KubeCall::CreateClaim(_)))
             && let Some(delay) = self.network.next_creation_delay.take()
         {
             self.record_delay(delay);

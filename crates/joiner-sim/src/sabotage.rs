@@ -121,8 +121,8 @@ impl Sabotage {
                     grace_seconds: None,
                 });
             }
-            (Self::RefuseClaimCreation, KubeCall::Create { kind, .. })
-            | (Self::RefuseClaimDeletion, KubeCall::Delete { kind, .. }) => *kind == Kind::NodeClaim,
+            (Self::RefuseClaimCreation, KubeCall::CreateClaim(_)) => true,
+            (Self::RefuseClaimDeletion, KubeCall::Delete { kind, .. }) => *kind == Kind::NodeClaim,
             (Self::RefuseFinalizerRemoval, KubeCall::Patch { kind: Kind::NodeClaim, key, body, .. }) => {
                 let meta = store.get(Kind::NodeClaim, key).and_then(Object::metadata);
                 body["metadata"].get("finalizers").is_some() && meta.is_some_and(|meta| meta.is_deleting())

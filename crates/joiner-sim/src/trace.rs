@@ -73,7 +73,7 @@ fn request_line(call: &KubeCall) -> String {
     match call {
         KubeCall::Get { kind, key } => format!("GET {kind} {key}"),
         KubeCall::List { kind, node } => format!("LIST {kind} {}", node.clone().unwrap_or_default()),
-        KubeCall::Create { kind, key, body } => format!("POST {kind} {key} {body}"),
+        KubeCall::CreateClaim(claim) => format!("POST NodeClaim {} {}", claim.key(), claim.body()),
         KubeCall::Patch { kind, key, status: false, body } => format!("PATCH {kind} {key} {body}"),
         KubeCall::Patch { kind, key, status: true, body } => format!("PATCH {kind} {key}/status {body}"),
         KubeCall::Delete { kind, key, uid, grace_seconds } => {

@@ -200,8 +200,10 @@ impl View<'_> {
 
     /// Finds a PodDisruptionBudget that would refuse the eviction of one of the pods.
     pub fn exhausted_budget(&self, claim: &NodeClaim, pods: &[Arc<Pod>], reason: DisruptionReason) -> Option<Blocker> {
-        let mut evicted =
-            pods.iter().filter(|pod| pod.is_active() && is_evicted_by_drain(pod) && !has_deadline(claim, reason));
+        let is_covered = |pod: &Pod| self.cluster.supporting().budgets_of(pod).next().is_some();
+        let mut evicted = pods.iter().filter(|pod| {
+            is_covered(pod) && pod.is_active() && is_evicted_by_drain(pod) && !has_deadline(claim, reason)
+        });
         evicted.find_map(|pod| match self.eviction_verdict(pod) {
             EvictionVerdict::Allowed => None,
             EvictionVerdict::TwoBudgets(names) => {

@@ -26,7 +26,7 @@ fn lane_of(call: &KubeCall) -> (String, &str) {
     match call {
         KubeCall::Get { kind, key } => (name("get", kind), key.namespace()),
         KubeCall::List { kind, .. } => (name("list", kind), ""),
-        KubeCall::Create { kind, key, .. } => (name("create", kind), key.namespace()),
+        KubeCall::CreateClaim(_) => (name("create", &Kind::NodeClaim), ""),
         KubeCall::Patch { kind, key, status: false, .. } => (name("patch", kind), key.namespace()),
         KubeCall::Patch { kind, key, status: true, .. } => (name("patch", kind) + "/status", key.namespace()),
         KubeCall::Delete { kind, key, .. } => (name("delete", kind), key.namespace()),
@@ -79,8 +79,9 @@ impl Requests {
                 let (objects, _version) = listed?;
                 Ok(KubeReply::Done(objects))
             }
-            KubeCall::Create { kind, body, .. } => {
-                self.reply_with(kind, &api.send(Method::POST, &Api::path(kind, None), Some(&body)).await?)
+            KubeCall::CreateClaim(claim) => {
+                let kind = Kind::NodeClaim;
+                self.reply_with(kind, &api.send(Method::POST, &Api::path(kind, None), Some(&claim.body())).await?)
             }
             KubeCall::Patch { kind, key, status, body } => {
                 let path = path(kind, &key) + if status { "/status" } else { "" };

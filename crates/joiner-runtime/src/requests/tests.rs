@@ -1,6 +1,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use joiner_engine::NewClaim;
 use joiner_model::Object;
 use serde_json::Value;
 use tokio::task::JoinHandle;
@@ -55,7 +56,7 @@ fn patch(kind: Kind, key: &str, status: bool) -> KubeCall {
 }
 
 fn create_claim() -> KubeCall {
-    KubeCall::Create { kind: Kind::NodeClaim, key: "c".into(), body: json!({}) }
+    KubeCall::CreateClaim(NewClaim(Default::default()))
 }
 
 #[tokio::test]

@@ -243,9 +243,9 @@ impl Rig {
                     .text(kind, &key)
                     .map_or(rejected(404), |text| KubeReply::Done(vec![self.decode(kind, &text)]));
             }
-            KubeCall::Create { kind, key, body } => {
+            KubeCall::CreateClaim(claim) => {
                 self.claims_created += 1;
-                (kind, key, body)
+                (Kind::NodeClaim, claim.key(), claim.body())
             }
             KubeCall::Patch { kind, key, body, .. } => match self.world.document(kind, &key) {
                 Some(old) if old["metadata"]["resourceVersion"] == body["metadata"]["resourceVersion"] => {

@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use joiner_api::{Ec2NodeClass, Labels, NodeClaim, Requirement, Time, keys};
+use joiner_api::{Ec2NodeClass, Labels, NodeClaim, Requirement, Time};
 use joiner_ec2::Overheads;
 use joiner_engine::names;
 use joiner_model::{CapacityType, Catalog, Host, Key, Node, Object, Resources};
-use serde_json::Value;
 
 use super::config::ConfigHistory;
 use crate::controller::ControllerId;
@@ -96,13 +95,12 @@ impl Ledger {
         })
     }
 
-    pub fn note_claim_request(&mut self, world: &World, controller: ControllerId, claim: &Value) {
-        let name = claim["metadata"]["name"].as_str().unwrap_or_default();
-        self.claim_requests.entry(name.into()).or_insert_with(|| ClaimRequest {
+    pub fn note_claim_request(&mut self, world: &World, controller: ControllerId, claim: &NodeClaim) {
+        self.claim_requests.entry(claim.metadata.name.clone()).or_insert_with(|| ClaimRequest {
             controller,
-            pool: claim["metadata"]["labels"][keys::POOL].as_str().unwrap_or_default().into(),
+            pool: claim.pool().into(),
             horizon: world.horizon(),
-            requirements: serde_json::from_value(claim["spec"]["requirements"].clone()).unwrap_or_default(),
+            requirements: claim.spec.requirements.to_vec(),
             instance: None,
             deleted: None,
         });

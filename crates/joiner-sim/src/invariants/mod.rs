@@ -120,9 +120,7 @@ impl Checker {
             _ => None,
         };
         match call {
-            KubeCall::Create { kind: Kind::NodeClaim, body, .. } => {
-                self.ledger.note_claim_request(world, controller, body)
-            }
+            KubeCall::CreateClaim(claim) => self.ledger.note_claim_request(world, controller, &claim.0),
             KubeCall::Patch { kind: Kind::Node, key, body, .. } if adds_disruption_taint(body) => {
                 self.ledger.note_mark(key.name(), world.store.now);
                 if let Some(node) =

@@ -128,6 +128,9 @@ impl Requests {
     }
 
     pub fn audit(&mut self, world: &World) -> Option<Violation> {
+        if !world.scenario.settings.features.provisioning_requests {
+            return None;
+        }
         let is_overdue = |claim: &NodeClaim, key: &Key| {
             let timeout = request(world, key).and_then(launch_timeout).unwrap_or(DEFAULT_LAUNCH_TIMEOUT);
             let deadline = claim.metadata.created() + timeout + world.scenario.faults.clock_skew;

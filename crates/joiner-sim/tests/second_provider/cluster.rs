@@ -97,7 +97,9 @@ impl Cluster {
                 let found = self.store.all(kind).filter(|(_, object)| is_wanted(object));
                 return KubeReply::Done(found.map(|(key, object)| (key.clone(), object.clone())).collect());
             }
-            KubeCall::Create { kind, key, body } => (key.clone(), self.store.create(kind, &key, body)),
+            KubeCall::CreateClaim(claim) => {
+                (claim.key(), self.store.create(Kind::NodeClaim, &claim.key(), claim.body()))
+            }
             KubeCall::Patch { kind, key, body, .. } => {
                 let version = self.store.get(kind, &key).and_then(Object::version);
                 if version.is_some_and(|version| body["metadata"]["resourceVersion"] != version.to_string().as_str()) {

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use crate::layout::{Arrival, BinId, Item, Layout, REQUIRED_ONLY};
 use crate::shapes::ShapeId;
-use crate::space::{CPU, MEMORY, dot, fits_beside};
+use crate::space::{CPU, MEMORY, Vector, dot, fits_beside};
 
 const REHEARSALS: usize = 12;
 /// A drain evicts the largest pods first. They come back in an order that strays up to this many doublings of size.
@@ -16,6 +16,8 @@ const DISORDER: f64 = 1.5;
 /// Where every pod has this many nodes to choose from, the order does not matter, and two rehearsals will do.
 const AMPLE_CHOICES: usize = 8;
 const MAX_ENLARGEMENTS: usize = 4;
+/// In a large cluster kube-scheduler stops looking once it has found enough nodes, and never fewer than this.
+const ENOUGH_CHOICES: usize = 100;
 /// This much noise stands for the scores that are not modelled, and for the pods of other moves that arrive in between.
 const SCORE_NOISE: f64 = 0.2;
 
@@ -81,10 +83,10 @@ fn is_sound(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId) 
         (0..problem.host_count()).chain(first_new..layout.bins.len()).filter(|bin| !layout.bins[*bin].is_cordoned);
     let bins: Vec<BinId> = bins.collect();
     // Room only shrinks during a rehearsal, so a bin that is too small now need never be looked at again.
-    let mut roomy: FxHashMap<ShapeId, Vec<BinId>> = FxHashMap::default();
+    let mut roomy: FxHashMap<&Vector, Vec<BinId>> = FxHashMap::default();
     for &shape in &pods {
         roomy
-            .entry(shape)
+            .entry(&problem.shapes[shape].need)
             .or_insert_with(|| bins.iter().copied().filter(|bin| has_room(layout, shape, *bin)).collect());
     }
     let mut rng = Rng::with_seed(1);
@@ -100,7 +102,7 @@ fn is_sound(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId) 
         while !order.is_empty() {
             let before = order.len();
             order.retain(|(_, shape)| {
-                let (arrival, choices) = bind(layout, *shape, &roomy[shape], &mut rng);
+                let (arrival, choices) = bind(layout, *shape, &roomy[&problem.shapes[*shape].need], &mut rng);
                 fewest_choices = fewest_choices.min(choices);
                 arrivals.extend(arrival);
                 arrival.is_none()
@@ -122,8 +124,12 @@ fn has_room(layout: &Layout, shape: ShapeId, bin: BinId) -> bool {
 
 /// Binds one pod to the bin with the best score, if any takes it. Also returns how many bins it could have had.
 fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId], rng: &mut Rng) -> (Option<Arrival>, usize) {
-    let feasible =
-        bins.iter().filter(|bin| has_room(layout, shape, **bin) && layout.suits(shape, REQUIRED_ONLY, **bin));
+    let (last, first) = bins.split_at(if bins.len() > ENOUGH_CHOICES { rng.usize(..bins.len()) } else { 0 });
+    let feasible = first
+        .iter()
+        .chain(last)
+        .filter(|bin| has_room(layout, shape, **bin) && layout.suits(shape, REQUIRED_ONLY, **bin))
+        .take(ENOUGH_CHOICES);
     let mut choices = 0;
     let best = feasible
         .inspect(|_| choices += 1)

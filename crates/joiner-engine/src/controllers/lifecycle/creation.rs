@@ -4,19 +4,16 @@ use std::sync::Arc;
 
 use joiner_api::{NodeClaim, keys};
 use joiner_model::{Kind, Object, Resources};
-use serde_json::json;
 
 use crate::actions::observe::store_object;
 use crate::outbox::Outbox;
 use crate::outbox::pending::{ObjectVersion, WritePurpose};
-use crate::protocol::{KubeCall, KubeReply};
+use crate::protocol::{KubeCall, KubeReply, NewClaim};
 use crate::report::{Report, some_of};
 use crate::state::State;
 
 pub fn create_claim(draft: &Arc<NodeClaim>, out: &mut Outbox) {
-    let body =
-        json!({"apiVersion": keys::API_VERSION, "kind": "NodeClaim", "metadata": draft.metadata, "spec": draft.spec});
-    let call = KubeCall::Create { kind: Kind::NodeClaim, key: (&draft.metadata).into(), body };
+    let call = KubeCall::CreateClaim(NewClaim(draft.clone()));
     out.write(
         ObjectVersion::of(Kind::NodeClaim, &draft.metadata),
         call,
