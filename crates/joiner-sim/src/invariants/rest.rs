@@ -67,6 +67,10 @@ fn units(world: &World, buffer: &CapacityBuffer) -> Option<(Pod, i64)> {
     Some((workload.template.clone(), replicas.max(share)))
 }
 
+fn has_hard_spread(pod: &Pod) -> bool {
+    pod.spec.spreads.iter().any(|spread| spread.required)
+}
+
 /// How many more such pods the nodes have the resources for.
 fn room_for(world: &World, pod: &Pod) -> i64 {
     let mut room = 0;
@@ -230,9 +234,11 @@ impl Inspection<'_> {
             let Object::Buffer(buffer) = object else { continue };
             let verdict = buffer.status.conditions.get("Provisioning").map(|condition| condition.reason.as_str());
             let units = units(self.world, buffer);
-            let has_hard_spread = |(pod, _): &(Pod, i64)| pod.spec.spreads.iter().any(|spread| spread.required);
+
             // A hard spread can have no room while one of its zones launches nothing.
-            if units.as_ref().is_some_and(has_hard_spread) && !is_all_healthy(self.ledger.configs.current()) {
+            if units.as_ref().is_some_and(|(pod, _)| has_hard_spread(pod))
+                && !is_all_healthy(self.ledger.configs.current())
+            {
                 continue;
             }
             let lacks_room = units.is_some_and(|(pod, count)| room_for(self.world, &pod) < count);
@@ -249,7 +255,12 @@ impl Inspection<'_> {
         if !self.world.store.pools().any(|pool| is_own(pool) && !pool.metadata.is_deleting()) {
             return self.is_drain_blocked((AWS.instance_id)(&node.provider_id));
         }
-        let has_no_place = |pod: &Arc<Pod>| pod.is_reschedulable() && !could_launch_for(self.world, self.ledger, pod);
+        // Each pod of a hard spread may have a place by itself, while together they need a zone that launches nothing.
+        let is_faulty = !is_all_healthy(self.ledger.configs.current());
+        let has_no_place = |pod: &Arc<Pod>| {
+            pod.is_reschedulable()
+                && (is_faulty && has_hard_spread(pod) || !could_launch_for(self.world, self.ledger, pod))
+        };
         self.world.pods_on(node).iter().any(has_no_place)
     }
 
