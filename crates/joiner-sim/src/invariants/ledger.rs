@@ -75,6 +75,8 @@ pub struct Ledger {
     /// Nodes as they were just before they lately went, shrank or got a taint.
     pub former_hosts: VecDeque<(Time, Host)>,
     pub last_eviction: Time,
+    /// The evictions that a PodDisruptionBudget let through only as a pod on a bad image was Ready for a moment.
+    pub late_evictions: Vec<Time>,
     catalog: OnceLock<Arc<Catalog>>,
 }
 

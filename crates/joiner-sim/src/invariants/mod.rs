@@ -42,6 +42,7 @@ use crate::store::Change;
 use crate::world::World;
 
 pub const AUDIT_PERIOD: Duration = Duration::from_secs(10);
+const LONG_DRAIN: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct Checker {
@@ -204,8 +205,12 @@ impl Checker {
     }
 
     pub fn see_eviction(&mut self, world: &World, pod: &Pod) {
-        // A node with only DaemonSets' pods counts by its launch, which a lasting fault may excuse.
-        if !pod.belongs_to_node() {
+        let node = pod.node.as_deref().and_then(|name| world.store.node(&name.into()));
+        let drain_began = node.and_then(|node| node.metadata.deletion_timestamp).unwrap_or(world.store.now);
+        if world.store.now > drain_began + LONG_DRAIN && rest::has_sibling_on_bad_image(world, pod) {
+            self.ledger.late_evictions.push(world.store.now);
+        } else if !pod.belongs_to_node() {
+            // A node with only DaemonSets' pods counts by its launch, which a lasting fault may excuse.
             self.ledger.last_eviction = world.store.now;
         }
         self.violations.extend(disruption::judge_eviction(world, pod));

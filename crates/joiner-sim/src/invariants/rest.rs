@@ -25,6 +25,7 @@ use crate::world::World;
 
 const HELD_UNTIL: &str = "joiner.dev/held-until";
 const DUE_TO_GO: &str = "joiner.dev/due-to-go";
+const SUCCESSOR_LAUNCHED_WITHIN: Duration = Duration::from_secs(15);
 
 struct Inspection<'a> {
     world: &'a World,
@@ -67,6 +68,12 @@ fn units(world: &World, buffer: &CapacityBuffer) -> Option<(Pod, i64)> {
     Some((workload.template.clone(), replicas.max(share)))
 }
 
+pub fn has_sibling_on_bad_image(world: &World, pod: &Pod) -> bool {
+    let is_on_bad_image = |other: &Pod| other.node.as_deref().and_then(|node| world.image_fault_of(node)).is_some();
+    world.outcome.figures.pods_on_bad_image > 0
+        && world.store.pods().any(|other| other.workload() == pod.workload() && is_on_bad_image(other))
+}
+
 fn has_hard_spread(pod: &Pod) -> bool {
     pod.spec.spreads.iter().any(|spread| spread.required)
 }
@@ -104,10 +111,7 @@ impl Inspection<'_> {
 
     /// Pods that fail on a bad image use up their workload's PodDisruptionBudget, and only a user can delete those.
     fn is_held_by_bad_image(&self, pod: &Pod) -> bool {
-        let is_on_bad_image =
-            |other: &Pod| other.node.as_deref().and_then(|node| self.world.image_fault_of(node)).is_some();
-        let mut siblings = self.world.store.pods().filter(|other| other.workload() == pod.workload());
-        self.world.is_held_by_budget(pod) && siblings.any(|other| is_on_bad_image(other))
+        self.world.is_held_by_budget(pod) && has_sibling_on_bad_image(self.world, pod)
     }
 
     /// A node that never initializes is replaced like a drifted one. So it stays if one of its pods may not be evicted,
@@ -132,7 +136,14 @@ impl Inspection<'_> {
             let Some(own) = requests.get(&launch.claim) else { return false };
             has_drifted && probes.iter().any(|probe| own.horizon < *probe + second && *probe < own.horizon + second)
         };
-        let sound = self.ledger.launches.values().filter(|launch| !launch.is_spoiled && !is_beside_probe(launch));
+        let is_for_late_eviction = |launch: &Launch| {
+            self.ledger.late_evictions.iter().any(|at| (*at..*at + SUCCESSOR_LAUNCHED_WITHIN).contains(&launch.at))
+        };
+        let sound = self
+            .ledger
+            .launches
+            .values()
+            .filter(|launch| !launch.is_spoiled && !is_beside_probe(launch) && !is_for_late_eviction(launch));
         sound.map(|launch| launch.at).fold(self.ledger.last_eviction, Ord::max)
     }
 
