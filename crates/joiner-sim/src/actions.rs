@@ -78,6 +78,7 @@ impl World {
                 self.network.revoke_credentials(now + lasts);
             }
             Action::DenyClaimDeletions { pool } => self.undeletable_pools.push(pool),
+            Action::AllowClaimDeletions => self.undeletable_pools.clear(),
             Action::SilentConnections => self.silence_connections(),
             Action::SlowClaimCreation(delay) => self.network.delay_next_creation(delay),
             Action::SlowEvictions { lasts } => self.network.slow_evictions(now + lasts),

@@ -116,6 +116,7 @@ pub enum Action {
     DenyClaimDeletions {
         pool: String,
     },
+    AllowClaimDeletions,
     /// The API server refuses the controller's credentials.
     Revoke {
         lasts: Duration,

@@ -56,9 +56,7 @@ impl View<'_> {
             .filter(|claim| !claim.status.conditions.is_true("InstanceTerminating"));
         let nodes: Vec<_> = claims.filter_map(|claim| Some((claim, self.cluster.node_of(claim)?))).collect();
         let is_disrupted = |claim: &NodeClaim, node: &Node| {
-            self.is_leaving(node)
-                || self.is_rebooting(claim)
-                || self.in_flight.removals.is_taken_back(&claim.metadata.name)
+            self.is_leaving(node) || self.is_rebooting(claim) || self.is_taken_back(claim)
         };
         BudgetStatus {
             size: nodes.len(),

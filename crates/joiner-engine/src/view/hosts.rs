@@ -124,7 +124,7 @@ impl<'a> View<'a> {
         }
         for claim in cluster.claims().values() {
             let Some(mut host) = self.host_of_claim(claim) else { continue };
-            host.closed |= self.is_kept_shut(claim) || self.in_flight.removals.is_taken_back(&claim.metadata.name);
+            host.closed |= self.is_kept_shut(claim) || self.is_taken_back(claim);
             hosts.push((!claim.is_initialized(), with_bookings(host, &claim.metadata.name)));
         }
         hosts.sort_by_key(|(is_starting, _)| *is_starting);

@@ -19,6 +19,7 @@ use crate::state::in_flight::removals::Removal;
 use crate::time::minutes;
 use crate::view::View;
 
+/// Claims that were created within this time of each other are equally to blame.
 const MADE_TOGETHER: Duration = minutes(1);
 
 pub struct ExcessClaim {
@@ -73,15 +74,22 @@ impl View<'_> {
             return Vec::new();
         }
         let mut claims: Vec<&Arc<NodeClaim>> = self.cluster.claims().values().filter(|claim| counts(claim)).collect();
-        claims.sort_by_key(|claim| (is_draft(claim), claim.metadata.created()));
+        // A choice that has been acted on must stand.
+        let is_last = |claim: &NodeClaim| (self.is_taken_back(claim), is_draft(claim));
+        claims.sort_by_key(|claim| (is_last(claim), claim.metadata.created()));
         let excess = self.excess_in_order(&claims);
         if !excess.iter().any(|each| self.is_kept_by_user(&each.claim)) {
             return excess;
         }
         // Of claims that were made together, one that may go is better taken back than one that may not.
         let head_start = |claim: &NodeClaim| if self.is_kept_by_user(claim) { MADE_TOGETHER } else { Duration::ZERO };
-        claims.sort_by_cached_key(|claim| (is_draft(claim), claim.metadata.created() - head_start(claim)));
+        claims.sort_by_cached_key(|claim| (is_last(claim), claim.metadata.created() - head_start(claim)));
         self.excess_in_order(&claims)
+    }
+
+    /// Whether the claim is excess and its deletion has been asked for, which may take long or keep failing.
+    pub fn is_taken_back(&self, claim: &NodeClaim) -> bool {
+        self.in_flight.removals.taken_back().contains(claim.metadata.name.as_str())
     }
 
     /// Whether a protection, a PodDisruptionBudget or a local volume keeps the claim's node from being taken back.

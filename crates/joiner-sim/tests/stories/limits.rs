@@ -60,3 +60,18 @@ fn a_claim_over_a_limit_that_cannot_be_deleted_holds_up_no_other_pool() {
     assert!(run.0.violations.iter().all(|violation| violation.invariant == Invariant::Limit));
     assert_eq!((run.at(290).nodes, run.end().nodes), (4, 3));
 }
+
+#[test]
+fn a_pod_that_lands_on_a_claim_whose_deletion_fails_is_kept_by_the_budget() {
+    let changed = limited(2).with("/spec/template/metadata/labels/revision", "2");
+    let timeline = vec![
+        (100, Action::DenyClaimDeletions { pool: "default".into() }),
+        (120, apply(&changed)),
+        (130, crash(5)),
+        (131, apply(&changed.with("/spec/disruption/budgets", json!([{"nodes": "0"}])))),
+        (200, scale("web", 3)),
+        (400, Action::AllowClaimDeletions),
+    ];
+    let run = Run(simulate(scenario(&[limited(2), one_per_node("web", 2)], timeline, 600), &mut |_| {}));
+    assert_eq!((run.end().running_pods, run.0.figures.evictions), (3, 0));
+}

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use joiner_api::{DisruptionReason, NodeClaim, Time};
-use joiner_model::Key;
+use joiner_model::{Key, Kind};
 
 use crate::actions::claims::delete_claim;
 use crate::objects::claims::is_draft;
@@ -22,39 +22,47 @@ const GRACE: Duration = seconds(45);
 
 #[derive(Default)]
 pub struct Overshoot {
-    /// Since when each claim has been excess.
+    /// Since when each claim has been excess. Twins may take turns at that, so it is kept until none is.
     since: BTreeMap<Key, Time>,
+    /// The claims with pods whose deletion has been asked for. They have their place in the budgets already.
+    evicting: BTreeSet<Key>,
 }
 
 impl Overshoot {
-    /// Returns the claims that it has asked to be deleted.
+    /// Returns the claims whose deletion it has asked for, now or in a request that is still under way.
     pub fn remove_excess(&mut self, view: View, out: &mut Outbox) -> BTreeSet<Key> {
-        let mut deleted = BTreeSet::new();
-        let before = std::mem::take(&mut self.since);
+        let excess = view.excess_claims(|claim| view.is_staying(claim));
+        let is_staying = |key: &Key| view.cluster.claims().get(key).is_some_and(|claim| view.is_staying(claim));
+        self.since.retain(|key, _| !excess.is_empty() && is_staying(key));
+        let asked = view.in_flight.removals.taken_back().iter();
+        let mut taken_back: BTreeSet<Key> =
+            asked.filter(|key| is_staying(key) && out.is_writing(Kind::NodeClaim, key)).cloned().collect();
         let mut has_evicted = false;
-        for ExcessClaim { claim, limit } in view.excess_claims(|claim| view.is_staying(claim)) {
+        for ExcessClaim { claim, limit } in excess {
             let key = Key::from(&claim.metadata);
-            let since = before.get(&key).copied().unwrap_or(view.now);
-            self.since.insert(key.clone(), since);
+            let since = *self.since.entry(key.clone()).or_insert(view.now);
             if is_draft(&claim) || view.in_flight.removals.is_replacement(&key) || view.doubt_about(&claim).is_some() {
                 continue;
             }
-            let detail = format!("it takes its NodePool or the cluster over the limit on {limit}");
-            let is_in_use = is_in_use(&claim, view);
-            // One node with pods goes in each round, so that the budgets see it before the next.
-            if is_in_use && (has_evicted || view.now < since + GRACE || !may_evict(&claim, view)) {
-                out.next_round_by(view.now + GRACE / 3);
-                let report = Report::info("nodeclaim is over a limit").about_claim(&claim).event("OverLimit");
-                out.report_throttled(report.detail(format!("{detail}, and goes once its pods may be evicted")));
-                continue;
-            }
-            has_evicted |= is_in_use;
             out.next_round_by(view.now + GRACE / 3);
+            let detail = format!("it takes its NodePool or the cluster over the limit on {limit}");
+            if is_in_use(&claim, view) {
+                // One node with pods goes in each round, so that the budgets see it before the next.
+                let has_its_turn = self.evicting.contains(&key)
+                    || !has_evicted && view.now >= since + GRACE && has_budget(&claim, view);
+                if !has_its_turn || view.is_paused() || view.is_shifted(&claim) || view.is_kept_by_user(&claim) {
+                    let report = Report::info("nodeclaim is over a limit").about_claim(&claim).event("OverLimit");
+                    out.report_throttled(report.detail(format!("{detail}, and goes once its pods may be evicted")));
+                    continue;
+                }
+                has_evicted |= self.evicting.insert(key.clone());
+            }
             let report = Report::info("deleting nodeclaim over a limit").event("OverLimit").detail(detail);
             delete_claim(&claim, "over_limit", report, view, out);
-            deleted.insert(key);
+            taken_back.insert(key);
         }
-        deleted
+        self.evicting.retain(|key| taken_back.contains(key));
+        taken_back
     }
 }
 
@@ -65,18 +73,10 @@ fn is_in_use(claim: &NodeClaim, view: View) -> bool {
         || view.assigned_pods(&(&claim.metadata).into()).any(|pod| pod.node.is_some())
 }
 
-/// The same budgets and protections hold as for any other disruption.
-fn may_evict(claim: &NodeClaim, view: View) -> bool {
+/// The same budgets hold as for any other disruption.
+fn has_budget(claim: &NodeClaim, view: View) -> bool {
     let (Some(pool), Some(_)) = (view.cluster.pool_of(claim), view.cluster.node_of(claim)) else { return false };
-    // A deletion that is being repeated has its place in the budgets already.
-    let has_budget = view.in_flight.removals.is_taken_back(&claim.metadata.name)
-        || view
-            .available_disruptions(pool)
-            .iter()
-            .any(|(reason, nodes)| *reason != DisruptionReason::Empty && *nodes > 0);
-    has_budget
-        && !view.is_paused()
-        && !view.is_shifted(claim)
+    let available = view.available_disruptions(pool);
+    available.iter().any(|(reason, nodes)| *reason != DisruptionReason::Empty && *nodes > 0)
         && !view.in_flight.removals.is_busy_with(claim.pool())
-        && !view.is_kept_by_user(claim)
 }

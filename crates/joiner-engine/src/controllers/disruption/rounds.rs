@@ -40,7 +40,10 @@ impl DisruptionController {
         out.next_round_by(state.in_flight.backoffs.next_end(state.now).unwrap_or(Time::NEVER));
         if !state.settings.is_shadow {
             let taken_back = self.overshoot.remove_excess(state.view(), out);
-            state.in_flight.removals.set_taken_back(taken_back);
+            // The next round will see where such a claim's pods are going. One whose deletion fails ends only this round.
+            if state.in_flight.removals.set_taken_back(taken_back) {
+                return out.next_round_at_once(state.view());
+            }
             super::surge_checks::begin(state, out);
             mark_surplus(state, out);
         }

@@ -85,15 +85,18 @@ impl Removals {
         Some(removal)
     }
 
-    pub fn is_taken_back(&self, claim: &str) -> bool {
-        self.taken_back.contains(claim)
+    pub fn taken_back(&self) -> &BTreeSet<Key> {
+        &self.taken_back
     }
 
-    pub fn set_taken_back(&mut self, claims: BTreeSet<Key>) {
-        if !claims.is_subset(&self.taken_back) {
+    /// Returns whether one of the claims is new.
+    pub fn set_taken_back(&mut self, claims: BTreeSet<Key>) -> bool {
+        let has_new = !claims.is_subset(&self.taken_back);
+        if has_new {
             self.note_room_change();
         }
         self.taken_back = claims;
+        has_new
     }
 
     /// How often a pod has been bound, or a node has stopped taking pods. Either may take room that a command counts
