@@ -140,7 +140,7 @@ impl<'a> View<'a> {
         if node.cordoned && !names::is_held_by_cordon(node) {
             taints.push(names::cordon_taint());
         }
-        // A pod with an assignment counts where it is going.
+        // A pod with an assignment counts where it is going. A bound pod has one only while its node is leaving.
         let stays =
             |pod: &&Arc<Pod>| !(is_leaving && (self.in_flight.assignments.has(&pod.key) || self.will_move(pod)));
         let preempting = self.in_flight.nominations.preempting(name).filter_map(|key| self.cluster.pods().get(key));

@@ -16,8 +16,7 @@ const DISORDER: f64 = 1.5;
 /// Where every pod has this many nodes to choose from, the order does not matter, and two rehearsals will do.
 const AMPLE_CHOICES: usize = 8;
 const MAX_ENLARGEMENTS: usize = 4;
-/// In a large cluster kube-scheduler stops looking once it has found enough nodes, and never fewer than this.
-const ENOUGH_CHOICES: usize = 100;
+
 /// This much noise stands for the scores that are not modelled, and for the pods of other moves that arrive in between.
 const SCORE_NOISE: f64 = 0.2;
 
@@ -122,14 +121,21 @@ fn has_room(layout: &Layout, shape: ShapeId, bin: BinId) -> bool {
     fits_beside(&layout.problem.shapes[shape].need, &layout.bins[bin].used, &layout.size(bin).room)
 }
 
+/// How many feasible nodes kube-scheduler scores by default: from half of 100 nodes down to 5%, and at least 100.
+fn nodes_to_score(nodes: usize) -> usize {
+    let percent = 50_usize.saturating_sub(nodes / 125).max(5);
+    (nodes * percent / 100).max(100)
+}
+
 /// Binds one pod to the bin with the best score, if any takes it. Also returns how many bins it could have had.
 fn bind(layout: &mut Layout, shape: ShapeId, bins: &[BinId], rng: &mut Rng) -> (Option<Arrival>, usize) {
-    let (last, first) = bins.split_at(if bins.len() > ENOUGH_CHOICES { rng.usize(..bins.len()) } else { 0 });
-    let feasible = first
+    let enough = nodes_to_score(layout.problem.host_count());
+    let start = if bins.len() > enough { rng.usize(..bins.len()) } else { 0 };
+    let feasible = bins[start..]
         .iter()
-        .chain(last)
+        .chain(&bins[..start])
         .filter(|bin| has_room(layout, shape, **bin) && layout.suits(shape, REQUIRED_ONLY, **bin))
-        .take(ENOUGH_CHOICES);
+        .take(enough);
     let mut choices = 0;
     let best = feasible
         .inspect(|_| choices += 1)

@@ -1,5 +1,5 @@
 //! Keeps the search small while thousands of nodes have drifted. All of those must go in any case, so only the next
-//! few need a plan.
+//! few need a plan. If those few have no place for their pods, the searches take in all nodes until that has passed.
 
 use joiner_api::DisruptionReason;
 use joiner_model::Key;
@@ -10,11 +10,19 @@ use crate::view::consolidation::PoolRound;
 /// A search plans for at most this many drifted nodes beyond those that the budgets let go now.
 const MAX_PLANNED_AHEAD: usize = 500;
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Deferral {
-    pub claims: Vec<Key>,
-    /// How many drifted nodes the search should find a move for. If it finds fewer, the deferred ones need their turn.
-    pub expected_removals: usize,
+    /// The claims that the last search left out.
+    claims: Vec<Key>,
+    /// For how many drifted nodes that search should have found a move. It is 0 if too few wait for this to matter.
+    expected_removals: usize,
+    has_fallen_short: bool,
+}
+
+/// A pool's drifted nodes that are eligible.
+struct Line {
+    going: usize,
+    waiting: usize,
 }
 
 /// Only a node with this condition is closed to the pods of a search in which it is no candidate.
@@ -22,24 +30,41 @@ fn is_drifted(node: &Eligible) -> bool {
     node.must_go() && node.claim.status.conditions.is_true("Drifted")
 }
 
-/// Takes the drifted nodes that are last in line out of the rounds.
-pub fn defer_drifted(rounds: &mut [PoolRound]) -> Deferral {
-    let drifted = |round: &PoolRound| round.eligible.iter().filter(|each| is_drifted(each)).count();
-    let going = |round: &PoolRound| drifted(round).min(round.budget.available(DisruptionReason::Drifted));
-    let waiting: usize = rounds.iter().map(|round| drifted(round) - going(round)).sum();
-    let mut deferral = Deferral::default();
-    if waiting <= MAX_PLANNED_AHEAD {
-        return deferral;
+fn line_of(round: &PoolRound) -> Line {
+    let drifted = round.eligible.iter().filter(|each| is_drifted(each)).count();
+    let going = drifted.min(round.budget.available(DisruptionReason::Drifted));
+    Line { going, waiting: drifted - going }
+}
+
+impl Deferral {
+    /// Takes the drifted nodes that are last in line out of the rounds.
+    pub fn begin_search(&mut self, rounds: &mut [PoolRound]) {
+        let lines: Vec<Line> = rounds.iter().map(line_of).collect();
+        let waiting: usize = lines.iter().map(|line| line.waiting).sum();
+        let is_large = waiting > MAX_PLANNED_AHEAD;
+        self.claims.clear();
+        self.expected_removals = if is_large { lines.iter().map(|line| line.going).sum() } else { 0 };
+        if !is_large || self.has_fallen_short {
+            return;
+        }
+        for (round, line) in rounds.iter_mut().zip(lines) {
+            let planned = line.going + line.waiting * MAX_PLANNED_AHEAD / waiting;
+            let drifted = round.eligible.iter().enumerate().filter(|(_, each)| is_drifted(each));
+            let Some(first) = drifted.map(|(at, _)| at).nth(planned) else { continue };
+            self.claims.extend(round.eligible.extract_if(first.., |each| is_drifted(each)).map(|each| each.key()));
+        }
     }
-    for round in rounds {
-        deferral.expected_removals += going(round);
-        let planned = going(round) + (drifted(round) - going(round)) * MAX_PLANNED_AHEAD / waiting;
-        let mut seen = 0;
-        let is_deferred = |each: &mut Eligible| {
-            seen += usize::from(is_drifted(each));
-            is_drifted(each) && seen > planned
-        };
-        deferral.claims.extend(round.eligible.extract_if(.., is_deferred).map(|each| each.key()));
+
+    pub fn end_search(&mut self, removals: usize) {
+        self.has_fallen_short = removals < self.expected_removals;
     }
-    deferral
+
+    pub fn claims(&self) -> &[Key] {
+        &self.claims
+    }
+
+    /// Whether the last search may have missed moves because of what it left out.
+    pub fn must_search_again(&self) -> bool {
+        self.has_fallen_short && !self.claims.is_empty()
+    }
 }

@@ -46,10 +46,7 @@ pub struct DisruptionController {
     is_searching: bool,
     /// The digest of what the last search was given, if it found nothing to do.
     last_empty_search: Option<u64>,
-    /// What the last search left out.
     deferral: Deferral,
-    /// Whether the next search must leave nothing out, as the last one found too little.
-    needs_whole_search: bool,
     /// The sets of claims that the last search meant to remove together.
     planned_moves: Vec<Vec<Key>>,
     /// What each pool cost for each unit of its disruption cost, as of the last search.

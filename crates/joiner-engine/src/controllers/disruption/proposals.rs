@@ -62,12 +62,9 @@ impl DisruptionController {
         let Some((input, proposal)) = self.end_search(&request, answer, state.view(), out) else { return };
         let claims = &request.claims;
         let removed = proposal.moves.iter().flat_map(|each| &each.removes);
-        let outdated = removed.filter(|index| input.candidates[**index].is_outdated).count();
-        self.needs_whole_search = outdated < self.deferral.expected_removals;
-        if self.needs_whole_search {
-            out.next_round_at_once(state.view());
-        }
-        self.last_empty_search = (proposal.due.is_empty() && !self.needs_whole_search).then_some(request.digest);
+        self.deferral.end_search(removed.filter(|index| input.candidates[**index].is_outdated).count());
+        self.last_empty_search =
+            (proposal.due.is_empty() && !self.deferral.must_search_again()).then_some(request.digest);
         self.planned_moves =
             proposal.planned_moves.iter().map(|set| set.iter().map(|index| claims[*index].clone()).collect()).collect();
         self.start_moves(&input, claims, &proposal.moves, DisruptionReason::Drifted, state, out);
@@ -75,6 +72,9 @@ impl DisruptionController {
             report_staying_nodes(&input, claims, state.view(), out);
         }
         self.consider_terminating_first(claims, &proposal, DisruptionReason::Drifted, state.view(), out);
+        if self.deferral.must_search_again() {
+            return out.next_round_at_once(state.view());
+        }
         self.renew_candidates(request, &input, &proposal, state, out);
     }
 
@@ -140,7 +140,7 @@ impl DisruptionController {
         }
         let mut kept: Vec<(Key, Time)> = Vec::new();
         if !proposal.due.is_empty() {
-            due.extend(self.deferral.claims.iter().cloned());
+            due.extend(self.deferral.claims().iter().cloned());
             let since = state.in_flight.candidates.since();
             kept.extend(request.claims.iter().filter_map(|claim| Some((claim.clone(), *since.get(claim)?))));
         }

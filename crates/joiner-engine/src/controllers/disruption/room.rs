@@ -52,7 +52,8 @@ impl DisruptionController {
         }
         if !pods.is_empty() {
             self.is_checking_room = true;
-            self.next_room_check = state.now + state.view().rest_between_passes();
+            // A command that waits here is not called off by a new pause or protection, so its wait is kept short.
+            self.next_room_check = state.now + state.view().rest_between_passes() / 2;
             let snapshot = snapshot_of_open_nodes(pods, state.view());
             // Preferences shape only new nodes.
             let options = Options { respect_preferences: false, ..state.settings.solver };

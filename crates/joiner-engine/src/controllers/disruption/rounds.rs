@@ -11,7 +11,7 @@ use joiner_model::Key;
 use rustc_hash::FxBuildHasher;
 
 use super::DisruptionController;
-use super::deferral::{Deferral, defer_drifted};
+
 use super::reports::report_assessment;
 use crate::actions::drafts::draft_claim;
 use crate::objects::budgets::blocking_budget;
@@ -136,7 +136,7 @@ impl DisruptionController {
             return self.set_candidates(empty, still_due, state, out);
         }
         let view = state.view();
-        self.deferral = if self.needs_whole_search { Deferral::default() } else { defer_drifted(&mut rounds) };
+        self.deferral.begin_search(&mut rounds);
         let search = view.search(&rounds, &self.planned_moves);
         self.usd_per_disruption_cost.clone_from(&search.usd_per_disruption_cost);
         self.ask_for_moves(
