@@ -10,7 +10,7 @@
 //! |---|---|
 //! | Joiner, and its connections | `controller`, `network`, `watches` |
 //! | The API server | `api_server`, `store` |
-//! | Kubernetes' controllers | `scheduler`, `preemption`, `workloads`, `rollouts`, `jobs`, `job_queue`, `daemons`, `surge`, `volumes`, `devices` |
+//! | Kubernetes' controllers | `scheduler`, `residents`, `preemption`, `workloads`, `rollouts`, `jobs`, `job_queue`, `daemons`, `surge`, `volumes`, `devices` |
 //! | Nodes | `nodes`, `boot`, `node_faults`, `images`, `device_plugins` |
 //! | AWS | `aws`, `notices`, `spot_market`, `billing` |
 //! | What a run does | `scenario`, `actions`, `campaign` |

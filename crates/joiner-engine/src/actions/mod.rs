@@ -7,6 +7,7 @@
 //! | `catalogs` | Keeps the supply in step with classes, pools, overlays and settings |
 //! | `drafts` | Turns a planned node into a claim |
 //! | `assignments` | Ties pods to starting claims, and unties them |
+//! | `arrivals` | Notes the pods that come to the pools' nodes and leave them |
 //! | `holds` | Keeps a new node shut for a moment |
 //! | `buffers` | Brings a buffer's units up to date |
 //! | `bookings` | Keeps the room of a ProvisioningRequest |

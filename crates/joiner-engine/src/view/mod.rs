@@ -15,6 +15,8 @@
 //! | `drift`, `repair` | Is this node outdated, or broken? |
 //! | `rollouts`, `rollout_estimates` | What does a staged rollout keep, and how long would it take? |
 //! | `budgets`, `candidates`, `consolidation` | Which nodes may be disrupted? |
+//! | `demand`, `surplus` | Which pods are about to arrive, and which nodes could a pool do without? |
+//! | `failing_zones` | Which zones may a plan not count on? |
 //! | `terminate_first` | May this node go before its replacement comes? |
 //! | `deletion_costs` | What does it cost to move these pods, and which should a ReplicaSet remove first? |
 //! | `evictions` | Would the eviction API let this pod go? |

@@ -19,9 +19,6 @@
 //!
 //! Its `Init` event could stand in for [`Input::Listing`].
 
-use joiner_model::KnownObjects;
-use tokio::sync::oneshot;
-
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -29,10 +26,11 @@ mod tests;
 use std::time::Duration;
 
 use joiner_engine::Input;
-use joiner_model::{Key, Kind};
+use joiner_model::{Key, Kind, KnownObjects};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::sync::mpsc::Sender;
+use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
 use self::stream::Stream;

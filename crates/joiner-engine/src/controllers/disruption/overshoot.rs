@@ -2,7 +2,6 @@
 //! are.
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::time::Duration;
 
 use joiner_api::{DisruptionReason, NodeClaim, Time};

@@ -39,7 +39,6 @@ impl DisruptionController {
     ) -> Option<(Arc<ConsolidationInput>, Proposal)> {
         self.is_searching = false;
         let for_search = REST_PER_SEARCH_TIME * view.now.since(request.began);
-
         out.rest_rounds_for(for_search.max(view.rest_between_passes()).clamp(seconds(1) / 2, seconds(30)));
         out.enqueue(Task::Disrupt);
         let Answer::Proposal(input, proposal) = answer else {
@@ -99,7 +98,6 @@ impl DisruptionController {
                 out.cluster_changed(view);
                 continue;
             };
-
             if risks_other_replacements(input, found, view) {
                 let report = Report::debug("node stays").event("DisruptionBlocked");
                 let report = report.detail("one of its replacements is in a zone where launches have lately failed");

@@ -18,7 +18,6 @@ pub struct Reboots(BTreeMap<Key, RebootRequest>);
 
 impl Reboots {
     pub fn request_for(&self, claim: &str) -> Option<&RebootRequest> {
-        // This runs for each claim in every round, and the key takes an allocation.
         self.0.get(claim)
     }
 
