@@ -48,7 +48,8 @@ pub enum Change {
     Input(Input),
     /// Why a kind cannot be followed, or `None` once it can.
     WatchProblem(Kind, Option<String>),
-    /// A request for the objects that the receiver has of a kind, before that is listed again. It need not be answered.
+    /// A request for the objects that the receiver has of a kind, before that is listed again. The list waits
+    /// until the request is answered or dropped.
     Relist(Kind, oneshot::Sender<KnownObjects>),
     /// A request for the engine's gauges.
     Scrape(oneshot::Sender<crate::metrics::Page>),

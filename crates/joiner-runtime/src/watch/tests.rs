@@ -39,12 +39,24 @@ fn describe(key: &Key, object: &Object) -> String {
     if matches!(object, Object::Unreadable(_)) { format!("unreadable {key}") } else { key.to_string() }
 }
 
+/// A watcher waits for this answer before it lists again, and a test may not read its changes until later.
+async fn answer_relists(mut from_watcher: Receiver<Change>, to_test: Sender<Change>) {
+    while let Some(change) = from_watcher.recv().await {
+        match change {
+            Change::Relist(_, reply) => _ = reply.send(KnownObjects::None),
+            other => _ = to_test.send(other).await,
+        }
+    }
+}
+
 impl Rig {
     fn start(kind: Kind, limits: Limits) -> Self {
         let mut server = Server::start();
         server.api.limits = limits;
-        let (sender, changes) = channel(1024);
+        let (sender, from_watcher) = channel(1024);
+        let (to_test, changes) = channel(1024);
         tokio::spawn(watch(server.api.clone(), kind, sender));
+        tokio::spawn(answer_relists(from_watcher, to_test));
         Self { server, changes }
     }
 
