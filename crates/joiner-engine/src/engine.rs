@@ -113,8 +113,8 @@ impl Engine {
         let cluster = &self.state.cluster;
         match kind {
             Kind::Pod => KnownObjects::Pods(cluster.pods().clone()),
-            Kind::Node => KnownObjects::Nodes(cluster.nodes().clone()),
-            Kind::NodeClaim => KnownObjects::Claims(cluster.claims().clone()),
+            Kind::Node => KnownObjects::Nodes(cluster.nodes().to_hash_map()),
+            Kind::NodeClaim => KnownObjects::Claims(cluster.claims().to_hash_map()),
             _ => KnownObjects::None,
         }
     }

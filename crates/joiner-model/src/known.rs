@@ -1,6 +1,5 @@
 //! Keeps a list from doubling the memory of a large cluster. Most of what it brings is known already.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_api::NodeClaim;
@@ -14,8 +13,8 @@ pub enum KnownObjects {
     #[default]
     None,
     Pods(FxHashMap<Key, Arc<Pod>>),
-    Nodes(BTreeMap<Key, Arc<Node>>),
-    Claims(BTreeMap<Key, Arc<NodeClaim>>),
+    Nodes(FxHashMap<Key, Arc<Node>>),
+    Claims(FxHashMap<Key, Arc<NodeClaim>>),
 }
 
 impl KnownObjects {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::AddAssign;
 
-use joiner_api::{Quantities, Quantity};
+use joiner_api::{Quantities, Quantity, SharedMap};
 
 /// Amounts by resource name: processors in thousandths, everything else in whole units. A missing resource is 0.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -15,7 +15,7 @@ pub struct Resources {
     pub memory: i64,
     pub pods: i64,
     pub storage: i64,
-    extended: BTreeMap<String, i64>,
+    extended: SharedMap<i64>,
 }
 
 impl Resources {
@@ -41,6 +41,7 @@ impl Resources {
             _ if amount == 0 => {
                 self.extended.remove(name);
             }
+            _ if self.get(name) == amount => {}
             _ => {
                 self.extended.insert(name.into(), amount);
             }

@@ -267,7 +267,8 @@ impl Preview {
 fn mark_opt_in_drift(state: &mut State) {
     let excess_spot = state.view().excess_spot();
     state.in_flight.candidates.set_excess_spot(excess_spot);
-    for (key, claim) in state.cluster.claims().clone() {
+    let claims: Vec<_> = state.cluster.claims().iter().map(|(key, claim)| (key.clone(), claim.clone())).collect();
+    for (key, claim) in claims {
         let reason = state.cluster.pool_of(&claim).and_then(|pool| state.view().opt_in_drift(&claim, pool));
         if let Some(reason) = reason.filter(|_| !claim.status.conditions.is_true("Drifted")) {
             let mut drifted = NodeClaim::clone(&claim);

@@ -2,6 +2,7 @@
 //! that they count from the moment of the decision. Only `actions::observe` and the preview change them.
 
 mod index;
+mod object_map;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use joiner_model::{Key, Kind, Node, Object, Phase, Pod, SupportingObjects, Unrea
 use rustc_hash::FxHashMap;
 
 use self::index::Index;
+pub use self::object_map::ObjectMap;
 use crate::names;
 use crate::objects::claims::is_draft;
 use crate::objects::launch_record::token_of;
@@ -21,8 +23,8 @@ pub struct Cluster {
     pods: FxHashMap<Key, Arc<Pod>>,
     /// The pods that wait for a node.
     pending: BTreeSet<Key>,
-    nodes: BTreeMap<Key, Arc<Node>>,
-    claims: BTreeMap<Key, Arc<NodeClaim>>,
+    nodes: ObjectMap<Node>,
+    claims: ObjectMap<NodeClaim>,
     /// The claims that have no instance yet.
     unlaunched: BTreeSet<Key>,
     pools: BTreeMap<Key, Arc<NodePool>>,
@@ -80,13 +82,13 @@ impl Cluster {
     }
 
     pub(crate) fn set_node(&mut self, key: &Key, node: Option<Arc<Node>>) -> Option<Arc<Node>> {
-        let old = store(&mut self.nodes, key, node.clone());
+        let old = self.nodes.set(key, node.clone());
         self.nodes_by_provider.update(key, old.as_ref(), node.as_ref(), |node| &node.provider_id);
         old
     }
 
     pub(crate) fn set_claim(&mut self, key: &Key, claim: Option<Arc<NodeClaim>>) -> Option<Arc<NodeClaim>> {
-        let old = store(&mut self.claims, key, claim.clone());
+        let old = self.claims.set(key, claim.clone());
         self.claims_by_provider.update(key, old.as_ref(), claim.as_ref(), |claim| &claim.status.provider_id);
         self.claims_by_pool.update(key, old.as_ref(), claim.as_ref(), NodeClaim::pool);
         self.claims_by_token.update(key, old.as_ref(), claim.as_ref(), token_of);
@@ -168,12 +170,12 @@ impl Cluster {
         &self.pods
     }
 
-    pub fn nodes(&self) -> &BTreeMap<Key, Arc<Node>> {
+    pub fn nodes(&self) -> &ObjectMap<Node> {
         &self.nodes
     }
 
     /// The claims of Joiner's own class kind. Those with no resource version are drafts, which are yet to be created.
-    pub fn claims(&self) -> &BTreeMap<Key, Arc<NodeClaim>> {
+    pub fn claims(&self) -> &ObjectMap<NodeClaim> {
         &self.claims
     }
 

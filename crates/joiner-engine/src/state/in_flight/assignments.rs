@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use joiner_model::Key;
 use rustc_hash::FxHashMap;
 
+use super::shrink_if_sparse;
 use crate::state::cluster::Cluster;
 
 #[derive(Default)]
@@ -54,6 +55,7 @@ impl Assignments {
     /// Returns the claim that the pod was assigned to.
     pub fn withdraw(&mut self, pod: &Key) -> Option<Key> {
         let claim = self.claim_by_pod.remove(pod)?;
+        shrink_if_sparse(&mut self.claim_by_pod);
         if let Some(pods) = self.pods_by_claim.get_mut(&claim) {
             pods.remove(pod);
             if pods.is_empty() {

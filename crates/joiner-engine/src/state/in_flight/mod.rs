@@ -25,6 +25,7 @@ pub mod terminations;
 pub mod unused_launches;
 
 use joiner_model::Key;
+use rustc_hash::FxHashMap;
 
 use self::arrivals::Arrivals;
 use self::assignments::Assignments;
@@ -81,5 +82,13 @@ impl InFlight {
         self.candidates.forget(claim);
         self.reboots.forget(claim);
         self.interruptions.forget(claim);
+    }
+}
+
+/// A table with an entry for each waiting pod would otherwise keep the size of the largest burst for good.
+fn shrink_if_sparse<V>(table: &mut FxHashMap<Key, V>) {
+    const SMALL_TABLE: usize = 1024;
+    if table.capacity() > SMALL_TABLE.max(8 * table.len()) {
+        table.shrink_to_fit();
     }
 }

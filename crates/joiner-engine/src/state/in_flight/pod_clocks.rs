@@ -4,6 +4,8 @@ use joiner_api::Time;
 use joiner_model::Key;
 use rustc_hash::FxHashMap;
 
+use super::shrink_if_sparse;
+
 #[derive(Default)]
 pub struct PodClocks(FxHashMap<Key, PodClock>);
 
@@ -34,5 +36,6 @@ impl PodClocks {
 
     pub fn stop(&mut self, pod: &Key) {
         self.0.remove(pod);
+        shrink_if_sparse(&mut self.0);
     }
 }
