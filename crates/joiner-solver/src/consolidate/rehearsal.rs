@@ -81,12 +81,14 @@ fn is_sound(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId) 
     let bins =
         (0..problem.host_count()).chain(first_new..layout.bins.len()).filter(|bin| !layout.bins[*bin].is_cordoned);
     let bins: Vec<BinId> = bins.collect();
-    // Room only shrinks during a rehearsal, so a bin that is too small now need never be looked at again.
-    let mut roomy: FxHashMap<&Vector, Vec<BinId>> = FxHashMap::default();
+    // Room only shrinks during a rehearsal, so a bin that cannot take a pod now need never be looked at again.
+    let demand_of = |shape: ShapeId| (&problem.shapes[shape].need, problem.shapes[shape].required().sites);
+    let mut roomy: FxHashMap<(&Vector, usize), Vec<BinId>> = FxHashMap::default();
     for &shape in &pods {
-        roomy
-            .entry(&problem.shapes[shape].need)
-            .or_insert_with(|| bins.iter().copied().filter(|bin| has_room(layout, shape, *bin)).collect());
+        let may_take = |bin: &BinId| {
+            problem.admits(problem.shapes[shape].required(), layout.bins[*bin].site) && has_room(layout, shape, *bin)
+        };
+        roomy.entry(demand_of(shape)).or_insert_with(|| bins.iter().copied().filter(may_take).collect());
     }
     let mut rng = Rng::with_seed(1);
     for round in 0..REHEARSALS {
@@ -101,7 +103,7 @@ fn is_sound(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId) 
         while !order.is_empty() {
             let before = order.len();
             order.retain(|(_, shape)| {
-                let (arrival, choices) = bind(layout, *shape, &roomy[&problem.shapes[*shape].need], &mut rng);
+                let (arrival, choices) = bind(layout, *shape, &roomy[&demand_of(*shape)], &mut rng);
                 fewest_choices = fewest_choices.min(choices);
                 arrivals.extend(arrival);
                 arrival.is_none()
