@@ -82,6 +82,7 @@ fn ceiling(services: usize, pools: usize) {
     println!("  a restart and its first minute    {start:.2} s of work");
 
     let settled = HEAP.current_usage_as_mb();
+    let peak_of_burst = HEAP.peak_usage_as_mb();
     HEAP.reset_peak_usage();
     let relist = busy(&mut rig, |rig| {
         rig.relist();
@@ -112,6 +113,9 @@ fn ceiling(services: usize, pools: usize) {
         rig.evictions
     );
     println!("  peak resident memory              {} MiB, with the stand-ins'", peak_resident_mib());
+    let peak = peak_of_burst.max(HEAP.peak_usage_as_mb());
+    rig.stop();
+    println!("  peak heap                         {peak:.0} MiB; the stand-ins hold {:.0}", HEAP.current_usage_as_mb());
 }
 
 /// A tenth of the pods go, and while the search for what to remove runs on another thread, a pod comes that fits

@@ -92,11 +92,16 @@ impl Rig {
         rig
     }
 
-    pub fn restart(&mut self) {
+    /// Leaves an engine that knows nothing.
+    pub fn stop(&mut self) {
         self.engine = Engine::new(settings(), self.world.now, self.sequence);
         self.decoder = Decoder::default();
         self.events.retain(|_, event| !matches!(event, Event::Deliver(_)));
         self.world.changes.clear();
+    }
+
+    pub fn restart(&mut self) {
+        self.stop();
         self.relist();
     }
 
