@@ -23,6 +23,7 @@ mod shell;
 mod simulate;
 mod snapshot;
 mod status;
+mod stored_files;
 mod versions;
 mod volumes;
 mod workloads;

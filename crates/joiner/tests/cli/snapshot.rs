@@ -30,17 +30,6 @@ fn a_snapshot_holds_no_secret_and_an_anonymous_one_no_name() {
     insta::assert_snapshot!(named + &anonymous);
 }
 
-/// The file is never written again: every release must read it.
-#[test]
-fn the_first_format_is_read() {
-    let plan = json("plan crates/joiner/tests/cli/snapshot-v1.json", "");
-    assert_eq!(
-        (&plan["before"], &plan["drifted"]),
-        (&json!({"nodes": 3, "usdPerHour": 0.459}), &json!({"node-0": "AMIDrift"}))
-    );
-    assert_eq!((&plan["podsOnExistingNodes"], &plan["unplaced"][0]["pods"]), (&json!(1), &json!(["jobs/huge-7d9f-0"])));
-}
-
 #[test]
 fn random_clusters_get_the_same_plan_from_an_export_and_from_either_snapshot() {
     let without_names = |plan: &Value| {
