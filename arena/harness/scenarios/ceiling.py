@@ -14,12 +14,13 @@ from .registry import scenario
 
 NODES = 2000
 PODS_PER_NODE = 30
+EMPTIED_NODES = 40
 PODS = "/api/v1/namespaces/default/pods"
 
 
 def _service() -> Json:
     """Its pods have the bulk of real ones, which a controller must read and discard."""
-    service = deployment("web", PODS_PER_NODE, "250m", "512Mi")
+    service = deployment("web", PODS_PER_NODE, "260m", "512Mi", terminationGracePeriodSeconds=0)
     probe = {"httpGet": {"path": "/healthz", "port": 8080}}
     container_of(service).update(
         env=[{"name": f"SETTING_{index}", "value": f"the value of setting {index}"} for index in range(20)],
@@ -85,9 +86,30 @@ async def _add_unschedulable_pod(world: World) -> None:
     await world.kube.call("PATCH", f"{PODS}/new/status", {"status": {"conditions": [refused]}})
 
 
+async def _keep_changing_a_pod(world: World) -> None:
+    """In a real cluster of this size, some pod changes every second."""
+    while True:
+        await world.kube.call("PATCH", f"{PODS}/new", {"metadata": {"annotations": {"changed": str(time.time())}}})
+        await asyncio.sleep(1)
+
+
+async def _empty_some_nodes(world: World) -> None:
+    emptied = world.account.live()[1 : 1 + EMPTIED_NODES]
+    for instance in emptied:
+        on_node = await _read(world, f"{PODS}?resourceVersion=0&fieldSelector=spec.nodeName={instance.hostname}")
+        for pod in on_node["items"]:
+            await world.kube.call("DELETE", f"{PODS}/{pod['metadata']['name']}")
+    # The new pod may keep one of them.
+    world.figures["removed_s"] = await world.until(
+        lambda: sum(bool(each.stopped) for each in world.account.instances.values()) >= EMPTIED_NODES - 1,
+        120,
+        "the empty nodes remain",
+    )
+
+
 @scenario
 async def ceiling(world: World) -> None:
-    """The controller starts among 2,000 full nodes and 60,000 pods, idles for two minutes, and gets one new pod."""
+    """The controller starts among 2,000 full nodes and 60,000 pods, and idles. Then a pod comes, and 40 nodes empty."""
     await world.begin([_service()], [node_pool(types("m5.2xlarge"), consolidate_after="0s")])
     await world.until_running(60)
     await world.until_initialized()
@@ -111,3 +133,5 @@ async def ceiling(world: World) -> None:
     require(len(claims) == len(world.account.live()) == NODES, "a node was removed or added with no cause")
     await _add_unschedulable_pod(world)
     world.figures["claim_s"] = await world.until(lambda: len(claims) > NODES, 120, "the new pod has no claim")
+    world.kube.background(_keep_changing_a_pod(world))
+    await _empty_some_nodes(world)

@@ -119,6 +119,10 @@ impl Engine {
         }
     }
 
+    pub fn pod_count(&self) -> usize {
+        self.state.cluster.pods().len()
+    }
+
     pub fn gauges(&self, gauge: Gauges) {
         self.state.view().gauges(gauge);
     }

@@ -45,6 +45,10 @@ impl Executor {
         while self.tasks.try_join_next().is_some() {}
     }
 
+    pub fn note_pod_count(&self, pods: usize) {
+        self.requests.note_pod_count(pods);
+    }
+
     pub fn start(&mut self, effect: Effect, now: Time) {
         let requests = self.requests.clone();
         let cloud = self.cloud.clone();

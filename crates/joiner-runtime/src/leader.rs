@@ -172,6 +172,7 @@ impl Running {
             // If the lease was lost while the engine ran, this future is dropped here, before it acts.
             tokio::task::yield_now().await;
         }
+        self.executor.note_pod_count(self.engine.pod_count());
         for effect in effects {
             self.executor.start(effect, self.now());
         }

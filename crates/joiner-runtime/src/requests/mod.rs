@@ -2,22 +2,25 @@
 //! `executor` hands each call here, where it waits its turn in `lanes`.
 
 mod lanes;
+mod node_pods;
 #[cfg(test)]
 mod tests;
 
 use http::Method;
 use joiner_engine::{KubeCall, KubeReply};
-use joiner_model::{Key, Kind};
+use joiner_model::{Key, Kind, Object};
 use serde_json::json;
 use tokio::time::timeout;
 
 use self::lanes::Lanes;
+use self::node_pods::NodePods;
 use crate::decoding::SharedDecoder;
 use crate::{Api, ApiError};
 
 pub struct Requests {
     lanes: Lanes,
     decoder: SharedDecoder,
+    node_pods: NodePods,
 }
 
 /// The name of a call's lane, and the call's namespace.
@@ -40,7 +43,12 @@ fn lane_of(call: &KubeCall) -> (String, &str) {
 
 impl Requests {
     pub fn new(api: Api, decoder: SharedDecoder) -> Self {
-        Self { lanes: Lanes::new(api), decoder }
+        Self { lanes: Lanes::new(api), node_pods: NodePods::new(decoder.clone()), decoder }
+    }
+
+    /// The size of the cluster decides how a node's pods are read.
+    pub fn note_pod_count(&self, pods: usize) {
+        self.node_pods.note_pod_count(pods);
     }
 
     pub async fn execute(&self, call: KubeCall) -> KubeReply {
@@ -72,12 +80,10 @@ impl Requests {
                 self.reply_with(kind, &api.send(Method::GET, &path(kind, &key), None).await?)
             }
             KubeCall::List { kind, node } => {
-                let query = node.map_or(String::new(), |node| format!("&fieldSelector=spec.nodeName%3D{node}"));
-                let Ok(listed) = timeout(api.limits.list, self.decoder.list(api, kind, &query)).await else {
+                let Ok(listed) = timeout(api.limits.list, self.list(api, kind, node.as_ref())).await else {
                     return Err(ApiError::new(None, format!("the list of {} took too long", kind.plural())));
                 };
-                let (objects, _version) = listed?;
-                Ok(KubeReply::Done(objects))
+                Ok(KubeReply::Done(listed?))
             }
             KubeCall::CreateClaim(claim) => {
                 let kind = Kind::NodeClaim;
@@ -116,6 +122,13 @@ impl Requests {
                 Ok(KubeReply::Done(Vec::new()))
             }
             KubeCall::MaySteer => may_steer(api).await,
+        }
+    }
+
+    async fn list(&self, api: &Api, kind: Kind, node: Option<&Key>) -> Result<Vec<(Key, Object)>, ApiError> {
+        match node {
+            Some(node) => self.node_pods.read(api, node).await,
+            None => self.decoder.list(api, kind, "").await.map(|(objects, _version)| objects),
         }
     }
 

@@ -183,3 +183,63 @@ async fn a_reply_never_leaves_out_an_object_that_does_not_decode() {
         assert!(matches!(rig.answered(call, &body).await, KubeReply::Unknown(_)));
     }
 }
+
+fn pods_of(node: &str) -> KubeCall {
+    KubeCall::List { kind: Kind::Pod, node: Some(node.into()) }
+}
+
+fn list_of_one_pod() -> Value {
+    json!({"metadata": {}, "items": [{"metadata": {"name": "p", "namespace": "a"}, "spec": {"containers": []}}]})
+}
+
+impl Rig {
+    fn in_large_cluster() -> Self {
+        let rig = Self::start(|_| {});
+        rig.requests.note_pod_count(60_000);
+        rig
+    }
+
+    /// Answers the request for the latest version with 77, and returns the read of the cache that follows.
+    async fn cached_read(&mut self) -> Request {
+        self.server.expect("pods?limit=1").await.answer(200, &json!({"metadata": {"resourceVersion": "77"}}));
+        self.server.expect("resourceVersion=77&resourceVersionMatch=NotOlderThan").await
+    }
+}
+
+#[tokio::test]
+async fn in_a_large_cluster_a_nodes_pods_are_read_from_a_cache_that_has_caught_up() {
+    let mut rig = Rig::in_large_cluster();
+    let reply = rig.call(pods_of("n"));
+    let read = rig.cached_read().await;
+    assert!(read.line.contains("fieldSelector=spec.nodeName%3Dn"), "{}", read.line);
+    read.answer(200, &list_of_one_pod());
+    assert!(matches!(soon(reply).await.unwrap(), KubeReply::Done(pods) if pods[0].0.as_str() == "a/p"));
+
+    // An answer that is no list must not pass for a node with no pods.
+    let reply = rig.call(pods_of("n"));
+    rig.cached_read().await.answer(200, &json!({}));
+    assert!(matches!(soon(reply).await.unwrap(), KubeReply::Unknown(_)));
+}
+
+#[tokio::test]
+async fn while_the_cache_is_behind_only_one_read_at_a_time_scans_all_pods() {
+    let mut rig = Rig::in_large_cluster();
+    let behind = json!({"message": "Timeout: Too large resource version: 77, current: 70"});
+    let first = rig.call(pods_of("first"));
+    rig.cached_read().await.answer(504, &behind);
+    rig.server.expect("NotOlderThan").await.answer(504, &behind);
+    let scan = rig.server.expect("limit=500&continue=&fieldSelector=spec.nodeName%3Dfirst").await;
+
+    let second = rig.call(pods_of("second"));
+    rig.cached_read().await.answer(504, &behind);
+    // The second read sends nothing more while the scan is open, so the next request is another call's.
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    rig.call(create_claim());
+    let _unanswered = rig.server.expect("POST").await;
+
+    scan.answer(200, &list_of_one_pod());
+    rig.server.expect("NotOlderThan").await.answer(200, &list_of_one_pod());
+    for reply in [first, second] {
+        assert!(matches!(soon(reply).await.unwrap(), KubeReply::Done(pods) if pods.len() == 1));
+    }
+}
