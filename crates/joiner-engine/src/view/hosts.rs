@@ -46,6 +46,17 @@ impl<'a> View<'a> {
         claim.is_initialized() && self.cluster.node_of(claim).is_some_and(|node| !names::is_held(node))
     }
 
+    /// Whether the claim's node has opened, and still works.
+    pub fn takes_pods(&self, claim: &NodeClaim) -> bool {
+        let is_ready = self.cluster.node_of(claim).is_some_and(|node| node.ready);
+        self.is_open(claim) && is_ready && !self.is_being_deleted(claim)
+    }
+
+    /// Deleting the claim or its node deletes the other, but either may show that first.
+    pub fn is_being_deleted(&self, claim: &NodeClaim) -> bool {
+        claim.metadata.is_deleting() || self.cluster.node_of(claim).is_some_and(|node| node.metadata.is_deleting())
+    }
+
     /// Whether a pod on a node that is going away will need room elsewhere any time soon.
     pub fn will_move(&self, pod: &Pod) -> bool {
         let is_pinned = || pod.is_protected(self.now) || self.is_pinned_by_budget(pod);

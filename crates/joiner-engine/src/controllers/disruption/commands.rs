@@ -108,7 +108,7 @@ impl DisruptionController {
             let (Some(command), Some(removal)) = (self.commands.get(&id), view.in_flight.removals.get(id)) else {
                 continue;
             };
-            let facts = gather_facts(command.stage, removal, view);
+            let facts = gather_facts(command.stage, removal, view, out);
             if matches!(command.stage, CommandStage::AwaitingReplacements { .. }) && !facts.has_lost_replacement {
                 report_starting_replacements(removal, view, out);
             }
@@ -283,20 +283,23 @@ pub fn existing<'a>(claims: &'a [Key], cluster: &'a Cluster) -> impl Iterator<It
 }
 
 /// Only the facts that the stage reads are gathered, since this runs for every command after many changes.
-fn gather_facts(stage: CommandStage, removal: &Removal, view: View) -> CommandFacts {
+fn gather_facts(stage: CommandStage, removal: &Removal, view: View, out: &Outbox) -> CommandFacts {
     let claims = || existing(&removal.claims, view.cluster);
-    let replacements = || existing(&removal.replacements, view.cluster).filter(|claim| !claim.metadata.is_deleting());
+    let replacements = || existing(&removal.replacements, view.cluster).filter(|claim| !view.is_being_deleted(claim));
     match stage {
         CommandStage::AwaitingReplacements { .. } => {
             let mut nodes = claims().filter_map(|claim| view.cluster.node_of(claim));
-            let are_tainted = nodes.all(|node| node.taints.contains(&names::disrupted_taint()));
+            // A write that is still under way may be one that removes the taint of an earlier command.
+            let are_tainted = nodes.all(|node| {
+                node.taints.contains(&names::disrupted_taint()) && !out.is_writing(Kind::Node, &(&node.metadata).into())
+            });
             CommandFacts {
                 has_lost_replacement: replacements().count() < removal.replacements.len(),
                 is_paused: view.is_paused(),
                 is_rollout_halted: removal.reason != DisruptionReason::Unhealthy
                     && claims().any(|claim| view.is_kept_by_halt(claim)),
                 repelling_since: first_repelled_pod(removal, view).map(|repelled| repelled.since),
-                is_ready: are_tainted && replacements().all(|claim| view.is_open(claim)),
+                is_ready: are_tainted && replacements().all(|claim| view.takes_pods(claim)),
                 is_watch_broken: view.watches.first_broken().is_some(),
                 ..CommandFacts::default()
             }

@@ -31,7 +31,9 @@ impl DisruptionController {
             let mut is_in_doubt = command.room_changes != state.in_flight.removals.room_changes();
             for replacement in &removal.replacements {
                 let view = state.view();
-                if view.is_overbooked(replacement)
+                let is_lost = !view.cluster.claims().get(replacement).is_some_and(|claim| view.takes_pods(claim));
+                if is_lost
+                    || view.is_overbooked(replacement)
                     || view.has_rival_pods(replacement)
                     || view.lacks_devices(replacement)
                 {
