@@ -32,7 +32,8 @@ impl View<'_> {
     /// The zones that have failed some pool in the last hours, and have not launched for it since.
     pub fn unproven_zones(&self) -> Vec<String> {
         let pools = self.cluster.pools().keys().filter_map(|pool| self.supply.pool(pool.name()));
-        let zones = pools.flat_map(|pool| pool.exclusions.unproven_zones(self.now).chain(pool.startups.failing_zone()));
+        let zones =
+            pools.flat_map(|pool| pool.exclusions.unproven_zones(self.now).chain(pool.startups.unproven_zones()));
         zones.map(String::from).collect()
     }
 
@@ -43,6 +44,16 @@ impl View<'_> {
         failing.is_some_and(|zone| claim.metadata.label(keys::ZONE) == Some(zone))
             && self.cluster.node_of(claim).is_none()
             && self.now >= claim.metadata.created() + PROBE_JOINS_WITHIN
+    }
+
+    /// Whether a claim is about to be launched in a zone where its pool's last request came to nothing.
+    pub fn is_trying_doubtful_zone(&self) -> bool {
+        self.cluster.unlaunched_claims().any(|claim| {
+            let (Some(pool), Some((catalog, id))) = (self.supply.pool(claim.pool()), self.offering_of(claim)) else {
+                return false;
+            };
+            pool.exclusions.is_zone_doubtful(catalog.zone_name(id), self.now)
+        })
     }
 
     /// The claims that are starting in a zone where their pool's last nodes failed to.

@@ -3,10 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use joiner_model::{Key, Placement, Plan, PlannedNode, Pod, Snapshot};
 
 use crate::actions::drafts::{charge_launch_to_move, draft_claim};
+use crate::objects::pods::spreads_widely;
 use crate::outbox::Outbox;
 use crate::outbox::pending::SolverPending;
 use crate::outbox::queue::Task;
@@ -18,6 +20,8 @@ use crate::time::seconds;
 use crate::view::View;
 use crate::view::snapshot::PlanEpoch;
 
+const WAIT_FOR_DOUBTFUL_LAUNCH: Duration = seconds(30);
+
 pub fn place_units(view: View, out: &mut Outbox) {
     let Some(due) = out.next_unit_pass() else { return };
     if out.wait_until(due, Task::PlaceUnits) {
@@ -25,7 +29,11 @@ pub fn place_units(view: View, out: &mut Outbox) {
     }
     // Real pods go first, but a batch that never closes must not starve the buffers.
     let awaits_batch = out.is_batch_open() && view.now <= due + 2 * view.settings.batch_max;
-    if view.in_flight.passes.running().is_some() || awaits_batch || view.classes_are_loading() {
+    // A hard spread would count on that launch, and its nodes in the other zones would be of no use if it failed.
+    let awaits_launch = view.now <= due + WAIT_FOR_DOUBTFUL_LAUNCH
+        && view.in_flight.buffers.units().any(|unit| spreads_widely(unit))
+        && view.is_trying_doubtful_zone();
+    if view.in_flight.passes.running().is_some() || awaits_batch || awaits_launch || view.classes_are_loading() {
         return out.enqueue_after(seconds(1) / 2, Task::PlaceUnits);
     }
     out.note_unit_pass();

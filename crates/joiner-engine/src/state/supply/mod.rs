@@ -15,6 +15,7 @@ pub mod pools;
 pub mod startups;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use joiner_api::{Meta, ProviderInfo};
 use joiner_model::Key;
@@ -25,6 +26,11 @@ use self::instances::InstanceList;
 use self::overlays::Overlays;
 use self::pools::PoolState;
 use crate::options::cluster::ClusterOptions;
+use crate::time::minutes;
+
+/// How long a zone that has failed stays unproven. This is long, because each test of a zone by a move with several
+/// replacements wastes the others.
+const UNPROVEN_FOR: Duration = minutes(6 * 60);
 
 #[derive(Default)]
 pub struct Supply {

@@ -1,13 +1,14 @@
 //! Remembers the nodes of a pool that failed to start, and says what is therefore tried last. Nothing is barred for it,
 //! so a pod that has no other choice still gets its launch.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fixedbitset::FixedBitSet;
 use joiner_api::{NodeClaim, Operator, ProviderInfo, Requirement, Time, keys};
 use joiner_model::Catalog;
 
+use crate::state::supply::UNPROVEN_FOR;
 use crate::time::minutes;
 
 /// How long a failure counts. After that, what it discouraged is tried again.
@@ -25,9 +26,17 @@ struct Failure {
     confirms_pool: bool,
 }
 
+/// A zone's failures since its last working node. This is kept for longer than a `Failure`.
+struct ZoneRecord {
+    last_failure: Time,
+    /// Whether a node has failed there that was launched after an earlier one had.
+    has_failed_again: bool,
+}
+
 #[derive(Default)]
 pub struct Startups {
     failures: Vec<Failure>,
+    zone_records: BTreeMap<String, ZoneRecord>,
 }
 
 impl Failure {
@@ -82,12 +91,19 @@ impl Startups {
                 failure.confirms_pool |= earlier.blames_pool;
             }
         }
+        if let Some(zone) = &failure.zone {
+            let has_failed_again = self.zone_records.get(zone).is_some_and(|earlier| {
+                earlier.has_failed_again || failure.launched + Duration::from_secs(1) >= earlier.last_failure
+            });
+            self.zone_records.insert(zone.clone(), ZoneRecord { last_failure: now, has_failed_again });
+        }
         // The nodes of one plan can fail by the thousand.
         self.failures.retain(|earlier| earlier.verdict() != failure.verdict());
         self.failures.push(failure);
     }
 
     pub fn note_success(&mut self, claim: &NodeClaim, provider: &ProviderInfo) {
+        self.zone_records.remove(claim.metadata.label(keys::ZONE).unwrap_or_default());
         for failure in &mut self.failures {
             failure.clear_by(claim, provider);
         }
@@ -95,6 +111,7 @@ impl Startups {
 
     pub fn expire(&mut self, now: Time) {
         self.failures.retain(|failure| now < failure.at + LIFETIME);
+        self.zone_records.retain(|_, record| now < record.last_failure + UNPROVEN_FOR);
     }
 
     /// Another zone costs next to nothing, so one failure is enough.
@@ -106,6 +123,12 @@ impl Startups {
     pub fn failing_zone(&self) -> Option<&str> {
         let zones = self.zones();
         zones.first().copied().filter(|_| zones.len() == 1)
+    }
+
+    /// The zone that is failing, and those that kept failing in the last hours and have had no working node since.
+    pub fn unproven_zones(&self) -> impl Iterator<Item = &str> {
+        let repeated = self.zone_records.iter().filter(|(_, record)| record.has_failed_again);
+        repeated.map(|(zone, _)| zone.as_str()).chain(self.failing_zone())
     }
 
     fn families(&self) -> BTreeSet<&str> {

@@ -10,12 +10,11 @@ use joiner_model::{Catalog, OfferingKey};
 use super::denials::Denials;
 use super::{Exclusions, STRIKE_MEMORY, Scope, Span, UNEXPLAINED, USUAL_SPAN};
 use crate::cloud::{Cause, Failure};
+use crate::state::supply::UNPROVEN_FOR;
 use crate::time::{minutes, seconds};
 
 /// So many replies in a row must point the same way before an exclusion goes beyond what they blame.
 const CONFIRMATIONS: u32 = 3;
-/// This is long, because each test of a zone by a move with several replacements wastes the others.
-const UNPROVEN_FOR: Duration = minutes(6 * 60);
 /// This span is short, because other types may launch in the zone, and only a launch can show that.
 const REFUSING_ZONE: Span = Span { first: seconds(30), max: minutes(2) };
 
