@@ -21,11 +21,20 @@ use crate::view::View;
 
 /// Claims that were created within this time of each other are equally to blame.
 const MADE_TOGETHER: Duration = minutes(1);
+/// This term of the annotation `joiner.dev/limits` stands for the prices that a claim was planned under.
+const SUM_OF_PRICES: &str = "the sum of all prices";
 
 pub struct ExcessClaim {
     pub claim: Arc<NodeClaim>,
     /// The name of the limit that it exceeds.
     pub limit: String,
+}
+
+/// Whether a claim that `recorded` these terms was planned under the `limit` as it is `in_force`. Prices matter only to
+/// the cap on the bill.
+fn is_planned_under(recorded: &str, in_force: &str, limit: &str) -> bool {
+    let matters = |term: &&str| limit == CLUSTER_PRICE || !term.starts_with(SUM_OF_PRICES);
+    recorded.split(", ").filter(matters).eq(in_force.split(", ").filter(matters))
 }
 
 impl View<'_> {
@@ -35,7 +44,7 @@ impl View<'_> {
         for &Cap { name, max } in &self.supply.options().caps {
             terms.push(format!("{name}={}", limits::shown(name, max)));
             if name == CLUSTER_PRICE {
-                terms.push(format!("the sum of all prices={:.4}", self.sum_of_prices()));
+                terms.push(format!("{SUM_OF_PRICES}={:.4}", self.sum_of_prices()));
             }
         }
         (!terms.is_empty()).then(|| terms.join(", "))
@@ -121,12 +130,13 @@ impl View<'_> {
         let mut excess = Vec::new();
         for &claim in claims {
             let footprint = self.min_footprint(claim);
-            let is_current =
-                in_force.get(claim.pool()).is_some_and(|terms| claim.metadata.annotation(names::LIMITS) == Some(terms));
+            let terms = claim.metadata.annotation(names::LIMITS).zip(in_force.get(claim.pool()));
+            let is_current = |limit: &str| terms.is_some_and(|(recorded, now)| is_planned_under(recorded, now, limit));
             let mut headroom: Vec<&mut (String, i64)> =
                 pool_headroom.entry(claim.pool()).or_default().iter_mut().chain(&mut caps).collect();
-            let exceeded = headroom.iter().find(|(name, left)| footprint.charge(name) > (*left).max(0));
-            if let Some((name, _)) = exceeded.filter(|_| is_current) {
+            let exceeded =
+                headroom.iter().find(|(name, left)| footprint.charge(name) > (*left).max(0) && is_current(name));
+            if let Some((name, _)) = exceeded {
                 excess.push(ExcessClaim { claim: claim.clone(), limit: name.clone() });
                 continue;
             }
