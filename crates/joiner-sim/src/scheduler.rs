@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use joiner_api::{Taint, TaintEffect, keys};
 use joiner_check::Filters;
+use joiner_engine::names;
 use joiner_model::{Host, Key, Node, Phase, Pod, Resources, Snapshot, tolerates};
 
 use crate::daemons::pinned_node;
@@ -46,6 +47,12 @@ fn place_in_queue(pod: &Pod) -> (i64, u64) {
 
 pub fn unschedulable_taint() -> Taint {
     Taint::new("node.kubernetes.io/unschedulable", TaintEffect::NoSchedule)
+}
+
+/// Whether a hold, which is a taint or a cordon, keeps the pod off the host.
+fn is_held_against(host: &Host, pod: &Pod) -> bool {
+    let mut holds = host.taints.iter().filter(|taint| names::is_hold(taint) || taint.same_as(&unschedulable_taint()));
+    holds.any(|hold| !tolerates(&pod.spec.tolerations, hold))
 }
 
 impl Scheduler {
@@ -244,9 +251,9 @@ impl World {
                     && other.volumes == pod.volumes
                     && other.device_claims == pod.device_claims
             };
-            // A nominee is not woken until its node opens.
+            // A nominee is not woken until Joiner opens its node. It then fails on any other taint like any pod.
             let nominated = pod.nominated.as_ref().and_then(|name| self.scheduler.hosts.get(name));
-            if nominated.is_some_and(|host| pod.spec.repelled_by(&host.taints).is_some())
+            if nominated.is_some_and(|host| is_held_against(host, &pod))
                 || pod.nominated.is_none()
                     && pod.phase == Phase::Unschedulable
                     && unschedulable.last().is_some_and(is_like)
