@@ -105,6 +105,12 @@ impl ConfigHistory {
         &self.0[self.0.len() - 1]
     }
 
+    /// Whether an overlay has been added, changed or removed since `moment`.
+    pub fn have_overlays_changed_since(&self, moment: Time) -> bool {
+        let specs = |config: &Config| config.overlays.iter().map(|overlay| overlay.spec.clone()).collect::<Vec<_>>();
+        self.since(moment).windows(2).any(|pair| specs(&pair[0]) != specs(&pair[1]))
+    }
+
     /// Returns each configuration that has been in force at any time from `moment` until now.
     pub fn since(&self, moment: Time) -> &[Config] {
         let later = self.0.partition_point(|config| config.since <= moment);

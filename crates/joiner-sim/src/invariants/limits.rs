@@ -9,7 +9,7 @@ use std::fmt;
 use std::time::Duration;
 
 use joiner_api::Time;
-use joiner_model::limits::{charge, shown};
+use joiner_model::limits::{CLUSTER_PRICE, charge, shown};
 use joiner_model::{Node, Resources};
 
 use super::config::Config;
@@ -168,13 +168,21 @@ impl Limits {
             let since = each.node.as_ref().and_then(|node| self.marked_since.get(&node.metadata.name));
             since.is_some_and(|since| now < *since + MAX_OVERLAP)
         };
+        // After a change of prices, Joiner cannot tell its own overshoot of the bill from one that the change has caused.
+        self.overshoots.retain(|bound, overshoot| {
+            bound.resource != CLUSTER_PRICE || !ledger.configs.have_overlays_changed_since(overshoot.began)
+        });
         self.overshoots.retain(|bound, overshoot| {
             bound.usage(ledger, counted.iter(), overshoot.horizon) > bound.highest_since(ledger, overshoot.horizon)
         });
+        let kept_over_limit = self.kept_over_pool_limits(world, ledger, &counted);
         let mut found = Vec::new();
         for (bound, overshoot) in &mut self.overshoots {
             let allowed = bound.highest_since(ledger, overshoot.horizon);
-            let used = bound.usage(ledger, counted.iter().filter(|each| !is_replaced(each)), overshoot.horizon);
+            let is_to_go = |each: &Counted| {
+                is_replaced(each) || bound.pool.is_none() && kept_over_limit.contains(&each.launch.claim)
+            };
+            let used = bound.usage(ledger, counted.iter().filter(|each| !is_to_go(each)), overshoot.horizon);
             let mut surplus =
                 counted.iter().filter(|each| bound.covers(each.launch) && each.launch.at >= overshoot.began);
             if used <= allowed || surplus.all(|each| is_kept_by_user(world, ledger, each)) {
@@ -187,6 +195,17 @@ impl Limits {
             }
         }
         found
+    }
+
+    /// The claims that are over their pool's limit, and that the user keeps. They must go in any case, so no other
+    /// node need go for a cap in their place.
+    fn kept_over_pool_limits(&self, world: &World, ledger: &Ledger, counted: &[Counted]) -> Vec<String> {
+        let is_over_limit = |launch: &Launch| {
+            let mut of_pools = self.overshoots.iter().filter(|(bound, _)| bound.pool.is_some());
+            of_pools.any(|(bound, overshoot)| bound.covers(launch) && launch.at >= overshoot.began)
+        };
+        let kept = counted.iter().filter(|each| is_over_limit(each.launch) && is_kept_by_user(world, ledger, each));
+        kept.map(|each| each.launch.claim.clone()).collect()
     }
 }
 
