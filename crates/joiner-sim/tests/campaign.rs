@@ -75,6 +75,31 @@ fn an_unlisted_instance_that_joins_after_its_claim_has_gone_is_drained() {
     assert_eq!(violations(random_scenario(1377)), []);
 }
 
+#[test]
+fn a_command_does_not_trust_a_taint_that_an_earlier_write_is_about_to_remove() {
+    assert_eq!(violations(campaign_scenario(9140)), []);
+}
+
+#[test]
+fn a_move_with_several_replacements_avoids_a_zone_whose_nodes_keep_failing_to_start() {
+    assert_eq!(violations(campaign_scenario(7960)), []);
+}
+
+#[test]
+fn a_buffer_does_not_count_on_a_claim_that_tries_a_sold_out_zone() {
+    assert_eq!(violations(campaign_scenario(9837)), []);
+}
+
+#[test]
+fn a_node_stays_if_its_replacement_is_lost_after_it_has_started() {
+    assert_eq!(violations(campaign_scenario(6884)), []);
+}
+
+#[test]
+fn a_claim_over_the_cap_on_nodes_is_taken_back_though_prices_have_changed() {
+    assert_eq!(violations(campaign_scenario(9570)), []);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {
