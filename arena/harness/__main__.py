@@ -59,6 +59,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trace", type=existing_path, help="the file of pods that `jobs` needs")
     parser.add_argument("--stock-role", action="store_true", help="grant only what Karpenter's chart grants")
     parser.add_argument("--keep", action="store_true", help="keep the logs of a run that passes")
+    parser.add_argument("--at-once", type=int, choices=range(1, 9), default=1, metavar="N", help="spoils the timings")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -69,8 +70,7 @@ def make_parser() -> argparse.ArgumentParser:
     verbs.add_parser("floor", help="print a lower bound on a burst's bill").add_argument("burst", choices=BURSTS)
     running = verbs.add_parser("run", help="run scenarios on one controller, and print a line of JSON for each")
     add_run_options(running)
-    running.add_argument("--peer", type=command_line, help="the other controller, for `swap`")
-    running.add_argument("--at-once", type=int, choices=range(1, 9), default=1, metavar="N", help="spoils the timings")
+    running.add_argument("--peer", type=command_line, help="the other controller, for `swap` and `take-over`")
     comparing = verbs.add_parser("compare", help="run scenarios on Joiner and Karpenter in turn, and update a page")
     add_run_options(comparing)
     comparing.add_argument("--karpenter", type=command_line, required=True, help="its command line")
@@ -91,8 +91,9 @@ def chosen_scenarios(options: argparse.Namespace) -> list[str]:
             raise ValueError(f"there is no scenario {name!r}; `scripts/arena list` names them")
     if "jobs" in names and not options.trace:
         raise ValueError("the scenario jobs needs --trace; docs/arena.md says where to get that file")
-    if "swap" in names and options.verb == "run" and not options.peer:
-        raise ValueError("the scenario swap needs --peer")
+    for name in ("swap", "take-over"):
+        if name in names and options.verb == "run" and not options.peer:
+            raise ValueError(f"the scenario {name} needs --peer")
     if options.trace:
         trace.read_jobs(options.trace)
     return names
@@ -119,13 +120,18 @@ async def compare_all(names: list[str], page: Page, options: argparse.Namespace)
     joiner = settings_of(options, peer=options.karpenter)
     crds = options.karpenter_crds or options.crds
     karpenter = dataclasses.replace(joiner, command=options.karpenter, peer=options.controller, crds=crds)
-    for name in names:
-        result: Json = {"date": datetime.date.today().isoformat()}
-        for controller, settings in (("joiner", joiner), ("karpenter", karpenter)):
-            report = await run(name, settings, options.keep)
-            print(json.dumps({"controller": controller} | report), flush=True)
-            result[controller] = {key: value for key, value in report.items() if key not in ("scenario", "logs")}
+    places = asyncio.Semaphore(options.at_once)
+
+    async def compare_in_turn(name: str) -> None:
+        result: Json = {"date": datetime.date.today().isoformat(), "at_once": options.at_once}
+        async with places:
+            for controller, settings in (("joiner", joiner), ("karpenter", karpenter)):
+                report = await run(name, settings, options.keep)
+                print(json.dumps({"controller": controller} | report), flush=True)
+                result[controller] = {key: value for key, value in report.items() if key not in ("scenario", "logs")}
         page.record(name, result)
+
+    await asyncio.gather(*map(compare_in_turn, names))
     return all(page.results[name]["joiner"]["ok"] for name in names)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .. import Json, workloads
 from ..floor import floor
 from ..manifests import capped_pool, deployments_in, node_pool, replicas_in
-from ..world import World
+from ..world import World, require
 from .registry import SCENARIOS, Scenario, scenario
 
 UNEVEN_BOOT_S = (30, 70)
@@ -51,6 +51,21 @@ BURSTS = {
     "services-10k": Burst("10,000 pods of services.", workloads.services(10000), node_pool()),
 }
 SCENARIOS.update({name: Scenario(burst.summary, burst.play) for name, burst in BURSTS.items()})
+
+
+@scenario
+async def huge_plan(world: World) -> None:
+    """6,000 pods are too many to nominate. With no nominations they all run, for at most 1.25 times the floor."""
+    workload, pool = workloads.services(6000), capped_pool(32)
+    least = await asyncio.to_thread(floor, workload, pool)
+    await world.begin(workload, [pool])
+    await world.until_running(900)
+    await asyncio.sleep(10)
+    world.figures["times_floor"] = round(world.usd_per_hour() / least, 3)
+    require(world.figures["times_floor"] <= 1.25, "the bill is over 1.25 times the floor")
+    # A second round, for the pods that the scheduler has left over, is small enough to nominate.
+    nominations = world.kube.controller_requests()["patch pods/status"]
+    require(nominations < world.expected_pods / 4, f"{nominations} nominations were made")
 
 
 @scenario

@@ -110,6 +110,37 @@ async def swap(world: World) -> None:
 
 
 @scenario
+async def take_over(world: World) -> None:
+    """The peer dies amid a drain and a launch. The controller ends both, and no other node goes. It needs --peer."""
+    require(world.settings.peer, "this scenario needs --peer")
+    pool = node_pool(types("m5.large", "m5.xlarge"))
+    web = [one_per_node(4), disruption_budget("web", 0)]
+    await world.begin([*workloads.DAEMONS, *web], [pool], command=world.settings.peer)
+    await world.until_running(60)
+    await world.until_initialized()
+    doomed = world.account.live()[0]
+    await world.kube.kubectl("delete", "node", doomed.hostname, "--wait=false")
+    await world.until(lambda: len(world.objects["nodes"]) == 5, 60, "the drained node has no successor")
+    await world.until_initialized()
+
+    # Pods of two sizes need several nodes, which Joiner holds until it has steered the pods to them.
+    world.kubelets.boot_s = (10, 20)
+    await world.kube.apply(deployment("large", 4, "3", "2Gi"), deployment("small", 4, "500m", "6Gi"))
+    world.expected_pods += 8
+    await world.until(lambda: len(world.objects["nodes"]) > 5, 60, "no node has joined for the new pods")
+    world.kill_controller()
+    inherited = [instance for instance in world.account.live() if instance is not doomed]
+    world.start_controller()
+    await world.kube.apply(disruption_budget("web", 1))
+    await world.until(lambda: doomed.stopped and world.is_settled(), 120, "the drain or the launch did not end")
+    await world.stays(lambda: not any(each.stopped for each in inherited), 45, "an inherited node was removed")
+    require(not world.orphans(), "an instance has no claim")
+    require(not any(is_true(claim, "Drifted") for claim in world.objects["claims"].values()), "a claim has drifted")
+    specs = [node["spec"] for node in world.objects["nodes"].values()]
+    require(not any(spec.get("taints") or spec.get("unschedulable") for spec in specs), "a taint or cordon is left")
+
+
+@scenario
 async def user_script(world: World) -> None:
     """A user's script reaches the node byte for byte, whatever its letters and though a line holds the boundary."""
     script = "#!/bin/bash\necho 'café ✓' >/etc/motd\nsed -i 's/^--//' /etc/flags\necho done\n"
