@@ -82,10 +82,7 @@ impl Rollouts {
     ) -> Option<Violation> {
         let canary = canary_size(world, ledger.configs.current().pool(claim.pool())?)?;
         let change = self.by_pool.get_mut(claim.pool()).filter(|change| !change.is_resumed)?;
-        // A node that EC2 has put at risk goes whatever the rollout's stage, like one that is interrupted.
-        let drift = claim.status.conditions.get("Drifted");
-        if drift.is_some_and(|drift| drift.reason == "RebalanceRecommended")
-            || world.image_fault_of(&node.metadata.name).is_some()
+        if world.image_fault_of(&node.metadata.name).is_some()
             || !has_movable_pods(world, node)
             || change.taken_before.contains(&node.metadata.name)
         {
