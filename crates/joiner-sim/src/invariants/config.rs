@@ -105,10 +105,13 @@ impl ConfigHistory {
         &self.0[self.0.len() - 1]
     }
 
-    /// Whether an overlay has been added, changed or removed since `moment`.
-    pub fn have_overlays_changed_since(&self, moment: Time) -> bool {
-        let specs = |config: &Config| config.overlays.iter().map(|overlay| overlay.spec.clone()).collect::<Vec<_>>();
-        self.since(moment).windows(2).any(|pair| specs(&pair[0]) != specs(&pair[1]))
+    /// Whether an overlay that sets prices has been added, changed or removed since `moment`.
+    pub fn have_prices_changed_since(&self, moment: Time) -> bool {
+        let price_rules = |config: &Config| -> Vec<_> {
+            let specs = config.overlays.iter().map(|overlay| &overlay.spec);
+            specs.filter_map(|spec| Some((spec.price_change()?, spec.requirements.clone()))).collect()
+        };
+        self.since(moment).windows(2).any(|pair| price_rules(&pair[0]) != price_rules(&pair[1]))
     }
 
     /// Returns each configuration that has been in force at any time from `moment` until now.

@@ -170,7 +170,7 @@ impl Limits {
         };
         // After a change of prices, Joiner cannot tell its own overshoot of the bill from one that the change has caused.
         self.overshoots.retain(|bound, overshoot| {
-            bound.resource != CLUSTER_PRICE || !ledger.configs.have_overlays_changed_since(overshoot.began)
+            bound.resource != CLUSTER_PRICE || !ledger.configs.have_prices_changed_since(overshoot.began)
         });
         self.overshoots.retain(|bound, overshoot| {
             bound.usage(ledger, counted.iter(), overshoot.horizon) > bound.highest_since(ledger, overshoot.horizon)
@@ -200,12 +200,17 @@ impl Limits {
     /// The claims that are over their pool's limit, and that the user keeps. They must go in any case, so no other
     /// node need go for a cap in their place.
     fn kept_over_pool_limits(&self, world: &World, ledger: &Ledger, counted: &[Counted]) -> Vec<String> {
-        let is_over_limit = |launch: &Launch| {
-            let mut of_pools = self.overshoots.iter().filter(|(bound, _)| bound.pool.is_some());
-            of_pools.any(|(bound, overshoot)| bound.covers(launch) && launch.at >= overshoot.began)
-        };
-        let kept = counted.iter().filter(|each| is_over_limit(each.launch) && is_kept_by_user(world, ledger, each));
-        kept.map(|each| each.launch.claim.clone()).collect()
+        let mut kept: Vec<String> = Vec::new();
+        for (bound, overshoot) in self.overshoots.iter().filter(|(bound, _)| bound.pool.is_some()) {
+            let allowed = bound.highest_since(ledger, overshoot.horizon);
+            for each in counted.iter().filter(|each| bound.covers(each.launch) && each.launch.at >= overshoot.began) {
+                let others = counted.iter().filter(|other| !kept.contains(&other.launch.claim));
+                if bound.usage(ledger, others, overshoot.horizon) > allowed && is_kept_by_user(world, ledger, each) {
+                    kept.push(each.launch.claim.clone());
+                }
+            }
+        }
+        kept
     }
 }
 
