@@ -177,6 +177,12 @@ impl DisruptionController {
         self.set_stage(id, stage, state);
     }
 
+    /// That stage waits for a replacement to recover, or aborts the command.
+    pub(super) fn await_replacements_again(&mut self, id: CommandId, state: &mut State, out: &mut Outbox) {
+        self.set_stage(id, CommandStage::AwaitingReplacements { not_before: state.now }, state);
+        out.enqueue(Task::Disrupt);
+    }
+
     /// The command has passed all its checks.
     pub(super) fn begin_deleting(&mut self, id: CommandId, state: &mut State, out: &mut Outbox) {
         out.enqueue(Task::Disrupt);
@@ -288,11 +294,8 @@ fn gather_facts(stage: CommandStage, removal: &Removal, view: View, out: &Outbox
     let replacements = || existing(&removal.replacements, view.cluster).filter(|claim| !view.is_being_deleted(claim));
     match stage {
         CommandStage::AwaitingReplacements { .. } => {
-            let mut nodes = claims().filter_map(|claim| view.cluster.node_of(claim));
-            // A write that is still under way may be one that removes the taint of an earlier command.
-            let are_tainted = nodes.all(|node| {
-                node.taints.contains(&names::disrupted_taint()) && !out.is_writing(Kind::Node, &(&node.metadata).into())
-            });
+            let nodes = || claims().filter_map(|claim| view.cluster.node_of(claim));
+            let are_tainted = nodes().all(|node| node.taints.contains(&names::disrupted_taint()));
             CommandFacts {
                 has_lost_replacement: replacements().count() < removal.replacements.len(),
                 is_paused: view.is_paused(),
@@ -300,6 +303,7 @@ fn gather_facts(stage: CommandStage, removal: &Removal, view: View, out: &Outbox
                     && claims().any(|claim| view.is_kept_by_halt(claim)),
                 repelling_since: first_repelled_pod(removal, view).map(|repelled| repelled.since),
                 is_ready: are_tainted && replacements().all(|claim| view.takes_pods(claim)),
+                is_writing_node: nodes().any(|node| out.is_writing(Kind::Node, &(&node.metadata).into())),
                 is_watch_broken: view.watches.first_broken().is_some(),
                 ..CommandFacts::default()
             }

@@ -24,6 +24,10 @@ impl DisruptionController {
         let mut pods = Vec::new();
         let mut commands = Vec::new();
         for id in waiting {
+            if has_unusable_replacement(id, state.view()) {
+                self.await_replacements_again(id, state, out);
+                continue;
+            }
             let (Some(command), Some(removal)) = (self.commands.get(&id), state.in_flight.removals.get(id).cloned())
             else {
                 continue;
@@ -31,9 +35,7 @@ impl DisruptionController {
             let mut is_in_doubt = command.room_changes != state.in_flight.removals.room_changes();
             for replacement in &removal.replacements {
                 let view = state.view();
-                let is_lost = !view.cluster.claims().get(replacement).is_some_and(|claim| view.takes_pods(claim));
-                if is_lost
-                    || view.is_overbooked(replacement)
+                if view.is_overbooked(replacement)
                     || view.has_rival_pods(replacement)
                     || view.lacks_devices(replacement)
                 {
@@ -73,7 +75,9 @@ impl DisruptionController {
             *has_room.entry(*id).or_insert(true) &= has_place(pod);
         }
         for (id, has_room) in has_room {
-            if has_room {
+            if has_unusable_replacement(id, state.view()) {
+                self.await_replacements_again(id, state, out);
+            } else if has_room {
                 self.begin_deleting(id, state, out);
             } else {
                 self.handle_lack_of_room(id, state, out);
@@ -96,6 +100,12 @@ impl DisruptionController {
         let blame = if are_all_used { Blame::ChangedCluster } else { Blame::FailedReplacement };
         self.abort(id, "the room for its pods has been taken", blame, state, out);
     }
+}
+
+/// Whether a replacement has gone, or has stopped working, since the command last waited for it.
+fn has_unusable_replacement(id: CommandId, view: View) -> bool {
+    let is_usable = |key: &Key| view.cluster.claims().get(key).is_some_and(|claim| view.takes_pods(claim));
+    view.in_flight.removals.get(id).is_some_and(|removal| !removal.replacements.iter().all(is_usable))
 }
 
 /// The pods that the command has not assigned to a replacement.

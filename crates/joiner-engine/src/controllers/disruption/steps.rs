@@ -17,6 +17,8 @@ use crate::time::minutes;
 
 /// This is longer than a replacement may take to register and to initialize.
 const TIMEOUT: Duration = minutes(35);
+/// The end of a write wakes no command by itself.
+const WRITE_RECHECK: Duration = Duration::from_millis(250);
 /// For this long into a drain, its pods are trusted to find the places that were planned for them.
 const DRAIN_SETTLE_TIME: Duration = minutes(1);
 
@@ -47,6 +49,8 @@ pub struct CommandFacts {
     pub repelling_since: Option<Time>,
     /// Whether the replacements are open to pods, and the old nodes are tainted.
     pub is_ready: bool,
+    /// Whether a write to an old node is under way. It may be one that removes the taint of an earlier command.
+    pub is_writing_node: bool,
     pub is_watch_broken: bool,
     pub has_claims_to_delete: bool,
     pub is_draining: bool,
@@ -116,6 +120,8 @@ fn next_before_read(began: Time, not_before: Time, facts: &CommandFacts, now: Ti
     } else if !facts.is_ready || facts.repelling_since.is_some() || facts.is_watch_broken {
         // A broken watch is waited out, since it would not be worth the loss of the replacements.
         CommandStep::Wait { until: timeout.min(taint_deadline) }
+    } else if facts.is_writing_node {
+        CommandStep::Wait { until: timeout.min(now + WRITE_RECHECK) }
     } else if now < not_before {
         CommandStep::Wait { until: timeout.min(not_before) }
     } else {
@@ -155,6 +161,7 @@ mod tests {
             (awaiting, CommandFacts { has_lost_replacement: true, ..ready }, 20, Abort(LostReplacement)),
             (awaiting, CommandFacts { is_paused: true, ..ready }, 20, Abort(Paused)),
             (awaiting, CommandFacts { is_watch_broken: true, ..ready }, 20, Wait { until: at(2100) }),
+            (awaiting, CommandFacts { is_writing_node: true, ..ready }, 20, Wait { until: at(20) + WRITE_RECHECK }),
             (awaiting, repelling, 219, Wait { until: at(220) }),
             (awaiting, repelling, 220, Abort(RepelledPod)),
             (awaiting, ready, 9, Wait { until: at(10) }),
