@@ -125,10 +125,12 @@ impl Startups {
         zones.first().copied().filter(|_| zones.len() == 1)
     }
 
-    /// The zone that is failing, and those that kept failing in the last hours and have had no working node since.
+    /// The zone that is failing, and the one that kept failing in the last hours and has had no working node since.
+    /// Here too, failures in several zones have some other cause.
     pub fn unproven_zones(&self) -> impl Iterator<Item = &str> {
-        let repeated = self.zone_records.iter().filter(|(_, record)| record.has_failed_again);
-        repeated.map(|(zone, _)| zone.as_str()).chain(self.failing_zone())
+        let mut repeated = self.zone_records.iter().filter(|(_, record)| record.has_failed_again);
+        let only = repeated.next().filter(|_| repeated.next().is_none());
+        only.map(|(zone, _)| zone.as_str()).into_iter().chain(self.failing_zone())
     }
 
     fn families(&self) -> BTreeSet<&str> {
