@@ -132,7 +132,7 @@ impl<'a> View<'a> {
         options.rollout?;
         let waits = |what: String| Some(Blocker::RolloutWaits(what));
         let Some(permit) = self.permit_for_old(claim) else {
-            return if is_marked_old(claim) {
+            return if is_marked_old(claim) || self.may_hide_old_revision(claim) {
                 waits("its rollout has yet to take it in".into())
             } else {
                 waits("its rollout watches a pod on it that is not Ready".into()).filter(|_| self.is_evidence(claim))
@@ -148,6 +148,15 @@ impl<'a> View<'a> {
             PermitState::Open { .. } | PermitState::Unstaged => None,
             PermitState::Halted { message, .. } => Some(Blocker::RolloutHalted(message.clone())),
         }
+    }
+
+    /// Another reason for drift, such as a rebalance, hides whether a claim is old for as long as its class cannot be
+    /// resolved. Such a claim must not go out of turn during a rollout.
+    fn may_hide_old_revision(&self, claim: &NodeClaim) -> bool {
+        let Some(pool) = self.cluster.pool_of(claim) else { return false };
+        claim.status.conditions.is_true("Drifted")
+            && self.in_flight.rollouts.permit(claim.pool()).is_none_or(|permit| permit.wave.is_some())
+            && self.is_of_old_revision(claim, pool, &pool_hash(pool)) != Some(false)
     }
 
     /// Whether a new node may be about to halt the rollout. Consolidating it would make that look like a pass.
