@@ -100,6 +100,16 @@ fn a_claim_over_the_cap_on_nodes_is_taken_back_though_prices_have_changed() {
     assert_eq!(violations(campaign_scenario(9570)), []);
 }
 
+#[test]
+fn a_node_whose_registration_has_had_no_answer_is_drained() {
+    assert_eq!(violations(campaign_scenario(10030)), []);
+}
+
+#[test]
+fn a_rebalance_takes_no_old_node_out_of_turn_while_its_class_cannot_be_resolved() {
+    assert_eq!(violations(campaign_scenario(9537)), []);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

@@ -1,9 +1,10 @@
 //! Takes the next step for a claim that is being deleted. Its nodes are drained by their own tasks.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use joiner_api::{NodeClaim, Time, keys};
-use joiner_model::{Key, Node};
+use joiner_model::{Key, Kind, Node};
 
 use super::steps::{ClaimFacts, ClaimStep};
 use super::{TerminationController, terminate_instance};
@@ -14,7 +15,11 @@ use crate::outbox::Outbox;
 use crate::protocol::Effect;
 use crate::report::{Report, claim_label, count, timing};
 use crate::state::State;
+use crate::time::minutes;
 use crate::view::View;
+
+/// An instance must not stay for ever because every write to its unregistered node is refused.
+const NODE_WRITE_PATIENCE: Duration = minutes(2);
 
 impl TerminationController {
     pub fn reconcile_claim(&mut self, key: &Key, state: &mut State, out: &mut Outbox) {
@@ -22,7 +27,7 @@ impl TerminationController {
             |claim: &&Arc<NodeClaim>| claim.metadata.is_deleting() && claim.metadata.has_finalizer(keys::FINALIZER);
         let Some(claim) = state.cluster.claims().get(key).filter(is_finalizing).cloned() else { return };
         let view = state.view();
-        match self.claim_facts(&claim, view).next() {
+        match self.claim_facts(&claim, view, out).next() {
             ClaimStep::AwaitLaunch => {}
             ClaimStep::ForceDrain => set_deadline(&claim, view.now, Vec::new(), out),
             ClaimStep::SetDeadline(deadline) => {
@@ -32,7 +37,7 @@ impl TerminationController {
                 set_deadline(&claim, deadline, vec![report.into()], out);
             }
             ClaimStep::DrainNodes => {
-                for node in nodes_open_to_pods(&claim, view) {
+                for node in nodes_open_to_pods(&claim, view, out) {
                     out.delete_node_with_drain(node, Vec::new());
                 }
             }
@@ -52,7 +57,7 @@ impl TerminationController {
         }
     }
 
-    fn claim_facts(&self, claim: &NodeClaim, view: View) -> ClaimFacts {
+    fn claim_facts(&self, claim: &NodeClaim, view: View, out: &Outbox) -> ClaimFacts {
         let (meta, provider_id) = (&claim.metadata, &claim.status.provider_id);
         let is_impaired = view.in_flight.interruptions.notice_of(claim).is_some_and(Notice::forces_drain);
         let grace_period =
@@ -61,7 +66,8 @@ impl TerminationController {
             is_launch_unsettled: view.in_flight.launches.is_unsettled(claim),
             needs_forced_drain: is_impaired && meta.annotation(keys::TERMINATION_DEADLINE).is_none(),
             missing_deadline: grace_period.zip(meta.deletion_timestamp).map(|(period, deleted)| deleted + period),
-            has_nodes_to_drain: nodes_open_to_pods(claim, view)
+            has_nodes_to_drain: nodes_open_to_pods(claim, view, out)
+                .iter()
                 .any(|node| !node.metadata.is_deleting() || node.metadata.has_finalizer(keys::FINALIZER)),
             may_have_unseen_node: claim.is_launched()
                 && view.cluster.nodes_with(provider_id).next().is_none()
@@ -76,9 +82,16 @@ fn has_own_instance(claim: &NodeClaim, view: View) -> bool {
     claim.is_launched() && !view.is_instance_shared(claim)
 }
 
-/// A node that pods could land on is drained, even if it was never registered.
-fn nodes_open_to_pods<'a>(claim: &NodeClaim, view: View<'a>) -> impl Iterator<Item = &'a Arc<Node>> + use<'a> {
-    view.cluster.nodes_with(&claim.status.provider_id).filter(|node| !has_unregistered_taint(node))
+/// A node that pods could land on is drained, even if it was never registered. A write that has had no answer may
+/// have registered it, or may yet.
+fn nodes_open_to_pods<'a>(claim: &NodeClaim, view: View<'a>, out: &Outbox) -> Vec<&'a Arc<Node>> {
+    let is_patient = claim.metadata.deletion_timestamp.is_some_and(|deleted| view.now < deleted + NODE_WRITE_PATIENCE);
+    let may_be_open = |node: &&Arc<Node>| {
+        let key = Key::from(&node.metadata);
+        let is_in_doubt = out.is_writing(Kind::Node, &key) || out.has_failed_write(Kind::Node, &key);
+        !has_unregistered_taint(node) || is_in_doubt && is_patient
+    };
+    view.cluster.nodes_with(&claim.status.provider_id).filter(may_be_open).collect()
 }
 
 fn set_deadline(claim: &NodeClaim, deadline: Time, on_success: Vec<Effect>, out: &mut Outbox) {
