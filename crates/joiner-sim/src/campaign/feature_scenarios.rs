@@ -70,10 +70,15 @@ fn cluster_settings(rng: &mut Rng) -> Value {
 }
 
 pub fn add_to(scenario: &mut Scenario, rng: &mut Rng) {
-    let mut documents = vec![
-        cluster_settings(rng),
-        json!({"kind": "PodTemplate", "metadata": {"name": "spare"}, "template": template("2")}),
-    ];
+    let settings = cluster_settings(rng);
+    let caps = [names::MAX_NODES, names::MAX_CPU, names::MAX_BILL];
+    if caps.iter().any(|cap| settings["metadata"]["annotations"].get(cap).is_some()) {
+        // Under a cap, a late move can make room for pods that have waited. Demand is then unsteady for half an hour
+        // more, and small savings are made only after that.
+        scenario.duration += Duration::from_mins(30);
+    }
+    let mut documents =
+        vec![settings, json!({"kind": "PodTemplate", "metadata": {"name": "spare"}, "template": template("2")})];
     let mut actions = Vec::new();
     let changing: [fn(&mut Rng) -> Value; 3] = [static_pool, overlay, buffer];
     for make in changing {
