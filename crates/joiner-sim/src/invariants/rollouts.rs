@@ -41,6 +41,11 @@ fn canary_size(world: &World, pool: &NodePool) -> Option<usize> {
     }
 }
 
+fn is_in_service(world: &World, claim_name: &str) -> bool {
+    let claim = world.store.claims().find(|claim| claim.metadata.name == claim_name && !claim.metadata.is_deleting());
+    claim.and_then(|claim| world.node_of(claim)).is_some_and(|node| !is_marked(&node))
+}
+
 impl Rollouts {
     pub fn note_config(&mut self, world: &World) {
         for pool in world.store.pools() {
@@ -88,6 +93,8 @@ impl Rollouts {
         {
             return None;
         }
+        // A request to delete a claim may have been lost, and its node then returned to service.
+        change.replaced.retain(|name, _| !is_in_service(world, name));
         change.replaced.insert(claim.metadata.name.clone(), (world.store.now, controller));
         let is_bad = |other: &NodeClaim| {
             other.pool() == claim.pool()
