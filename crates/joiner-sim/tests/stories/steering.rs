@@ -46,8 +46,8 @@ fn a_first_choice_that_is_sold_out_costs_only_one_more_request() {
 fn a_nomination_that_joiner_did_not_make_is_never_cleared() {
     let documents = [general_pool(&[]), deployment("web", 1, "1", "1Gi")];
     let pod = manifests(&documents).workloads[0].pod(1);
-    // The simulated scheduler leaves a nominee alone while its node has a taint.
-    let taint = json!({"spec": {"taints": [{"key": "example.com/busy", "effect": "NoSchedule"}]}});
+    // The simulated scheduler leaves a nominee alone while its node is cordoned.
+    let cordon = json!({"spec": {"unschedulable": true}});
     let nominated = Pod {
         key: Key::new("default", "binding"),
         uid: "9999".into(),
@@ -57,7 +57,7 @@ fn a_nomination_that_joiner_did_not_make_is_never_cleared() {
         ..pod
     };
     let timeline = vec![
-        (100, Action::Edit(Kind::Node, Key::default(), taint)),
+        (100, Action::Edit(Kind::Node, Key::default(), cordon)),
         (101, Action::Put(Kind::Pod, nominated.key.clone(), Some(Object::Pod(Arc::new(nominated))))),
     ];
     let run = play(scenario(&documents, timeline, 145));
