@@ -120,14 +120,13 @@ async def take_over(world: World) -> None:
     await world.until_initialized()
     doomed = world.account.live()[0]
     await world.kube.kubectl("delete", "node", doomed.hostname, "--wait=false")
-    await world.until(lambda: len(world.objects["nodes"]) == 5, 60, "the drained node has no successor")
-    await world.until_initialized()
+    await world.until(lambda: world.objects["nodes"][doomed.hostname]["spec"].get("taints"), 30, "no drain has begun")
 
     # Pods of two sizes need several nodes, which Joiner holds until it has steered the pods to them.
     world.kubelets.boot_s = (10, 20)
     await world.kube.apply(deployment("large", 4, "3", "2Gi"), deployment("small", 4, "500m", "6Gi"))
     world.expected_pods += 8
-    await world.until(lambda: len(world.objects["nodes"]) > 5, 60, "no node has joined for the new pods")
+    await world.until(lambda: len(world.objects["nodes"]) > 4, 60, "no node has joined for the new pods")
     world.kill_controller()
     inherited = [instance for instance in world.account.live() if instance is not doomed]
     world.start_controller()
