@@ -221,14 +221,19 @@ impl<'a> Layout<'a> {
     }
 
     /// Whether a pod passes its rules in a bin, and its shared volumes can be attached. Its requests are not checked.
-    pub fn suits(&self, shape: ShapeId, level: usize, bin: BinId) -> bool {
-        let shape = &self.problem.shapes[shape];
+    pub fn suits(&self, id: ShapeId, level: usize, bin: BinId) -> bool {
+        let shape = &self.problem.shapes[id];
         let at = self.bin_at(bin);
         let relaxation = shape.relaxation(level);
         !self.bins[bin].is_cordoned
             && self.problem.admits(relaxation, at.site)
             && relaxation.checks.iter().all(|check| self.tally.passes(check, shape, at))
             && self.can_attach_shared(shape, bin)
+            && (level == REQUIRED_ONLY || !shape.is_kept_apart || !self.holds(bin, id))
+    }
+
+    fn holds(&self, bin: BinId, shape: ShapeId) -> bool {
+        self.bins[bin].items.iter().any(|item| item.shape == shape)
     }
 
     fn is_attached(&self, volume: &SharedVolume, bin: BinId) -> bool {

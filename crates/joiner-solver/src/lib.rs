@@ -24,6 +24,7 @@
 //! - `pool_variants` and `sites` group the hosts and offerings.
 //! - `counters` compiles spreads, pod affinity and host ports.
 //! - `space` turns resources into short vectors.
+//! - `steering` marks the spreads whose pods must be packed in a certain way if they are to be nominated.
 //!
 //! The search changes one `Layout` in place:
 //!
@@ -76,6 +77,7 @@ mod shapes;
 mod sites;
 mod space;
 mod spot_shares;
+mod steering;
 mod tally;
 mod volumes;
 mod whole;
@@ -109,7 +111,7 @@ impl Default for Options {
 /// Gives every pod of the snapshot a host, a new node or a reason.
 pub fn solve(snapshot: &Snapshot, options: Options) -> Plan {
     let mut problem = Problem::compile(snapshot, options);
-    problem.mark_unsteerable_shapes();
+    steering::mark_spreads(&mut problem);
     let is_expendable =
         |shape: &shapes::Shape| Some(shape.priority()) < snapshot.min_priority && !shape.sample.is_buffer_unit();
     for shape in &mut problem.shapes {

@@ -16,13 +16,10 @@ use crate::headroom::Headroom;
 use crate::new_devices::NewDevices;
 use crate::pool_variants::PoolVariant;
 use crate::relaxations::{ShapeCompiler, is_tolerated, not_windows, sites_where};
-use crate::shapes::{self, Group, Relaxation, Shape, Tier};
+use crate::shapes::{self, Group, Relaxation, Shape};
 use crate::sites::{Site, SiteBuilder, SiteId};
 use crate::space::{CPU, Dimension, MEMORY, Space, Vector};
 use crate::volumes::VolumeCompiler;
-
-/// With fewer unsteerable pods than this, they are packed like any others.
-const MIN_UNSTEERABLE_PODS: usize = 50;
 
 pub struct Problem<'a> {
     pub snapshot: &'a Snapshot,
@@ -128,28 +125,6 @@ impl<'a> Problem<'a> {
             domain_counts,
             shapes,
             refused,
-        }
-    }
-
-    /// Marks the shapes that have a spread with several pods to a domain, which nomination cannot steer. A few such
-    /// pods, or pods that are all alike, find their places anyway and are not marked.
-    pub fn mark_unsteerable_shapes(&mut self) {
-        let outnumbers_domains = |shape: &Shape| {
-            shape
-                .required()
-                .checks
-                .iter()
-                .any(|check| shape.pods.len() > self.domain_counts[self.counters.key_of(check.counters()[0])])
-        };
-        let is_unsteerable =
-            |shape: &Shape| shape.launchable && shape.tier == Tier::Filler && outnumbers_domains(shape);
-        let unsteerable: Vec<usize> = (0..self.shapes.len()).filter(|id| is_unsteerable(&self.shapes[*id])).collect();
-        if unsteerable.len() > 1
-            && unsteerable.iter().map(|id| self.shapes[*id].pods.len()).sum::<usize>() >= MIN_UNSTEERABLE_PODS
-        {
-            for id in unsteerable {
-                self.shapes[id].tier = Tier::Unsteerable;
-            }
         }
     }
 

@@ -127,6 +127,7 @@ impl<'a, 'b> ShapeCompiler<'a, 'b> {
             own_spreads,
             relaxations,
             tier,
+            is_kept_apart: false,
             is_affinity_target,
             os: group.os,
             volume_rules: group.volumes.rules,

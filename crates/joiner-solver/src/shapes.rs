@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use joiner_api::{Requirement, keys};
+use joiner_api::{Requirement, Time, keys};
 use joiner_model::{NodeRule, Pod, PodTerm, Refusal, SchedulingSpec, Snapshot};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -59,6 +59,9 @@ pub struct Shape<'a> {
     /// The relaxations run from the most demanding to the required rules alone.
     pub relaxations: Vec<Relaxation>,
     pub tier: Tier,
+    /// Whether packing gives a planned node only one of the pods, so that all of them can be nominated. This is no rule of
+    /// theirs, so it does not hold at `REQUIRED_ONLY`.
+    pub is_kept_apart: bool,
     /// Whether some new node could hold one of the pods, other pods and limits aside.
     pub launchable: bool,
     /// Whether some pod's affinity may depend on these pods.
@@ -172,7 +175,7 @@ pub fn group<'a>(
     rules: &mut Interner<NodeRule>,
 ) -> Grouping<'a> {
     let mut order: Vec<usize> = (0..snapshot.pods.len()).collect();
-    order.sort_by_key(|index| (Reverse(snapshot.pods[*index].spec.priority), snapshot.pods[*index].created));
+    order.sort_by_cached_key(|index| place_in_queue(&snapshot.pods[*index]));
     let DevicePlan { needs: mut device_needs, new_devices } = plan_devices(snapshot, &order);
     let mut found = Grouping { groups: Vec::new(), constraints: Vec::new(), refused: Vec::new(), new_devices };
     let residents = snapshot.hosts.iter().flat_map(|host| &host.pods).chain(&snapshot.daemons);
@@ -227,4 +230,10 @@ pub fn group<'a>(
         found.groups[group].pods.push(index);
     }
     found
+}
+
+/// Sorts pods as kube-scheduler is likely to try them. A pending pod was last written when its first attempt failed, so
+/// the resource version tells apart the pods that were created in one second.
+fn place_in_queue(pod: &Pod) -> (Reverse<i32>, Time, u64) {
+    (Reverse(pod.spec.priority), pod.created, pod.resource_version.parse().unwrap_or(0))
 }

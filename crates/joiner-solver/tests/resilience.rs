@@ -153,3 +153,40 @@ fn random_plans_with_expected_pods_place_the_same_pods_on_as_many_nodes() {
     }
     assert!(enlarged > 20, "only {enlarged} nodes were enlarged");
 }
+
+/// Two spreads of 30 pods, beside pods without rules that fill so many nodes of 8 CPUs.
+fn spreads_beside(nodes: usize, pool: Value) -> Snapshot {
+    let spreading =
+        |app: &str| deployment(app, 30, "500m", "1Gi").pod("topologySpreadConstraints", json!([spread(app, ZONE, 1)]));
+    snapshot(&[spreading("first"), spreading("second"), deployment("plain", 7 * nodes, "1", "2Gi"), pool])
+}
+
+fn most_on_one_node(snapshot: &Snapshot, plan: &Plan, app: &str) -> usize {
+    let is_own = |pod: &&usize| snapshot.pods[**pod].key.name().starts_with(app);
+    plan.nodes.iter().map(|node| node.pods.iter().filter(is_own).count()).max().unwrap()
+}
+
+#[test]
+fn a_spread_gets_one_pod_to_a_node_only_where_the_plan_has_enough_nodes_and_is_steered() {
+    let large = spreads_beside(40, general_pool(&[up_to(8)]));
+    let steered = judged(&large);
+    assert_eq!(most_on_one_node(&large, &steered, "first"), 1);
+    assert_eq!(most_on_one_node(&large, &steered, "second"), 1);
+    let unsteered = solve(&large, Options { is_steered: false, ..Options::default() });
+    assert!(most_on_one_node(&large, &unsteered, "first") > 1);
+    assert!(steered.price() <= unsteered.price(), "{} {}", steered.price(), unsteered.price());
+
+    let small = spreads_beside(4, general_pool(&[up_to(8)]));
+    assert!(most_on_one_node(&small, &judged(&small), "first") > 1);
+}
+
+#[test]
+fn a_limit_on_nodes_refuses_no_pod_of_a_spread_for_the_sake_of_steering() {
+    let mut limited = spreads_beside(40, general_pool(&[up_to(8)]).with("/spec/limits/nodes", 12));
+    for pod in limited.pods.iter_mut().filter(|pod| !pod.key.name().starts_with("plain")) {
+        Arc::make_mut(&mut Arc::make_mut(pod).spec).priority = 1;
+    }
+    let plan = judged(&limited);
+    let placed = plan.nodes.iter().flat_map(|node| &node.pods).filter(|pod| limited.pods[**pod].spec.priority == 1);
+    assert_eq!(placed.count(), 60);
+}

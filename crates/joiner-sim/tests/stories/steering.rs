@@ -75,3 +75,19 @@ fn a_first_choice_that_is_sold_out_buys_no_much_dearer_type_in_its_zone() {
         play(scenario(&documents, vec![(0, Action::Cloud(CloudFaults { sold_out, ..CloudFaults::default() }))], 60));
     assert_eq!(run.launched("instance-type"), ["c6a.xlarge"; 6]);
 }
+
+/// Left to the scheduler, the small pods would spread over the room that is planned for the large ones.
+#[test]
+fn large_pods_of_a_spread_keep_their_room_in_a_plan_of_many_nodes() {
+    let spreading = |app: &str, replicas: usize, cpu: &str| {
+        let rule = json!([spread(app, joiner_api::keys::ZONE, 1)]);
+        deployment(app, replicas, cpu, "1Gi").pod("topologySpreadConstraints", rule)
+    };
+    let mut documents: Vec<Value> = (0..5).map(|index| spreading(&format!("small-{index}"), 30, "1")).collect();
+    documents.push(spreading("wide", 30, "5"));
+    documents.push(deployment("plain", 60, "1", "1Gi"));
+    documents.push(general_pool(&[up_to(8)]).with("/spec/disruption/consolidateAfter", "Never"));
+    let run = play(scenario(&documents, Vec::new(), 200));
+    assert_eq!(run.times_of("computed new nodeclaim(s) to fit pod(s)").len(), 1);
+    assert_eq!(run.end().running_pods, 240);
+}

@@ -77,6 +77,7 @@ impl SteeringController {
             let facts = BindingFacts {
                 open_since: *self.open_since.entry(key.clone()).or_insert(view.now),
                 last_binding: view.in_flight.launch_groups.last_binding(&key),
+                assigned_pods: view.in_flight.assignments.pod_count(),
                 tainted_since: tainted.map(|node| node.metadata.created()),
             };
             if !out.wait_until(facts.release_time(), Task::Steer) {

@@ -15,14 +15,16 @@ use crate::report::Report;
 use crate::state::State;
 use crate::view::View;
 
-/// With fewer pods than this that cannot be nominated, a plan's nodes need not wait for each other.
+/// With fewer pods than this in spreads that have several to a zone, a plan's nodes need not wait for each other.
 const MANY_PODS: usize = 50;
 
-/// The pending pods of a launch group that are left to the scheduler. Nominees count against each other's skew, so
-/// these are the pods of each spread that has several in one zone.
-pub struct Unsteerable {
-    specs: BTreeSet<*const SchedulingSpec>,
-    /// The claims that are planned for such pods, if there are many.
+/// The hard spreads of a launch group that nominations cannot steer, or can only in part.
+pub struct Spreads {
+    /// The spreads that have several pods planned for one node. Their pods are left to the scheduler, as a node's
+    /// nominees count against each other's skew.
+    unsteerable: BTreeSet<*const SchedulingSpec>,
+    /// The claims that are planned for spreads with several pods in one zone, if there are many such pods. A pod whose
+    /// zone is ahead when its turn comes takes any room that it finds in another.
     pub claims: BTreeSet<Key>,
 }
 
@@ -30,23 +32,28 @@ fn pending_pods<'a>(claim: &Key, view: View<'a>) -> impl Iterator<Item = &'a Arc
     view.assigned_pods(claim).filter(|pod| pod.node.is_none())
 }
 
-impl Unsteerable {
+impl Spreads {
     pub fn among(claims: &BTreeSet<Key>, view: View) -> Self {
-        let mut spread: Vec<(&Key, *const SchedulingSpec)> = Vec::new();
-        let mut places = BTreeSet::new();
-        let mut specs = BTreeSet::new();
+        let mut planned: Vec<(&Key, *const SchedulingSpec)> = Vec::new();
+        let mut zones_taken = BTreeSet::new();
+        let mut sharing_zones = BTreeSet::new();
+        let mut unsteerable = BTreeSet::new();
         for key in claims {
             let zone = view.cluster.claims().get(key).and_then(|claim| claim.metadata.label(keys::ZONE));
+            let mut on_this_node = BTreeSet::new();
             for spec in pending_pods(key, view).filter(|pod| spreads_widely(pod)).map(|pod| Arc::as_ptr(&pod.spec)) {
-                spread.push((key, spec));
-                if !places.insert((spec, zone)) {
-                    specs.insert(spec);
+                planned.push((key, spec));
+                if !zones_taken.insert((spec, zone)) {
+                    sharing_zones.insert(spec);
+                }
+                if !on_this_node.insert(spec) {
+                    unsteerable.insert(spec);
                 }
             }
         }
-        spread.retain(|(_, spec)| specs.contains(spec));
-        let are_many = spread.len() >= MANY_PODS;
-        Self { specs, claims: spread.into_iter().filter(|_| are_many).map(|(key, _)| key.clone()).collect() }
+        planned.retain(|(_, spec)| sharing_zones.contains(spec));
+        let are_many = planned.len() >= MANY_PODS;
+        Self { unsteerable, claims: planned.into_iter().filter(|_| are_many).map(|(key, _)| key.clone()).collect() }
     }
 }
 
@@ -55,12 +62,12 @@ impl Unsteerable {
 pub fn nominate_pods(
     group: usize,
     claim: &NodeClaim,
-    unsteerable: &Unsteerable,
+    spreads: &Spreads,
     state: &mut State,
     out: &mut Outbox,
 ) -> Vec<u8> {
     let pods = pending_pods(&(&claim.metadata).into(), state.view());
-    let wanting = pods.filter(|pod| pod.nominated.is_none() && !unsteerable.specs.contains(&Arc::as_ptr(&pod.spec)));
+    let wanting = pods.filter(|pod| pod.nominated.is_none() && !spreads.unsteerable.contains(&Arc::as_ptr(&pod.spec)));
     let wanting: Vec<Arc<Pod>> = wanting.cloned().collect();
     let group = state.in_flight.launch_groups.get_mut(group);
     let mut under_way = Vec::new();

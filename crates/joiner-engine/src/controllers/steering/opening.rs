@@ -6,7 +6,7 @@ use std::sync::Arc;
 use joiner_api::{NodeClaim, Time, keys};
 use joiner_model::Key;
 
-use super::nominations::{Unsteerable, nominate_pods};
+use super::nominations::{Spreads, nominate_pods};
 use super::steps::{Coverage, NodeFacts, NodeStep};
 use crate::objects::pods::spreads_widely;
 use crate::outbox::Outbox;
@@ -28,9 +28,9 @@ pub fn advance_group(index: usize, state: &mut State, out: &mut Outbox) {
     if !group.held().iter().any(is_ready) {
         return;
     }
-    let unsteerable = Unsteerable::among(group.claims(), state.view());
+    let spreads = Spreads::among(group.claims(), state.view());
     let lacks_zone = lacks_zone_of_spread(group.held(), state.view());
-    let mut nodes = ready_nodes(index, &unsteerable, lacks_zone, state);
+    let mut nodes = ready_nodes(index, &spreads, lacks_zone, state);
     let mut tries: Vec<u8> = Vec::new();
     for node in &mut nodes {
         if matches!(node.facts.next(state.now), NodeStep::AwaitOtherNodes { .. }) {
@@ -40,7 +40,7 @@ pub fn advance_group(index: usize, state: &mut State, out: &mut Outbox) {
         group.begin_nominating(&node.key, state.now);
         node.facts.nominating_since = group.nominating_since(&node.key);
         if node.facts.coverage != Coverage::None {
-            tries.extend(nominate_pods(index, &node.claim, &unsteerable, state, out));
+            tries.extend(nominate_pods(index, &node.claim, &spreads, state, out));
         }
     }
     let mut opened = 0;
@@ -78,7 +78,7 @@ fn lacks_zone_of_spread(claims: &BTreeSet<Key>, view: View) -> bool {
 }
 
 /// Nodes with the same coverage share the time of the first, so that they open together.
-fn ready_nodes(index: usize, unsteerable: &Unsteerable, lacks_zone: bool, state: &mut State) -> Vec<ReadyNode> {
+fn ready_nodes(index: usize, spreads: &Spreads, lacks_zone: bool, state: &mut State) -> Vec<ReadyNode> {
     let group = state.in_flight.launch_groups.get_mut(index);
     let can_nominate = state.in_flight.nominations.can_nominate(group.pods());
     let held = group.held().iter().filter_map(|key| state.cluster.claims().get(key));
@@ -89,7 +89,7 @@ fn ready_nodes(index: usize, unsteerable: &Unsteerable, lacks_zone: bool, state:
         let key = Key::from(&claim.metadata);
         let coverage = if !can_nominate {
             Coverage::None
-        } else if lacks_zone || unsteerable.claims.contains(&key) {
+        } else if lacks_zone || spreads.claims.contains(&key) {
             Coverage::Partial
         } else {
             Coverage::Full

@@ -26,12 +26,15 @@ const MAX_WAIT_FOR_NOMINATIONS: Duration = seconds(15);
 
 /// The scheduler may be in its longest back-off when a node opens.
 const FIRST_BINDING: Duration = seconds(12);
+/// The scheduler tries the waiting pods in turn, so those of a node may come after thousands that fail.
+const ATTEMPT_PER_POD: Duration = Duration::from_millis(4);
+const MAX_WAIT_FOR_TURN: Duration = seconds(20);
 
 /// How far nominations can keep a node's room for its own pods.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Coverage {
     Full,
-    /// This node is for some of many pods that cannot be nominated, or a spread of the plan still lacks a zone.
+    /// This node is for some of many pods of spreads, or a spread of the plan still lacks a zone.
     Partial,
     None,
 }
@@ -86,6 +89,8 @@ pub struct BindingFacts {
     pub open_since: Time,
     /// When a pod of its launch group was last bound.
     pub last_binding: Option<Time>,
+    /// How many pods are assigned to this claim or any other.
+    pub assigned_pods: usize,
     /// When its node joined, if that has an undeclared taint.
     pub tainted_since: Option<Time>,
 }
@@ -98,6 +103,7 @@ impl BindingFacts {
             Some(last) => last + BINDINGS_OVER_AFTER,
             None => self.open_since + FIRST_BINDING,
         };
+        let quiet = quiet + ATTEMPT_PER_POD.mul_f64(self.assigned_pods as f64).min(MAX_WAIT_FOR_TURN);
         self.tainted_since.map_or(quiet, |since| quiet.max(since + TAINT_PATIENCE))
     }
 }
@@ -151,9 +157,19 @@ mod tests {
             let facts = BindingFacts {
                 open_since: at(100),
                 last_binding: last_binding.map(at),
+                assigned_pods: 0,
                 tainted_since: tainted_since.map(at),
             };
             assert_eq!(facts.release_time(), at(expected), "{last_binding:?} {tainted_since:?}");
+        }
+    }
+
+    #[test]
+    fn the_scheduler_gets_longer_while_many_pods_wait() {
+        for (assigned_pods, expected) in [(1000, 127), (100_000, 143)] {
+            let facts =
+                BindingFacts { open_since: at(100), last_binding: Some(at(120)), assigned_pods, tainted_since: None };
+            assert_eq!(facts.release_time(), at(expected), "{assigned_pods} pods");
         }
     }
 }
