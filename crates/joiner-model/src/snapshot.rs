@@ -31,6 +31,8 @@ pub struct Snapshot {
     pub choice: NodeChoice,
     /// Zones in which a launch may well fail.
     pub unproven_zones: Vec<String>,
+    /// Whether some planned nodes may be left to a later pass, so that a spot node cannot count on an on-demand one.
+    pub may_defer_nodes: bool,
     /// The devices and their claims, or `None` while dynamic resource allocation is off.
     pub devices: Option<Arc<Devices>>,
     pub storage: Arc<Storage>,

@@ -14,8 +14,9 @@ const ATTEMPTS: usize = 5;
 pub fn keeping_shares(problem: &mut Problem, solve: impl Fn(&Problem) -> Plan) -> Plan {
     let pools = problem.snapshot.pools.iter().enumerate();
     let mixed: Vec<(usize, Mix)> = pools.filter_map(|(index, pool)| Some((index, pool.mix?))).collect();
-    for (pool, _) in &mixed {
-        limit_spot(&mut problem.headroom.by_pool[*pool], Resources::MAX);
+    for (pool, before) in &mixed {
+        let room = if problem.snapshot.may_defer_nodes { before.spot_room() } else { Resources::MAX };
+        limit_spot(&mut problem.headroom.by_pool[*pool], room);
     }
     let mut plan = solve(problem);
     for attempt in 1..=ATTEMPTS {

@@ -87,11 +87,13 @@ impl<'a> View<'a> {
     /// A snapshot whose pods are the units that need a place.
     pub fn unit_snapshot(&self) -> Snapshot {
         let mut snapshot = self.snapshot(Vec::new());
+        self.discount_failing_zones(&mut snapshot);
         for host in &mut snapshot.hosts {
             self.overlook_new_taints(host);
         }
         let kept = self.keep_units(&mut snapshot);
         snapshot.pods = self.in_flight.buffers.units().filter(|unit| !kept.contains(&unit.key)).cloned().collect();
+        snapshot.may_defer_nodes = self.may_defer_nodes(&snapshot);
         // What a limit has left is for the real pods that it holds back.
         if self.in_flight.passes.last().is_at_limit {
             snapshot.pools.retain(|pool| pool.headroom.is_empty());

@@ -8,21 +8,36 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{NodeClaim, Requirement, keys};
-use joiner_model::{Host, PlannedNode, Pod, Snapshot};
+use joiner_model::{Host, PlannedNode, Pod, Pool, Snapshot};
 
 use crate::objects::pods::spreads_widely;
+use crate::state::supply::startups::LIFETIME;
 use crate::time::minutes;
 use crate::view::View;
 
 const PROBE_JOINS_WITHIN: Duration = minutes(4);
 
-impl View<'_> {
+impl<'a> View<'a> {
+    /// The zone in which the pool's nodes fail to start. If it knows of none, that is one in which those of another pool
+    /// of its class do, unless a node of its own has lately worked there.
+    fn zone_of_failed_starts(&self, pool: &str) -> Option<&'a str> {
+        let supply = self.supply;
+        let known_to = |pool: &str| supply.pool(pool)?.startups.failing_zone();
+        let class = &self.cluster.pool_named(pool)?.class_ref().name;
+        let works_in = |zone: &str| {
+            let mut recent =
+                self.cluster.claims_in(pool).filter(|claim| self.now < claim.metadata.created() + LIFETIME);
+            recent.any(|claim| claim.is_initialized() && claim.metadata.label(keys::ZONE) == Some(zone))
+        };
+        let others = self.cluster.pools().values().filter(|other| other.class_ref().name == *class);
+        known_to(pool)
+            .or_else(|| others.filter_map(|other| known_to(&other.metadata.name)).find(|zone| !works_in(zone)))
+    }
+
     /// Whether the pool's next node in the zone will most likely fail, at its launch or at its start.
     fn is_zone_failing(&self, pool: &str, zone: &str) -> bool {
-        let pool = self.supply.pool(pool);
-        pool.is_some_and(|pool| {
-            pool.exclusions.is_zone_failing(zone, self.now) || pool.startups.failing_zone() == Some(zone)
-        })
+        self.supply.pool(pool).is_some_and(|pool| pool.exclusions.is_zone_failing(zone, self.now))
+            || self.zone_of_failed_starts(pool) == Some(zone)
     }
 
     pub fn is_in_failing_zone(&self, snapshot: &Snapshot, node: &PlannedNode) -> bool {
@@ -40,10 +55,11 @@ impl View<'_> {
     /// Whether the claim tries a zone whose last nodes failed to start, and has had time to bring a node but has not.
     /// The scheduler may know nothing of that zone, so the pods of a hard spread may well be able to run without it.
     pub fn is_lost_probe(&self, claim: &NodeClaim) -> bool {
-        let failing = self.supply.pool(claim.pool()).and_then(|pool| pool.startups.failing_zone());
-        failing.is_some_and(|zone| claim.metadata.label(keys::ZONE) == Some(zone))
+        self.now >= claim.metadata.created() + PROBE_JOINS_WITHIN
             && self.cluster.node_of(claim).is_none()
-            && self.now >= claim.metadata.created() + PROBE_JOINS_WITHIN
+            && self
+                .zone_of_failed_starts(claim.pool())
+                .is_some_and(|zone| claim.metadata.label(keys::ZONE) == Some(zone))
     }
 
     /// Whether a claim is about to be launched in a zone where its pool's last request came to nothing.
@@ -59,10 +75,12 @@ impl View<'_> {
     /// The claims that are starting in a zone where their pool's last nodes failed to.
     fn doubtful_claims(&self) -> Vec<&Arc<NodeClaim>> {
         let mut found = Vec::new();
+        let pools = || self.cluster.pools().keys().filter_map(|pool| self.supply.pool(pool.name()));
+        if pools().all(|pool| pool.startups.failing_zone().is_none()) {
+            return found;
+        }
         for pool in self.cluster.pools().keys() {
-            let Some(zone) = self.supply.pool(pool.name()).and_then(|pool| pool.startups.failing_zone()) else {
-                continue;
-            };
+            let Some(zone) = self.zone_of_failed_starts(pool.name()) else { continue };
             let is_starting_there = |claim: &&Arc<NodeClaim>| {
                 !claim.is_initialized() && self.is_staying(claim) && claim.metadata.label(keys::ZONE) == Some(zone)
             };
@@ -71,12 +89,18 @@ impl View<'_> {
         found
     }
 
-    /// While a claim tries a failing zone, a plan for hard spreads counts neither on that claim nor on more in the
-    /// zone. The other pods of such a spread then get the nodes that the scheduler will let them use now.
+    /// Whether the pod shares a hard spread with a pod that is to move to a node in a failing zone. A plan for it counts
+    /// on that move, which will most likely be called off.
+    pub fn depends_on_doubtful_move(&self, pod: &Pod) -> bool {
+        let moves_sibling = |claim: &Arc<NodeClaim>| {
+            self.assigned_pods(&(&claim.metadata).into()).any(|other| other.node.is_some() && other.spec == pod.spec)
+        };
+        spreads_widely(pod) && self.doubtful_claims().into_iter().any(moves_sibling)
+    }
+
+    /// While a claim tries a failing zone, the plan counts neither on that claim nor on more in the zone. The other pods
+    /// of a hard spread then get the nodes that the scheduler will let them use now, and a buffer gets room that exists.
     pub fn discount_failing_zones(&self, snapshot: &mut Snapshot) {
-        if !snapshot.pods.iter().any(|pod| spreads_widely(pod)) {
-            return;
-        }
         let mut names: BTreeSet<&str> = BTreeSet::new();
         let mut zones: BTreeSet<(&str, &str)> = BTreeSet::new();
         let mut joined = Vec::new();
@@ -100,14 +124,22 @@ impl View<'_> {
         }
     }
 
+    fn may_zone_fail(&self, pool: &str, zone: &str) -> bool {
+        self.supply.pool(pool).is_some_and(|pool| pool.exclusions.is_zone_doubtful(zone, self.now))
+            || self.is_zone_failing(pool, zone)
+    }
+
+    /// Whether `waits_on_failing_zone` may leave some nodes of the snapshot's plan to a later pass.
+    pub fn may_defer_nodes(&self, snapshot: &Snapshot) -> bool {
+        let has_doubtful_zone =
+            |pool: &Pool| pool.catalog.zones.iter().any(|zone| self.may_zone_fail(&pool.name, &zone.name));
+        snapshot.pools.iter().any(has_doubtful_zone) && snapshot.pods.iter().any(|pod| spreads_widely(pod))
+    }
+
     /// For each planned node, whether it is only for workloads that also need a new node in a zone that may fail.
     /// Such a node is left to a later pass, which knows how that launch went.
     pub fn waits_on_failing_zone(&self, snapshot: &Snapshot, nodes: &[PlannedNode]) -> Vec<bool> {
-        let may_fail = |node: &PlannedNode| {
-            let pool = self.supply.pool(&snapshot.pools[node.pool].name);
-            pool.is_some_and(|pool| pool.exclusions.is_zone_doubtful(node.zone(snapshot), self.now))
-                || self.is_in_failing_zone(snapshot, node)
-        };
+        let may_fail = |node: &PlannedNode| self.may_zone_fail(&snapshot.pools[node.pool].name, node.zone(snapshot));
         let mut at_risk: Vec<&Arc<Pod>> = Vec::new();
         for node in nodes.iter().filter(|node| may_fail(node)) {
             at_risk.extend(node.pods.iter().map(|pod| &snapshot.pods[*pod]));

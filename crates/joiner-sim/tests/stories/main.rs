@@ -4,6 +4,7 @@ mod aws;
 mod devices;
 mod disruption;
 mod evictions;
+mod failing_zones;
 mod faults;
 mod features;
 mod holds;

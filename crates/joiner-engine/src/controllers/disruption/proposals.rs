@@ -98,9 +98,8 @@ impl DisruptionController {
                 out.cluster_changed(view);
                 continue;
             };
-            if risks_other_replacements(input, found, view) {
-                let report = Report::debug("node stays").event("DisruptionBlocked");
-                let report = report.detail("one of its replacements is in a zone where launches have lately failed");
+            if let Some(why) = why_zone_holds_up(input, found, view) {
+                let report = Report::debug("node stays").event("DisruptionBlocked").detail(why);
                 for each in &nodes {
                     out.report_throttled(view.about_claim_and_node(&each.claim, report.clone()));
                 }
@@ -131,7 +130,7 @@ impl DisruptionController {
     ) {
         let mut due: BTreeSet<Key> = proposal.due.iter().map(|index| request.claims[*index].clone()).collect();
         // A move that waits for a zone is not coming soon, so its nodes need not turn pods away.
-        for found in proposal.moves.iter().filter(|found| risks_other_replacements(input, found, state.view())) {
+        for found in proposal.moves.iter().filter(|found| why_zone_holds_up(input, found, state.view()).is_some()) {
             for index in &found.removes {
                 due.remove(&request.claims[*index]);
             }
@@ -202,9 +201,20 @@ pub fn reassess(
     is_unchanged.then_some(node)
 }
 
-/// Whether one of several replacements is in a failing zone. Its failure would abort the command, and waste the others.
-fn risks_other_replacements(input: &ConsolidationInput, found: &Move, view: View) -> bool {
-    found.launches.len() > 1 && found.launches.iter().any(|node| view.is_in_failing_zone(&input.snapshot, node))
+/// Why the move must wait for a failing zone, if it must. The failure of one of several replacements would abort the
+/// command, and waste the others.
+fn why_zone_holds_up(input: &ConsolidationInput, found: &Move, view: View) -> Option<&'static str> {
+    let snapshot = &input.snapshot;
+    let mut pods = found.removes.iter().flat_map(|index| &input.candidates[*index].pods);
+    if found.launches.len() > 1 && found.launches.iter().any(|node| view.is_in_failing_zone(snapshot, node)) {
+        Some("one of its replacements is in a zone where launches have lately failed")
+    } else if pods.any(|pod| view.depends_on_doubtful_move(&snapshot.pods[*pod])) {
+        Some(
+            "the spread of one of its pods depends on a node that is starting in a zone where nodes have lately failed",
+        )
+    } else {
+        None
+    }
 }
 
 fn is_within_budgets(nodes: &[Eligible], budgets: &BTreeMap<String, BudgetStatus>) -> bool {

@@ -12,7 +12,7 @@ use crate::state::supply::UNPROVEN_FOR;
 use crate::time::minutes;
 
 /// How long a failure counts. After that, what it discouraged is tried again.
-const LIFETIME: Duration = minutes(30);
+pub const LIFETIME: Duration = minutes(30);
 
 struct Failure {
     launched: Time,
@@ -42,7 +42,12 @@ pub struct Startups {
 impl Failure {
     /// One event can hit all the nodes that are launched together in a zone, so they do not confirm each other.
     fn is_independent_of(&self, earlier: &Failure) -> bool {
-        self.zone != earlier.zone || self.launched + Duration::from_secs(1) >= earlier.at
+        self.zone != earlier.zone || self.was_launched_after(earlier.at)
+    }
+
+    /// A claim's time of creation is in whole seconds.
+    fn was_launched_after(&self, moment: Time) -> bool {
+        self.launched + Duration::from_secs(1) >= moment
     }
 
     /// The zone and the family that it discourages, and whether it discourages the pool.
@@ -92,9 +97,10 @@ impl Startups {
             }
         }
         if let Some(zone) = &failure.zone {
-            let has_failed_again = self.zone_records.get(zone).is_some_and(|earlier| {
-                earlier.has_failed_again || failure.launched + Duration::from_secs(1) >= earlier.last_failure
-            });
+            let has_failed_again = self
+                .zone_records
+                .get(zone)
+                .is_some_and(|earlier| earlier.has_failed_again || failure.was_launched_after(earlier.last_failure));
             self.zone_records.insert(zone.clone(), ZoneRecord { last_failure: now, has_failed_again });
         }
         // The nodes of one plan can fail by the thousand.

@@ -1,0 +1,47 @@
+//! A zone that keeps failing costs nothing in the other zones, and no plan counts on it.
+
+use joiner_api::keys;
+use joiner_model::Features;
+use joiner_sim::NodeFaults;
+use joiner_testkit::*;
+
+use crate::*;
+
+fn three_zones(more: &[Value]) -> Value {
+    let zones = test(keys::ZONE, "In", &["us-east-1a", "us-east-1b", "us-east-1c"]);
+    pool("default", &[&[types(&["m5.large"]), zones], more].concat())
+}
+
+/// Each pod has an m5.large to itself.
+fn spread_web(replicas: usize, cpu: &str) -> Value {
+    deployment("web", replicas, cpu, "1Gi").pod("topologySpreadConstraints", json!([spread("web", keys::ZONE, 1)]))
+}
+
+fn no_node_joins_in_one_zone() -> Action {
+    Action::Nodes(NodeFaults { only_zone: Some("us-east-1a".into()), never_join: true, ..NodeFaults::default() })
+}
+
+#[test]
+fn a_spot_launch_counts_on_no_on_demand_node_that_waits_for_a_failing_zone() {
+    let mixed = three_zones(&[test(keys::CAPACITY_TYPE, "In", &["spot", "on-demand"])]);
+    let documents = [annotated(mixed, "min-on-demand", "60%"), spread_web(3, "1500m")];
+    for replicas in [9, 12, 15] {
+        let timeline = vec![(100, no_node_joins_in_one_zone()), (100, scale("web", 6)), (1200, scale("web", replicas))];
+        let run = play(scenario(&documents, timeline, 2400));
+        assert!(run.times_of("launched nodeclaim").iter().any(|at| *at > 1200), "{replicas} replicas");
+    }
+}
+
+#[test]
+fn a_buffer_gets_room_that_exists_and_none_on_a_claim_that_tries_a_failing_zone() {
+    let full = deployment("filler", 0, "900m", "1Gi");
+    let spare = buffer(json!({"podTemplateRef": {"name": "spare"}, "replicas": 1}));
+    let add_buffer = Action::Apply(Box::new(manifests(&[pod_template("spare", "500m"), spare])));
+    let timeline =
+        vec![(100, no_node_joins_in_one_zone()), (100, scale("web", 6)), (200, scale("filler", 5)), (1100, add_buffer)];
+    let mut scenario = scenario(&[three_zones(&[]), spread_web(3, "1"), full], timeline, 1250);
+    scenario.settings.features = Features::ALL;
+    let run = play(scenario);
+    let verdict = run.condition_of(Kind::CapacityBuffer, "Provisioning").map(|condition| condition.reason.as_str());
+    assert_eq!((run.0.nodes.len(), verdict), (6, Some("FitsExistingCapacity")));
+}
