@@ -33,6 +33,7 @@ pub struct GoodRevision {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(Default))]
 #[serde(rename_all = "camelCase")]
 pub struct Rollout {
     /// A digest of all that the new nodes are made from.
@@ -61,6 +62,7 @@ pub struct Rollout {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(Default))]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Phase {
     /// Old nodes are replaced until only `leaves` of them are left.
@@ -76,6 +78,7 @@ pub enum Phase {
         message: String,
     },
     /// The revision has passed its stages. The old nodes that something has kept so far go when they can.
+    #[cfg_attr(test, default)]
     Finishing,
     /// The pool is back at its last good revision, which needs no stages.
     RollingBack,

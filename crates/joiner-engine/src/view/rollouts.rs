@@ -27,6 +27,8 @@ pub struct RolloutNodes<'a> {
     pub leaving: Vec<&'a Arc<NodeClaim>>,
     /// The claims of the present revision that are staying.
     pub current: Vec<&'a Arc<NodeClaim>>,
+    /// Whether a command, which may yet be called off, is removing a claim of the present revision.
+    pub is_removing_current: bool,
     /// Whether only its stored condition told what some claim is made from.
     pub is_in_doubt: bool,
 }
@@ -84,7 +86,7 @@ impl<'a> View<'a> {
                 (true, true) => nodes.old.push(claim),
                 (true, false) => nodes.leaving.push(claim),
                 (false, true) => nodes.current.push(claim),
-                (false, false) => {}
+                (false, false) => nodes.is_removing_current |= !claim.metadata.is_deleting(),
             }
         }
         nodes
@@ -151,12 +153,18 @@ impl<'a> View<'a> {
     }
 
     /// Another reason for drift, such as a rebalance, hides whether a claim is old for as long as its class cannot be
-    /// resolved. Such a claim must not go out of turn during a rollout.
+    /// resolved in full. Such a claim must not go out of turn during a rollout, or ahead of one.
     fn may_hide_old_revision(&self, claim: &NodeClaim) -> bool {
         let Some(pool) = self.cluster.pool_of(claim) else { return false };
+        let is_rolling_out = self.in_flight.rollouts.permit(claim.pool()).is_none_or(|permit| permit.wave.is_some());
         claim.status.conditions.is_true("Drifted")
-            && self.in_flight.rollouts.permit(claim.pool()).is_none_or(|permit| permit.wave.is_some())
             && self.is_of_old_revision(claim, pool, &pool_hash(pool)) != Some(false)
+            && (is_rolling_out || self.launches_unproven_revision(pool))
+    }
+
+    fn launches_unproven_revision(&self, pool: &NodePool) -> bool {
+        let last_good = RolloutRecord::of(pool).ok().and_then(|record| record.last_good);
+        self.revision_of(pool).is_some_and(|revision| last_good.is_none_or(|good| good.revision != revision))
     }
 
     /// Whether a new node may be about to halt the rollout. Consolidating it would make that look like a pass.

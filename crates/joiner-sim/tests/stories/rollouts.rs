@@ -314,3 +314,20 @@ fn consolidation_does_not_take_a_canary_whose_pods_are_failing() {
     assert!(removed_nodes(Action::NewImage) > 1);
     assert_eq!(removed_nodes(CRASHING), 1);
 }
+
+#[test]
+fn a_rebalance_takes_no_bad_image_past_the_canary_while_the_class_is_impaired() {
+    let spot = pool("default", &[types(&["m6i.large"]), test(keys::CAPACITY_TYPE, "In", &["spot"])]);
+    let pool = annotated(staged(spot, &QUICK), "replace-on-rebalance", "true")
+        .with("/spec/disruption/budgets", json!([{"nodes": "100%"}]));
+    let reserving = class().with("/spec/capacityReservationSelectorTerms", json!([{"instanceMatchCriteria": "open"}]));
+    let forbidden = vec!["DescribeCapacityReservations".into()];
+    let timeline = vec![
+        (400, Action::Cloud(CloudFaults { forbidden, ..CloudFaults::default() })),
+        (410, CRASHING),
+        (450, Action::Rebalance(4)),
+    ];
+    let run = play(scenario(&[pool, reserving, web(4)], timeline, 900));
+    assert!(run.said("class is impaired") && run.said("raised risk"));
+    assert_eq!(run.0.figures.pods_on_bad_image, 0);
+}

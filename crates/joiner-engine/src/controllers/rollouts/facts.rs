@@ -45,7 +45,10 @@ impl Memory {
     /// must not make the stage any larger.
     pub fn leave_late_nodes(&mut self, nodes: &RolloutNodes, record: &mut RolloutRecord) {
         if self.stage.is_none() {
-            self.begin_stage(nodes);
+            // The last process may have died before it stored that a claim was late.
+            let began = record.rollout.as_ref().map_or(Time::NEVER, |rollout| rollout.since);
+            let in_time = nodes.old.iter().filter(|claim| claim.status.conditions.true_since("Launched") < Some(began));
+            self.stage = Some((in_time.map(|claim| claim.metadata.name.clone()).collect(), 0));
         }
         if let Some(Rollout { phase: Phase::Replacing { leaves }, .. }) = &mut record.rollout
             && let Some((counted, to_leave)) = &mut self.stage
@@ -116,6 +119,7 @@ impl Memory {
             old_in_zone: rollout.zone.as_ref().map_or(nodes.old.len(), old_in_zone),
             zones_left: if options.is_by_zone { nodes.old_by_zone().len() as u32 } else { 1 },
             has_new_node: !watched.is_empty(),
+            may_regain_new_node: nodes.is_removing_current,
             is_put_to_the_test: new.iter().any(has_workload) || !nodes.old.iter().any(has_workload),
             awaits_verdict: view.watches.first_broken().is_some()
                 || new.iter().any(is_starting)
@@ -151,4 +155,27 @@ fn failed_workloads(comparisons: &[Comparison], staged: &StagedPool) -> Option<H
     }
     let suspects = failed.iter().flat_map(|each| each.claims()).take(MAX_ENTRIES).collect();
     Some(Halt { reason: "WorkloadsNotReady", message, suspects })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn launched_at(name: &str, minute: u64) -> Arc<NodeClaim> {
+        let mut claim = NodeClaim::default();
+        claim.metadata.name = name.into();
+        claim.status.conditions.set_true(&claim.metadata, Time(0) + minutes(minute), "Launched");
+        Arc::new(claim)
+    }
+
+    #[test]
+    fn a_claim_that_is_launched_late_widens_no_stage_after_a_restart() {
+        let claims = [launched_at("first", 1), launched_at("second", 2), launched_at("late", 11)];
+        let nodes = RolloutNodes { old: claims.iter().collect(), ..RolloutNodes::default() };
+        let stage =
+            Rollout { phase: Phase::Replacing { leaves: 1 }, since: Time(0) + minutes(10), ..Rollout::default() };
+        let mut record = RolloutRecord { rollout: Some(stage), ..RolloutRecord::new(&NodePool::default()) };
+        Memory::default().leave_late_nodes(&nodes, &mut record);
+        assert_eq!(record.rollout.unwrap().phase, Phase::Replacing { leaves: 2 });
+    }
 }

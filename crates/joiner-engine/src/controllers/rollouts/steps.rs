@@ -51,6 +51,8 @@ pub struct Facts {
     /// Whether an initialized node is known to be of the present revision.
     pub has_current_node: bool,
     pub has_new_node: bool,
+    /// Whether a node of the present revision is being disrupted, and may yet return to service.
+    pub may_regain_new_node: bool,
     /// Whether a new node runs a pod that is not a DaemonSet's, or no old one does either.
     pub is_put_to_the_test: bool,
     /// Whether a new node or a pod on one, from before the end of the bake, has yet to show that it works.
@@ -134,7 +136,7 @@ impl Facts {
         let is_canary = rollout.wave == 0;
         // The canary's pods may have found room without a new node, and then there is nothing to watch.
         if is_canary && !self.has_new_node && self.old > 0 {
-            Step::RepeatCanary
+            if self.may_regain_new_node { Step::Stay } else { Step::RepeatCanary }
         } else if now < self.bake_end || self.awaits_verdict {
             Step::Stay
         } else if self.old == 0 && self.has_new_node {
@@ -146,5 +148,18 @@ impl Facts {
         } else {
             Step::NextWave
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_canary_is_not_repeated_while_its_node_may_return_to_service() {
+        let rollout = Rollout { phase: Phase::Baking { is_zone_stuck: false }, ..Rollout::default() };
+        let lost = Facts { old: 3, ..Facts::default() };
+        assert_eq!(lost.next_within(&rollout, Time(0)), Step::RepeatCanary);
+        assert_eq!(Facts { may_regain_new_node: true, ..lost }.next_within(&rollout, Time(0)), Step::Stay);
     }
 }
