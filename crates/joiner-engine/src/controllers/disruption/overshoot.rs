@@ -18,6 +18,8 @@ use crate::view::overshoot::ExcessClaim;
 
 /// A claim that has pods waits this long, since ordinary disruption may yet remove the node that it was to replace.
 const GRACE: Duration = seconds(45);
+/// It waits this long for its pool's commands to end. One whose replacement never starts can take a quarter of an hour.
+const WAIT_FOR_COMMANDS: Duration = seconds(90);
 
 #[derive(Default)]
 pub struct Overshoot {
@@ -47,8 +49,9 @@ impl Overshoot {
             let detail = format!("it takes its NodePool or the cluster over the limit on {limit}");
             if is_in_use(&claim, view) {
                 // One node with pods goes in each round, so that the budgets see it before the next.
+                let wait = if view.in_flight.removals.is_busy_with(claim.pool()) { WAIT_FOR_COMMANDS } else { GRACE };
                 let has_its_turn = self.evicting.contains(&key)
-                    || !has_evicted && view.now >= since + GRACE && has_budget(&claim, view);
+                    || !has_evicted && view.now >= since + wait && has_budget(&claim, view);
                 if !has_its_turn || view.is_paused() || view.is_shifted(&claim) || view.is_kept_by_user(&claim) {
                     let report = Report::info("nodeclaim is over a limit").about_claim(&claim).event("OverLimit");
                     out.report_throttled(report.detail(format!("{detail}, and goes once its pods may be evicted")));
@@ -77,5 +80,4 @@ fn has_budget(claim: &NodeClaim, view: View) -> bool {
     let (Some(pool), Some(_)) = (view.cluster.pool_of(claim), view.cluster.node_of(claim)) else { return false };
     let available = view.available_disruptions(pool);
     available.iter().any(|(reason, nodes)| *reason != DisruptionReason::Empty && *nodes > 0)
-        && !view.in_flight.removals.is_busy_with(claim.pool())
 }
