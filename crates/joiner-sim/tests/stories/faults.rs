@@ -236,3 +236,20 @@ fn nothing_is_launched_while_a_class_is_stored_as_not_ready() {
     assert_eq!(play(unable_to_write).0.figures.launches, 0);
     assert_eq!(settles(&documents, timeline, 300).0.figures.launches, 1);
 }
+
+#[test]
+fn an_instance_whose_termination_has_failed_is_drained_once_it_has_joined_and_got_pods() {
+    let protected = deployment("web", 1, "1", "1Gi")
+        .with("/spec/template/metadata/annotations/karpenter.sh~1do-not-disrupt", "true");
+    let forbidden = CloudFaults { forbidden: patterns(&["TerminateInstances"]), ..CloudFaults::default() };
+    let timeline = vec![
+        (0, Action::Nodes(NodeFaults { is_bare: true, ..NodeFaults::default() })),
+        (0, Action::Cloud(CloudFaults { invisible_for: Duration::from_secs(120), ..forbidden })),
+        (5, Action::DeletePool("default".into())),
+        // The pod is bound before Joiner can taint the node.
+        (25, Action::Revoke { lasts: Duration::from_secs(30) }),
+        (100, Action::Cloud(CloudFaults::default())),
+    ];
+    let run = play(scenario(&[general_pool(&[]), protected], timeline, 300));
+    assert_eq!(run.end().running_pods, 1);
+}

@@ -49,8 +49,12 @@ impl TerminationController {
         if !node.ready {
             request_instance_state(&node.provider_id, claim, state, out);
         }
+        let mut facts = self.node_facts(&node, claim, state.view());
+        // The termination may have been asked for before the node joined, and have failed so far.
+        if facts.has_pods {
+            state.in_flight.terminations.call_off(&node.provider_id);
+        }
         let view = state.view();
-        let mut facts = self.node_facts(&node, claim, view);
         // Looking for volumes goes through all attachments, so it is left until they can matter.
         let volumes = if facts.has_pods { None } else { self.volume_wait(&node, claim, view) };
         let deadline = claim.and_then(termination_deadline);

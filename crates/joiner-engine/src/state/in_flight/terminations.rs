@@ -97,6 +97,13 @@ impl Terminations {
         followed.asked_at = now;
     }
 
+    /// Stops asking for the termination of an instance that has yet to begin shutting down.
+    pub fn call_off(&mut self, provider_id: &str) {
+        if let Some(followed) = self.by_provider_id.get_mut(provider_id) {
+            followed.must_terminate &= followed.state == Some(InstanceState::ShuttingDown);
+        }
+    }
+
     /// Makes sure that the instance is read again, and returns when.
     pub fn plan_read(&mut self, provider_id: &str, now: Time) -> Option<Time> {
         let followed = self.by_provider_id.get_mut(provider_id)?;
