@@ -98,6 +98,14 @@ impl<'a> View<'a> {
         !host.pods.iter().map(|pod| &pod.spec.requests).sum::<Resources>().fits_in(&host.allocatable)
     }
 
+    /// Whether the claim's node would be too small for its assigned pods even if no other workload had come to it.
+    pub fn is_too_small(&self, claim: &Key) -> bool {
+        let host = self.cluster.claims().get(claim).and_then(|claim| self.host_of_claim(claim)).unwrap_or_default();
+        let is_intruder = |pod: &Pod| pod.is_reschedulable() && pod.node.as_deref() == Some(&host.name);
+        let own = host.pods.iter().filter(|pod| !is_intruder(pod));
+        !own.map(|pod| &pod.spec.requests).sum::<Resources>().fits_in(&host.allocatable)
+    }
+
     /// Whether the devices that the claim's node has really published are too few for its assigned pods. It was planned
     /// with those that its type was expected to have.
     pub fn lacks_devices(&self, claim: &Key) -> bool {

@@ -44,6 +44,8 @@ pub struct Command {
     saving: f64,
     /// The count of room changes when it began.
     pub room_changes: u64,
+    /// Whether a replacement has turned out too small for the pods that were planned for it.
+    pub has_small_replacement: bool,
 }
 
 /// Whether an abort counts against the command's claims and pools, which then back off.
@@ -95,6 +97,7 @@ impl DisruptionController {
             workloads: nodes.iter().flat_map(|each| &each.pods).map(|pod| WorkloadId::of(pod)).collect(),
             saving,
             room_changes: state.in_flight.removals.room_changes(),
+            has_small_replacement: false,
         };
         self.commands.insert(id, command);
         self.last_command = state.now;

@@ -28,13 +28,15 @@ impl DisruptionController {
                 self.await_replacements_again(id, state, out);
                 continue;
             }
-            let (Some(command), Some(removal)) = (self.commands.get(&id), state.in_flight.removals.get(id).cloned())
+            let (Some(command), Some(removal)) =
+                (self.commands.get_mut(&id), state.in_flight.removals.get(id).cloned())
             else {
                 continue;
             };
             let mut is_in_doubt = command.room_changes != state.in_flight.removals.room_changes();
             for replacement in &removal.replacements {
                 let view = state.view();
+                command.has_small_replacement |= view.is_too_small(replacement);
                 if view.is_overbooked(replacement)
                     || view.has_rival_pods(replacement)
                     || view.lacks_devices(replacement)
@@ -92,7 +94,8 @@ impl DisruptionController {
         let is_used = |key: &Key| {
             view.cluster.claims().get(key).is_some_and(|claim| view.cluster.has_workload_on(&claim.status.node_name))
         };
-        if removal.replacements.iter().any(is_used) && view.would_overshoot(removal) {
+        let was_sound = self.commands.get(&id).is_some_and(|command| !command.has_small_replacement);
+        if was_sound && removal.replacements.iter().any(is_used) && view.would_overshoot(removal) {
             // Either the old nodes or the new ones must go, and only the first is progress.
             return self.begin_deleting(id, state, out);
         }
