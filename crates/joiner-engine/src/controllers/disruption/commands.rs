@@ -13,6 +13,7 @@ use super::steps::{AbortCause, CommandFacts, CommandStage, CommandStep};
 use crate::actions::assignments::withdraw_void_assignments;
 use crate::actions::corrections::learn_from_refusal;
 use crate::names;
+use crate::objects::budgets::blocking_budget;
 use crate::objects::claims::is_draft;
 use crate::objects::pods::{WorkloadId, is_steadily_ready};
 use crate::objects::rollout_record::WorkloadRevision;
@@ -222,6 +223,7 @@ impl DisruptionController {
             AbortCause::LostReplacement => ("a replacement could not be launched".into(), Blame::FailedReplacement),
             AbortCause::Paused => ("disruption was paused".into(), Blame::ChangedCluster),
             AbortCause::RolloutHalted => (ROLLOUT_HALTED.into(), Blame::ChangedCluster),
+            AbortCause::MissedBudget => ("a disruption budget now allows none".into(), Blame::ChangedCluster),
             AbortCause::Timeout => ("its replacements were not ready in time".into(), Blame::FailedReplacement),
             AbortCause::RepelledPod => {
                 let repelled =
@@ -304,6 +306,7 @@ fn gather_facts(stage: CommandStage, removal: &Removal, view: View, out: &Outbox
                 is_paused: view.is_paused(),
                 is_rollout_halted: removal.reason != DisruptionReason::Unhealthy
                     && claims().any(|claim| view.is_kept_by_halt(claim)),
+                has_missed_budget: !are_tainted && is_barred_by_budget(removal, view),
                 repelling_since: first_repelled_pod(removal, view).map(|repelled| repelled.since),
                 is_ready: are_tainted && replacements().all(|claim| view.takes_pods(claim)),
                 is_writing_node: nodes().any(|node| out.is_writing(Kind::Node, &(&node.metadata).into())),
@@ -318,6 +321,11 @@ fn gather_facts(stage: CommandStage, removal: &Removal, view: View, out: &Outbox
             ..CommandFacts::default()
         },
     }
+}
+
+fn is_barred_by_budget(removal: &Removal, view: View) -> bool {
+    let mut pools = removal.pools.iter().filter_map(|name| view.cluster.pool_named(name));
+    pools.any(|pool| blocking_budget(pool, removal.reason, view.now).is_some())
 }
 
 fn first_repelled_pod(removal: &Removal, view: View) -> Option<RepelledPod> {

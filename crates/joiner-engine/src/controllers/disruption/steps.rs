@@ -45,6 +45,8 @@ pub struct CommandFacts {
     pub has_lost_replacement: bool,
     pub is_paused: bool,
     pub is_rollout_halted: bool,
+    /// Whether a budget has come to allow no disruption, while an old node has yet to get its taint.
+    pub has_missed_budget: bool,
     /// Since when a replacement has kept out one of its pods, by an undeclared taint or for lack of a volume.
     pub repelling_since: Option<Time>,
     /// Whether the replacements are open to pods, and the old nodes are tainted.
@@ -72,6 +74,7 @@ pub enum AbortCause {
     LostReplacement,
     Paused,
     RolloutHalted,
+    MissedBudget,
     RepelledPod,
     Timeout,
 }
@@ -113,6 +116,8 @@ fn next_before_read(began: Time, not_before: Time, facts: &CommandFacts, now: Ti
         CommandStep::Abort(AbortCause::Paused)
     } else if facts.is_rollout_halted {
         CommandStep::Abort(AbortCause::RolloutHalted)
+    } else if facts.has_missed_budget {
+        CommandStep::Abort(AbortCause::MissedBudget)
     } else if now >= taint_deadline {
         CommandStep::Abort(AbortCause::RepelledPod)
     } else if now >= timeout {
