@@ -134,7 +134,7 @@ impl View<'_> {
         self.cluster.pools().keys().flat_map(|pool| self.excess_spot_of(pool.name())).collect()
     }
 
-    /// The smallest nodes go first. While nodes are starting or leaving, the last choice stands.
+    /// The smallest of the nodes that nothing keeps go first. While nodes are starting or leaving, the last choice stands.
     fn excess_spot_of(&self, pool: &str) -> Vec<Key> {
         let Some(mut mix) = self.mix(pool) else { return Vec::new() };
         let is_changing = |claim: &Arc<NodeClaim>| {
@@ -145,16 +145,19 @@ impl View<'_> {
             let standing = chosen.filter(|claim| mix.spot_room() < 0 || !self.is_staying(claim));
             return standing.map(|claim| Key::from(&claim.metadata)).collect();
         }
-        let mut by_size: BTreeSet<(i64, Key)> = BTreeSet::new();
+        if mix.spot_room() >= 0 {
+            return Vec::new();
+        }
+        let mut by_size: BTreeSet<(bool, i64, Key)> = BTreeSet::new();
         for claim in self.staying_claims(pool) {
             let footprint = self.footprint(claim);
             if footprint.is_spot && !self.cluster.pods_on(&claim.status.node_name).any(|pod| self.is_tied_to_spot(pod))
             {
-                by_size.insert((footprint.capacity.cpu, Key::from(&claim.metadata)));
+                by_size.insert((self.is_kept_by_user(claim), footprint.capacity.cpu, Key::from(&claim.metadata)));
             }
         }
         let mut chosen = Vec::new();
-        for (cpu, key) in by_size {
+        for (_, cpu, key) in by_size {
             if mix.spot_room() < 0 {
                 mix.spot -= cpu;
                 mix.on_demand += cpu;
