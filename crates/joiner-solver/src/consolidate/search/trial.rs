@@ -192,6 +192,10 @@ impl Search<'_> {
         if max_cost.is_some_and(|max_cost| has_reserved_room || worth < max_cost) {
             pack::by_preference_and_weight(layout, shapes, Some(&mut self.resource_prices));
             arrivals.extend(absorb::first_fit(layout, &at(REQUIRED_ONLY), &self.destinations));
+            // Under a limit on nodes, the sizes that are cheapest for their pods may leave some over.
+            if max_cost == Some(f64::INFINITY) {
+                absorb::with_growth(layout, shapes);
+            }
             for (bin, new) in layout.bins.iter().enumerate().skip(first_new) {
                 for item in &new.items {
                     arrivals.push(Arrival { bin, item: *item });
