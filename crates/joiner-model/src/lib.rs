@@ -37,7 +37,7 @@ pub use decode::{Decoder, DefaultSpreads, Unreadable};
 pub use devices::{Allocator, ClaimRef, DeviceClaim, DeviceFit, DeviceProblem, DeviceTemplates, Devices, Grant};
 pub use exposure::{Exposure, Replica};
 pub use known::KnownObjects;
-pub use node::{Node, is_ephemeral};
+pub use node::{Node, is_ephemeral, nodes_to_score};
 pub use object::{Features, Key, Kind, Object};
 pub use plan::{Placement, Plan, PlannedNode};
 use pod::PodMetricsInfo;

@@ -45,3 +45,9 @@ pub fn is_ephemeral(taint: &Taint) -> bool {
         (key, _) => key.starts_with("readiness.k8s.io/"),
     }
 }
+
+/// How many feasible nodes kube-scheduler scores by default: from half of 100 nodes down to 5%, and at least 100.
+pub fn nodes_to_score(nodes: usize) -> usize {
+    let percent = 50_usize.saturating_sub(nodes / 125).max(5);
+    (nodes * percent / 100).max(100)
+}

@@ -1,13 +1,16 @@
 //! Models kube-scheduler: its filters (from `joiner-check`), its handling of nominations, and its default scores. It
 //! owns the view of nodes and waiting pods, which `world` updates with each change in the store.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::Arc;
 
 use joiner_api::{Taint, TaintEffect, keys};
 use joiner_check::Filters;
 use joiner_engine::names;
-use joiner_model::{Host, Key, Node, Phase, Pod, Resources, Snapshot, tolerates};
+use joiner_model::{Host, Key, Node, Phase, Pod, Resources, Snapshot, nodes_to_score, tolerates};
 
 use crate::daemons::pinned_node;
 use crate::events::Event;
@@ -19,6 +22,10 @@ pub struct Scheduler {
     pub hosts: BTreeMap<Arc<str>, Host>,
     /// It has the same keys as `hosts`.
     loads: BTreeMap<Arc<str>, Load>,
+    /// How many hosts each zone has.
+    zones: BTreeMap<Option<String>, usize>,
+    /// The search for feasible hosts begins after this one, at which the last search stopped early.
+    last_tried: Arc<str>,
     pub residents: Residents,
     /// The pods that wait for a node, by priority and then in the order of their creation.
     pub queue: BTreeMap<(i64, u64), Key>,
@@ -37,7 +44,10 @@ struct Load {
 
 impl Load {
     fn has_room(&self, pod: &Pod, host: &Host) -> bool {
-        pod.spec.requests.iter().all(|(name, amount)| self.requested.get(name) + amount <= host.allocatable.get(name))
+        let requests = &pod.spec.requests;
+        // Most hosts fail the first test, which is much quicker than those by name.
+        (requests.cpu == 0 || self.requested.cpu + requests.cpu <= host.allocatable.cpu)
+            && requests.iter().all(|(name, amount)| self.requested.get(name) + amount <= host.allocatable.get(name))
     }
 }
 
@@ -57,13 +67,23 @@ fn is_held_against(host: &Host, pod: &Pod) -> bool {
 
 impl Scheduler {
     pub fn see_node(&mut self, name: &str, node: Option<&Arc<Node>>) {
+        if let Some(load) = self.loads.get(name)
+            && let Entry::Occupied(mut hosts) = self.zones.entry(load.zone.clone())
+        {
+            *hosts.get_mut() -= 1;
+            if *hosts.get() == 0 {
+                hosts.remove();
+            }
+        }
         let Some(node) = node else {
             for pod in self.hosts.remove(name).unwrap_or_default().pods {
                 self.residents.remove(&pod, name);
             }
             return drop(self.loads.remove(name));
         };
-        self.loads.entry(name.into()).or_default().zone = node.metadata.labels.get(keys::ZONE).cloned();
+        let zone = node.metadata.labels.get(keys::ZONE).cloned();
+        *self.zones.entry(zone.clone()).or_default() += 1;
+        self.loads.entry(name.into()).or_default().zone = zone;
         let host = self.hosts.entry(name.into()).or_default();
         host.name = name.into();
         host.labels = node.metadata.labels.clone();
@@ -157,20 +177,34 @@ impl Scheduler {
         self.filters(pod, Some(&crowded)).objection(&crowded).is_none()
     }
 
-    fn choose(&self, pod: &Pod, rng: &mut fastrand::Rng) -> Option<Arc<str>> {
+    /// The hosts that pass the pod's filters. In a large cluster the search stops once it has found enough.
+    fn feasible_hosts(&self, pod: &Pod) -> Vec<(&Host, &Load)> {
+        let filters = LazyCell::new(|| self.filters(pod, None));
+        let is_feasible = |(host, load): &(&Host, &Load)| {
+            load.has_room(pod, host) && pod.spec.repelled_by(&host.taints).is_none() && self.passes(pod, &filters, host)
+        };
+        let ranges = [(Excluded(&*self.last_tried), Unbounded), (Unbounded, Included(&*self.last_tried))];
+        let hosts = ranges
+            .into_iter()
+            .flat_map(|range| self.hosts.range::<str, _>(range).zip(self.loads.range::<str, _>(range)));
+        hosts
+            .map(|((_, host), (_, load))| (host, load))
+            .filter(is_feasible)
+            .take(nodes_to_score(self.hosts.len()))
+            .collect()
+    }
+
+    fn choose(&mut self, pod: &Pod, rng: &mut fastrand::Rng) -> Option<Arc<str>> {
         if let Some(nominated) = &pod.nominated
             && self.hosts.get(nominated).is_some_and(|host| self.fits(pod, host))
         {
             return Some(nominated.clone());
         }
-        let is_open =
-            |(host, load): &(&Host, &Load)| load.has_room(pod, host) && pod.spec.repelled_by(&host.taints).is_none();
-        let mut open: Vec<(&Host, &Load)> = self.hosts.values().zip(self.loads.values()).filter(is_open).collect();
+        let mut open = self.feasible_hosts(pod);
         if open.is_empty() {
             return None;
         }
-        let filters = self.filters(pod, None);
-        open.retain(|(host, _)| self.passes(pod, &filters, host));
+        let last_tried = open.get(nodes_to_score(self.hosts.len()) - 1).map(|(host, _)| host.name.as_str().into());
         rng.shuffle(&mut open);
         let crowding: Vec<f64> = self.crowding(pod, &open);
         let (least, most) =
@@ -179,17 +213,18 @@ impl Scheduler {
             .iter()
             .zip(crowding)
             .map(|((host, load), crowding)| (score(pod, host, load) + 2.0 * (most + least - crowding) / most, host));
-        scores.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, host)| host.name.as_str().into())
+        let best = scores.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, host)| host.name.as_str().into());
+        if let Some(last_tried) = last_tried {
+            self.last_tried = last_tried;
+        }
+        best
     }
 
     /// The default spread over hosts and zones, for a replica that has no constraints of its own.
     fn crowding(&self, pod: &Pod, feasible: &[(&Host, &Load)]) -> Vec<f64> {
         let is_spread = pod.spec.spreads.is_empty() && pod.replica_of().is_some();
         let by_node: BTreeMap<&str, usize> = self.residents.siblings_of(pod).filter(|_| is_spread).collect();
-        let mut by_zone: BTreeMap<&Option<String>, usize> = BTreeMap::new();
-        for load in self.loads.values() {
-            by_zone.entry(&load.zone).or_default();
-        }
+        let mut by_zone: BTreeMap<&Option<String>, usize> = self.zones.keys().map(|zone| (zone, 0)).collect();
         for (node, siblings) in &by_node {
             *by_zone.entry(&self.loads[*node].zone).or_default() += siblings;
         }

@@ -9,6 +9,7 @@ use joiner_api::{Ec2NodeClass, Labels, NodeClaim, Requirement, Time};
 use joiner_ec2::Overheads;
 use joiner_engine::names;
 use joiner_model::{CapacityType, Catalog, Host, Key, Node, Object, Resources};
+use rustc_hash::FxHashMap;
 
 use super::config::ConfigHistory;
 use crate::controller::ControllerId;
@@ -71,7 +72,7 @@ pub struct Ledger {
     /// When instances booted that will never be usable nodes.
     pub failed_boots: Vec<Time>,
     /// When each pod was bound, by its UID.
-    pub bindings: BTreeMap<Box<str>, Time>,
+    pub bindings: FxHashMap<Box<str>, Time>,
     /// Nodes as they were just before they lately went, shrank or got a taint.
     pub former_hosts: VecDeque<(Time, Host)>,
     pub last_eviction: Time,

@@ -4,6 +4,7 @@
 //! only if all of them find room that way.
 
 use fastrand::Rng;
+use joiner_model::nodes_to_score;
 use rustc_hash::FxHashMap;
 
 use crate::layout::{Arrival, BinId, Item, Layout, REQUIRED_ONLY};
@@ -121,12 +122,6 @@ fn is_sound(layout: &mut Layout, arrivals: &mut Vec<Arrival>, first_new: BinId) 
 
 fn has_room(layout: &Layout, shape: ShapeId, bin: BinId) -> bool {
     fits_beside(&layout.problem.shapes[shape].need, &layout.bins[bin].used, &layout.size(bin).room)
-}
-
-/// How many feasible nodes kube-scheduler scores by default: from half of 100 nodes down to 5%, and at least 100.
-fn nodes_to_score(nodes: usize) -> usize {
-    let percent = 50_usize.saturating_sub(nodes / 125).max(5);
-    (nodes * percent / 100).max(100)
 }
 
 /// Binds one pod to the bin with the best score, if any takes it. Also returns how many bins it could have had.
