@@ -78,6 +78,15 @@ impl World {
         self.aws.account().releases.push(release);
     }
 
+    /// Whether the status of some class has this image.
+    pub fn is_named_by_a_class(&self, image: &str) -> bool {
+        let names_it = |object: &Object| match object {
+            Object::Class(class) => json!(class.status.resolved).to_string().contains(image),
+            _ => false,
+        };
+        self.store.all(Kind::NodeClass(&AWS)).any(|(_, class)| names_it(class))
+    }
+
     pub fn image_fault_of(&self, node: &str) -> Option<ImageFault> {
         let node = self.store.node(&node.into())?;
         ImageFault::of(&self.aws.image_of((AWS.instance_id)(&node.provider_id))?)

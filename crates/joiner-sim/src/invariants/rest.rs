@@ -10,7 +10,6 @@ use std::time::Duration;
 use joiner_api::aws::AWS;
 use joiner_api::{CapacityBuffer, DisruptionReason, NodeClaim, NodePool, Time, keys};
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Resources};
-use serde_json::json;
 
 use super::budgets::allowance;
 use super::disruption::is_pinned;
@@ -281,13 +280,10 @@ impl Inspection<'_> {
         if self.is_capped || !is_all_healthy(self.ledger.configs.current()) {
             return;
         }
-        let is_named = |image: &str| {
-            world.store.all(Kind::NodeClass(&AWS)).any(|(_, class)| matches!(class, Object::Class(class) if json!(class.status.resolved).to_string().contains(image)))
-        };
         for claim in world.store.claims().filter(|claim| ImageFault::of(&claim.status.image_id).is_some()) {
             let is_free =
                 world.node_of(claim).is_some_and(|node| !is_pinned(world, &node) && !node.metadata.is_deleting());
-            if is_free && !is_named(&claim.status.image_id) && !self.is_kept_by_blocked_drain(claim) {
+            if is_free && !world.is_named_by_a_class(&claim.status.image_id) && !self.is_kept_by_blocked_drain(claim) {
                 self.report(Invariant::Rollout, format!("{} still runs a bad image", claim.metadata.name));
             }
         }

@@ -99,6 +99,7 @@ impl Rollouts {
         let is_bad = |other: &NodeClaim| {
             other.pool() == claim.pool()
                 && !other.metadata.is_deleting()
+                && world.is_named_by_a_class(&other.status.image_id)
                 && world.image_fault_of(&other.status.node_name).is_some()
         };
         let launches = world
