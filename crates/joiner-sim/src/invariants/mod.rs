@@ -95,7 +95,7 @@ impl Checker {
     /// Called at the start, and after each action of the timeline.
     pub fn see_config(&mut self, world: &World) {
         self.ledger.configs.record(world);
-        self.rollouts.note_config(world);
+        self.rollouts.note_config(world, &self.ledger);
     }
 
     /// Called just before every claim vanishes.

@@ -47,7 +47,7 @@ fn is_in_service(world: &World, claim_name: &str) -> bool {
 }
 
 impl Rollouts {
-    pub fn note_config(&mut self, world: &World) {
+    pub fn note_config(&mut self, world: &World, ledger: &Ledger) {
         for pool in world.store.pools() {
             let class = world.store.get(Kind::NodeClass(&AWS), &pool.class_ref().name.as_str().into());
             let class_generation = class.and_then(Object::metadata).map_or(0, |meta| meta.generation);
@@ -64,7 +64,7 @@ impl Rollouts {
                         taken_before: world
                             .store
                             .nodes()
-                            .filter(|node| is_marked(node))
+                            .filter(|node| ledger.was_marked_since(node, world.horizon()))
                             .map(|node| node.metadata.name.clone())
                             .collect(),
                         replaced: BTreeMap::new(),
