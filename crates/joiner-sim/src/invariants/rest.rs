@@ -61,8 +61,9 @@ fn units(world: &World, buffer: &CapacityBuffer) -> Option<(Pod, i64)> {
         return Some((template.pod(std::iter::empty()), replicas));
     }
     let reference = spec.scalable_ref.as_ref()?;
+    // The simulated API server also finds a workload by its name alone.
     let mut workloads = world.replicas.iter().map(|each| &each.workload);
-    let workload = workloads.find(|each| each.kind == reference.kind && each.template.key == key(&reference.name))?;
+    let workload = workloads.find(|each| each.template.key == key(&reference.name))?;
     let share = workload.replicas as i64 * i64::from(spec.percentage.unwrap_or(0)) / 100;
     Some((workload.template.clone(), replicas.max(share)))
 }
