@@ -266,6 +266,10 @@ impl Inspection<'_> {
         if !self.world.store.pools().any(|pool| is_own(pool) && !pool.metadata.is_deleting()) {
             return self.is_drain_blocked((AWS.instance_id)(&node.provider_id));
         }
+        let pool = node.metadata.label(keys::POOL).unwrap_or_default();
+        if !node.metadata.is_deleting() && self.do_drains_use_up_budget(pool, DisruptionReason::Unhealthy) {
+            return true;
+        }
         // Each pod of a hard spread may have a place by itself, while together they need a zone that launches nothing.
         let is_faulty = !is_all_healthy(self.ledger.configs.current());
         let has_no_place = |pod: &Arc<Pod>| {
@@ -293,16 +297,21 @@ impl Inspection<'_> {
     /// A drain that is blocked uses up its pool's budget, and keeps a node that its pods are expected on.
     fn is_kept_by_blocked_drain(&self, claim: &NodeClaim) -> bool {
         let world = self.world;
-        let draining = || world.store.nodes().filter(|node| node.metadata.is_deleting());
-        let is_in_pool = |node: &&Arc<Node>| node.metadata.label(keys::POOL) == Some(claim.pool());
-        let size = world.store.nodes().filter(is_in_pool).count();
-        let pool = self.ledger.configs.current().pool(claim.pool());
-        let allowed = pool.map_or(0, |pool| allowance(pool, DisruptionReason::Drifted, size, world.store.now));
+        let draining = world.store.nodes().filter(|node| node.metadata.is_deleting());
         let host = world.scheduler.hosts.get(claim.status.node_name.as_str());
         let has_room_here =
             |pod: &Arc<Pod>| pod.is_reschedulable() && host.is_some_and(|host| world.scheduler.fits(pod, host));
-        draining().filter(is_in_pool).count() >= allowed.max(1)
-            || draining().flat_map(|node| world.pods_on(node)).any(has_room_here)
+        self.do_drains_use_up_budget(claim.pool(), DisruptionReason::Drifted)
+            || draining.flat_map(|node| world.pods_on(node)).any(has_room_here)
+    }
+
+    /// `check_instances` says whether those drains are right to be blocked.
+    fn do_drains_use_up_budget(&self, pool: &str, reason: DisruptionReason) -> bool {
+        let store = &self.world.store;
+        let nodes = || store.nodes().filter(|node| node.metadata.label(keys::POOL) == Some(pool));
+        let pool = self.ledger.configs.current().pool(pool);
+        let allowed = pool.map_or(0, |pool| allowance(pool, reason, nodes().count(), store.now));
+        nodes().filter(|node| node.metadata.is_deleting()).count() >= allowed.max(1)
     }
 
     /// With more than one unhealthy node, the threshold may rightly stop repair.
