@@ -35,7 +35,7 @@ impl<'a> View<'a> {
     }
 
     /// Whether the pool's next node in the zone will most likely fail, at its launch or at its start.
-    fn is_zone_failing(&self, pool: &str, zone: &str) -> bool {
+    pub(super) fn is_zone_failing(&self, pool: &str, zone: &str) -> bool {
         self.supply.pool(pool).is_some_and(|pool| pool.exclusions.is_zone_failing(zone, self.now))
             || self.zone_of_failed_starts(pool) == Some(zone)
     }

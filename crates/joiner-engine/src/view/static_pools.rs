@@ -132,8 +132,10 @@ impl<'a> View<'a> {
     fn placeholders(&self, pool: &Pool, wanted: usize, replaced: Option<&NodeClaim>) -> Vec<Arc<Pod>> {
         let catalog = &pool.catalog;
         let open: BTreeSet<usize> = pool.available.ones().map(|id| catalog.offerings[id].zone).collect();
+        let zones = open.into_iter().map(|zone| &*catalog.zones[zone].name);
+        // A failing zone always has the fewest nodes, and would get every launch.
         let mut nodes_by_zone: BTreeMap<&str, usize> =
-            open.into_iter().map(|zone| (&*catalog.zones[zone].name, 0)).collect();
+            zones.filter(|zone| !self.is_zone_failing(&pool.name, zone)).map(|zone| (zone, 0)).collect();
         for claim in self.staying_claims(&pool.name) {
             let is_replaced = replaced.is_some_and(|old| old.metadata.name == claim.metadata.name);
             if let Some(count) = nodes_by_zone.get_mut(zone_of(claim)).filter(|_| !is_replaced) {

@@ -45,3 +45,11 @@ fn a_buffer_gets_room_that_exists_and_none_on_a_claim_that_tries_a_failing_zone(
     let verdict = run.condition_of(Kind::CapacityBuffer, "Provisioning").map(|condition| condition.reason.as_str());
     assert_eq!((run.0.nodes.len(), verdict), (6, Some("FitsExistingCapacity")));
 }
+
+#[test]
+fn a_static_pool_gets_its_replicas_in_the_zones_that_work() {
+    let mut scenario =
+        scenario(&[three_zones(&[]).with("/spec/replicas", 3)], vec![(0, no_node_joins_in_one_zone())], 1500);
+    scenario.settings.features = Features::ALL;
+    assert_eq!(play(scenario).0.nodes.len(), 3);
+}
