@@ -87,7 +87,7 @@ impl<'a> View<'a> {
     /// A snapshot whose pods are the units that need a place.
     pub fn unit_snapshot(&self) -> Snapshot {
         let mut snapshot = self.snapshot(Vec::new());
-        self.discount_failing_zones(&mut snapshot);
+        self.discount_failing_zones_for_units(&mut snapshot);
         for host in &mut snapshot.hosts {
             self.overlook_new_taints(host);
         }

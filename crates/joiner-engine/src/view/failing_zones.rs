@@ -44,6 +44,12 @@ impl<'a> View<'a> {
         self.is_zone_failing(&snapshot.pools[node.pool].name, node.zone(snapshot))
     }
 
+    /// Whether the pool's last nodes in the planned node's zone have failed to start.
+    pub fn is_unlikely_to_start(&self, snapshot: &Snapshot, node: &PlannedNode) -> bool {
+        let pool = self.supply.pool(&snapshot.pools[node.pool].name);
+        pool.is_some_and(|pool| pool.startups.unproven_zones().any(|zone| zone == node.zone(snapshot)))
+    }
+
     /// The zones that have failed some pool in the last hours, and have not launched for it since.
     pub fn unproven_zones(&self) -> Vec<String> {
         let pools = self.cluster.pools().keys().filter_map(|pool| self.supply.pool(pool.name()));
@@ -99,12 +105,23 @@ impl<'a> View<'a> {
     }
 
     /// While a claim tries a failing zone, the plan counts neither on that claim nor on more in the zone. The other pods
-    /// of a hard spread then get the nodes that the scheduler will let them use now, and a buffer gets room that exists.
+    /// of a hard spread then get the nodes that the scheduler will let them use now.
     pub fn discount_failing_zones(&self, snapshot: &mut Snapshot) {
+        self.discount(self.doubtful_claims(), snapshot);
+    }
+
+    /// Does the same for buffers, which need room that exists. A replacement counts, as its old nodes stay if it fails.
+    pub(super) fn discount_failing_zones_for_units(&self, snapshot: &mut Snapshot) {
+        let mut claims = self.doubtful_claims();
+        claims.retain(|claim| !self.in_flight.removals.is_replacement(&(&claim.metadata).into()));
+        self.discount(claims, snapshot);
+    }
+
+    fn discount(&self, claims: Vec<&Arc<NodeClaim>>, snapshot: &mut Snapshot) {
         let mut names: BTreeSet<&str> = BTreeSet::new();
         let mut zones: BTreeSet<(&str, &str)> = BTreeSet::new();
         let mut joined = Vec::new();
-        for claim in self.doubtful_claims() {
+        for claim in claims {
             let node = self.cluster.node_of(claim);
             names.insert(node.map_or(&claim.metadata.name, |node| &node.metadata.name));
             zones.insert((claim.pool(), claim.metadata.label(keys::ZONE).unwrap_or_default()));

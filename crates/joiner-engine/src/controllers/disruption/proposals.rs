@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{DisruptionReason, NodePool, Time};
-use joiner_model::{Key, PlannedNode, Pod, Snapshot};
+use joiner_model::{Host, Key, PlannedNode, Pod, Snapshot};
 use joiner_solver::{ConsolidationInput, Move, Proposal};
 
 use super::DisruptionController;
@@ -98,7 +98,7 @@ impl DisruptionController {
                 out.cluster_changed(view);
                 continue;
             };
-            if let Some(why) = why_zone_holds_up(input, found, view) {
+            if let Some(why) = why_move_waits(input, found, view) {
                 let report = Report::debug("node stays").event("DisruptionBlocked").detail(why);
                 for each in &nodes {
                     out.report_throttled(view.about_claim_and_node(&each.claim, report.clone()));
@@ -129,8 +129,8 @@ impl DisruptionController {
         out: &mut Outbox,
     ) {
         let mut due: BTreeSet<Key> = proposal.due.iter().map(|index| request.claims[*index].clone()).collect();
-        // A move that waits for a zone is not coming soon, so its nodes need not turn pods away.
-        for found in proposal.moves.iter().filter(|found| why_zone_holds_up(input, found, state.view()).is_some()) {
+        // A move that waits is not coming soon, so its nodes need not turn pods away.
+        for found in proposal.moves.iter().filter(|found| why_move_waits(input, found, state.view()).is_some()) {
             for index in &found.removes {
                 due.remove(&request.claims[*index]);
             }
@@ -201,20 +201,44 @@ pub fn reassess(
     is_unchanged.then_some(node)
 }
 
-/// Why the move must wait for a failing zone, if it must. The failure of one of several replacements would abort the
-/// command, and waste the others.
-fn why_zone_holds_up(input: &ConsolidationInput, found: &Move, view: View) -> Option<&'static str> {
+/// Why the move would most likely go wrong now, if it would. The failure of one of several replacements would abort the
+/// command, and waste the others. One that never starts keeps the old nodes tainted for a quarter of an hour.
+fn why_move_waits(input: &ConsolidationInput, found: &Move, view: View) -> Option<&'static str> {
     let snapshot = &input.snapshot;
     let mut pods = found.removes.iter().flat_map(|index| &input.candidates[*index].pods);
-    if found.launches.len() > 1 && found.launches.iter().any(|node| view.is_in_failing_zone(snapshot, node)) {
+    let is_optional = found.removes.iter().all(|index| !input.candidates[*index].is_outdated);
+    let is_at_risk = |node: &PlannedNode| {
+        found.launches.len() > 1 && view.is_in_failing_zone(snapshot, node)
+            || is_optional && view.is_unlikely_to_start(snapshot, node)
+    };
+    if found.launches.iter().any(is_at_risk) {
         Some("one of its replacements is in a zone where launches have lately failed")
     } else if pods.any(|pod| view.depends_on_doubtful_move(&snapshot.pods[*pod])) {
         Some(
             "the spread of one of its pods depends on a node that is starting in a zone where nodes have lately failed",
         )
+    } else if is_optional && would_lose_room_to_pending_pods(input, found, view) {
+        Some("pods that a limit keeps pending would take the room on its replacement")
     } else {
         None
     }
+}
+
+/// Pending pods are bound to a replacement before any pod is evicted. Only a move that leaves fewer nodes is worth
+/// that.
+fn would_lose_room_to_pending_pods(input: &ConsolidationInput, found: &Move, view: View) -> bool {
+    let takes_pending_pod = |node: &PlannedNode| {
+        let pool = &input.snapshot.pools[node.pool];
+        let mut labels = node.labels.clone();
+        labels.extend(pool.catalog.labels(node.offering));
+        let allocatable = pool.catalog.instance_type(node.offering).allocatable.clone();
+        let host = Host { labels, taints: pool.taints.clone(), allocatable, ..Host::default() };
+        let mut waiting = view.cluster.pending_pods().filter(|pod| !view.in_flight.assignments.has(&pod.key));
+        waiting.any(|pod| host.admits(pod) && pod.spec.requests.fits_in(&host.allocatable))
+    };
+    view.in_flight.passes.last().is_at_limit
+        && found.launches.len() >= found.removes.len()
+        && found.launches.iter().any(takes_pending_pod)
 }
 
 fn is_within_budgets(nodes: &[Eligible], budgets: &BTreeMap<String, BudgetStatus>) -> bool {
