@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use joiner_api::aws::AWS;
 use joiner_api::{CapacityBuffer, DisruptionReason, NodeClaim, NodePool, Time, keys};
+use joiner_engine::names;
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Resources};
 
 use super::budgets::allowance;
@@ -288,10 +289,21 @@ impl Inspection<'_> {
         for claim in world.store.claims().filter(|claim| ImageFault::of(&claim.status.image_id).is_some()) {
             let is_free =
                 world.node_of(claim).is_some_and(|node| !is_pinned(world, &node) && !node.metadata.is_deleting());
-            if is_free && !world.is_named_by_a_class(&claim.status.image_id) && !self.is_kept_by_blocked_drain(claim) {
+            if is_free
+                && !self.is_halted_by_failed_boot(claim.pool())
+                && !world.is_named_by_a_class(&claim.status.image_id)
+                && !self.is_kept_by_blocked_drain(claim)
+            {
                 self.report(Invariant::Rollout, format!("{} still runs a bad image", claim.metadata.name));
             }
         }
+    }
+
+    /// A canary that never starts halts even the rollout of a sound image, until a user resumes it.
+    fn is_halted_by_failed_boot(&self, pool: &str) -> bool {
+        let conditions = self.world.store.get(Kind::NodePool, &pool.into()).and_then(Object::conditions);
+        let progress = conditions.and_then(|conditions| conditions.get(names::ROLLOUT_PROGRESSING));
+        !self.ledger.failed_boots.is_empty() && progress.is_some_and(|progress| progress.reason == "NodesFailedToStart")
     }
 
     /// A drain that is blocked uses up its pool's budget, and keeps a node that its pods are expected on.
