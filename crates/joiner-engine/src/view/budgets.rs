@@ -55,9 +55,7 @@ impl View<'_> {
             .filter(|claim| claim.is_initialized() || self.is_overdue(claim))
             .filter(|claim| !claim.status.conditions.is_true("InstanceTerminating"));
         let nodes: Vec<_> = claims.filter_map(|claim| Some((claim, self.cluster.node_of(claim)?))).collect();
-        let is_disrupted = |claim: &NodeClaim, node: &Node| {
-            self.is_leaving(node) || self.is_rebooting(claim) || self.is_taken_back(claim)
-        };
+        let is_disrupted = |claim: &NodeClaim, node: &Node| self.is_about_to_leave(node) || self.is_rebooting(claim);
         BudgetStatus {
             size: nodes.len(),
             left_of_wave: self.left_of_wave(&pool.metadata.name),

@@ -139,7 +139,7 @@ impl View<'_> {
         let is_awaited = self.in_flight.assignments.has_pods_for(&key)
             || self.in_flight.passes.expects_pod(&(&node.metadata).into(), self.now)
             || self.in_flight.removals.is_replacement(&key);
-        if self.is_leaving(node) || self.is_taken_back(claim) {
+        if self.is_about_to_leave(node) {
             Err(Blocker::Leaving)
         } else if self.is_rebooting(claim) {
             Err(Blocker::Rebooting)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_api::{DisruptionReason, NodePool};
-use joiner_model::{Key, Node, Pod, Snapshot};
+use joiner_model::{Key, Pod, Snapshot};
 use joiner_solver::{Allowance, Candidate, ConsolidationInput};
 
 use crate::objects::claims::reservation_of;
@@ -73,8 +73,7 @@ impl View<'_> {
     /// Its pods are those that need a place in any case, or are about to. Hosts that are not settled take none of a
     /// move's pods.
     fn consolidation_snapshot(&self) -> Snapshot {
-        let is_taken_back = |node: &Node| self.cluster.claim_of(node).is_some_and(|claim| self.is_taken_back(claim));
-        let leaving = self.cluster.nodes().values().filter(|node| self.is_leaving(node) || is_taken_back(node));
+        let leaving = self.cluster.nodes().values().filter(|node| self.is_about_to_leave(node));
         let moving =
             leaving.flat_map(|node| self.cluster.pods_on(&node.metadata.name)).filter(|pod| self.will_move(pod));
         let unassigned = self

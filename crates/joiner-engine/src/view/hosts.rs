@@ -32,6 +32,12 @@ impl<'a> View<'a> {
         node.metadata.is_deleting() || self.cluster.claim_of(node).is_some_and(|claim| !self.is_staying(claim))
     }
 
+    /// Whether the node is leaving, or will be once a request to delete its claim gets through. Until then it still
+    /// counts against the limits.
+    pub fn is_about_to_leave(&self, node: &Node) -> bool {
+        self.is_leaving(node) || self.cluster.claim_of(node).is_some_and(|claim| self.is_taken_back(claim))
+    }
+
     pub fn is_staying(&self, claim: &NodeClaim) -> bool {
         !claim.metadata.is_deleting() && !self.in_flight.removals.is_removing(&claim.metadata.name)
     }
