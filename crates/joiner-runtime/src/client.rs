@@ -36,6 +36,25 @@ pub struct Api {
     turn: Arc<Mutex<()>>,
 }
 
+/// One reply to a list.
+#[derive(serde::Deserialize)]
+pub struct Page<'a> {
+    metadata: Value,
+    #[serde(borrow)]
+    items: Option<Vec<&'a serde_json::value::RawValue>>,
+}
+
+impl<'a> Page<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, ApiError> {
+        serde_json::from_slice(bytes).map_err(|error| ApiError::unanswered(&error))
+    }
+
+    /// The JSON of each object.
+    pub fn items(&self) -> impl Iterator<Item = &str> {
+        self.items.iter().flatten().map(|item| item.get())
+    }
+}
+
 impl Api {
     /// From `KUBECONFIG`, the home kubeconfig or the pod's service account.
     pub async fn connect() -> anyhow::Result<Self> {
@@ -127,19 +146,11 @@ impl Api {
         query: &str,
         mut each: impl FnMut(&str) -> Result<(), ApiError>,
     ) -> Result<String, ApiError> {
-        #[derive(serde::Deserialize)]
-        struct Page<'a> {
-            metadata: Value,
-            #[serde(borrow)]
-            items: Option<Vec<&'a serde_json::value::RawValue>>,
-        }
         let mut next = String::new();
         loop {
             let bytes = self.page(&format!("{path}?limit={PAGE}&continue={next}{query}")).await?;
-            let page: Page = serde_json::from_slice(&bytes).map_err(|error| ApiError::unanswered(&error))?;
-            for item in page.items.unwrap_or_default() {
-                each(item.get())?;
-            }
+            let page = Page::parse(&bytes)?;
+            page.items().try_for_each(&mut each)?;
             next = page.metadata["continue"].as_str().unwrap_or_default().into();
             if next.is_empty() {
                 return Ok(page.metadata["resourceVersion"].as_str().unwrap_or_default().into());

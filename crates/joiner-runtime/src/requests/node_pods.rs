@@ -9,10 +9,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use http::Method;
 use joiner_model::{Key, Kind, Object};
-use serde::Deserialize;
-use serde_json::value::RawValue;
 use tokio::sync::Mutex;
 
+use crate::client::Page;
 use crate::decoding::SharedDecoder;
 use crate::{Api, ApiError};
 
@@ -63,19 +62,14 @@ impl NodePods {
 
     /// Returns `None` if the API server's cache has not reached the version.
     async fn read_cache(&self, api: &Api, selector: &str, version: &str) -> Result<Option<Pods>, ApiError> {
-        #[derive(Deserialize)]
-        struct List<'a> {
-            #[serde(borrow)]
-            items: Vec<&'a RawValue>,
-        }
         let all = Api::path(Kind::Pod, None);
         let path = format!("{all}?{selector}&resourceVersion={version}&resourceVersionMatch=NotOlderThan");
         let bytes = match api.send(Method::GET, &path, None).await {
             Err(error) if error.code == Some(CACHE_IS_BEHIND) => return Ok(None),
             outcome => outcome?,
         };
-        let list: List = serde_json::from_slice(&bytes).map_err(|error| ApiError::unanswered(&error))?;
-        let pods = list.items.iter().map(|item| self.decoder.decode(Kind::Pod, item.get().as_bytes()));
+        let page = Page::parse(&bytes)?;
+        let pods = page.items().map(|item| self.decoder.decode(Kind::Pod, item.as_bytes()));
         pods.collect::<Result<Pods, ApiError>>().map(Some)
     }
 }
