@@ -44,6 +44,11 @@ impl<'a> RolloutNodes<'a> {
         self.old.iter().copied().filter(|claim| claim.metadata.created() <= rollout.sound_until).collect()
     }
 
+    /// The old claims that are staying, and those that would if their commands were called off.
+    pub fn undeleted_old(&self) -> impl Iterator<Item = &'a Arc<NodeClaim>> {
+        self.old.iter().chain(&self.leaving).copied().filter(|claim| !claim.metadata.is_deleting())
+    }
+
     pub fn old_by_zone(&self) -> BTreeMap<&'a str, usize> {
         let mut counts = BTreeMap::new();
         for claim in &self.old {

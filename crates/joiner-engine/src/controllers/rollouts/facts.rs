@@ -38,11 +38,10 @@ pub struct Memory {
 impl Memory {
     /// Starts the count of a stage's old claims anew.
     pub fn begin_stage(&mut self, nodes: &RolloutNodes) {
-        self.stage = Some((nodes.old.iter().map(|claim| claim.metadata.name.clone()).collect(), 0));
+        self.stage = Some((nodes.undeleted_old().map(|claim| claim.metadata.name.clone()).collect(), 0));
     }
 
-    /// A claim may turn out to be old after its stage has begun, or return from a command that was called off. That
-    /// must not make the stage any larger.
+    /// A claim may turn out to be old after its stage has begun. That must not make the stage any larger.
     pub fn leave_late_nodes(&mut self, nodes: &RolloutNodes, record: &mut RolloutRecord) {
         if self.stage.is_none() {
             // The last process may have died before it stored that a claim was late.

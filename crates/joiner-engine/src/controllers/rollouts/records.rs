@@ -65,7 +65,7 @@ impl StagedPool<'_> {
     }
 
     fn replacing(&self, nodes: usize) -> Phase {
-        Phase::Replacing { leaves: self.nodes.old.len().saturating_sub(nodes) }
+        Phase::Replacing { leaves: self.nodes.undeleted_old().count().saturating_sub(nodes) }
     }
 
     fn advanced(&self, step: &Step, mut rollout: Rollout, revision: &str) -> Rollout {
