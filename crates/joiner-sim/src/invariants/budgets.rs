@@ -102,6 +102,8 @@ impl Departure {
 pub struct Budgets {
     /// Each node's last mark, by the node's name.
     marks: BTreeMap<String, Mark>,
+    /// By the node's name, the horizon of each controller's first request for the taint. Another leader may keep removing it.
+    first_marks: BTreeMap<String, BTreeMap<ControllerId, Time>>,
     /// Each claim's departure, by the claim's name.
     departures: BTreeMap<String, Departure>,
     /// By the name of a node or a claim: since when it has been deleting or not Ready.
@@ -132,6 +134,7 @@ impl Budgets {
         }
         if change.new.is_none() {
             self.marks.remove(name);
+            self.first_marks.remove(name);
             self.departures.remove(name);
         }
     }
@@ -163,18 +166,24 @@ impl Budgets {
 
     pub fn note_mark(&mut self, world: &World, ledger: &Ledger, controller: ControllerId, node: &Node) {
         let budget_status = self.budget_status(world, ledger, node.metadata.label(keys::POOL).unwrap_or_default());
+        let first_marks = self.first_marks.entry(node.metadata.name.clone()).or_default();
+        first_marks.entry(controller).or_insert(budget_status.horizon);
         self.marks.insert(node.metadata.name.clone(), Mark { controller: Some(controller), budget_status });
     }
 
-    pub fn note_unmark(&mut self, node: &str) {
+    pub fn note_unmark(&mut self, node: &str, controller: ControllerId) {
+        if let Some(first_marks) = self.first_marks.get_mut(node) {
+            first_marks.remove(&controller);
+        }
         if let Some(mark) = self.marks.get_mut(node) {
             mark.controller = None;
         }
     }
 
     /// The horizon of the command that is removing the node.
-    pub fn horizon_of_mark(&self, node: &str) -> Option<Time> {
-        self.marks.get(node).map(|mark| mark.budget_status.horizon)
+    pub fn horizon_of_mark(&self, node: &str, controller: ControllerId) -> Option<Time> {
+        let own = self.first_marks.get(node).and_then(|first_marks| first_marks.get(&controller));
+        own.copied().or_else(|| self.marks.get(node).map(|mark| mark.budget_status.horizon))
     }
 
     pub fn has_departed(&self, claim: &NodeClaim) -> bool {

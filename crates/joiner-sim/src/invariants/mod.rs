@@ -131,7 +131,7 @@ impl Checker {
                 }
             }
             KubeCall::Patch { kind: Kind::Node, key, body, .. } if body["spec"].get("taints").is_some() => {
-                self.budgets.note_unmark(key.name());
+                self.budgets.note_unmark(key.name(), controller);
             }
             KubeCall::Patch { kind: Kind::NodeClaim, key, body, .. } if adds_disruption_reason(body) => {
                 if let Some(claim) = claim(key) {
@@ -174,7 +174,8 @@ impl Checker {
             return;
         }
         // A command that has gone over a limit must finish, even if other pods have taken its room since it began.
-        let began = self.budgets.horizon_of_mark(&node.metadata.name).filter(|_| self.limits.has_overshoot());
+        let began =
+            self.budgets.horizon_of_mark(&node.metadata.name, controller).filter(|_| self.limits.has_overshoot());
         let bound_by = began.into_iter().fold(world.horizon(), Ord::min);
         self.violations.extend(disruption::judge_places(world, ledger, &node, bound_by));
     }
