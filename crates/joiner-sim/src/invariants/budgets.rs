@@ -62,6 +62,15 @@ fn is_in_pool_size(world: &World, claim: &NodeClaim) -> bool {
         && world.node_of(claim).is_some()
 }
 
+/// Whether as many of the pool's nodes are being deleted as its budgets allow. Other checks say whether those drains are
+/// right to take so long.
+pub fn do_drains_use_up_budget(world: &World, ledger: &Ledger, pool: &str, reason: DisruptionReason) -> bool {
+    let nodes = || world.store.nodes().filter(|node| node.metadata.label(keys::POOL) == Some(pool));
+    let pool = ledger.configs.current().pool(pool);
+    let allowed = pool.map_or(0, |pool| allowance(pool, reason, nodes().count(), world.store.now));
+    nodes().filter(|node| node.metadata.is_deleting()).count() >= allowed.max(1)
+}
+
 /// How a pool stood at one moment, with each doubt about what a controller knew settled in its favour.
 #[derive(Clone)]
 struct BudgetStatus {

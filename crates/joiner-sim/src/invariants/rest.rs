@@ -12,7 +12,7 @@ use joiner_api::{CapacityBuffer, DisruptionReason, NodeClaim, NodePool, Time, ke
 use joiner_engine::names;
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Resources};
 
-use super::budgets::allowance;
+use super::budgets::do_drains_use_up_budget;
 use super::disruption::is_pinned;
 use super::ledger::{ClaimRequest, Launch, Ledger, instance_of};
 use super::liveness::{FAILED_BOOT, could_launch_for, is_all_healthy};
@@ -268,7 +268,9 @@ impl Inspection<'_> {
             return self.is_drain_blocked((AWS.instance_id)(&node.provider_id));
         }
         let pool = node.metadata.label(keys::POOL).unwrap_or_default();
-        if !node.metadata.is_deleting() && self.do_drains_use_up_budget(pool, DisruptionReason::Unhealthy) {
+        if !node.metadata.is_deleting()
+            && do_drains_use_up_budget(self.world, self.ledger, pool, DisruptionReason::Unhealthy)
+        {
             return true;
         }
         // Each pod of a hard spread may have a place by itself, while together they need a zone that launches nothing.
@@ -313,17 +315,8 @@ impl Inspection<'_> {
         let host = world.scheduler.hosts.get(claim.status.node_name.as_str());
         let has_room_here =
             |pod: &Arc<Pod>| pod.is_reschedulable() && host.is_some_and(|host| world.scheduler.fits(pod, host));
-        self.do_drains_use_up_budget(claim.pool(), DisruptionReason::Drifted)
+        do_drains_use_up_budget(self.world, self.ledger, claim.pool(), DisruptionReason::Drifted)
             || draining.flat_map(|node| world.pods_on(node)).any(has_room_here)
-    }
-
-    /// `check_instances` says whether those drains are right to be blocked.
-    fn do_drains_use_up_budget(&self, pool: &str, reason: DisruptionReason) -> bool {
-        let store = &self.world.store;
-        let nodes = || store.nodes().filter(|node| node.metadata.label(keys::POOL) == Some(pool));
-        let pool = self.ledger.configs.current().pool(pool);
-        let allowed = pool.map_or(0, |pool| allowance(pool, reason, nodes().count(), store.now));
-        nodes().filter(|node| node.metadata.is_deleting()).count() >= allowed.max(1)
     }
 
     /// With more than one unhealthy node, the threshold may rightly stop repair.
