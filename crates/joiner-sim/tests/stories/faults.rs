@@ -253,3 +253,13 @@ fn an_instance_whose_termination_has_failed_is_drained_once_it_has_joined_and_go
     let run = play(scenario(&[general_pool(&[]), protected], timeline, 300));
     assert_eq!(run.end().running_pods, 1);
 }
+
+#[test]
+fn a_pod_whose_node_went_while_its_replacement_repelled_it_gets_another_node() {
+    let taint = joiner_api::Taint::new("surprise", joiner_api::TaintEffect::NoSchedule);
+    let tainted = NodeFaults { only_next: Some(1), extra_taint: Some(taint), ..NodeFaults::default() };
+    let pool = general_pool(&[]).with("/spec/disruption/consolidateAfter", "Never");
+    let timeline = vec![(100, Action::Nodes(tainted)), (100, Action::NewImage), (110, Action::DeleteNode)];
+    let run = play(scenario(&[pool, deployment("web", 1, "1", "1Gi")], timeline, 1500));
+    assert_eq!(run.end().running_pods, 1);
+}

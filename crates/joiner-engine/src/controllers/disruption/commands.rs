@@ -250,6 +250,8 @@ impl DisruptionController {
             }
         }
         withdraw_void_assignments(state);
+        // The pods that are still assigned to a replacement may need another node.
+        out.enqueue(Task::Steer);
         for claim in existing(&removal.replacements, &state.cluster) {
             let is_needed =
                 claim.is_registered() || state.in_flight.assignments.has_pods_for(&(&claim.metadata).into());
