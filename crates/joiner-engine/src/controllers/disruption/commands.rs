@@ -311,7 +311,8 @@ fn gather_facts(stage: CommandStage, removal: &Removal, view: View, out: &Outbox
                 has_missed_budget: !are_tainted && is_barred_by_budget(removal, view),
                 repelling_since: first_repelled_pod(removal, view).map(|repelled| repelled.since),
                 is_ready: are_tainted && replacements().all(|claim| view.takes_pods(claim)),
-                is_writing_node: nodes().any(|node| out.is_writing(Kind::Node, &(&node.metadata).into())),
+                is_writing: nodes().any(|node| out.is_writing(Kind::Node, &(&node.metadata).into()))
+                    || removal.claims.iter().any(|claim| out.is_writing(Kind::NodeClaim, claim)),
                 is_watch_broken: view.watches.first_broken().is_some(),
                 ..CommandFacts::default()
             }

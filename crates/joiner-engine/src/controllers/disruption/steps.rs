@@ -51,8 +51,9 @@ pub struct CommandFacts {
     pub repelling_since: Option<Time>,
     /// Whether the replacements are open to pods, and the old nodes are tainted.
     pub is_ready: bool,
-    /// Whether a write to an old node is under way. It may be one that removes the taint of an earlier command.
-    pub is_writing_node: bool,
+    /// Whether a write to an old node or its claim is under way. It may be one that removes the taint of an earlier
+    /// command, and it would hold up the deletion until the checks are out of date.
+    pub is_writing: bool,
     pub is_watch_broken: bool,
     pub has_claims_to_delete: bool,
     pub is_draining: bool,
@@ -125,7 +126,7 @@ fn next_before_read(began: Time, not_before: Time, facts: &CommandFacts, now: Ti
     } else if !facts.is_ready || facts.repelling_since.is_some() || facts.is_watch_broken {
         // A broken watch is waited out, since it would not be worth the loss of the replacements.
         CommandStep::Wait { until: timeout.min(taint_deadline) }
-    } else if facts.is_writing_node {
+    } else if facts.is_writing {
         CommandStep::Wait { until: timeout.min(now + WRITE_RECHECK) }
     } else if now < not_before {
         CommandStep::Wait { until: timeout.min(not_before) }
@@ -166,7 +167,7 @@ mod tests {
             (awaiting, CommandFacts { has_lost_replacement: true, ..ready }, 20, Abort(LostReplacement)),
             (awaiting, CommandFacts { is_paused: true, ..ready }, 20, Abort(Paused)),
             (awaiting, CommandFacts { is_watch_broken: true, ..ready }, 20, Wait { until: at(2100) }),
-            (awaiting, CommandFacts { is_writing_node: true, ..ready }, 20, Wait { until: at(20) + WRITE_RECHECK }),
+            (awaiting, CommandFacts { is_writing: true, ..ready }, 20, Wait { until: at(20) + WRITE_RECHECK }),
             (awaiting, repelling, 219, Wait { until: at(220) }),
             (awaiting, repelling, 220, Abort(RepelledPod)),
             (awaiting, ready, 9, Wait { until: at(10) }),
