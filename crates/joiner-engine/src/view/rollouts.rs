@@ -161,15 +161,13 @@ impl<'a> View<'a> {
     /// resolved in full. Such a claim must not go out of turn during a rollout, or ahead of one.
     fn may_hide_old_revision(&self, claim: &NodeClaim) -> bool {
         let Some(pool) = self.cluster.pool_of(claim) else { return false };
-        let is_rolling_out = self.in_flight.rollouts.permit(claim.pool()).is_none_or(|permit| permit.wave.is_some());
+        let is_changing = |record: RolloutRecord| {
+            let last_good = record.last_good.map(|good| good.revision);
+            record.rollout.is_some() || self.revision_of(pool).is_some_and(|revision| Some(revision) != last_good)
+        };
         claim.status.conditions.is_true("Drifted")
             && self.is_of_old_revision(claim, pool, &pool_hash(pool)) != Some(false)
-            && (is_rolling_out || self.launches_unproven_revision(pool))
-    }
-
-    fn launches_unproven_revision(&self, pool: &NodePool) -> bool {
-        let last_good = RolloutRecord::of(pool).ok().and_then(|record| record.last_good);
-        self.revision_of(pool).is_some_and(|revision| last_good.is_none_or(|good| good.revision != revision))
+            && RolloutRecord::of(pool).ok().is_none_or(is_changing)
     }
 
     /// Whether a new node may be about to halt the rollout. Consolidating it would make that look like a pass.
