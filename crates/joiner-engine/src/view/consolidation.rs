@@ -55,6 +55,7 @@ impl View<'_> {
         let input = ConsolidationInput {
             snapshot,
             recently_changed,
+            zones_of_failed_starts: self.zones_of_failed_starts(),
             spot_to_spot: self.settings.spot_to_spot,
             ..ConsolidationInput::default()
         };

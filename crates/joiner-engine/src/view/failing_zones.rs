@@ -44,10 +44,10 @@ impl<'a> View<'a> {
         self.is_zone_failing(&snapshot.pools[node.pool].name, node.zone(snapshot))
     }
 
-    /// Whether the pool's last nodes in the planned node's zone have failed to start.
-    pub fn is_unlikely_to_start(&self, snapshot: &Snapshot, node: &PlannedNode) -> bool {
-        let pool = self.supply.pool(&snapshot.pools[node.pool].name);
-        pool.is_some_and(|pool| pool.startups.unproven_zones().any(|zone| zone == node.zone(snapshot)))
+    /// The zones in which some pool's last nodes have failed to start.
+    pub fn zones_of_failed_starts(&self) -> Vec<String> {
+        let pools = self.cluster.pools().keys().filter_map(|pool| self.supply.pool(pool.name()));
+        pools.flat_map(|pool| pool.startups.unproven_zones()).map(String::from).collect()
     }
 
     /// The zones that have failed some pool in the last hours, and have not launched for it since.

@@ -67,6 +67,9 @@ pub struct ConsolidationInput {
     pub spot_to_spot: bool,
     /// Hosts whose pods have changed lately. They take no pods that move only to save money.
     pub recently_changed: Vec<usize>,
+    /// Only an outdated node is replaced in these zones, as a replacement that never starts keeps the old nodes tainted
+    /// for a quarter of an hour.
+    pub zones_of_failed_starts: Vec<String>,
     /// The moves that remain of the last proposal's `planned_moves`. They are tried first, so that a search need not
     /// find them again.
     pub planned_moves: Vec<Vec<usize>>,

@@ -202,16 +202,12 @@ pub fn reassess(
 }
 
 /// Why the move would most likely go wrong now, if it would. The failure of one of several replacements would abort the
-/// command, and waste the others. One that never starts keeps the old nodes tainted for a quarter of an hour.
+/// command, and waste the others.
 fn why_move_waits(input: &ConsolidationInput, found: &Move, view: View) -> Option<&'static str> {
     let snapshot = &input.snapshot;
     let mut pods = found.removes.iter().flat_map(|index| &input.candidates[*index].pods);
     let is_optional = found.removes.iter().all(|index| !input.candidates[*index].is_outdated);
-    let is_at_risk = |node: &PlannedNode| {
-        found.launches.len() > 1 && view.is_in_failing_zone(snapshot, node)
-            || is_optional && view.is_unlikely_to_start(snapshot, node)
-    };
-    if found.launches.iter().any(is_at_risk) {
+    if found.launches.len() > 1 && found.launches.iter().any(|node| view.is_in_failing_zone(snapshot, node)) {
         Some("one of its replacements is in a zone where launches have lately failed")
     } else if pods.any(|pod| view.depends_on_doubtful_move(&snapshot.pods[*pod])) {
         Some(

@@ -288,6 +288,9 @@ impl Search<'_> {
         if !has_no_choice && launches.len() > 1 && launches.iter().any(|node| self.is_unproven(node)) {
             return None;
         }
+        if !is_outdated && launches.iter().any(|node| self.is_unlikely_to_start(node)) {
+            return None;
+        }
         if self.miscounts_a_spread(set) || self.adds_a_domain_for_others(&launches) {
             return None;
         }
@@ -329,6 +332,10 @@ impl Search<'_> {
 
     fn is_unproven(&self, node: &PlannedNode) -> bool {
         self.input.snapshot.unproven_zones.iter().any(|zone| zone == node.zone(&self.input.snapshot))
+    }
+
+    fn is_unlikely_to_start(&self, node: &PlannedNode) -> bool {
+        self.input.zones_of_failed_starts.iter().any(|zone| zone == node.zone(&self.input.snapshot))
     }
 
     fn may_replace_spot(&self, node: &PlannedNode, replaced: usize) -> bool {
