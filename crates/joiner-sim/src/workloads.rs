@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::Taint;
+use joiner_api::{Taint, Time};
 use joiner_engine::KubeReply;
 use joiner_manifests::Workload;
 use joiner_model::{BudgetCounts, DisruptionBudget, EvictionVerdict, Key, Kind, Object, Owner, Phase, Pod, Surge};
@@ -209,7 +209,9 @@ impl World {
             return self.store.set(Kind::Pod, &pod.key, None);
         }
         let grace = Duration::from_secs(grace_seconds.unwrap_or(pod.spec.grace_seconds).max(0).unsigned_abs());
-        self.store.put_pod(Pod { deleted: Some(self.store.now + grace), ..pod.clone() });
+        // The API server never extends a grace period that has begun.
+        let deleted = (self.store.now + grace).min(pod.deleted.unwrap_or(Time::NEVER));
+        self.store.put_pod(Pod { deleted: Some(deleted), ..pod.clone() });
         self.after(Duration::from_secs(1), Event::PodStops(pod.key.clone(), pod.uid.clone()));
     }
 
