@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use joiner_api::NodeClaim;
 use joiner_engine::names;
-use joiner_model::{Pod, tolerates};
+use joiner_model::{Object, Pod, tolerates};
 use serde_json::Value;
 
 use super::{Invariant, Violation};
+use crate::store::Change;
 use crate::world::World;
 
 /// A launch token, and a place among the instances that it launches.
@@ -23,13 +24,21 @@ fn place_of(claim: &NodeClaim) -> Option<Place> {
 pub struct Instances {
     /// The UIDs of the claims that an instance has been launched for.
     served: BTreeSet<String>,
-    /// Claims that the API server lost. A request for one of them may still be under way.
+    /// Claims that the API server lost, or that one of two leaders removed. A request for one of them may still be under way.
     lost: BTreeMap<Place, Arc<NodeClaim>>,
 }
 
 impl Instances {
     pub fn note_lost_claims(&mut self, world: &World) {
         self.lost.extend(world.store.claims().filter_map(|claim| Some((place_of(claim)?, claim.clone()))));
+    }
+
+    pub fn note_change(&mut self, world: &World, change: &Change) {
+        if let (Some(Object::Claim(claim)), None) = (&change.old, &change.new)
+            && world.controllers.len() > 1
+        {
+            self.lost.extend(place_of(claim).map(|place| (place, claim.clone())));
+        }
     }
 
     /// Records a launch, and returns the claim that it was for.

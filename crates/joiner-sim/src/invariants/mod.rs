@@ -106,6 +106,7 @@ impl Checker {
     pub fn see_change(&mut self, world: &World, change: &Change) {
         self.ledger.note_change(world, change);
         self.budgets.note_change(world, change);
+        self.instances.note_change(world, change);
         self.requests.note_change(world, change);
         if let Some(Object::Claim(claim)) = &change.new
             && claim.metadata.annotation(keys::TERMINATION_DEADLINE).is_some()
