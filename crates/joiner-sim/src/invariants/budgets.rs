@@ -4,6 +4,7 @@
 //! pool stood when the latest of the nodes that are going was marked.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::tz::TimeZone;
@@ -62,13 +63,19 @@ fn is_in_pool_size(world: &World, claim: &NodeClaim) -> bool {
         && world.node_of(claim).is_some()
 }
 
-/// Whether as many of the pool's nodes are being deleted as its budgets allow. Other checks say whether those drains are
-/// right to take so long.
-pub fn do_drains_use_up_budget(world: &World, ledger: &Ledger, pool: &str, reason: DisruptionReason) -> bool {
+/// Whether as many of the pool's nodes other than this one are being deleted, rebooting or not Ready as its budgets allow. Other
+/// checks say whether they are right to take so long.
+pub fn do_others_use_up_budget(world: &World, ledger: &Ledger, node: &Node, reason: DisruptionReason) -> bool {
+    let pool = node.metadata.label(keys::POOL).unwrap_or_default();
     let nodes = || world.store.nodes().filter(|node| node.metadata.label(keys::POOL) == Some(pool));
     let pool = ledger.configs.current().pool(pool);
     let allowed = pool.map_or(0, |pool| allowance(pool, reason, nodes().count(), world.store.now));
-    nodes().filter(|node| node.metadata.is_deleting()).count() >= allowed.max(1)
+    let is_out_of_use = |other: &&Arc<Node>| {
+        let has_worked = other.metadata.label(keys::INITIALIZED).is_some();
+        let is_down = has_worked && !other.ready || other.taints.contains(&names::rebooting_taint());
+        other.metadata.name != node.metadata.name && (other.metadata.is_deleting() || is_down)
+    };
+    nodes().filter(is_out_of_use).count() >= allowed.max(1)
 }
 
 /// How a pool stood at one moment, with each doubt about what a controller knew settled in its favour.

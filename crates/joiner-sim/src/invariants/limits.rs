@@ -12,7 +12,7 @@ use joiner_api::{DisruptionReason, Time};
 use joiner_model::limits::{CLUSTER_PRICE, charge, shown};
 use joiner_model::{Node, Resources};
 
-use super::budgets::do_drains_use_up_budget;
+use super::budgets::do_others_use_up_budget;
 use super::config::Config;
 use super::disruption::{has_movable_pods, is_pinned};
 use super::ledger::{ClaimRequest, Counted, Launch, Ledger, is_marked};
@@ -216,10 +216,10 @@ impl Limits {
 }
 
 /// A surplus node with pods stays for as long as the user pauses disruption, protects one of them, or has set a
-/// budget that other drains use up.
+/// budget that other nodes use up.
 fn is_kept_by_user(world: &World, ledger: &Ledger, instance: &Counted) -> bool {
     let Some(node) = &instance.node else { return false };
     let must_wait = ledger.configs.current().is_paused
-        || do_drains_use_up_budget(world, ledger, &instance.launch.pool, DisruptionReason::Underutilized);
+        || do_others_use_up_budget(world, ledger, node, DisruptionReason::Underutilized);
     is_pinned(world, node) || must_wait && has_movable_pods(world, node)
 }

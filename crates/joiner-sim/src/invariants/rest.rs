@@ -12,7 +12,7 @@ use joiner_api::{CapacityBuffer, DisruptionReason, NodeClaim, NodePool, Time, ke
 use joiner_engine::names;
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Resources};
 
-use super::budgets::do_drains_use_up_budget;
+use super::budgets::do_others_use_up_budget;
 use super::disruption::is_pinned;
 use super::ledger::{ClaimRequest, Launch, Ledger, instance_of};
 use super::liveness::{FAILED_BOOT, could_launch_for, is_all_healthy};
@@ -267,9 +267,8 @@ impl Inspection<'_> {
         if !self.world.store.pools().any(|pool| is_own(pool) && !pool.metadata.is_deleting()) {
             return self.is_drain_blocked((AWS.instance_id)(&node.provider_id));
         }
-        let pool = node.metadata.label(keys::POOL).unwrap_or_default();
         if !node.metadata.is_deleting()
-            && do_drains_use_up_budget(self.world, self.ledger, pool, DisruptionReason::Unhealthy)
+            && do_others_use_up_budget(self.world, self.ledger, node, DisruptionReason::Unhealthy)
         {
             return true;
         }
@@ -315,7 +314,9 @@ impl Inspection<'_> {
         let host = world.scheduler.hosts.get(claim.status.node_name.as_str());
         let has_room_here =
             |pod: &Arc<Pod>| pod.is_reschedulable() && host.is_some_and(|host| world.scheduler.fits(pod, host));
-        do_drains_use_up_budget(self.world, self.ledger, claim.pool(), DisruptionReason::Drifted)
+        world
+            .node_of(claim)
+            .is_some_and(|node| do_others_use_up_budget(world, self.ledger, &node, DisruptionReason::Drifted))
             || draining.flat_map(|node| world.pods_on(node)).any(has_room_here)
     }
 
