@@ -6,11 +6,13 @@ use joiner_api::aws::AWS;
 use joiner_api::{NodeClaim, NodePool, Time};
 use joiner_engine::names;
 use joiner_model::{Kind, Node, Object};
+use serde_json::Value;
 
 use super::disruption::has_movable_pods;
 use super::ledger::{Ledger, instance_of, is_marked};
 use super::violation::{Invariant, Violation};
 use crate::controller::ControllerId;
+use crate::images::ImageFault;
 use crate::world::World;
 
 #[derive(Default)]
@@ -26,6 +28,8 @@ struct Change {
     resume: Option<String>,
     /// Whether the user has told the rollout to go on all the same.
     is_resumed: bool,
+    /// Whether nodes had a bad image before any rollout was stored. Those then pass for a sound measure.
+    follows_unrecorded_change: bool,
     /// The nodes that a command had taken before the change.
     taken_before: BTreeSet<String>,
     /// When each node on a sound image was disrupted for drift, and by whom, by its claim's name.
@@ -46,6 +50,13 @@ fn is_in_service(world: &World, claim_name: &str) -> bool {
     claim.and_then(|claim| world.node_of(claim)).is_some_and(|node| !is_marked(&node))
 }
 
+fn has_unrecorded_bad_image(world: &World, pool: &NodePool) -> bool {
+    let record = pool.metadata.annotation(names::ROLLOUT_STATE).and_then(|text| text.parse::<Value>().ok());
+    let mut own = world.store.claims().filter(|claim| claim.pool() == pool.metadata.name);
+    record.is_none_or(|record| record["rollout"].is_null())
+        && own.any(|claim| ImageFault::of(&claim.status.image_id).is_some())
+}
+
 impl Rollouts {
     pub fn note_config(&mut self, world: &World, ledger: &Ledger) {
         for pool in world.store.pools() {
@@ -61,6 +72,7 @@ impl Rollouts {
                         since: world.store.now,
                         resume,
                         is_resumed: false,
+                        follows_unrecorded_change: has_unrecorded_bad_image(world, pool),
                         taken_before: world
                             .store
                             .nodes()
@@ -75,8 +87,8 @@ impl Rollouts {
         }
     }
 
-    /// Called as a node is disrupted by choice for drift. A canary that is lost proves nothing, so only the nodes count
-    /// that went after the oldest bad one was launched. Two leaders cannot know of each other's canary.
+    /// Called as a node is disrupted by choice for drift. A canary that is lost or has no pods proves nothing, so only the
+    /// nodes count that went after the oldest bad one with pods was launched. Two leaders cannot know of each other's canary.
     pub fn check_drift(
         &mut self,
         world: &World,
@@ -86,7 +98,10 @@ impl Rollouts {
         node: &Node,
     ) -> Option<Violation> {
         let canary = canary_size(world, ledger.configs.current().pool(claim.pool())?)?;
-        let change = self.by_pool.get_mut(claim.pool()).filter(|change| !change.is_resumed)?;
+        let change = self
+            .by_pool
+            .get_mut(claim.pool())
+            .filter(|change| !change.is_resumed && !change.follows_unrecorded_change)?;
         if world.image_fault_of(&node.metadata.name).is_some()
             || !has_movable_pods(world, node)
             || change.taken_before.contains(&node.metadata.name)
@@ -99,6 +114,7 @@ impl Rollouts {
         let is_bad = |other: &NodeClaim| {
             other.pool() == claim.pool()
                 && !other.metadata.is_deleting()
+                && world.node_of(other).is_some_and(|node| has_movable_pods(world, &node))
                 && world.is_named_by_a_class(&other.status.image_id)
                 && world.image_fault_of(&other.status.node_name).is_some()
         };
