@@ -104,10 +104,21 @@ impl<'a> View<'a> {
         spreads_widely(pod) && self.doubtful_claims().into_iter().any(moves_sibling)
     }
 
-    /// While a claim tries a failing zone, the plan counts neither on that claim nor on more in the zone. The other pods
-    /// of a hard spread then get the nodes that the scheduler will let them use now.
+    /// Whether the planned node is in a zone where nodes fail to start, and is there for a hard spread. Its other pods had
+    /// better get a node elsewhere.
+    pub fn is_probe_for_spread(&self, snapshot: &Snapshot, node: &PlannedNode) -> bool {
+        node.pods.iter().any(|pod| spreads_widely(&snapshot.pods[*pod]))
+            && self.zone_of_failed_starts(&snapshot.pools[node.pool].name) == Some(node.zone(snapshot))
+    }
+
+    /// While a claim tries a failing zone, and hard spreads are involved, the plan counts neither on that claim nor on more
+    /// in the zone. The other pods then get the nodes that the scheduler will let them use now.
     pub fn discount_failing_zones(&self, snapshot: &mut Snapshot) {
-        self.discount(self.doubtful_claims(), snapshot);
+        let claims = self.doubtful_claims();
+        let assigned = claims.iter().flat_map(|claim| self.assigned_pods(&(&claim.metadata).into()));
+        if snapshot.pods.iter().chain(assigned).any(|pod| spreads_widely(pod)) {
+            self.discount(claims, snapshot);
+        }
     }
 
     /// Does the same for buffers, which need room that exists. A replacement counts, as its old nodes stay if it fails.

@@ -53,3 +53,14 @@ fn a_static_pool_gets_its_replicas_in_the_zones_that_work() {
     scenario.settings.features = Features::ALL;
     assert_eq!(play(scenario).0.nodes.len(), 3);
 }
+
+#[test]
+fn a_pod_that_needs_no_zone_waits_for_no_claim_that_tries_a_failing_one_for_a_spread() {
+    let never_ready = NodeFaults { only_zone: Some("us-east-1a".into()), never_ready: true, ..NodeFaults::default() };
+    let documents = [three_zones(&[]), spread_web(3, "1"), deployment("plain", 3, "900m", "1Gi")];
+    let timeline = vec![(100, Action::Nodes(never_ready)), (100, scale("web", 6)), (101, scale("plain", 6))];
+    let run = play(scenario(&documents, timeline, 1400));
+    let is_waiting = |object: &Object| matches!(object, Object::Pod(pod) if pod.node.is_none());
+    let waiting = run.0.objects.iter().filter(|(.., object)| is_waiting(object));
+    assert!(waiting.map(|(_, key, _)| key.name()).all(|name| name.starts_with("web")));
+}

@@ -9,6 +9,7 @@ use joiner_model::{Key, Obstacle, Placement, Plan, Pod, Refusal, Snapshot};
 use crate::actions::assignments::{assign_pod, group_claims};
 use crate::actions::drafts::{charge_launch_to_move, draft_claim};
 use crate::actions::timings::time_decision;
+use crate::objects::pods::spreads_widely;
 use crate::outbox::Outbox;
 use crate::report::{Report, some_of};
 use crate::state::State;
@@ -54,8 +55,11 @@ pub fn commit_plan(snapshot: &Snapshot, plan: &Plan, took: Duration, state: &mut
     let waits = state.view().waits_on_failing_zone(snapshot, &plan.nodes);
     for (node, _) in plan.nodes.iter().zip(waits).filter(|(_, waits)| !waits) {
         let Some(claim) = draft_claim(snapshot, node, "provisioned", state, out) else { continue };
-        let pods: Vec<&Arc<Pod>> =
+        let mut pods: Vec<&Arc<Pod>> =
             node.pods.iter().map(|pod| &snapshot.pods[*pod]).filter(|pod| still_waits(pod, &state.cluster)).collect();
+        if state.view().is_probe_for_spread(snapshot, node) {
+            pods.retain(|pod| spreads_widely(pod));
+        }
         charge_launch_to_move(pods.iter().copied(), node.price, state, out);
         for pod in pods {
             assign_pod(pod, &claim, state, out);

@@ -13,7 +13,6 @@ use joiner_solver::Options;
 use self::commit::{commit_plan, is_plan_current};
 use self::shadow::ShadowProvisioning;
 use crate::actions::assignments::{select_pods_to_place, withdraw_void_assignments};
-use crate::objects::pods::spreads_widely;
 use crate::outbox::Outbox;
 use crate::outbox::pending::SolverPending;
 use crate::outbox::queue::Task;
@@ -81,9 +80,7 @@ fn begin_pass(state: &mut State, out: &mut Outbox) {
     for pool in snapshot.pools.iter().filter(|pool| pool.available.is_clear()) {
         rest_if_all_denied(&pool.name, state, out);
     }
-    if snapshot.pods.iter().any(|pod| spreads_widely(pod)) {
-        state.view().discount_failing_zones(&mut snapshot);
-    }
+    state.view().discount_failing_zones(&mut snapshot);
     snapshot.may_defer_nodes = state.view().may_defer_nodes(&snapshot);
     state.in_flight.passes.begin(snapshot.pods.len(), state.now);
     let options =
