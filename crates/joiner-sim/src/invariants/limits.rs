@@ -184,9 +184,16 @@ impl Limits {
                 is_replaced(each) || bound.pool.is_none() && kept_over_limit.contains(&each.launch.claim)
             };
             let used = bound.usage(ledger, counted.iter().filter(|each| !is_to_go(each)), overshoot.horizon);
-            let mut surplus =
-                counted.iter().filter(|each| bound.covers(each.launch) && each.launch.at >= overshoot.began);
-            if used <= allowed || surplus.all(|each| is_kept_by_user(world, ledger, each)) {
+            let is_surplus = |each: &Counted| bound.covers(each.launch) && each.launch.at >= overshoot.began;
+            let is_kept = |each: &Counted| is_kept_by_user(world, ledger, each);
+            let fits_without = |kept: bool| {
+                let rest =
+                    counted.iter().filter(|each| !is_to_go(each) && !(is_surplus(each) && is_kept(each) == kept));
+                bound.usage(ledger, rest, overshoot.horizon) <= allowed
+            };
+            // Where a kept node must go in any case, and that would be enough, the others need not go.
+            let waits_for_kept_node = fits_without(true) && !fits_without(false);
+            if used <= allowed || waits_for_kept_node || counted.iter().filter(|each| is_surplus(each)).all(is_kept) {
                 overshoot.last_excused = now;
             }
             let deadline = overshoot.last_excused.max(world.delays.steady_since()) + MAX_OVERSHOOT;
