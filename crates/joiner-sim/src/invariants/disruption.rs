@@ -98,7 +98,10 @@ pub fn judge_places(world: &World, ledger: &Ledger, node: &Node, bound_by: Time)
     let hosts = destinations(world, ledger, node, bound_by);
     // A pod that cannot be evicted is owed no place in advance.
     let will_move = |pod: &&Arc<Pod>| {
+        // A second leader may have lifted the taint just after the node's pods were read.
+        let is_unseen = world.controllers.len() > 1 && ledger.bindings.get(&pod.uid) >= Some(&world.horizon());
         pod.is_active()
+            && !is_unseen
             && pod.is_reschedulable()
             && !pod.is_protected(world.store.now)
             && !tolerates(&pod.spec.tolerations, &names::disrupted_taint())
