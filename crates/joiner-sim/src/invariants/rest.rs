@@ -116,11 +116,12 @@ impl Inspection<'_> {
     }
 
     /// A node that never initializes is replaced like a drifted one. So it stays if one of its pods may not be evicted,
-    /// or if a cap or a lasting fault leaves its pods no other place.
+    /// if other nodes use up the budget, or if a cap or a lasting fault leaves its pods no other place.
     fn is_kept_by_its_pods(&self, claim: &NodeClaim) -> bool {
         let may_lack_room = self.is_capped || !is_all_healthy(self.ledger.configs.current());
         let is_kept = |node: Arc<Node>| {
             is_pinned(self.world, &node)
+                || do_others_use_up_budget(self.world, self.ledger, &node, DisruptionReason::Drifted)
                 || may_lack_room && self.world.pods_on(&node).iter().any(|pod| pod.is_reschedulable())
         };
         claim.status.conditions.is_true("Drifted") && self.world.node_of(claim).is_some_and(is_kept)
