@@ -173,7 +173,8 @@ mod tests {
         let nodes = RolloutNodes { old: claims.iter().collect(), ..RolloutNodes::default() };
         let stage =
             Rollout { phase: Phase::Replacing { leaves: 1 }, since: Time(0) + minutes(10), ..Rollout::default() };
-        let mut record = RolloutRecord { rollout: Some(stage), ..RolloutRecord::new(&NodePool::default()) };
+        let mut record = RolloutRecord::new(&NodePool::default());
+        record.rollout = Some(stage);
         Memory::default().leave_late_nodes(&nodes, &mut record);
         assert_eq!(record.rollout.unwrap().phase, Phase::Replacing { leaves: 2 });
     }
