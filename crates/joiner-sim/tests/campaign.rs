@@ -71,6 +71,64 @@ fn a_node_whose_move_waits_for_a_failing_zone_has_no_soft_taint() {
 }
 
 #[test]
+fn a_spot_launch_counts_on_no_on_demand_node_that_waits_for_a_failing_zone() {
+    for seed in [12264, 18939] {
+        assert_eq!(violations(campaign_scenario(seed)), [], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_command_whose_replacement_never_starts_keeps_no_other_node_over_a_limit() {
+    assert_eq!(violations(campaign_scenario(16564)), []);
+}
+
+#[test]
+fn no_move_counts_on_another_whose_replacement_is_in_a_failing_zone() {
+    for seed in [18476, 24571] {
+        assert_eq!(violations(campaign_scenario(seed)), [], "seed {seed}");
+    }
+}
+
+#[test]
+fn old_nodes_stay_if_their_replacements_turn_out_too_small() {
+    assert_eq!(violations(campaign_scenario(23103)), []);
+}
+
+#[test]
+fn a_command_whose_taint_is_late_misses_a_budget_that_has_closed() {
+    assert_eq!(violations(campaign_scenario(25784)), []);
+}
+
+#[test]
+fn a_large_unhealthy_node_is_replaced_under_a_cap_on_nodes() {
+    assert_eq!(violations(campaign_scenario(25953)), []);
+}
+
+#[test]
+fn a_share_on_demand_is_reached_although_budgets_keep_some_spot_nodes() {
+    assert_eq!(violations(campaign_scenario(26373)), []);
+}
+
+#[test]
+fn no_consolidation_is_repeated_that_cannot_end_well() {
+    for seed in [29709, 30477, 45519] {
+        assert_eq!(violations(campaign_scenario(seed)), [], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_restart_widens_no_stage_of_a_rollout() {
+    for seed in [37797, 46161] {
+        assert_eq!(violations(campaign_scenario(seed)), [], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_write_on_a_dead_connection_lets_no_room_check_go_stale() {
+    assert_eq!(violations(campaign_scenario(45673)), []);
+}
+
+#[test]
 fn an_unlisted_instance_that_joins_after_its_claim_has_gone_is_drained() {
     assert_eq!(violations(random_scenario(1377)), []);
 }

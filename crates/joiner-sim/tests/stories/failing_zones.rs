@@ -7,9 +7,9 @@ use joiner_testkit::*;
 
 use crate::*;
 
-fn three_zones(more: &[Value]) -> Value {
+fn three_zones() -> Value {
     let zones = test(keys::ZONE, "In", &["us-east-1a", "us-east-1b", "us-east-1c"]);
-    pool("default", &[&[types(&["m5.large"]), zones], more].concat())
+    pool("default", &[types(&["m5.large"]), zones])
 }
 
 /// Each pod has an m5.large to itself.
@@ -22,24 +22,13 @@ fn no_node_joins_in_one_zone() -> Action {
 }
 
 #[test]
-fn a_spot_launch_counts_on_no_on_demand_node_that_waits_for_a_failing_zone() {
-    let mixed = three_zones(&[test(keys::CAPACITY_TYPE, "In", &["spot", "on-demand"])]);
-    let documents = [annotated(mixed, "min-on-demand", "60%"), spread_web(3, "1500m")];
-    for replicas in [9, 12, 15] {
-        let timeline = vec![(100, no_node_joins_in_one_zone()), (100, scale("web", 6)), (1200, scale("web", replicas))];
-        let run = play(scenario(&documents, timeline, 2400));
-        assert!(run.times_of("launched nodeclaim").iter().any(|at| *at > 1200), "{replicas} replicas");
-    }
-}
-
-#[test]
 fn a_buffer_gets_room_that_exists_and_none_on_a_claim_that_tries_a_failing_zone() {
     let full = deployment("filler", 0, "900m", "1Gi");
     let spare = buffer(json!({"podTemplateRef": {"name": "spare"}, "replicas": 1}));
     let add_buffer = Action::Apply(Box::new(manifests(&[pod_template("spare", "500m"), spare])));
     let timeline =
         vec![(100, no_node_joins_in_one_zone()), (100, scale("web", 6)), (200, scale("filler", 5)), (1100, add_buffer)];
-    let mut scenario = scenario(&[three_zones(&[]), spread_web(3, "1"), full], timeline, 1250);
+    let mut scenario = scenario(&[three_zones(), spread_web(3, "1"), full], timeline, 1250);
     scenario.settings.features = Features::ALL;
     let run = play(scenario);
     let verdict = run.condition_of(Kind::CapacityBuffer, "Provisioning").map(|condition| condition.reason.as_str());
@@ -49,7 +38,7 @@ fn a_buffer_gets_room_that_exists_and_none_on_a_claim_that_tries_a_failing_zone(
 #[test]
 fn a_static_pool_gets_its_replicas_in_the_zones_that_work() {
     let mut scenario =
-        scenario(&[three_zones(&[]).with("/spec/replicas", 3)], vec![(0, no_node_joins_in_one_zone())], 1500);
+        scenario(&[three_zones().with("/spec/replicas", 3)], vec![(0, no_node_joins_in_one_zone())], 1500);
     scenario.settings.features = Features::ALL;
     assert_eq!(play(scenario).0.nodes.len(), 3);
 }
@@ -57,7 +46,7 @@ fn a_static_pool_gets_its_replicas_in_the_zones_that_work() {
 #[test]
 fn a_pod_that_needs_no_zone_waits_for_no_claim_that_tries_a_failing_one_for_a_spread() {
     let never_ready = NodeFaults { only_zone: Some("us-east-1a".into()), never_ready: true, ..NodeFaults::default() };
-    let documents = [three_zones(&[]), spread_web(3, "1"), deployment("plain", 3, "900m", "1Gi")];
+    let documents = [three_zones(), spread_web(3, "1"), deployment("plain", 3, "900m", "1Gi")];
     let timeline = vec![(100, Action::Nodes(never_ready)), (100, scale("web", 6)), (101, scale("plain", 6))];
     let run = play(scenario(&documents, timeline, 1400));
     let is_waiting = |object: &Object| matches!(object, Object::Pod(pod) if pod.node.is_none());

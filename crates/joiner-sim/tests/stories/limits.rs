@@ -75,18 +75,3 @@ fn a_pod_that_lands_on_a_claim_whose_deletion_fails_is_kept_by_the_budget() {
     let run = Run(simulate(scenario(&[limited(2), one_per_node("web", 2)], timeline, 600), &mut |_| {}));
     assert_eq!((run.end().running_pods, run.0.figures.evictions), (3, 0));
 }
-
-#[test]
-fn a_command_whose_replacement_never_starts_keeps_no_other_node_over_a_limit() {
-    let pool = limited(3).with("/spec/disruption/budgets", json!([{"nodes": "1"}]));
-    let stuck = joiner_sim::NodeFaults { only_next: Some(1), never_ready: true, ..Default::default() };
-    let timeline = vec![
-        (120, Action::NewImage),
-        (130, crash(5)),
-        (131, Action::Nodes(stuck)),
-        (131, apply(&pool.clone().with("/spec/disruption/budgets", json!([{"nodes": "3"}])))),
-        (131, scale("web", 4)),
-    ];
-    let run = play(scenario(&[pool, one_per_node("web", 3)], timeline, 600));
-    assert!(run.said("deleting nodeclaim over a limit"));
-}
