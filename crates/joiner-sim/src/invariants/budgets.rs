@@ -63,8 +63,8 @@ fn is_in_pool_size(world: &World, claim: &NodeClaim) -> bool {
         && world.node_of(claim).is_some()
 }
 
-/// Whether as many of the pool's nodes other than this one are being deleted, rebooting or not Ready as its budgets allow. Other
-/// checks say whether they are right to take so long.
+/// Whether the other nodes of this node's pool that are deleting, rebooting or not Ready use up its budgets. Other checks
+/// say whether they are right to take so long.
 pub fn do_others_use_up_budget(world: &World, ledger: &Ledger, node: &Node, reason: DisruptionReason) -> bool {
     let pool = node.metadata.label(keys::POOL).unwrap_or_default();
     let nodes = || world.store.nodes().filter(|node| node.metadata.label(keys::POOL) == Some(pool));
@@ -118,7 +118,8 @@ impl Departure {
 pub struct Budgets {
     /// Each node's last mark, by the node's name.
     marks: BTreeMap<String, Mark>,
-    /// By the node's name, the horizon of each controller's first request for the taint. Another leader may keep removing it.
+    /// By the node's name, the horizon of each controller's first request for the taint. Another leader may keep
+    /// removing it.
     first_marks: BTreeMap<String, BTreeMap<ControllerId, Time>>,
     /// Each claim's departure, by the claim's name.
     departures: BTreeMap<String, Departure>,

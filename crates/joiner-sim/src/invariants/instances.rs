@@ -24,7 +24,8 @@ fn place_of(claim: &NodeClaim) -> Option<Place> {
 pub struct Instances {
     /// The UIDs of the claims that an instance has been launched for.
     served: BTreeSet<String>,
-    /// Claims that the API server lost, or that one of two leaders removed. A request for one of them may still be under way.
+    /// Claims that the API server lost, or that one of two leaders removed. A request for one of them may still be
+    /// under way.
     lost: BTreeMap<Place, Arc<NodeClaim>>,
 }
 

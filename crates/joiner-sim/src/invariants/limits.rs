@@ -187,8 +187,8 @@ impl Limits {
             let is_surplus = |each: &Counted| bound.covers(each.launch) && each.launch.at >= overshoot.began;
             let is_kept = |each: &Counted| is_kept_by_user(world, ledger, each);
             let fits_without = |kept: bool| {
-                let rest =
-                    counted.iter().filter(|each| !is_to_go(each) && !(is_surplus(each) && is_kept(each) == kept));
+                let is_left_out = |each: &Counted| is_to_go(each) || is_surplus(each) && is_kept(each) == kept;
+                let rest = counted.iter().filter(|each| !is_left_out(each));
                 bound.usage(ledger, rest, overshoot.horizon) <= allowed
             };
             // Where a kept node must go in any case, and that would be enough, the others need not go.

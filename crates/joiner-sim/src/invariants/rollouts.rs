@@ -88,7 +88,8 @@ impl Rollouts {
     }
 
     /// Called as a node is disrupted by choice for drift. A canary that is lost or has no pods proves nothing, so only the
-    /// nodes count that went after the oldest bad one with pods was launched. Two leaders cannot know of each other's canary.
+    /// nodes count that went after the oldest bad one with pods was launched. Two leaders cannot know of each other's
+    /// canary.
     pub fn check_drift(
         &mut self,
         world: &World,
