@@ -12,160 +12,144 @@ use joiner_api::aws::AWS;
 use joiner_engine::{Effect, Engine, Input, Level, Report, Settings};
 use joiner_sim::{Invariant, Scenario, Trace, Violation, campaign_scenario, plain_scenario, random_scenario, simulate};
 
-fn violations(scenario: Scenario) -> Vec<Violation> {
-    let outcome = simulate(Scenario { trace: traces::begin(), ..scenario }, &mut |_| {});
-    traces::save(&traces::next_name(), outcome.trace.as_ref());
-    outcome.violations
+fn assert_seeds_pass(scenario_of: fn(u64) -> Scenario, seeds: &[u64]) {
+    for seed in seeds {
+        let outcome = simulate(Scenario { trace: traces::begin(), ..scenario_of(*seed) }, &mut |_| {});
+        traces::save(&traces::next_name(), outcome.trace.as_ref());
+        assert_eq!(outcome.violations, [], "seed {seed}");
+    }
 }
 
 /// Two commands that want the same room, a surged pod whose workload goes, a node that the watch has not shown, and a
 /// moved pod that takes a buffer's room.
 #[test]
 fn seeds_that_hit_rare_races_pass() {
-    for seed in [226, 6893, 503, 3970, 864] {
-        assert_eq!(violations(plain_scenario(seed)), [], "seed {seed}");
-    }
+    assert_seeds_pass(plain_scenario, &[226, 6893, 503, 3970, 864]);
 }
 
 /// At a cap, waiting pods take one of two replacements. A pod arrives on a replacement and repels the one that it is for.
 #[test]
 fn seeds_in_which_a_moves_room_is_not_its_own_pass() {
-    for seed in [645, 1566, 1719, 1369, 5854] {
-        assert_eq!(violations(random_scenario(seed)), [], "seed {seed}");
-    }
+    assert_seeds_pass(random_scenario, &[645, 1566, 1719, 1369, 5854]);
 }
 
 /// A hard spread counts on a zone that keeps failing, for pending pods, for a buffer, and for a move.
 #[test]
 fn seeds_with_a_hard_spread_over_a_failing_zone_pass() {
-    for seed in [213, 1778, 3625, 3078, 3282, 3845, 4199, 4975, 428, 739, 2411, 4764, 3528] {
-        assert_eq!(violations(random_scenario(seed)), [], "seed {seed}");
-    }
+    assert_seeds_pass(random_scenario, &[213, 1778, 3625, 3078, 3282, 3845, 4199, 4975, 428, 739, 2411, 4764, 3528]);
 }
 
 /// Two searches find and lose a move in turn. A buffer's nodes come with a taint that is soon lifted. A reservation
 /// lies in a zone whose nodes never become Ready.
 #[test]
 fn seeds_that_would_repeat_one_mistake_for_ever_pass() {
-    for seed in [1415, 2673, 3557] {
-        assert_eq!(violations(random_scenario(seed)), [], "seed {seed}");
-    }
+    assert_seeds_pass(random_scenario, &[1415, 2673, 3557]);
 }
 
 /// A pod that wants a surge becomes Ready while its watch lags.
 #[test]
 fn seeds_in_which_a_pod_starts_to_serve_just_before_its_eviction_pass() {
-    for seed in [1468, 1665, 2618] {
-        assert_eq!(violations(random_scenario(seed)), [], "seed {seed}");
-    }
+    assert_seeds_pass(random_scenario, &[1468, 1665, 2618]);
 }
 
 #[test]
 fn of_two_replacements_over_a_limit_the_one_that_no_budget_keeps_is_taken_back() {
-    assert_eq!(violations(campaign_scenario(5190)), []);
+    assert_seeds_pass(campaign_scenario, &[5190]);
 }
 
 #[test]
 fn a_node_whose_move_waits_for_a_failing_zone_has_no_soft_taint() {
-    assert_eq!(violations(campaign_scenario(4947)), []);
+    assert_seeds_pass(campaign_scenario, &[4947]);
 }
 
 #[test]
 fn a_spot_launch_counts_on_no_on_demand_node_that_waits_for_a_failing_zone() {
-    for seed in [12264, 18939] {
-        assert_eq!(violations(campaign_scenario(seed)), [], "seed {seed}");
-    }
+    assert_seeds_pass(campaign_scenario, &[12264, 18939]);
 }
 
 #[test]
 fn a_command_whose_replacement_never_starts_keeps_no_other_node_over_a_limit() {
-    assert_eq!(violations(campaign_scenario(16564)), []);
+    assert_seeds_pass(campaign_scenario, &[16564]);
 }
 
 #[test]
 fn no_move_counts_on_another_whose_replacement_is_in_a_failing_zone() {
-    for seed in [18476, 24571] {
-        assert_eq!(violations(campaign_scenario(seed)), [], "seed {seed}");
-    }
+    assert_seeds_pass(campaign_scenario, &[18476, 24571]);
 }
 
 #[test]
 fn old_nodes_stay_if_their_replacements_turn_out_too_small() {
-    assert_eq!(violations(campaign_scenario(23103)), []);
+    assert_seeds_pass(campaign_scenario, &[23103]);
 }
 
 #[test]
 fn a_command_whose_taint_is_late_misses_a_budget_that_has_closed() {
-    assert_eq!(violations(campaign_scenario(25784)), []);
+    assert_seeds_pass(campaign_scenario, &[25784]);
 }
 
 #[test]
 fn a_large_unhealthy_node_is_replaced_under_a_cap_on_nodes() {
-    assert_eq!(violations(campaign_scenario(25953)), []);
+    assert_seeds_pass(campaign_scenario, &[25953]);
 }
 
 #[test]
 fn a_share_on_demand_is_reached_although_budgets_keep_some_spot_nodes() {
-    assert_eq!(violations(campaign_scenario(26373)), []);
+    assert_seeds_pass(campaign_scenario, &[26373]);
 }
 
 #[test]
 fn no_consolidation_is_repeated_that_cannot_end_well() {
-    for seed in [29709, 30477, 45519] {
-        assert_eq!(violations(campaign_scenario(seed)), [], "seed {seed}");
-    }
+    assert_seeds_pass(campaign_scenario, &[29709, 30477, 45519]);
 }
 
 #[test]
 fn a_restart_widens_no_stage_of_a_rollout() {
-    for seed in [37797, 46161] {
-        assert_eq!(violations(campaign_scenario(seed)), [], "seed {seed}");
-    }
+    assert_seeds_pass(campaign_scenario, &[37797, 46161]);
 }
 
 #[test]
 fn a_write_on_a_dead_connection_lets_no_room_check_go_stale() {
-    assert_eq!(violations(campaign_scenario(45673)), []);
+    assert_seeds_pass(campaign_scenario, &[45673]);
 }
 
 #[test]
 fn an_unlisted_instance_that_joins_after_its_claim_has_gone_is_drained() {
-    assert_eq!(violations(random_scenario(1377)), []);
+    assert_seeds_pass(random_scenario, &[1377]);
 }
 
 #[test]
 fn a_command_does_not_trust_a_taint_that_an_earlier_write_is_about_to_remove() {
-    assert_eq!(violations(campaign_scenario(9140)), []);
+    assert_seeds_pass(campaign_scenario, &[9140]);
 }
 
 #[test]
 fn a_move_with_several_replacements_avoids_a_zone_whose_nodes_keep_failing_to_start() {
-    assert_eq!(violations(campaign_scenario(7960)), []);
+    assert_seeds_pass(campaign_scenario, &[7960]);
 }
 
 #[test]
 fn a_buffer_does_not_count_on_a_claim_that_tries_a_sold_out_zone() {
-    assert_eq!(violations(campaign_scenario(9837)), []);
+    assert_seeds_pass(campaign_scenario, &[9837]);
 }
 
 #[test]
 fn a_node_stays_if_its_replacement_is_lost_after_it_has_started() {
-    assert_eq!(violations(campaign_scenario(6884)), []);
+    assert_seeds_pass(campaign_scenario, &[6884]);
 }
 
 #[test]
 fn a_claim_over_the_cap_on_nodes_is_taken_back_though_prices_have_changed() {
-    assert_eq!(violations(campaign_scenario(9570)), []);
+    assert_seeds_pass(campaign_scenario, &[9570]);
 }
 
 #[test]
 fn a_node_whose_registration_has_had_no_answer_is_drained() {
-    assert_eq!(violations(campaign_scenario(10030)), []);
+    assert_seeds_pass(campaign_scenario, &[10030]);
 }
 
 #[test]
 fn a_rebalance_takes_no_old_node_out_of_turn_while_its_class_cannot_be_resolved() {
-    assert_eq!(violations(campaign_scenario(9537)), []);
+    assert_seeds_pass(campaign_scenario, &[9537]);
 }
 
 fn print_run(scenario: Scenario) {
