@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use joiner_api::keys::CAPACITY_TYPE;
+use joiner_api::keys::{CAPACITY_TYPE, INSTANCE_TYPE};
 use joiner_sim::{Action, CloudFaults, Scenario};
 use joiner_testkit::*;
 use serde_json::{Value, json};
@@ -182,4 +182,21 @@ fn drifted_nodes_whose_pods_have_no_place_do_not_hide_those_behind_them() {
     let timeline = vec![(100, apply(&pool("2"))), (110, scale("free", 2)), (200, apply(&pool("3")))];
     let run = play(scenario(&[pool("1"), tied, free], timeline, 330));
     assert_eq!((run.0.figures.evictions, run.end().pending_pods), (2, 0));
+}
+
+#[test]
+fn an_empty_node_stays_while_a_command_counts_on_its_room() {
+    let pool_of = |names: &[&str]| {
+        eager(pool("default", &[types(names)])).with("/spec/disruption/consolidationPolicy", "WhenEmpty")
+    };
+    let small = deployment("small", 0, "1", "1Gi").pod("nodeSelector", json!({INSTANCE_TYPE: "m5.large"}));
+    let timeline = vec![
+        (50, apply(&pool_of(&["m5.large", "m5.xlarge"]))),
+        (50, scale("small", 1)),
+        (150, scale("small", 0)),
+        (152, apply(&pool_of(&["m5.large"]))),
+    ];
+    let run = settles(&[pool_of(&["m5.xlarge"]), deployment("web", 2, "1500m", "1Gi"), small], timeline, 900);
+    assert!(!run.said("abandoned disruption"));
+    assert_eq!(run.launched("instance-type"), ["m5.xlarge", "m5.large", "m5.large"]);
 }

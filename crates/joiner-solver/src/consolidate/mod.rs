@@ -11,6 +11,8 @@ mod rehearsal;
 mod search;
 mod unmet;
 
+use std::collections::BTreeSet;
+
 use joiner_model::{PlannedNode, Snapshot, limits::Footprint};
 
 use self::search::Search;
@@ -81,6 +83,8 @@ pub struct Move {
     /// Indices into the input's candidates.
     pub removes: Vec<usize>,
     pub launches: Vec<PlannedNode>,
+    /// The snapshot's hosts that are to take the pods which the launches do not.
+    pub destinations: BTreeSet<usize>,
     /// What the move saves, in dollars an hour.
     pub saving: f64,
 }

@@ -62,11 +62,12 @@ impl DisruptionController {
         &mut self,
         nodes: &[Eligible],
         replacements: Vec<Key>,
+        destinations: BTreeSet<String>,
         saving: f64,
         state: &mut State,
         out: &mut Outbox,
     ) {
-        let removal = Removal { replacements, ..removal_of(nodes) };
+        let removal = Removal { replacements, destinations, ..removal_of(nodes) };
         self.begin(removal, nodes, saving, state, out);
     }
 
@@ -284,6 +285,7 @@ fn removal_of(nodes: &[Eligible]) -> Removal {
         reason: nodes[0].reason,
         claims: nodes.iter().map(Eligible::key).collect(),
         replacements: Vec::new(),
+        destinations: BTreeSet::new(),
         terminates_first: false,
         pools: nodes.iter().map(|each| each.claim.pool().to_owned()).collect(),
         draining_since: None,

@@ -114,7 +114,8 @@ impl DisruptionController {
                 }
             }
             let replacements = draft_replacements(&input.snapshot, found, nodes[0].reason, state, out);
-            self.start_command(&nodes, replacements, found.saving, state, out);
+            let destinations = found.destinations.iter().map(|host| input.snapshot.hosts[*host].name.clone()).collect();
+            self.start_command(&nodes, replacements, destinations, found.saving, state, out);
         }
     }
 

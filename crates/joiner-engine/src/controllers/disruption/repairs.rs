@@ -1,6 +1,7 @@
 //! Begins the repair of unhealthy nodes, ahead of all other disruption. A node is rebooted if that clears its fault, and
 //! is otherwise replaced like an outdated one.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -63,7 +64,7 @@ impl DisruptionController {
             } else if each.pods.is_empty() && !is_static {
                 budget.take(&each.node);
                 let saving = state.view().price_of(&each.claim).unwrap_or(0.0);
-                self.start_command(&[each], Vec::new(), saving, state, out);
+                self.start_command(&[each], Vec::new(), BTreeSet::new(), saving, state, out);
             } else if !is_backing_off && !self.repairs_rest_until.contains_key(&each.key()) {
                 eligible.push(each);
             }

@@ -99,7 +99,7 @@ impl DisruptionController {
             let each = eligible.remove(0);
             let replacement = draft_claim(&plan.snapshot, node, &reason.as_str().to_lowercase(), state, out);
             let saving = state.view().price_of(&each.claim).unwrap_or(0.0) - node.price;
-            self.start_command(&[each], replacement.into_iter().collect(), saving, state, out);
+            self.start_command(&[each], replacement.into_iter().collect(), BTreeSet::new(), saving, state, out);
         }
     }
 
@@ -110,7 +110,7 @@ impl DisruptionController {
             if round.budget.available(each.reason) > 0 && has_waited(&each, state.view()) {
                 round.budget.take(&each.node);
                 let saving = state.view().price_of(&each.claim).unwrap_or(0.0);
-                self.start_command(&[each], Vec::new(), saving, state, out);
+                self.start_command(&[each], Vec::new(), BTreeSet::new(), saving, state, out);
             } else {
                 waiting.push(each.key());
             }

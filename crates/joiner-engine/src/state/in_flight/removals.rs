@@ -15,6 +15,8 @@ pub struct Removal {
     pub reason: DisruptionReason,
     pub claims: Vec<Key>,
     pub replacements: Vec<Key>,
+    /// The names of the existing nodes on which the plan has room for some of the pods.
+    pub destinations: BTreeSet<String>,
     /// Whether the claims go before their replacements, which need their places.
     pub terminates_first: bool,
     /// The pools of `claims`.
@@ -55,6 +57,10 @@ impl Removals {
     pub fn is_replacement(&self, claim: &Key) -> bool {
         let removal = self.command_of.get(claim.name()).and_then(|id| self.by_command.get(id));
         removal.is_some_and(|removal| removal.replacements.contains(claim))
+    }
+
+    pub fn is_destination(&self, node: &str) -> bool {
+        self.by_command.values().any(|removal| removal.destinations.contains(node))
     }
 
     /// Whether some claim of this pool is being removed.

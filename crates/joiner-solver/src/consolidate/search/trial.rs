@@ -311,7 +311,9 @@ impl Search<'_> {
             return None;
         }
         layout.headroom = headroom;
-        Some(Move { removes: set.to_vec(), launches, saving })
+        let hosts = self.input.snapshot.hosts.len();
+        let destinations = arrivals.iter().map(|arrival| arrival.bin).filter(|bin| *bin < hosts).collect();
+        Some(Move { removes: set.to_vec(), launches, destinations, saving })
     }
 
     /// Whether a replacement must go to a spot offering that has much of its pool already, for less than spreading spot
