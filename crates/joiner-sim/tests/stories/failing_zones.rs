@@ -53,3 +53,27 @@ fn a_pod_that_needs_no_zone_waits_for_no_claim_that_tries_a_failing_one_for_a_sp
     let waiting = run.0.objects.iter().filter(|(.., object)| is_waiting(object));
     assert!(waiting.map(|(_, key, _)| key.name()).all(|name| name.starts_with("web")));
 }
+
+#[test]
+fn a_drifted_node_whose_move_waits_for_a_failing_zone_holds_up_no_other() {
+    let pool_of = |names: &[&str]| {
+        pool("default", &[types(names), test(keys::ZONE, "In", &["us-east-1a", "us-east-1b"])])
+            .with("/spec/disruption", json!({"consolidateAfter": "Never", "budgets": [{"nodes": "1"}]}))
+    };
+    let in_zone =
+        |app, replicas, cpu, zone| deployment(app, replicas, cpu, "1Gi").pod("nodeSelector", json!({keys::ZONE: zone}));
+    let documents = [
+        pool_of(&["m5.xlarge"]),
+        in_zone("stuck", 2, "1500m", "us-east-1a"),
+        in_zone("free", 0, "1500m", "us-east-1b"),
+    ];
+    let timeline = vec![
+        (100, no_node_joins_in_one_zone()),
+        (100, apply(&pool_of(&["m5.large"]))),
+        (200, scale("free", 4)),
+        (1300, Action::NewImage),
+    ];
+    let run = play(scenario(&documents, timeline, 1900));
+    let is_drifted = |object: &Object| object.conditions().is_some_and(|conditions| conditions.is_true("Drifted"));
+    assert_eq!(run.0.objects.iter().filter(|(.., object)| is_drifted(object)).count(), 1);
+}

@@ -99,10 +99,7 @@ impl DisruptionController {
                 continue;
             };
             if let Some(why) = why_move_waits(input, found, view) {
-                let report = Report::debug("node stays").event("DisruptionBlocked").detail(why);
-                for each in &nodes {
-                    out.report_throttled(view.about_claim_and_node(&each.claim, report.clone()));
-                }
+                hold_up(&nodes, why, state, out);
                 continue;
             }
             if !nodes.iter().all(|each| has_waited(each, view)) {
@@ -218,6 +215,17 @@ fn why_move_waits(input: &ConsolidationInput, found: &Move, view: View) -> Optio
         Some("pods that a limit keeps pending would take the room on its replacement")
     } else {
         None
+    }
+}
+
+/// The search has spent some of the budget on a move that must wait, so the next one tries other nodes first.
+fn hold_up(nodes: &[Eligible], why: &str, state: &mut State, out: &mut Outbox) {
+    let report = Report::debug("node stays").event("DisruptionBlocked").detail(why);
+    for each in nodes {
+        out.report_throttled(state.view().about_claim_and_node(&each.claim, report.clone()));
+        if state.in_flight.candidates.note_held_up(each.key(), state.now) {
+            out.next_round_at_once(state.view());
+        }
     }
 }
 

@@ -230,7 +230,7 @@ fn pool_rounds(view: View, out: &mut Outbox) -> Vec<PoolRound> {
 }
 
 /// The pool's eligible nodes, with those that have been outdated the longest before those that are newly so.
-/// Those that have halted a rollout come first of all.
+/// Those that have halted a rollout come before them, and those whose moves have had to wait come last.
 fn pool_round(pool: &Arc<NodePool>, view: View, out: &mut Outbox) -> Option<PoolRound> {
     let is_static = pool.spec.replicas.is_some();
     if pool.metadata.is_deleting() || is_static && view.replicas(pool).is_none() {
@@ -262,7 +262,8 @@ fn pool_round(pool: &Arc<NodePool>, view: View, out: &mut Outbox) -> Option<Pool
             needs_replacement && view.in_flight.backoffs.of_pool(name, each.reason, view.now).is_some();
         budget.allowance(each.reason) > 0 && !is_backing_off
     });
-    eligible.sort_by_key(|each| (!view.is_suspect(&each.claim), each.since));
+    let last_held_up = |each: &Eligible| view.in_flight.candidates.last_held_up(&each.key());
+    eligible.sort_by_cached_key(|each| (last_held_up(each), !view.is_suspect(&each.claim), each.since));
     let eviction_rate = view.eviction_rate(pool, &options);
     Some(PoolRound { pool: pool.clone(), options, budget, eviction_rate, eligible })
 }

@@ -25,6 +25,8 @@ pub struct Candidates {
     surplus: BTreeSet<Key>,
     /// The spot claims that are to be replaced, because their pool has too small a share on demand.
     excess_spot: BTreeSet<Key>,
+    /// When a move of each claim last had to wait.
+    held_up: BTreeMap<Key, Time>,
     /// When each node last gained or lost a pod. That is stored on its claim only every few seconds.
     pod_events: BTreeMap<Key, Time>,
     /// For each node, the last pod to leave each of its local volumes, and when. The inner key is that of the claim.
@@ -107,6 +109,15 @@ impl Candidates {
         changed
     }
 
+    pub fn last_held_up(&self, claim: &Key) -> Option<Time> {
+        self.held_up.get(claim).copied()
+    }
+
+    /// Returns whether that is the first time.
+    pub fn note_held_up(&mut self, claim: Key, now: Time) -> bool {
+        self.held_up.insert(claim, now).is_none()
+    }
+
     pub fn last_pod_event(&self, node: &str) -> Option<Time> {
         self.pod_events.get(node).copied()
     }
@@ -125,6 +136,7 @@ impl Candidates {
 
     pub fn forget_missing_nodes(&mut self, cluster: &Cluster) {
         self.left_local_volumes.retain(|node, _| cluster.nodes().contains_key(node));
+        self.held_up.retain(|claim, _| cluster.claims().contains_key(claim));
         self.pod_events.retain(|node, _| cluster.nodes().contains_key(node));
     }
 
