@@ -102,7 +102,7 @@ impl DisruptionController {
             has_small_replacement: false,
         };
         self.commands.insert(id, command);
-        self.last_command = state.now;
+        self.progress.note_command(state.now);
         out.cluster_changed(state.view());
     }
 

@@ -13,6 +13,7 @@
 mod commands;
 mod deferral;
 mod overshoot;
+mod progress;
 mod proposals;
 mod repairs;
 mod reports;
@@ -30,6 +31,7 @@ use joiner_model::Key;
 use self::commands::Command;
 use self::deferral::Deferral;
 use self::overshoot::Overshoot;
+use self::progress::Progress;
 use self::terminate_first::Wave;
 use crate::outbox::Outbox;
 use crate::outbox::queue::Task;
@@ -39,8 +41,7 @@ use crate::state::in_flight::removals::CommandId;
 #[derive(Default)]
 pub struct DisruptionController {
     commands: BTreeMap<CommandId, Command>,
-    /// When the last command began.
-    last_command: Time,
+    progress: Progress,
     is_checking_room: bool,
     next_room_check: Time,
     is_searching: bool,

@@ -119,7 +119,7 @@ impl DisruptionController {
     /// Two equally good end states may take turns. A node keeps its time as a candidate meanwhile, or neither would
     /// start.
     fn renew_candidates(
-        &self,
+        &mut self,
         request: SearchRequest,
         input: &ConsolidationInput,
         proposal: &Proposal,

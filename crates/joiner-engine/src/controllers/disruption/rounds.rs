@@ -4,7 +4,6 @@
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::time::Duration;
 
 use joiner_api::{DisruptionReason, NodeClaim, NodePool, Time};
 use joiner_model::Key;
@@ -21,14 +20,10 @@ use crate::outbox::pending::{SearchRequest, SolverPending};
 use crate::protocol::Question;
 use crate::report::Report;
 use crate::state::State;
-use crate::time::minutes;
 use crate::view::View;
 use crate::view::budgets::REASONS;
 use crate::view::candidates::{Eligible, QuietPeriod};
 use crate::view::consolidation::{PoolRound, Search};
-
-/// Where a budget stays used up for this long, no node is left marked for a move that is not coming.
-const MARK_LIFETIME: Duration = minutes(10);
 
 impl DisruptionController {
     pub(super) fn begin_round(&mut self, state: &mut State, out: &mut Outbox) {
@@ -177,12 +172,20 @@ impl DisruptionController {
 
     /// Makes the `empty` claims and those that are `due` the candidates. While some are due, all get the soft taint,
     /// since the pods that are evicted must not land on empty nodes either.
-    pub(super) fn set_candidates(&self, empty: BTreeSet<Key>, due: BTreeSet<Key>, state: &mut State, out: &mut Outbox) {
+    pub(super) fn set_candidates(
+        &mut self,
+        empty: BTreeSet<Key>,
+        due: BTreeSet<Key>,
+        state: &mut State,
+        out: &mut Outbox,
+    ) {
         let candidates = &mut state.in_flight.candidates;
         candidates.replace(empty.iter().chain(&due), state.now);
         out.next_round_by(candidates.next_validation(state.now).unwrap_or(Time::NEVER));
-        let last_activity = candidates.since().values().copied().fold(self.last_command, Ord::max);
-        let is_moving = !due.is_empty() && state.now <= last_activity + MARK_LIFETIME;
+        if !due.is_empty() {
+            self.progress.note_due_nodes(state.now);
+        }
+        let is_moving = !due.is_empty() && !self.progress.has_stalled(state.now);
         for claim in candidates.set_marked(if is_moving { &due | &empty } else { BTreeSet::new() }) {
             out.enqueue_for_claim(&claim, state.view());
         }
