@@ -15,6 +15,9 @@ const STUCK_AFTER: Duration = minutes(1);
 
 /// A claim that is being deleted waits this long after its launch for an instance that has no Ready node to be listed.
 const UNLISTED_PATIENCE: Duration = minutes(1);
+/// Another process may have recorded the launch by a clock that is behind. So a claim that has never had a node also waits
+/// this long by the present clock, in which most instances join.
+const JOIN_PATIENCE: Duration = seconds(45);
 
 fn launch_time(claim: &NodeClaim) -> Time {
     claim.status.conditions.true_since("Launched").unwrap_or_default()
@@ -62,10 +65,15 @@ impl View<'_> {
     pub fn is_instance_gone(&self, provider_id: &str, claim: Option<&NodeClaim>) -> bool {
         let missing_until = match claim {
             Some(claim) if self.cluster.nodes_with(provider_id).any(|node| node.ready) => self.listed_by(claim),
-            Some(claim) => self.listed_by(claim).min(launch_time(claim) + UNLISTED_PATIENCE),
+            Some(claim) => self.listed_by(claim).min(self.end_of_patience(provider_id, claim)),
             None => Time::default(),
         };
         self.in_flight.terminations.is_gone(provider_id, missing_until)
+    }
+
+    fn end_of_patience(&self, provider_id: &str, claim: &NodeClaim) -> Time {
+        let followed_since = self.in_flight.terminations.followed_since(provider_id).filter(|_| !claim.is_registered());
+        (launch_time(claim) + UNLISTED_PATIENCE).max(followed_since.unwrap_or_default() + JOIN_PATIENCE)
     }
 
     /// Whether a claim that is not being deleted has the same instance. A copied claim's instance belongs to the

@@ -8,7 +8,7 @@ use joiner_sim::{Action, CloudFaults, NodeFaults, Sabotage, Scenario};
 use joiner_testkit::*;
 use serde_json::json;
 
-use crate::{apply, play, scale, scenario, settles};
+use crate::{apply, crash, edit_all, play, scale, scenario, settles};
 
 fn patterns(all: &[&str]) -> Vec<String> {
     all.iter().map(ToString::to_string).collect()
@@ -262,4 +262,19 @@ fn a_pod_whose_node_went_while_its_replacement_repelled_it_gets_another_node() {
     let timeline = vec![(100, Action::Nodes(tainted)), (100, Action::NewImage), (110, Action::DeleteNode)];
     let run = play(scenario(&[pool, deployment("web", 1, "1", "1Gi")], timeline, 1500));
     assert_eq!(run.end().running_pods, 1);
+}
+
+#[test]
+fn a_launch_that_a_slow_clock_has_dated_leaves_no_orphan() {
+    let launched = json!({"type": "Launched", "status": "True", "lastTransitionTime": "2026-01-05T00:01:20Z"});
+    let edit = json!({"metadata": {"deletionTimestamp": "2026-01-05T00:03:25Z"}, "status": {"conditions": [launched]}});
+    let timeline = vec![
+        (0, Action::Cloud(CloudFaults { invisible_for: Duration::from_secs(120), ..CloudFaults::default() })),
+        (200, scale("web", 1)),
+        (203, scale("web", 0)),
+        (205, edit_all(Kind::NodeClaim, edit)),
+        (215, crash(1)),
+    ];
+    let run = settles(&[general_pool(&[]), deployment("web", 0, "1", "1Gi")], timeline, 900);
+    assert_eq!((run.0.figures.launches, run.has_event("Orphaned")), (1, false));
 }

@@ -19,6 +19,7 @@ pub struct Terminations {
 }
 
 struct Followed {
+    since: Time,
     must_terminate: bool,
     state: Option<InstanceState>,
     /// When the request that gave `state` was sent.
@@ -42,6 +43,10 @@ impl Terminations {
             Some(InstanceState::Unlisted) => followed.unlisted_reads >= 2 && followed.read_at >= missing_until,
             _ => false,
         })
+    }
+
+    pub fn followed_since(&self, provider_id: &str) -> Option<Time> {
+        self.by_provider_id.get(provider_id).map(|followed| followed.since)
     }
 
     pub fn is_unlisted(&self, provider_id: &str) -> bool {
@@ -80,6 +85,7 @@ impl Terminations {
 
     pub fn follow(&mut self, provider_id: &str, must_terminate: bool, now: Time) {
         let followed = self.by_provider_id.entry(provider_id.into()).or_insert(Followed {
+            since: now,
             must_terminate,
             state: None,
             read_at: now,
