@@ -42,7 +42,8 @@ pub struct Rollout {
     pub boot: String,
     /// When the youngest claim from before the rollout was created, by the API server's clock.
     pub after: Time,
-    /// The same for the first of several rollouts that cut each other short. Younger nodes may be as bad as the new ones.
+    /// Nodes that are younger than this may be as bad as the new ones. They come from a rollout that was cut short, or have
+    /// an image that none has tried.
     pub sound_until: Time,
     /// The percentages refer to this many nodes.
     pub pool_size: usize,

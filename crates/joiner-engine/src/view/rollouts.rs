@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_api::{NodeClaim, NodePool, keys};
+use joiner_api::{NodeClaim, NodePool, Time, keys};
 use joiner_model::Key;
 
 use crate::blocker::Blocker;
@@ -41,7 +41,11 @@ impl<'a> RolloutNodes<'a> {
 
     /// The old claims that are a measure for the new ones, since no unfinished rollout has launched them.
     pub fn sound_old_in(&self, rollout: &Rollout) -> Vec<&'a Arc<NodeClaim>> {
-        self.old.iter().copied().filter(|claim| claim.metadata.created() <= rollout.sound_until).collect()
+        self.old_until(rollout.sound_until)
+    }
+
+    pub fn old_until(&self, created_by: Time) -> Vec<&'a Arc<NodeClaim>> {
+        self.old.iter().copied().filter(|claim| claim.metadata.created() <= created_by).collect()
     }
 
     /// The old claims that are staying, and those that would if their commands were called off.

@@ -1,6 +1,7 @@
 //! A pool that asks for drift in stages takes a bad image no further than its canary.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use joiner_api::aws::AWS;
 use joiner_api::{NodeClaim, NodePool, Time};
@@ -28,7 +29,7 @@ struct Change {
     resume: Option<String>,
     /// Whether the user has told the rollout to go on all the same.
     is_resumed: bool,
-    /// Whether nodes had a bad image before any rollout was stored. Those then pass for a sound measure.
+    /// Whether every node had a bad image before any rollout was stored, so that none shows what works.
     follows_unrecorded_change: bool,
     /// The nodes that a command had taken before the change.
     taken_before: BTreeSet<String>,
@@ -52,9 +53,9 @@ fn is_in_service(world: &World, claim_name: &str) -> bool {
 
 fn has_unrecorded_bad_image(world: &World, pool: &NodePool) -> bool {
     let record = pool.metadata.annotation(names::ROLLOUT_STATE).and_then(|text| text.parse::<Value>().ok());
-    let mut own = world.store.claims().filter(|claim| claim.pool() == pool.metadata.name);
-    record.is_none_or(|record| record["rollout"].is_null())
-        && own.any(|claim| ImageFault::of(&claim.status.image_id).is_some())
+    let own = || world.store.claims().filter(|claim| claim.pool() == pool.metadata.name && claim.is_launched());
+    let is_bad = |claim: &Arc<NodeClaim>| ImageFault::of(&claim.status.image_id).is_some();
+    record.is_none_or(|record| record["rollout"].is_null()) && own().any(is_bad) && own().all(is_bad)
 }
 
 impl Rollouts {

@@ -331,3 +331,14 @@ fn a_rebalance_takes_no_bad_image_past_the_canary_while_the_class_is_impaired() 
     assert!(run.said("class is impaired") && run.said("raised risk"));
     assert_eq!(run.0.figures.pods_on_bad_image, 0);
 }
+
+#[test]
+fn old_nodes_that_have_the_untried_image_already_are_no_measure_for_the_canary() {
+    let frozen = plain_pool().with("/spec/disruption/budgets", json!([{"nodes": "0"}]));
+    let edited = quick_pool()
+        .with("/spec/template/metadata/labels/tier", "web")
+        .with("/spec/disruption/budgets", json!([{"nodes": "100%"}]));
+    let timeline = vec![(300, CRASHING), (600, scale("web", 12)), (1200, apply(&edited))];
+    let run = play(scenario(&[frozen, web(4)], timeline, 3000));
+    assert_eq!((run.rollout_reason(), run.bad_nodes()), ("WorkloadsNotReady", 9));
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use joiner_api::NodeClaim;
+use joiner_api::{NodeClaim, Time};
 
 use super::facts::StagedPool;
 use super::health::broken_workloads;
@@ -20,8 +20,10 @@ impl StagedPool<'_> {
         let before = before.filter(|before| before.phase != Phase::Finishing || *step == Step::Stay);
         next.rollout = match (step, before) {
             (Step::MarkGood | Step::Complete | Step::End, _) => None,
-            (Step::Begin, before) => Some(self.begun(revision, before)),
-            (Step::RollBack, before) => Some(Rollout { phase: Phase::RollingBack, ..self.begun(revision, before) }),
+            (Step::Begin, before) => Some(self.begun(revision, before, record)),
+            (Step::RollBack, before) => {
+                Some(Rollout { phase: Phase::RollingBack, ..self.begun(revision, before, record) })
+            }
             (step, before) => before.map(|rollout| self.advanced(step, rollout, revision)),
         };
         if matches!(step, Step::MarkGood | Step::Finish | Step::Complete) {
@@ -37,7 +39,7 @@ impl StagedPool<'_> {
     }
 
     /// What an unfinished rollout has learned still holds, and only it knows what was Ready before its nodes came.
-    pub fn begun(&self, revision: &str, before: Option<Rollout>) -> Rollout {
+    fn begun(&self, revision: &str, before: Option<Rollout>, record: &RolloutRecord) -> Rollout {
         let is_of_class = |claim: &&Arc<NodeClaim>| class_name(claim) == self.pool.class_ref().name && !is_draft(claim);
         let own = self.view.cluster.claims_in(&self.pool.metadata.name).filter(|claim| !is_draft(claim));
         let claims = own.chain(self.view.cluster.claims().values().filter(is_of_class));
@@ -45,7 +47,11 @@ impl StagedPool<'_> {
         let after = claims.map(|claim| claim.metadata.created()).max().unwrap_or_default();
         let (sound_until, broken, moved, mut suspects) = match before {
             Some(before) => (before.sound_until, before.broken, before.moved, before.suspects),
-            None => (after, broken_workloads(&self.nodes.old, self.view), BTreeSet::new(), BTreeSet::new()),
+            None => {
+                let sound_until = self.last_launch_of_earlier_image(record).unwrap_or(after);
+                let broken = broken_workloads(&self.nodes.old_until(sound_until), self.view);
+                (sound_until, broken, BTreeSet::new(), BTreeSet::new())
+            }
         };
         suspects.retain(|name| self.nodes.old.iter().any(|claim| claim.metadata.name == *name));
         Rollout {
@@ -62,6 +68,17 @@ impl StagedPool<'_> {
             moved,
             suspects,
         }
+    }
+
+    /// Some old nodes may have the class's present images already, although no rollout has tried those. They are no measure
+    /// for the new ones. Returns when the youngest old claim with another image was created.
+    fn last_launch_of_earlier_image(&self, record: &RolloutRecord) -> Option<Time> {
+        let class = self.view.usable_class(&self.pool.class_ref().name).ok()?.resolved;
+        if record.last_good.as_ref().is_some_and(|good| good.images == class.image_choice) {
+            return None;
+        }
+        let earlier = self.nodes.old.iter().filter(|claim| !class.images.contains(&claim.status.image_id));
+        earlier.map(|claim| claim.metadata.created()).max()
     }
 
     fn replacing(&self, nodes: usize) -> Phase {
