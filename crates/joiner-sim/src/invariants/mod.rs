@@ -209,7 +209,13 @@ impl Checker {
     pub fn see_eviction(&mut self, world: &World, pod: &Pod) {
         let node = pod.node.as_deref().and_then(|name| world.store.node(&name.into()));
         let drain_began = node.and_then(|node| node.metadata.deletion_timestamp).unwrap_or(world.store.now);
-        if world.store.now > drain_began + LONG_DRAIN && rest::has_sibling_on_bad_image(world, pod) {
+        // The last pod on a bad image holds up the next eviction until its successor has a node and runs.
+        let successor_time = world.scenario.longest_boot() + Duration::from_secs(60);
+        let follows_late_eviction =
+            self.ledger.late_evictions.last().is_some_and(|at| world.store.now < *at + successor_time);
+        if world.store.now > drain_began + LONG_DRAIN
+            && (rest::has_sibling_on_bad_image(world, pod) || follows_late_eviction)
+        {
             self.ledger.late_evictions.push(world.store.now);
         } else if !pod.belongs_to_node() {
             // A node with only DaemonSets' pods counts by its launch, which a lasting fault may excuse.

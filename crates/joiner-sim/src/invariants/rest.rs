@@ -139,7 +139,8 @@ impl Inspection<'_> {
             has_drifted && probes.iter().any(|probe| own.horizon < *probe + second && *probe < own.horizon + second)
         };
         let is_for_late_eviction = |launch: &Launch| {
-            self.ledger.late_evictions.iter().any(|at| (*at..*at + SUCCESSOR_LAUNCHED_WITHIN).contains(&launch.at))
+            let mut evictions = self.ledger.late_evictions.iter();
+            evictions.any(|at| (*at - SUCCESSOR_LAUNCHED_WITHIN..*at + SUCCESSOR_LAUNCHED_WITHIN).contains(&launch.at))
         };
         let sound = self
             .ledger
