@@ -2,11 +2,13 @@
 //! for that through `actions::instances`.
 
 use joiner_api::Time;
+use joiner_model::Kind;
 
 use crate::cloud::{CloudCall, CloudReply, CloudResult, InstanceQuery, InstanceState};
 use crate::outbox::Outbox;
-use crate::outbox::pending::CloudPending;
+use crate::outbox::pending::{CloudPending, KubePending};
 use crate::outbox::queue::Task;
+use crate::protocol::KubeCall;
 use crate::report::{Report, count};
 use crate::state::State;
 use crate::view::View;
@@ -21,7 +23,7 @@ impl InstanceController {
         if self.is_asking {
             return;
         }
-        state.in_flight.terminations.end_pursuit_of_orphans(&state.cluster);
+        state.in_flight.terminations.spare_orphans(&state.cluster);
         let queries = state.in_flight.terminations.take_due_reads(state.now);
         if let Some(when) = state.in_flight.terminations.next_read() {
             out.enqueue_at(when, Task::ReadInstances);
@@ -50,6 +52,7 @@ impl InstanceController {
                 for (provider_id, reason) in refusals {
                     report_refusal(&provider_id, &reason, state.view(), out);
                 }
+                confirm_that_orphans_have_no_node(&states, state.view(), out);
                 for (provider_id, instance_state) in states {
                     let is_followed = state.in_flight.terminations.note_state(&provider_id, instance_state, asked_at);
                     if is_followed && instance_state == InstanceState::Foreign {
@@ -77,6 +80,20 @@ impl InstanceController {
                 out.enqueue(Task::node(node));
             }
         }
+    }
+}
+
+/// An instance that shows up after its claim has gone may have a node that the watch has yet to show. Garbage collection
+/// terminates it if the API server lists none.
+fn confirm_that_orphans_have_no_node(states: &[(String, InstanceState)], view: View, out: &mut Outbox) {
+    let has_shown_up = |(id, state): &&(String, InstanceState)| {
+        *state == InstanceState::Running
+            && view.in_flight.terminations.is_pursued(id)
+            && view.cluster.claims_with(id).next().is_none()
+    };
+    let orphans: Vec<String> = states.iter().filter(has_shown_up).map(|(id, _)| id.clone()).collect();
+    if !orphans.is_empty() {
+        out.ask_kube(KubeCall::List { kind: Kind::Node, node: None }, KubePending::NodesForOrphans(orphans));
     }
 }
 

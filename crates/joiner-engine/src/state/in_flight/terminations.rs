@@ -53,7 +53,7 @@ impl Terminations {
         self.by_provider_id.get(provider_id).is_some_and(|followed| followed.state == Some(InstanceState::Unlisted))
     }
 
-    /// Keeps asking for an unlisted instance to be terminated until then, even if no claim or node waits for it.
+    /// Keeps asking for an unlisted instance until then, even if no claim or node waits for it.
     pub fn pursue(&mut self, provider_id: &str, until: Time) {
         if let Some(followed) = self.by_provider_id.get_mut(provider_id) {
             followed.pursued_until = until;
@@ -65,11 +65,15 @@ impl Terminations {
         followed.is_some_and(|followed| followed.read_at < followed.pursued_until) && self.is_unlisted(provider_id)
     }
 
-    /// An instance that joins after its claim has gone may get pods, so it is left to garbage collection, which drains it.
-    pub fn end_pursuit_of_orphans(&mut self, cluster: &Cluster) {
+    /// An instance may join and get pods after its claim has gone. So it is only looked for from then on, and once it has
+    /// a node it is left to garbage collection, which drains it.
+    pub fn spare_orphans(&mut self, cluster: &Cluster) {
         self.by_provider_id.retain(|id, followed| {
-            let is_orphan = || cluster.claims_with(id).next().is_none() && cluster.nodes_with(id).next().is_some();
-            followed.read_at >= followed.pursued_until || !is_orphan()
+            if followed.read_at >= followed.pursued_until || cluster.claims_with(id).next().is_some() {
+                return true;
+            }
+            followed.must_terminate &= followed.state != Some(InstanceState::Unlisted);
+            cluster.nodes_with(id).next().is_none()
         });
     }
 
