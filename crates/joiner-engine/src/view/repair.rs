@@ -50,12 +50,22 @@ impl View<'_> {
         faults.into_iter().min_by_key(|fault| (fault.due().max(self.now), fault.is_cleared_by_reboot, fault.due()))
     }
 
-    /// A pod that asks for surge must have its successor first, which only the drain of a replaced node sees to.
     pub fn is_rebooted_for(&self, claim: &NodeClaim, fault: &Fault) -> bool {
         self.settings.repair.as_ref().is_some_and(|policy| policy.may_reboot)
             && fault.is_cleared_by_reboot
             && recent_reboots(claim, self.now).len() < MAX_REBOOTS
-            && self.cluster.pods_on(&claim.status.node_name).all(|pod| pod.surge == Surge::Off)
+            && !self.has_surging_pod(claim)
+    }
+
+    /// Such a pod must have its successor first, which only the drain of a replaced node sees to.
+    fn has_surging_pod(&self, claim: &NodeClaim) -> bool {
+        self.cluster.pods_on(&claim.status.node_name).any(|pod| pod.surge != Surge::Off)
+    }
+
+    /// Why a reboot that has been asked for must not go on. The watch may have been late to show a pod.
+    pub fn reboot_blocker(&self, claim: &NodeClaim) -> Option<String> {
+        self.own_repair_blocker(claim)
+            .or_else(|| self.has_surging_pod(claim).then(|| "one of its pods asks for surge".into()))
     }
 
     pub fn is_rebooting(&self, claim: &NodeClaim) -> bool {

@@ -56,7 +56,7 @@ impl RebootController {
         let facts = RebootFacts {
             since,
             is_issued: condition.reason == ISSUED,
-            is_blocked: node.is_none() || view.own_repair_blocker(&claim).is_some(),
+            is_blocked: node.is_none() || view.reboot_blocker(&claim).is_some(),
             is_tainted: node.is_some_and(|node| node.taints.contains(&names::rebooting_taint())),
             has_pods: pods_to_evict(&claim, view).next().is_some(),
             drain_deadline: grace.map_or(Time::NEVER, |grace| since + grace),
@@ -124,7 +124,7 @@ fn cancel(claim: &NodeClaim, requested: Time, view: View, out: &mut Outbox) {
     let mut reboots = recent_reboots(claim, view.now);
     reboots.retain(|at| *at != requested);
     if !out.save_claim(claim, &with_reboots(claim, &reboots), Vec::new()) {
-        let why = view.own_repair_blocker(claim).unwrap_or("its node is gone".into());
+        let why = view.reboot_blocker(claim).unwrap_or("its node is gone".into());
         set_condition(claim, (Status::False, "RebootCancelled", &why), view.now, Vec::new(), out);
     }
 }

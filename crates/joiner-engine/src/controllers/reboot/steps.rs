@@ -38,7 +38,7 @@ pub struct RebootFacts {
     /// When the reboot was requested, or when it was issued if it has been.
     pub since: Time,
     pub is_issued: bool,
-    /// Whether something keeps the node from any repair now.
+    /// Whether something keeps the node from being rebooted now.
     pub is_blocked: bool,
     pub is_tainted: bool,
     pub has_pods: bool,
