@@ -174,6 +174,8 @@ pub enum SolverPending {
 pub struct SearchRequest {
     pub epoch: PlanEpoch,
     pub began: Time,
+    /// The count of room changes when it began.
+    pub room_changes: u64,
     /// The claim of each candidate.
     pub claims: Vec<Key>,
     /// The empty claims that must wait before they go. They took no part in the search.

@@ -66,7 +66,7 @@ impl DisruptionController {
             (proposal.due.is_empty() && !self.deferral.must_search_again()).then_some(request.digest);
         self.planned_moves =
             proposal.planned_moves.iter().map(|set| set.iter().map(|index| claims[*index].clone()).collect()).collect();
-        self.start_moves(&input, claims, &proposal.moves, DisruptionReason::Drifted, state, out);
+        self.start_moves(&input, &request, &proposal.moves, DisruptionReason::Drifted, state, out);
         if proposal.due.is_empty() {
             report_staying_nodes(&input, claims, state.view(), out);
         }
@@ -81,13 +81,14 @@ impl DisruptionController {
     pub(super) fn start_moves(
         &mut self,
         input: &ConsolidationInput,
-        claims: &[Key],
+        request: &SearchRequest,
         moves: &[Move],
         urgent: DisruptionReason,
         state: &mut State,
         out: &mut Outbox,
     ) {
-        let view = state.view();
+        let (claims, view) = (&request.claims, state.view());
+        let has_room_changed = view.in_flight.removals.room_changes() != request.room_changes;
         let mut budgets: BTreeMap<String, BudgetStatus> =
             view.cluster.pools().iter().map(|(name, pool)| (name.to_string(), view.budget_status(pool))).collect();
         for found in moves {
@@ -113,6 +114,10 @@ impl DisruptionController {
             let replacements = draft_replacements(&input.snapshot, found, nodes[0].reason, state, out);
             let destinations = found.destinations.iter().map(|host| input.snapshot.hosts[*host].name.clone()).collect();
             self.start_command(&nodes, replacements, destinations, found.saving, state, out);
+        }
+        // To these commands, a change during the search must count as one that came after they began.
+        if has_room_changed {
+            state.in_flight.removals.note_room_change();
         }
     }
 

@@ -80,7 +80,7 @@ impl DisruptionController {
     pub fn on_repair_proposal(&mut self, request: &SearchRequest, answer: Answer, state: &mut State, out: &mut Outbox) {
         out.next_round_at_once(state.view());
         let Some((input, proposal)) = self.end_search(request, answer, state.view(), out) else { return };
-        self.start_moves(&input, &request.claims, &proposal.moves, DisruptionReason::Unhealthy, state, out);
+        self.start_moves(&input, request, &proposal.moves, DisruptionReason::Unhealthy, state, out);
         let view = state.view();
         for key in request.claims.iter().filter(|key| !view.in_flight.removals.is_removing(key.name())) {
             self.repairs_rest_until.insert(key.clone(), view.now + REST_WITHOUT_ROOM);

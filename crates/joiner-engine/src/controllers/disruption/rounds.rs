@@ -153,6 +153,7 @@ impl DisruptionController {
         let request = SearchRequest {
             epoch: view.plan_epoch(),
             began: view.now,
+            room_changes: view.in_flight.removals.room_changes(),
             claims: search.claims,
             empty: BTreeSet::new(),
             digest: 0,
