@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_api::{DisruptionReason, NodePool};
+use joiner_api::{DisruptionReason, NodeClaim, NodePool};
 use joiner_model::{Key, Pod, Snapshot};
 use joiner_solver::{Allowance, Candidate, ConsolidationInput};
 
@@ -86,6 +86,11 @@ impl View<'_> {
         for expected in self.expected_growth() {
             snapshot.pods.extend(std::iter::repeat_n(expected.pod, expected.count));
         }
+        for pool in &mut snapshot.pools {
+            if let Some(mix) = &mut pool.mix {
+                mix.on_demand -= self.unused_on_demand_cpu(&pool.name);
+            }
+        }
         for host in &mut snapshot.hosts {
             let claim = self.claim_of_host(&host.name);
             host.closed |= claim.is_some_and(|claim| {
@@ -101,6 +106,17 @@ impl View<'_> {
             }
         }
         snapshot
+    }
+
+    /// A node with no pods is about to go, so a move to spot that counted on it would soon be undone.
+    fn unused_on_demand_cpu(&self, pool: &str) -> i64 {
+        let is_unused = |claim: &&Arc<NodeClaim>| {
+            !self.cluster.has_workload_on(&claim.status.node_name)
+                && !self.in_flight.assignments.has_pods_for(&(&claim.metadata).into())
+                && self.units_on(claim).next().is_none()
+        };
+        let unused = self.staying_claims(pool).filter(is_unused).map(|claim| self.footprint(claim));
+        unused.filter(|footprint| !footprint.is_spot).map(|footprint| footprint.capacity.cpu).sum()
     }
 
     /// While some node is at its full price, it is better emptied into one that is paid for than the other way round.

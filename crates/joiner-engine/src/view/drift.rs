@@ -153,7 +153,8 @@ impl View<'_> {
             let footprint = self.footprint(claim);
             if footprint.is_spot && !self.cluster.pods_on(&claim.status.node_name).any(|pod| self.is_tied_to_spot(pod))
             {
-                by_size.insert((self.is_kept_by_user(claim), footprint.capacity.cpu, Key::from(&claim.metadata)));
+                let is_kept = self.is_kept_by_user(claim) || self.settled_node(claim).is_err();
+                by_size.insert((is_kept, footprint.capacity.cpu, Key::from(&claim.metadata)));
             }
         }
         let mut chosen = Vec::new();
