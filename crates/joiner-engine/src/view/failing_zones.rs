@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use joiner_api::{NodeClaim, Requirement, keys};
+use joiner_api::{NodeClaim, Operator, Requirement, keys};
 use joiner_model::{Host, PlannedNode, Pod, Pool, Snapshot};
 
 use crate::objects::pods::spreads_widely;
@@ -126,6 +126,26 @@ impl<'a> View<'a> {
         let mut claims = self.doubtful_claims();
         claims.retain(|claim| !self.in_flight.removals.is_replacement(&(&claim.metadata).into()));
         self.discount(claims, snapshot);
+        self.close_absent_zones_to_units(snapshot);
+    }
+
+    /// The scheduler spreads pods only over the zones that have a node. A plan that counted an unproven zone as well would
+    /// take the units off nodes that work, each time that it tried the zone.
+    fn close_absent_zones_to_units(&self, snapshot: &mut Snapshot) {
+        let units = || self.in_flight.buffers.units();
+        let names_zone = |unit: &Arc<Pod>| unit.spec.nodes.terms.iter().flatten().any(|test| test.key == keys::ZONE);
+        let has_node =
+            |zone: &String| self.cluster.nodes().values().any(|node| node.metadata.label(keys::ZONE) == Some(zone));
+        let absent: Vec<&String> = snapshot.unproven_zones.iter().filter(|zone| !has_node(zone)).collect();
+        if absent.is_empty() || !units().any(|unit| spreads_widely(unit)) || units().any(names_zone) {
+            return;
+        }
+        for pool in &mut snapshot.pools {
+            let in_absent_zones = pool.catalog.passing(&Requirement::new(keys::ZONE, Operator::In, absent.clone()));
+            if !pool.available.is_subset(&in_absent_zones) {
+                pool.available.difference_with(&in_absent_zones);
+            }
+        }
     }
 
     fn discount(&self, claims: Vec<&Arc<NodeClaim>>, snapshot: &mut Snapshot) {
