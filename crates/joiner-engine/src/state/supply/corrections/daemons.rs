@@ -20,6 +20,9 @@ const REFRESH_PERIOD: Duration = minutes(30);
 /// A node of this age has had the time to get its labels and its static pods.
 const SETTLING_TIME: Duration = minutes(5);
 
+/// Once this many instance types have the pods, it is their launch time that sets the other nodes apart, not their type.
+const TYPES_THAT_SHOW_A_CHANGE: usize = 3;
+
 /// The evidence for pods that the pool's nodes were not expected to have.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -36,6 +39,9 @@ struct Unforeseen {
     /// The two newest nodes that had them, the older first. They are not stored, or each launch would cost a write.
     #[serde(skip)]
     newest: Vec<Sighting>,
+    /// When the oldest node that had them was launched.
+    #[serde(skip)]
+    first_launch: Option<Time>,
 }
 
 struct Sighting {
@@ -88,6 +94,7 @@ impl Unforeseen {
             }
             self.seen_on.insert(witness.instance_type());
             let launched = witness.claim.metadata.created();
+            self.first_launch = Some(self.first_launch.map_or(launched, |first| first.min(launched)));
             self.newest.retain(|known| known.node != *node);
             self.newest.push(Sighting { launched, node: node.clone(), requests: requests.clone() });
             self.newest.sort_by(|a, b| (a.launched, &a.node).cmp(&(b.launched, &b.node)));
@@ -95,8 +102,11 @@ impl Unforeseen {
         }
         // A node may be from before whatever brings the pods, so it cannot outweigh two later ones.
         let confirmed = if let [older, _] = &self.newest[..] { older.launched } else { Time::default() };
-        let is_outweighed =
-            |each: &Witness| each.claim.metadata.created() < confirmed && self.seen_on.contains(&each.instance_type());
+        let changed = self.first_launch.filter(|_| self.seen_on.len() >= TYPES_THAT_SHOW_A_CHANGE).unwrap_or_default();
+        let is_outweighed = |each: &Witness| {
+            let launched = each.claim.metadata.created();
+            launched < changed || launched < confirmed && self.seen_on.contains(&each.instance_type())
+        };
         let absent = without.iter().filter(|each| each.is_settled && !is_outweighed(each));
         self.absent_from = absent.map(|each| each.instance_type()).collect();
         let smallest = self.newest.iter().map(|each| &each.requests).min_by_key(|own| (own.cpu, own.memory));
