@@ -18,7 +18,8 @@ pub fn review_booking(request: &ProvisioningRequest, state: &mut State, out: &mu
         end_booking(&key, state, out);
         return Ok(());
     }
-    state.in_flight.bookings.entry(&key, &request.metadata.uid, Attempts::of(request).current);
+    let booking = state.in_flight.bookings.entry(&key, &request.metadata.uid, Attempts::of(request).current);
+    booking.note_bound_pods(state.cluster.consumers_of(&key).filter(|pod| pod.node.is_some()));
     let view = state.view();
     // A request with a mistake may have any number of pods.
     let awaited = if Parameters::of(request).is_ok() { view.awaited_pods(request) } else { Ok(Vec::new()) };

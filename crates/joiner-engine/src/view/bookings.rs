@@ -146,7 +146,11 @@ impl<'a> View<'a> {
     fn bookable_host(&self, name: &str) -> Option<Host> {
         match self.cluster.claims().get(name) {
             Some(claim) => self.host_of_claim(claim),
-            None => self.cluster.node_named(name).map(|node| self.host_of_node(node)),
+            // A node that has since turned out to be a claim's must not have its room booked under both names.
+            None => {
+                let node = self.cluster.node_named(name).filter(|node| self.cluster.claim_of(node).is_none());
+                node.map(|node| self.host_of_node(node))
+            }
         }
     }
 

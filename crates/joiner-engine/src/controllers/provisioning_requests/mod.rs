@@ -130,6 +130,7 @@ fn gather_facts(
             && !claim.status.conditions.is_true("InstanceTerminating")
     };
     let all_pods: i64 = request.spec.pod_sets.iter().map(|set| i64::from(set.count)).sum();
+    let has_waiting_pod = view.cluster.consumers_of(&key).any(|pod| pod.node.is_none());
     let bound_pods = view.cluster.consumers_of(&key).filter(|pod| pod.node.is_some()).count();
     Facts {
         stage: RequestStage::of(request),
@@ -145,7 +146,7 @@ fn gather_facts(
         are_nodes_unfit: 2 * claims_without_pods(request, booking, view).len() > view.claims_of_attempt(request).len(),
         may_node_recover: may_node_recover(booking, view.now),
         is_giving_back: view.cluster.claims_for(&key).any(is_stopping),
-        is_consumed: bound_pods as i64 >= all_pods,
+        is_consumed: bound_pods as i64 >= all_pods || !has_waiting_pod && booking.bound_pod_count() as i64 >= all_pods,
     }
 }
 

@@ -1,7 +1,7 @@
 //! Holds the room that is booked for each ProvisioningRequest. Every snapshot counts that room as taken.
 //! `actions::bookings` keeps it current, and a new process works it out again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_api::Time;
@@ -36,6 +36,8 @@ pub struct Booking {
     /// Since when each of the attempt's nodes has been unable to take its pods, by the name of its claim.
     unfit_since: BTreeMap<String, Time>,
     template_missing_since: Option<Time>,
+    /// The UIDs of the request's pods that have been seen on a node. Some may have finished before the last one is bound.
+    bound_pods: BTreeSet<Box<str>>,
 }
 
 impl Bookings {
@@ -100,6 +102,14 @@ impl Booking {
 
     pub fn place(&mut self, host: &str, pod_set: usize) {
         self.places.entry(host.into()).or_default().push(pod_set);
+    }
+
+    pub fn bound_pod_count(&self) -> usize {
+        self.bound_pods.len()
+    }
+
+    pub fn note_bound_pods<'a>(&mut self, pods: impl Iterator<Item = &'a Arc<Pod>>) {
+        self.bound_pods.extend(pods.map(|pod| pod.uid.clone()));
     }
 
     pub fn shortfall(&self) -> Option<&str> {
