@@ -152,6 +152,46 @@ fn a_rebalance_takes_no_old_node_out_of_turn_while_its_class_cannot_be_resolved(
     assert_seeds_pass(campaign_scenario, &[9537]);
 }
 
+#[test]
+fn an_instance_that_shows_up_after_its_claim_has_gone_is_not_terminated_under_an_unseen_node() {
+    assert_seeds_pass(campaign_scenario, &[64532]);
+}
+
+#[test]
+fn a_reboot_is_cancelled_if_the_watch_then_shows_a_pod_that_asks_for_surge() {
+    assert_seeds_pass(campaign_scenario, &[61875, 66342]);
+}
+
+#[test]
+fn a_command_checks_the_room_that_was_taken_during_its_search() {
+    assert_seeds_pass(campaign_scenario, &[67174]);
+}
+
+#[test]
+fn no_move_to_spot_counts_on_an_unused_on_demand_node() {
+    assert_seeds_pass(campaign_scenario, &[68331]);
+}
+
+#[test]
+fn a_buffer_with_a_hard_spread_keeps_its_nodes_while_a_zone_with_none_keeps_failing() {
+    assert_seeds_pass(campaign_scenario, &[83745, 84330]);
+}
+
+#[test]
+fn static_pods_that_several_types_have_got_are_expected_on_every_type() {
+    assert_seeds_pass(campaign_scenario, &[80925]);
+}
+
+#[test]
+fn a_node_that_joins_before_its_claim_is_launched_is_booked_once() {
+    assert_seeds_pass(campaign_scenario, &[83465]);
+}
+
+#[test]
+fn a_request_is_consumed_although_its_first_pods_finish_before_its_last_is_bound() {
+    assert_seeds_pass(campaign_scenario, &[85143]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {
