@@ -23,13 +23,6 @@ pub fn is_pinned(world: &World, node: &Node) -> bool {
     node.metadata.annotation(keys::DO_NOT_DISRUPT) == Some("true") || world.pods_on(node).iter().any(is_held)
 }
 
-/// Whether a pod on a node that is being drained fits this one, which is then kept for it.
-pub fn has_room_for_draining_pod(world: &World, node: &Node) -> bool {
-    let Some(host) = world.scheduler.hosts.get(node.metadata.name.as_str()) else { return false };
-    let draining = world.store.nodes().filter(|other| other.metadata.is_deleting());
-    draining.flat_map(|other| world.pods_on(other)).any(|pod| pod.is_reschedulable() && world.scheduler.fits(pod, host))
-}
-
 /// A claim that is deleted under the disruption taint goes by choice, unless it has to go anyway.
 pub fn goes_by_choice(world: &World, ledger: &Ledger, claim: &NodeClaim, node: &Node) -> bool {
     let latest_clock = world.store.now + world.scenario.faults.clock_skew;

@@ -13,7 +13,7 @@ use joiner_engine::names;
 use joiner_model::{Key, Kind, Node, Object, Phase, Pod, Resources};
 
 use super::budgets::do_others_use_up_budget;
-use super::disruption::{has_room_for_draining_pod, is_pinned};
+use super::disruption::is_pinned;
 use super::ledger::{ClaimRequest, Launch, Ledger, instance_of};
 use super::liveness::{FAILED_BOOT, could_launch_for, is_all_healthy};
 use super::{Invariant, Violation};
@@ -312,10 +312,14 @@ impl Inspection<'_> {
     /// A drain that is blocked uses up its pool's budget, and keeps a node that its pods are expected on.
     fn is_kept_by_blocked_drain(&self, claim: &NodeClaim) -> bool {
         let world = self.world;
-        world.node_of(claim).is_some_and(|node| {
-            do_others_use_up_budget(world, self.ledger, &node, DisruptionReason::Drifted)
-                || has_room_for_draining_pod(world, &node)
-        })
+        let draining = world.store.nodes().filter(|node| node.metadata.is_deleting());
+        let host = world.scheduler.hosts.get(claim.status.node_name.as_str());
+        let has_room_here =
+            |pod: &Arc<Pod>| pod.is_reschedulable() && host.is_some_and(|host| world.scheduler.fits(pod, host));
+        world
+            .node_of(claim)
+            .is_some_and(|node| do_others_use_up_budget(world, self.ledger, &node, DisruptionReason::Drifted))
+            || draining.flat_map(|node| world.pods_on(node)).any(has_room_here)
     }
 
     /// With more than one unhealthy node, the threshold may rightly stop repair.

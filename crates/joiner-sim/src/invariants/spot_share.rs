@@ -8,7 +8,7 @@ use joiner_api::{DisruptionReason, NodePool, Time, keys};
 use joiner_model::{CapacityType, Node, Pod};
 
 use super::budgets::allowance;
-use super::disruption::{has_room_for_draining_pod, is_pinned};
+use super::disruption::is_pinned;
 use super::ledger::{ClaimRequest, Counted, Ledger};
 use super::limits::{Bound, staying};
 use super::liveness::is_all_healthy;
@@ -67,11 +67,7 @@ fn needs_spot(pod: &Pod) -> bool {
 /// Whether the user's settings and the cloud let some spot node of the pool be replaced.
 fn can_be_corrected(world: &World, ledger: &Ledger, pool: &NodePool, own: &[&Counted]) -> bool {
     let config = ledger.configs.current();
-    let is_movable = |node: &Node| {
-        !is_pinned(world, node)
-            && !has_room_for_draining_pod(world, node)
-            && !world.pods_on(node).iter().any(|pod| needs_spot(pod))
-    };
+    let is_movable = |node: &Node| !is_pinned(world, node) && !world.pods_on(node).iter().any(|pod| needs_spot(pod));
     let leaving =
         world.store.claims().filter(|claim| claim.pool() == pool.metadata.name && claim.metadata.is_deleting());
     !config.is_paused
