@@ -146,7 +146,9 @@ impl Limits {
                 continue;
             }
             let used = bound.usage(ledger, staying(ledger, &counted, request), request.horizon);
-            if used > allowed {
+            // Two leaders may have exceeded the bound while this request waited. That overshoot has its own time limit.
+            let predates_overshoot = self.overshoots.get(&bound).is_some_and(|known| request.horizon < known.horizon);
+            if used > allowed && !predates_overshoot {
                 found.push(bound.violation(world, used, allowed, "after a launch that replaces nothing"));
             }
             let overshoot = Overshoot { began: now, horizon: request.horizon, last_excused: now, is_reported: false };
