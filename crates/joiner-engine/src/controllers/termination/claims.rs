@@ -70,7 +70,7 @@ impl TerminationController {
                 .iter()
                 .any(|node| !node.metadata.is_deleting() || node.metadata.has_finalizer(keys::FINALIZER)),
             may_have_unseen_node: claim.is_launched()
-                && view.cluster.nodes_with(provider_id).next().is_none()
+                && view.cluster.nodes_with(provider_id).all(|node| has_unregistered_taint(node))
                 && !claim.status.conditions.is_true("InstanceTerminating")
                 && !self.node_check.confirms_absence(provider_id, view.now),
             has_instance: has_own_instance(claim, view) && !view.is_instance_gone(provider_id, Some(claim)),

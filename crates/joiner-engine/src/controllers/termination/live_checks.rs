@@ -2,11 +2,13 @@
 //! instance only after such a read.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::Time;
-use joiner_model::{Key, Kind, Object, Phase};
+use joiner_model::{Key, Kind, Node, Object, Phase};
 
+use crate::objects::nodes::has_unregistered_taint;
 use crate::outbox::Outbox;
 use crate::outbox::pending::KubePending;
 use crate::outbox::queue::Task;
@@ -71,13 +73,14 @@ impl LivePodChecks {
     }
 }
 
-/// Reads all nodes, before an instance is terminated without a drain. Pods can land on a node as soon as it joins.
+/// Reads all nodes, before an instance is terminated without a drain. Pods can land on a node as soon as it joins, or as
+/// soon as another leader has registered it.
 #[derive(Default)]
 pub struct LiveNodeCheck {
     is_asking: bool,
     /// Until when the last answer stands, and no other read is made.
     next_read: Time,
-    /// The provider IDs of the nodes that the watch had not shown. It is `None` if the read failed.
+    /// The provider IDs of the nodes that the watch had not shown, or not as open. It is `None` if the read failed.
     unseen: Option<BTreeSet<String>>,
     /// The claims that wait for the answer.
     waiting: BTreeSet<Key>,
@@ -102,7 +105,9 @@ impl LiveNodeCheck {
     pub fn on_reply(&mut self, reply: &KubeReply, view: View, out: &mut Outbox) {
         let unseen_id = |(key, object): &(Key, Object)| {
             let id = object.provider_id()?;
-            view.cluster.nodes().get(key).is_none_or(|known| known.provider_id != id).then(|| id.to_owned())
+            let is_open = !matches!(object, Object::Node(node) if has_unregistered_taint(node));
+            let is_outdated = |known: &Arc<Node>| known.provider_id != id || is_open && has_unregistered_taint(known);
+            view.cluster.nodes().get(key).is_none_or(is_outdated).then(|| id.to_owned())
         };
         self.unseen = match reply {
             KubeReply::Done(nodes) => Some(nodes.iter().filter_map(unseen_id).collect()),

@@ -82,7 +82,7 @@ pub struct ClaimFacts {
     pub missing_deadline: Option<Time>,
     /// Whether a node that pods could be on is still there.
     pub has_nodes_to_drain: bool,
-    /// Whether its instance may have joined with a node that the watch has not shown.
+    /// Whether its instance may have a node that is open to pods, although the watch has not shown that.
     pub may_have_unseen_node: bool,
     /// Whether it has an instance of its own that is not known to be gone.
     pub has_instance: bool,
