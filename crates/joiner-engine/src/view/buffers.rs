@@ -6,6 +6,7 @@ use std::sync::Arc;
 use joiner_api::{BufferSpec, NodeClaim, ScalableRef};
 use joiner_model::{Key, Owner, Phase, Pod, PodTemplate, Resources, Snapshot};
 
+use crate::names;
 use crate::report::Problem;
 use crate::state::in_flight::buffers::Resolution;
 use crate::view::View;
@@ -90,6 +91,10 @@ impl<'a> View<'a> {
         self.discount_failing_zones_for_units(&mut snapshot);
         for host in &mut snapshot.hosts {
             self.overlook_new_taints(host);
+            // The node of a command that has been called off is about to lose this taint.
+            if self.claim_of_host(&host.name).is_some() {
+                host.taints.retain(|taint| *taint != names::disrupted_taint());
+            }
         }
         let kept = self.keep_units(&mut snapshot);
         snapshot.pods = self.in_flight.buffers.units().filter(|unit| !kept.contains(&unit.key)).cloned().collect();
