@@ -184,12 +184,27 @@ fn static_pods_that_several_types_have_got_are_expected_on_every_type() {
 
 #[test]
 fn a_node_that_joins_before_its_claim_is_launched_is_booked_once() {
-    assert_seeds_pass(campaign_scenario, &[83465]);
+    assert_seeds_pass(campaign_scenario, &[83465, 91982, 92003]);
 }
 
 #[test]
 fn a_request_is_consumed_although_its_first_pods_finish_before_its_last_is_bound() {
     assert_seeds_pass(campaign_scenario, &[85143]);
+}
+
+#[test]
+fn a_node_that_another_leader_has_just_registered_is_drained() {
+    assert_seeds_pass(campaign_scenario, &[88748]);
+}
+
+#[test]
+fn a_drain_that_stays_blocked_keeps_no_drifted_node() {
+    assert_seeds_pass(campaign_scenario, &[70032, 89050, 93769]);
+}
+
+#[test]
+fn a_buffer_keeps_its_room_on_a_node_whose_command_is_called_off() {
+    assert_seeds_pass(campaign_scenario, &[97662]);
 }
 
 fn print_run(scenario: Scenario) {
