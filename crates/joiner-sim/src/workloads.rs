@@ -222,6 +222,9 @@ impl World {
             self.store.put_pod(running);
             self.advertise_devices(&pod);
             self.time_job(&pod);
+        } else if self.store.pod(key).is_some_and(|pod| *pod.uid == *uid && pod.deleted.is_none()) {
+            // The kubelet starts the pod if its machine comes back, as from a reboot.
+            self.after(Duration::from_secs(10), Event::PodStarts(key.clone(), uid.into()));
         }
     }
 
