@@ -25,6 +25,7 @@ use crate::world::World;
 
 const HELD_UNTIL: &str = "joiner.dev/held-until";
 const DUE_TO_GO: &str = "joiner.dev/due-to-go";
+const START_AFTER_BOOT: Duration = Duration::from_secs(30);
 const SUCCESSOR_LAUNCHED_WITHIN: Duration = Duration::from_secs(15);
 
 struct Inspection<'a> {
@@ -127,17 +128,21 @@ impl Inspection<'_> {
         claim.status.conditions.is_true("Drifted") && self.world.node_of(claim).is_some_and(is_kept)
     }
 
-    /// When a pod was last evicted, or a sound node launched. A drifted node that needs a replacement in a faulty zone
-    /// must be tried again now and then, so the replacements that are asked for with that one are part of the probe.
+    /// A drifted node that needs a replacement in a faulty zone must be tried again now and then, so the replacements
+    /// that are asked for with that one are part of the probe.
+    fn is_beside_probe(&self, own: &ClaimRequest) -> bool {
+        let second = Duration::from_secs(1);
+        let is_simultaneous =
+            |other: &ClaimRequest| own.horizon < other.horizon + second && other.horizon < own.horizon + second;
+        self.world.store.claims().any(|claim| claim.status.conditions.is_true("Drifted"))
+            && self.ledger.claim_requests.values().any(|other| is_simultaneous(other) && self.is_probe(other))
+    }
+
+    /// When a pod was last evicted, or a sound node launched.
     fn last_activity(&self) -> Time {
         let requests = &self.ledger.claim_requests;
-        let has_drifted = self.world.store.claims().any(|claim| claim.status.conditions.is_true("Drifted"));
-        let probes: Vec<Time> = requests.values().filter(|each| self.is_probe(each)).map(|each| each.horizon).collect();
-        let second = Duration::from_secs(1);
-        let is_beside_probe = |launch: &Launch| {
-            let Some(own) = requests.get(&launch.claim) else { return false };
-            has_drifted && probes.iter().any(|probe| own.horizon < *probe + second && *probe < own.horizon + second)
-        };
+        let is_beside_probe =
+            |launch: &Launch| requests.get(&launch.claim).is_some_and(|own| self.is_beside_probe(own));
         let is_for_late_eviction = |launch: &Launch| {
             let mut evictions = self.ledger.late_evictions.iter();
             evictions.any(|at| (*at - SUCCESSOR_LAUNCHED_WITHIN..*at + SUCCESSOR_LAUNCHED_WITHIN).contains(&launch.at))
@@ -161,7 +166,10 @@ impl Inspection<'_> {
     }
 
     fn is_probing(&self, claim: &NodeClaim) -> bool {
-        self.ledger.claim_requests.get(&claim.metadata.name).is_some_and(|request| self.is_recent_probe(request))
+        let Some(request) = self.ledger.claim_requests.get(&claim.metadata.name) else { return false };
+        let may_be_booting =
+            self.world.store.now < request.horizon + self.world.scenario.longest_boot() + START_AFTER_BOOT;
+        self.is_recent_probe(request) || may_be_booting && self.is_beside_probe(request)
     }
 
     fn check_instances(&mut self) {
