@@ -17,6 +17,8 @@ use crate::world::World;
 
 /// How long a shortfall may go without getting smaller. It covers a pool's longest rest and one replacement.
 const MAX_SHORTFALL: Duration = Duration::from_secs(25 * 60);
+/// Some moves wait for 30 minutes after a zone's last failed launch, which is longer than `MAX_SHORTFALL` alone.
+const AFTER_CLOUD_FAULT: Duration = Duration::from_secs(10 * 60);
 
 /// In millicores, how much of the spot capacity would have to be on demand.
 fn shortfall(share: f64, on_demand: i64, spot: i64) -> i64 {
@@ -72,7 +74,7 @@ fn can_be_corrected(world: &World, ledger: &Ledger, pool: &NodePool, own: &[&Cou
         world.store.claims().filter(|claim| claim.pool() == pool.metadata.name && claim.metadata.is_deleting());
     !config.is_paused
         && Bound::all_of(config, &pool.metadata.name).is_empty()
-        && is_all_healthy(config)
+        && ledger.configs.since(world.store.now - AFTER_CLOUD_FAULT).iter().all(|config| is_all_healthy(config))
         && allowance(pool, DisruptionReason::Drifted, own.len(), world.store.now) > leaving.count()
         && own.iter().any(|each| each.launch.is_spot && each.node.as_deref().is_some_and(is_movable))
 }
