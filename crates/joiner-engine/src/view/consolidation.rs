@@ -98,6 +98,9 @@ impl View<'_> {
                 let is_unhealthy = self.cluster.node_of(claim).is_some_and(|node| self.is_unhealthy(node));
                 !self.is_open(claim) || is_replacement || is_unhealthy || claim.status.conditions.is_true("Drifted")
             });
+            // A move onto such a node would save nothing, since the pods that it is kept for would get another.
+            host.closed |= self.in_flight.passes.expects_pod(&host.name.as_str().into(), self.now)
+                && !self.cluster.has_workload_on(&host.name);
             // A move counts on no volume that an existing node has yet to publish.
             host.is_new &= host.closed;
             match claim.filter(|claim| claim.is_registered()) {
