@@ -4,14 +4,17 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use joiner_api::{NodeClaim, Time};
-use joiner_model::{Key, Kind, Node, Pod};
+use joiner_model::{EvictionVerdict, Key, Kind, Node, Pod};
 
-use crate::objects::pods::is_evicted_by_drain;
+use crate::objects::pods::{is_evicted_by_drain, spreads_widely};
 use crate::time::{minutes, seconds};
 use crate::view::View;
 
 /// A pod this long past its grace period has a dead kubelet, and is not waited for.
 const STUCK_AFTER: Duration = minutes(1);
+
+/// A drain that has lasted this long is blocked, and may stay so.
+const LONG_DRAIN: Duration = minutes(10);
 
 /// A claim that is being deleted waits this long after its launch for an instance that has no Ready node to be listed.
 const UNLISTED_PATIENCE: Duration = minutes(1);
@@ -32,6 +35,20 @@ impl View<'_> {
     /// When a drain stops waiting for a pod that is being deleted.
     pub fn stuck_from(&self, pod: &Pod) -> Option<Time> {
         pod.deleted.map(|deleted| deleted + STUCK_AFTER + seconds(1))
+    }
+
+    pub fn is_in_long_drain(&self, pod: &Pod) -> bool {
+        let drain_began = self.cluster.node_of_pod(pod).and_then(|node| node.metadata.deletion_timestamp);
+        drain_began.is_some_and(|began| self.now > began + LONG_DRAIN)
+    }
+
+    /// Whether the pod's PodDisruptionBudget has long waited for a pending pod of the same hard spread. The scheduler counts
+    /// the pod in its present zone until then, which may be what lets the other one run.
+    pub(super) fn awaits_pod_of_its_spread(&self, pod: &Pod) -> bool {
+        spreads_widely(pod)
+            && self.is_in_long_drain(pod)
+            && !matches!(self.eviction_verdict(pod), EvictionVerdict::Allowed)
+            && self.cluster.pending_pods().any(|other| other.spec == pod.spec)
     }
 
     /// The node's VolumeAttachments that will detach if given time.

@@ -65,7 +65,8 @@ impl<'a> View<'a> {
 
     /// Whether a pod on a node that is going away will need room elsewhere any time soon.
     pub fn will_move(&self, pod: &Pod) -> bool {
-        let is_pinned = || pod.is_protected(self.now) || self.is_pinned_by_budget(pod);
+        let is_pinned =
+            || pod.is_protected(self.now) || self.is_pinned_by_budget(pod) || self.awaits_pod_of_its_spread(pod);
         pod.is_reschedulable() && (pod.deleted.is_some() || !is_pinned() || self.is_on_doomed_node(pod))
     }
 

@@ -15,12 +15,9 @@ use crate::report::{Report, some_of};
 use crate::state::State;
 use crate::state::cluster::Cluster;
 use crate::state::in_flight::passes::PassSummary;
-use crate::time::{minutes, seconds};
+use crate::time::seconds;
 use crate::view::View;
 use crate::view::snapshot::PlanEpoch;
-
-/// A drain may be blocked for ever, so after this long its pods keep no drifted node from being replaced.
-const LONG_DRAIN: Duration = minutes(10);
 
 /// A plan is made again if more than one in so many of the pods for its new nodes no longer wait.
 const TOLERATED_ONE_IN: usize = 20;
@@ -85,11 +82,6 @@ fn summarize(plan: &Plan) -> PassSummary {
     summary
 }
 
-fn is_in_long_drain(pod: &Pod, view: View) -> bool {
-    let drain_began = view.cluster.node_of_pod(pod).and_then(|node| node.metadata.deletion_timestamp);
-    drain_began.is_some_and(|began| view.now > began + LONG_DRAIN)
-}
-
 /// A pod is assigned to a host that is still starting. An open node is only kept from disruption until the pod is
 /// bound.
 fn expect_on_host(pod: &Pod, host: &str, state: &mut State, out: &mut Outbox) {
@@ -99,8 +91,9 @@ fn expect_on_host(pod: &Pod, host: &str, state: &mut State, out: &mut Outbox) {
         state.in_flight.passes.outdate_plans();
         return assign_pod(pod, &claim, state, out);
     }
+    // A drain may be blocked for ever, and must not keep an outdated node for that long.
     let is_drifted = view.claim_of_host(host).is_some_and(|claim| claim.status.conditions.is_true("Drifted"));
-    if !(is_drifted && is_in_long_drain(pod, view)) {
+    if !(is_drifted && view.is_in_long_drain(pod)) {
         state.in_flight.passes.expect_pod_on(host, state.now + (2 * state.settings.batch_max).max(seconds(20)));
     }
     if pod.node.is_some() {
