@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use joiner_api::{DisruptionReason, NodeClaim, NodePool};
 use joiner_model::limits::{CLUSTER_PRICE, Footprint};
-use joiner_model::{Key, Pod, Resources, limits};
+use joiner_model::{CapacityType, Key, Offering, Pod, Resources, limits};
 
 use crate::names;
 use crate::objects::claims::is_draft;
@@ -55,8 +55,10 @@ impl View<'_> {
         let catalogs = self.cluster.pools().values().filter_map(|pool| {
             self.supply.overlays.catalog(&pool.metadata.name).or_else(|| self.class_catalog(&pool.class_ref().name))
         });
+        // Reservations come and go, and raise the price of no node that a claim was planned beside.
+        let is_for_sale = |offering: &&Offering| offering.capacity_type != CapacityType::Reserved;
         let mut sums: Vec<f64> =
-            catalogs.map(|catalog| catalog.offerings.iter().map(|each| each.price).sum()).collect();
+            catalogs.map(|catalog| catalog.offerings.iter().filter(is_for_sale).map(|each| each.price).sum()).collect();
         // Pools that share their prices count once, so that adding or deleting one changes nothing.
         sums.sort_by(f64::total_cmp);
         sums.dedup();
@@ -92,8 +94,19 @@ impl View<'_> {
         }
         // Of claims that were made together, one that may go is better taken back than one that may not.
         let head_start = |claim: &NodeClaim| if self.is_kept_by_user(claim) { MADE_TOGETHER } else { Duration::ZERO };
-        claims.sort_by_cached_key(|claim| (is_last(claim), claim.metadata.created() - head_start(claim)));
+        claims.sort_by_cached_key(|claim| {
+            (is_last(claim), self.is_starting_for_nobody(claim), claim.metadata.created() - head_start(claim))
+        });
         self.excess_in_order(&claims)
+    }
+
+    /// Such a claim is left by a command that a restart has ended. Whatever its age, it is the least loss.
+    fn is_starting_for_nobody(&self, claim: &NodeClaim) -> bool {
+        let key = Key::from(&claim.metadata);
+        !claim.is_initialized()
+            && !self.cluster.has_workload_on(&claim.status.node_name)
+            && !self.in_flight.assignments.has_pods_for(&key)
+            && !self.in_flight.removals.is_replacement(&key)
     }
 
     /// Whether the claim is excess and its deletion has been asked for, which may take long or keep failing.
