@@ -207,6 +207,26 @@ fn a_buffer_keeps_its_room_on_a_node_whose_command_is_called_off() {
     assert_seeds_pass(campaign_scenario, &[97662]);
 }
 
+#[test]
+fn no_pod_is_moved_onto_an_empty_node_that_is_kept_for_a_blocked_drain() {
+    assert_seeds_pass(campaign_scenario, &[641]);
+}
+
+#[test]
+fn a_pending_pod_gets_a_node_by_the_spread_as_it_is_while_its_sibling_cannot_be_evicted() {
+    assert_seeds_pass(campaign_scenario, &[12666]);
+}
+
+#[test]
+fn a_claim_over_the_cap_on_the_bill_is_taken_back_though_a_reservation_has_come() {
+    assert_seeds_pass(campaign_scenario, &[28590]);
+}
+
+#[test]
+fn a_replacement_that_never_starts_is_taken_back_before_a_newer_node_that_may_not_go() {
+    assert_seeds_pass(campaign_scenario, &[34661]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {
