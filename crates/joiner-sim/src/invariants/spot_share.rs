@@ -74,7 +74,7 @@ fn can_be_corrected(world: &World, ledger: &Ledger, pool: &NodePool, own: &[&Cou
         world.store.claims().filter(|claim| claim.pool() == pool.metadata.name && claim.metadata.is_deleting());
     !config.is_paused
         && Bound::all_of(config, &pool.metadata.name).is_empty()
-        && ledger.configs.since(world.store.now - AFTER_CLOUD_FAULT).iter().all(|config| is_all_healthy(config))
+        && ledger.configs.since(world.store.now - AFTER_CLOUD_FAULT).iter().all(is_all_healthy)
         && allowance(pool, DisruptionReason::Drifted, own.len(), world.store.now) > leaving.count()
         && own.iter().any(|each| each.launch.is_spot && each.node.as_deref().is_some_and(is_movable))
 }
