@@ -227,6 +227,11 @@ fn a_replacement_that_never_starts_is_taken_back_before_a_newer_node_that_may_no
     assert_seeds_pass(campaign_scenario, &[34661]);
 }
 
+#[test]
+fn no_replacement_is_launched_for_a_node_that_cannot_be_tainted_yet() {
+    assert_seeds_pass(campaign_scenario, &[48093]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {
