@@ -113,11 +113,8 @@ impl View<'_> {
 
     /// A node with no pods is about to go, so a move to spot that counted on it would soon be undone.
     fn unused_on_demand_cpu(&self, pool: &str) -> i64 {
-        let is_unused = |claim: &&Arc<NodeClaim>| {
-            !self.cluster.has_workload_on(&claim.status.node_name)
-                && !self.in_flight.assignments.has_pods_for(&(&claim.metadata).into())
-                && self.units_on(claim).next().is_none()
-        };
+        let is_unused =
+            |claim: &&Arc<NodeClaim>| !self.has_or_awaits_pods(claim) && self.units_on(claim).next().is_none();
         let unused = self.staying_claims(pool).filter(is_unused).map(|claim| self.footprint(claim));
         unused.filter(|footprint| !footprint.is_spot).map(|footprint| footprint.capacity.cpu).sum()
     }

@@ -89,6 +89,12 @@ impl<'a> View<'a> {
         self.in_flight.assignments.pods_of(claim).filter_map(|key| pods.get(key))
     }
 
+    /// Whether a workload runs on the claim's node, or a pod is assigned to the claim.
+    pub(super) fn has_or_awaits_pods(&self, claim: &NodeClaim) -> bool {
+        self.cluster.has_workload_on(&claim.status.node_name)
+            || self.in_flight.assignments.has_pods_for(&(&claim.metadata).into())
+    }
+
     pub fn repelled_pod(&self, claim: &Arc<NodeClaim>) -> Option<RepelledPod> {
         let node = self.cluster.node_of(claim).filter(|node| claim.is_registered() && node.ready)?;
         let taints: Vec<Taint> = undeclared_taints(claim, node).cloned().collect();

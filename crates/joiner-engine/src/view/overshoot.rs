@@ -102,11 +102,9 @@ impl View<'_> {
 
     /// Such a claim is left by a command that a restart has ended. Whatever its age, it is the least loss.
     fn is_starting_for_nobody(&self, claim: &NodeClaim) -> bool {
-        let key = Key::from(&claim.metadata);
         !claim.is_initialized()
-            && !self.cluster.has_workload_on(&claim.status.node_name)
-            && !self.in_flight.assignments.has_pods_for(&key)
-            && !self.in_flight.removals.is_replacement(&key)
+            && !self.has_or_awaits_pods(claim)
+            && !self.in_flight.removals.is_replacement(&(&claim.metadata).into())
     }
 
     /// Whether the claim is excess and its deletion has been asked for, which may take long or keep failing.
