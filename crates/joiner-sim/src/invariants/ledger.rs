@@ -8,7 +8,7 @@ use std::time::Duration;
 use joiner_api::{Ec2NodeClass, Labels, NodeClaim, Requirement, Time};
 use joiner_ec2::Overheads;
 use joiner_engine::names;
-use joiner_model::{CapacityType, Catalog, Host, Key, Node, Object, Resources};
+use joiner_model::{CapacityType, Catalog, Host, Key, Node, Object, Pod, Resources};
 use rustc_hash::FxHashMap;
 
 use super::config::ConfigHistory;
@@ -16,6 +16,9 @@ use crate::controller::ControllerId;
 use crate::delays::MAX_STALENESS;
 use crate::store::Change;
 use crate::world::World;
+
+/// The longest that a request is under way.
+const TRANSIT: Duration = Duration::from_secs(12);
 
 /// A controller's first request to create a claim.
 pub struct ClaimRequest {
@@ -78,6 +81,8 @@ pub struct Ledger {
     pub last_eviction: Time,
     /// The evictions that a PodDisruptionBudget let through only as a pod on a bad image was Ready for a moment.
     pub late_evictions: Vec<Time>,
+    /// Those of them that came while their workload still had a pod on a bad image.
+    pub evictions_beside_bad_image: Vec<(Time, Pod)>,
     catalog: OnceLock<Arc<Catalog>>,
 }
 
@@ -196,14 +201,16 @@ impl Ledger {
 
     /// Whether another leader requested `other`, so lately that whoever sent `request` may not have known.
     pub fn are_from_overlapping_leaders(&self, request: &ClaimRequest, other: &ClaimRequest) -> bool {
-        /// The longest that a request is under way.
-        const TRANSIT: Duration = Duration::from_secs(12);
         let is_between = |LeaderOverlap { leaders, end }: &LeaderOverlap| {
             leaders.contains(&request.controller)
                 && leaders.contains(&other.controller)
                 && request.horizon <= *end + TRANSIT
         };
         request.controller != other.controller && self.overlaps.iter().any(is_between)
+    }
+
+    pub fn have_leaders_overlapped_since(&self, moment: Time) -> bool {
+        self.overlaps.iter().any(|overlap| moment <= overlap.end + TRANSIT)
     }
 
     /// Whether these are two controllers that have led at the same time.

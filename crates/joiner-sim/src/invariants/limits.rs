@@ -147,7 +147,8 @@ impl Limits {
             }
             let used = bound.usage(ledger, staying(ledger, &counted, request), request.horizon);
             // Two leaders may have exceeded the bound while this request waited. That overshoot has its own time limit.
-            let predates_overshoot = self.overshoots.get(&bound).is_some_and(|known| request.horizon < known.horizon);
+            let predates_overshoot = self.overshoots.get(&bound).is_some_and(|known| request.horizon < known.horizon)
+                && ledger.have_leaders_overlapped_since(request.horizon);
             if used > allowed && !predates_overshoot {
                 found.push(bound.violation(world, used, allowed, "after a launch that replaces nothing"));
             }

@@ -23,7 +23,7 @@ mod violation;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use joiner_api::{NodeClaim, Taint, keys};
+use joiner_api::{NodeClaim, Taint, Time, keys};
 use joiner_engine::{KubeCall, names};
 use joiner_model::{Key, Kind, Object, Pod};
 use serde_json::Value;
@@ -211,11 +211,13 @@ impl Checker {
         let drain_began = node.and_then(|node| node.metadata.deletion_timestamp).unwrap_or(world.store.now);
         // The last pod on a bad image holds up the next eviction until its successor has a node and runs.
         let successor_time = world.scenario.longest_boot() + Duration::from_secs(60);
-        let follows_late_eviction =
-            self.ledger.late_evictions.last().is_some_and(|at| world.store.now < *at + successor_time);
-        if world.store.now > drain_began + LONG_DRAIN
-            && (rest::has_sibling_on_bad_image(world, pod) || follows_late_eviction)
-        {
+        let follows_sibling =
+            |(at, other): &(Time, Pod)| other.workload() == pod.workload() && world.store.now < *at + successor_time;
+        let has_waited_long = world.store.now > drain_began + LONG_DRAIN;
+        if has_waited_long && rest::has_sibling_on_bad_image(world, pod) {
+            self.ledger.evictions_beside_bad_image.push((world.store.now, pod.clone()));
+            self.ledger.late_evictions.push(world.store.now);
+        } else if has_waited_long && self.ledger.evictions_beside_bad_image.iter().any(follows_sibling) {
             self.ledger.late_evictions.push(world.store.now);
         } else if !pod.belongs_to_node() {
             // A node with only DaemonSets' pods counts by its launch, which a lasting fault may excuse.
