@@ -232,6 +232,11 @@ fn no_replacement_is_launched_for_a_node_that_cannot_be_tainted_yet() {
     assert_seeds_pass(campaign_scenario, &[48093]);
 }
 
+#[test]
+fn a_consolidation_with_two_replacements_leaves_it_to_others_to_try_a_failed_zone_again() {
+    assert_seeds_pass(campaign_scenario, &[70176]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

@@ -131,6 +131,11 @@ impl Startups {
         zones.first().copied().filter(|_| zones.len() == 1)
     }
 
+    /// Whether the zone is the only one whose last node has failed to start, within the last hours.
+    pub fn has_last_node_failed_in(&self, zone: &str) -> bool {
+        self.zone_records.len() == 1 && self.zone_records.contains_key(zone)
+    }
+
     /// The zone that is failing, and the one that kept failing in the last hours and has had no working node since.
     /// Here too, failures in several zones have some other cause.
     pub fn unproven_zones(&self) -> impl Iterator<Item = &str> {
