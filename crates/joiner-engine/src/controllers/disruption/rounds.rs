@@ -31,6 +31,7 @@ impl DisruptionController {
         state.in_flight.backoffs.expire(state.now);
         state.in_flight.moves.expire(state.now);
         state.in_flight.arrivals.expire(state.now);
+        state.in_flight.candidates.expire_hold_ups(state.now);
         state.in_flight.candidates.forget_missing_nodes(&state.cluster);
         out.next_round_by(state.in_flight.backoffs.next_end(state.now).unwrap_or(Time::NEVER));
         if !state.settings.is_shadow {

@@ -9,10 +9,12 @@ use joiner_api::{DisruptionReason, NodeClaim, Time};
 use joiner_model::{Key, Pod};
 
 use crate::state::cluster::Cluster;
-use crate::time::seconds;
+use crate::time::{minutes, seconds};
 
 /// A claim must have been a candidate for this long. A passing lull in a workload is no reason to remove its node.
 const VALIDATION_DELAY: Duration = seconds(15);
+/// A claim whose move had to wait is tried after the others for this long.
+const HOLD_UP_MEMORY: Duration = minutes(10);
 
 #[derive(Default)]
 pub struct Candidates {
@@ -113,9 +115,13 @@ impl Candidates {
         self.held_up.get(claim).copied()
     }
 
-    /// Returns whether that is the first time.
+    /// Returns whether that is news.
     pub fn note_held_up(&mut self, claim: Key, now: Time) -> bool {
         self.held_up.insert(claim, now).is_none()
+    }
+
+    pub fn expire_hold_ups(&mut self, now: Time) {
+        self.held_up.retain(|_, at| now < *at + HOLD_UP_MEMORY);
     }
 
     pub fn last_pod_event(&self, node: &str) -> Option<Time> {
@@ -136,7 +142,6 @@ impl Candidates {
 
     pub fn forget_missing_nodes(&mut self, cluster: &Cluster) {
         self.left_local_volumes.retain(|node, _| cluster.nodes().contains_key(node));
-        self.held_up.retain(|claim, _| cluster.claims().contains_key(claim));
         self.pod_events.retain(|node, _| cluster.nodes().contains_key(node));
     }
 
