@@ -77,6 +77,8 @@ pub enum Blocker {
     Unwatched(Kind),
     /// An object that concerns the node cannot be read. The text names the object and the field.
     Unreadable(String),
+    /// Writes to the node keep failing.
+    Unwritable,
     /// The node, or an object that concerns it, has something that Joiner does not know. The text names both.
     UnknownField(String),
     ReplacementFailed {
@@ -121,6 +123,7 @@ impl Blocker {
             Self::Paused => "Paused",
             Self::Unwatched(_) => "Unwatched",
             Self::Unreadable(_) => "Unreadable",
+            Self::Unwritable => "Unwritable",
             Self::UnknownField(_) => "UnknownField",
             Self::ReplacementFailed { .. } => "ReplacementFailed",
             Self::NoPrice => "NoPrice",
@@ -210,6 +213,7 @@ impl fmt::Display for Blocker {
                 write!(f, "the watch of {} is broken, so what is known may be stale", kind.plural())
             }
             Self::Unreadable(object) => f.write_str(object),
+            Self::Unwritable => f.write_str("writes to it are failing, so it cannot be tainted"),
             Self::UnknownField(what) => write!(f, "{what}, which Joiner does not know"),
             Self::ReplacementFailed { until } => write!(f, "its replacement has failed, and is tried again at {until}"),
             Self::NoPrice => f.write_str("the catalogue has no price for its instance type, zone and capacity type"),

@@ -79,6 +79,7 @@ impl World {
             }
             Action::DenyClaimDeletions { pool } => self.undeletable_pools.push(pool),
             Action::AllowClaimDeletions => self.undeletable_pools.clear(),
+            Action::DenyNodeUpdates { node } => self.unwritable_nodes.push(node),
             Action::SilentConnections => self.silence_connections(),
             Action::SlowClaimCreation(delay) => self.network.delay_next_creation(delay),
             Action::SlowEvictions { lasts } => self.network.slow_evictions(now + lasts),

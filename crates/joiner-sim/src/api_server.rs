@@ -83,6 +83,9 @@ impl World {
                 let nominated = body["status"]["nominatedNodeName"].as_str().map(Into::into);
                 done(key, Some(Object::Pod(self.store.put_pod(Pod { nominated, ..Pod::clone(pod) }))))
             }
+            (KubeCall::Patch { .. }, Object::Node(node)) if self.unwritable_nodes.contains(&node.metadata.name) => {
+                rejected(403)
+            }
             (KubeCall::Patch { body, .. }, _) => done(key.clone(), self.store.edit(kind, &key, &body)),
             (KubeCall::Delete { grace_seconds, .. }, Object::Pod(pod)) => {
                 self.check(|checker, world| checker.see_pod_deletion(world, pod));

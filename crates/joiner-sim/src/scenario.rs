@@ -117,6 +117,10 @@ pub enum Action {
         pool: String,
     },
     AllowClaimDeletions,
+    /// From now on, an admission policy refuses every update of this node.
+    DenyNodeUpdates {
+        node: String,
+    },
     /// The API server refuses the controller's credentials.
     Revoke {
         lasts: Duration,

@@ -50,6 +50,8 @@ pub struct World {
     pub node_faults: NodeFaults,
     /// The pools whose claims the API server refuses to delete.
     pub undeletable_pools: Vec<String>,
+    /// The nodes that the API server refuses to update.
+    pub unwritable_nodes: Vec<String>,
     /// The patch that each node's device plugin will make once it runs.
     pub hidden_devices: BTreeMap<Key, Value>,
     pub options: joiner_engine::ClusterOptions,
@@ -128,6 +130,7 @@ impl World {
             node_of_instance: BTreeMap::new(),
             node_faults: NodeFaults::default(),
             undeletable_pools: Vec::new(),
+            unwritable_nodes: Vec::new(),
             hidden_devices: BTreeMap::new(),
             options: Default::default(),
             fault_rng: rng.fork(),

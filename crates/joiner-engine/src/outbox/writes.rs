@@ -22,6 +22,8 @@ use crate::view::View;
 
 /// The failures of an object are forgotten if nobody writes to it again within this time.
 const FAILURE_MEMORY: Duration = seconds(30);
+/// Fewer failures in a row may be mere conflicts with another writer.
+const LASTING_FAILURES: u32 = 5;
 
 #[derive(Default)]
 pub struct WriteLocks(BTreeMap<(Kind, Key), Lock>);
@@ -159,6 +161,10 @@ impl Outbox {
 
     pub fn has_failed_write(&self, kind: Kind, key: &Key) -> bool {
         self.write_locks.0.get(&(kind, key.clone())).is_some_and(|lock| lock.failures > 0)
+    }
+
+    pub fn do_writes_keep_failing(&self, kind: Kind, key: &Key) -> bool {
+        self.write_locks.0.get(&(kind, key.clone())).is_some_and(|lock| lock.failures >= LASTING_FAILURES)
     }
 
     pub fn unlock(&mut self, kind: Kind, key: &Key) {

@@ -200,3 +200,20 @@ fn an_empty_node_stays_while_a_command_counts_on_its_room() {
     assert!(!run.said("abandoned disruption"));
     assert_eq!(run.launched("instance-type"), ["m5.xlarge", "m5.large", "m5.large"]);
 }
+
+#[test]
+fn a_node_that_cannot_be_tainted_leaves_the_budget_to_the_others() {
+    let one_at_a_time = pool("default", &[types(&["m5.large", "m5.2xlarge"])])
+        .with("/spec/disruption", json!({"consolidateAfter": "0s", "budgets": [{"nodes": "1"}]}));
+    let documents = [one_at_a_time, one_per_node("web", 3), deployment("big", 3, "6", "1Gi")];
+    let nodes = play(scenario(&documents, vec![], 100)).0.nodes;
+    assert_eq!(nodes.len(), 3);
+
+    for node in nodes {
+        let timeline =
+            vec![(100, Action::DenyNodeUpdates { node: node.metadata.name.clone() }), (120, scale("big", 0))];
+        let run = play(scenario(&documents, timeline, 600));
+        assert_eq!(run.launched("instance-type")[3..], ["m5.large", "m5.large"], "{}", node.metadata.name);
+        assert!(run.said("writes to it are failing"));
+    }
+}

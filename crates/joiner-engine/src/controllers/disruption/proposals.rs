@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{DisruptionReason, NodePool, Time};
-use joiner_model::{Host, Key, Kind, PlannedNode, Pod, Snapshot};
+use joiner_model::{Host, Key, Kind, Node, PlannedNode, Pod, Snapshot};
 use joiner_solver::{ConsolidationInput, Move, Proposal};
 
 use super::DisruptionController;
@@ -95,8 +95,9 @@ impl DisruptionController {
             let view = state.view();
             let nodes: Option<Vec<Eligible>> =
                 found.removes.iter().map(|index| reassess(input, *index, &claims[*index], urgent, view, out)).collect();
-            let Some(nodes) = nodes.filter(|nodes| is_within_budgets(nodes, &budgets) && can_be_tainted(nodes, out))
-            else {
+            let Some(nodes) = nodes.filter(|nodes| {
+                is_within_budgets(nodes, &budgets) && nodes.iter().all(|each| can_be_tainted(&each.node, out))
+            }) else {
                 out.cluster_changed(view);
                 continue;
             };
@@ -256,8 +257,8 @@ fn would_lose_room_to_pending_pods(input: &ConsolidationInput, found: &Move, vie
 }
 
 /// No replacement is launched for a node while writes to it fail, since its command would only wait.
-fn can_be_tainted(nodes: &[Eligible], out: &Outbox) -> bool {
-    nodes.iter().all(|each| !out.has_failed_write(Kind::Node, &(&each.node.metadata).into()))
+pub fn can_be_tainted(node: &Node, out: &Outbox) -> bool {
+    !out.has_failed_write(Kind::Node, &(&node.metadata).into())
 }
 
 fn is_within_budgets(nodes: &[Eligible], budgets: &BTreeMap<String, BudgetStatus>) -> bool {

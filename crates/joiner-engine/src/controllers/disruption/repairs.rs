@@ -8,7 +8,9 @@ use std::time::Duration;
 use joiner_api::{DisruptionReason, NodePool};
 
 use super::DisruptionController;
+use super::proposals::can_be_tainted;
 use super::reports::report_reboot;
+use crate::blocker::Blocker;
 use crate::options::pool::PoolOptions;
 use crate::outbox::Outbox;
 use crate::outbox::pending::{SearchRequest, SolverPending};
@@ -86,7 +88,13 @@ impl DisruptionController {
             self.repairs_rest_until.insert(key.clone(), view.now + REST_WITHOUT_ROOM);
             let Some(claim) = view.cluster.claims().get(key) else { continue };
             let report = Report::error("unhealthy node must wait").event("DisruptionBlocked");
-            let report = report.detail("it is unhealthy, but some of its pods would find no other node");
+            let is_writable = view.cluster.node_of(claim).is_none_or(|node| can_be_tainted(node, out));
+            let why = if is_writable {
+                "some of its pods would find no other node".into()
+            } else {
+                Blocker::Unwritable.to_string()
+            };
+            let report = report.detail(format!("it is unhealthy, but {why}"));
             out.report_throttled(view.about_claim_and_node(claim, report));
         }
         self.consider_terminating_first(&request.claims, &proposal, DisruptionReason::Unhealthy, state.view(), out);

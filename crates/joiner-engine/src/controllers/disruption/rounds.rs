@@ -6,13 +6,13 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use joiner_api::{DisruptionReason, NodeClaim, NodePool, Time};
-use joiner_model::Key;
+use joiner_model::{Key, Kind};
 use rustc_hash::FxBuildHasher;
 
 use super::DisruptionController;
-
 use super::reports::report_assessment;
 use crate::actions::drafts::draft_claim;
+use crate::blocker::Blocker;
 use crate::objects::budgets::blocking_budget;
 use crate::options::pool::PoolOptions;
 use crate::outbox::Outbox;
@@ -199,7 +199,8 @@ pub fn has_waited(node: &Eligible, view: View) -> bool {
     node.must_go() || view.in_flight.candidates.is_validated(&node.key(), view.now)
 }
 
-/// Asks the view whether the claim may be disrupted, and tells users what keeps it.
+/// Asks the view whether the claim may be disrupted, and tells users what keeps it. Only the outbox knows of writes that
+/// fail.
 pub fn assess_and_report(
     claim: &Arc<NodeClaim>,
     pool: &NodePool,
@@ -207,7 +208,10 @@ pub fn assess_and_report(
     view: View,
     out: &mut Outbox,
 ) -> Option<Eligible> {
-    let verdict = view.assess(claim, pool, options, QuietPeriod::Required);
+    let verdict = view.assess(claim, pool, options, QuietPeriod::Required).and_then(|each| {
+        let is_unwritable = out.do_writes_keep_failing(Kind::Node, &(&each.node.metadata).into());
+        if is_unwritable { Err(Blocker::Unwritable) } else { Ok(each) }
+    });
     report_assessment(claim, verdict.as_ref().err(), view, out);
     verdict.ok()
 }
