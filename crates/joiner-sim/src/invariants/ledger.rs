@@ -76,6 +76,8 @@ pub struct Ledger {
     pub failed_boots: Vec<Time>,
     /// When each pod was bound, by its UID.
     pub bindings: FxHashMap<Box<str>, Time>,
+    /// How many pods of each ProvisioningRequest have been bound.
+    pub bound_consumers: BTreeMap<Key, i32>,
     /// Nodes as they were just before they lately went, shrank or got a taint.
     pub former_hosts: VecDeque<(Time, Host)>,
     pub last_eviction: Time,
@@ -167,6 +169,9 @@ impl Ledger {
         match (&change.old, &change.new) {
             (Some(Object::Pod(old)), Some(Object::Pod(new))) if old.node.is_none() && new.node.is_some() => {
                 self.bindings.insert(new.uid.clone(), now);
+                if let Some(request) = &new.spec.provisioning_request {
+                    *self.bound_consumers.entry(request.clone()).or_default() += 1;
+                }
             }
             (Some(Object::Pod(old)), None) => drop(self.bindings.remove(&old.uid)),
             (Some(Object::Claim(old)), new) => {

@@ -91,6 +91,11 @@ pub fn judge_disruption(world: &World, ledger: &Ledger, node: &Node) -> Option<V
         let Some(since) = since.filter(|since| *since < world.horizon() && latest_clock < *since + BOOKING_TIME) else {
             continue;
         };
+        // A stalled watch may keep a booking from ending, although its pods have all had their room.
+        let all_pods: i32 = request.spec.pod_sets.iter().map(|set| set.count).sum();
+        if ledger.bound_consumers.get(&key).is_some_and(|bound| *bound >= all_pods) {
+            continue;
+        }
         // The scheduler has refused these pods their booked room, so they are planned for like any others.
         let is_refused = |pod: &Arc<Pod>| pod.node.is_none() && pod.spec.provisioning_request.as_ref() == Some(&key);
         if latest_clock >= since + OPENING_TIME && world.store.pods().any(is_refused) {
