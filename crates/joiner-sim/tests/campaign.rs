@@ -237,6 +237,11 @@ fn a_consolidation_with_two_replacements_leaves_it_to_others_to_try_a_failed_zon
     assert_seeds_pass(campaign_scenario, &[70176]);
 }
 
+#[test]
+fn a_node_that_was_starting_as_a_rollout_began_is_watched_beside_the_newer_ones() {
+    assert_seeds_pass(campaign_scenario, &[10763]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

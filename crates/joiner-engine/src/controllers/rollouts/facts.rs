@@ -101,8 +101,9 @@ impl Memory {
         let new = view.new_nodes(pool, nodes, rollout);
         // A node from just before the rollout may be of its revision too, and take the canary's pods.
         let watched = if new.is_empty() { &nodes.current } else { &new };
-        let failing = self.troubles.observe(watched, *view);
-        let comparisons = compare(failing, rollout, watched, &nodes.sound_old_in(rollout), *view);
+        let judged = with_late_starters(watched, nodes, self.revision.1);
+        let failing = self.troubles.observe(&judged, *view);
+        let comparisons = compare(failing, rollout, &judged, &nodes.sound_old_in(rollout), *view);
         // If the canary is lost, its successor gets a whole bake.
         let working = watched.iter().filter(|claim| !view.is_overdue(claim));
         let first_start =
@@ -130,6 +131,21 @@ impl Memory {
             ..facts
         }
     }
+}
+
+/// Adds the nodes of the present revision that were still starting when it was first seen. They may have taken the canary's
+/// pods, which must count even once there are newer nodes.
+fn with_late_starters<'a>(
+    watched: &[&'a Arc<NodeClaim>],
+    nodes: &RolloutNodes<'a>,
+    revision_since: Time,
+) -> Vec<&'a Arc<NodeClaim>> {
+    let names: BTreeSet<&str> = watched.iter().map(|claim| claim.metadata.name.as_str()).collect();
+    let is_late_starter = |claim: &&&Arc<NodeClaim>| {
+        claim.status.conditions.true_since("Initialized").is_some_and(|at| at >= revision_since)
+            && !names.contains(claim.metadata.name.as_str())
+    };
+    watched.iter().chain(nodes.current.iter().filter(is_late_starter)).copied().collect()
 }
 
 /// One machine may be faulty, so once some new node works it takes two failures.
