@@ -23,6 +23,15 @@ fn pod_set_of(pod: &Pod, sets: &[AwaitedPods]) -> Option<usize> {
     }
 }
 
+/// Takes each pod off the count of its set. A pod that replaces another of a full set counts for nothing.
+fn take_off<'a>(sets: &mut [AwaitedPods], pods: impl Iterator<Item = &'a Arc<Pod>>) {
+    for pod in pods {
+        if let Some(index) = pod_set_of(pod, sets) {
+            sets[index].count -= 1;
+        }
+    }
+}
+
 /// The pod sets of the pods that a claim was planned for.
 fn planned_sets(claim: &NodeClaim, sets: &[AwaitedPods], left: &[usize]) -> Vec<usize> {
     let mut planned = planned_pods(claim);
@@ -64,8 +73,8 @@ fn tolerate_own_devices(pod: &mut Pod) {
 }
 
 impl<'a> View<'a> {
-    /// The request's pod sets, less the pods that have arrived. The error names a PodTemplate that is missing.
-    pub fn awaited_pods(&self, request: &ProvisioningRequest) -> Result<Vec<AwaitedPods>, String> {
+    /// The error names a PodTemplate that is missing.
+    fn pod_sets(&self, request: &ProvisioningRequest) -> Result<Vec<AwaitedPods>, String> {
         let key = Key::from(&request.metadata);
         let mut sets = Vec::new();
         for (index, set) in request.spec.pod_sets.iter().enumerate() {
@@ -75,13 +84,22 @@ impl<'a> View<'a> {
             };
             sets.push(AwaitedPods { pod: self.planned_pod(&key, template), count: set.count.max(0) as usize });
         }
+        Ok(sets)
+    }
+
+    /// Whether every pod of each of the request's pod sets has been seen on a node.
+    pub fn have_all_pods_been_bound(&self, request: &ProvisioningRequest, booking: &Booking) -> bool {
+        let Ok(mut sets) = self.pod_sets(request) else { return false };
+        take_off(&mut sets, booking.bound_pods());
+        sets.iter().all(|set| set.count == 0)
+    }
+
+    /// The request's pod sets, less the pods that have arrived. The error names a PodTemplate that is missing.
+    pub fn awaited_pods(&self, request: &ProvisioningRequest) -> Result<Vec<AwaitedPods>, String> {
+        let mut sets = self.pod_sets(request)?;
         // A pod that the scheduler has turned down is planned for like any other, and needs its room back for that.
         let has_arrived = |pod: &&Arc<Pod>| pod.node.is_some() || pod.needs_node() && self.consumer_wait(pod).is_none();
-        for pod in self.cluster.consumers_of(&key).filter(has_arrived) {
-            if let Some(index) = pod_set_of(pod, &sets) {
-                sets[index].count -= 1;
-            }
-        }
+        take_off(&mut sets, self.cluster.consumers_of(&(&request.metadata).into()).filter(has_arrived));
         Ok(sets)
     }
 
@@ -226,5 +244,25 @@ impl<'a> View<'a> {
                 && booking.last_plan().is_none()
                 && !booking.unplaced().is_empty()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use joiner_model::SchedulingSpec;
+
+    use super::*;
+
+    fn pod_of(cpu: i64) -> Arc<Pod> {
+        let spec = SchedulingSpec { requests: Resources { cpu, ..Resources::default() }, ..SchedulingSpec::default() };
+        Arc::new(Pod { spec: Arc::new(spec), ..Pod::default() })
+    }
+
+    #[test]
+    fn a_pod_that_is_made_again_does_not_count_for_another_pod_set() {
+        let (driver, worker) = (pod_of(500), pod_of(8000));
+        let mut sets = [AwaitedPods { pod: driver.clone(), count: 1 }, AwaitedPods { pod: worker, count: 1 }];
+        take_off(&mut sets, [&driver, &driver].into_iter());
+        assert_eq!(sets.map(|set| set.count), [0, 1]);
     }
 }

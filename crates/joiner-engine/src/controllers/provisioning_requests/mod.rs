@@ -146,7 +146,8 @@ fn gather_facts(
         are_nodes_unfit: 2 * claims_without_pods(request, booking, view).len() > view.claims_of_attempt(request).len(),
         may_node_recover: may_node_recover(booking, view.now),
         is_giving_back: view.cluster.claims_for(&key).any(is_stopping),
-        is_consumed: bound_pods as i64 >= all_pods || !has_waiting_pod && booking.bound_pod_count() as i64 >= all_pods,
+        is_consumed: bound_pods as i64 >= all_pods
+            || !has_waiting_pod && view.have_all_pods_been_bound(request, booking),
     }
 }
 

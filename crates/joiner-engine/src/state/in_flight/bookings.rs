@@ -1,7 +1,7 @@
 //! Holds the room that is booked for each ProvisioningRequest. Every snapshot counts that room as taken.
 //! `actions::bookings` keeps it current, and a new process works it out again.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_api::Time;
@@ -36,8 +36,8 @@ pub struct Booking {
     /// Since when each of the attempt's nodes has been unable to take its pods, by the name of its claim.
     unfit_since: BTreeMap<String, Time>,
     template_missing_since: Option<Time>,
-    /// The UIDs of the request's pods that have been seen on a node. Some may have finished before the last one is bound.
-    bound_pods: BTreeSet<Box<str>>,
+    /// The request's pods that have been seen on a node, by UID. Some may have finished before the last one is bound.
+    bound_pods: BTreeMap<Box<str>, Arc<Pod>>,
 }
 
 impl Bookings {
@@ -104,12 +104,12 @@ impl Booking {
         self.places.entry(host.into()).or_default().push(pod_set);
     }
 
-    pub fn bound_pod_count(&self) -> usize {
-        self.bound_pods.len()
+    pub fn bound_pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
+        self.bound_pods.values()
     }
 
     pub fn note_bound_pods<'a>(&mut self, pods: impl Iterator<Item = &'a Arc<Pod>>) {
-        self.bound_pods.extend(pods.map(|pod| pod.uid.clone()));
+        self.bound_pods.extend(pods.map(|pod| (pod.uid.clone(), pod.clone())));
     }
 
     pub fn shortfall(&self) -> Option<&str> {
