@@ -104,6 +104,8 @@ impl View<'_> {
     fn is_starting_for_nobody(&self, claim: &NodeClaim) -> bool {
         !claim.is_initialized()
             && !self.has_or_awaits_pods(claim)
+            && self.units_on(claim).next().is_none()
+            && self.request_booked_on(claim).is_none()
             && !self.in_flight.removals.is_replacement(&(&claim.metadata).into())
     }
 
