@@ -62,6 +62,7 @@ impl TerminationController {
         let is_impaired = view.in_flight.interruptions.notice_of(claim).is_some_and(Notice::forces_drain);
         let grace_period =
             claim.termination_grace_period().filter(|_| claim.is_registered() && termination_deadline(claim).is_none());
+        let has_instance = has_own_instance(claim, view) && !view.is_instance_gone(provider_id, Some(claim));
         ClaimFacts {
             is_launch_unsettled: view.in_flight.launches.is_unsettled(claim),
             needs_forced_drain: is_impaired && meta.annotation(keys::TERMINATION_DEADLINE).is_none(),
@@ -69,11 +70,13 @@ impl TerminationController {
             has_nodes_to_drain: nodes_open_to_pods(claim, view, out)
                 .iter()
                 .any(|node| !node.metadata.is_deleting() || node.metadata.has_finalizer(keys::FINALIZER)),
+            // Nothing is terminated during a zonal shift, so the nodes need not be listed again and again.
             may_have_unseen_node: claim.is_launched()
+                && !(view.is_shifted(claim) && has_instance)
                 && view.cluster.nodes_with(provider_id).all(|node| has_unregistered_taint(node))
                 && !claim.status.conditions.is_true("InstanceTerminating")
                 && !self.node_check.confirms_absence(provider_id, view.now),
-            has_instance: has_own_instance(claim, view) && !view.is_instance_gone(provider_id, Some(claim)),
+            has_instance,
         }
     }
 }
