@@ -118,6 +118,7 @@ impl View<'_> {
         let blocker = self
             .doubt_about(claim)
             .or_else(|| self.unknown_in_class(claim).filter(|_| needs_replacement))
+            .or_else(|| self.is_unwritable(claim).then_some(Blocker::Unwritable))
             .or(backoff.map(|until| Blocker::ReplacementFailed { until }))
             .or_else(|| self.churn(&pods, options, reason))
             .or_else(|| self.protection(claim, &node, &all, reason))
@@ -128,6 +129,11 @@ impl View<'_> {
         }
         pods.retain(|pod| pod.is_buffer_unit() || self.will_move(pod));
         Ok(Eligible { claim: claim.clone(), node, reason, pods, since: outdated.unwrap_or_default() })
+    }
+
+    /// Whether a command has lately failed to taint the claim's node.
+    pub(super) fn is_unwritable(&self, claim: &NodeClaim) -> bool {
+        self.in_flight.backoffs.is_unwritable(&(&claim.metadata).into(), self.now)
     }
 
     fn may_go_as_empty(&self, claim: &NodeClaim) -> bool {

@@ -106,6 +106,8 @@ impl View<'_> {
             Some(Blocker::Paused.to_string())
         } else if let Some(doubt) = self.doubt_about(claim) {
             Some(doubt.to_string())
+        } else if self.is_unwritable(claim) {
+            Some(Blocker::Unwritable.to_string())
         } else {
             self.is_shifted(claim).then(|| Blocker::ZonalShift.to_string())
         }

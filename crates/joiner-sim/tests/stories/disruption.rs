@@ -201,11 +201,14 @@ fn an_empty_node_stays_while_a_command_counts_on_its_room() {
     assert_eq!(run.launched("instance-type"), ["m5.xlarge", "m5.large", "m5.large"]);
 }
 
+fn one_at_a_time() -> Value {
+    pool("default", &[types(&["m5.large", "m5.2xlarge"])])
+        .with("/spec/disruption", json!({"consolidateAfter": "0s", "budgets": [{"nodes": "1"}]}))
+}
+
 #[test]
 fn a_node_that_cannot_be_tainted_leaves_the_budget_to_the_others() {
-    let one_at_a_time = pool("default", &[types(&["m5.large", "m5.2xlarge"])])
-        .with("/spec/disruption", json!({"consolidateAfter": "0s", "budgets": [{"nodes": "1"}]}));
-    let documents = [one_at_a_time, one_per_node("web", 3), deployment("big", 3, "6", "1Gi")];
+    let documents = [one_at_a_time(), one_per_node("web", 3), deployment("big", 3, "6", "1Gi")];
     let nodes = play(scenario(&documents, vec![], 100)).0.nodes;
     assert_eq!(nodes.len(), 3);
 

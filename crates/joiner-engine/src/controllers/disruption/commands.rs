@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{DisruptionReason, NodeClaim, Time};
-use joiner_model::{Key, Kind, Object, Pod};
+use joiner_model::{Key, Kind, Node, Object, Pod};
 
 use super::DisruptionController;
 use super::reports::{count_abort, count_terminate_first, report_command, report_score, report_starting_replacements};
@@ -226,6 +226,13 @@ impl DisruptionController {
             AbortCause::RolloutHalted => (ROLLOUT_HALTED.into(), Blame::ChangedCluster),
             AbortCause::MissedBudget => ("a disruption budget now allows none".into(), Blame::ChangedCluster),
             AbortCause::Timeout => ("its replacements were not ready in time".into(), Blame::FailedReplacement),
+            AbortCause::UnwritableNode => {
+                let Some(removal) = state.in_flight.removals.get(id) else { return };
+                for claim in unwritable_claims(removal, state.view(), out) {
+                    state.in_flight.backoffs.note_unwritable(claim, state.now);
+                }
+                ("an old node could not be tainted".into(), Blame::ChangedCluster)
+            }
             AbortCause::RepelledPod => {
                 let repelled =
                     state.in_flight.removals.get(id).and_then(|removal| first_repelled_pod(removal, state.view()));
@@ -311,6 +318,7 @@ fn gather_facts(stage: CommandStage, removal: &Removal, view: View, out: &Outbox
                 is_rollout_halted: removal.reason != DisruptionReason::Unhealthy
                     && claims().any(|claim| view.is_kept_by_halt(claim)),
                 has_missed_budget: !are_tainted && is_barred_by_budget(removal, view),
+                has_unwritable_node: !unwritable_claims(removal, view, out).is_empty(),
                 repelling_since: first_repelled_pod(removal, view).map(|repelled| repelled.since),
                 is_ready: are_tainted && replacements().all(|claim| view.takes_pods(claim)),
                 is_writing: nodes().any(|node| out.is_writing(Kind::Node, &(&node.metadata).into()))
@@ -326,6 +334,17 @@ fn gather_facts(stage: CommandStage, removal: &Removal, view: View, out: &Outbox
             ..CommandFacts::default()
         },
     }
+}
+
+/// The old claims whose nodes lack the taint, and to which writes keep failing.
+fn unwritable_claims(removal: &Removal, view: View, out: &Outbox) -> Vec<Key> {
+    let is_unwritable = |node: &Arc<Node>| {
+        !node.taints.contains(&names::disrupted_taint())
+            && out.do_writes_keep_failing(Kind::Node, &(&node.metadata).into())
+    };
+    let claims = existing(&removal.claims, view.cluster);
+    let claims = claims.filter(|claim| view.cluster.node_of(claim).is_some_and(is_unwritable));
+    claims.map(|claim| (&claim.metadata).into()).collect()
 }
 
 fn is_barred_by_budget(removal: &Removal, view: View) -> bool {

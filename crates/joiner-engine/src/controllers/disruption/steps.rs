@@ -17,6 +17,8 @@ use crate::time::minutes;
 
 /// This is longer than a replacement may take to register and to initialize.
 const TIMEOUT: Duration = minutes(35);
+/// Writes to an old node may fail for this long, before the command gives its budget to other nodes.
+const WRITE_PATIENCE: Duration = minutes(5);
 /// The end of a write wakes no command by itself.
 const WRITE_RECHECK: Duration = Duration::from_millis(250);
 /// For this long into a drain, its pods are trusted to find the places that were planned for them.
@@ -47,6 +49,8 @@ pub struct CommandFacts {
     pub is_rollout_halted: bool,
     /// Whether a budget has come to allow no disruption, while an old node has yet to get its taint.
     pub has_missed_budget: bool,
+    /// Whether an old node lacks its taint, and writes to it keep failing.
+    pub has_unwritable_node: bool,
     /// Since when a replacement has kept out one of its pods, by an undeclared taint or for lack of a volume.
     pub repelling_since: Option<Time>,
     /// Whether the replacements are open to pods, and the old nodes are tainted.
@@ -77,6 +81,7 @@ pub enum AbortCause {
     RolloutHalted,
     MissedBudget,
     RepelledPod,
+    UnwritableNode,
     Timeout,
 }
 
@@ -111,6 +116,9 @@ impl CommandStage {
 fn next_before_read(began: Time, not_before: Time, facts: &CommandFacts, now: Time) -> CommandStep {
     let timeout = began + TIMEOUT;
     let taint_deadline = facts.repelling_since.map_or(Time::NEVER, |since| since + TAINT_PATIENCE);
+    // With a broken watch, the fault is more likely the API server's than the node's.
+    let write_deadline =
+        if facts.has_unwritable_node && !facts.is_watch_broken { began + WRITE_PATIENCE } else { Time::NEVER };
     if facts.has_lost_replacement {
         CommandStep::Abort(AbortCause::LostReplacement)
     } else if facts.is_paused {
@@ -121,11 +129,13 @@ fn next_before_read(began: Time, not_before: Time, facts: &CommandFacts, now: Ti
         CommandStep::Abort(AbortCause::MissedBudget)
     } else if now >= taint_deadline {
         CommandStep::Abort(AbortCause::RepelledPod)
+    } else if now >= write_deadline {
+        CommandStep::Abort(AbortCause::UnwritableNode)
     } else if now >= timeout {
         CommandStep::Abort(AbortCause::Timeout)
     } else if !facts.is_ready || facts.repelling_since.is_some() || facts.is_watch_broken {
         // A broken watch is waited out, since it would not be worth the loss of the replacements.
-        CommandStep::Wait { until: timeout.min(taint_deadline) }
+        CommandStep::Wait { until: timeout.min(taint_deadline).min(write_deadline) }
     } else if facts.is_writing {
         CommandStep::Wait { until: timeout.min(now + WRITE_RECHECK) }
     } else if now < not_before {
@@ -161,6 +171,7 @@ mod tests {
         let deleting = CommandStage::Deleting { since: at(100) };
         let ready = CommandFacts { is_ready: true, ..CommandFacts::default() };
         let repelling = CommandFacts { repelling_since: Some(at(40)), ..ready };
+        let unwritable = CommandFacts { has_unwritable_node: true, ..CommandFacts::default() };
         let cases = [
             (awaiting, CommandFacts::default(), 2099, Wait { until: at(2100) }),
             (awaiting, CommandFacts::default(), 2100, Abort(Timeout)),
@@ -170,6 +181,9 @@ mod tests {
             (awaiting, CommandFacts { is_writing: true, ..ready }, 20, Wait { until: at(20) + WRITE_RECHECK }),
             (awaiting, repelling, 219, Wait { until: at(220) }),
             (awaiting, repelling, 220, Abort(RepelledPod)),
+            (awaiting, unwritable, 299, Wait { until: at(300) }),
+            (awaiting, unwritable, 300, Abort(UnwritableNode)),
+            (awaiting, CommandFacts { is_watch_broken: true, ..unwritable }, 300, Wait { until: at(2100) }),
             (awaiting, ready, 9, Wait { until: at(10) }),
             (awaiting, ready, 10, ReadPods),
             (CommandStage::ReadingPods { asked_at: at(20), replies_due: 1 }, ready, 20, AwaitReply),

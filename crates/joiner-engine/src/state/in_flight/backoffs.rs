@@ -14,6 +14,9 @@ const FIRST_PAUSE: Duration = seconds(30);
 
 const MAX_PAUSE: Duration = minutes(15);
 
+/// Each try at a node that cannot be tainted may launch a replacement for nothing.
+const UNWRITABLE_PAUSE: Duration = minutes(60);
+
 /// Failures further apart than this are not counted as being in a row.
 const MEMORY: Duration = minutes(60);
 
@@ -42,6 +45,8 @@ pub struct Backoffs {
     pools: BTreeMap<String, Backoff>,
     /// These follow a move that missed its saving, and pause only a pool's consolidation.
     savings: BTreeMap<String, Backoff>,
+    /// Until when each claim is left alone, because a command could not taint its node.
+    unwritable: BTreeMap<Key, Time>,
 }
 
 fn pause(backoff: Option<&Backoff>, now: Time) -> Option<Time> {
@@ -60,6 +65,10 @@ impl Backoffs {
         pause(self.claims.get(claim), now)
     }
 
+    pub fn is_unwritable(&self, claim: &Key, now: Time) -> bool {
+        self.unwritable.get(claim).is_some_and(|until| now < *until)
+    }
+
     /// Until when no pod of the pool is moved for this reason.
     pub fn of_pool(&self, pool: &str, reason: DisruptionReason, now: Time) -> Option<Time> {
         let saving = pause(self.savings.get(pool), now).filter(|_| reason == DisruptionReason::Underutilized);
@@ -68,7 +77,8 @@ impl Backoffs {
 
     pub fn next_end(&self, now: Time) -> Option<Time> {
         let all = self.claims.values().chain(self.pools.values()).chain(self.savings.values());
-        all.filter_map(|backoff| pause(Some(backoff), now)).min()
+        let ends = all.map(|backoff| backoff.until).chain(self.unwritable.values().copied());
+        ends.filter(|until| now < *until).min()
     }
 
     pub fn describe(&self, pool: &str, now: Time) -> Option<PoolBackoff> {
@@ -83,6 +93,7 @@ impl Backoffs {
         self.claims.retain(|_, backoff| now < backoff.until + MEMORY);
         self.pools.retain(|_, backoff| now < backoff.until.max(backoff.last_failure) + MEMORY);
         self.savings.retain(|_, backoff| now < backoff.until + MEMORY);
+        self.unwritable.retain(|_, until| now < *until);
     }
 
     pub fn note_success(&mut self, pool: &str) {
@@ -103,6 +114,10 @@ impl Backoffs {
         }
     }
 
+    pub fn note_unwritable(&mut self, claim: Key, now: Time) {
+        self.unwritable.insert(claim, now + UNWRITABLE_PAUSE);
+    }
+
     pub fn note_missed_saving(&mut self, pool: &str, now: Time) {
         self.savings.entry(pool.into()).or_default().fail(now, 0);
     }
@@ -114,5 +129,6 @@ impl Backoffs {
 
     pub fn clear_claim(&mut self, claim: &Key) {
         self.claims.remove(claim);
+        self.unwritable.remove(claim);
     }
 }
