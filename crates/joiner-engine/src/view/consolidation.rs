@@ -45,7 +45,7 @@ impl Search {
 impl View<'_> {
     /// The `planned_moves` are the sets of claims that the last search meant to remove together.
     pub fn search(&self, rounds: &[PoolRound], planned_moves: &[Vec<Key>]) -> Search {
-        let snapshot = self.consolidation_snapshot();
+        let snapshot = self.consolidation_snapshot(rounds);
         let hosts: BTreeMap<String, usize> =
             snapshot.hosts.iter().enumerate().map(|(index, host)| (host.name.clone(), index)).collect();
         let has_changed = |name: &str| {
@@ -73,7 +73,7 @@ impl View<'_> {
 
     /// Its pods are those that need a place in any case, or are about to. Hosts that are not settled take none of a
     /// move's pods.
-    fn consolidation_snapshot(&self) -> Snapshot {
+    fn consolidation_snapshot(&self, rounds: &[PoolRound]) -> Snapshot {
         let leaving = self.cluster.nodes().values().filter(|node| self.is_about_to_leave(node));
         let moving =
             leaving.flat_map(|node| self.cluster.pods_on(&node.metadata.name)).filter(|pod| self.will_move(pod));
@@ -86,8 +86,14 @@ impl View<'_> {
         for expected in self.expected_growth() {
             snapshot.pods.extend(std::iter::repeat_n(expected.pod, expected.count));
         }
+        // A move of several replacements is too dear a way to learn whether such a zone works again.
+        snapshot.unproven_zones.extend(self.zones_of_last_failed_starts());
         for pool in &mut snapshot.pools {
-            if let Some(mix) = &mut pool.mix {
+            // An empty node may be kept for long, and must not keep a drifted or unhealthy one from being replaced.
+            let must_replace = |round: &PoolRound| {
+                round.pool.metadata.name == pool.name && round.eligible.iter().any(|each| each.must_go())
+            };
+            if let Some(mix) = pool.mix.as_mut().filter(|_| !rounds.iter().any(must_replace)) {
                 mix.on_demand -= self.unused_on_demand_cpu(&pool.name);
             }
         }

@@ -44,10 +44,10 @@ impl<'a> View<'a> {
         self.is_zone_failing(&snapshot.pools[node.pool].name, node.zone(snapshot))
     }
 
-    /// Whether some pool's last node in the zone has failed to start, within the last hours.
-    pub fn has_last_node_failed_in(&self, zone: &str) -> bool {
-        let mut pools = self.cluster.pools().keys().filter_map(|pool| self.supply.pool(pool.name()));
-        pools.any(|pool| pool.startups.has_last_node_failed_in(zone))
+    /// The zones in which even a single node has failed to start in the last hours, with no working node since.
+    pub(super) fn zones_of_last_failed_starts(&self) -> Vec<String> {
+        let pools = self.cluster.pools().keys().filter_map(|pool| self.supply.pool(pool.name()));
+        pools.filter_map(|pool| pool.startups.zone_of_last_failure()).map(String::from).collect()
     }
 
     /// The zones in which some pool's last nodes have failed to start.

@@ -220,3 +220,33 @@ fn a_node_that_cannot_be_tainted_leaves_the_budget_to_the_others() {
         assert!(run.said("writes to it are failing"));
     }
 }
+
+#[test]
+fn a_drifted_node_that_cannot_be_tainted_is_tried_once_an_hour() {
+    let documents = [one_at_a_time(), one_per_node("web", 3)];
+    let nodes = play(scenario(&documents, vec![], 100)).0.nodes;
+    assert_eq!(nodes.len(), 3);
+
+    for node in nodes {
+        let timeline =
+            vec![(100, Action::DenyNodeUpdates { node: node.metadata.name.clone() }), (120, Action::NewImage)];
+        let run = play(scenario(&documents, timeline, 4800));
+        let abandoned = run.times_of("abandoned disruption");
+        assert!(matches!(abandoned[..], [first, second] if first < 900 && second > first + 3600), "{abandoned:?}");
+        assert!(run.times_of("deleted node").iter().filter(|at| **at < 900).count() >= 2);
+    }
+}
+
+#[test]
+fn an_empty_on_demand_node_that_stays_counts_towards_the_share_when_a_spot_node_must_go() {
+    let mixed =
+        pool("default", &[types(&["m5.large", "m6i.large"]), test(CAPACITY_TYPE, "In", &["spot", "on-demand"])])
+            .with("/spec/disruption/consolidateAfter", "Never");
+    let mixed = annotated(annotated(mixed, "min-on-demand", "50%"), "replace-on-rebalance", "true");
+    let on = |app, replicas, capacity_type: &str| {
+        deployment(app, replicas, "1500m", "1Gi").pod("nodeSelector", json!({CAPACITY_TYPE: capacity_type}))
+    };
+    let timeline = vec![(60, scale("web", 1)), (200, scale("base", 0)), (300, Action::Rebalance(1))];
+    let run = play(scenario(&[mixed, on("base", 1, "on-demand"), on("web", 0, "spot")], timeline, 600));
+    assert_eq!(run.launched("capacity-type"), ["on-demand", "spot", "spot"]);
+}

@@ -212,10 +212,7 @@ fn why_move_waits(input: &ConsolidationInput, found: &Move, view: View) -> Optio
     let snapshot = &input.snapshot;
     let mut pods = found.removes.iter().flat_map(|index| &input.candidates[*index].pods);
     let is_optional = found.removes.iter().all(|index| !input.candidates[*index].is_outdated);
-    let may_fail = |node: &PlannedNode| {
-        view.is_in_failing_zone(snapshot, node) || is_optional && view.has_last_node_failed_in(node.zone(snapshot))
-    };
-    if found.launches.len() > 1 && found.launches.iter().any(may_fail) {
+    if found.launches.len() > 1 && found.launches.iter().any(|node| view.is_in_failing_zone(snapshot, node)) {
         Some("one of its replacements is in a zone where launches have lately failed")
     } else if pods.any(|pod| view.depends_on_doubtful_move(&snapshot.pods[*pod])) {
         Some(

@@ -131,9 +131,9 @@ impl Startups {
         zones.first().copied().filter(|_| zones.len() == 1)
     }
 
-    /// Whether the zone is the only one whose last node has failed to start, within the last hours.
-    pub fn has_last_node_failed_in(&self, zone: &str) -> bool {
-        self.zone_records.len() == 1 && self.zone_records.contains_key(zone)
+    /// The zone whose last node has failed to start in the last hours, if there is only one.
+    pub fn zone_of_last_failure(&self) -> Option<&str> {
+        self.zone_records.keys().next().map(String::as_str).filter(|_| self.zone_records.len() == 1)
     }
 
     /// The zone that is failing, and the one that kept failing in the last hours and has had no working node since.
