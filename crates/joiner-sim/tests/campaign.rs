@@ -242,6 +242,11 @@ fn a_node_that_was_starting_as_a_rollout_began_is_watched_beside_the_newer_ones(
     assert_seeds_pass(campaign_scenario, &[10763]);
 }
 
+#[test]
+fn a_restart_widens_no_canary_whose_record_had_missed_some_old_nodes() {
+    assert_seeds_pass(campaign_scenario, &[25847]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

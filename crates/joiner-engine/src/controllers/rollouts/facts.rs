@@ -42,19 +42,21 @@ impl Memory {
     }
 
     /// A claim may turn out to be old after its stage has begun. That must not make the stage any larger.
-    pub fn leave_late_nodes(&mut self, nodes: &RolloutNodes, record: &mut RolloutRecord) {
+    pub fn leave_late_nodes(&mut self, nodes: &RolloutNodes, options: &RolloutOptions, record: &mut RolloutRecord) {
         if self.stage.is_none() {
             // The last process may have died before it stored that a claim was late.
             let began = record.rollout.as_ref().map_or(Time::NEVER, |rollout| rollout.since);
             let in_time = nodes.old.iter().filter(|claim| claim.status.conditions.true_since("Launched") < Some(began));
             self.stage = Some((in_time.map(|claim| claim.metadata.name.clone()).collect(), 0));
         }
-        if let Some(Rollout { phase: Phase::Replacing { leaves }, .. }) = &mut record.rollout
+        if let Some(Rollout { phase: Phase::Replacing { leaves }, wave, pool_size, .. }) = &mut record.rollout
             && let Some((counted, to_leave)) = &mut self.stage
         {
             let before = counted.len();
             counted.extend(nodes.old.iter().map(|claim| claim.metadata.name.clone()));
             *to_leave = (*leaves).max(*to_leave) + counted.len() - before;
+            // Whatever a restart has lost, no more nodes are left to go than a whole stage has.
+            *to_leave = nodes.old.len().saturating_sub(options.size_of(*wave, *pool_size)).max(*to_leave);
             *leaves = *to_leave;
         }
     }
@@ -175,12 +177,17 @@ fn failed_workloads(comparisons: &[Comparison], staged: &StagedPool) -> Option<H
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::options::rollout::NodeCount;
 
     fn launched_at(name: &str, minute: u64) -> Arc<NodeClaim> {
         let mut claim = NodeClaim::default();
         claim.metadata.name = name.into();
         claim.status.conditions.set_true(&claim.metadata, Time(0) + minutes(minute), "Launched");
         Arc::new(claim)
+    }
+
+    fn options_with_canary(nodes: usize) -> RolloutOptions {
+        RolloutOptions { canary: NodeCount::Nodes(nodes), ..RolloutOptions::DEFAULT }
     }
 
     #[test]
@@ -191,7 +198,7 @@ mod tests {
             Rollout { phase: Phase::Replacing { leaves: 1 }, since: Time(0) + minutes(10), ..Rollout::default() };
         let mut record = RolloutRecord::new(&NodePool::default());
         record.rollout = Some(stage);
-        Memory::default().leave_late_nodes(&nodes, &mut record);
+        Memory::default().leave_late_nodes(&nodes, &options_with_canary(2), &mut record);
         assert_eq!(record.rollout.unwrap().phase, Phase::Replacing { leaves: 2 });
     }
 }

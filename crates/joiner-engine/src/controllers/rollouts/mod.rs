@@ -86,7 +86,7 @@ impl RolloutController {
             rollout.moved.extend(unstored);
         }
         let memory = self.memories.entry((&pool.metadata).into()).or_default();
-        memory.leave_late_nodes(&staged.nodes, &mut next);
+        memory.leave_late_nodes(&staged.nodes, &stages, &mut next);
         let before_step = next.clone();
         let mut step = Step::Stay;
         if let Some(revision) = &revision {
