@@ -247,6 +247,11 @@ fn a_restart_widens_no_canary_whose_record_had_missed_some_old_nodes() {
     assert_seeds_pass(campaign_scenario, &[25847]);
 }
 
+#[test]
+fn a_surge_does_not_count_as_changing_demand() {
+    assert_seeds_pass(campaign_scenario, &[26326]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

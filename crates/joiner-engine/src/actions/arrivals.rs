@@ -1,13 +1,13 @@
 //! Tells `state::in_flight::arrivals` of the pods that come to the pools' nodes and leave them.
 
 use joiner_api::keys;
-use joiner_model::Pod;
+use joiner_model::{Pod, Surge};
 
 use crate::state::State;
 
 /// The pods of the first list have not just arrived.
 pub fn note_arrival_or_departure(old: Option<&Pod>, new: Option<&Pod>, state: &mut State) {
-    let (old, new) = (old.filter(|pod| pod.is_active()), new.filter(|pod| pod.is_active()));
+    let (old, new) = (old.filter(|pod| is_demand(pod)), new.filter(|pod| is_demand(pod)));
     let is_unchanged = old.map(|pod| &pod.node) == new.map(|pod| &pod.node);
     if is_unchanged || !state.watches.is_synced() {
         return;
@@ -22,6 +22,11 @@ pub fn note_arrival_or_departure(old: Option<&Pod>, new: Option<&Pod>, state: &m
         Some(pod) => state.in_flight.arrivals.note_withdrawal(pod, state.now),
         None => {}
     }
+}
+
+/// A surged pod gives way to its successor as soon as that is made, so a surge is no change of demand.
+fn is_demand(pod: &Pod) -> bool {
+    pod.is_active() && !matches!(pod.surge, Surge::Released(_))
 }
 
 fn note_leaving_node(pod: &Pod, state: &mut State) {
