@@ -252,6 +252,11 @@ fn a_surge_does_not_count_as_changing_demand() {
     assert_seeds_pass(campaign_scenario, &[26326]);
 }
 
+#[test]
+fn no_consolidation_counts_on_a_move_that_waits_for_a_failing_zone() {
+    assert_seeds_pass(campaign_scenario, &[40224]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

@@ -12,6 +12,7 @@ use super::DisruptionController;
 use super::rounds::{assess_and_report, has_waited};
 use crate::actions::assignments::assign_pod;
 use crate::actions::drafts::draft_claim;
+use crate::objects::pods::spreads_widely;
 use crate::options::pool::PoolOptions;
 use crate::outbox::Outbox;
 use crate::outbox::pending::SearchRequest;
@@ -91,7 +92,7 @@ impl DisruptionController {
         let has_room_changed = view.in_flight.removals.room_changes() != request.room_changes;
         let mut budgets: BTreeMap<String, BudgetStatus> =
             view.cluster.pools().iter().map(|(name, pool)| (name.to_string(), view.budget_status(pool))).collect();
-        for found in moves {
+        for (position, found) in moves.iter().enumerate() {
             let view = state.view();
             let nodes: Option<Vec<Eligible>> =
                 found.removes.iter().map(|index| reassess(input, *index, &claims[*index], urgent, view, out)).collect();
@@ -101,7 +102,7 @@ impl DisruptionController {
                 out.cluster_changed(view);
                 continue;
             };
-            if let Some(why) = why_move_waits(input, found, view) {
+            if let Some(why) = why_move_waits(input, found, &moves[..position], view) {
                 hold_up(&nodes, why, state, out);
                 continue;
             }
@@ -135,9 +136,11 @@ impl DisruptionController {
     ) {
         let mut due: BTreeSet<Key> = proposal.due.iter().map(|index| request.claims[*index].clone()).collect();
         // A move that waits is not coming soon, so its nodes need not turn pods away.
-        for found in proposal.moves.iter().filter(|found| why_move_waits(input, found, state.view()).is_some()) {
-            for index in &found.removes {
-                due.remove(&request.claims[*index]);
+        for (position, found) in proposal.moves.iter().enumerate() {
+            if why_move_waits(input, found, &proposal.moves[..position], state.view()).is_some() {
+                for index in &found.removes {
+                    due.remove(&request.claims[*index]);
+                }
             }
         }
         let mut kept: Vec<(Key, Time)> = Vec::new();
@@ -206,23 +209,38 @@ pub fn reassess(
     is_unchanged.then_some(node)
 }
 
-/// Why the move would most likely go wrong now, if it would. The failure of one of several replacements would abort the
-/// command, and waste the others.
-fn why_move_waits(input: &ConsolidationInput, found: &Move, view: View) -> Option<&'static str> {
-    let snapshot = &input.snapshot;
-    let mut pods = found.removes.iter().flat_map(|index| &input.candidates[*index].pods);
+/// Why the move would most likely go wrong now, if it would. The search has planned it as if the `earlier` moves were made.
+fn why_move_waits(input: &ConsolidationInput, found: &Move, earlier: &[Move], view: View) -> Option<&'static str> {
     let is_optional = found.removes.iter().all(|index| !input.candidates[*index].is_outdated);
-    if found.launches.len() > 1 && found.launches.iter().any(|node| view.is_in_failing_zone(snapshot, node)) {
+    let is_waiting_sibling =
+        |other: &Move| would_waste_replacements(input, other, view) && share_a_spread(input, found, other);
+    if would_waste_replacements(input, found, view) {
         Some("one of its replacements is in a zone where launches have lately failed")
-    } else if pods.any(|pod| view.depends_on_doubtful_move(&snapshot.pods[*pod])) {
+    } else if pods_of(input, found).any(|pod| view.depends_on_doubtful_move(pod)) {
         Some(
             "the spread of one of its pods depends on a node that is starting in a zone where nodes have lately failed",
         )
+    } else if is_optional && earlier.iter().any(is_waiting_sibling) {
+        Some("the spread of one of its pods depends on a move to a zone where launches have lately failed")
     } else if is_optional && would_lose_room_to_pending_pods(input, found, view) {
         Some("pods that a limit keeps pending would take the room on its replacement")
     } else {
         None
     }
+}
+
+/// The failure of one of several replacements would abort the command, and waste the others.
+fn would_waste_replacements(input: &ConsolidationInput, found: &Move, view: View) -> bool {
+    found.launches.len() > 1 && found.launches.iter().any(|node| view.is_in_failing_zone(&input.snapshot, node))
+}
+
+fn share_a_spread(input: &ConsolidationInput, one: &Move, other: &Move) -> bool {
+    let mut spread = pods_of(input, one).filter(|pod| spreads_widely(pod));
+    spread.any(|pod| pods_of(input, other).any(|sibling| sibling.spec == pod.spec))
+}
+
+fn pods_of<'a>(input: &'a ConsolidationInput, found: &'a Move) -> impl Iterator<Item = &'a Arc<Pod>> {
+    found.removes.iter().flat_map(|index| &input.candidates[*index].pods).map(|pod| &input.snapshot.pods[*pod])
 }
 
 /// The search has spent some of the budget on a move that must wait, so the next one tries other nodes first.
