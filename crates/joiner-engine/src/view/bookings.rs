@@ -254,7 +254,8 @@ mod tests {
     use super::*;
 
     fn pod_of(cpu: i64) -> Arc<Pod> {
-        let spec = SchedulingSpec { requests: Resources { cpu, ..Resources::default() }, ..SchedulingSpec::default() };
+        let mut spec = SchedulingSpec::default();
+        spec.requests.cpu = cpu;
         Arc::new(Pod { spec: Arc::new(spec), ..Pod::default() })
     }
 
