@@ -10,11 +10,12 @@ mod rig;
 use std::time::Duration;
 
 use joiner_api::keys;
-use joiner_sim::{Action, CloudFaults, Reserved};
+use joiner_model::Kind;
+use joiner_sim::{Action, CloudFaults, NodeFaults, Reserved};
 use joiner_testkit::*;
 use serde_json::{Value, json};
 
-use crate::{Run, play, scale, scenario, settles};
+use crate::{Run, play, play_traced, scale, scenario, settles};
 
 impl Run {
     /// One label of each node that is left, in order.
@@ -148,6 +149,19 @@ fn nothing_is_launched_or_terminated_in_a_shifted_zone() {
     let run = settles(&[general_pool(&[]), pinned, web], timeline, 900);
     assert!(!run.launched("zone")[1..].contains(&"us-east-1a") && run.said("zonal shift began"));
     assert_eq!((run.at(590).nodes, run.end().nodes), (7, 6));
+}
+
+#[test]
+fn nodes_are_not_listed_again_and_again_for_a_claim_that_a_zonal_shift_keeps() {
+    let pinned = one_per_node("pinned", 1).pod("nodeSelector", json!({keys::ZONE: "us-east-1a"}));
+    let timeline = vec![
+        (0, Action::Nodes(NodeFaults { never_join: true, ..NodeFaults::default() })),
+        (100, set_cloud_faults(CloudFaults { shifted: vec!["us-east-1a".into()], ..CloudFaults::default() })),
+    ];
+    let run = play_traced(scenario(&[general_pool(&[]), pinned], timeline, 1500));
+    let (.., claim) = run.0.objects.iter().find(|(kind, ..)| *kind == Kind::NodeClaim).unwrap();
+    assert!(claim.metadata().unwrap().is_deleting());
+    assert_eq!(run.traced(&["LIST Node "]), 0);
 }
 
 #[test]
