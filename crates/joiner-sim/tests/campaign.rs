@@ -257,6 +257,11 @@ fn no_consolidation_counts_on_a_move_that_waits_for_a_failing_zone() {
     assert_seeds_pass(campaign_scenario, &[40224]);
 }
 
+#[test]
+fn a_request_has_no_claim_on_a_node_that_was_tainted_before_it_came() {
+    assert_seeds_pass(campaign_scenario, &[79158]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

@@ -68,6 +68,8 @@ pub struct Ledger {
     pub launches: BTreeMap<String, Launch>,
     /// When a controller last asked to mark each node for disruption, or the node last had that taint.
     last_marked: BTreeMap<String, Time>,
+    /// When each node last got that taint.
+    pub marked_at: BTreeMap<String, Time>,
     overlaps: Vec<LeaderOverlap>,
     /// Instances that AWS has interrupted, or that legacy repair is to remove. No budget or protection holds for them.
     pub interrupted: BTreeSet<String>,
@@ -183,6 +185,8 @@ impl Ledger {
             (Some(Object::Node(old)), new) => {
                 if is_marked(old) {
                     self.note_mark(&old.metadata.name, now);
+                } else if matches!(new, Some(Object::Node(new)) if is_marked(new)) {
+                    self.marked_at.insert(old.metadata.name.clone(), now);
                 }
                 let is_as_usable = matches!(new, Some(Object::Node(new))
                     if new.taints.iter().all(|taint| old.taints.contains(taint))

@@ -8,7 +8,7 @@ use joiner_api::{NodeClaim, ProvisioningRequest, Time};
 use joiner_engine::names;
 use joiner_model::{Host, Key, Kind, Node, Object, Pod, Resources};
 
-use super::ledger::Ledger;
+use super::ledger::{Ledger, is_marked};
 use super::violation::{Invariant, Violation};
 use crate::scheduler::unschedulable_taint;
 use crate::store::Change;
@@ -91,6 +91,11 @@ pub fn judge_disruption(world: &World, ledger: &Ledger, node: &Node) -> Option<V
         let Some(since) = since.filter(|since| *since < world.horizon() && latest_clock < *since + BOOKING_TIME) else {
             continue;
         };
+        // A node that was tainted before the request was provisioned was no part of the room that it was promised.
+        let is_before_promise = |marked: &Time| *marked + world.scenario.faults.clock_skew < since;
+        if is_marked(node) && ledger.marked_at.get(&node.metadata.name).is_some_and(is_before_promise) {
+            continue;
+        }
         // A stalled watch may keep a booking from ending, although its pods have all had their room.
         let all_pods: i32 = request.spec.pod_sets.iter().map(|set| set.count).sum();
         if ledger.bound_consumers.get(&key).is_some_and(|bound| *bound >= all_pods) {
