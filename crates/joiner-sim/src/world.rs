@@ -29,6 +29,9 @@ pub const EPOCH: Time = Time(1_767_571_200_000);
 const MOMENTS: u32 = 240;
 /// A trace has the gauges of only some moments, since there are thousands of them.
 const MOMENTS_PER_SCRAPE: usize = 30;
+/// The time for the consolidation that may follow a drain.
+const SETTLING_TIME: Duration = Duration::from_mins(10);
+const MAX_OVERTIME: Duration = Duration::from_hours(1);
 
 pub struct World {
     pub scenario: Scenario,
@@ -75,8 +78,7 @@ pub struct World {
 /// Runs a scenario, and tells `progress` now and then how much of it has passed.
 pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outcome {
     let mut world = World::new(scenario);
-    let end = EPOCH + world.scenario.duration;
-    while let Some((now, event)) = world.events.pop_until(end) {
+    while let Some((now, event)) = world.events.pop_until(world.end()) {
         world.store.now = now;
         let may_change_bill = matches!(event, Event::Act(_) | Event::Measure | Event::Reclaim(_))
             || matches!(&event, Event::Serve(.., request) if matches!(**request, Request::Cloud(..)));
@@ -89,6 +91,7 @@ pub fn simulate(scenario: Scenario, progress: &mut dyn FnMut(Duration)) -> Outco
             world.run_meter();
         }
     }
+    let end = world.end();
     world.check(Checker::see_end);
     world.outcome.violations = world.checker.take().unwrap_or_default().violations;
     world.outcome.figures.violations = world.outcome.violations.iter().map(ToString::to_string).collect();
@@ -206,6 +209,17 @@ impl World {
     pub fn reconcile_soon(&mut self) {
         if !std::mem::replace(&mut self.is_reconcile_due, true) {
             self.after(Duration::from_millis(100), Event::Reconcile);
+        }
+    }
+
+    /// When the run ends. One that must come to rest goes on while pods on a bad image draw out a drain, since the
+    /// cluster cannot settle before that is over.
+    fn end(&self) -> Time {
+        let planned = EPOCH + self.scenario.duration;
+        let last_late_eviction = self.checker.as_ref().and_then(|checker| checker.last_late_eviction());
+        match last_late_eviction.zip(self.scenario.rests_for) {
+            Some((at, rest)) => (at + SETTLING_TIME + rest).clamp(planned, planned + MAX_OVERTIME),
+            None => planned,
         }
     }
 

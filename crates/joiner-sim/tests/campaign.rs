@@ -262,6 +262,11 @@ fn a_request_has_no_claim_on_a_node_that_was_tainted_before_it_came() {
     assert_seeds_pass(campaign_scenario, &[79158]);
 }
 
+#[test]
+fn the_cluster_comes_to_rest_after_a_drain_that_crashing_pods_draw_out() {
+    assert_seeds_pass(campaign_scenario, &[78061]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

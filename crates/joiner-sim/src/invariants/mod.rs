@@ -240,6 +240,10 @@ impl Checker {
         self.violations.extend(self.requests.audit(world));
     }
 
+    pub fn last_late_eviction(&self) -> Option<Time> {
+        self.ledger.late_evictions.last().copied()
+    }
+
     pub fn see_end(&mut self, world: &World) {
         if let Some(rest) = world.scenario.rests_for {
             self.violations.extend(rest::judge(world, &self.ledger, rest));
