@@ -267,6 +267,11 @@ fn the_cluster_comes_to_rest_after_a_drain_that_crashing_pods_draw_out() {
     assert_seeds_pass(campaign_scenario, &[78061]);
 }
 
+#[test]
+fn no_node_is_consolidated_that_another_command_is_moving_pods_to() {
+    assert_seeds_pass(campaign_scenario, &[87681]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

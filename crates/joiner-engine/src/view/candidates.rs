@@ -107,8 +107,10 @@ impl View<'_> {
         let all: Vec<Arc<Pod>> = self.cluster.pods_on(&node.metadata.name).cloned().collect();
         let mut pods: Vec<Arc<Pod>> = all.iter().filter(|pod| pod.is_reschedulable()).cloned().collect();
         pods.extend(self.units_on(claim).cloned());
-        // A search leaves room for the pods that commands are moving, but an empty node goes with no search.
-        if pods.is_empty() && self.in_flight.removals.is_destination(&node.metadata.name) {
+        // Another command's pods need this room before a replacement could be ready. Only an outdated node with pods does
+        // not wait for them, and its search leaves room for them elsewhere.
+        let can_wait = pods.is_empty() || outdated.is_none();
+        if can_wait && self.in_flight.removals.is_destination(&node.metadata.name) {
             return Err(Blocker::Awaited);
         }
         let reason = if outdated.is_some() { DisruptionReason::Drifted } else { consolidation_reason(pool, &pods)? };
