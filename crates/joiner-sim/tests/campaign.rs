@@ -272,6 +272,11 @@ fn no_node_is_consolidated_that_another_command_is_moving_pods_to() {
     assert_seeds_pass(campaign_scenario, &[87681]);
 }
 
+#[test]
+fn no_move_to_spot_counts_on_an_on_demand_node_that_tries_a_failing_zone() {
+    assert_seeds_pass(campaign_scenario, &[87057]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

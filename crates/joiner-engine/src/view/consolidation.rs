@@ -94,7 +94,7 @@ impl View<'_> {
                 round.pool.metadata.name == pool.name && round.eligible.iter().any(|each| each.must_go())
             };
             if let Some(mix) = pool.mix.as_mut().filter(|_| !rounds.iter().any(must_replace)) {
-                mix.on_demand -= self.unused_on_demand_cpu(&pool.name);
+                mix.on_demand -= self.uncertain_on_demand_cpu(&pool.name);
             }
         }
         for host in &mut snapshot.hosts {
@@ -117,12 +117,14 @@ impl View<'_> {
         snapshot
     }
 
-    /// A node with no pods is about to go, so a move to spot that counted on it would soon be undone.
-    fn unused_on_demand_cpu(&self, pool: &str) -> i64 {
-        let is_unused =
-            |claim: &&Arc<NodeClaim>| !self.has_or_awaits_pods(claim) && self.units_on(claim).next().is_none();
-        let unused = self.staying_claims(pool).filter(is_unused).map(|claim| self.footprint(claim));
-        unused.filter(|footprint| !footprint.is_spot).map(|footprint| footprint.capacity.cpu).sum()
+    /// A node with no pods is about to go, and one in a zone where nodes fail to start will hardly come. A move to spot
+    /// that counted on either would soon be undone.
+    fn uncertain_on_demand_cpu(&self, pool: &str) -> i64 {
+        let doubtful = self.doubtful_claims();
+        let is_unused = |claim: &NodeClaim| !self.has_or_awaits_pods(claim) && self.units_on(claim).next().is_none();
+        let uncertain = self.staying_claims(pool).filter(|claim| is_unused(claim) || doubtful.contains(claim));
+        let footprints = uncertain.map(|claim| self.footprint(claim));
+        footprints.filter(|footprint| !footprint.is_spot).map(|footprint| footprint.capacity.cpu).sum()
     }
 
     /// While some node is at its full price, it is better emptied into one that is paid for than the other way round.

@@ -85,7 +85,7 @@ impl<'a> View<'a> {
     }
 
     /// The claims that are starting in a zone where their pool's last nodes failed to.
-    fn doubtful_claims(&self) -> Vec<&Arc<NodeClaim>> {
+    pub(super) fn doubtful_claims(&self) -> Vec<&Arc<NodeClaim>> {
         let mut found = Vec::new();
         let pools = || self.cluster.pools().keys().filter_map(|pool| self.supply.pool(pool.name()));
         if pools().all(|pool| pool.startups.failing_zone().is_none()) {
