@@ -100,8 +100,10 @@ class World:
         self.expected_pods = manifests.replicas_in(workload)
         await self.until(lambda: len(self.pods()) >= self.expected_pods, 300, "the pods were not created")
         await self.until(self._has_scheduler_tried_all, 300, "the scheduler did not try every pod")
-        self.start_controller(command)
         classes = self.objects["classes"]
+        # With no pods to wait for, the watch may not have delivered the class yet.
+        await self.until(lambda: "default" in classes, 90, "the class was not created")
+        self.start_controller(command)
         self.figures["ready_s"] = await self.until(lambda: is_true(classes["default"], "Ready"), 90, "no Ready class")
         # Prices load in the background.
         await asyncio.sleep(5)
