@@ -277,6 +277,11 @@ fn no_move_to_spot_counts_on_an_on_demand_node_that_tries_a_failing_zone() {
     assert_seeds_pass(campaign_scenario, &[87057]);
 }
 
+#[test]
+fn a_command_checks_its_room_again_after_a_new_daemon_set_has_taken_some() {
+    assert_seeds_pass(campaign_scenario, &[92253]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

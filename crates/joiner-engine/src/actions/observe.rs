@@ -127,6 +127,7 @@ fn store_pod(key: &Key, pod: Option<Arc<Pod>>, state: &mut State, out: &mut Outb
         out.cluster_changed(state.view());
     }
     note_pod_event(old, new, state, out);
+    note_daemon_arrival(old, new, state);
     note_arrival_or_departure(old, new, state);
 }
 
@@ -150,6 +151,15 @@ fn note_pod_event(old: Option<&Pod>, new: Option<&Pod>, state: &mut State, out: 
             state.in_flight.candidates.note_pod_event(&name, state.now);
             out.enqueue_after(seconds(1), Task::claim(claim));
         }
+    }
+}
+
+/// The pod of a new DaemonSet may take the room that a command counts on.
+fn note_daemon_arrival(old: Option<&Pod>, new: Option<&Pod>, state: &mut State) {
+    let was_bound = old.is_some_and(|pod| pod.node.is_some());
+    let node = new.filter(|pod| pod.is_daemon() && !was_bound).and_then(|pod| pod.node.as_deref());
+    if node.is_some_and(|node| state.in_flight.removals.is_destination(node)) {
+        state.in_flight.removals.note_room_change();
     }
 }
 
