@@ -1,6 +1,7 @@
 //! Says which pods, volumes and instances `controllers::termination` must still wait for.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_api::{NodeClaim, Time};
@@ -38,8 +39,28 @@ impl View<'_> {
     }
 
     pub fn is_in_long_drain(&self, pod: &Pod) -> bool {
-        let drain_began = self.cluster.node_of_pod(pod).and_then(|node| node.metadata.deletion_timestamp);
-        drain_began.is_some_and(|began| self.now > began + LONG_DRAIN)
+        self.cluster.node_of_pod(pod).is_some_and(|node| self.has_drained_for_long(node))
+    }
+
+    fn has_drained_for_long(&self, node: &Node) -> bool {
+        node.metadata.deletion_timestamp.is_some_and(|began| self.now > began + LONG_DRAIN)
+    }
+
+    /// The claims of the empty nodes that wait for the pods of long drains, while other pods are about to move.
+    /// kube-scheduler would send those to such a node first, and the pods that it is kept for would then need another.
+    pub fn claims_to_keep_empty(&self) -> Vec<Key> {
+        let kept = self.in_flight.passes.kept_for_long_drains();
+        let begins_to_leave = |node: &Arc<Node>| self.is_about_to_leave(node) && !self.has_drained_for_long(node);
+        let are_pods_about_to_move =
+            || !self.in_flight.candidates.marked().is_empty() || self.cluster.nodes().values().any(begins_to_leave);
+        if kept.is_empty() || !are_pods_about_to_move() {
+            return Vec::new();
+        }
+        let is_kept_empty = |node: &&Key| {
+            self.in_flight.passes.expects_pod(node, self.now) && !self.cluster.has_workload_on(node.name())
+        };
+        let claims = kept.iter().filter(is_kept_empty).filter_map(|node| self.claim_of_host(node.name()));
+        claims.map(|claim| Key::from(&claim.metadata)).collect()
     }
 
     /// Whether the pod's PodDisruptionBudget has long waited for a pending pod of the same hard spread. The scheduler counts

@@ -217,7 +217,8 @@ pub fn assess_and_report(
 }
 
 fn mark_surplus(state: &mut State, out: &mut Outbox) {
-    let surplus = state.view().surplus_nodes();
+    let mut surplus = state.view().surplus_nodes();
+    surplus.extend(state.view().claims_to_keep_empty());
     for claim in state.in_flight.candidates.set_surplus(surplus) {
         out.enqueue_for_claim(&claim, state.view());
     }

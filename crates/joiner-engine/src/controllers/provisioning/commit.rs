@@ -93,7 +93,11 @@ fn expect_on_host(pod: &Pod, host: &str, state: &mut State, out: &mut Outbox) {
     }
     // A drain may be blocked for ever, and must not keep an outdated node for that long.
     let is_drifted = view.claim_of_host(host).is_some_and(|claim| claim.status.conditions.is_true("Drifted"));
-    if !(is_drifted && view.is_in_long_drain(pod)) {
+    let is_in_long_drain = view.is_in_long_drain(pod);
+    if is_in_long_drain {
+        state.in_flight.passes.keep_for_long_drain(host);
+    }
+    if !(is_drifted && is_in_long_drain) {
         state.in_flight.passes.expect_pod_on(host, state.now + (2 * state.settings.batch_max).max(seconds(20)));
     }
     if pod.node.is_some() {

@@ -15,6 +15,8 @@ pub struct Passes {
     with_room: BTreeSet<Key>,
     /// The nodes that a pod is expected to land on, and until when that keeps each from disruption.
     expecting_until: BTreeMap<Key, Time>,
+    /// The open nodes on which the last pass found room for pods whose drain has long been blocked.
+    kept_for_long_drains: BTreeSet<Key>,
 }
 
 #[derive(Clone, Copy)]
@@ -67,6 +69,7 @@ impl Passes {
     pub fn note_plan(&mut self, summary: PassSummary, now: Time) {
         self.last = summary;
         self.with_room.clear();
+        self.kept_for_long_drains.clear();
         self.expecting_until.retain(|_, until| *until > now);
     }
 
@@ -76,6 +79,14 @@ impl Passes {
 
     pub fn expects_pod(&self, node: &Key, now: Time) -> bool {
         self.expecting_until.get(node).is_some_and(|until| now < *until)
+    }
+
+    pub fn keep_for_long_drain(&mut self, node: &str) {
+        self.kept_for_long_drains.insert(node.into());
+    }
+
+    pub fn kept_for_long_drains(&self) -> &BTreeSet<Key> {
+        &self.kept_for_long_drains
     }
 
     pub fn note_room_for(&mut self, pod: &Key) {
