@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use joiner_api::keys::{CAPACITY_TYPE, INSTANCE_TYPE};
+use joiner_api::keys::{CAPACITY_TYPE, INSTANCE_TYPE, ZONE};
+use joiner_model::Key;
 use joiner_sim::{Action, CloudFaults, Scenario};
 use joiner_testkit::*;
 use serde_json::{Value, json};
@@ -249,4 +250,27 @@ fn an_empty_on_demand_node_that_stays_counts_towards_the_share_when_a_spot_node_
     let timeline = vec![(60, scale("web", 1)), (200, scale("base", 0)), (300, Action::Rebalance(1))];
     let run = play(scenario(&[mixed, on("base", 1, "on-demand"), on("web", 0, "spot")], timeline, 600));
     assert_eq!(run.launched("capacity-type"), ["on-demand", "spot", "spot"]);
+}
+
+#[test]
+fn a_consolidated_pod_stays_off_the_empty_node_that_waits_for_a_blocked_drain() {
+    let documents = [
+        pool("default", &[types(&["m6i.large", "m6i.xlarge"]), test(ZONE, "In", &["us-east-1a"])])
+            .with("/spec/disruption/budgets", json!([{"nodes": "100%"}])),
+        deployment("blocked", 2, "3", "1Gi"),
+        disruption_budget("blocked", 1),
+        deployment("web", 0, "1", "1Gi"),
+        deployment("big", 0, "2500m", "1Gi"),
+    ];
+    let timeline = vec![
+        (0, Action::UnreadyPods { workload: Key::new("default", "blocked"), count: 2 }),
+        (60, scale("web", 1)),
+        (60, scale("big", 1)),
+        (200, Action::DeleteNode),
+        (1000, scale("big", 0)),
+    ];
+    let run = play(scenario(&documents, timeline, 1500));
+    assert_eq!(run.launched("instance-type"), ["m6i.xlarge", "m6i.xlarge", "m6i.xlarge", "m6i.xlarge", "m6i.large"]);
+    assert_eq!(run.0.figures.evictions, 1);
+    assert!(run.0.nodes.iter().flat_map(|node| &node.taints).all(|taint| taint.key != "joiner.dev/due-to-go"));
 }
