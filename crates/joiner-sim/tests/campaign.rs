@@ -282,6 +282,11 @@ fn a_command_checks_its_room_again_after_a_new_daemon_set_has_taken_some() {
     assert_seeds_pass(campaign_scenario, &[92253]);
 }
 
+#[test]
+fn during_a_pause_an_empty_node_over_a_limit_is_taken_back_before_one_with_pods() {
+    assert_seeds_pass(campaign_scenario, &[95084]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

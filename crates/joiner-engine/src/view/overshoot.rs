@@ -89,11 +89,14 @@ impl View<'_> {
         let is_last = |claim: &NodeClaim| (self.is_taken_back(claim), is_draft(claim));
         claims.sort_by_key(|claim| (is_last(claim), claim.metadata.created()));
         let excess = self.excess_in_order(&claims);
-        if !excess.iter().any(|each| self.is_kept_by_user(&each.claim)) {
+        let must_stay = |claim: &NodeClaim| {
+            self.is_kept_by_user(claim) || self.is_paused() && self.cluster.has_workload_on(&claim.status.node_name)
+        };
+        if !excess.iter().any(|each| must_stay(&each.claim)) {
             return excess;
         }
         // Of claims that were made together, one that may go is better taken back than one that may not.
-        let head_start = |claim: &NodeClaim| if self.is_kept_by_user(claim) { MADE_TOGETHER } else { Duration::ZERO };
+        let head_start = |claim: &NodeClaim| if must_stay(claim) { MADE_TOGETHER } else { Duration::ZERO };
         claims.sort_by_cached_key(|claim| {
             (is_last(claim), self.is_starting_for_nobody(claim), claim.metadata.created() - head_start(claim))
         });
