@@ -287,6 +287,11 @@ fn during_a_pause_an_empty_node_over_a_limit_is_taken_back_before_one_with_pods(
     assert_seeds_pass(campaign_scenario, &[95084]);
 }
 
+#[test]
+fn a_replacement_may_launch_while_slow_writes_hold_up_its_commands_taint() {
+    assert_seeds_pass(campaign_scenario, &[500]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

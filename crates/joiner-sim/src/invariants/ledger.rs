@@ -18,7 +18,7 @@ use crate::store::Change;
 use crate::world::World;
 
 /// The longest that a request is under way.
-const TRANSIT: Duration = Duration::from_secs(12);
+pub const TRANSIT: Duration = Duration::from_secs(12);
 
 /// A controller's first request to create a claim.
 pub struct ClaimRequest {
@@ -205,7 +205,11 @@ impl Ledger {
 
     /// Whether a command has been removing the node at any time since `moment`.
     pub fn was_marked_since(&self, node: &Node, moment: Time) -> bool {
-        is_marked(node) || self.last_marked.get(&node.metadata.name).is_some_and(|last| moment <= *last)
+        is_marked(node) || self.has_mark_since(&node.metadata.name, moment)
+    }
+
+    pub fn has_mark_since(&self, node: &str, moment: Time) -> bool {
+        self.last_marked.get(node).is_some_and(|last| moment <= *last)
     }
 
     /// Whether another leader requested `other`, so lately that whoever sent `request` may not have known.

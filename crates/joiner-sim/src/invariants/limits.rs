@@ -15,7 +15,7 @@ use joiner_model::{Node, Resources};
 use super::budgets::do_others_use_up_budget;
 use super::config::Config;
 use super::disruption::{has_movable_pods, is_pinned};
-use super::ledger::{ClaimRequest, Counted, Launch, Ledger, is_marked};
+use super::ledger::{ClaimRequest, Counted, Launch, Ledger, TRANSIT, is_marked};
 use super::{Invariant, Violation};
 use crate::world::World;
 
@@ -107,8 +107,25 @@ struct Overshoot {
     is_reported: bool,
 }
 
+/// A launch that exceeded a bound and seemed to replace nothing. Its command's marks may be waiting behind slow writes.
+struct UnexplainedLaunch {
+    violation: Violation,
+    at: Time,
+    excess: i64,
+    /// What each node that seemed to stay takes of the bound.
+    charges: Vec<(String, i64)>,
+}
+
+impl UnexplainedLaunch {
+    fn is_explained(&self, ledger: &Ledger) -> bool {
+        let marked = self.charges.iter().filter(|(node, _)| ledger.has_mark_since(node, self.at));
+        marked.map(|(_, charge)| charge).sum::<i64>() >= self.excess
+    }
+}
+
 #[derive(Default)]
 pub struct Limits {
+    unexplained: Vec<UnexplainedLaunch>,
     overshoots: BTreeMap<Bound, Overshoot>,
     /// By node: since when it has had the disruption taint.
     marked_since: BTreeMap<String, Time>,
@@ -136,9 +153,8 @@ impl Limits {
         !self.overshoots.is_empty()
     }
 
-    pub fn check_launch(&mut self, world: &World, ledger: &Ledger, request: &ClaimRequest) -> Vec<Violation> {
+    pub fn check_launch(&mut self, world: &World, ledger: &Ledger, request: &ClaimRequest) {
         let now = world.store.now;
-        let mut found = Vec::new();
         for bound in Bound::all_of(ledger.configs.current(), &request.pool) {
             let counted = ledger.counted(world);
             let allowed = bound.highest_since(ledger, request.horizon);
@@ -150,12 +166,26 @@ impl Limits {
             let predates_overshoot = self.overshoots.get(&bound).is_some_and(|known| request.horizon < known.horizon)
                 && ledger.have_leaders_overlapped_since(request.horizon);
             if used > allowed && !predates_overshoot {
-                found.push(bound.violation(world, used, allowed, "after a launch that replaces nothing"));
+                let charge_of = |each: &Counted| {
+                    let name = each.node.as_ref()?.metadata.name.clone();
+                    Some((name, bound.usage(ledger, std::iter::once(each), request.horizon)))
+                };
+                self.unexplained.push(UnexplainedLaunch {
+                    violation: bound.violation(world, used, allowed, "after a launch that replaces nothing"),
+                    at: now,
+                    excess: used - allowed,
+                    charges: staying(ledger, &counted, request).filter_map(charge_of).collect(),
+                });
             }
             let overshoot = Overshoot { began: now, horizon: request.horizon, last_excused: now, is_reported: false };
             self.overshoots.entry(bound).or_insert(overshoot);
         }
-        found
+    }
+
+    /// Returns the violations of the launches that no mark has explained by `now`, although one has had the time.
+    pub fn take_unexplained(&mut self, ledger: &Ledger, now: Time) -> Vec<Violation> {
+        self.unexplained.retain(|launch| !launch.is_explained(ledger));
+        self.unexplained.extract_if(.., |launch| launch.at + TRANSIT < now).map(|launch| launch.violation).collect()
     }
 
     pub fn audit(&mut self, world: &World, ledger: &Ledger) -> Vec<Violation> {

@@ -196,7 +196,7 @@ impl Checker {
         let Some(request) = last_claim.and_then(|claim| self.ledger.claim_requests.get(&claim.metadata.name)) else {
             return;
         };
-        self.violations.extend(self.limits.check_launch(world, &self.ledger, request));
+        self.limits.check_launch(world, &self.ledger, request);
         if ids.iter().any(|id| self.ledger.launches.get(id).is_some_and(|launch| launch.is_spot)) {
             self.violations.extend(spot_share::judge_launch(world, &self.ledger, request));
         }
@@ -234,6 +234,7 @@ impl Checker {
 
     pub fn audit(&mut self, world: &World) {
         self.ledger.note_reservations(world);
+        self.violations.extend(self.limits.take_unexplained(&self.ledger, world.store.now));
         self.violations.extend(self.limits.audit(world, &self.ledger));
         self.violations.extend(self.spot_shares.audit(world, &self.ledger));
         self.violations.extend(self.liveness.audit(world, &self.ledger));
@@ -245,6 +246,7 @@ impl Checker {
     }
 
     pub fn see_end(&mut self, world: &World) {
+        self.violations.extend(self.limits.take_unexplained(&self.ledger, Time::NEVER));
         if let Some(rest) = world.scenario.rests_for {
             self.violations.extend(rest::judge(world, &self.ledger, rest));
         }
