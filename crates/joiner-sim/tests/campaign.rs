@@ -292,6 +292,11 @@ fn a_replacement_may_launch_while_slow_writes_hold_up_its_commands_taint() {
     assert_seeds_pass(campaign_scenario, &[500]);
 }
 
+#[test]
+fn a_surged_pod_is_not_deleted_on_an_old_reading_of_its_replica_set() {
+    assert_seeds_pass(campaign_scenario, &[13525]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

@@ -34,6 +34,9 @@ const REFUSAL_LIFETIME: Duration = minutes(10);
 /// A Deployment or a ReplicaSet is read again after this long, and an answer is dropped after a minute.
 const OWNER_REFRESH: Duration = seconds(5);
 
+/// A ReplicaSet's replicas decide whether a pod may go, and may have been raised since an older answer.
+const MAX_REPLICA_SET_AGE: Duration = seconds(15);
+
 #[derive(Default)]
 pub struct Surges {
     /// The Deployments and ReplicaSets that were read lately, by path.
@@ -44,10 +47,12 @@ pub struct Surges {
     waiting: BTreeMap<Box<str>, (Key, Time)>,
 }
 
+#[derive(Default)]
 struct OwnerRead {
     asked_at: Time,
     /// It is `None` until the first answer is in, and `Null` if there is no such object.
     answer: Option<Value>,
+    answered_at: Time,
 }
 
 impl Surges {
@@ -75,7 +80,7 @@ impl Surges {
         }
         let awaited = match (&pod.surge, deployment) {
             (Surge::Released(release), _) => {
-                let set = self.fetch_owner("replicasets", pod, replica_set, view.now, out);
+                let set = self.fetch_replica_set(pod, replica_set, view.now, out);
                 lacks_successor(pod, release, set.as_ref(), view).then_some("its successor to be Ready")?
             }
             (_, Some(deployment)) => release_if_allowed(pod, replica_set, &deployment, view, out)?,
@@ -88,7 +93,7 @@ impl Surges {
     /// PodDisruptionBudget with no other pods would refuse its eviction for ever. Returns whether it is such a pod.
     pub fn delete_if_unwanted(&mut self, pod: &Pod, now: Time, out: &mut Outbox) -> bool {
         let Surge::Released(release) = &pod.surge else { return false };
-        let set = self.fetch_owner("replicasets", pod, &release.replica_set, now, out);
+        let set = self.fetch_replica_set(pod, &release.replica_set, now, out);
         let is_unwanted = set.is_some_and(|set| set.is_null() || set["spec"]["replicas"] == 0);
         if is_unwanted {
             let detail = format!("ReplicaSet {} wants no pods", release.replica_set);
@@ -105,13 +110,20 @@ impl Surges {
         self.waiting.entry(pod.uid.clone()).or_insert((pod.key.clone(), view.now)).1
     }
 
+    /// Reads the ReplicaSet if that is due, and returns the last answer if it is recent.
+    fn fetch_replica_set(&mut self, pod: &Pod, name: &str, now: Time, out: &mut Outbox) -> Option<Value> {
+        let answer = self.fetch_owner("replicasets", pod, name, now, out);
+        let read = owner_path("replicasets", pod, name).and_then(|path| self.owners.get(&path));
+        answer.filter(|_| read.is_none_or(|read| now < read.answered_at + MAX_REPLICA_SET_AGE))
+    }
+
     /// Reads an object in the pod's namespace if that is due, and returns the last answer.
     fn fetch_owner(&mut self, plural: &str, pod: &Pod, name: &str, now: Time, out: &mut Outbox) -> Option<Value> {
         let Some(path) = owner_path(plural, pod, name) else { return Some(Value::Null) };
         self.owners.retain(|_, read| now < read.asked_at + minutes(1));
         let known = self.owners.get(&path).and_then(|read| read.answer.clone());
         if self.owners.get(&path).is_none_or(|read| now >= read.asked_at + OWNER_REFRESH) {
-            self.owners.insert(path.clone(), OwnerRead { asked_at: now, answer: known.clone() });
+            self.owners.entry(path.clone()).or_default().asked_at = now;
             out.ask_kube(KubeCall::Read(path.clone()), KubePending::SurgeOwner { path });
         }
         known
@@ -119,12 +131,13 @@ impl Surges {
 
     pub fn on_owner(&mut self, path: &str, reply: KubeReply, now: Time, out: &mut Outbox) {
         let Some(read) = self.owners.get_mut(path) else { return };
-        match reply {
-            KubeReply::Document(document) => read.answer = Some(document),
-            KubeReply::Rejected { code: 404, .. } => read.answer = Some(Value::Null),
-            KubeReply::Rejected { code: 403, .. } => self.pause("read Deployments and ReplicaSets", now, out),
-            _ => {}
-        }
+        read.answer = Some(match reply {
+            KubeReply::Document(document) => document,
+            KubeReply::Rejected { code: 404, .. } => Value::Null,
+            KubeReply::Rejected { code: 403, .. } => return self.pause("read Deployments and ReplicaSets", now, out),
+            _ => return,
+        });
+        read.answered_at = now;
     }
 
     pub fn on_release(&mut self, reply: &KubeReply, now: Time, out: &mut Outbox) {
