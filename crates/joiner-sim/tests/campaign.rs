@@ -297,6 +297,11 @@ fn a_surged_pod_is_not_deleted_on_an_old_reading_of_its_replica_set() {
     assert_seeds_pass(campaign_scenario, &[13525]);
 }
 
+#[test]
+fn a_drift_that_waits_for_a_failing_zone_does_not_hold_up_consolidation_for_good() {
+    assert_seeds_pass(campaign_scenario, &[27649]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

@@ -1,14 +1,25 @@
-//! Keeps the search small while thousands of nodes have drifted. All of those must go in any case, so only the next
-//! few need a plan. If those few have no place for their pods, the searches take in all nodes until that has passed.
+//! Leaves drifted nodes out of a search, for two reasons.
+//!
+//! While thousands of nodes have drifted, that keeps the search small. All of those must go in any case, so only the
+//! next few need a plan. If those few have no place for their pods, the searches take in all nodes until that has passed.
+//!
+//! And a search plans consolidation as if its drifted nodes were replaced. If those must wait for a failing zone,
+//! consolidation needs a search without them.
 
-use joiner_api::DisruptionReason;
+use std::time::Duration;
+
+use joiner_api::{DisruptionReason, Time};
 use joiner_model::Key;
 
+use crate::time::minutes;
+use crate::view::View;
 use crate::view::candidates::Eligible;
 use crate::view::consolidation::PoolRound;
 
 /// A search plans for at most this many drifted nodes beyond those that the budgets let go now.
 const MAX_PLANNED_AHEAD: usize = 500;
+/// This is long enough for a node to be found, be a candidate for 15 seconds, and be found again.
+const CONSOLIDATIONS_TURN: Duration = minutes(1);
 
 #[derive(Default)]
 pub struct Deferral {
@@ -17,6 +28,8 @@ pub struct Deferral {
     /// For how many drifted nodes that search should have found a move. It is 0 if too few wait for this to matter.
     expected_removals: usize,
     has_fallen_short: bool,
+    /// Until when the drifted nodes whose moves have had to wait are left out.
+    consolidations_turn_ends: Time,
 }
 
 /// A pool's drifted nodes that are eligible.
@@ -37,6 +50,26 @@ fn line_of(round: &PoolRound) -> Line {
 }
 
 impl Deferral {
+    /// Returns whether the turn has begun now.
+    pub fn give_consolidation_a_turn(&mut self, now: Time) -> bool {
+        let begins = now >= self.consolidations_turn_ends;
+        if begins {
+            self.consolidations_turn_ends = now + CONSOLIDATIONS_TURN;
+        }
+        begins
+    }
+
+    /// During consolidation's turn, takes the drifted nodes whose moves have had to wait out of the rounds.
+    pub fn leave_out_held_up(&self, rounds: &mut [PoolRound], view: View) {
+        if view.now >= self.consolidations_turn_ends {
+            return;
+        }
+        let is_held_up = |node: &Eligible| view.in_flight.candidates.last_held_up(&node.key()).is_some();
+        for round in rounds {
+            round.eligible.retain(|each| !(is_drifted(each) && is_held_up(each)));
+        }
+    }
+
     /// Takes the drifted nodes that are last in line out of the rounds.
     pub fn begin_search(&mut self, rounds: &mut [PoolRound]) {
         let lines: Vec<Line> = rounds.iter().map(line_of).collect();

@@ -4,8 +4,8 @@
 //! the solver (`proposals`). Unless it is outdated, a node must have been a candidate for 15 seconds, and still be one,
 //! before a *command* may take it. `commands` carries out each command by the state machine in `steps`, and `room`
 //! makes its last check. `repairs` comes first in each round, and `terminate_first` takes the nodes whose replacements
-//! need their places. `overshoot` takes back claims that have ended up over a limit. `deferral` bounds the search
-//! during a large drift.
+//! need their places. `overshoot` takes back claims that have ended up over a limit. `deferral` leaves some
+//! drifted nodes out of a search.
 //!
 //! Commands live only in memory. The taints and conditions that show them are derived from that, so a new process
 //! clears them.

@@ -103,6 +103,11 @@ impl DisruptionController {
                 continue;
             };
             if let Some(why) = why_move_waits(input, found, &moves[..position], view) {
+                if depends_on_waiting_move(input, found, &moves[..position], view)
+                    && self.deferral.give_consolidation_a_turn(view.now)
+                {
+                    out.next_round_at_once(view);
+                }
                 hold_up(&nodes, why, state, out);
                 continue;
             }
@@ -211,22 +216,30 @@ pub fn reassess(
 
 /// Why the move would most likely go wrong now, if it would. The search has planned it as if the `earlier` moves were made.
 fn why_move_waits(input: &ConsolidationInput, found: &Move, earlier: &[Move], view: View) -> Option<&'static str> {
-    let is_optional = found.removes.iter().all(|index| !input.candidates[*index].is_outdated);
-    let is_waiting_sibling =
-        |other: &Move| would_waste_replacements(input, other, view) && share_a_spread(input, found, other);
     if would_waste_replacements(input, found, view) {
         Some("one of its replacements is in a zone where launches have lately failed")
     } else if pods_of(input, found).any(|pod| view.depends_on_doubtful_move(pod)) {
         Some(
             "the spread of one of its pods depends on a node that is starting in a zone where nodes have lately failed",
         )
-    } else if is_optional && earlier.iter().any(is_waiting_sibling) {
+    } else if depends_on_waiting_move(input, found, earlier, view) {
         Some("the spread of one of its pods depends on a move to a zone where launches have lately failed")
-    } else if is_optional && would_lose_room_to_pending_pods(input, found, view) {
+    } else if is_optional(input, found) && would_lose_room_to_pending_pods(input, found, view) {
         Some("pods that a limit keeps pending would take the room on its replacement")
     } else {
         None
     }
+}
+
+fn is_optional(input: &ConsolidationInput, found: &Move) -> bool {
+    found.removes.iter().all(|index| !input.candidates[*index].is_outdated)
+}
+
+/// Whether the move is optional, and shares a hard spread with one of the `earlier` moves that waits for a failing zone.
+fn depends_on_waiting_move(input: &ConsolidationInput, found: &Move, earlier: &[Move], view: View) -> bool {
+    let is_waiting_sibling =
+        |other: &Move| would_waste_replacements(input, other, view) && share_a_spread(input, found, other);
+    is_optional(input, found) && earlier.iter().any(is_waiting_sibling)
 }
 
 /// The failure of one of several replacements would abort the command, and waste the others.

@@ -121,6 +121,7 @@ impl DisruptionController {
         state: &mut State,
         out: &mut Outbox,
     ) {
+        self.deferral.leave_out_held_up(&mut rounds, state.view());
         let digest = digest_of(&rounds, out.cluster_revision(), state.view());
         if rounds.iter().all(|round| round.eligible.is_empty()) || self.last_empty_search == Some(digest) {
             return self.set_candidates(empty, BTreeSet::new(), state, out);
