@@ -302,6 +302,11 @@ fn a_drift_that_waits_for_a_failing_zone_does_not_hold_up_consolidation_for_good
     assert_seeds_pass(campaign_scenario, &[27649]);
 }
 
+#[test]
+fn a_consolidated_pod_that_waits_for_a_node_is_no_change_of_demand() {
+    assert_seeds_pass(campaign_scenario, &[48195]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

@@ -17,6 +17,10 @@ pub fn note_arrival_or_departure(old: Option<&Pod>, new: Option<&Pod>, state: &m
     if let Some(pod) = bound_to_pool {
         state.in_flight.arrivals.note_binding(pod, state.now);
     }
+    // The successor of a pod that consolidation has evicted counts at once, or its wait would look like a dip in demand.
+    if let Some(pod) = new.filter(|pod| pod.node.is_none() && state.in_flight.moves.has_just_moved(pod, state.now)) {
+        state.in_flight.arrivals.note_pending(pod, state.now);
+    }
     match old {
         Some(pod) if pod.node.is_some() => note_leaving_node(pod, state),
         Some(pod) => state.in_flight.arrivals.note_withdrawal(pod, state.now),

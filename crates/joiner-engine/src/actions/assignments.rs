@@ -28,7 +28,7 @@ pub const BINDINGS_OVER_AFTER: Duration = seconds(3);
 
 pub fn assign_pod(pod: &Pod, claim: &Key, state: &mut State, out: &mut Outbox) {
     if pod.node.is_none() {
-        state.in_flight.arrivals.note_assignment(pod, state.now);
+        state.in_flight.arrivals.note_pending(pod, state.now);
     }
     let assignments = &mut state.in_flight.assignments;
     assignments.assign(&pod.key, claim);

@@ -84,8 +84,8 @@ fn group_of(pod: &Pod) -> Option<u64> {
 }
 
 impl Arrivals {
-    /// A pending pod has been given a node that is still starting.
-    pub fn note_assignment(&mut self, pod: &Pod, now: Time) {
+    /// A pending pod has been given a node that is still starting, or replaces a pod that consolidation has evicted.
+    pub fn note_pending(&mut self, pod: &Pod, now: Time) {
         if self.pending.insert(pod.key.clone()) {
             self.note_arrival(pod, now);
         }

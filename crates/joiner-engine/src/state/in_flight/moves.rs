@@ -57,6 +57,12 @@ impl Moves {
         self.history.iter().filter(|past| now < past.at + MOVE_MEMORY && past.workloads.contains(&workload)).count()
     }
 
+    /// Whether the pod's workload has been moved so lately that the pod most likely replaces an evicted one.
+    pub fn has_just_moved(&self, pod: &Pod, now: Time) -> bool {
+        let mut recent = self.history.iter().rev().take_while(|past| now < past.at + BLAME_TIME);
+        recent.any(|past| past.workloads.contains(&WorkloadId::of(pod)))
+    }
+
     /// Whether moving the pod's workload has twice cost an extra node.
     pub fn keeps_stranding(&self, pod: &Pod) -> bool {
         !self.strandings.is_empty() && self.strandings.get(&WorkloadId::of(pod)).is_some_and(|each| each.count >= 2)
