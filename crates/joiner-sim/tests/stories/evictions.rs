@@ -1,6 +1,6 @@
 //! PodDisruptionBudgets that a single replica can never satisfy by itself.
 
-use joiner_sim::Action;
+use joiner_sim::{Action, NodeFaults};
 use joiner_testkit::*;
 
 use crate::*;
@@ -20,6 +20,19 @@ fn a_surge_gets_the_only_replica_past_its_budget() {
         assert_eq!((run.0.figures.launches, run.0.figures.evictions), (2, 1));
         assert!(run.0.figures.moments.iter().all(|moment| moment.seconds < 100 || moment.running_pods > 0));
     }
+}
+
+#[test]
+fn a_surged_pod_that_is_no_longer_wanted_is_deleted_though_evictions_are_slow() {
+    let timeline = vec![
+        (100, Action::Nodes(NodeFaults { never_join: true, ..NodeFaults::default() })),
+        (120, Action::DeleteNode),
+        (700, Action::SlowEvictions { lasts: Duration::from_secs(3600) }),
+        (900, scale("web", 0)),
+    ];
+    let run = play(scenario(&[general_pool(&[]), surging(), keeping_one("web")], timeline, 1200));
+    assert!(run.has_event("SurgeTimedOut"));
+    assert!(matches!(run.times_of("deleted surged pod")[..], [900..960]));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use joiner_api::{NodeClaim, Time};
 use joiner_model::{EvictionVerdict, Kind, Node, Pod, Surge};
 
-use super::surge::Surges;
+use super::surge::{OWNER_REFRESH, Surges};
 use crate::actions::protections::{report_invalid_protection, report_timed_protection};
 use crate::objects::claims::{skips_waits, termination_deadline};
 use crate::objects::surges::is_serving;
@@ -129,6 +129,10 @@ fn evict_unless_protected(
     {
         out.enqueue_after(seconds(1), Task::node(node));
         return Some(blocker);
+    }
+    // The reading of a released pod's ReplicaSet must stay recent, however long each eviction takes.
+    if matches!(pod.surge, Surge::Released(_)) {
+        out.enqueue_after(OWNER_REFRESH, Task::node(node));
     }
     let reason = claim.and_then(|claim| claim.status.conditions.get("DisruptionReason"));
     let reason = reason.map_or("Forceful Termination", |found| &found.reason).to_owned();

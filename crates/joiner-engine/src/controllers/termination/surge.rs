@@ -32,7 +32,7 @@ const MAX_WAIT: Duration = minutes(60);
 const REFUSAL_LIFETIME: Duration = minutes(10);
 
 /// A Deployment or a ReplicaSet is read again after this long, and an answer is dropped after a minute.
-const OWNER_REFRESH: Duration = seconds(5);
+pub const OWNER_REFRESH: Duration = seconds(5);
 
 /// A ReplicaSet's replicas decide whether a pod may go, and may have been raised since an older answer.
 const MAX_REPLICA_SET_AGE: Duration = seconds(15);
