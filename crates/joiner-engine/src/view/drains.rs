@@ -48,12 +48,13 @@ impl View<'_> {
 
     /// The claims of the empty nodes that wait for the pods of long drains, while other pods are about to move.
     /// kube-scheduler would send those to such a node first, and the pods that it is kept for would then need another.
+    /// There are none during a pause, which must leave no taint of Joiner's for another autoscaler to find.
     pub fn claims_to_keep_empty(&self) -> Vec<Key> {
         let kept = self.in_flight.passes.kept_for_long_drains();
         let begins_to_leave = |node: &Arc<Node>| self.is_about_to_leave(node) && !self.has_drained_for_long(node);
         let are_pods_about_to_move =
             || !self.in_flight.candidates.marked().is_empty() || self.cluster.nodes().values().any(begins_to_leave);
-        if kept.is_empty() || !are_pods_about_to_move() {
+        if kept.is_empty() || self.is_paused() || !are_pods_about_to_move() {
             return Vec::new();
         }
         let is_kept_empty = |node: &&Key| {

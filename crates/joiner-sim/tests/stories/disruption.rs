@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use joiner_api::keys::{CAPACITY_TYPE, INSTANCE_TYPE, ZONE};
+use joiner_api::keys::{CAPACITY_TYPE, INSTANCE_TYPE, POOL, ZONE};
 use joiner_model::Key;
 use joiner_sim::{Action, CloudFaults, Scenario};
 use joiner_testkit::*;
@@ -252,8 +252,8 @@ fn an_empty_on_demand_node_that_stays_counts_towards_the_share_when_a_spot_node_
     assert_eq!(run.launched("capacity-type"), ["on-demand", "spot", "spot"]);
 }
 
-#[test]
-fn a_consolidated_pod_stays_off_the_empty_node_that_waits_for_a_blocked_drain() {
+/// A drain is blocked from 200 s on, and an empty node waits for its pod. Two more nodes run `web` and `big`.
+fn beside_a_blocked_drain(later: Vec<(u64, Action)>, seconds: u64) -> Run {
     let documents = [
         pool("default", &[types(&["m6i.large", "m6i.xlarge"]), test(ZONE, "In", &["us-east-1a"])])
             .with("/spec/disruption/budgets", json!([{"nodes": "100%"}])),
@@ -262,15 +262,43 @@ fn a_consolidated_pod_stays_off_the_empty_node_that_waits_for_a_blocked_drain() 
         deployment("web", 0, "1", "1Gi"),
         deployment("big", 0, "2500m", "1Gi"),
     ];
-    let timeline = vec![
+    let mut timeline = vec![
         (0, Action::UnreadyPods { workload: Key::new("default", "blocked"), count: 2 }),
         (60, scale("web", 1)),
         (60, scale("big", 1)),
         (200, Action::DeleteNode),
-        (1000, scale("big", 0)),
     ];
-    let run = play(scenario(&documents, timeline, 1500));
+    timeline.extend(later);
+    play(scenario(&documents, timeline, seconds))
+}
+
+fn has_soft_taint(run: &Run) -> bool {
+    run.0.nodes.iter().flat_map(|node| &node.taints).any(|taint| taint.key == "joiner.dev/due-to-go")
+}
+
+#[test]
+fn a_consolidated_pod_stays_off_the_empty_node_that_waits_for_a_blocked_drain() {
+    let run = beside_a_blocked_drain(vec![(1000, scale("big", 0))], 1500);
     assert_eq!(run.launched("instance-type"), ["m6i.xlarge", "m6i.xlarge", "m6i.xlarge", "m6i.xlarge", "m6i.large"]);
     assert_eq!(run.0.figures.evictions, 1);
-    assert!(run.0.nodes.iter().flat_map(|node| &node.taints).all(|taint| taint.key != "joiner.dev/due-to-go"));
+    assert!(!has_soft_taint(&run));
+}
+
+#[test]
+fn during_a_pause_the_node_that_waits_for_a_blocked_drain_gets_no_taint() {
+    let other = [
+        pool("other", &[types(&["m6i.large"])]),
+        deployment("job", 1, "1", "1Gi")
+            .pod("nodeSelector", json!({POOL: "other"}))
+            .with("/spec/template/metadata/annotations/karpenter.sh~1do-not-disrupt", "true"),
+    ];
+    for is_paused in [false, true] {
+        let timeline = vec![
+            (300, Action::Apply(Box::new(manifests(&other)))),
+            (900, Action::Pause(is_paused)),
+            (1000, Action::DeletePool("other".into())),
+        ];
+        let run = beside_a_blocked_drain(timeline, 1200);
+        assert_eq!(has_soft_taint(&run), !is_paused);
+    }
 }
