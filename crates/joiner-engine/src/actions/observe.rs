@@ -100,6 +100,10 @@ pub fn store_object(kind: Kind, key: &Key, object: Option<Object>, state: &mut S
         (Kind::ProvisioningRequest, _) => _ = state.cluster.set_provisioning_request(key, None),
         (_, object) => state.cluster.set_supporting(kind, key, object),
     }
+    // The pods of a new or changed DaemonSet may take the room that a search or a command counts on.
+    if kind == Kind::DaemonSet {
+        state.in_flight.removals.note_room_change();
+    }
     if kind == Kind::Namespace {
         read_cluster_options(state, out);
     }

@@ -302,3 +302,23 @@ fn during_a_pause_the_node_that_waits_for_a_blocked_drain_gets_no_taint() {
         assert_eq!(has_soft_taint(&run), !is_paused);
     }
 }
+
+#[test]
+fn no_pod_is_evicted_into_room_that_a_daemon_set_created_during_the_search_will_take() {
+    let documents = [
+        pool("default", &[types(&["m6i.large"])]),
+        deployment("web", 1, "900m", "1Gi"),
+        deployment("filler", 1, "900m", "1Gi"),
+    ];
+    let emptying = || scenario(&documents, vec![(100, scale("web", 2)), (200, scale("filler", 0))], 900);
+    let undisturbed = play(emptying());
+    assert_eq!(undisturbed.0.figures.evictions, 1);
+    let (decided, _) = undisturbed.0.journal.iter().find(|(_, report)| report.message == "disrupting node(s)").unwrap();
+    // The watch shows the DaemonSet after 10 ms, and the search takes 2 ms.
+    for lead in [0, 11, 13] {
+        let mut scenario = emptying();
+        let agent = Action::Apply(Box::new(manifests(&[daemon_set("agent", "200m", "100Mi")])));
+        scenario.timeline.push((*decided - Duration::from_millis(lead), agent));
+        assert_eq!(play(scenario).0.figures.evictions, 0, "{lead} ms before the decision");
+    }
+}
