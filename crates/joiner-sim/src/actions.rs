@@ -82,7 +82,7 @@ impl World {
             Action::DenyNodeUpdates { node } => self.unwritable_nodes.push(node),
             Action::SilentConnections => self.silence_connections(),
             Action::SlowClaimCreation(delay) => self.network.delay_next_creation(delay),
-            Action::SlowEvictions { lasts } => self.network.slow_evictions(now + lasts),
+            Action::SlowEvictions { lasts, timeout } => self.network.slow_evictions(now + lasts, timeout),
         }
     }
 

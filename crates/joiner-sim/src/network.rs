@@ -18,7 +18,6 @@ use crate::events::Event;
 use crate::world::World;
 
 pub const LATENCY: Duration = Duration::from_millis(10);
-const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(10);
 /// A request that has failed once is sent again within this time.
 const RETRY_TIME: Duration = Duration::from_secs(5);
 
@@ -35,6 +34,8 @@ pub struct Network {
     revoked_until: Time,
     /// Until when a webhook on evictions does not answer.
     slow_evictions_until: Time,
+    /// For how long the API server waits for that webhook.
+    webhook_timeout: Duration,
     /// For how long a webhook holds up the creation of the next NodeClaim.
     next_creation_delay: Option<Duration>,
 }
@@ -48,8 +49,9 @@ impl Network {
         self.revoked_until
     }
 
-    pub fn slow_evictions(&mut self, until: Time) {
+    pub fn slow_evictions(&mut self, until: Time, timeout: Duration) {
         self.slow_evictions_until = until;
+        self.webhook_timeout = timeout;
     }
 
     pub fn delay_next_creation(&mut self, delay: Duration) {
@@ -94,7 +96,8 @@ impl World {
             && self.store.now < self.network.slow_evictions_until
         {
             let reply = KubeReply::Rejected { code: 500, message: "failed calling webhook: deadline exceeded".into() };
-            return self.after(WEBHOOK_TIMEOUT, Event::Deliver(id, Input::Replied(request_id, Reply::Kube(reply))));
+            let replied = Input::Replied(request_id, Reply::Kube(reply));
+            return self.after(self.network.webhook_timeout, Event::Deliver(id, replied));
         }
         if matches!(request, Request::Kube(KubeCall::CreateClaim(_)))
             && let Some(delay) = self.network.next_creation_delay.take()

@@ -106,9 +106,10 @@ pub enum Action {
     },
     /// Every watch delivers nothing, until the controller notices 45 seconds later and connects again.
     SilentConnections,
-    /// A webhook on evictions does not answer, so each fails after ten seconds.
+    /// A webhook on evictions does not answer, so each fails after the webhook's timeout.
     SlowEvictions {
         lasts: Duration,
+        timeout: Duration,
     },
     /// A webhook holds up the creation of the next NodeClaim for this long.
     SlowClaimCreation(Duration),

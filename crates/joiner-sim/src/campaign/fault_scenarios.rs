@@ -251,7 +251,9 @@ fn zonal_shift(scenario: &mut Scenario, rng: &mut Rng) {
 
 fn slow_webhook(scenario: &mut Scenario, rng: &mut Rng) {
     let at = moment(rng);
-    scenario.timeline.push((at, Action::SlowEvictions { lasts: fault_duration(rng) }));
+    scenario
+        .timeline
+        .push((at, Action::SlowEvictions { lasts: fault_duration(rng), timeout: Duration::from_secs(10) }));
     scenario.timeline.push((at, Action::DeleteNode));
 }
 

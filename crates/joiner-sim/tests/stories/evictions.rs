@@ -24,15 +24,18 @@ fn a_surge_gets_the_only_replica_past_its_budget() {
 
 #[test]
 fn a_surged_pod_that_is_no_longer_wanted_is_deleted_though_evictions_are_slow() {
-    let timeline = vec![
-        (100, Action::Nodes(NodeFaults { never_join: true, ..NodeFaults::default() })),
-        (120, Action::DeleteNode),
-        (700, Action::SlowEvictions { lasts: Duration::from_secs(3600) }),
-        (900, scale("web", 0)),
-    ];
-    let run = play(scenario(&[general_pool(&[]), surging(), keeping_one("web")], timeline, 1200));
-    assert!(run.has_event("SurgeTimedOut"));
-    assert!(matches!(run.times_of("deleted surged pod")[..], [900..960]));
+    // A webhook has ten seconds by default, and at most thirty.
+    for timeout in [10, 30].map(Duration::from_secs) {
+        let timeline = vec![
+            (100, Action::Nodes(NodeFaults { never_join: true, ..NodeFaults::default() })),
+            (120, Action::DeleteNode),
+            (700, Action::SlowEvictions { lasts: Duration::from_secs(3600), timeout }),
+            (900, scale("web", 0)),
+        ];
+        let run = play(scenario(&[general_pool(&[]), surging(), keeping_one("web")], timeline, 1200));
+        assert!(run.has_event("SurgeTimedOut"));
+        assert!(matches!(run.times_of("deleted surged pod")[..], [900..960]), "{timeout:?}");
+    }
 }
 
 #[test]

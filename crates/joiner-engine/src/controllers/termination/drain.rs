@@ -121,6 +121,10 @@ fn evict_unless_protected(
         Ok(_) => {}
         Err(value) => report_invalid_protection(pod, value, out),
     }
+    // The reading of a released pod's ReplicaSet must stay recent, however long each eviction takes.
+    if matches!(pod.surge, Surge::Released(_)) {
+        out.enqueue_after(OWNER_REFRESH, Task::node(node));
+    }
     if surges.delete_if_unwanted(pod, view.now, out) {
         return None;
     }
@@ -129,10 +133,6 @@ fn evict_unless_protected(
     {
         out.enqueue_after(seconds(1), Task::node(node));
         return Some(blocker);
-    }
-    // The reading of a released pod's ReplicaSet must stay recent, however long each eviction takes.
-    if matches!(pod.surge, Surge::Released(_)) {
-        out.enqueue_after(OWNER_REFRESH, Task::node(node));
     }
     let reason = claim.and_then(|claim| claim.status.conditions.get("DisruptionReason"));
     let reason = reason.map_or("Forceful Termination", |found| &found.reason).to_owned();
