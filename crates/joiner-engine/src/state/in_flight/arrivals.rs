@@ -1,8 +1,9 @@
 //! Remembers which pods have come and gone lately. From that it says which pods are about to come, and how steady the
 //! demand is.
 //!
-//! A pod arrives when it gets a node of a pool, so pods that cannot run count for nothing. One burst is one sample,
-//! so nothing is expected before pods have arrived in several windows in a row.
+//! A pod arrives when it gets a node of a pool, so pods that cannot run count for nothing. Only a pod of a workload that
+//! consolidation has just moved arrives while it is pending. One burst is one sample, so nothing is expected before pods
+//! have arrived in several windows in a row.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::BuildHasher;

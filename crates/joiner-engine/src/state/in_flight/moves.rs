@@ -1,6 +1,7 @@
 //! Remembers the moves that consolidation has made lately, and the workloads that they left without a node.
 //! `view::candidates` keeps such workloads from being moved again and again.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -60,7 +61,8 @@ impl Moves {
     /// Whether the pod's workload has been moved so lately that the pod most likely replaces an evicted one.
     pub fn has_just_moved(&self, pod: &Pod, now: Time) -> bool {
         let mut recent = self.history.iter().rev().take_while(|past| now < past.at + BLAME_TIME);
-        recent.any(|past| past.workloads.contains(&WorkloadId::of(pod)))
+        let workload = LazyCell::new(|| WorkloadId::of(pod));
+        recent.any(|past| past.workloads.contains(&workload))
     }
 
     /// Whether moving the pod's workload has twice cost an extra node.
