@@ -307,6 +307,11 @@ fn a_consolidated_pod_that_waits_for_a_node_is_no_change_of_demand() {
     assert_seeds_pass(campaign_scenario, &[48195]);
 }
 
+#[test]
+fn consolidation_counts_on_no_pending_pod_that_needs_a_failing_zone() {
+    assert_seeds_pass(campaign_scenario, &[30982]);
+}
+
 fn print_run(scenario: Scenario) {
     println!("{:?}, boots take {:?}", scenario.faults, scenario.boot);
     for pool in &scenario.manifests.pools {

@@ -77,3 +77,27 @@ fn a_drifted_node_whose_move_waits_for_a_failing_zone_holds_up_no_other() {
     let is_drifted = |object: &Object| object.conditions().is_some_and(|conditions| conditions.is_true("Drifted"));
     assert_eq!(run.0.objects.iter().filter(|(.., object)| is_drifted(object)).count(), 1);
 }
+
+#[test]
+fn no_running_pod_is_consolidated_while_pods_of_its_spread_wait_for_a_failing_zone() {
+    let pool_in =
+        |zones: &[&str]| pool("default", &[types(&["m5.large", "m5.2xlarge"]), test(keys::ZONE, "In", zones)]);
+    let in_zone =
+        |app, replicas, cpu, zone| deployment(app, replicas, cpu, "1Gi").pod("nodeSelector", json!({keys::ZONE: zone}));
+    let documents = [
+        pool_in(&["us-east-1b", "us-east-1c"]),
+        spread_web(6, "500m"),
+        in_zone("filler", 1, "4", "us-east-1b"),
+        in_zone("pinned", 0, "1800m", "us-east-1a"),
+    ];
+    // Once the third zone has a node, the scheduler lets no evicted pod back into the first two.
+    let timeline = vec![
+        (100, apply(&pool_in(&["us-east-1a", "us-east-1b", "us-east-1c"]))),
+        (100, scale("pinned", 1)),
+        (200, no_node_joins_in_one_zone()),
+        (200, scale("web", 9)),
+        (1150, scale("filler", 0)),
+    ];
+    let run = play(scenario(&documents, timeline, 3600));
+    assert_eq!((run.0.figures.evictions, run.end().running_pods), (0, 7));
+}

@@ -224,6 +224,8 @@ fn why_move_waits(input: &ConsolidationInput, found: &Move, earlier: &[Move], vi
         )
     } else if depends_on_waiting_move(input, found, earlier, view) {
         Some("the spread of one of its pods depends on a move to a zone where launches have lately failed")
+    } else if is_optional(input, found) && depends_on_pending_pod(input, found, view) {
+        Some("the spread of one of its pods has a pending pod, and nodes have lately failed to start in one zone")
     } else if is_optional(input, found) && would_lose_room_to_pending_pods(input, found, view) {
         Some("pods that a limit keeps pending would take the room on its replacement")
     } else {
@@ -240,6 +242,14 @@ fn depends_on_waiting_move(input: &ConsolidationInput, found: &Move, earlier: &[
     let is_waiting_sibling =
         |other: &Move| would_waste_replacements(input, other, view) && share_a_spread(input, found, other);
     is_optional(input, found) && earlier.iter().any(is_waiting_sibling)
+}
+
+/// The search counts the pending pods of a hard spread as placed. While a zone fails they may never be, and the scheduler
+/// would then refuse an evicted pod of that spread too.
+fn depends_on_pending_pod(input: &ConsolidationInput, found: &Move, view: View) -> bool {
+    let has_pending_sibling = |pod: &Arc<Pod>| view.cluster.pending_pods().any(|other| other.spec == pod.spec);
+    !input.zones_of_failed_starts.is_empty()
+        && pods_of(input, found).any(|pod| spreads_widely(pod) && has_pending_sibling(pod))
 }
 
 /// The failure of one of several replacements would abort the command, and waste the others.
